@@ -1,0 +1,67 @@
+"""Tilewright: a schedule-based tensor program optimizer.
+
+Names are imported when first used, because TVM takes seconds to import.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .programs.errors import Error, ProgramError, ScheduleError, TargetError
+
+if TYPE_CHECKING:
+    from .primitives.schedule import Schedule
+    from .primitives.trace import Trace
+    from .programs import workloads
+    from .programs.loading import load, parse
+    from .programs.program import Program
+    from .programs.spelling import I, T
+    from .scheduler.compiling import compile
+    from .scheduler.tuning import tune
+    from .targets.kernel import Kernel
+    from .targets.registry import target
+
+_HOMES = {
+    "I": "programs.spelling",
+    "Kernel": "targets.kernel",
+    "Program": "programs.program",
+    "Schedule": "primitives.schedule",
+    "T": "programs.spelling",
+    "Trace": "primitives.trace",
+    "compile": "scheduler.compiling",
+    "load": "programs.loading",
+    "parse": "programs.loading",
+    "target": "targets.registry",
+    "tune": "scheduler.tuning",
+}
+
+__all__ = [
+    "Error",
+    "I",
+    "Kernel",
+    "Program",
+    "ProgramError",
+    "Schedule",
+    "ScheduleError",
+    "T",
+    "TargetError",
+    "Trace",
+    "compile",
+    "load",
+    "parse",
+    "target",
+    "tune",
+    "workloads",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "workloads":
+        return importlib.import_module(".programs.workloads", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

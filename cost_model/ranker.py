@@ -1,0 +1,47 @@
+"""Gradient-boosted trees that learn, during a run, to rank candidates by speed."""
+
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from .nests import Array
+
+_ROUNDS = 40
+_PRIOR_WEIGHT = 4.0
+"""Score for each factor of e in the analytic estimate. The trees learn corrections to it."""
+_PARAMETERS = {
+    "objective": "rank:pairwise",
+    "lambdarank_pair_method": "mean",
+    "lambdarank_num_pair_per_sample": 16,
+    "lambdarank_normalization": False,
+    "max_depth": 4,
+    "eta": 0.2,
+    "min_child_weight": 0.1,
+    "colsample_bytree": 0.4,
+    "tree_method": "hist",
+    "max_bin": 64,
+    # More threads would spin after each call, and disturb the timing that follows.
+    "nthread": 1,
+}
+
+
+def _matrix(features: Array, estimate: Array | None) -> Any:
+    prior = np.zeros(len(features)) if estimate is None else -_PRIOR_WEIGHT * np.log(estimate)
+    columns = features if estimate is None else np.column_stack([features, prior])
+    return xgboost.DMatrix(columns, base_margin=prior, nthread=1)
+
+
+class Ranker:
+    def __init__(
+        self, features: Array, estimate: Array | None, latencies: Array, seed: int
+    ) -> None:
+        """Learn from measured candidates. A failed one has an infinite latency."""
+        measured = _matrix(features, estimate)
+        measured.set_label(np.nan_to_num(latencies.min() / latencies))
+        measured.set_group([len(latencies)])
+        self._trees = xgboost.train({**_PARAMETERS, "seed": seed}, measured, _ROUNDS)
+
+    def scores(self, features: Array, estimate: Array | None) -> Array:
+        """Higher for candidates that should be faster."""
+        return np.asarray(self._trees.predict(_matrix(features, estimate), output_margin=True))

@@ -1,0 +1,1 @@
+"""``Schedule``, its primitives, their legality checks, and traces."""

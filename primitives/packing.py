@@ -1,0 +1,100 @@
+"""The primitive that copies an operand into the order in which the loops read it."""
+
+from tvm import tirx
+
+from ..programs import ir
+from ..programs.errors import ScheduleError
+from ..programs.ir import Expr
+from ..programs.linear import Ranges
+from .alignment import copies_of
+from .core import Core, primitive
+from .handles import Block, Loop
+from .sites import Site, allocating, new_block_name, new_temporary, refind, refreshed
+
+
+def _layout(site: Site, axes: list[Expr], inner: list[ir.Loop]) -> list[tuple[Expr, Expr]]:
+    """Each dimension of the packed buffer: its index, in terms of the block's axes, and its size.
+
+    An axis is cut into digits where its loops cut it. Digits of inner loops come last, in order.
+    """
+    ranges, bindings = Ranges(site.all_loops), ir.bindings(site.node)
+    extents = {loop.loop_var: ir.constant(loop.extent) for loop in inner}
+    outer, digits = [], {}
+    for axis in axes:
+        moving, _ = ranges.linear(bindings[axis.var]).split(extents)
+        reached = 1
+        for var, step in sorted(moving.terms.items(), key=lambda term: term[1]):
+            if (
+                not moving.is_affine
+                or step < reached
+                or step % reached
+                or not extents[var]
+                or var in digits
+            ):
+                raise ScheduleError(
+                    f"needs each inner loop to be a constant part of one axis, unlike those of {axis.var}. "
+                    "Pack before fusing them."
+                )
+            if step > reached:
+                outer.append((axis.var // reached % (step // reached), step // reached))
+            digits[var] = axis.var // step % extents[var], extents[var]
+            reached = step * (extents[var] or 1)
+        tiles = ranges.analyzer.simplify(tirx.ceildiv(axis.dom.min + axis.dom.extent, reached))
+        if ir.constant(tiles) != 1:
+            outer.append((axis.var // reached, tiles))
+    return [*outer, *(digits[loop.loop_var] for loop in inner if loop.loop_var in digits)]
+
+
+class Packing(Core):
+    @primitive
+    def pack(self, block: Block | str, buffer: int | str, loop: Loop | None = None) -> Block:
+        """Copy what a block reads of a buffer within a loop, in the order in which it is read.
+
+        Before::
+
+            for j_0 in range(4):
+                for i, k, j_1 in grid(64, 32, 16): C[i, j] += A[i, k] * B[k, j_0 * 16 + j_1]
+
+        After ``pack("C", "B", j_0)``::
+
+            for j_0 in range(4):
+                for k, j_1 in grid(32, 16): B_packed[j_0, k, j_1] = B[k, j_0 * 16 + j_1]
+                for i, k, j_1 in grid(64, 32, 16): C[i, j] += A[i, k] * B_packed[j_0, k, j_1]
+
+        With no loop, the whole buffer is packed before the nest. Gives the block that copies.
+        """
+        site = self._inner_block(block)
+        source = self._buffer(site, buffer, "read")[2]
+        outer = site.scope if loop is None else self._loop(loop)
+        if not site.is_within(outer) or (loop is not None and outer.scope.name != site.scope.name):
+            names = ", ".join(str(o.loop_var.name) for o in site.loops)
+            raise ScheduleError(f'needs a loop around "{site.name}". Its loops: {names}.')
+        loads = ir.accesses(site.node, source)
+        if source in set(site.written) or not all(ir.same(load, loads[0]) for load in loads):
+            raise ScheduleError(
+                f'needs "{site.name}" to read {source.name} in one way. Try cache_read.'
+            )
+        axes = [axis for axis in site.block.iter_vars if ir.uses(loads[0], {axis.var})]
+        if ir.uses(loads[0], {o.loop_var for o in ir.collect(site.node, tirx.For)}):
+            raise ScheduleError(f'needs a block with no loops inside, unlike "{site.name}".')
+        inner = ir.loops_on(site.path[len(outer.path) :])
+        layout, bindings = _layout(site, axes, inner), ir.bindings(site.node)
+        shape, index = [size for _, size in layout], [at for at, _ in layout]
+        packed = new_temporary(
+            self._func, f"{source.name}_packed", shape, ir.dtype_of(source), "global"
+        )
+        values = [bindings[axis.var] for axis in axes]
+        kept = [o for o in inner if ir.uses(values, {o.loop_var})]
+        dropped = {o.loop_var for o in inner} - {o.loop_var for o in kept}
+        name = new_block_name(self._func, str(packed.name))
+        copy = ir.new_block(
+            name,
+            [tirx.IterVar(axis.dom, axis.var, ir.SPATIAL) for axis in axes],
+            values,
+            tirx.BufferStore(packed, loads[0], index),
+            [c for c in ir.conjuncts(site.node.predicate) if not ir.uses(c, dropped)],
+        )
+        func = site.replaced_by(refreshed(ir.redirect(site.node, source, packed, lambda _: index)))
+        nest = refind(func, site).outermost_below(refind(func, outer))
+        self._commit(allocating(nest.preceded_by(copies_of(kept, ir.renew(copy))), packed))
+        return self._block_handle(name)

@@ -1,0 +1,1 @@
+"""Loading programs, analysing them, the workload catalogue and reference results."""

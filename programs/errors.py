@@ -1,0 +1,46 @@
+"""The errors that users see. Importing this module does not import TVM."""
+
+import difflib
+from collections.abc import Iterable
+
+_MOST_NAMES_LISTED = 30
+
+
+class Error(Exception):
+    """Base of every error that Tilewright raises for a cause that the user can mend."""
+
+    __module__ = "tilewright"
+
+
+class ProgramError(Error):
+    """A program cannot be loaded, is not valid, or cannot be checked on the given inputs."""
+
+    __module__ = "tilewright"
+
+
+class ScheduleError(Error):
+    """A schedule step is refused, or a trace cannot be replayed."""
+
+    __module__ = "tilewright"
+
+
+class TargetError(Error):
+    """A target is unknown or cannot run a kernel, or a kernel got a bad argument."""
+
+    __module__ = "tilewright"
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that is not known: its near matches, then the known names."""
+    names = list(known)
+    near = difflib.get_close_matches(str(name).lower(), names, n=3, cutoff=0.6)
+    suggestion = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+    listed = ", ".join(names[:_MOST_NAMES_LISTED]) or "none"
+    more = ", ..." if len(names) > _MOST_NAMES_LISTED else ""
+    return f"unknown {kind} {name!r}.{suggestion} Known: {listed}{more}."
+
+
+def last_line(error: BaseException) -> str:
+    """The cause in an error from TVM, without the C++ traceback that precedes it."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[-1] if lines else type(error).__name__

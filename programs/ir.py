@@ -1,0 +1,347 @@
+"""Small helpers for reading and rebuilding TVM's immutable IR nodes."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any, TypeAlias
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+# TVM's nodes get their fields by reflection, which a type checker cannot see.
+Expr: TypeAlias = Any
+Stmt: TypeAlias = Any
+Var: TypeAlias = Any
+Buffer: TypeAlias = Any
+Func: TypeAlias = Any
+Loop: TypeAlias = Any
+Realize: TypeAlias = Any
+
+Load = tvm.ir.TensorLoad
+Call = tvm.ir.Call
+BlockRealize = s_tir.SBlockRealize
+SPATIAL, REDUCE, OPAQUE = tirx.IterVar.DataPar, tirx.IterVar.CommReduce, tirx.IterVar.Opaque
+SERIAL, PARALLEL, VECTORIZED, UNROLLED, THREAD_BINDING = (int(kind) for kind in tirx.ForKind)
+TRUE = tirx.const(True, "bool")
+
+_FIELDS = {
+    tirx.For: ("loop_var", "min", "extent", "kind", "body", "thread_binding", "annotations"),
+    tirx.While: ("condition", "body"),
+    tirx.IfThenElse: ("condition", "then_case", "else_case"),
+    tirx.BufferStore: ("buffer", "value", "indices"),
+    s_tir.SBlockRealize: ("iter_values", "predicate", "block"),
+    s_tir.SBlock: (
+        "iter_vars",
+        "reads",
+        "writes",
+        "name_hint",
+        "body",
+        "init",
+        "alloc_buffers",
+        "match_buffers",
+        "annotations",
+    ),
+}
+
+
+def replace(node: Stmt, **changes: Any) -> Stmt:
+    """A copy of a statement with some fields changed."""
+    kind = type(node)
+    return kind(*(changes[f] if f in changes else getattr(node, f) for f in _FIELDS[kind]))
+
+
+def replace_block(realize: Realize, **changes: Any) -> Realize:
+    return replace(realize, block=replace(realize.block, **changes))
+
+
+def dtype_of(node: Expr) -> str:
+    """The type of an expression, or of a buffer's elements."""
+    return str(node.dtype) if tirx.is_buffer_var(node) else str(node.ty)
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+def constant(expr: Expr) -> int | None:
+    if isinstance(expr, int):
+        return expr
+    return int(expr.value) if isinstance(expr, tirx.IntImm) else None
+
+
+def cast(expr: Expr, dtype: str) -> Expr:
+    if isinstance(expr, int | float):
+        return tirx.const(expr, dtype)
+    if dtype_of(expr) == dtype:
+        return expr
+    if isinstance(expr, tirx.IntImm) and dtype in ("int32", "int64") and abs(expr.value) < 2**31:
+        return tirx.const(expr.value, dtype)
+    return tirx.Cast(dtype, expr)
+
+
+def call_name(expr: Expr) -> str | None:
+    """The short name of the intrinsic that an expression calls, such as ``exp``."""
+    if isinstance(expr, Call) and isinstance(expr.op, tvm.ir.Op):
+        return str(expr.op.name).rpartition(".")[2]
+    return None
+
+
+def operands(expr: Expr) -> list[Expr]:
+    if isinstance(expr, tirx.Var | tirx.IntImm | tirx.FloatImm):
+        return []
+    if isinstance(expr, Load):
+        return list(expr.indices)
+    if isinstance(expr, Call):
+        return list(expr.args)
+    if isinstance(expr, tirx.Cast):
+        return [expr.value]
+    if isinstance(expr, tirx.Select):
+        return [expr.condition, expr.true_value, expr.false_value]
+    if isinstance(expr, tirx.Not | tirx.BitwiseNot):
+        return [expr.a]
+    return [expr.a, expr.b] if hasattr(expr, "b") else []
+
+
+def choice(expr: Expr) -> list[Expr] | None:
+    """The condition and both values of a ``Select`` or an ``if_then_else``."""
+    if isinstance(expr, tirx.Select) or call_name(expr) == "if_then_else":
+        return operands(expr)
+    return None
+
+
+def same(a: Any, b: Any) -> bool:
+    return bool(tvm_ffi.structural_equal(a, b))
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    if isinstance(condition, tirx.And):
+        return conjuncts(condition.a) + conjuncts(condition.b)
+    if call_name(condition) == "likely":
+        return conjuncts(condition.args[0])
+    return [] if constant(condition) else [condition]
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    parts = [part for condition in conditions for part in conjuncts(condition)]
+    return reduce(tirx.And, parts) if parts else TRUE
+
+
+def collect(node: Any, kind: Any) -> list[Any]:
+    """Every node of a type, innermost first."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(node, (kind, found.append))
+    return found
+
+
+def variables(node: Any) -> set[Var]:
+    return set(collect(node, tirx.Var))
+
+
+def uses(node: Any, wanted: Collection[Var]) -> bool:
+    return not variables(node).isdisjoint(wanted)
+
+
+def rewrite(node: Any, kind: Any, rule: Callable[[Any], Any]) -> Any:
+    """Apply a rule to every node of a type, innermost first."""
+    return tvm_ffi.structural_map(node, (kind, rule))
+
+
+def substitute(node: Any, values: Mapping[Var, Expr]) -> Any:
+    if not values:
+        return node
+    typed = {var: cast(value, dtype_of(var)) for var, value in values.items()}
+    return rewrite(node, tirx.Var, lambda var: typed.get(var, var))
+
+
+def redirect(
+    node: Any, old: Buffer, new: Buffer, reindex: Callable[[list[Expr]], Sequence[Expr]] = list
+) -> Any:
+    """Send the loads and stores of one buffer to another. Block regions are not updated."""
+
+    def move(access: Any) -> Any:
+        if not buffer_of(access).same_as(old):
+            return access
+        indices = list(reindex(list(access.indices)))
+        if isinstance(access, Load):
+            return tirx.BufferLoad(new, indices)
+        return tirx.BufferStore(new, access.value, indices)
+
+    return rewrite(node, (Load, tirx.BufferStore), move)
+
+
+def buffer_of(access: Any) -> Buffer:
+    return access.source if isinstance(access, Load) else access.buffer
+
+
+def accesses(node: Any, buffer: Buffer | None = None) -> list[Any]:
+    """The loads and stores in a node, or those of one buffer."""
+    found = collect(node, (Load, tirx.BufferStore))
+    return found if buffer is None else [a for a in found if buffer_of(a).same_as(buffer)]
+
+
+def new_buffer(name: str, shape: Sequence[Expr], dtype: str, scope: str = "global") -> Buffer:
+    return tirx.decl_buffer(list(shape), dtype, name, scope=scope, layout=None)
+
+
+def unique_name(wanted: str, taken: Collection[str]) -> str:
+    name, count = wanted, 0
+    while name in taken:
+        count += 1
+        name = f"{wanted}_{count}"
+    return name
+
+
+def sequence(stmts: Iterable[Stmt | None]) -> Stmt | None:
+    """Statements in a row, flattened; None when there is none."""
+    flat = [part for stmt in stmts if stmt is not None for part in parts_of(stmt)]
+    if not flat:
+        return None
+    return flat[0] if len(flat) == 1 else tirx.SeqStmt(flat)
+
+
+def parts_of(stmt: Stmt) -> list[Stmt]:
+    return list(stmt.seq) if isinstance(stmt, tirx.SeqStmt) else [stmt]
+
+
+def loop(var: Var, extent: Expr, body: Stmt, kind: int = SERIAL) -> Loop:
+    dtype = dtype_of(var)
+    return tirx.For(var, tirx.const(0, dtype), cast(extent, dtype), kind, body)
+
+
+def nest(loops: Sequence[Loop], body: Stmt) -> Stmt:
+    """The given loops, outermost first, around another body."""
+    for outer in reversed(loops):
+        body = replace(outer, body=body)
+    return body
+
+
+def grid(ranges: Sequence[tuple[Var, Expr]], body: Stmt) -> Stmt:
+    for var, extent in reversed(ranges):
+        body = loop(var, extent, body)
+    return body
+
+
+def guarded(conditions: Iterable[Expr], body: Stmt) -> Stmt:
+    condition = all_of(conditions)
+    return body if constant(condition) else tirx.IfThenElse(condition, body, None)
+
+
+def nothing() -> Stmt:
+    return tirx.Evaluate(tirx.const(0, "int32"))
+
+
+def children(stmt: Stmt) -> list[Stmt]:
+    if isinstance(stmt, tirx.For | tirx.While):
+        return [stmt.body]
+    if isinstance(stmt, tirx.SeqStmt):
+        return list(stmt.seq)
+    if isinstance(stmt, BlockRealize):
+        block = stmt.block
+        return [block.body] if block.init is None else [block.init, block.body]
+    if isinstance(stmt, tirx.IfThenElse):
+        return [stmt.then_case] if stmt.else_case is None else [stmt.then_case, stmt.else_case]
+    return []
+
+
+def map_children(stmt: Stmt, change: Callable[[Stmt], Stmt | None]) -> Stmt | None:
+    """Rebuild a statement from its changed children. None removes a child, and empty parents."""
+    old = children(stmt)
+    new = [change(child) for child in old]
+    if all(b is not None and a.same_as(b) for a, b in zip(old, new, strict=True)):
+        return stmt
+    if all(child is None for child in new):
+        return None
+    if isinstance(stmt, tirx.SeqStmt):
+        return sequence(new)
+    if isinstance(stmt, BlockRealize):
+        body = nothing() if new[-1] is None else new[-1]
+        return replace_block(stmt, init=new[0] if len(new) == 2 else None, body=body)
+    if isinstance(stmt, tirx.IfThenElse):
+        if new[0] is None:
+            return tirx.IfThenElse(tirx.Not(stmt.condition), new[1], None)
+        return tirx.IfThenElse(stmt.condition, new[0], new[1] if len(new) == 2 else None)
+    return replace(stmt, body=new[0])
+
+
+def transform(stmt: Stmt, rule: Callable[[Stmt], Stmt | None]) -> Stmt | None:
+    """Apply a rule to every statement, innermost first."""
+    rebuilt = map_children(stmt, lambda child: transform(child, rule))
+    return None if rebuilt is None else rule(rebuilt)
+
+
+def walk(stmt: Stmt, above: tuple[Stmt, ...] = ()) -> Iterator[tuple[Stmt, ...]]:
+    """The path to every statement, outermost first and in program order."""
+    path = (*above, stmt)
+    yield path
+    for child in children(stmt):
+        yield from walk(child, path)
+
+
+def loops_on(path: Iterable[Stmt]) -> list[Loop]:
+    return [stmt for stmt in path if isinstance(stmt, tirx.For)]
+
+
+def blocks_in(stmt: Stmt) -> list[Realize]:
+    return [path[-1] for path in walk(stmt) if isinstance(path[-1], BlockRealize)]
+
+
+def name_of(realize: Realize) -> str:
+    return str(realize.block.name_hint)
+
+
+def bindings(realize: Realize) -> dict[Var, Expr]:
+    pairs = zip(realize.block.iter_vars, realize.iter_values, strict=True)
+    return {axis.var: value for axis, value in pairs}
+
+
+def first_step(block: Any) -> list[Expr]:
+    """The conditions under which a block runs its ``init``."""
+    return [tirx.EQ(a.var, a.dom.min) for a in block.iter_vars if a.iter_type == REDUCE]
+
+
+def new_axis(var: Var, extent: Expr, kind: int = SPATIAL) -> Any:
+    dtype = dtype_of(var)
+    domain = tvm.ir.Range.from_min_extent(tirx.const(0, dtype), cast(extent, dtype))
+    return tirx.IterVar(domain, var, kind)
+
+
+def with_regions(block: Any) -> Any:
+    """A block whose declared reads and writes are those of its body."""
+    buffers = {buffer: buffer for buffer in map(buffer_of, accesses(block))}
+    bare = replace(block, reads=[], writes=[])
+    reads, writes = s_tir.analysis.get_sblock_read_write_region(bare, buffers)
+    return replace(block, reads=reads, writes=writes)
+
+
+def new_block(
+    name: str,
+    axes: Sequence[Any],
+    values: Sequence[Expr],
+    body: Stmt,
+    conditions: Iterable[Expr] = (),
+    init: Stmt | None = None,
+) -> Realize:
+    block = with_regions(s_tir.SBlock(list(axes), [], [], name, body, init))
+    typed = [cast(value, dtype_of(axis.var)) for axis, value in zip(axes, values, strict=True)]
+    return BlockRealize(typed, all_of(conditions), block)
+
+
+def renew(stmt: Stmt, suffix: str = "") -> Stmt:
+    """A copy with new loop and block variables, so that it can stand beside the original."""
+    defined = [node.loop_var for node in collect(stmt, tirx.For)]
+    fresh = {var: tirx.Var(var.name + suffix, dtype_of(var)) for var in defined}
+    for axis in collect(stmt, tirx.IterVar):
+        fresh[axis.var] = tirx.Var(axis.var.name, dtype_of(axis.var))
+    return substitute(stmt, fresh)
+
+
+def temporaries(func: Func) -> list[Buffer]:
+    return list(func.body.block.alloc_buffers)
+
+
+def with_root(func: Func, body: Stmt | None, allocated: Sequence[Buffer] | None = None) -> Func:
+    """A function with another body under its root block. Unused temporaries are dropped."""
+    body = nothing() if body is None else body
+    used = set(map(buffer_of, accesses(body)))
+    kept = [b for b in (temporaries(func) if allocated is None else allocated) if b in used]
+    return func.with_body(replace_block(func.body, body=body, alloc_buffers=kept))

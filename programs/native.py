@@ -1,0 +1,89 @@
+"""From loops over flat buffers to machine code, through TVM's LLVM backend.
+
+Functions take raw addresses. Callers check their arrays first, with better messages than TVM's
+own checks, which also refuse read-only arrays and those not aligned to 64 bytes.
+"""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from . import ir
+from .dtypes import numpy_type
+from .ir import Buffer, Expr, Stmt, Var
+
+_CPU_DEVICE = 1
+# The data pointer follows the object header in NumPy's array struct, a fixed part of its ABI.
+_DATA_OFFSET = object.__basicsize__
+
+
+def address_of(array: Any) -> ctypes.c_void_p:
+    """The address of a NumPy array's data. ``array.ctypes`` takes eight times as long."""
+    return ctypes.c_void_p.from_address(id(array) + _DATA_OFFSET)
+
+
+def flat_argument(name: str, size: Expr, dtype: str) -> Buffer:
+    """A one-dimensional buffer that promises no more alignment than that of one element."""
+    itemsize = numpy_type(dtype).itemsize
+    return tirx.decl_buffer([size], dtype, name, data_alignment=itemsize, layout=None)
+
+
+def allocation(buffer: Buffer) -> Stmt:
+    """On the stack for a buffer of scope ``local``, else from TVM's per-thread heap."""
+    on_stack = {"disable_lower_builtin": ir.TRUE} if buffer.scope() == "local" else None
+    return tirx.AllocBuffer(buffer, on_stack)
+
+
+def row_major(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    flat = tirx.const(0, "int32")
+    for index, size in zip(indices, shape, strict=True):
+        flat = flat * size + index
+    return flat
+
+
+def build(params: Sequence[Buffer | Var], body: Stmt, options: Mapping[str, Any]) -> Any:
+    """A TVM module whose ``main`` takes an address for each buffer and a value for each scalar."""
+    signature, declarations = [], []
+    for param in params:
+        if tirx.is_buffer_var(param):
+            pointer = tvm.ir.PointerType(tvm.ir.PrimType(ir.dtype_of(param)), "global")
+            signature.append(tirx.Var(f"{param.name}_data", pointer))
+            declarations.append(tirx.DeclBuffer(param, data=signature[-1]))
+        else:
+            signature.append(param)
+    body = ir.sequence([*declarations, body])
+    for key, value in (("device_id", 0), ("device_type", _CPU_DEVICE)):
+        body = tirx.AttrStmt("default", key, tirx.const(value, "int32"), body)
+    func = tirx.PrimFunc(signature, body).with_attr({"global_symbol": "main", "tirx.noalias": True})
+    target, passes = tvm.target.Target({"kind": "llvm", **options}), tirx.transform
+    steps: list[Callable[[Any], Any]] = [
+        passes.BindTarget(target.with_host(target)),
+        passes.ConvertSSA(),
+        passes.VectorizeLoop(),
+        passes.UnrollLoop(),
+        passes.AnnotateEntryFunc(),
+        passes.MakePackedAPI(),
+        passes.LowerTVMBuiltin(),
+        passes.LowerIntrin(),
+    ]
+    module = tvm.IRModule({"main": func})
+    for step in steps:
+        module = step(module)
+    return tvm.get_global_func("target.build.llvm")(module, target)
+
+
+def from_bfloat16(bits: Expr) -> Expr:
+    return tirx.reinterpret("float32", ir.cast(bits, "uint32") << tirx.const(16, "uint32"))
+
+
+def to_bfloat16(value: Expr) -> Expr:
+    """The bits of a float32, rounded to the nearest bfloat16."""
+    one, shift = tirx.const(1, "uint32"), tirx.const(16, "uint32")
+    held = tirx.Var("bits", "uint32")
+    rounded = (held + ((held >> shift) & one) + tirx.const(0x7FFF, "uint32")) >> shift
+    is_nan = (held & tirx.const(0x7FFFFFFF, "uint32")) > tirx.const(0x7F800000, "uint32")
+    chosen = tirx.Select(is_nan, (held >> shift) | tirx.const(0x40, "uint32"), rounded)
+    return tirx.Let(held, tirx.reinterpret("uint32", value), ir.cast(chosen, "uint16"))

@@ -1,0 +1,49 @@
+"""What a program takes and gives, as plain data. Importing this module does not import TVM."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Role: TypeAlias = Literal["input", "output", "inout", "scalar"]
+
+
+@dataclass(frozen=True)
+class Size:
+    """A symbolic size: ``offset + sum(coefficient * variable)``."""
+
+    terms: tuple[tuple[str, int], ...]
+    offset: int = 0
+
+    def __repr__(self) -> str:
+        parts = [name if factor == 1 else f"{factor}*{name}" for name, factor in self.terms]
+        return " + ".join(parts + [str(self.offset)] * bool(self.offset))
+
+    def given(self, sizes: dict[str, int]) -> int | None:
+        if any(name not in sizes for name, _ in self.terms):
+            return None
+        return self.offset + sum(factor * sizes[name] for name, factor in self.terms)
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    shape: tuple[int | Size, ...]
+    dtype: str
+    role: Role
+
+    @property
+    def is_written(self) -> bool:
+        return self.role in ("output", "inout")
+
+    def shape_given(self, sizes: dict[str, int]) -> tuple[int | Size, ...]:
+        """The shape, with each symbolic size that the known sizes settle replaced by its value."""
+        values = [size if isinstance(size, int) else size.given(sizes) for size in self.shape]
+        return tuple(s if v is None else v for s, v in zip(self.shape, values, strict=True))
+
+    def learn_sizes(self, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
+        """Add the size variables that an array of this shape settles."""
+        for size, actual in zip(self.shape, shape, strict=False):
+            if isinstance(size, Size):
+                unknown = [(name, factor) for name, factor in size.terms if name not in sizes]
+                if len(unknown) == 1:
+                    name, factor = unknown[0]
+                    sizes[name] = (actual - (size.given({**sizes, name: 0}) or 0)) // factor

@@ -1,0 +1,1 @@
+"""Search spaces, the search, measuring and records."""

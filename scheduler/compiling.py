@@ -1,0 +1,121 @@
+"""``tw.compile``: from a schedule or a program to a checked kernel."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ..primitives.schedule import Schedule, function_of
+from ..primitives.trace import Trace
+from ..programs.errors import Error, ScheduleError, TargetError
+from ..programs.loading import load
+from ..programs.program import Program
+from ..programs.reference import Reference
+from ..targets import registry
+from ..targets.base import Target
+from ..targets.kernel import Kernel
+from .records import Records
+from .rules import space_for
+from .search import Search
+
+_RECORDS_TRIED = 5
+_PREDICTIONS_TRIED = 3
+
+
+def fault_of(kernel: Kernel, reference: Reference) -> str | None:
+    specimen = reference.specimen()
+    kernel(*specimen.values)
+    return specimen.fault()
+
+
+def compile(
+    program: Any,
+    target: str | Target = "cpu",
+    *,
+    db: str | os.PathLike[str] | None = None,
+    inputs: Any = None,
+    tolerance: float | None = None,
+    check: bool = True,
+) -> Kernel:
+    """A kernel for a schedule, exactly as written, or for a program.
+
+    A program gets the best schedule on record in ``db``, else the one predicted to be best. Unless
+    ``check`` is False, the kernel is compared with the unscheduled program, on ``inputs`` if given.
+    """
+    return choose(program, registry.target(target), db, inputs, tolerance, check)[1]
+
+
+def choose(
+    source: Any, target: Target, db: Any, inputs: Any, tolerance: float | None, check: bool
+) -> tuple[Schedule, Kernel]:
+    """What :func:`compile` does, with the schedule that it took."""
+    program = source.program if isinstance(source, Schedule) else load(source)
+    if check:
+        target.check_runnable()
+    reference = Reference(program, inputs, tolerance) if check else None
+    if isinstance(source, Schedule):
+        kernel = target.build(program, function_of(source))
+        if reference is not None and (fault := fault_of(kernel, reference)):
+            raise _blame(source, target, reference, fault)
+        return source, kernel
+    with Records(db, program, target.machine, writes=False) as records:
+        recorded = [records.trace_of(trial) for trial in records.best(_RECORDS_TRIED)]
+    return first_correct(program, target, reference, iter(recorded), or_predicted=True)[1:]
+
+
+def _predicted(program: Program, target: Target) -> Iterator[Trace]:
+    if not program.sizes:
+        space = space_for(program, target)
+        for vector in Search(space, seed=0).propose(_PREDICTIONS_TRIED):
+            try:
+                yield space.build(vector).trace
+            except ScheduleError:
+                continue
+    yield Trace()
+
+
+def first_correct(
+    program: Program,
+    target: Target,
+    reference: Reference | None,
+    traces: Iterator[Trace],
+    *,
+    or_predicted: bool,
+) -> tuple[Trace, Schedule, Kernel]:
+    """The first trace whose every step is proved, and whose kernel gives the right results."""
+    failure: Error = TargetError(f"there is no schedule for {program.name}.")
+    for source in (traces, _predicted(program, target) if or_predicted else ()):
+        for trace in source:
+            try:
+                sch = Schedule.from_trace(program, trace)
+                kernel = target.build(program, function_of(sch))
+            except (ScheduleError, TargetError) as error:
+                failure = error
+                continue
+            fault = None if reference is None else fault_of(kernel, reference)
+            if fault is None:
+                return trace, sch, kernel
+            failure = _beyond_tolerance(program, fault)
+    raise failure
+
+
+def _beyond_tolerance(program: Program, fault: str) -> Error:
+    return TargetError(
+        f"even with no schedule, {program.name} does not match its float64 reference: {fault}. "
+        "If that is rounding, pass a wider tolerance=, or inputs= on which it is well conditioned."
+    )
+
+
+def _blame(sch: Schedule, target: Target, reference: Reference, fault: str) -> Error:
+    """Replay a schedule that gives wrong results, to find the first step that changes them."""
+    replayed = Schedule(sch.program)
+    func = function_of(replayed)
+    if unscheduled := fault_of(target.build(sch.program, func), reference):
+        return _beyond_tolerance(sch.program, unscheduled)
+    for number, step in enumerate(sch.trace.replay(replayed), 1):
+        if not function_of(replayed).same_as(func):
+            func = function_of(replayed)
+            if changed := fault_of(target.build(sch.program, func), reference):
+                return ScheduleError(
+                    f"step {number}, `{step}`, is the first to change the result: {changed}."
+                )
+    return ScheduleError(f"the schedule changes the result: {fault}.")

@@ -1,0 +1,137 @@
+"""Turning one candidate's tilings into schedule steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...cost_model.nests import INNER, OUTER, UNPACKED, Tilings
+from ...primitives.handles import Loop
+from ...primitives.schedule import Schedule
+from ..structures import Structure
+from .tiling import StageKnobs
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """One of the loops into which an axis is split."""
+
+    loop: Loop
+    level: int
+    axis: int
+    rank: int
+
+
+def _split(sch: Schedule, loops: Sequence[Loop | None], tilings: Tilings) -> list[_Piece]:
+    """Split each axis at the levels where it has more than one iteration; in nesting order."""
+    pieces = []
+    for axis, loop in enumerate(loops):
+        sizes = tilings.sizes[0, :, axis].tolist()
+        levels = [level for level, size in enumerate(sizes) if size > 1] or [OUTER]
+        if loop is not None:
+            factors = [None, *(sizes[level] for level in levels[1:])]
+            made = sch.split(loop, factors) if len(levels) > 1 else [loop]
+            ranks = tilings.ranks[0, :, axis]
+            pieces += [_Piece(o, n, axis, int(ranks[n])) for o, n in zip(made, levels, strict=True)]
+    ordered = sorted(pieces, key=lambda piece: piece.rank)
+    if ordered != pieces:
+        sch.reorder(*(piece.loop for piece in ordered))
+    return ordered
+
+
+def _run_in_parallel(sch: Schedule, loops: Sequence[Loop]) -> None:
+    if loops:
+        sch.parallel(sch.fuse(*loops) if len(loops) > 1 else loops[0])
+
+
+def _pack(
+    sch: Schedule,
+    knobs: StageKnobs,
+    tilings: Tilings,
+    pieces: list[_Piece],
+    operand: int,
+    around: Loop | None,
+) -> None:
+    stage, rank = knobs.stage, tilings.pack_ranks(operand, knobs.nest)[0]
+    outside = [piece for piece in pieces if piece.rank <= rank]
+    place = outside[-1].loop if outside else around
+    copy = sch.pack(stage.block, stage.packable[operand] or 0, place)
+    strides = stage.operands[operand].strides
+    copied = [
+        p for p in pieces[len(outside) :] if strides[p.axis] and tilings.extents[0, p.axis] > 1
+    ]
+    if not copied:
+        return
+    loops = sch.get_loops(copy)[-len(copied) :]
+    is_contiguous = copied[-1].level == INNER and strides[copied[-1].axis] == 1
+    if is_contiguous:
+        # Follow the source, whose long rows the hardware prefetches.
+        order = sorted(
+            range(len(loops)), key=lambda n: (-abs(strides[copied[n].axis]), copied[n].level)
+        )
+        if order != sorted(order) and place is not None:
+            sch.reorder(*(loops[n] for n in order))
+        sch.vectorize(loops[-1])
+    elif copied[-1].level == INNER:
+        (sch.vectorize if copied[-1].axis == tilings.vector_axis[0] else sch.unroll)(loops[-1])
+    if place is None and tilings.is_parallel[0] and len(loops) > 1:
+        _run_in_parallel(sch, loops[: min(2, len(loops) - 1)])
+
+
+def _tile(
+    sch: Schedule,
+    knobs: StageKnobs,
+    tilings: Tilings,
+    loops: Sequence[Loop | None],
+    around: Loop | None,
+) -> list[Loop]:
+    """Tile a stage. Gives its loops over blocks of the independent axes."""
+    stage, pieces = knobs.stage, _split(sch, loops, tilings)
+    for operand in np.flatnonzero(tilings.packing[0] != UNPACKED):
+        _pack(sch, knobs, tilings, pieces, int(operand), around)
+    vector = tilings.vector_axis[0]
+    for piece in pieces:
+        if piece.level == INNER:
+            (sch.vectorize if piece.axis == vector else sch.unroll)(piece.loop)
+    has_steps = any(piece.axis >= stage.independent for piece in pieces)
+    if (
+        stage.epilogue
+        and has_steps
+        and pieces[-1].level == INNER
+        and pieces[-1].axis == vector < stage.independent
+    ):
+        sch.vectorize(sch.get_loops(stage.epilogue)[-1])
+    return [p.loop for p in pieces if p.level == OUTER and p.axis < stage.independent]
+
+
+def build_apart(
+    sch: Schedule, structure: Structure, stages: Sequence[tuple[StageKnobs, Tilings]]
+) -> None:
+    for knobs, tilings in stages:
+        block = knobs.stage.block
+        if block in structure.attached:
+            continue
+        outer = _tile(sch, knobs, tilings, sch.get_loops(block), None)
+        for producer in (name for name, host in structure.attached.items() if host == block):
+            if outer:
+                sch.compute_at(producer, outer[-1])
+            if len(loops := sch.get_loops(producer)) > len(outer):
+                sch.vectorize(loops[-1])
+        if tilings.is_parallel[0]:
+            _run_in_parallel(sch, outer)
+
+
+def build_shared(
+    sch: Schedule, structure: Structure, stages: Sequence[tuple[StageKnobs, Tilings]]
+) -> None:
+    """Every stage in one loop over shares of the leading axes; the last of those is cut in blocks."""
+    count, cuts = structure.shared_axes, []
+    for knobs, tilings in stages:
+        loops = sch.get_loops(knobs.stage.block)
+        cut, rows = sch.split(loops[count - 1], [None, int(tilings.extents[0, count - 1])])
+        _tile(sch, knobs, tilings, [*[None] * (count - 1), rows, *loops[count:]], cut)
+        cuts.append(cut)
+    sch.merge(*cuts)
+    first, tilings = stages[0]
+    if tilings.is_parallel[0]:
+        _run_in_parallel(sch, sch.get_loops(first.stage.block)[:count])

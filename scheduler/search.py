@@ -1,0 +1,134 @@
+"""Choosing which candidates to measure. It knows nothing of targets, compilers or clocks."""
+
+import math
+
+import numpy as np
+
+from ..cost_model.nests import Array
+from ..cost_model.ranker import Ranker
+from .space import Space
+
+_POPULATION = 384
+_GENERATIONS = 4
+_ELITE = 8
+_EXPLORED_SHARE = 1 / 8
+_FEWEST_TO_LEARN_FROM = 4
+_DESCENT_FROM = 0.75
+"""The share of the budget after which the search only refines its best candidate."""
+
+
+class Search:
+    """Evolution under the cost model, then coordinate descent from the best."""
+
+    def __init__(
+        self, space: Space, seed: int, *, learns: bool = True, estimates: bool = True
+    ) -> None:
+        self._space = space
+        self._rng = np.random.default_rng(seed)
+        self._learns, self._estimates = learns, estimates
+        self._seen: set[bytes] = set()
+        self._vectors: list[Array] = []
+        self._latencies: list[float] = []
+        self._ranker: Ranker | None = None
+
+    def observe(self, vector: Array, latency: float | None) -> None:
+        """Note a measured candidate; one that failed has no latency."""
+        self._seen.update(self._space.identify(vector[None]))
+        self._vectors.append(vector)
+        self._latencies.append(math.inf if latency is None else latency)
+
+    def propose(self, count: int, progress: float = 0.0) -> list[Array]:
+        """New candidates, best first; none once the space is used up. Progress runs from 0 to 1."""
+        self._learn()
+        chosen: list[Array] = []
+        if progress >= _DESCENT_FROM and len(elite := self._elite()):
+            around = self._neighbours(elite[0])
+            self._take(chosen, around[np.argsort(-self.scores(around))], count)
+        if len(chosen) < count:
+            ranked = self._evolve()
+            explored = int(count * _EXPLORED_SHARE + self._rng.random()) if self._vectors else 0
+            self._take(chosen, ranked, count - explored, least_distance=2)
+            self._take(chosen, self._rng.permutation(ranked[: len(ranked) // 2]), count)
+            self._take(chosen, ranked, count)
+        return chosen
+
+    def scores(self, vectors: Array) -> Array:
+        """Higher for candidates that should be faster; random where nothing is known."""
+        noise = self._rng.random(len(vectors))
+        if self._ranker is None and not self._estimates:
+            return noise
+        features, estimate = self._describe(vectors)
+        if self._ranker is not None:
+            return self._ranker.scores(features, estimate) + 1e-3 * noise
+        return noise if estimate is None else -np.log(estimate)
+
+    def _describe(self, vectors: Array) -> tuple[Array, Array | None]:
+        features, estimate = self._space.describe(vectors)
+        return features, estimate if self._estimates else None
+
+    def _learn(self) -> None:
+        latencies = np.array(self._latencies)
+        if self._learns and np.isfinite(latencies).sum() >= _FEWEST_TO_LEARN_FROM:
+            seed = int(self._rng.integers(2**31))
+            self._ranker = Ranker(*self._describe(np.array(self._vectors)), latencies, seed)
+
+    def _elite(self) -> Array:
+        order = np.argsort(self._latencies)[:_ELITE]
+        best = [self._vectors[n] for n in order if math.isfinite(self._latencies[n])]
+        return np.array(best, np.int64).reshape(len(best), len(self._space.knobs))
+
+    def _evolve(self) -> Array:
+        """Every candidate that some generations of breeding meet, best first."""
+        population, elite = self._space.sample(self._rng, _POPULATION), self._elite()
+        if len(elite):
+            population = np.concatenate([population, self._breed(elite)])
+        scores = self.scores(population)
+        is_guided = self._ranker is not None or self._estimates
+        for _ in range(_GENERATIONS if is_guided else 0):
+            children = self._breed(
+                self._distinct(population[np.argsort(-scores)[:_POPULATION]])[: _POPULATION // 8]
+            )
+            population = np.concatenate([population, children])
+            scores = np.concatenate([scores, self.scores(children)])
+        return population[np.argsort(-scores)]
+
+    def _distinct(self, vectors: Array) -> Array:
+        firsts = {key: n for n, key in reversed(list(enumerate(self._space.identify(vectors))))}
+        return vectors[sorted(firsts.values())]
+
+    def _breed(self, parents: Array) -> Array:
+        """Children of parents that are sorted best first, with a knob or two changed."""
+        rng, sizes = self._rng, self._space.sizes
+        shape = (_POPULATION, len(sizes))
+        mothers, fathers = parents[(rng.random((2, _POPULATION)) ** 2 * len(parents)).astype(int)]
+        is_crossed = (rng.random((_POPULATION, 1)) < 0.3) & (rng.random(shape) < 0.5)
+        children = np.where(is_crossed, fathers, mothers)
+        stepped = np.clip(children + rng.choice((-2, -1, -1, 1, 1, 2), shape), 0, sizes - 1)
+        changed = np.where(rng.random(shape) < 0.5, stepped, self._space.sample(rng, _POPULATION))
+        rate = max(2 / max(len(sizes), 1), 0.08)
+        return np.where(rng.random(shape) < rate, changed, children)
+
+    def _neighbours(self, vector: Array) -> Array:
+        """The candidates that differ from one in a single knob, and that one itself."""
+        moves = [
+            (knob, index) for knob, size in enumerate(self._space.sizes) for index in range(size)
+        ]
+        around = np.tile(vector, (len(moves) + 1, 1))
+        for row, (knob, index) in enumerate(moves):
+            around[row, knob] = index
+        return around
+
+    def _take(
+        self, chosen: list[Array], ranked: Array, count: int, least_distance: int = 0
+    ) -> None:
+        """Add unseen candidates in order, up to a count. A batch of near twins would teach little."""
+        if len(chosen) >= count or not len(ranked):
+            return
+        for vector, key in zip(ranked, self._space.identify(ranked), strict=True):
+            if key not in self._seen and all(
+                (vector != other).sum() >= least_distance for other in chosen
+            ):
+                self._seen.add(key)
+                chosen.append(vector)
+                if len(chosen) == count:
+                    return

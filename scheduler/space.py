@@ -1,0 +1,54 @@
+"""What the search needs of a space. A candidate is a vector with one index for each knob."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..cost_model.nests import Array
+from ..primitives.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    values: tuple[Any, ...]
+    """Neighbours in this order should behave alike."""
+
+
+class Space(ABC):
+    name: str | None
+    """Under this name, records of earlier runs can be read back as vectors."""
+    knobs: Sequence[Knob]
+
+    @property
+    def sizes(self) -> Array:
+        return np.array([len(knob.values) for knob in self.knobs], dtype=np.int64)
+
+    def sample(self, rng: np.random.Generator, count: int) -> Array:
+        return rng.integers(0, self.sizes, (count, len(self.knobs)))
+
+    def decisions(self, vector: Array) -> dict[str, Any]:
+        return {
+            knob.name: knob.values[index] for knob, index in zip(self.knobs, vector, strict=True)
+        }
+
+    def vector_of(self, decisions: Mapping[str, Any]) -> Array | None:
+        """The vector for recorded decisions, if this space still has them all."""
+        if not all(decisions.get(knob.name) in knob.values for knob in self.knobs):
+            return None
+        return np.array([knob.values.index(decisions[knob.name]) for knob in self.knobs], np.int64)
+
+    @abstractmethod
+    def identify(self, vectors: Array) -> list[bytes]:
+        """Equal for vectors that give the same schedule."""
+
+    @abstractmethod
+    def describe(self, vectors: Array) -> tuple[Array, Array | None]:
+        """The features of candidates, and an analytic estimate of their time if there is one."""
+
+    @abstractmethod
+    def build(self, vector: Array) -> Schedule:
+        """A candidate's schedule. Raises ``ScheduleError`` if it has none."""

@@ -1,0 +1,1 @@
+"""Targets: each describes a machine, and compiles, runs and times kernels on it."""

@@ -1,0 +1,51 @@
+"""What the search and the front end need of any target."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from ..programs.ir import Func
+from ..programs.program import Program
+from .kernel import Kernel
+
+
+class Target(ABC):
+    kind: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def spec(self) -> str:
+        """The text that ``tw.target`` turns into this target."""
+
+    @property
+    @abstractmethod
+    def machine(self) -> str:
+        """What timings depend on. A record serves only where this text is the same."""
+
+    @property
+    @abstractmethod
+    def cores(self) -> int:
+        """How many kernels can be compiled at once."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """Facts for people, by name."""
+
+    @abstractmethod
+    def check_runnable(self) -> None:
+        """Raise ``TargetError`` if this machine cannot run the target's kernels."""
+
+    @abstractmethod
+    def build(self, program: Program, func: Func) -> Kernel:
+        """Compile a scheduled form of a program."""
+
+    def time(self, kernel: Kernel, values: Sequence[Any], calls: int) -> float:
+        """The seconds that one call takes, averaged over some."""
+        start = time.perf_counter()
+        for _ in range(calls):
+            kernel(*values)
+        return (time.perf_counter() - start) / calls
+
+    def __repr__(self) -> str:
+        return f"<Target {self.spec}>"

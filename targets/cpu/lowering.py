@@ -1,0 +1,137 @@
+"""From a scheduled function to loops over flat buffers, ready for LLVM."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from ...programs import ir, native
+from ...programs.dataflow import Dataflow
+from ...programs.dtypes import numpy_type
+from ...programs.ir import Buffer, Expr, Func, Stmt, Var
+from ...programs.linear import Ranges
+from ...programs.statements import size_variables
+from .. import narrow_floats
+from ..accumulators import hold_in_registers
+from ..opening import flat_index, open_blocks, shrink, window_of
+from ..tails import peel
+from .loops import fit_loops, serialize_shared_lanes
+
+_LARGEST_ON_STACK = 4096
+_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    params: list[Buffer | Var]
+    """The program's arguments, then its symbolic sizes."""
+    body: Stmt
+    is_parallel: bool
+
+
+def lower(func: Func, vector_bytes: int, threads: int) -> Lowered:
+    dataflow, ranges = Dataflow(func), Ranges()
+    body = open_blocks(func.body, ranges, {}) or ir.nothing()
+    homes: dict[Buffer, set[Var]] = {}
+    for temporary in ir.temporaries(func):
+        if ir.accesses(body, temporary):
+            home = dataflow.home(temporary)
+            body, small = shrink(body, temporary, window_of(temporary, body, home, ranges), ranges)
+            homes[small] = {loop.loop_var for loop in home}
+    body = fit_loops(body, ranges, vector_bytes, threads > 1, set().union(*homes.values()))
+    registers: list[Buffer] = []
+    body = serialize_shared_lanes(hold_in_registers(body, ranges, registers), ranges)
+    flat = {b: _flat_temporary(b, is_register=b not in homes) for b in (*homes, *registers)}
+    params = []
+    for param in func.params:
+        if tirx.is_buffer_var(param):
+            dtype = narrow_floats.storage_type(ir.dtype_of(param))
+            flat[param] = native.flat_argument(param.name, math.prod(param.shape), dtype)
+        elif ir.dtype_of(param) in narrow_floats.NARROW:
+            flat[param] = tirx.Var(param.name, "float32")
+        params.append(flat.get(param, param))
+    body = peel(_flatten(body, flat, ranges)) or ir.nothing()
+    owned = {flat[buffer]: homes.get(buffer) for buffer in (*homes, *registers)}
+    sizes = [var for var in size_variables(func) if var not in set(func.params)]
+    is_parallel = any(loop.kind == ir.PARALLEL for loop in ir.collect(body, tirx.For))
+    return Lowered([*params, *sizes], _allocate(body, owned), is_parallel)
+
+
+def _flat_temporary(buffer: Buffer, is_register: bool) -> Buffer:
+    size, dtype = math.prod(buffer.shape), narrow_floats.storage_type(ir.dtype_of(buffer))
+    is_small = (ir.constant(size) or math.inf) * numpy_type(dtype).itemsize <= _LARGEST_ON_STACK
+    return ir.new_buffer(
+        buffer.name, [size], dtype, "local" if is_small or is_register else "global"
+    )
+
+
+def _can_run_both(condition: Expr, branches: list[Expr], ranges: Ranges) -> bool:
+    """Whether computing the branch that is not taken is harmless, so that lanes can differ."""
+    tested = ir.collect(condition, ir.Load)
+
+    def is_safe(load: Expr) -> bool:
+        spans = [ranges.bounds(ranges.linear(index)) for index in load.indices]
+        sizes = [ir.constant(size) or 0 for size in load.source.shape]
+        is_inside = all(low >= 0 and high < n for (low, high), n in zip(spans, sizes, strict=True))
+        return is_inside or (
+            not ir.collect(condition, ir.Call) and any(ir.same(load, x) for x in tested)
+        )
+
+    may_trap = any(
+        not ir.is_float(ir.dtype_of(e)) and not ir.constant(e.b)
+        for e in ir.collect(branches, _DIVISIONS)
+    )
+    return not may_trap and all(map(is_safe, ir.collect(branches, ir.Load)))
+
+
+def _flatten(body: Stmt, flat: Mapping[Buffer, Buffer], ranges: Ranges) -> Stmt:
+    def index(access: Expr) -> list[Expr]:
+        return [flat_index(list(map(value, access.indices)), ir.buffer_of(access).shape, ranges)]
+
+    def value(expr: Expr) -> Expr:
+        if isinstance(expr, tirx.Var):
+            return flat.get(expr, expr)
+        if isinstance(expr, ir.Load):
+            stored = tirx.BufferLoad(flat[expr.source], index(expr))
+            return narrow_floats.unpacked(stored, ir.dtype_of(expr))
+        operands = [value(operand) for operand in ir.operands(expr)]
+        if parts := ir.choice(expr):
+            is_eager = _can_run_both(parts[0], parts[1:], ranges)
+            return tirx.Select(*operands) if is_eager else tirx.if_then_else(*operands)
+        return narrow_floats.widened(expr, operands)
+
+    def rule(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, tirx.BufferStore):
+            stored = narrow_floats.packed(value(stmt.value), ir.dtype_of(stmt.buffer))
+            return tirx.BufferStore(flat[stmt.buffer], stored, index(stmt))
+        if isinstance(stmt, tirx.IfThenElse | tirx.While) and ir.collect(
+            stmt.condition, (ir.Load, tirx.FloatImm)
+        ):
+            return ir.replace(stmt, condition=value(stmt.condition))
+        if isinstance(stmt, tirx.For) and ir.collect(stmt.extent, ir.Load):
+            return ir.replace(stmt, extent=value(stmt.extent))
+        return stmt
+
+    return ir.transform(body, rule)
+
+
+def _allocate(body: Stmt, homes: Mapping[Buffer, set[Var] | None]) -> Stmt:
+    """Allocate each temporary once a task if it is private to a parallel loop, else once a call."""
+    placed: set[Buffer] = set()
+
+    def with_buffers(stmt: Stmt, buffers: list[Buffer]) -> Stmt:
+        return ir.sequence([*map(native.allocation, buffers), stmt])
+
+    def rule(stmt: Stmt) -> Stmt:
+        if not isinstance(stmt, tirx.For) or stmt.kind != ir.PARALLEL:
+            return stmt
+        used = ir.variables(stmt.body)
+        private = [
+            b for b, home in homes.items() if b in used and (home is None or stmt.loop_var in home)
+        ]
+        placed.update(private)
+        return ir.replace(stmt, body=with_buffers(stmt.body, private))
+
+    body = ir.transform(body, rule)
+    return with_buffers(body, [b for b, home in homes.items() if b not in placed or home is None])

@@ -1,0 +1,110 @@
+"""The first steps of lowering on any target: blocks are opened and temporaries shrunk."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from ..programs import ir, native
+from ..programs.ir import Buffer, Expr, Loop, Stmt, Var
+from ..programs.linear import Linear, Ranges, is_negative
+
+_UNBOUNDED_WINDOW = 2**30
+
+
+def decide(condition: Expr, ranges: Ranges) -> Expr | bool:
+    """A comparison of indices in its linear form, or its truth if the ranges settle that."""
+    if isinstance(condition, tirx.IntImm):
+        return bool(condition.value)
+    if isinstance(condition, tirx.EQ) and ir.dtype_of(condition.a) in ("int32", "int64"):
+        gap = ranges.linear(condition.a) - ranges.linear(condition.b)
+        return tirx.EQ(gap.expr("int64"), ir.cast(0, "int64")) if gap.terms else gap.offset == 0
+    if (form := ranges.below_zero(condition)) is None:
+        return condition
+    low, high = ranges.bounds(form)
+    return high < 0 if high < 0 or low >= 0 else is_negative(form)
+
+
+def branch(
+    conditions: Sequence[Expr | bool], yes: Stmt | None, no: Stmt | None = None
+) -> Stmt | None:
+    """An ``if``, or the one branch that is taken when the conditions are settled."""
+    if any(condition is False for condition in conditions):
+        return no
+    test = ir.all_of(condition for condition in conditions if condition is not True)
+    if ir.constant(test) or (yes is None and no is None):
+        return yes
+    return (
+        tirx.IfThenElse(tirx.Not(test), no, None) if yes is None else tirx.IfThenElse(test, yes, no)
+    )
+
+
+def open_blocks(stmt: Stmt, ranges: Ranges, values: Mapping[Var, Expr]) -> Stmt | None:
+    """A statement without blocks: predicates and ``init`` become conditions on loop variables."""
+
+    def conditions(condition: Expr, known: Mapping[Var, Expr]) -> list[Expr | bool]:
+        return [decide(part, ranges) for part in ir.conjuncts(ir.substitute(condition, known))]
+
+    if isinstance(stmt, ir.BlockRealize):
+        block = stmt.block
+        own = {var: ir.substitute(value, values) for var, value in ir.bindings(stmt).items()}
+        inner = {**values, **own}
+        init = None if block.init is None else open_blocks(block.init, ranges, inner)
+        first = branch(conditions(ir.all_of(ir.first_step(block)), inner), init)
+        body = ir.sequence([first, open_blocks(block.body, ranges, inner)])
+        return branch(conditions(stmt.predicate, values), body)
+    if isinstance(stmt, tirx.IfThenElse):
+        branches = [open_blocks(child, ranges, values) for child in ir.children(stmt)]
+        return branch(conditions(stmt.condition, values), *branches)
+    if isinstance(stmt, tirx.For):
+        start, extent = ir.substitute([stmt.min, stmt.extent], values)
+        if ir.constant(start) != 0:
+            values = {**values, stmt.loop_var: stmt.loop_var + start}
+        stmt = ir.replace(stmt, min=ir.cast(0, ir.dtype_of(stmt.loop_var)), extent=extent)
+        ranges.enter(stmt)
+    elif isinstance(stmt, tirx.While):
+        stmt = ir.replace(stmt, condition=ir.substitute(stmt.condition, values))
+    elif not isinstance(stmt, tirx.SeqStmt):
+        return ir.substitute(stmt, values)
+    return ir.map_children(stmt, lambda child: open_blocks(child, ranges, values))
+
+
+@dataclass(frozen=True)
+class Window:
+    """The box of a temporary that one iteration of its home loop touches."""
+
+    starts: list[Linear]
+    shape: list[Expr]
+
+
+def window_of(buffer: Buffer, opened: Stmt, home: Sequence[Loop], ranges: Ranges) -> Window:
+    outer = {loop.loop_var for loop in home}
+    inner = {loop.loop_var for loop in ir.collect(opened, tirx.For)} - outer
+    touched = [list(access.indices) for access in ir.accesses(opened, buffer)]
+    starts, shape = [], []
+    for dim, size in enumerate(buffer.shape):
+        found = ranges.window([indices[dim] for indices in touched], inner)
+        if found is None or found[1] >= (ir.constant(size) or _UNBOUNDED_WINDOW):
+            starts.append(Linear())
+            shape.append(size)
+        else:
+            starts.append(found[0])
+            shape.append(ir.cast(found[1], "int32"))
+    return Window(starts, shape)
+
+
+def shrink(opened: Stmt, buffer: Buffer, window: Window, ranges: Ranges) -> tuple[Stmt, Buffer]:
+    """Keep a temporary in a buffer the size of its window."""
+    small = ir.new_buffer(buffer.name, window.shape, ir.dtype_of(buffer), buffer.scope())
+
+    def shift(indices: list[Expr]) -> list[Expr]:
+        return [
+            (ranges.linear(i) - start).expr()
+            for i, start in zip(indices, window.starts, strict=True)
+        ]
+
+    return ir.redirect(opened, buffer, small, shift), small
+
+
+def flat_index(indices: Sequence[Expr], shape: Sequence[Expr], ranges: Ranges) -> Expr:
+    return ranges.linear(native.row_major(indices, shape)).expr()

@@ -1,0 +1,29 @@
+"""From a text such as ``cpu:threads=1`` to a target."""
+
+from collections.abc import Callable, Mapping
+
+from ..programs.errors import TargetError, unknown_name
+from .base import Target
+from .cpu.target import CpuTarget
+
+KINDS: dict[str, Callable[[Mapping[str, str]], Target]] = {"cpu": CpuTarget}
+
+
+def target(text: str | Target = "cpu") -> Target:
+    """The target that a text names: a kind, then options, as in ``cpu:threads=1``."""
+    if isinstance(text, Target):
+        return text
+    if not isinstance(text, str):
+        raise TargetError(f'a target is a text such as "cpu", not {type(text).__name__}.')
+    kind, _, listed = text.partition(":")
+    kind = kind.strip().lower()
+    if kind not in KINDS:
+        raise TargetError(unknown_name("target", kind, KINDS))
+    options: dict[str, str] = {}
+    for item in filter(str.strip, listed.split(",")):
+        name, equals, value = (part.strip() for part in item.partition("="))
+        if not equals or name.lower() in options:
+            problem = "is given twice" if equals else "should have the form name=value"
+            raise TargetError(f"{kind}: {name!r} {problem}.")
+        options[name.lower()] = value
+    return KINDS[kind](options)
