@@ -1,57 +1,77 @@
-"""Timing kernels: one quickly, or several side by side."""
+"""Timing calls: one quickly, or several side by side."""
 
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from ..targets.base import Target
-from ..targets.kernel import Kernel
+Timer = Callable[[int], float]
+"""Makes some calls, and gives the seconds that one took."""
 
 _SHORTEST_SAMPLE = 1e-4
 """Quicker calls are timed in groups, so that the clock's own cost does not count."""
 _HOPELESS = 1.6
 _SECONDS_FOR_A_TRIAL = 0.03
 _SECONDS_FOR_A_TURN = 0.01
+_MOST_ROUNDS = 40
+_IDLE_INTERVAL = 0.01
 
 
-def fastest_call(
-    target: Target,
-    kernel: Kernel,
-    values: Sequence[Any],
-    seconds: float,
-    samples: int,
-    give_up_above: float = math.inf,
-) -> float:
-    """The best of at least some samples, taken for at least some seconds."""
+def format_seconds(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    return f"{seconds * scale:.4g} {unit}"
+
+
+def fastest_call(timer: Timer, seconds: float, samples: int, hopeless: float = math.inf) -> float:
+    """The best of at least some samples, taken for at least some seconds, unless it is hopeless."""
     deadline = time.perf_counter() + seconds
-    best = target.time(kernel, values, 1)
+    best, taken = timer(1), 1
     calls = math.ceil(_SHORTEST_SAMPLE / max(best, 1e-7))
-    for taken in range(1, 10_000):
-        # One slow sample can be a cold cache; a very slow one, or two, cannot.
-        if best > give_up_above * (3 if taken == 1 and calls == 1 else 1) and (
-            taken > 1 or calls == 1
-        ):
+    while (taken < samples and best < 1) or time.perf_counter() < deadline:
+        best, taken = min(best, timer(calls)), taken + 1
+        if best > hopeless:
             break
-        if (taken >= samples or best > 1) and time.perf_counter() >= deadline:
-            break
-        best = min(best, target.time(kernel, values, calls))
     return best
 
 
-def trial_latency(
-    target: Target, kernel: Kernel, values: Sequence[Any], best_so_far: float
-) -> float:
-    return fastest_call(target, kernel, values, _SECONDS_FOR_A_TRIAL, 4, _HOPELESS * best_so_far)
+def trial_latency(timer: Timer, best_so_far: float = math.inf) -> float:
+    return fastest_call(timer, _SECONDS_FOR_A_TRIAL, 4, _HOPELESS * best_so_far)
 
 
-def side_by_side(
-    target: Target, kernels: Sequence[Kernel], values: Sequence[Any], seconds: float
-) -> list[float]:
-    """Each kernel's median over rounds in which they take turns, so that drift hits all alike."""
+def side_by_side(timers: Sequence[Timer], seconds: float) -> list[float]:
+    """Each one's median over rounds in which they take turns, so that drift hits all alike."""
     deadline = time.perf_counter() + seconds
     rounds: list[list[float]] = []
-    while not rounds or (time.perf_counter() < deadline and len(rounds) < 40):
-        rounds.append([fastest_call(target, k, values, _SECONDS_FOR_A_TURN, 3) for k in kernels])
+    while not rounds or (time.perf_counter() < deadline and len(rounds) < _MOST_ROUNDS):
+        rounds.append([fastest_call(timer, _SECONDS_FOR_A_TURN, 3) for timer in timers])
     return [statistics.median(turns) for turns in zip(*rounds, strict=True)]
+
+
+def wait_until_idle() -> None:
+    """Wait for this process's thread pools to stop spinning, for a few seconds at most."""
+    for _ in range(300):
+        used = time.process_time()
+        time.sleep(_IDLE_INTERVAL)
+        if time.process_time() - used < _IDLE_INTERVAL / 10:
+            return
+
+
+def _mean_of(call: Callable[[], Any], count: int) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - start) / count
+
+
+def contest(calls: Sequence[Callable[[], Any]], rounds: int = 5, turn: float = 0.05) -> list[float]:
+    """Like :func:`side_by_side`, for rivals with thread pools of their own."""
+    turns: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for times, call in zip(turns, calls, strict=True):
+            wait_until_idle()
+            times.append(fastest_call(partial(_mean_of, call), turn, 3))
+        if turns[0][0] > 1:
+            break
+    return [statistics.median(times) for times in turns]

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -37,7 +38,8 @@ _DEFAULT_SECONDS = 60
 _BATCH = 8
 _FINALISTS = 6
 _FINALIST_MARGIN = 1.15
-_SHARE_FOR_FINAL = 0.06
+_SHARE_FOR_FINAL = 0.03
+_SECONDS_TO_COMPILE_FINALISTS = 2
 _SECONDS_OF_GRACE = 2
 _MOST_FRUITLESS_BATCHES = 25
 
@@ -73,12 +75,8 @@ class Budget:
 
     def progress(self, trials: int) -> float:
         """From 0 to 1, which leaves some of the time for the final."""
-        return max(trials / self.trials, self.elapsed / (self.seconds * (1 - _SHARE_FOR_FINAL)))
-
-
-def format_seconds(seconds: float) -> str:
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
-    return f"{seconds * scale:.4g} {unit}"
+        kept = min(0.25, _SHARE_FOR_FINAL + _SECONDS_TO_COMPILE_FINALISTS / self.seconds)
+        return max(trials / self.trials, self.elapsed / (self.seconds * (1 - kept)))
 
 
 class _Run:
@@ -140,7 +138,7 @@ class _Run:
     def _show(self, bar: Any) -> None:
         best, speed = self._best, "none yet"
         if best < math.inf:
-            speed = f"{format_seconds(best)}, {self._program.operations / best / 1e9:.1f} GFLOP/s"
+            speed = f"{timing.format_seconds(best)}, {self._program.operations / best / 1e9:.1f} GFLOP/s"
         progress = min(max(self._budget.progress(self.statuses.total()), 1e-9), 1)
         left = min(self._budget.seconds, self._budget.elapsed / progress) - self._budget.elapsed
         bar.set_postfix_str(
@@ -169,7 +167,7 @@ class _Run:
                     continue
                 finalists.append(trial)
                 funcs.append(function_of(sch))
-        seconds = min(self._budget.seconds, self._budget.elapsed) * _SHARE_FOR_FINAL / 2
+        seconds = min(self._budget.seconds, self._budget.elapsed) * _SHARE_FOR_FINAL
         if len(finalists) < 2 or not (latencies := workers.compare(funcs, seconds)):
             return ranked
         timed = sorted(zip(finalists, latencies, strict=True), key=lambda entry: entry[1])
@@ -237,7 +235,7 @@ def tune(
     if trace in traces:
         latency = ranked[traces.index(trace)][1]
     else:
-        latency = timing.trial_latency(target, kernel, reference.specimen().values, math.inf)
+        latency = timing.trial_latency(partial(target.time, kernel, reference.specimen().values))
     failures = {status: count for status, count in run.statuses.items() if status != "ok"}
     return Result(kernel, sch, latency, run.statuses.total(), failures)
 

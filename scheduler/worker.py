@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from functools import partial
 from multiprocessing.connection import Connection
 
 from ..programs.errors import TargetError
@@ -13,6 +14,9 @@ from ..targets.base import Target
 from ..targets.kernel import Kernel
 from . import timing
 from .outcome import Outcome
+
+_COLD_START = 0.01
+_SLOWEST_RERUN = 1.0
 
 
 class Bench:
@@ -28,22 +32,22 @@ class Bench:
             return Outcome("compile", message=str(error))
         return None
 
+    def _timer(self, key: int) -> timing.Timer:
+        return partial(self._target.time, self._kernels.pop(key), self._specimen.values)
+
     def measure(self, key: int, best_so_far: float) -> Outcome:
-        kernel, specimen = self._kernels.pop(key), self._specimen
-        specimen.reset()
-        first = self._target.time(kernel, specimen.values, 1)
-        if fault := specimen.fault():
+        timer = self._timer(key)
+        self._specimen.reset()
+        first = timer(1)
+        if fault := self._specimen.fault():
             return Outcome("wrong", message=fault)
-        if first > 1 or first > 0.01 + 5 * best_so_far:
+        if first > min(_SLOWEST_RERUN, _COLD_START + 5 * best_so_far):
             return Outcome("ok", first)
-        return Outcome(
-            "ok", timing.trial_latency(self._target, kernel, specimen.values, best_so_far)
-        )
+        return Outcome("ok", timing.trial_latency(timer, best_so_far))
 
     def compare(self, keys: list[int], seconds: float) -> list[float]:
-        kernels = [self._kernels.pop(key) for key in keys]
         self._specimen.reset()
-        return timing.side_by_side(self._target, kernels, self._specimen.values, seconds)
+        return timing.side_by_side([self._timer(key) for key in keys], seconds)
 
 
 def _end_with(parent: int) -> None:

@@ -9,7 +9,7 @@ from ...programs.errors import TargetError, unknown_name
 from ...programs.native import address_of
 from ...programs.signature import Argument
 from ..kernel import Kernel
-from .threads import pool, use_threads
+from .threads import use_threads
 
 _FORMS = {"asm": "asm", "llvm": "ll"}
 
@@ -68,7 +68,7 @@ class CpuKernel(Kernel):
                 raise self._overlap(n, m)
         if self._function is None:
             raise TargetError(f"{self.name} was compiled for instructions that this CPU lacks.")
-        if self._threads > 1 and pool.threads != self._threads:
+        if self._threads > 1:
             use_threads(self._threads)
         if sizes:
             raw += [sizes[name] for name in self._size_names]

@@ -1,0 +1,113 @@
+"""Each command takes the parsed options and gives the text to print."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from ..primitives.files import load_schedule
+from ..primitives.schedule import Schedule
+from ..programs import workloads
+from ..programs.baselines import numpy_version_of
+from ..programs.errors import ProgramError
+from ..programs.loading import load
+from ..programs.program import Program
+from ..programs.reference import Reference
+from ..scheduler import compiling, timing, tuning
+from ..targets import registry
+from ..targets.base import Target
+from ..targets.kernel import Kernel
+
+
+def _program(options: Namespace) -> Program:
+    spec = options.program
+    head = spec.partition(":")[0]
+    is_file = Path(head).suffix or len(Path(head).parts) > 1 or Path(head).is_file()
+    if is_file:
+        return load(spec, options.entry)
+    if options.entry is not None:
+        raise ProgramError("--entry chooses among the functions of a file, and this is a workload.")
+    return workloads.from_spec(spec)
+
+
+def _source(program: Program, options: Namespace) -> Program | Schedule:
+    if options.schedule is None:
+        return program
+    sch = Schedule(program, seed=0)
+    returned = load_schedule(options.schedule)(sch)
+    return returned if isinstance(returned, Schedule) else sch
+
+
+def _report(program: Program, target: Target, kernel: Kernel, as_json: bool, **more: Any) -> str:
+    """Time a kernel, beside NumPy if the program is a matrix product."""
+    reference = Reference(program)
+    values = reference.specimen().values
+    inputs = [v for v, a in zip(values, program.arguments, strict=True) if a.role != "output"]
+    baseline = numpy_version_of(program)
+    calls = [lambda: kernel(*values)]
+    if baseline is not None:
+        calls = [lambda: kernel(*inputs), lambda: baseline(*inputs)]
+    latency, *numpy_latency = timing.contest(calls)
+    operations = (program.specialize(**reference.sizes) if program.sizes else program).operations
+    if as_json:
+        facts = {
+            "program": program.name,
+            "target": target.spec,
+            "machine": target.machine,
+            "checked": True,
+        }
+        speed = {"latency": latency, "gflops": operations / latency / 1e9}
+        return json.dumps(
+            {**facts, **speed, "numpy_latency": next(iter(numpy_latency), None), **more}
+        )
+
+    def speed_of(name: str, seconds: float) -> str:
+        return f"{name:<11}{timing.format_seconds(seconds):>10}{operations / seconds / 1e9:>9.1f} GFLOP/s"
+
+    sizes = "".join(f", {name}={size}" for name, size in reference.sizes.items())
+    lines = [f"{program.name}{sizes} on {target.machine}", speed_of("tilewright", latency)]
+    for seconds in numpy_latency:
+        lines[-1] += f"   {seconds / latency:.2f} times NumPy's speed"
+        lines.append(speed_of("numpy", seconds))
+    if "trials" in more:
+        failed = "".join(f", {count} {status}" for status, count in more["failures"].items())
+        lines.append(f"{more['trials']} trials{failed}.")
+    return "\n".join([*lines, "Checked against the unscheduled program."])
+
+
+def tune(options: Namespace) -> str:
+    program, target = _program(options), registry.target(options.target)
+    budget = {"trials": options.trials, "seconds": options.seconds, "seed": options.seed}
+    result = tuning.tune(program, target, db=options.db, space=options.schedule, **budget)
+    found = {
+        "trials": result.trials,
+        "failures": result.failures,
+        "schedule": str(result.schedule.trace),
+    }
+    return _report(program, target, result.kernel, options.json, **found)
+
+
+def run(options: Namespace) -> str:
+    program, target = _program(options), registry.target(options.target)
+    kernel = compiling.compile(_source(program, options), target, db=options.db)
+    return _report(program, target, kernel, options.json)
+
+
+def show(options: Namespace) -> str:
+    program, target = _program(options), registry.target(options.target)
+    sch, kernel = compiling.choose(
+        _source(program, options), target, options.db, None, None, check=False
+    )
+    if options.form == "tir":
+        return str(sch.mod.script())
+    return str(sch.trace).rstrip() if options.form == "schedule" else kernel.source(options.form)
+
+
+def targets(options: Namespace) -> str:
+    lines = []
+    for kind in registry.KINDS:
+        lines.append(kind)
+        lines += [
+            f"  {name:<18}{value}" for name, value in registry.target(kind).describe().items()
+        ]
+    return "\n".join(lines)
