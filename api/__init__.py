@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .programs.loading import load, parse
     from .programs.program import Program
     from .programs.spelling import I, T
+    from .scheduler.comparing import compare
     from .scheduler.compiling import compile
     from .scheduler.tuning import tune
     from .targets.kernel import Kernel
@@ -27,6 +28,7 @@ _HOMES = {
     "Schedule": "primitives.schedule",
     "T": "programs.spelling",
     "Trace": "primitives.trace",
+    "compare": "scheduler.comparing",
     "compile": "scheduler.compiling",
     "load": "programs.loading",
     "parse": "programs.loading",
@@ -45,6 +47,7 @@ __all__ = [
     "T",
     "TargetError",
     "Trace",
+    "compare",
     "compile",
     "load",
     "parse",

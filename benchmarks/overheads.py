@@ -70,7 +70,7 @@ def main() -> None:
     rows = {
         "Trials per second, matmul 512³, start-up included": f"{trials / spent:.1f}",
         "Candidates ranked per second, matmul": f"{ranked_per_second(cube):,.0f}",
-        "Candidates ranked per second, convolution": f"{ranked_per_second(tw.workloads.conv_relu()):,.0f}",
+        "Ranked per second, convolution": f"{ranked_per_second(tw.workloads.conv_relu()):,.0f}",
         "Peak memory tuning matmul 1024³, workers included": f"{memory / 1e9:.2f} GB",
         "One call of a 2³ matmul": f"{call_overhead(False) * 1e6:.1f} µs",
         "The same with a parallel loop": f"{call_overhead(True) * 1e6:.1f} µs",

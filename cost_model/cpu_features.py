@@ -125,8 +125,7 @@ def _memory(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features:
     copied, transposed, packed_bytes = (np.zeros(count) for _ in range(3))
     for n, operand in enumerate(nest.operands):
         at = (ranks <= tilings.pack_ranks(n, nest)[:, None]).sum(axis=1)
-        used = operand.steps.any(axis=0)
-        elements = np.where(used, tiles[each, at], 1).prod(axis=1) * is_packed[:, n]
+        elements = np.where(operand.uses, tiles[each, at], 1).prod(axis=1) * is_packed[:, n]
         is_contiguous = _along(operand.strides, tilings.vector_axis, 0) == 1
         copied += np.where(is_contiguous, elements * trips[each, at] * operand.itemsize, 0)
         transposed += np.where(is_contiguous, 0, elements * trips[each, at])

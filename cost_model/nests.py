@@ -21,6 +21,11 @@ class Operand:
     is_written: bool
 
     @property
+    def uses(self) -> Array:
+        """For each axis, whether it moves the operand at all."""
+        return np.asarray(self.steps.any(axis=0))
+
+    @property
     def strides(self) -> Array:
         """For each axis, how many elements one step of it moves."""
         sizes = [int(np.prod(self.shape[dim + 1 :])) for dim in range(len(self.shape))]
@@ -70,7 +75,7 @@ class Tilings:
 
     def pack_ranks(self, operand: int, nest: Nest) -> Array:
         """The rank of the innermost loop around the copy of an operand; -1 if there is none."""
-        used = nest.operands[operand].steps.any(axis=0)[: nest.independent]
+        used = nest.operands[operand].uses[: nest.independent]
         block = self.ranks[:, OUTER].max(axis=1, initial=-1)
         panel = np.where(used, self.ranks[:, MIDDLE, : nest.independent], -1).max(
             axis=1, initial=-1

@@ -91,7 +91,8 @@ def _own_conditions(site: Site, values: dict[Var, Expr]) -> list[Expr]:
 
 def over_axes(site: Site, known: dict[Var, Expr], conditions: Sequence[Expr]) -> Stmt:
     """A block with some of its axes bound, in new loops over the others."""
-    values, free = dict(known), []
+    values = dict(known)
+    free: list[tuple[Var, Expr]] = []
     for axis in site.block.iter_vars:
         if axis.var not in values:
             name = str(axis.var.name).removeprefix("v").lstrip("_")
@@ -101,6 +102,15 @@ def over_axes(site: Site, known: dict[Var, Expr], conditions: Sequence[Expr]) ->
     typed = [ir.cast(values[axis.var], ir.dtype_of(axis.var)) for axis in site.block.iter_vars]
     predicate = ir.all_of([*conditions, *_own_conditions(site, values)])
     return ir.grid(free, ir.BlockRealize(typed, predicate, site.block))
+
+
+def latest_first(loads: list[ir.Expr]) -> list[ir.Expr]:
+    """Distinct loads, those furthest ahead first: a stencil's point is ready with its last cell."""
+    distinct: list[ir.Expr] = []
+    for load in loads:
+        if not any(ir.same(load, other) for other in distinct):
+            distinct.append(load)
+    return sorted(distinct, key=lambda x: [-Ranges().linear(index).offset for index in x.indices])
 
 
 def copies_of(loops: Sequence[Loop], body: Stmt, suffix: str = "") -> Stmt:
@@ -164,7 +174,8 @@ def covering(producer: Site, readers: Sequence[Site], loop: Site) -> Stmt:
             inner.add(own.loop_var)
         loads = [a for a in ir.accesses(reader.node, store.buffer) if isinstance(a, ir.Load)]
         reads += [ir.substitute(load.indices, bindings) for load in loads]
-    box, cell, conditions = [], [], []
+    box: list[tuple[Var, Expr]] = []
+    cell, conditions = [], []
     for dim, size in enumerate(store.buffer.shape):
         window = ranges.window([indices[dim] for indices in reads], inner)
         is_whole = window is None or window[1] >= (ir.constant(size) or 2**30)

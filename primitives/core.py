@@ -21,9 +21,10 @@ from ..programs.loading import load
 from ..programs.normalize import with_axes
 from .formulas import Formula
 from .handles import Block, Loop, Sample
+from .intrinsics import for_targets
 from .legality import prove
 from .meaning import AmbiguityError, Meaning
-from .sites import Site, blocks_of, find_block, find_loop, root_of
+from .sites import Site, blocks_of, find_block, find_loop, refind, root_of
 from .stock import StockRefusalError
 from .trace import PRIMITIVES, Result, Step, Trace, map_values
 
@@ -41,6 +42,10 @@ class Version:
     @cached_property
     def meaning(self) -> Meaning:
         return Meaning(self.func)
+
+    @cached_property
+    def for_targets(self) -> Func:
+        return for_targets(self.func)
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,7 @@ def primitive(
                 raise ScheduleError(f"has wrong arguments: {error}. It takes: {taken}.") from None
             with bounded_effort():
                 returned = method(self, *args, **kwargs)
+            _ = self._state.version.for_targets  # Raises if an intrinsic no longer fits its block.
             self._record(start, name, call, returned)
         except BaseException as error:
             self._state = start
@@ -257,6 +263,15 @@ class Core:
         moved = {h: new for h, place in places.items() if place in {old}}
         self._state = replace(self._state, places={**places, **moved})
 
+    def _rename(self, site: Site, name: str, **annotations: Any) -> None:
+        """Rename a block, perhaps with more annotations. Its handles stay valid."""
+        site = refind(self._func, site)
+        notes = {**site.block.annotations, **annotations}
+        self._accept(
+            site.replaced_by(ir.replace_block(site.node, name_hint=name, annotations=notes))
+        )
+        self._retarget(site.name, name)
+
     def _place(self, handle: Block | Loop) -> Any:
         if handle not in self._state.places:
             raise ScheduleError(
@@ -281,6 +296,8 @@ class Core:
     def _loop(self, loop: Loop) -> Site:
         if not isinstance(loop, Loop):
             raise ScheduleError(f"needs a loop from get_loops, not {_kind(loop)}.")
+        if isinstance(self._place(loop), str):
+            raise ScheduleError(f"got the place {loop!r}, which serves compute_at alone.")
         site = find_loop(self._func, self._place(loop))
         if site is None:
             known = ", ".join(dict.fromkeys(s.name for s in self._all_loops()))

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from ..programs import ir
 from ..programs.errors import ScheduleError
+from .sites import Site
 
 _OPERATORS: dict[str, tuple[Any, Callable[..., Any]]] = {
     "+": (tirx.Add, operator.add),
@@ -54,6 +55,14 @@ class Formula:
         if len(indices) != self.inputs:
             raise ScheduleError(f"got a function of {self.inputs} indices, not of {len(indices)}.")
         return _decode(self.result, indices)
+
+    def index_map(self, site: Site) -> Any:
+        """TVM's form of the function, in the index type of a block."""
+        dtype = next((ir.dtype_of(axis.var) for axis in site.block.iter_vars), "int32")
+        cell = [tirx.Var(f"i{n}", dtype) for n in range(self.inputs)]
+        result = self(*cell)
+        parts = result if isinstance(result, list) else [result]
+        return tirx.IndexMap(cell, [ir.cast(part, dtype) for part in parts], None)
 
     def __repr__(self) -> str:
         names = ", ".join(f"x{n}" for n in range(self.inputs))

@@ -10,14 +10,13 @@ from ..programs.errors import ScheduleError
 from ..programs.ir import Buffer, Expr, Func, Stmt
 from ..programs.reductions import as_update, signed_sum, summands
 from . import stock
-from .alignment import in_step_with, solve
+from .alignment import in_step_with, latest_first, solve
 from .core import Core, primitive
 from .handles import Block
-from .placement import latest_first
 from .sites import Site, allocating, blocks_of, leaf_blocks, new_block_name, refind, refreshed
 
 EPILOGUE_OF = "tilewright.epilogue_of"
-"""The annotation of a fused epilogue: the name of the accumulator that it reads."""
+"""The annotation of a fused epilogue: the name of its reduction."""
 
 
 def _only_store(site: Site) -> Stmt:
@@ -41,7 +40,7 @@ def _loads_of(site: Site, buffer: Buffer) -> list[Expr]:
     return latest_first([x for x in ir.accesses(site.node, buffer) if isinstance(x, ir.Load)])
 
 
-def _inlined(producer: Site, readers: list[Site]) -> Func:
+def inlined(producer: Site, readers: list[Site]) -> Func:
     """The function with the producer's value in place of each load by the readers."""
     store = _only_store(producer)
 
@@ -68,7 +67,9 @@ def _with_operands_first(producer: Site, consumer: Site) -> Func:
         next(n for n, part in enumerate(parts) if part.same_as(site.outermost_below(scope).node))
         for site in (producer, consumer)
     )
-    needed, early, late = set(consumer.read), [], []
+    needed = set(consumer.read)
+    early: list[Stmt] = []
+    late: list[Stmt] = []
     for part in reversed(parts[first + 1 : last]):
         if needed.isdisjoint(store.buffer for store in ir.collect(part, tirx.BufferStore)):
             late.insert(0, part)
@@ -112,7 +113,7 @@ class Fusion(Core):
                 )
 
         def by_substitution() -> None:
-            self._commit(allocating(refind(_inlined(site, users), site).replaced_by()))
+            self._commit(allocating(refind(inlined(site, users), site).replaced_by()))
 
         def by_tvm() -> None:
             self._commit(stock.run(self._func, "compute_inline", site)[0])
@@ -211,7 +212,10 @@ class Fusion(Core):
             if site.name == consumer.name:
                 break
             continues = _is_reduction(site) and written == {str(b.name) for b in site.written}
-            if continues or str(site.block.annotations.get(EPILOGUE_OF)) in written:
+            ends = EPILOGUE_OF in site.block.annotations and written & {
+                str(b.name) for b in site.read
+            }
+            if continues or ends:
                 links.append(site)
         for link in reversed(links):
             if not set(link.written).isdisjoint(consumer.read):
@@ -244,12 +248,8 @@ class Fusion(Core):
                 start = in_step_with(producer, depth, starter, starter.stores[0])
                 func = refind(refind(func, starter).replaced_by(), whole).preceded_by(start)
         self._commit(func)
-        site, name = refind(func, consumer), new_block_name(func, f"{producer.name}_epilogue")
-        notes = {**site.block.annotations, EPILOGUE_OF: str(load.source.name)}
-        self._accept(
-            site.replaced_by(ir.replace_block(site.node, name_hint=name, annotations=notes))
-        )
-        self._retarget(consumer.name, name)
+        name = new_block_name(func, f"{producer.name}_epilogue")
+        self._rename(consumer, name, **{EPILOGUE_OF: producer.name})
 
     def _join(self, producer: Site, consumer: Site, load: Expr) -> None:
         """Run the consumer right after each store of an elementwise producer, and inline that."""
@@ -261,14 +261,9 @@ class Fusion(Core):
         is_needed = load.source in set(func.params) or _others_using(load.source, first, second)
         if is_needed and not overwrites:
             return
-        func = allocating(refind(_inlined(first, [second]), first).replaced_by())
+        func = allocating(refind(inlined(first, [second]), first).replaced_by())
         self._commit(func)
-        site = refind(func, second)
-        notes = {**site.block.annotations, **first.block.annotations}
-        self._accept(
-            site.replaced_by(ir.replace_block(site.node, name_hint=first.name, annotations=notes))
-        )
-        self._retarget(second.name, first.name)
+        self._rename(second, first.name, **first.block.annotations)
 
 
 def _folded(producer: Site, consumer: Site, load: Expr) -> Func | None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..programs import ir
-from ..programs.errors import ScheduleError
+from ..programs.errors import ScheduleError, unknown_name
 from .core import Core, primitive
 from .handles import Block, Loop
 from .sites import Site, blocks_of
@@ -31,11 +31,15 @@ class Lookup(Core):
     @primitive
     def get_block(self, name: str, func_name: str | None = None) -> Block:
         """The block with a name. A name also serves wherever a block does."""
-        if func_name not in (None, "main", self.program.name):
-            raise ScheduleError(
-                f"names no function here; calls are inlined into {self.program.name}."
-            )
+        if func_name is not None:
+            self.work_on(func_name)
         return self._block_handle(self._block(name).name)
+
+    def work_on(self, func_name: str) -> None:
+        """Check a function's name. A schedule has one function, since calls are inlined."""
+        known = dict.fromkeys(("main", self.program.name))
+        if func_name not in known:
+            raise ScheduleError(f"names an {unknown_name('function', func_name, known)}")
 
     def get_sblock(self, name: str, func_name: str | None = None) -> Block:
         """TVM's newer name for :meth:`get_block`."""

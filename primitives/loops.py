@@ -144,7 +144,7 @@ class LoopShapes(Core):
         for outer, inner in pairwise(sites):
             if not outer.node.body.same_as(inner.node):
                 raise ScheduleError(
-                    f"needs {inner.name} to be all there is inside {outer.name}. Reorder them first."
+                    f"needs {inner.name} to be alone inside {outer.name}. Reorder them first."
                 )
         if math.prod(ir.constant(site.node.extent) or 1 for site in sites) > _MOST_ITERATIONS:
             raise ScheduleError(f"would count past {_MOST_ITERATIONS:,}, the limit of one loop.")

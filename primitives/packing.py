@@ -32,8 +32,8 @@ def _layout(site: Site, axes: list[Expr], inner: list[ir.Loop]) -> list[tuple[Ex
                 or var in digits
             ):
                 raise ScheduleError(
-                    f"needs each inner loop to be a constant part of one axis, unlike those of {axis.var}. "
-                    "Pack before fusing them."
+                    "needs each inner loop to be a constant part of one axis, unlike those of "
+                    f"{axis.var}. Pack before fusing them."
                 )
             if step > reached:
                 outer.append((axis.var // reached % (step // reached), step // reached))

@@ -8,15 +8,18 @@ from tvm import tirx
 from ..programs import ir
 from ..programs.errors import ScheduleError
 from ..programs.ir import Func
-from ..programs.linear import Ranges
 from . import stock
-from .alignment import covering, in_step_with, over_axes
-from .core import Core, primitive, whole_number
+from .alignment import covering, in_step_with, latest_first, over_axes
+from .core import primitive, whole_number
+from .fusion import Fusion
 from .handles import Block, Loop
 from .sites import Site, blocks_of, refind
 
+INLINE, AS_IT_IS = "inline", "root"
+"""What a sampled place can be, if it is no loop."""
 
-def _readers_in(loop: Site, producer: Site) -> list[Site]:
+
+def readers_in(loop: Site, producer: Site) -> list[Site]:
     written = set(producer.written)
     leaves = [
         site for site in blocks_of(loop) if not blocks_of(site) and not site.is_within(producer)
@@ -39,16 +42,7 @@ def _moved(block: Site, loop: Site, anchor: Site, stmt: ir.Stmt, is_before: bool
     return beside.preceded_by(stmt) if is_before else beside.followed_by(stmt)
 
 
-def latest_first(loads: list[ir.Expr]) -> list[ir.Expr]:
-    """Distinct loads, those furthest ahead first: a stencil's point is ready with its last cell."""
-    distinct: list[ir.Expr] = []
-    for load in loads:
-        if not any(ir.same(load, other) for other in distinct):
-            distinct.append(load)
-    return sorted(distinct, key=lambda x: [-Ranges().linear(index).offset for index in x.indices])
-
-
-class Placement(Core):
+class Placement(Fusion):
     def _places_for(self, block: Site, partners: Callable[[Site, Site], list[Site]]) -> list[Site]:
         return [loop for loop in self._all_loops() if partners(loop, block)]
 
@@ -101,9 +95,13 @@ class Placement(Core):
                 for ax0 in range(16): P[i, ax0] = X[i, ax0] * 2
                 for j in range(16): Y[i, j] = P[i, j] + 1
         """
+        if isinstance(loop, Loop) and isinstance(place := self._place(loop), str):
+            if place == INLINE:
+                self.compute_inline(block)
+            return
         site, target = self._inner_block(block), self._loop(loop)
         whole_number(index, "index", -2)
-        readers = _readers_in(target, site)
+        readers = readers_in(target, site)
 
         def by_tvm() -> None:
             self._commit(
@@ -113,7 +111,7 @@ class Placement(Core):
         def by_box() -> None:
             self._commit(_moved(site, target, readers[0], covering(site, readers, target), True))
 
-        places = self._places_for(site, _readers_in)
+        places = self._places_for(site, readers_in)
         with self._offering("Legal places", places, lambda sch, at: sch.compute_at(block, at)):
             self._check_place(site, target, readers, "consumer")
             self._first_legal([by_tvm, by_box] if index < 0 else [by_tvm])

@@ -9,7 +9,10 @@ from typing import Any
 from ..programs import ir
 from ..programs.errors import ScheduleError
 from .core import Core, primitive, whole_number
-from .handles import Loop, Sample
+from .handles import Block, Loop, Sample
+from .placement import AS_IT_IS, INLINE, readers_in
+
+_MOST_TILE_LEVELS = 8
 
 Chooser = Callable[[Sequence[Any], Sequence[float] | None], int]
 """Picks the index of one option, given the options and their weights, if any."""
@@ -22,9 +25,6 @@ def _tilings(extent: int, parts: int) -> tuple[tuple[int, ...], ...]:
     small = [d for d in range(1, math.isqrt(extent) + 1) if extent % d == 0]
     divisors = sorted({*small, *(extent // d for d in small)})
     return tuple((*rest, last) for last in divisors for rest in _tilings(extent // last, parts - 1))
-
-
-_MOST_TILE_LEVELS = 8
 
 
 class Sampling(Core):
@@ -146,3 +146,37 @@ class Sampling(Core):
             whole_number(innerpart_factor, "the factor"),
         )
         return self._tile(loop, n, lambda tiling: math.prod(tiling[start:]) % factor == 0, decision)
+
+    @primitive
+    def sample_compute_location(self, block: Block | str, decision: int | None = None) -> Loop:
+        """A place for ``compute_at``: -2 to inline, -1 to stay, or a loop around all consumers.
+
+        Before::
+
+            for i in range(8): P[i] = X[i] * 2
+            for i in range(8): Y[i] = P[i] + 1
+
+        After ``compute_at("P", sample_compute_location("P"))``, perhaps::
+
+            for i in range(8):
+                P[i] = X[i] * 2
+                Y[i] = P[i] + 1
+        """
+        site = self._inner_block(block)
+        readers = readers_in(site.scope, site)
+        shared = [
+            o for r in readers[:1] for o in r.loops if all(x.is_within(r.at(o)) for x in readers)
+        ]
+        places: dict[int, Any] = {-1: AS_IT_IS}
+        if set(self._func.params).isdisjoint(site.written):
+            places = {**({} if site.axes(ir.REDUCE) else {-2: INLINE}), **places}
+            places.update(enumerate(loop.loop_var for loop in shared))
+        if decision is None:
+            decision = list(places)[self._choose(list(places))]
+        if decision not in places:
+            raise ScheduleError(
+                f"got the decision {decision!r}. Known: {', '.join(map(str, places))}."
+            )
+        self._trace_as("decision", decision)
+        place = places[decision]
+        return self._hand_out(Loop(place), place) if decision < 0 else self._loop_handle(place)

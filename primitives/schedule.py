@@ -1,42 +1,107 @@
 """``Schedule``: every primitive, on one class."""
 
+import difflib
 from typing import Any, Self
 
 import tvm
 
+from ..programs import ir
+from ..programs.errors import ScheduleError
+from ..programs.ir import Buffer, Expr, Func
+from ..programs.linear import Ranges
+from ..programs.opening import open_blocks, window_of
+from .blocks import Blocks
+from .caching import Caching
+from .core import Version
 from .execution import LoopKinds
-from .fusion import Fusion
+from .fusion import EPILOGUE_OF
+from .intrinsics import with_intrinsics
+from .layouts import Layouts
 from .lookup import Lookup
 from .loops import LoopShapes
 from .packing import Packing
-from .placement import Placement
+from .reductions import Reductions
 from .sampling import Sampling
+from .sites import leaf_blocks, refreshed
 from .trace import Trace
 
 
-class Schedule(Lookup, LoopShapes, LoopKinds, Placement, Fusion, Packing, Sampling):
+def _with_accumulators_shrunk(version: Version) -> Func:
+    """Show each fused accumulator at the size of its tile, as it will be compiled.
+
+    The schedule itself keeps it whole, so that later steps can still change the tile.
+    """
+    func, leaves = version.func, leaf_blocks(version.func)
+    fused = {b for site in leaves if EPILOGUE_OF in site.block.annotations for b in site.read}
+    reduced = {b for site in leaves if site.axes(ir.REDUCE) for b in site.written}
+    for old in ir.temporaries(func):
+        if old in fused & reduced:
+            ranges, home = Ranges(), version.meaning.dataflow.home(old)
+            shape = window_of(old, open_blocks(version.func.body, ranges, {}), home, ranges).shape
+            new = ir.new_buffer(old.name, shape, ir.dtype_of(old), old.scope())
+
+            def fold(cell: list[Expr], old: Buffer = old, new: Buffer = new) -> list[Expr]:
+                sizes = zip(cell, old.shape, new.shape, strict=True)
+                return [at if ir.same(whole, tile) else at % tile for at, whole, tile in sizes]
+
+            body = refreshed(ir.redirect(func.body.block.body, old, new, fold))
+            func = ir.with_root(
+                func, body, [new if b.same_as(old) else b for b in ir.temporaries(func)]
+            )
+    return func
+
+
+class Schedule(
+    Lookup, LoopShapes, LoopKinds, Caching, Packing, Reductions, Layouts, Blocks, Sampling
+):
     """A program and the steps that rewrite it. Methods have TVM's names and arguments.
 
     A step is proved to keep the program's results, or raises ``ScheduleError`` and leaves the
     schedule as it was.
     """
 
+    def __repr__(self) -> str:
+        return f"<Schedule of {self.program.name}, {len(self.trace)} steps>"
+
+    def __str__(self) -> str:
+        return str(self.mod["main"].script())
+
     @property
     def mod(self) -> Any:
         """The scheduled program, as an IRModule with the one function ``main``."""
-        return tvm.IRModule({"main": self._func})
+        version = self._state.version
+        tensorized = with_intrinsics(version.func)
+        is_plain = tensorized.same_as(version.func)
+        return tvm.IRModule(
+            {"main": _with_accumulators_shrunk(version) if is_plain else tensorized}
+        )
 
     @classmethod
     def from_trace(cls, program: Any, trace: Trace | str) -> Self:
         """Replay a trace, or its JSON, on a program. The shapes need not be the original ones."""
+        if not isinstance(trace, Trace | str):
+            raise ScheduleError(
+                f"from_trace takes a trace or its JSON, not {type(trace).__name__}."
+            )
         sch = cls(program)
         (Trace.from_json(trace) if isinstance(trace, str) else trace).apply_to_schedule(sch)
         return sch
 
+    def show(self) -> None:
+        """Print the scheduled program, and then the steps."""
+        print(f"{self}\n\n{self.trace}")
 
-def function_of(sch: Schedule) -> Any:
+    def diff(self, other: "Schedule") -> str:
+        """How another schedule's loops differ from this one's, as a unified diff."""
+        if not isinstance(other, Schedule):
+            raise ScheduleError(f"diff takes another Schedule, not {type(other).__name__}.")
+        ours, theirs = (str(sch).splitlines() for sch in (self, other))
+        return "\n".join(difflib.unified_diff(ours, theirs, "this", "other", lineterm=""))
+
+
+def function_of(sch: Schedule) -> Func:
     """The function that targets compile."""
-    return sch._func
+    return sch._state.version.for_targets
 
 
 def unproved(sch: Schedule) -> Schedule:

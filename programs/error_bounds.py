@@ -21,9 +21,11 @@ BAD_INDEX, BAD_DIVISOR = 1, 2
 _WIDE = "float64"
 _FUNCTION_ULPS = 8
 _NO_CANCELLATION = frozenset(
-    "exp exp2 exp10 sqrt rsqrt pow fabs floor ceil trunc round nearbyint copysign hypot".split()
+    """
+    exp exp2 exp10 sqrt rsqrt pow fabs floor ceil trunc round nearbyint copysign hypot
+    """.split()
 )
-_EXACT_FUNCTIONS = frozenset("fabs floor ceil trunc round nearbyint copysign".split())
+_EXACT_FUNCTIONS = frozenset(["fabs", "floor", "ceil", "trunc", "round", "nearbyint", "copysign"])
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 

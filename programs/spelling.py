@@ -56,9 +56,11 @@ def _parse(functions: Sequence[Any], names: Mapping[str, Any], class_name: str |
         found = re.match(r"error: (.*?)\n --> [^\n]*:(\d+):\d+\n", str(error), re.DOTALL)
         if found is None:
             raise ProgramError(f"{file}: {error}") from None
-        line = int(found[2])
+        number = int(found[2])
         cause = re.sub(r"^.*Check failed: .*? is false: ", "", found[1].strip(), flags=re.DOTALL)
-        raise ProgramError(f"{file}, line {line}: {cause}\n    {lines[line - 1].strip()}") from None
+        raise ProgramError(
+            f"{file}, line {number}: {cause}\n    {lines[number - 1].strip()}"
+        ) from None
 
 
 def _names_in(frame: FrameType) -> dict[str, Any]:

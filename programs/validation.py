@@ -14,12 +14,16 @@ from .limits import MOST_ELEMENTS
 from .statements import size_variables
 
 MATH_FUNCTIONS = frozenset(
-    "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf exp exp10 exp2 fabs floor "
-    "fma fmod hypot log log10 log1p log2 nearbyint pow round rsqrt sigmoid sin sinh sqrt tan tanh "
-    "trunc".split()
+    """
+    acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf exp exp10 exp2 fabs floor
+    fma fmod hypot log log10 log1p log2 nearbyint pow round rsqrt sigmoid sin sinh sqrt tan tanh
+    trunc
+    """.split()
 )
 _OTHER_FUNCTIONS = frozenset(
-    "if_then_else likely isnan isinf isfinite reinterpret popcount clz q_multiply_shift".split()
+    """
+    if_then_else likely isnan isinf isfinite reinterpret popcount clz q_multiply_shift
+    """.split()
 )
 
 
@@ -71,7 +75,8 @@ def check_dataflow(dataflow: Dataflow) -> None:
                 )
                 if not cells.is_empty():
                     raise ProgramError(
-                        f'block "{statement.block}" reads {cell_text(buffer, sample_point(cells))}, '
+                        f'block "{statement.block}" reads '
+                        f"{cell_text(buffer, sample_point(cells))}, "
                         "which nothing has initialised. A reduction needs `with T.init():`."
                     )
     for loop in ir.collect(dataflow.func.body, tirx.For):

@@ -53,13 +53,17 @@ def choose(
         target.check_runnable()
     reference = Reference(program, inputs, tolerance) if check else None
     if isinstance(source, Schedule):
-        kernel = target.build(program, function_of(source))
-        if reference is not None and (fault := fault_of(kernel, reference)):
-            raise _blame(source, target, reference, fault)
-        return source, kernel
+        return source, checked_kernel(source, target, reference)
     with Records(db, program, target.machine, writes=False) as records:
         recorded = [records.trace_of(trial) for trial in records.best(_RECORDS_TRIED)]
     return first_correct(program, target, reference, iter(recorded), or_predicted=True)[1:]
+
+
+def checked_kernel(sch: Schedule, target: Target, reference: Reference | None) -> Kernel:
+    kernel = target.build(sch.program, function_of(sch))
+    if reference is not None and (fault := fault_of(kernel, reference)):
+        raise _blame(sch, target, reference, fault)
+    return kernel
 
 
 def _predicted(program: Program, target: Target) -> Iterator[Trace]:

@@ -96,14 +96,15 @@ class Records:
 
     def _has_schema(self) -> bool:
         application, found, tables = self._db.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+            "SELECT *, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
         ).fetchone()
         if tables and application != _APPLICATION_ID:
             raise Error(f"{self.path} is an SQLite file, but no Tilewright database.")
         if found > FORMAT_VERSION:
             raise Error(
-                f"the database {self.path} has format {found}, and this Tilewright reads formats up "
-                f"to {FORMAT_VERSION}. Upgrade Tilewright."
+                f"the database {self.path} has format {found}, and this Tilewright reads "
+                f"formats up to {FORMAT_VERSION}. Upgrade Tilewright."
             )
         return bool(tables)
 

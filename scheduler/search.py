@@ -121,7 +121,7 @@ class Search:
     def _take(
         self, chosen: list[Array], ranked: Array, count: int, least_distance: int = 0
     ) -> None:
-        """Add unseen candidates in order, up to a count. A batch of near twins would teach little."""
+        """Add unseen candidates in order, up to a count. Near twins would teach little."""
         if len(chosen) >= count or not len(ranked):
             return
         for vector, key in zip(ranked, self._space.identify(ranked), strict=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,9 @@ from ..programs.program import count_operations
 from ..programs.reductions import as_update
 
 _SINGLE_INSTRUCTIONS = frozenset(
-    "if_then_else fabs floor ceil trunc nearbyint round sqrt rsqrt fma reinterpret isnan".split()
+    """
+    if_then_else fabs floor ceil trunc nearbyint round sqrt rsqrt fma reinterpret isnan
+    """.split()
 )
 
 
@@ -80,11 +83,13 @@ def separated(sch: Schedule) -> Schedule:
     for nest in nests_of(sch):
         members = members_of(nest)
         if len(members) > 1 or not _is_plain(members[0]):
-            names = [site.name for site in members]
-            sch = (
-                attempt(sch, lambda s, names=names: [s.compute_root(name) for name in names]) or sch
-            )  # type: ignore[misc]
+            sch = attempt(sch, partial(_compute_all_at_root, members)) or sch
     return sch
+
+
+def _compute_all_at_root(sites: list[Site], sch: Schedule) -> None:
+    for site in sites:
+        sch.compute_root(site.name)
 
 
 def plain_blocks(sch: Schedule) -> list[Site]:
@@ -178,9 +183,7 @@ def stage_of(site: Site, independent: int, epilogue: Site | None) -> Stage:
     for n, load in enumerate(loads):
         is_reused = any(
             e > 1 and not used
-            for e, used in zip(
-                (int(o.extent) for o in site.loops), operands[n].steps.any(axis=0), strict=True
-            )
+            for e, used in zip((int(o.extent) for o in site.loops), operands[n].uses, strict=True)
         )
         is_simple = len(ir.accesses(site.node, load.source)) == 1 and not ir.collect(
             load.indices, ir.Load

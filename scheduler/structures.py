@@ -74,8 +74,8 @@ def _inlined(sch: Schedule, is_eager: bool) -> Schedule:
 
 def _structure(name: str, sch: Schedule, fuses: bool) -> Structure:
     independent = {}
-    for site in plain_blocks(sch):
-        sch, independent[site.name] = independent_first(sch, site)
+    for plain in plain_blocks(sch):
+        sch, independent[plain.name] = independent_first(sch, plain)
     for block in list(independent) if fuses else ():
         site = find_block(function_of(sch), block)
         readers = [] if site is None or not site.axes(ir.REDUCE) else _readers(sch, site)
@@ -125,7 +125,8 @@ def _sharing_rows(structure: Structure) -> Structure | None:
 
 
 def _attaching_producers(structure: Structure) -> Structure | None:
-    sch, attached = structure.schedule, {}
+    sch = structure.schedule
+    attached: dict[str, str] = {}
     stages = {stage.block: stage for stage in structure.stages}
     for stage in structure.stages:
         site = find_block(function_of(sch), stage.block)
@@ -166,7 +167,7 @@ def _all_structures(program: Program) -> Iterator[Structure]:
 
 
 def structures_of(program: Program) -> list[Structure]:
-    distinct = {}
+    distinct: dict[tuple[str, int, bool], Structure] = {}
     for structure in _all_structures(program):
         key = str(structure.schedule.trace), structure.shared_axes, bool(structure.attached)
         distinct.setdefault(key, structure)

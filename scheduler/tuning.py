@@ -138,7 +138,8 @@ class _Run:
     def _show(self, bar: Any) -> None:
         best, speed = self._best, "none yet"
         if best < math.inf:
-            speed = f"{timing.format_seconds(best)}, {self._program.operations / best / 1e9:.1f} GFLOP/s"
+            rate = self._program.operations / best / 1e9
+            speed = f"{timing.format_seconds(best)}, {rate:.1f} GFLOP/s"
         progress = min(max(self._budget.progress(self.statuses.total()), 1e-9), 1)
         left = min(self._budget.seconds, self._budget.elapsed / progress) - self._budget.elapsed
         bar.set_postfix_str(

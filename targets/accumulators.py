@@ -24,8 +24,8 @@ from tvm import tirx
 from ..programs import ir
 from ..programs.ir import Buffer, Expr, Loop, Stmt, Var
 from ..programs.linear import Ranges
+from ..programs.opening import branch, decide
 from ..programs.reductions import Update, as_update, reads_own_cell
-from .opening import branch, decide
 from .tails import is_static
 
 _LARGEST_TILE = 1024
@@ -84,6 +84,7 @@ def _nest_at(top: Loop, ranges: Ranges) -> _Nest | None:
     variables = {loop.loop_var for loop in loops}
     is_plain = (
         all(loop.kind != ir.PARALLEL and not ir.uses(loop.extent, variables) for loop in loops)
+        and ir.dtype_of(store.value) == ir.dtype_of(store.buffer)
         and all(map(is_static, nest.tile))
         and math.prod(int(loop.extent) for loop in nest.tile) <= _LARGEST_TILE
         and not ir.collect([store.indices, *guards, *(loop.extent for loop in loops)], ir.Load)

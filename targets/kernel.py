@@ -81,7 +81,7 @@ class Kernel(ABC):
         shape: Any = argument.shape_given(sizes) if self._is_symbolic else argument.shape
         if self._is_symbolic and not all(isinstance(size, int) and size > 0 for size in shape):
             raise TargetError(
-                f"argument {argument.name}: the inputs give it no valid shape: {shape}. Pass it too."
+                f"argument {argument.name}: the inputs give it the shape {shape}. Pass it too."
             )
         size = math.prod(shape) * dtype.itemsize
         if size < _LEAST_WORTH_ALIGNING:

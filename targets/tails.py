@@ -15,7 +15,7 @@ from tvm import tirx
 from ..programs import ir
 from ..programs.ir import Expr, Loop, Stmt, Var
 from ..programs.linear import Linear, Ranges, is_negative
-from .opening import branch, decide
+from ..programs.opening import branch, decide
 
 _MOST_CUTS = 2
 _MOST_COPIES = 32

@@ -62,7 +62,8 @@ def _report(program: Program, target: Target, kernel: Kernel, as_json: bool, **m
         )
 
     def speed_of(name: str, seconds: float) -> str:
-        return f"{name:<11}{timing.format_seconds(seconds):>10}{operations / seconds / 1e9:>9.1f} GFLOP/s"
+        speed = operations / seconds / 1e9
+        return f"{name:<11}{timing.format_seconds(seconds):>10}{speed:>9.1f} GFLOP/s"
 
     sizes = "".join(f", {name}={size}" for name, size in reference.sizes.items())
     lines = [f"{program.name}{sizes} on {target.machine}", speed_of("tilewright", latency)]

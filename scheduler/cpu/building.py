@@ -124,7 +124,7 @@ def build_apart(
 def build_shared(
     sch: Schedule, structure: Structure, stages: Sequence[tuple[StageKnobs, Tilings]]
 ) -> None:
-    """Every stage in one loop over shares of the leading axes; the last of those is cut in blocks."""
+    """Every stage in one loop over shares of the leading axes, the last cut in blocks."""
     count, cuts = structure.shared_axes, []
     for knobs, tilings in stages:
         loops = sch.get_loops(knobs.stage.block)

@@ -43,7 +43,7 @@ def _kind(loop: Loop, may_fork: bool, private: Collection[Var]) -> int:
 def fit_loops(
     stmt: Stmt, ranges: Ranges, vector_bytes: int, may_fork: bool, private: Collection[Var]
 ) -> Stmt:
-    """One level of threads, and vectorized loops one vector long. ``private`` loops own a buffer."""
+    """One level of threads, and vector loops one vector long. ``private`` loops own a buffer."""
     if not isinstance(stmt, tirx.For):
         return ir.map_children(
             stmt, lambda c: fit_loops(c, ranges, vector_bytes, may_fork, private)

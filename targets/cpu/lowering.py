@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import tvm
 from tvm import tirx
 
 from ...programs import ir, native
@@ -11,10 +12,10 @@ from ...programs.dataflow import Dataflow
 from ...programs.dtypes import numpy_type
 from ...programs.ir import Buffer, Expr, Func, Stmt, Var
 from ...programs.linear import Ranges
+from ...programs.opening import IMPLEMENTATION, aligned, flatten, open_blocks, shrink, window_of
 from ...programs.statements import size_variables
 from .. import narrow_floats
 from ..accumulators import hold_in_registers
-from ..opening import flat_index, open_blocks, shrink, window_of
 from ..tails import peel
 from .loops import fit_loops, serialize_shared_lanes
 
@@ -32,13 +33,19 @@ class Lowered:
 
 def lower(func: Func, vector_bytes: int, threads: int) -> Lowered:
     dataflow, ranges = Dataflow(func), Ranges()
-    body = open_blocks(func.body, ranges, {}) or ir.nothing()
+    code = func.attrs.get(IMPLEMENTATION, func.body)
+    body = open_blocks(code, ranges, {}) or ir.nothing()
+    # An intrinsic may take addresses, and rely on the strides that it was matched with.
+    keeps_shapes = not code.same_as(func.body)
     homes: dict[Buffer, set[Var]] = {}
-    for temporary in ir.temporaries(func):
-        if ir.accesses(body, temporary):
-            home = dataflow.home(temporary)
-            body, small = shrink(body, temporary, window_of(temporary, body, home, ranges), ranges)
-            homes[small] = {loop.loop_var for loop in home}
+    for buffer in ir.temporaries(func):
+        if keeps_shapes or ir.accesses(body, buffer):
+            home = dataflow.home(buffer)
+            if not keeps_shapes:
+                window = aligned(window_of(buffer, body, home, ranges), buffer, func)
+                body, buffer = shrink(body, buffer, window, ranges)
+            homes[buffer] = {loop.loop_var for loop in home}
+    body = _with_eager_choices(body, ranges)
     body = fit_loops(body, ranges, vector_bytes, threads > 1, set().union(*homes.values()))
     registers: list[Buffer] = []
     body = serialize_shared_lanes(hold_in_registers(body, ranges, registers), ranges)
@@ -46,20 +53,25 @@ def lower(func: Func, vector_bytes: int, threads: int) -> Lowered:
     params = []
     for param in func.params:
         if tirx.is_buffer_var(param):
-            dtype = narrow_floats.storage_type(ir.dtype_of(param))
-            flat[param] = native.flat_argument(param.name, math.prod(param.shape), dtype)
-        elif ir.dtype_of(param) in narrow_floats.NARROW:
-            flat[param] = tirx.Var(param.name, "float32")
+            flat[param] = native.flat_argument(
+                param.name, math.prod(param.shape), ir.dtype_of(param)
+            )
         params.append(flat.get(param, param))
-    body = peel(_flatten(body, flat, ranges)) or ir.nothing()
-    owned = {flat[buffer]: homes.get(buffer) for buffer in (*homes, *registers)}
+    body, stored = narrow_floats.widen(flatten(body, flat, ranges), [*params, *flat.values()])
+    owned = {stored[flat[buffer]]: homes.get(buffer) for buffer in (*homes, *registers)}
+    body = _allocate(peel(body) or ir.nothing(), owned)
+    for realize in ir.blocks_in(code) if keeps_shapes else ():
+        if imported := realize.block.annotations.get("pragma_import_llvm"):
+            body = tirx.AttrStmt(
+                "default", "pragma_import_llvm", tvm.ir.StringImm(str(imported)), body
+            )
     sizes = [var for var in size_variables(func) if var not in set(func.params)]
     is_parallel = any(loop.kind == ir.PARALLEL for loop in ir.collect(body, tirx.For))
-    return Lowered([*params, *sizes], _allocate(body, owned), is_parallel)
+    return Lowered([*(stored[param] for param in params), *sizes], body, is_parallel)
 
 
 def _flat_temporary(buffer: Buffer, is_register: bool) -> Buffer:
-    size, dtype = math.prod(buffer.shape), narrow_floats.storage_type(ir.dtype_of(buffer))
+    size, dtype = math.prod(buffer.shape), ir.dtype_of(buffer)
     is_small = (ir.constant(size) or math.inf) * numpy_type(dtype).itemsize <= _LARGEST_ON_STACK
     return ir.new_buffer(
         buffer.name, [size], dtype, "local" if is_small or is_register else "global"
@@ -85,35 +97,14 @@ def _can_run_both(condition: Expr, branches: list[Expr], ranges: Ranges) -> bool
     return not may_trap and all(map(is_safe, ir.collect(branches, ir.Load)))
 
 
-def _flatten(body: Stmt, flat: Mapping[Buffer, Buffer], ranges: Ranges) -> Stmt:
-    def index(access: Expr) -> list[Expr]:
-        return [flat_index(list(map(value, access.indices)), ir.buffer_of(access).shape, ranges)]
+def _with_eager_choices(body: Stmt, ranges: Ranges) -> Stmt:
+    def rule(expr: Expr) -> Expr:
+        if not (parts := ir.choice(expr)) or "x" in ir.dtype_of(expr):
+            return expr
+        is_eager = _can_run_both(parts[0], parts[1:], ranges)
+        return tirx.Select(*parts) if is_eager else tirx.if_then_else(*parts)
 
-    def value(expr: Expr) -> Expr:
-        if isinstance(expr, tirx.Var):
-            return flat.get(expr, expr)
-        if isinstance(expr, ir.Load):
-            stored = tirx.BufferLoad(flat[expr.source], index(expr))
-            return narrow_floats.unpacked(stored, ir.dtype_of(expr))
-        operands = [value(operand) for operand in ir.operands(expr)]
-        if parts := ir.choice(expr):
-            is_eager = _can_run_both(parts[0], parts[1:], ranges)
-            return tirx.Select(*operands) if is_eager else tirx.if_then_else(*operands)
-        return narrow_floats.widened(expr, operands)
-
-    def rule(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, tirx.BufferStore):
-            stored = narrow_floats.packed(value(stmt.value), ir.dtype_of(stmt.buffer))
-            return tirx.BufferStore(flat[stmt.buffer], stored, index(stmt))
-        if isinstance(stmt, tirx.IfThenElse | tirx.While) and ir.collect(
-            stmt.condition, (ir.Load, tirx.FloatImm)
-        ):
-            return ir.replace(stmt, condition=value(stmt.condition))
-        if isinstance(stmt, tirx.For) and ir.collect(stmt.extent, ir.Load):
-            return ir.replace(stmt, extent=value(stmt.extent))
-        return stmt
-
-    return ir.transform(body, rule)
+    return ir.rewrite(body, (ir.Call, tirx.Select), rule)
 
 
 def _allocate(body: Stmt, homes: Mapping[Buffer, set[Var] | None]) -> Stmt:

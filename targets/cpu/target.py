@@ -63,7 +63,7 @@ class CpuTarget(Target):
     def check_runnable(self) -> None:
         if self.isa not in self.host.instruction_sets:
             raise TargetError(
-                f"this CPU cannot run {self.isa} code, so it can be compiled only with check=False. "
+                f"this CPU cannot run {self.isa} code, so it compiles only with check=False. "
                 f"It runs: {', '.join(self.host.instruction_sets)}."
             )
 

@@ -1,15 +1,21 @@
 """The first steps of lowering on any target: blocks are opened and temporaries shrunk."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tvm import tirx
 
-from ..programs import ir, native
-from ..programs.ir import Buffer, Expr, Loop, Stmt, Var
-from ..programs.linear import Linear, Ranges, is_negative
+from . import ir, native
+from .ir import Buffer, Expr, Func, Loop, Stmt, Var
+from .linear import Linear, Ranges, is_negative
+
+IMPLEMENTATION = "tilewright.implementation"
+"""A function's attribute: its body with tensor intrinsics in place, which is what gets compiled."""
 
 _UNBOUNDED_WINDOW = 2**30
+_MOST_PADDING = 4096
 
 
 def decide(condition: Expr, ranges: Ranges) -> Expr | bool:
@@ -93,6 +99,25 @@ def window_of(buffer: Buffer, opened: Stmt, home: Sequence[Loop], ranges: Ranges
     return Window(starts, shape)
 
 
+def aligned(window: Window, buffer: Buffer, func: Func) -> Window:
+    """A window with the padding that ``storage_align`` asked for."""
+    shape = list(window.shape)
+    for realize in ir.blocks_in(func.body):
+        writes = realize.block.writes
+        for index, dim, factor, offset in realize.block.annotations.get("buffer_dim_align", ()):
+            sizes = [ir.constant(size) or 0 for size in shape[dim + 1 :]]
+            if (
+                index < len(writes)
+                and writes[index].source.same_as(buffer)
+                and sizes
+                and all(sizes)
+            ):
+                longer = range(sizes[0], sizes[0] + min(factor, _MOST_PADDING))
+                fits = (n for n in longer if n * math.prod(sizes[1:]) % factor == offset % factor)
+                shape[dim + 1] = ir.cast(next(fits, sizes[0]), "int32")
+    return Window(window.starts, shape)
+
+
 def shrink(opened: Stmt, buffer: Buffer, window: Window, ranges: Ranges) -> tuple[Stmt, Buffer]:
     """Keep a temporary in a buffer the size of its window."""
     small = ir.new_buffer(buffer.name, window.shape, ir.dtype_of(buffer), buffer.scope())
@@ -106,5 +131,20 @@ def shrink(opened: Stmt, buffer: Buffer, window: Window, ranges: Ranges) -> tupl
     return ir.redirect(opened, buffer, small, shift), small
 
 
-def flat_index(indices: Sequence[Expr], shape: Sequence[Expr], ranges: Ranges) -> Expr:
-    return ranges.linear(native.row_major(indices, shape)).expr()
+def flatten(body: Stmt, flat: Mapping[Buffer, Buffer], ranges: Ranges) -> Stmt:
+    """Send each access to a buffer of one dimension."""
+
+    def move(node: Any) -> Any:
+        if isinstance(node, ir.Call):
+            is_pointer = ir.call_name(node) == "buffer_data" and node.args[0] in flat
+            return tirx.buffer_data(flat[node.args[0]]) if is_pointer else node
+        if (buffer := ir.buffer_of(node)) not in flat:
+            return node
+        index = native.row_major(node.indices, buffer.shape)
+        is_vector = "x" in ir.dtype_of(index)
+        cell = [ranges.analyzer.simplify(index) if is_vector else ranges.linear(index).expr()]
+        if isinstance(node, ir.Load):
+            return tirx.BufferLoad(flat[buffer], cell)
+        return tirx.BufferStore(flat[buffer], node.value, cell)
+
+    return ir.rewrite(body, (ir.Load, tirx.BufferStore, ir.Call), move)

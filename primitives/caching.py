@@ -1,0 +1,318 @@
+"""Primitives that keep a copy of a buffer, in another memory or another shape."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from tvm import tirx
+
+from ..programs import ir
+from ..programs.dataflow import Dataflow
+from ..programs.errors import ScheduleError, unknown_name
+from ..programs.ir import Buffer, Func, Stmt
+from ..programs.linear import Ranges
+from ..programs.opening import open_blocks
+from . import stock
+from .core import Version, primitive, whole_number
+from .fusion import inlined
+from .handles import Block, Loop
+from .legality import check_races
+from .placement import Placement
+from .sites import Site, allocating, find_block, new_block_name, new_temporary, refind, refreshed
+
+_SCOPES = ("global", "shared", "local", "warp", "wmma")
+
+
+def checked_scope(scope: Any) -> str:
+    if not isinstance(scope, str) or scope.partition(".")[0] not in _SCOPES:
+        raise ScheduleError(f"names an {unknown_name('storage scope', scope, _SCOPES)}")
+    return scope
+
+
+def copy_nest(name: str, source: Buffer, target: Buffer, within: Stmt | None = None) -> Stmt:
+    """A nest that copies a buffer, or the box of it that a statement touches in either."""
+    ranges, touched = Ranges(), []
+    if within is not None and (opened := open_blocks(within, ranges, {})) is not None:
+        touched = [a.indices for buffer in (source, target) for a in ir.accesses(opened, buffer)]
+    own = {loop.loop_var for loop in ir.collect(within, tirx.For)} if touched else set()
+    loops, axes, values = [], [], []
+    for dim, size in enumerate(source.shape):
+        start, extent, limit = 0, size, ir.constant(size)
+        window = ranges.window([indices[dim] for indices in touched], own)
+        if window is not None and limit and not window[0].terms:
+            start = max(window[0].offset, 0)
+            extent = max(min(window[0].offset + window[1], limit) - start, 1)
+        loops.append((tirx.Var(f"ax{dim}", ir.dtype_of(size)), extent))
+        axes.append(ir.new_axis(tirx.Var(f"v{dim}", ir.dtype_of(size)), size))
+        values.append(loops[-1][0] + start)
+    cell = [axis.var for axis in axes]
+    copy = tirx.BufferStore(target, tirx.BufferLoad(source, cell), cell)
+    return ir.grid(loops, ir.new_block(name, axes, values, copy))
+
+
+def _staged(
+    around: Site,
+    users: Sequence[Site],
+    buffer: Buffer,
+    scope: str,
+    copies_in: bool,
+    copies_out: bool,
+) -> tuple[Func, list[str]]:
+    """Send the users' accesses to a cache that is filled before a statement, and emptied after."""
+    func, dtype = around.func, ir.dtype_of(buffer)
+    wanted = f"{buffer.name}_{scope.replace('.', '_')}"
+    cache = new_temporary(func, wanted, buffer.shape, dtype, scope)
+
+    def move(stmt: Stmt) -> Stmt:
+        if any(stmt.same_as(user.node) for user in users):
+            return refreshed(ir.redirect(stmt, buffer, cache))
+        return ir.map_children(stmt, move)
+
+    moved, names = move(around.node), []
+    parts = [moved]
+    if copies_in:
+        names.append(new_block_name(func, f"{cache.name}_in" if copies_out else str(cache.name)))
+        parts.insert(0, copy_nest(names[-1], buffer, cache, moved))
+    if copies_out:
+        names.append(new_block_name(func, str(cache.name)))
+        parts.append(copy_nest(names[-1], cache, buffer, moved))
+    return allocating(around.replaced_by(refreshed(ir.sequence(parts))), cache), names
+
+
+class Caching(Placement):
+    def _by_tvm(self, name: str, *args: Any) -> Block:
+        func, made = stock.run(self._func, name, *args)
+        self._commit(func)
+        return self._block_handle(made)
+
+    def _stagings(
+        self, users: Sequence[Site], buffer: Buffer, scope: str, copies_in: bool, copies_out: bool
+    ) -> Iterator[Callable[[], list[Block]]]:
+        """Ways to cache a buffer around the users' nest: for them alone, or for all in it."""
+
+        def stage(around: Site, moved: Sequence[Site]) -> list[Block]:
+            func, names = _staged(around, moved, buffer, scope, copies_in, copies_out)
+            self._commit(func)
+            return [self._block_handle(name) for name in names]
+
+        first = users[0]
+        nest = first.outermost_below(first.scope)
+        if not all(user.is_within(nest) for user in users):
+            nest = Site(first.func, (*first.scope.path, first.scope.block.body))
+        yield partial(stage, nest, users)
+        if copies_out:
+            yield partial(stage, nest, [nest])
+
+    @primitive
+    def cache_read(
+        self,
+        block: Block | str,
+        read_buffer_index: int | str,
+        storage_scope: str,
+        consumer_blocks: Sequence[Block | str] | None = None,
+    ) -> Block:
+        """Read a buffer through a copy in another storage scope. Gives the block that copies.
+
+        Before::
+
+            for i in range(8): Y[i] = X[i] * 2
+
+        After ``cache_read("Y", 0, "local")``::
+
+            for ax0 in range(8): X_local[ax0] = X[ax0]
+            for i in range(8): Y[i] = X_local[i] * 2
+        """
+        site, scope = self._inner_block(block), checked_scope(storage_scope)
+        _, index, buffer = self._buffer(site, read_buffer_index, "read")
+        consumers = [self._inner_block(other) for other in consumer_blocks or ()]
+        by_tvm = partial(self._by_tvm, "cache_read", site, index, scope, consumers)
+        own = self._stagings(consumers or [site], buffer, scope, True, False)
+        return self._first_legal(chain([by_tvm], map(_last_of, own)))
+
+    @primitive
+    def cache_write(
+        self,
+        block: Block | str,
+        write_buffer_index: int | str,
+        storage_scope: str,
+        consumer_blocks: Sequence[Block | str] | None = None,
+    ) -> Block:
+        """Write a buffer through a copy in another storage scope. Gives the block that copies back.
+
+        Before::
+
+            for i in range(8): Y[i] = X[i] * 2
+
+        After ``cache_write("Y", 0, "local")``::
+
+            for i in range(8): Y_local[i] = X[i] * 2
+            for ax0 in range(8): Y[ax0] = Y_local[ax0]
+
+        If the block builds on the buffer's contents, as in ``Y += ...``, they are copied in first.
+        """
+        site, scope = self._inner_block(block), checked_scope(storage_scope)
+        _, index, buffer = self._buffer(site, write_buffer_index, "write")
+        consumers = [self._inner_block(other) for other in consumer_blocks or ()]
+        by_tvm = partial(self._by_tvm, "cache_write", site, index, scope, consumers)
+        own = [
+            w for fills in (False, True) for w in self._stagings([site], buffer, scope, fills, True)
+        ]
+        return self._first_legal(chain([by_tvm], map(_last_of, own)))
+
+    @primitive
+    def cache_inplace(
+        self, block: Block | str, read_buffer_index: int | str, storage_scope: str
+    ) -> list[Block]:
+        """Update a buffer in a copy. Gives the block that copies in, and the one that copies back.
+
+        Before::
+
+            for i in range(8): Y[i] += X[i]
+
+        After ``cache_inplace("Y", 0, "local")``::
+
+            for ax0 in range(8): Y_local[ax0] = Y[ax0]
+            for i in range(8): Y_local[i] += X[i]
+            for ax0 in range(8): Y[ax0] = Y_local[ax0]
+        """
+        site, scope = self._inner_block(block), checked_scope(storage_scope)
+        buffer = self._buffer(site, read_buffer_index, "read")[2]
+        if buffer not in set(site.written):
+            raise ScheduleError(f'needs "{site.name}" to write {buffer.name} too. Try cache_read.')
+        return self._first_legal(self._stagings([site], buffer, scope, True, True))
+
+    @primitive
+    def read_at(
+        self, loop: Loop, block: Block | str, read_buffer_index: int, storage_scope: str
+    ) -> Block:
+        """:meth:`cache_read`, with the copy made in each iteration of a loop.
+
+        Before::
+
+            for i, j in grid(8, 16): Y[i, j] = X[i, j] * 2
+
+        After ``read_at(i, "Y", 0, "local")``::
+
+            for i in range(8):
+                for ax0 in range(16): X_local[i, ax0] = X[i, ax0]
+                for j in range(16): Y[i, j] = X_local[i, j] * 2
+        """
+        copy = self.cache_read(block, read_buffer_index, storage_scope, [block])
+        self.compute_at(copy, loop)
+        return copy
+
+    @primitive
+    def write_at(
+        self, loop: Loop, block: Block | str, write_buffer_index: int, storage_scope: str
+    ) -> Block:
+        """:meth:`cache_write`, with the copy written back in each iteration of a loop.
+
+        Before::
+
+            for i, j in grid(8, 16): Y[i, j] = X[i, j] * 2
+
+        After ``write_at(i, "Y", 0, "local")``::
+
+            for i in range(8):
+                for j in range(16): Y_local[i, j] = X[i, j] * 2
+                for ax0 in range(16): Y[i, ax0] = Y_local[i, ax0]
+        """
+        copy = self.cache_write(block, write_buffer_index, storage_scope)
+        self.reverse_compute_at(copy, loop)
+        return copy
+
+    @primitive
+    def reindex(self, block: Block | str, buffer: tuple[str, int] | str) -> Block:
+        """Use a buffer through a copy that is indexed by the block's own axes.
+
+        Before::
+
+            for i, k in grid(8, 3): Y[i] += X[i + k]
+
+        After ``reindex("Y", "X")``::
+
+            for ax0, ax1 in grid(8, 3): X_reindex[ax0, ax1] = X[ax0 + ax1]
+            for i, k in grid(8, 3): Y[i] += X_reindex[i, k]
+        """
+        site = self._inner_block(block)
+        return self._by_tvm("reindex", site, self._buffer(site, buffer)[:2])
+
+    def _reindexed(
+        self, role: str, block: Block | str, buffer: int, scope: str, index_map: Any
+    ) -> Block:
+        site = self._inner_block(block)
+        formula = self._formula("index_map", index_map, len(site.block.iter_vars))
+        index, mapping = self._buffer(site, buffer, role)[1], formula.index_map(site)
+        return self._by_tvm(f"reindex_cache_{role}", site, index, checked_scope(scope), mapping)
+
+    @primitive
+    def reindex_cache_read(
+        self, block: Block | str, read_buffer_index: int, storage_scope: str, index_map: Any
+    ) -> Block:
+        """:meth:`cache_read` into a layout that is a function of the block's axes.
+
+        Before::
+
+            for i, j in grid(8, 16): Y[i, j] = X[i, j] * 2
+
+        After ``reindex_cache_read("Y", 0, "local", lambda i, j: (j, i))``::
+
+            for i, j in grid(8, 16): X_local[j, i] = X[i, j]
+            for i, j in grid(8, 16): Y[i, j] = X_local[j, i] * 2
+        """
+        return self._reindexed("read", block, read_buffer_index, storage_scope, index_map)
+
+    @primitive
+    def reindex_cache_write(
+        self, block: Block | str, write_buffer_index: int, storage_scope: str, index_map: Any
+    ) -> Block:
+        """:meth:`cache_write` into a layout that is a function of the block's axes.
+
+        Before::
+
+            for i, j in grid(8, 16): Y[i, j] = X[i, j] * 2
+
+        After ``reindex_cache_write("Y", 0, "local", lambda i, j: (j, i))``::
+
+            for i, j in grid(8, 16): Y_local[j, i] = X[i, j] * 2
+            for i, j in grid(8, 16): Y[i, j] = Y_local[j, i]
+        """
+        return self._reindexed("write", block, write_buffer_index, storage_scope, index_map)
+
+    @primitive
+    def cache_index(
+        self, block: Block | str, storage_scope: str, cse_thresh: int = 0
+    ) -> list[Block]:
+        """Look up a block's index arithmetic in tables. Gives the blocks that fill them.
+
+        Before::
+
+            for i, j in grid(8, 16): Y[i, j] = X[i // 2, j]
+
+        After ``cache_index("Y", "global")``::
+
+            for ax0 in range(8): index_var_0[ax0] = ax0 // 2
+            for i, j in grid(8, 16): Y[i, j] = X[index_var_0[i], j]
+        """
+        site, threshold = self._inner_block(block), whole_number(cse_thresh, "cse_thresh", 0)
+        func, names = stock.run(
+            self._func, "cache_index", site, checked_scope(storage_scope), threshold
+        )
+        # A looked-up index hides the accesses, so the proof is of the tables inlined again.
+        plain, dataflow = func, Dataflow(func)
+        for name in names:
+            table = find_block(plain, name)
+            if table is None or dataflow.unwritten_reads(table.written[0]):
+                raise ScheduleError(
+                    f'would make "{site.name}" read a table of indices before it is filled.'
+                )
+            plain = refind(inlined(table, [refind(plain, site)]), table).replaced_by()
+        self._commit(allocating(plain))
+        check_races(Version(func).meaning)
+        self._accept(func)
+        return [self._block_handle(name) for name in names]
+
+
+def _last_of(way: Callable[[], list[Block]]) -> Callable[[], Block]:
+    return lambda: way()[-1]

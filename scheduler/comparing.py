@@ -1,0 +1,62 @@
+"""``tw.compare``: several schedules, checked and timed side by side."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ..primitives.schedule import Schedule
+from ..programs.errors import Error
+from ..programs.reference import Reference
+from ..targets import registry
+from ..targets.base import Target
+from . import timing
+from .compiling import checked_kernel
+
+_SECONDS_EACH = 0.2
+
+
+class Comparison(dict[str, float]):
+    """Seconds for one call, by name. It prints as a table, with speeds relative to the first."""
+
+    def __str__(self) -> str:
+        width, first = max(len("Schedule"), *map(len, self)), next(iter(self.values()))
+        rows = [
+            f"{name:<{width}}  {timing.format_seconds(seconds):>10}  {first / seconds:>7.2f}x"
+            for name, seconds in self.items()
+        ]
+        return "\n".join([f"{'Schedule':<{width}}  {'Time':>10}  {'Speed':>8}", *rows])
+
+    __repr__ = __str__
+
+
+def compare(
+    schedules: Mapping[str, Schedule] | Sequence[Schedule],
+    target: str | Target = "cpu",
+    *,
+    inputs: Any = None,
+    tolerance: float | None = None,
+) -> Comparison:
+    """Check schedules, by name or in a list, and time them in turns, so noise hits all alike."""
+    if isinstance(schedules, list | tuple):
+        schedules = {f"#{number}": sch for number, sch in enumerate(schedules, 1)}
+    if not (
+        isinstance(schedules, Mapping)
+        and schedules
+        and all(isinstance(s, Schedule) for s in schedules.values())
+    ):
+        raise Error("compare takes a dict or a list of at least one Schedule.")
+    device = registry.target(target)
+    device.check_runnable()
+    programs = {sch.program.key: sch.program for sch in schedules.values()}
+    references = {key: Reference(program, inputs, tolerance) for key, program in programs.items()}
+    values = {key: reference.specimen().values for key, reference in references.items()}
+    timers = [
+        partial(
+            device.time,
+            checked_kernel(sch, device, references[sch.program.key]),
+            values[sch.program.key],
+        )
+        for sch in schedules.values()
+    ]
+    latencies = timing.side_by_side(timers, _SECONDS_EACH * len(timers))
+    return Comparison(zip(map(str, schedules), latencies, strict=True))
