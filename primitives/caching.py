@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from tvm import tirx
@@ -81,10 +80,10 @@ def _staged(
 
 
 class Caching(Placement):
-    def _by_tvm(self, name: str, *args: Any) -> Block:
+    def _by_tvm(self, name: str, *args: Any) -> list[Block]:
         func, made = stock.run(self._func, name, *args)
         self._commit(func)
-        return self._block_handle(made)
+        return [self._block_handle(made)]
 
     def _stagings(
         self, users: Sequence[Site], buffer: Buffer, scope: str, copies_in: bool, copies_out: bool
@@ -128,7 +127,9 @@ class Caching(Placement):
         consumers = [self._inner_block(other) for other in consumer_blocks or ()]
         by_tvm = partial(self._by_tvm, "cache_read", site, index, scope, consumers)
         own = self._stagings(consumers or [site], buffer, scope, True, False)
-        return self._first_legal(chain([by_tvm], map(_last_of, own)))
+        # TVM crashes on a consumer that writes the buffer too.
+        writes_too = any(buffer in set(consumer.written) for consumer in consumers)
+        return self._first_legal(own if writes_too else [by_tvm, *own])[-1]
 
     @primitive
     def cache_write(
@@ -158,7 +159,7 @@ class Caching(Placement):
         own = [
             w for fills in (False, True) for w in self._stagings([site], buffer, scope, fills, True)
         ]
-        return self._first_legal(chain([by_tvm], map(_last_of, own)))
+        return self._first_legal([by_tvm, *own])[-1]
 
     @primitive
     def cache_inplace(
@@ -223,64 +224,6 @@ class Caching(Placement):
         return copy
 
     @primitive
-    def reindex(self, block: Block | str, buffer: tuple[str, int] | str) -> Block:
-        """Use a buffer through a copy that is indexed by the block's own axes.
-
-        Before::
-
-            for i, k in grid(8, 3): Y[i] += X[i + k]
-
-        After ``reindex("Y", "X")``::
-
-            for ax0, ax1 in grid(8, 3): X_reindex[ax0, ax1] = X[ax0 + ax1]
-            for i, k in grid(8, 3): Y[i] += X_reindex[i, k]
-        """
-        site = self._inner_block(block)
-        return self._by_tvm("reindex", site, self._buffer(site, buffer)[:2])
-
-    def _reindexed(
-        self, role: str, block: Block | str, buffer: int, scope: str, index_map: Any
-    ) -> Block:
-        site = self._inner_block(block)
-        formula = self._formula("index_map", index_map, len(site.block.iter_vars))
-        index, mapping = self._buffer(site, buffer, role)[1], formula.index_map(site)
-        return self._by_tvm(f"reindex_cache_{role}", site, index, checked_scope(scope), mapping)
-
-    @primitive
-    def reindex_cache_read(
-        self, block: Block | str, read_buffer_index: int, storage_scope: str, index_map: Any
-    ) -> Block:
-        """:meth:`cache_read` into a layout that is a function of the block's axes.
-
-        Before::
-
-            for i, j in grid(8, 16): Y[i, j] = X[i, j] * 2
-
-        After ``reindex_cache_read("Y", 0, "local", lambda i, j: (j, i))``::
-
-            for i, j in grid(8, 16): X_local[j, i] = X[i, j]
-            for i, j in grid(8, 16): Y[i, j] = X_local[j, i] * 2
-        """
-        return self._reindexed("read", block, read_buffer_index, storage_scope, index_map)
-
-    @primitive
-    def reindex_cache_write(
-        self, block: Block | str, write_buffer_index: int, storage_scope: str, index_map: Any
-    ) -> Block:
-        """:meth:`cache_write` into a layout that is a function of the block's axes.
-
-        Before::
-
-            for i, j in grid(8, 16): Y[i, j] = X[i, j] * 2
-
-        After ``reindex_cache_write("Y", 0, "local", lambda i, j: (j, i))``::
-
-            for i, j in grid(8, 16): Y_local[j, i] = X[i, j] * 2
-            for i, j in grid(8, 16): Y[i, j] = Y_local[j, i]
-        """
-        return self._reindexed("write", block, write_buffer_index, storage_scope, index_map)
-
-    @primitive
     def cache_index(
         self, block: Block | str, storage_scope: str, cse_thresh: int = 0
     ) -> list[Block]:
@@ -312,7 +255,3 @@ class Caching(Placement):
         check_races(Version(func).meaning)
         self._accept(func)
         return [self._block_handle(name) for name in names]
-
-
-def _last_of(way: Callable[[], list[Block]]) -> Callable[[], Block]:
-    return lambda: way()[-1]

@@ -1,7 +1,8 @@
 """Index maps as data, so that a trace can hold one and opening it runs no code."""
 
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ from tvm import tirx
 
 from ..programs import ir
 from ..programs.errors import ScheduleError
+from ..programs.ir import Expr
+from ..programs.linear import Ranges
 from .sites import Site
 
 _OPERATORS: dict[str, tuple[Any, Callable[..., Any]]] = {
@@ -60,9 +63,24 @@ class Formula:
         """TVM's form of the function, in the index type of a block."""
         dtype = next((ir.dtype_of(axis.var) for axis in site.block.iter_vars), "int32")
         cell = [tirx.Var(f"i{n}", dtype) for n in range(self.inputs)]
+        return tirx.IndexMap(cell, [ir.cast(part, dtype) for part in self.indices(cell)], None)
+
+    def indices(self, cell: Sequence[Expr]) -> list[Expr]:
         result = self(*cell)
         parts = result if isinstance(result, list) else [result]
-        return tirx.IndexMap(cell, [ir.cast(part, dtype) for part in parts], None)
+        return [ir.cast(part, "int32") if isinstance(part, int) else part for part in parts]
+
+    def shape_after(self, shape: Sequence[Expr]) -> list[Expr]:
+        """The smallest shape that holds the image of another."""
+        cell, ranges = [tirx.Var("c", ir.dtype_of(size)) for size in shape], Ranges()
+        if not all(map(ir.constant, shape)):
+            return list(tirx.IndexMap(cell, self.indices(cell), None).map_shape(list(shape)))
+        for var, size in zip(cell, shape, strict=True):
+            ranges.bind(var, size)
+        spans = [ranges.bounds(ranges.linear(index)) for index in self.indices(cell)]
+        if any(low < 0 for low, _ in spans) or math.prod(high + 1 for _, high in spans) >= 2**31:
+            raise ScheduleError("got an index map that gives negative indices, or too many cells.")
+        return [high + 1 for _, high in spans]
 
     def __repr__(self) -> str:
         names = ", ".join(f"x{n}" for n in range(self.inputs))

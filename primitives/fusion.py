@@ -55,6 +55,9 @@ def inlined(producer: Site, readers: list[Site]) -> Func:
     func = producer.func
     for reader in readers:
         site = refind(func, reader)
+        # An error raised inside TVM's rewriter would lose its type, so each load is tried first.
+        for load in ir.collect(site.node, ir.Load):
+            value_at(load)
         func = site.replaced_by(refreshed(ir.rewrite(site.node, ir.Load, value_at)))
     return func
 
@@ -63,10 +66,11 @@ def _with_operands_first(producer: Site, consumer: Site) -> Func:
     """Move the nests that lie between the two, and that the consumer needs, before the producer."""
     scope = producer.scope
     parts = ir.parts_of(scope.block.body)
-    first, last = (
-        next(n for n, part in enumerate(parts) if part.same_as(site.outermost_below(scope).node))
-        for site in (producer, consumer)
-    )
+    nests = [site.outermost_below(scope).node for site in (producer, consumer)]
+    held = [n for n, part in enumerate(parts) if any(map(part.same_as, nests))]
+    if len(held) < 2:
+        return producer.func
+    first, last = held
     needed = set(consumer.read)
     early: list[Stmt] = []
     late: list[Stmt] = []

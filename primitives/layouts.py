@@ -1,6 +1,5 @@
 """Primitives that change how a buffer is stored, or how a block counts its points."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ from ..programs.dtypes import SUPPORTED, numpy_type
 from ..programs.errors import ScheduleError, unknown_name
 from ..programs.integer_sets import IN, OUT, Texts, relation, sample_point, tuple_of
 from ..programs.ir import Buffer, Expr
-from ..programs.linear import Ranges
 from . import stock
 from .caching import checked_scope, copy_nest
 from .core import Core, Version, primitive, whole_number
@@ -23,16 +21,10 @@ from .legality import check_races
 from .sites import Site, allocating, leaf_blocks, new_block_name, new_temporary, refind, refreshed
 
 
-def _mapped(formula: Formula, indices: Sequence[Expr]) -> list[Expr]:
-    result = formula(*indices)
-    parts = result if isinstance(result, list) else [result]
-    return [ir.cast(part, "int32") if isinstance(part, int) else part for part in parts]
-
-
 def _check_injective(formula: Formula, buffer: Buffer) -> None:
     cell = [tirx.Var(f"c{dim}", "int32") for dim in range(len(buffer.shape))]
     texts = Texts({var: str(var.name) for var in cell})
-    images = [texts.value(index) for index in _mapped(formula, cell)]
+    images = [texts.value(index) for index in formula.indices(cell)]
     if None in images:
         raise ScheduleError(
             "needs an index map made of +, -, and of *, // and % by constants, "
@@ -52,20 +44,6 @@ def _check_injective(formula: Formula, buffer: Buffer) -> None:
             raise ScheduleError(
                 f"got an index map that is not injective: it puts {one} and {other} in one cell."
             )
-
-
-def _shape_after(formula: Formula, buffer: Buffer) -> list[Expr]:
-    cell, ranges = [tirx.Var("c", ir.dtype_of(size)) for size in buffer.shape], Ranges()
-    if not all(map(ir.constant, buffer.shape)):
-        return list(tirx.IndexMap(cell, _mapped(formula, cell), None).map_shape(buffer.shape))
-    for var, size in zip(cell, buffer.shape, strict=True):
-        ranges.bind(var, size)
-    spans = [ranges.bounds(ranges.linear(index)) for index in _mapped(formula, cell)]
-    if any(low < 0 for low, _ in spans) or math.prod(high + 1 for _, high in spans) >= 2**31:
-        raise ScheduleError(
-            f"got an index map that gives {buffer.name} negative or too many cells."
-        )
-    return [high + 1 for _, high in spans]
 
 
 class Layouts(Core):
@@ -120,7 +98,7 @@ class Layouts(Core):
         role, _, old = self._buffer(site, buffer)
         formula = self._formula("index_map", index_map, len(old.shape))
         _check_injective(formula, old)
-        shape = _shape_after(formula, old)
+        shape = formula.shape_after(old.shape)
         if callable(pad_value) or isinstance(pad_value, tirx.IndexMap):
             pad_value = self._formula("pad_value", pad_value, len(shape))
         if old in set(self._func.params):
@@ -131,7 +109,7 @@ class Layouts(Core):
             dtype, filler = ir.dtype_of(old), pad_value
 
             def fill(*cell: Expr) -> Expr:
-                value = _mapped(filler, cell)[0] if isinstance(filler, Formula) else filler
+                value = filler.indices(cell)[0] if isinstance(filler, Formula) else filler
                 return ir.cast(value, dtype)
 
             place = role, self._buffer(site, str(old.name), role)[1]
@@ -142,9 +120,7 @@ class Layouts(Core):
 
         def by_redirecting() -> None:
             new = ir.new_buffer(old.name, shape, ir.dtype_of(old), old.scope())
-            body = ir.redirect(
-                self._func.body.block.body, old, new, lambda at: _mapped(formula, at)
-            )
+            body = ir.redirect(self._func.body.block.body, old, new, lambda at: formula.indices(at))
             allocated = [
                 new if other.same_as(old) else other for other in ir.temporaries(self._func)
             ]

@@ -10,9 +10,11 @@ from tvm import tirx
 from ..programs import ir
 from ..programs.errors import ScheduleError
 from ..programs.ir import Func, Stmt
-from . import stock
+from ..programs.linear import Ranges
+from ..programs.native import row_major
 from .core import Core, primitive, whole_number
 from .handles import Block, Loop
+from .rebinding import rebound
 from .sites import Site, new_block_name, refind
 
 _MOST_ITERATIONS = 2**31 - 1
@@ -117,10 +119,18 @@ class LoopShapes(Core):
             )
         if product + (extent or 0) > _MOST_ITERATIONS:
             raise ScheduleError(f"would count past {_MOST_ITERATIONS:,}, the limit of one loop.")
-        func, made = stock.run(
-            self._func, "split", site, sizes, preserve_unit_iters, disable_predication
+        var, analyzer = site.node.loop_var, Ranges(site.all_loops).analyzer
+        rest = analyzer.simplify(tirx.ceildiv(site.node.extent, product))
+        extents = [size or rest for size in sizes]
+        made = [tirx.Var(f"{var.name}_{n}", ir.dtype_of(var)) for n in range(len(sizes))]
+        value = Ranges().simplify(row_major(made, extents))
+        is_exact = disable_predication or analyzer.can_prove(
+            tirx.EQ(ir.cast(math.prod(extents), ir.dtype_of(var)), site.node.extent)
         )
-        (self._commit if disable_predication else self._accept)(func)
+        loops = list(zip(made, extents, strict=True))
+        guards = [] if is_exact else [value < site.node.extent]
+        nest = rebound(site, loops, {var: value}, site.node.body, guards, preserve_unit_iters)
+        (self._commit if disable_predication else self._accept)(site.replaced_by(nest))
         return [self._loop_handle(var) for var in made]
 
     @primitive
@@ -148,8 +158,20 @@ class LoopShapes(Core):
                 )
         if math.prod(ir.constant(site.node.extent) or 1 for site in sites) > _MOST_ITERATIONS:
             raise ScheduleError(f"would count past {_MOST_ITERATIONS:,}, the limit of one loop.")
-        func, made = stock.run(self._func, "fuse", *sites, preserve_unit_iters=preserve_unit_iters)
-        self._accept(func)
+        variables = [site.node.loop_var for site in sites]
+        for site in sites:
+            if ir.uses(site.node.extent, variables):
+                raise ScheduleError(f"needs the extent of {site.name} not to depend on the others.")
+        dtype = max(map(ir.dtype_of, variables))
+        made = tirx.Var("_".join([*(site.name for site in sites), "fused"]), dtype)
+        values, inside = {}, tirx.const(1, dtype)
+        for site in reversed(sites):
+            digit = made // inside
+            values[site.node.loop_var] = digit if site is sites[0] else digit % site.node.extent
+            inside *= site.node.extent
+        body = sites[-1].node.body
+        nest = rebound(sites[0], [(made, inside)], values, body, (), preserve_unit_iters)
+        self._accept(sites[0].replaced_by(nest))
         return self._loop_handle(made)
 
     @primitive

@@ -21,6 +21,7 @@ from .lookup import Lookup
 from .loops import LoopShapes
 from .packing import Packing
 from .reductions import Reductions
+from .reindexing import Reindexing
 from .sampling import Sampling
 from .sites import leaf_blocks, refreshed
 from .trace import Trace
@@ -52,7 +53,16 @@ def _with_accumulators_shrunk(version: Version) -> Func:
 
 
 class Schedule(
-    Lookup, LoopShapes, LoopKinds, Caching, Packing, Reductions, Layouts, Blocks, Sampling
+    Lookup,
+    LoopShapes,
+    LoopKinds,
+    Caching,
+    Reindexing,
+    Packing,
+    Reductions,
+    Layouts,
+    Blocks,
+    Sampling,
 ):
     """A program and the steps that rewrite it. Methods have TVM's names and arguments.
 

@@ -232,7 +232,7 @@ class Evaluator:
                 is_safe if b.error is None else tirx.any(is_safe, b.error != ZERO), BAD_DIVISOR
             )
             values[1] = tirx.Select(is_safe, b.value, tirx.const(1, dtype))
-        value, error = self.name(kind(*values)), total(a.error, b.error)
+        value, error = self.name(native.wrapped(kind(*values))), total(a.error, b.error)
         if kind in (tirx.Min, tirx.Max):
             if a.error is not None and b.error is not None:
                 error = tirx.Select(error < UNKNOWN, tirx.Max(a.error, b.error), UNKNOWN)

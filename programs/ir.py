@@ -102,6 +102,17 @@ def operands(expr: Expr) -> list[Expr]:
     return [expr.a, expr.b] if hasattr(expr, "b") else []
 
 
+def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
+    """An expression with other operands of the same types."""
+    if all(a.same_as(b) for a, b in zip(operands(expr), new, strict=True)):
+        return expr
+    if isinstance(expr, Load):
+        return tirx.BufferLoad(expr.source, list(new))
+    if isinstance(expr, Call):
+        return Call(expr.op, list(new), ret_ty=expr.ty)
+    return tirx.Cast(dtype_of(expr), *new) if isinstance(expr, tirx.Cast) else type(expr)(*new)
+
+
 def choice(expr: Expr) -> list[Expr] | None:
     """The condition and both values of a ``Select`` or an ``if_then_else``."""
     if isinstance(expr, tirx.Select) or call_name(expr) == "if_then_else":

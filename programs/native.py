@@ -16,6 +16,7 @@ from .dtypes import numpy_type
 from .ir import Buffer, Expr, Stmt, Var
 
 _CPU_DEVICE = 1
+_WIDER = {"int32": "int64", "uint32": "int64", "int64": "int128", "uint64": "int128"}
 # The data pointer follows the object header in NumPy's array struct, a fixed part of its ABI.
 _DATA_OFFSET = object.__basicsize__
 
@@ -42,6 +43,36 @@ def row_major(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
     for index, size in zip(indices, shape, strict=True):
         flat = flat * size + index
     return flat
+
+
+def wrapped(expr: Expr) -> Expr:
+    """One operation, with an integer result that wraps around on overflow, as NumPy's does.
+
+    TVM tells LLVM that wide integers never overflow. LLVM narrows this form again, at no cost.
+    """
+    wider = _WIDER.get(ir.dtype_of(expr))
+    if wider is None or not isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul):
+        return expr
+    signed = ir.dtype_of(expr).removeprefix("u")
+    a, b = (tirx.Cast(wider, ir.cast(operand, signed)) for operand in (expr.a, expr.b))
+    return tirx.Cast(ir.dtype_of(expr), type(expr)(a, b))
+
+
+def with_wrapping(body: Stmt) -> Stmt:
+    """Wrap the arithmetic on data. Indices stay as they are, since they are proved in range."""
+
+    def value(expr: Expr) -> Expr:
+        if isinstance(expr, ir.Load) or not hasattr(expr, "ty"):
+            return expr
+        return wrapped(ir.with_operands(expr, list(map(value, ir.operands(expr)))))
+
+    def rule(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, tirx.IfThenElse | tirx.While) and ir.collect(stmt.condition, ir.Load):
+            return ir.replace(stmt, condition=value(stmt.condition))
+        is_store = isinstance(stmt, tirx.BufferStore)
+        return ir.replace(stmt, value=value(stmt.value)) if is_store else stmt
+
+    return ir.transform(body, rule)
 
 
 def build(params: Sequence[Buffer | Var], body: Stmt, options: Mapping[str, Any]) -> Any:

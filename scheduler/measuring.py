@@ -62,6 +62,7 @@ class _Worker:
         )
         theirs.close()
         self.is_ready = False
+        self.pacer: tuple[Func, float] | None = None
         self.due = math.inf
 
     def ask(self, message: Any, seconds: float) -> None:
@@ -104,6 +105,8 @@ class Workers:
         """Start the processes. They import TVM while the caller works out the reference."""
         self._program, self._target, self.deadline = program, target, deadline
         self._reference: Reference | None = None
+        self.pacer: tuple[Func, float] | None = None
+        """A candidate and its latency, beside which the others are timed."""
         # A worker holds the arguments, the inputs again, and float64 limits for each result.
         sizes = [(math.prod(map(int, a.shape)), a.is_written) for a in program.arguments]  # type: ignore[arg-type]
         each = _MEMORY_OF_A_BARE_WORKER + sum(
@@ -136,6 +139,13 @@ class Workers:
             if failure := worker.answer(self.deadline):
                 raise TargetError(f"a worker process could not start: {failure.message}")
             worker.is_ready = True
+        behind = [w for w in self._workers if self.pacer and w.pacer is not self.pacer]
+        for worker in behind:
+            worker.ask(("pace_by", self.pacer), SECONDS_TO_COMPILE)
+        for worker in behind:
+            worker.pacer = self.pacer
+            if worker.answer(self.deadline):
+                self.pacer = None
 
     def _compile(
         self, jobs: Iterable[tuple[int, Func]], workers: Sequence[_Worker]

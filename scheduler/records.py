@@ -176,7 +176,9 @@ class Records:
         return self._select("AND digest = ?", row[2])[0]
 
     def crown(self, trial: Trial, latency: float) -> None:
-        """Note the winner of a side-by-side timing. Only later trials can now displace it."""
+        """Note the winner of a side-by-side timing. Only later trials can now displace it,
+        with a latency below the one given.
+        """
         with self._explained():
             self._db.execute(
                 "INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?, (SELECT max(id) FROM trials))",

@@ -12,9 +12,10 @@ Timer = Callable[[int], float]
 
 _SHORTEST_SAMPLE = 1e-4
 """Quicker calls are timed in groups, so that the clock's own cost does not count."""
-_HOPELESS = 1.6
+_HOPELESS, _PROMISING = 1.6, 1.03
 _SECONDS_FOR_A_TRIAL = 0.03
-_SECONDS_FOR_A_TURN = 0.01
+_SECONDS_FOR_A_TURN = 0.005
+_SECONDS_FOR_A_PACED_TURN = 0.002
 _MOST_ROUNDS = 40
 _IDLE_INTERVAL = 0.01
 
@@ -40,13 +41,33 @@ def trial_latency(timer: Timer, best_so_far: float = math.inf) -> float:
     return fastest_call(timer, _SECONDS_FOR_A_TRIAL, 4, _HOPELESS * best_so_far)
 
 
+def relative_latency(timer: Timer, pacer: Timer, best_so_far: float) -> float:
+    """A time as a multiple of a pacer's, with which it takes turns. So is ``best_so_far``.
+
+    On a shared machine, speed drifts by tens of percent within seconds. The ratio does not.
+    """
+    start, ratios = time.perf_counter(), []
+    while True:
+        own, paced = (fastest_call(t, _SECONDS_FOR_A_PACED_TURN, 1) for t in (timer, pacer))
+        ratios.append(own / paced)
+        behind = statistics.median(ratios) / best_so_far
+        effort = 0 if behind > _HOPELESS else 1 if behind > _PROMISING else 2.5
+        if (
+            len(ratios) >= 2 * effort
+            and time.perf_counter() - start > _SECONDS_FOR_A_TRIAL * effort
+        ):
+            return statistics.median(ratios)
+
+
 def side_by_side(timers: Sequence[Timer], seconds: float) -> list[float]:
-    """Each one's median over rounds in which they take turns, so that drift hits all alike."""
+    """Each one's median over rounds in which they take turns, with each round's drift taken out."""
     deadline = time.perf_counter() + seconds
     rounds: list[list[float]] = []
     while not rounds or (time.perf_counter() < deadline and len(rounds) < _MOST_ROUNDS):
-        rounds.append([fastest_call(timer, _SECONDS_FOR_A_TURN, 3) for timer in timers])
-    return [statistics.median(turns) for turns in zip(*rounds, strict=True)]
+        rounds.append([fastest_call(timer, _SECONDS_FOR_A_TURN, 2) for timer in timers])
+    paces = list(map(statistics.geometric_mean, rounds))
+    shares = [[turn / pace for turn in turns] for turns, pace in zip(rounds, paces, strict=True)]
+    return [statistics.median(own) * statistics.median(paces) for own in zip(*shares, strict=True)]
 
 
 def wait_until_idle() -> None:

@@ -38,6 +38,8 @@ _DEFAULT_SECONDS = 60
 _BATCH = 8
 _FINALISTS = 6
 _FINALIST_MARGIN = 1.15
+_PACER_MARGIN = 1.5
+_SLOWEST_PACER = 0.25
 _SHARE_FOR_FINAL = 0.03
 _SECONDS_TO_COMPILE_FINALISTS = 2
 _SECONDS_OF_GRACE = 2
@@ -119,9 +121,26 @@ class _Run:
                 batch.append((vector, sch.trace))
                 yield function_of(sch)
 
+    def _function_of(self, trial: Trial) -> Func | None:
+        sch = unproved(Schedule(self._program))
+        try:
+            self._records.trace_of(trial).apply_to_schedule(sch)
+        except ScheduleError:
+            return None
+        return function_of(sch)
+
+    def _choose_pacer(self, workers: Workers) -> None:
+        """Change it seldom: with each change, one lucky timing would shift all the later ones."""
+        latency = math.inf if workers.pacer is None else workers.pacer[1]
+        if self._best < min(latency / _PACER_MARGIN, _SLOWEST_PACER):
+            best = min(self.known.values(), key=lambda trial: trial.outcome.latency or math.inf)
+            if (func := self._function_of(best)) is not None:
+                workers.pacer = func, self._best
+
     def search(self, workers: Workers, bar: Any) -> None:
         fruitless = 0
         while (progress := self._budget.progress(self.statuses.total())) < 1:
+            self._choose_pacer(workers)
             count = int(min(_BATCH, self._budget.trials - self.statuses.total()))
             vectors, known = self._search.propose(count, progress), len(self.known)
             batch: list[tuple[Array, Trace]] = []
@@ -160,20 +179,15 @@ class _Run:
         ranked = [(trial, trial.outcome.latency or 0) for trial in self.ranking()]
         finalists, funcs = [], []
         for trial, latency in ranked:
-            if latency <= _FINALIST_MARGIN * ranked[0][1]:
-                sch = unproved(Schedule(self._program))
-                try:
-                    self._records.trace_of(trial).apply_to_schedule(sch)
-                except ScheduleError:
-                    continue
+            if latency <= _FINALIST_MARGIN * ranked[0][1] and (func := self._function_of(trial)):
                 finalists.append(trial)
-                funcs.append(function_of(sch))
+                funcs.append(func)
         seconds = min(self._budget.seconds, self._budget.elapsed) * _SHARE_FOR_FINAL
         if len(finalists) < 2 or not (latencies := workers.compare(funcs, seconds)):
             return ranked
         timed = sorted(zip(finalists, latencies, strict=True), key=lambda entry: entry[1])
         if self._space.name:
-            self._records.crown(*timed[0])
+            self._records.crown(timed[0][0], ranked[0][1])
         return timed + [entry for entry in ranked if entry[0] not in finalists]
 
 

@@ -17,6 +17,7 @@ from .outcome import Outcome
 
 _COLD_START = 0.01
 _SLOWEST_RERUN = 1.0
+_PACER = -1
 
 
 class Bench:
@@ -24,6 +25,12 @@ class Bench:
         self._program, self._target = program, target
         self._specimen = reference.specimen()
         self._kernels: dict[int, Kernel] = {}
+        self._pacer: tuple[timing.Timer, float] | None = None
+
+    def pace_by(self, func: Func, latency: float) -> None:
+        """From now on, time candidates in turns with this one, whose latency is taken as known."""
+        if self.compile(_PACER, func) is None:
+            self._pacer = self._timer(_PACER), latency
 
     def compile(self, key: int, func: Func) -> Outcome | None:
         try:
@@ -43,7 +50,10 @@ class Bench:
             return Outcome("wrong", message=fault)
         if first > min(_SLOWEST_RERUN, _COLD_START + 5 * best_so_far):
             return Outcome("ok", first)
-        return Outcome("ok", timing.trial_latency(timer, best_so_far))
+        if self._pacer is None:
+            return Outcome("ok", timing.trial_latency(timer, best_so_far))
+        pacer, latency = self._pacer
+        return Outcome("ok", latency * timing.relative_latency(timer, pacer, best_so_far / latency))
 
     def compare(self, keys: list[int], seconds: float) -> list[float]:
         self._specimen.reset()

@@ -59,7 +59,7 @@ def lower(func: Func, vector_bytes: int, threads: int) -> Lowered:
         params.append(flat.get(param, param))
     body, stored = narrow_floats.widen(flatten(body, flat, ranges), [*params, *flat.values()])
     owned = {stored[flat[buffer]]: homes.get(buffer) for buffer in (*homes, *registers)}
-    body = _allocate(peel(body) or ir.nothing(), owned)
+    body = _allocate(peel(native.with_wrapping(body)) or ir.nothing(), owned)
     for realize in ir.blocks_in(code) if keeps_shapes else ():
         if imported := realize.block.annotations.get("pragma_import_llvm"):
             body = tirx.AttrStmt(

@@ -1,0 +1,71 @@
+"""Running one random sequence of steps, and judging what comes of it."""
+
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import tilewright as tw
+from tilewright.primitives.schedule import function_of
+from tilewright.programs import ir
+from tilewright.programs.reference import Reference
+from tilewright.scheduler.compiling import fault_of
+
+from .programs import random_program
+from .steps import apply, random_step
+
+MOST_STEPS = 12
+SEQUENCES_PER_PROGRAM = 10
+
+
+@dataclass(frozen=True)
+class Attempt:
+    primitive: str
+    call: str
+    before: ir.Func
+    refusal: tw.ScheduleError | None
+    seconds: float
+
+
+@lru_cache(maxsize=1)
+def program_for(number: int, scale: int = 1) -> tw.Program:
+    return tw.parse(random_program(number, scale))
+
+
+@lru_cache(maxsize=1)
+def reference_for(number: int) -> Reference:
+    return Reference(program_for(number))
+
+
+def attempts(sch: tw.Schedule, seed: int) -> Iterator[Attempt]:
+    rng = random.Random(seed)
+    for _ in range(rng.choice((MOST_STEPS, rng.randint(1, MOST_STEPS)))):
+        before, refusal = function_of(sch), None
+        primitive, call = random_step(rng, before)
+        start = time.process_time()
+        try:
+            apply(sch, call)
+        except tw.ScheduleError as error:
+            refusal = error
+        yield Attempt(primitive, call, before, refusal, time.process_time() - start)
+
+
+def failure_of(seed: int) -> str | None:
+    """What went wrong in one sequence, with the program and the steps that show it."""
+    number, taken = seed // SEQUENCES_PER_PROGRAM, []
+    sch, fault = tw.Schedule(program_for(number)), None
+    for attempt in attempts(sch, seed):
+        if attempt.refusal is None:
+            taken.append(attempt.call)
+        elif notes := getattr(attempt.refusal, "__notes__", None):
+            fault = f"internal error in {attempt.call}: {notes[0]}"
+            break
+        elif not function_of(sch).same_as(attempt.before):
+            fault = f"{attempt.call} was refused, and changed the schedule"
+            break
+    try:
+        fault = fault or fault_of(tw.compile(sch, check=False), reference_for(number))
+    except tw.Error as error:
+        fault = str(error)
+    return fault and "\n".join([f"sequence {seed}: {fault}", random_program(number), *taken])

@@ -1,0 +1,35 @@
+"""The same steps on TVM's own ``Schedule``, compiled by its own pipeline."""
+
+import numpy as np
+import tvm
+
+from tilewright.programs import ir
+from tilewright.programs.reference import Reference
+
+from .steps import apply
+
+
+def is_right(func: ir.Func, reference: Reference) -> bool:
+    specimen = reference.specimen()
+    tensors = [tvm.runtime.tensor(value) for value in specimen.values]
+    try:
+        tvm.compile(func, "llvm")(*tensors)
+    except Exception:
+        return False
+    for value, tensor in zip(specimen.values, tensors, strict=True):
+        np.copyto(value, tensor.numpy())
+    return specimen.fault() is None
+
+
+def verdict(func: ir.Func, call: str, reference: Reference) -> str:
+    """``refused``, ``right``, or ``wrong``, which includes a step that then does not compile."""
+    try:
+        sch = tvm.s_tir.Schedule(func)
+        apply(sch, call)
+    except Exception:
+        return "refused"
+    after = sch.mod["main"]
+    # TVM's transform_layout changes an argument's shape, so callers' arrays no longer fit.
+    if [tuple(p.shape) for p in after.params] != [tuple(p.shape) for p in func.params]:
+        return "wrong"
+    return "right" if is_right(after, reference) else "wrong"
