@@ -156,6 +156,12 @@ def in_step_with(leader: Site, depth: int, follower: Site, access: Any) -> Stmt:
     )
 
 
+def inside(cell: Sequence[Expr], shape: Sequence[Expr], ranges: Ranges) -> list[Expr]:
+    """The conditions for a cell to lie in a shape, but for those that always hold."""
+    tests = (test for at, size in zip(cell, shape, strict=True) for test in (at >= 0, at < size))
+    return [test for test in tests if not ranges.analyzer.can_prove(test)]
+
+
 def covering(producer: Site, readers: Sequence[Site], loop: Site) -> Stmt:
     """Loops that run a producer on the box of cells that its readers need in one iteration."""
     store = producer.stores[-1]
@@ -190,7 +196,6 @@ def covering(producer: Site, readers: Sequence[Site], loop: Site) -> Stmt:
             box.append((tirx.Var(f"ax{len(box)}", "int32"), extent))
             ranges.bind(*box[-1])
             cell.append(start + box[-1][0])
-        inside = (cell[-1] >= 0, cell[-1] < size)
-        conditions += [] if is_whole else [c for c in inside if not ranges.analyzer.can_prove(c)]
+        conditions += [] if is_whole else inside(cell[-1:], [size], ranges)
     solution = solve(producer.block, store.indices, cell, store.buffer.shape)
     return ir.grid(box, over_axes(producer, solution.values, [*conditions, *solution.conditions]))

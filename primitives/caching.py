@@ -7,18 +7,17 @@ from typing import Any
 from tvm import tirx
 
 from ..programs import ir
-from ..programs.dataflow import Dataflow
 from ..programs.errors import ScheduleError, unknown_name
-from ..programs.ir import Buffer, Func, Stmt
+from ..programs.ir import Buffer, Expr, Func, Stmt
 from ..programs.linear import Ranges
 from ..programs.opening import open_blocks
 from . import stock
+from .alignment import inside
 from .core import Version, primitive, whole_number
-from .fusion import inlined
 from .handles import Block, Loop
 from .legality import check_races
 from .placement import Placement
-from .sites import Site, allocating, find_block, new_block_name, new_temporary, refind, refreshed
+from .sites import Site, allocating, new_block_name, new_temporary, refind, refreshed
 
 _SCOPES = ("global", "shared", "local", "warp", "wmma")
 
@@ -29,25 +28,37 @@ def checked_scope(scope: Any) -> str:
     return scope
 
 
-def copy_nest(name: str, source: Buffer, target: Buffer, within: Stmt | None = None) -> Stmt:
+def copy_nest(
+    name: str,
+    source: Buffer,
+    target: Buffer,
+    within: Stmt | None = None,
+    outer: Sequence[ir.Loop] = (),
+) -> Stmt:
     """A nest that copies a buffer, or the box of it that a statement touches in either."""
-    ranges, touched = Ranges(), []
+    ranges, touched = Ranges(outer), []
     if within is not None and (opened := open_blocks(within, ranges, {})) is not None:
         touched = [a.indices for buffer in (source, target) for a in ir.accesses(opened, buffer)]
     own = {loop.loop_var for loop in ir.collect(within, tirx.For)} if touched else set()
     loops, axes, values = [], [], []
     for dim, size in enumerate(source.shape):
-        start, extent, limit = 0, size, ir.constant(size)
+        start: Expr = 0
+        extent, limit = size, ir.constant(size)
         window = ranges.window([indices[dim] for indices in touched], own)
         if window is not None and limit and not window[0].terms:
             start = max(window[0].offset, 0)
             extent = max(min(window[0].offset + window[1], limit) - start, 1)
+        elif window is not None and limit and window[1] < limit:
+            start, extent = window[0].expr(), window[1]
         loops.append((tirx.Var(f"ax{dim}", ir.dtype_of(size)), extent))
+        ranges.bind(*loops[-1])
         axes.append(ir.new_axis(tirx.Var(f"v{dim}", ir.dtype_of(size)), size))
         values.append(loops[-1][0] + start)
     cell = [axis.var for axis in axes]
     copy = tirx.BufferStore(target, tirx.BufferLoad(source, cell), cell)
-    return ir.grid(loops, ir.new_block(name, axes, values, copy))
+    return ir.grid(
+        loops, ir.new_block(name, axes, values, copy, inside(values, source.shape, ranges))
+    )
 
 
 def _staged(
@@ -72,10 +83,10 @@ def _staged(
     parts = [moved]
     if copies_in:
         names.append(new_block_name(func, f"{cache.name}_in" if copies_out else str(cache.name)))
-        parts.insert(0, copy_nest(names[-1], buffer, cache, moved))
+        parts.insert(0, copy_nest(names[-1], buffer, cache, moved, around.all_loops))
     if copies_out:
         names.append(new_block_name(func, str(cache.name)))
-        parts.append(copy_nest(names[-1], cache, buffer, moved))
+        parts.append(copy_nest(names[-1], cache, buffer, moved, around.all_loops))
     return allocating(around.replaced_by(refreshed(ir.sequence(parts))), cache), names
 
 
@@ -102,6 +113,10 @@ class Caching(Placement):
         yield partial(stage, nest, users)
         if copies_out:
             yield partial(stage, nest, [nest])
+        # Within the nest, where another block writes the buffer or reads it in step.
+        for loop in map(first.at, first.loops):
+            if all(user.is_within(inner := first.outermost_below(loop)) for user in users):
+                yield partial(stage, inner, users)
 
     @primitive
     def cache_read(
@@ -239,19 +254,52 @@ class Caching(Placement):
             for i, j in grid(8, 16): Y[i, j] = X[index_var_0[i], j]
         """
         site, threshold = self._inner_block(block), whole_number(cse_thresh, "cse_thresh", 0)
-        func, names = stock.run(
-            self._func, "cache_index", site, checked_scope(storage_scope), threshold
-        )
-        # A looked-up index hides the accesses, so the proof is of the tables inlined again.
-        plain, dataflow = func, Dataflow(func)
-        for name in names:
-            table = find_block(plain, name)
-            if table is None or dataflow.unwritten_reads(table.written[0]):
-                raise ScheduleError(
-                    f'would make "{site.name}" read a table of indices before it is filled.'
-                )
-            plain = refind(inlined(table, [refind(plain, site)]), table).replaced_by()
-        self._commit(allocating(plain))
+        func, scope = self._func, checked_scope(storage_scope)
+        names: list[str] = []
+        for index in _worth_a_table(site, threshold):
+            axes = [axis for axis in site.block.iter_vars if ir.uses(index, {axis.var})]
+            shape, cell = [a.dom.min + a.dom.extent for a in axes], [a.var for a in axes]
+            table = new_temporary(func, f"index_var_{len(names)}", shape, ir.dtype_of(index), scope)
+            loops = [(tirx.Var(f"ax{n}", ir.dtype_of(size)), size) for n, size in enumerate(shape)]
+            names.append(new_block_name(func, f"index_{len(names)}"))
+            fill = ir.new_block(
+                names[-1],
+                [ir.new_axis(var, size) for var, size in zip(cell, shape, strict=True)],
+                [var for var, _ in loops],
+                tirx.BufferStore(table, index, cell),
+            )
+            reader = refind(func, site)
+            func = reader.replaced_by(
+                refreshed(_looking_up(reader.node, index, table[tuple(cell)]))
+            )
+            body = ir.sequence([ir.renew(ir.grid(loops, fill)), func.body.block.body])
+            func = ir.with_root(func, body, [*ir.temporaries(func), table])
         check_races(Version(func).meaning)
         self._accept(func)
         return [self._block_handle(name) for name in names]
+
+
+def _worth_a_table(site: Site, threshold: int) -> list[Expr]:
+    """The indices of a block's operands that divide, or that it repeats often enough."""
+    own, written = {axis.var for axis in site.block.iter_vars}, set(site.written)
+    loads = [load for load in ir.collect(site.block.body, ir.Load) if load.source not in written]
+    indices = [
+        i for load in loads for i in load.indices if ir.operands(i) and ir.variables(i) <= own
+    ]
+    chosen: list[Expr] = []
+    for index in indices:
+        repeats = sum(ir.same(index, other) for other in indices)
+        is_costly = not Ranges().linear(index).is_affine or 0 < threshold <= repeats
+        if is_costly and not any(ir.same(index, other) for other in chosen):
+            chosen.append(index)
+    return chosen
+
+
+def _looking_up(stmt: Stmt, index: Expr, entry: Expr) -> Stmt:
+    written = {store.buffer for store in ir.collect(stmt, tirx.BufferStore)}
+
+    def rule(load: Expr) -> Expr:
+        indices = [entry if ir.same(at, index) else at for at in load.indices]
+        return load if load.source in written else ir.with_operands(load, indices)
+
+    return ir.rewrite(stmt, ir.Load, rule)

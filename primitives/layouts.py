@@ -222,10 +222,10 @@ class Layouts(Core):
 
             P_shared = alloc((8, 16), scope="shared")
         """
-        site, index, _ = self._temporary(block, buffer_index)
-        self._accept(
-            stock.run(self._func, "set_scope", site, index, checked_scope(storage_scope))[0]
-        )
+        buffer = self._buffer(self._inner_block(block), buffer_index, "write")[2]
+        if checked_scope(storage_scope) != buffer.scope():
+            site, index, _ = self._temporary(block, buffer_index)
+            self._accept(stock.run(self._func, "set_scope", site, index, storage_scope)[0])
 
     @primitive
     def unsafe_set_dtype(self, block: Block | str, buffer_index: int, dtype: str) -> None:

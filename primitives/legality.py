@@ -94,7 +94,8 @@ def _sources(meaning: Meaning, name: str, kept: Collection[str]) -> Relation:
         if deeper.is_empty():
             return done
         pending = deeper.coalesce()
-    block = meaning.statements[maps_of(pending)[0].get_tuple_name(OUT)].block
+    names = (part.get_tuple_name(OUT) for part in maps_of(pending))
+    block = next((meaning.statements[n].block for n in names if n in meaning.statements), name)
     raise ScheduleError(f'cannot rewrite "{block}", whose results feed back into it.')
 
 

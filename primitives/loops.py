@@ -18,17 +18,12 @@ from .rebinding import rebound
 from .sites import Site, new_block_name, refind
 
 _MOST_ITERATIONS = 2**31 - 1
-_KIND_NAMES = {
-    ir.PARALLEL: "parallel",
-    ir.VECTORIZED: "vectorized",
-    ir.UNROLLED: "unrolled",
-    ir.THREAD_BINDING: "bound to a thread",
-}
 
 
 def _need_plain(site: Site) -> None:
-    if site.node.kind != ir.SERIAL or site.node.annotations:
-        state = _KIND_NAMES.get(int(site.node.kind), "annotated")
+    """As in TVM, a parallel, vectorized or unrolled loop can be reshaped, into serial loops."""
+    if site.node.kind == ir.THREAD_BINDING or site.node.annotations:
+        state = "annotated" if site.node.annotations else "bound to a thread"
         raise ScheduleError(f"needs a plain loop, and {site.name} is {state}. Reshape it first.")
 
 
@@ -107,7 +102,7 @@ class LoopShapes(Core):
             for i_0, i_1 in grid(13, 8):
                 if i_0 * 8 + i_1 < 100: Y[i_0 * 8 + i_1] = X[i_0 * 8 + i_1]
 
-        Compiling peels the last tile, so whole tiles run with no guard.
+        Compiling peels the last tile, so whole tiles run with no guard. The new loops are serial.
         """
         site, sizes = self._loop(loop), _factors(factors, 1)
         _need_plain(site)

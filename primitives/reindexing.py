@@ -8,7 +8,8 @@ from tvm import tirx
 from ..programs import ir
 from ..programs.errors import ScheduleError
 from ..programs.ir import Buffer, Expr, Stmt
-from .alignment import copies_of, over_axes
+from ..programs.linear import Ranges
+from .alignment import copies_of, inside, over_axes
 from .caching import checked_scope
 from .core import Core, primitive
 from .handles import Block
@@ -38,6 +39,13 @@ def _copy_nest(site: Site, name: str, store: Stmt, depth: int | None) -> Stmt:
     kept = [loop for loop in inner if ir.uses(values, {loop.loop_var})]
     dropped = {loop.loop_var for loop in inner} - {loop.loop_var for loop in kept}
     conditions = [c for c in ir.conjuncts(site.node.predicate) if not ir.uses(c, dropped)]
+    # The block may read under a test, as padding does, which the copy does not have.
+    ranges = Ranges(site.all_loops)
+    for load in ir.collect(store, ir.Load)[-1:]:
+        cell = ir.substitute(load.indices, ir.bindings(site.node))
+        conditions += (
+            inside(cell, load.source.shape, ranges) if ir.collect(site.node, ir.Call) else []
+        )
     copy = ir.renew(ir.new_block(name, axes, values, store, conditions))
     if depth is None:
         return over_axes(Site(site.func, (*site.path[:-1], copy)), {}, [])

@@ -97,6 +97,7 @@ def build(params: Sequence[Buffer | Var], body: Stmt, options: Mapping[str, Any]
         passes.UnrollLoop(),
         passes.AnnotateEntryFunc(),
         passes.MakePackedAPI(),
+        passes.SkipAssert(),
         passes.LowerTVMBuiltin(),
         passes.LowerIntrin(),
     ]

@@ -99,7 +99,7 @@ class _Arguments:
             case "parallel" | "unroll" | "add_unit_loop":
                 return [self.loop(site)]
             case "vectorize":
-                return [self.loop(site, count - 1 if rng.random() < 0.7 else None)]
+                return [self.loop(site, range(count)[-1] if rng.random() < 0.7 else None)]
             case "bind":
                 return [self.loop(site), repr(rng.choice(("blockIdx.x", "threadIdx.x")))]
             case "annotate":
