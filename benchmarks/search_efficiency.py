@@ -6,9 +6,12 @@ and every search sees that same timing. Nothing else should run meanwhile.
 
 import argparse
 import json
+import math
 import statistics
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +30,8 @@ GOAL, BATCH, SEEDS = 0.95, 8, range(5)
 class Timings:
     """Each candidate's time, as a multiple of the fixed kernel's."""
 
-    def __init__(self, spec: str, file: Path | None) -> None:
-        self.program, self.target = tw.workloads.from_spec(spec), tw.target("cpu")
+    def __init__(self, spec: str, target: str, file: Path | None) -> None:
+        self.program, self.target = tw.workloads.from_spec(spec), tw.target(target)
         self.space = space_for(self.program, self.target)
         self.specimen = Reference(self.program).specimen()
         self.known: dict[str, float] = (
@@ -73,45 +76,48 @@ def at_random(timings: Timings, seed: int, budget: int) -> Iterator[float]:
     return map(timings.of, list(distinct.values())[:budget])
 
 
-STRATEGIES: dict[str, Callable[[Timings, int, int], Iterator[float]]] = {
-    "The search": guided,
-    "Random search": at_random,
-    "No analytic estimate": partial(guided, estimates=False),
-    "No analytic estimate, no learned model": partial(guided, estimates=False, learns=False),
-}
+Strategy = Callable[[Timings, int, int], Iterator[float]]
+DUELS: list[dict[str, Strategy]] = [
+    {"The search": guided, "Random search": at_random},
+    {
+        "No analytic estimate": partial(guided, estimates=False),
+        "No analytic estimate, no learned model": partial(guided, estimates=False, learns=False),
+    },
+]
+
+
+def trials_to(goal: float, latencies: Iterator[float], limit: int) -> float:
+    return next((n for n, t in enumerate(islice(latencies, limit), 1) if t <= goal), math.inf)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", default="matmul:m=512,n=512,k=512")
-    parser.add_argument(
-        "--budget", type=int, default=256, help="the trials after which one gives up"
-    )
+    parser.add_argument("--target", default="cpu")
+    parser.add_argument("--budget", type=int, default=192, help="the trials of one search")
+    parser.add_argument("--duels", type=int, default=len(DUELS), help="1 for the first alone")
     parser.add_argument("--timings", type=Path, help="keep the timings in this file")
     options = parser.parse_args()
-    timings = Timings(options.workload, options.timings)
-    best = min(guided(timings, len(SEEDS), options.budget))
+    timings = Timings(options.workload, options.target, options.timings)
+    best, rows = min(guided(timings, len(SEEDS), options.budget)), {}
     while True:
-        goal, needed = best / GOAL, {}
-        for name, strategy in STRATEGIES.items():
-            runs = (enumerate(strategy(timings, seed, options.budget), 1) for seed in SEEDS)
-            needed[name] = [
-                next((n for n, t in run if t <= goal), options.budget + 1) for run in runs
-            ]
-            if options.timings:
-                options.timings.write_text(json.dumps(timings.known))
+        for duel in DUELS[: options.duels]:
+            limit = options.budget
+            for name, strategy in duel.items():
+                runs = (strategy(timings, seed, options.budget) for seed in SEEDS)
+                counts = [trials_to(best / GOAL, run, limit) for run in runs]
+                shown = [f"over {limit}" if n > limit else str(n) for n in counts]
+                median = shown[counts.index(statistics.median(counts))]
+                rows[name] = f"| {name} | {median} | {', '.join(shown)} |"
+                print(rows[name], file=sys.stderr)
+                # The rival is followed only until it has lost by a wide margin.
+                limit = int(min(limit, max(3 * statistics.median(counts), 4 * BATCH)))
+                if options.timings:
+                    options.timings.write_text(json.dumps(timings.known))
         if best == (best := min(timings.known.values())):
             break
-
-    def show(count: float) -> str:
-        return f"over {options.budget}" if count > options.budget else str(count)
-
-    print(
-        f"{options.workload} on {timings.target.machine}; {len(timings.known)} candidates timed\n"
-    )
-    print("| Search | Median trials | Each seed |\n|---|---|---|")
-    for name, counts in needed.items():
-        print(f"| {name} | {show(statistics.median(counts))} | {', '.join(map(show, counts))} |")
+    print(f"{options.workload} on {timings.target.machine}; {len(timings.known)} timed\n")
+    print("\n".join(["| Search | Median trials | Each seed |", "|---|---|---|", *rows.values()]))
 
 
 if __name__ == "__main__":

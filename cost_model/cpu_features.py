@@ -20,6 +20,11 @@ _PAGE = 4096
 _USABLE_CACHE = 0.8
 
 Features = dict[str, Array]
+TRENDS = {
+    **dict.fromkeys(("reuse", "lanes_used", "balance"), 1),
+    **dict.fromkeys(("tail_waste", "gathers", "aliased_rows", "scatters", "steps", "launches"), -1),
+    **dict.fromkeys(("misses_l1", "misses_l2", "misses_l3", "copied", "transposed"), -1),
+}
 
 
 def _along(values: Array, axis: Array, missing: float) -> Array:

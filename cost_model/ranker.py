@@ -1,5 +1,6 @@
 """Gradient-boosted trees that learn, during a run, to rank candidates by speed."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import xgboost
 
 from .nests import Array
 
-_ROUNDS = 40
+_ROUNDS = 60
 _PRIOR_WEIGHT = 4.0
 """Score for each factor of e in the analytic estimate. The trees learn corrections to it."""
 _PARAMETERS = {
@@ -15,10 +16,10 @@ _PARAMETERS = {
     "lambdarank_pair_method": "mean",
     "lambdarank_num_pair_per_sample": 16,
     "lambdarank_normalization": False,
-    "max_depth": 4,
-    "eta": 0.2,
+    "max_depth": 2,
+    "eta": 0.1,
     "min_child_weight": 0.1,
-    "colsample_bytree": 0.4,
+    "colsample_bytree": 0.3,
     "tree_method": "hist",
     "max_bin": 64,
     # More threads would spin after each call, and disturb the timing that follows.
@@ -34,13 +35,24 @@ def _matrix(features: Array, estimate: Array | None) -> Any:
 
 class Ranker:
     def __init__(
-        self, features: Array, estimate: Array | None, latencies: Array, seed: int
+        self,
+        features: Array,
+        estimate: Array | None,
+        latencies: Array,
+        trends: Sequence[int],
+        seed: int,
     ) -> None:
-        """Learn from measured candidates. A failed one has an infinite latency."""
+        """Learn from measured candidates. A failed one has an infinite latency.
+
+        ``trends`` has 1 for each feature of which more is never slower, -1 where it is never
+        faster, and 0 for the rest. With few trials, that keeps the trees from fitting noise.
+        """
         measured = _matrix(features, estimate)
         measured.set_label(np.nan_to_num(latencies.min() / latencies))
         measured.set_group([len(latencies)])
-        self._trees = xgboost.train({**_PARAMETERS, "seed": seed}, measured, _ROUNDS)
+        constraints = (*trends, *[0] * measured.num_col())[: measured.num_col()]
+        parameters = {**_PARAMETERS, "seed": seed, "monotone_constraints": constraints}
+        self._trees = xgboost.train(parameters, measured, _ROUNDS)
 
     def scores(self, features: Array, estimate: Array | None) -> Array:
         """Higher for candidates that should be faster."""

@@ -76,7 +76,9 @@ def _staged(
 
     def move(stmt: Stmt) -> Stmt:
         if any(stmt.same_as(user.node) for user in users):
-            return refreshed(ir.redirect(stmt, buffer, cache))
+            if copies_out:
+                return ir.redirect(stmt, buffer, cache)
+            return ir.rewrite(stmt, ir.Load, lambda load: ir.redirect(load, buffer, cache))
         return ir.map_children(stmt, move)
 
     moved, names = move(around.node), []
@@ -171,10 +173,10 @@ class Caching(Placement):
         _, index, buffer = self._buffer(site, write_buffer_index, "write")
         consumers = [self._inner_block(other) for other in consumer_blocks or ()]
         by_tvm = partial(self._by_tvm, "cache_write", site, index, scope, consumers)
-        own = [
-            w for fills in (False, True) for w in self._stagings([site], buffer, scope, fills, True)
-        ]
-        return self._first_legal([by_tvm, *own])[-1]
+        ways: list[Callable[[], list[Block]]] = [by_tvm]
+        for fills in (False, True):
+            ways += self._stagings([site], buffer, scope, fills, True)
+        return self._first_legal(ways)[-1]
 
     @primitive
     def cache_inplace(

@@ -367,8 +367,10 @@ class Core:
             legal = []
             for option in options:
                 trial = start.copy()
+                loop = trial._loop_handle(option.node.loop_var)
+                trial._state = replace(trial._state, results=(*trial._state.results, loop))
                 try:
-                    attempt(trial, trial._loop_handle(option.node.loop_var))
+                    attempt(trial, loop)
                 except ScheduleError:
                     continue
                 legal.append(option.name)

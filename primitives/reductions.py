@@ -130,7 +130,7 @@ def _vanishes(term: Expr, axis: Var) -> bool:
     )
 
 
-def _masked(before: Site, after: Site) -> Func:
+def _masked(before: Site, after: Site, trusts_zeros: bool) -> Func:
     """Make the terms that padding adds to a reduction its identity, unless zeros do that."""
     grown = [
         (new, old.dom.extent)
@@ -149,7 +149,8 @@ def _masked(before: Site, after: Site) -> Func:
     if not grown:
         return after.func
     update, store = _update_of(after), after.block.body
-    if update.operator is tirx.Add and all(_vanishes(update.term, axis.var) for axis, _ in grown):
+    vanishes = all(_vanishes(update.term, axis.var) for axis, _ in grown)
+    if trusts_zeros and update.operator is tirx.Add and vanishes:
         return after.func
     inside = ir.all_of(axis.var < extent for axis, extent in grown)
     term = tirx.if_then_else(inside, update.term, update.identity)
@@ -246,7 +247,12 @@ class Reductions(Core):
                 f'needs {len(site.block.iter_vars)} multiples, one for each axis of "{site.name}".'
             )
         func = stock.run(self._func, "pad_einsum", site, multiples)[0]
-        self._commit(_masked(site, refind(func, site)), [site.name])
+
+        def commit(trusts_zeros: bool) -> None:
+            self._commit(_masked(site, refind(func, site), trusts_zeros), [site.name])
+
+        # Where a buffer is longer than the axis, TVM pads with its data instead of zeros.
+        self._first_legal([lambda: commit(True), lambda: commit(False)])
 
     @primitive
     def decompose_padding(self, block: Block | str, loop: Loop) -> Block:

@@ -58,10 +58,10 @@ def _tidy(func: Func, before: Func, made: list[Any]) -> tuple[Func, list[str]]:
     """Restore the normal form: unique names, and every temporary in the root block."""
     old_blocks = set(map(ir.name_of, ir.blocks_in(before.body)))
     names = [str(block.name_hint) for block in made]
-    if not made and ir.same(func.body.block.alloc_buffers, before.body.block.alloc_buffers):
+    allocated, paths = ir.temporaries(func), ir.blocks_in(func.body)
+    allocates_inside = any(realize.block.alloc_buffers for realize in paths[1:])
+    if not made and not allocates_inside and set(allocated) <= set(ir.temporaries(before)):
         return func, names
-    allocated = ir.temporaries(func)
-    paths = [path[-1] for path in ir.walk(func.body) if isinstance(path[-1], ir.BlockRealize)]
     others = {ir.name_of(r) for r in paths if not any(r.block.same_as(block) for block in made)}
     for n, name in enumerate(names):
         names[n] = ir.unique_name(name, others if name in old_blocks else others - {name})

@@ -56,7 +56,7 @@ def choose(
         return source, checked_kernel(source, target, reference)
     with Records(db, program, target.machine, writes=False) as records:
         recorded = [records.trace_of(trial) for trial in records.best(_RECORDS_TRIED)]
-    return first_correct(program, target, reference, iter(recorded), or_predicted=True)[1:]
+    return first_correct(program, target, reference, iter(recorded), or_predicted=True)
 
 
 def checked_kernel(sch: Schedule, target: Target, reference: Reference | None) -> Kernel:
@@ -84,7 +84,7 @@ def first_correct(
     traces: Iterator[Trace],
     *,
     or_predicted: bool,
-) -> tuple[Trace, Schedule, Kernel]:
+) -> tuple[Schedule, Kernel]:
     """The first trace whose every step is proved, and whose kernel gives the right results."""
     failure: Error = TargetError(f"there is no schedule for {program.name}.")
     for source in (traces, _predicted(program, target) if or_predicted else ()):
@@ -97,7 +97,7 @@ def first_correct(
                 continue
             fault = None if reference is None else fault_of(kernel, reference)
             if fault is None:
-                return trace, sch, kernel
+                return sch, kernel
             failure = _beyond_tolerance(program, fault)
     raise failure
 

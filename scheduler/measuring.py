@@ -105,6 +105,7 @@ class Workers:
         """Start the processes. They import TVM while the caller works out the reference."""
         self._program, self._target, self.deadline = program, target, deadline
         self._reference: Reference | None = None
+        self._holders: dict[str, _Worker] = {}
         self.pacer: tuple[Func, float] | None = None
         """A candidate and its latency, beside which the others are timed."""
         # A worker holds the arguments, the inputs again, and float64 limits for each result.
@@ -148,10 +149,10 @@ class Workers:
                 self.pacer = None
 
     def _compile(
-        self, jobs: Iterable[tuple[int, Func]], workers: Sequence[_Worker]
-    ) -> Iterator[tuple[int, Any]]:
+        self, jobs: Iterable[tuple[str, Func]], workers: Sequence[_Worker]
+    ) -> Iterator[tuple[str, Any]]:
         """For each job, its failure, or the worker that now holds its kernel."""
-        pending, busy = iter(jobs), dict[_Worker, int]()
+        pending, busy = iter(jobs), dict[_Worker, str]()
         job = next(pending, None)
         while job is not None or busy:
             idle = [worker for worker in workers if worker not in busy and not worker.is_stopped]
@@ -167,47 +168,40 @@ class Workers:
                 worker = next((other for other in busy if other.connection in ready), worker)
                 yield busy.pop(worker), worker.answer(self.deadline) or worker
 
-    def measure(self, jobs: Iterable[Func], best_so_far: float) -> Iterator[tuple[int, Outcome]]:
-        """The outcome of each function, with its place in the order given, as each is known."""
-        funcs: list[Func] = []
+    def _run(self, holder: _Worker, key: str, best_so_far: float) -> Outcome:
+        patience = min(SECONDS_FOR_A_FIRST_RUN, SECONDS_FOR_ANY_RUN + 50 * best_so_far)
+        holder.ask(("measure", (key, best_so_far)), patience)
+        self._holders[key] = holder
+        return holder.answer(self.deadline)
 
-        def numbered() -> Iterator[tuple[int, Func]]:
-            for func in jobs:
-                funcs.append(func)
-                yield len(funcs) - 1, func
-
-        fresh, finished = numbered(), set[int]()
-        queue: Iterable[tuple[int, Func]] = fresh
+    def measure(
+        self, jobs: Iterable[tuple[str, Func]], best_so_far: float
+    ) -> Iterator[tuple[str, Outcome]]:
+        """The outcome of each function, under its key, as each is known."""
+        unfinished: dict[str, Func] = {}
+        fresh = ((key, unfinished.setdefault(key, func)) for key, func in jobs)
+        queue: Iterable[tuple[str, Func]] = fresh
         while True:
             self._revive()
-            compiled = list(self._compile(queue, self._workers))
-            for key, holder in sorted(compiled, key=lambda entry: entry[0]):
+            for key, holder in list(self._compile(queue, self._workers)):
                 outcome = holder
                 if isinstance(holder, _Worker):
                     if holder.is_stopped:
                         continue
-                    patience = min(SECONDS_FOR_A_FIRST_RUN, SECONDS_FOR_ANY_RUN + 50 * best_so_far)
-                    holder.ask(("measure", (key, best_so_far)), patience)
-                    outcome = holder.answer(self.deadline)
+                    outcome = self._run(holder, key, best_so_far)
                     best_so_far = min(best_so_far, outcome.latency or math.inf)
-                finished.add(key)
+                del unfinished[key]
                 yield key, outcome
             # Kernels that a dead worker held are not to blame, and are compiled again.
             list(fresh)
-            queue = [(key, func) for key, func in enumerate(funcs) if key not in finished]
-            if not queue:
+            if not (queue := list(unfinished.items())):
                 return
 
-    def compare(self, funcs: Sequence[Func], seconds: float) -> list[float] | None:
-        """The latencies of kernels that take turns in one worker; None if that fails."""
+    def retime(self, key: str, func: Func, best_so_far: float) -> Outcome:
+        """Measure a function again, in the worker that may still hold its kernel."""
         self._revive()
-        worker = self._workers[0]
-        if [holder for _, holder in self._compile(enumerate(funcs), [worker])] != [worker] * len(
-            funcs
-        ):
-            return None
-        worker.ask(
-            ("compare", (list(range(len(funcs))), seconds)), SECONDS_FOR_A_FIRST_RUN + seconds
-        )
-        answer = worker.answer(self.deadline)
-        return answer if isinstance(answer, list) else None
+        alive = [worker for worker in self._workers if not worker.is_stopped]
+        preferred = [worker for worker in alive if worker is self._holders.get(key)] or alive
+        for _, holder in self._compile([(key, func)], preferred):
+            return self._run(holder, key, best_so_far) if isinstance(holder, _Worker) else holder
+        return self.retime(key, func, best_so_far)

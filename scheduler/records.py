@@ -175,8 +175,15 @@ class Records:
             self._db.execute(f"INSERT OR IGNORE INTO trials VALUES (NULL{', ?' * len(row)})", row)
         return self._select("AND digest = ?", row[2])[0]
 
+    def revise(self, trial: Trial, outcome: Outcome) -> None:
+        with self._explained():
+            self._db.execute(
+                "UPDATE trials SET status = ?, latency = ?, message = ? WHERE id = ?",
+                [outcome.status, outcome.latency, outcome.message, trial.id],
+            )
+
     def crown(self, trial: Trial, latency: float) -> None:
-        """Note the winner of a side-by-side timing. Only later trials can now displace it,
+        """Note the winner of a run. Only later trials can now displace it,
         with a latency below the one given.
         """
         with self._explained():

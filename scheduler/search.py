@@ -27,15 +27,18 @@ class Search:
         self._rng = np.random.default_rng(seed)
         self._learns, self._estimates = learns, estimates
         self._seen: set[bytes] = set()
+        self._places: dict[bytes, int] = {}
         self._vectors: list[Array] = []
         self._latencies: list[float] = []
         self._ranker: Ranker | None = None
 
     def observe(self, vector: Array, latency: float | None) -> None:
-        """Note a measured candidate; one that failed has no latency."""
-        self._seen.update(self._space.identify(vector[None]))
-        self._vectors.append(vector)
-        self._latencies.append(math.inf if latency is None else latency)
+        """Note a candidate's latency, or a better figure for it. One that failed has none."""
+        (key,) = self._space.identify(vector[None])
+        self._seen.add(key)
+        place = self._places.setdefault(key, len(self._vectors))
+        self._vectors[place : place + 1] = [vector]
+        self._latencies[place : place + 1] = [math.inf if latency is None else latency]
 
     def propose(self, count: int, progress: float = 0.0) -> list[Array]:
         """New candidates, best first; none once the space is used up. Progress runs from 0 to 1."""
@@ -70,7 +73,8 @@ class Search:
         latencies = np.array(self._latencies)
         if self._learns and np.isfinite(latencies).sum() >= _FEWEST_TO_LEARN_FROM:
             seed = int(self._rng.integers(2**31))
-            self._ranker = Ranker(*self._describe(np.array(self._vectors)), latencies, seed)
+            described = self._describe(np.array(self._vectors))
+            self._ranker = Ranker(*described, latencies, self._space.trends, seed)
 
     def _elite(self) -> Array:
         order = np.argsort(self._latencies)[:_ELITE]

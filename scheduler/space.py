@@ -22,6 +22,8 @@ class Space(ABC):
     name: str | None
     """Under this name, records of earlier runs can be read back as vectors."""
     knobs: Sequence[Knob]
+    trends: Sequence[int] = ()
+    """For each feature, whether more of it is better (1) or worse (-1), where that is known."""
 
     @property
     def sizes(self) -> Array:

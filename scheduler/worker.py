@@ -17,33 +17,40 @@ from .outcome import Outcome
 
 _COLD_START = 0.01
 _SLOWEST_RERUN = 1.0
-_PACER = -1
+_WORTH_KEEPING = 1.2
+_MOST_KEPT = 32
 
 
 class Bench:
     def __init__(self, program: Program, target: Target, reference: Reference) -> None:
         self._program, self._target = program, target
         self._specimen = reference.specimen()
-        self._kernels: dict[int, Kernel] = {}
+        self._kernels: dict[str, Kernel] = {}
+        """Those about to be measured, and the latest that may be timed again; oldest first."""
         self._pacer: tuple[timing.Timer, float] | None = None
+
+    def _timer(self, kernel: Kernel) -> timing.Timer:
+        return partial(self._target.time, kernel, self._specimen.values)
 
     def pace_by(self, func: Func, latency: float) -> None:
         """From now on, time candidates in turns with this one, whose latency is taken as known."""
-        if self.compile(_PACER, func) is None:
-            self._pacer = self._timer(_PACER), latency
+        self._pacer = self._timer(self._target.build(self._program, func)), latency
 
-    def compile(self, key: int, func: Func) -> Outcome | None:
+    def compile(self, key: str, func: Func) -> Outcome | None:
         try:
-            self._kernels[key] = self._target.build(self._program, func)
+            kernel = self._kernels.pop(key, None) or self._target.build(self._program, func)
         except TargetError as error:
             return Outcome("compile", message=str(error))
+        self._kernels = dict([*self._kernels.items(), (key, kernel)][-_MOST_KEPT:])
         return None
 
-    def _timer(self, key: int) -> timing.Timer:
-        return partial(self._target.time, self._kernels.pop(key), self._specimen.values)
+    def measure(self, key: str, best_so_far: float) -> Outcome:
+        outcome = self._outcome(self._timer(self._kernels[key]), best_so_far)
+        if outcome.latency is None or outcome.latency > _WORTH_KEEPING * best_so_far:
+            del self._kernels[key]
+        return outcome
 
-    def measure(self, key: int, best_so_far: float) -> Outcome:
-        timer = self._timer(key)
+    def _outcome(self, timer: timing.Timer, best_so_far: float) -> Outcome:
         self._specimen.reset()
         first = timer(1)
         if fault := self._specimen.fault():
@@ -54,10 +61,6 @@ class Bench:
             return Outcome("ok", timing.trial_latency(timer, best_so_far))
         pacer, latency = self._pacer
         return Outcome("ok", latency * timing.relative_latency(timer, pacer, best_so_far / latency))
-
-    def compare(self, keys: list[int], seconds: float) -> list[float]:
-        self._specimen.reset()
-        return timing.side_by_side([self._timer(key) for key in keys], seconds)
 
 
 def _end_with(parent: int) -> None:

@@ -54,7 +54,6 @@ class CpuSpace(Space):
             for knob in self.knobs
         ]
         # One candidate of each structure settles how many features there are.
-        self._width = 0
         self.describe(np.outer(range(len(structures)), np.arange(len(self.knobs)) == 0))
 
     def _prefix(self, block: str) -> str:
@@ -143,10 +142,13 @@ class CpuSpace(Space):
             switched = self._switched(number, vectors[rows])
             estimate[rows] *= 0.9 ** sum(switched, np.zeros(len(rows)))
             largest = sorted(described, key=lambda entry: -entry[0])[:_STAGES_IN_FEATURES]
-            columns = [column for _, features in largest for column in features.values()]
-            parts.append((rows, np.column_stack([vectors[rows, 0], *columns, *switched])))
-        self._width = max(self._width, *(part.shape[1] for _, part in parts))
-        matrix = np.full((len(vectors), self._width), np.nan, np.float32)
+            named = [entry for _, features in largest for entry in features.items()]
+            switches = sum((on * 2.0**n for n, on in enumerate(switched)), np.zeros(len(rows)))
+            columns = [vectors[rows, 0], switches, *(column for _, column in named)]
+            parts.append((rows, np.column_stack(columns)))
+            if len(columns) > len(self.trends):
+                self.trends = [0, 0, *(cpu_features.TRENDS.get(name, 0) for name, _ in named)]
+        matrix = np.full((len(vectors), len(self.trends)), np.nan, np.float32)
         for rows, part in parts:
             matrix[rows, : part.shape[1]] = part
         return matrix, estimate

@@ -1,0 +1,80 @@
+"""Short ways to write programs, and to check schedules without the second net."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.programs.reference import Reference
+from tilewright.scheduler.compiling import fault_of
+
+ROOT = Path(__file__).parent.parent
+
+
+def _buffers(text):
+    for name, shape, dtype in re.findall(r"(\w+)\[([^\]]*)\](?::(\w+))?", text):
+        yield name, f'({shape}{"," * bool(shape)}), "{dtype or "float32"}"'
+
+
+def script(arguments, temporaries, *blocks):
+    """Buffers read ``X[4, 8]:int32``. A block is its name, its axes as in ``i=4, k=8R``, a
+    statement and perhaps an initial one.
+    """
+    signature = ", ".join(f"{name}: T.Buffer({rest})" for name, rest in _buffers(arguments))
+    lines = ["@T.prim_func", f"def main({signature}):"]
+    lines += [f"    {name} = T.alloc_buffer({rest})" for name, rest in _buffers(temporaries)]
+    for name, axes, statement, *init in blocks:
+        names, extents, kinds = zip(*re.findall(r"(\w+)=(\d+)(R?)", axes), strict=True)
+        loops = ", ".join(f"{axis}_" for axis in names)
+        remap = f'T.axis.remap("{"".join(kind or "S" for kind in kinds)}", [{loops}])'
+        lines += [
+            f"    for {loops} in T.grid({', '.join(extents)}):",
+            f'        with T.block("{name}"):',
+            f"            {', '.join(names)} = {remap}",
+            *(f"            with T.init():\n                {first}" for first in init),
+            *(f"            {line}" for line in statement.splitlines()),
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def program(arguments, temporaries, *blocks):
+    return tw.parse(script(arguments, temporaries, *blocks))
+
+
+def chain(m=10, n=14):
+    """Two elementwise blocks."""
+    return program(
+        f"X[{m}, {n}] Y[{m}, {n}]",
+        f"P[{m}, {n}]",
+        ("scale", f"i={m}, j={n}", "P[i, j] = X[i, j] * 2.0"),
+        ("shift", f"i={m}, j={n}", "Y[i, j] = P[i, j] + 1.0"),
+    )
+
+
+def assert_right(sch, target="cpu", **checking):
+    kernel = tw.compile(sch, target, check=False)
+    assert fault_of(kernel, Reference(sch.program, **checking)) is None
+    return kernel
+
+
+def refusal(sch, primitive, *args, **options):
+    """The message of a step that must be refused, cleanly and with no effect."""
+    before = str(sch), len(sch.trace)
+    with pytest.raises(tw.ScheduleError) as caught:
+        getattr(sch, primitive)(*args, **options)
+    assert (str(sch), len(sch.trace)) == before
+    assert not hasattr(caught.value, "__notes__"), caught.value.__notes__
+    assert str(caught.value).startswith(f"{primitive}(")
+    return str(caught.value)
+
+
+def random_inputs(program, seed=0):
+    rng, arrays = np.random.default_rng(seed), []
+    for argument in program.arguments:
+        if argument.role != "output":
+            is_float = "float" in argument.dtype
+            drawn = rng.uniform(*((-1, 1) if is_float else (-100, 100)), argument.shape)
+            arrays.append(np.asarray(drawn).astype(argument.dtype))
+    return arrays

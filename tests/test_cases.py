@@ -1,0 +1,39 @@
+"""Schedules on which stock TVM is silently wrong, refuses a legal step, or crashes."""
+
+import ast
+import tomllib
+
+import pytest
+from fuzzing.sequences import SEQUENCES_PER_PROGRAM, failure_of
+from support import ROOT, assert_right
+
+import tilewright as tw
+
+CASES = sorted((ROOT / "tests" / "cases").glob("*.toml"))
+
+
+def test_no_case_is_missing():
+    assert len(CASES) == 36
+
+
+@pytest.mark.parametrize("file", CASES, ids=lambda file: file.stem)
+def test_case(file):
+    case = tomllib.loads(file.read_text())
+    sch = tw.Schedule(tw.parse(case["program"]))
+    *steps, last = map(ast.unparse, ast.parse(case["steps"]).body)
+    names = {"sch": sch}
+    exec("\n".join(steps), names)
+    try:
+        exec(last, names)
+    except tw.ScheduleError as error:
+        assert case["expect"] == "refuse_or_correct", error
+        assert not hasattr(error, "__notes__")
+    assert_right(sch)
+    replayed = tw.Schedule.from_trace(sch.program, sch.trace.to_json())
+    assert str(replayed) == str(sch)
+
+
+@pytest.mark.parametrize("number", range(15))
+def test_random_sequences(number):
+    seeds = range(number * SEQUENCES_PER_PROGRAM, (number + 1) * SEQUENCES_PER_PROGRAM)
+    assert list(filter(None, map(failure_of, seeds))) == []

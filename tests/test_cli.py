@@ -1,0 +1,66 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from support import script
+
+from tilewright.cli import main
+
+SMALL = "matmul:m=24,n=32,k=16"
+
+
+def run(capsys, *arguments):
+    try:
+        status = main(list(map(str, arguments)))
+    except SystemExit as stop:
+        status = stop.code
+    return status, *capsys.readouterr()
+
+
+def test_tune_then_show_and_run_its_schedule(capsys, db, tmp_path):
+    status, out, progress = run(capsys, "tune", SMALL, "--trials", 3, "--db", db, "--json")
+    result = json.loads(out)
+    assert (status, result["trials"], result["checked"]) == (0, 3, True)
+    assert "3 trials" in progress
+    shown = run(capsys, "show", SMALL, "--db", db, "--as", "schedule")[1]
+    assert shown == result["schedule"]
+    (tmp_path / "best.py").write_text(shown)
+    assert "NumPy's speed" in run(capsys, "run", SMALL, "--schedule", tmp_path / "best.py")[1]
+
+
+def test_show_and_targets(capsys):
+    assert "T.sblock" in run(capsys, "show", SMALL)[1]
+    assert ".text" in run(capsys, "show", SMALL, "--as", "asm")[1]
+    assert "vector registers" in run(capsys, "targets")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "matmull"], "Did you mean 'matmul'"),
+        (["run", "matmul:mm=3"], "unknown"),
+        (["run", "matmul:m=three"], "three"),
+        (["run", "matmul:dtype=flot32"], "'float32'"),
+        (["run", "absent.py"], "absent.py"),
+        (["run", "bad.py"], "bad.py, line 6"),
+        (["run", SMALL, "--target", "gpu"], "unknown target"),
+        (["run", SMALL, "--schedule", "steps.py"], "steps.py, line 2: get_loops"),
+        (["tune", SMALL, "--trials", "0"], "trials"),
+        (["tunes"], "Did you mean 'tune'"),
+    ],
+)
+def test_a_mistake_gives_status_2_and_its_cause(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bad.py").write_text(script("X[4] Y[4]", "", ("b", "i=4", "Y[i] = Z[i]")))
+    (tmp_path / "steps.py").write_text("def schedule(sch):\n    sch.get_loops('nothing')\n")
+    status, out, error = run(capsys, *arguments)
+    assert (status, out) == (2, "")
+    assert message in error
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "tilewright", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "tune" in done.stdout
+    assert not {"tvm", "numpy", "xgboost"} & set(done.stderr.split())

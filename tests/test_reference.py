@@ -1,0 +1,66 @@
+"""The reference must pass what is right, and fail what is wrong."""
+
+import catalogue
+import numpy as np
+import pytest
+from support import program, random_inputs
+
+import tilewright as tw
+from tilewright.programs.reference import Reference
+
+
+@pytest.mark.parametrize("spec", catalogue.RAGGED)
+def test_it_agrees_with_numpy_and_notices_one_wrong_cell(spec):
+    workload = tw.workloads.from_spec(spec)
+    inputs, output = random_inputs(workload), workload.arguments[-1]
+    reference = Reference(workload, inputs)
+    right = catalogue.RAGGED[spec](*(x.astype("float64") for x in inputs)).astype(output.dtype)
+    assert reference.compare({output.name: right}) is None
+    right.flat[-1] += 1 if output.dtype == "int32" else 1e-3
+    assert "1 of" in reference.compare({output.name: right})
+
+
+def test_a_sampled_reference_covers_every_edge():
+    reference = Reference(tw.workloads.matmul(700, 600, 500))
+    right = reference.inputs["A"] @ reference.inputs["B"]
+    assert reference.compare({"C": right}) is None
+    for cell in ((0, 301), (699, 17), (345, 0), (123, 599)):
+        wrong = right.copy()
+        wrong[cell] += 0.01
+        assert reference.compare({"C": wrong}).startswith(f"C{list(cell)}")
+
+
+def test_one_dropped_term_of_a_long_sum_is_noticed():
+    reference = Reference(tw.workloads.matmul(4, 4, 20_000))
+    a, b = reference.inputs["A"], reference.inputs["B"]
+    assert reference.compare({"C": a @ b}) is None
+    assert reference.compare({"C": a[:, :-1] @ b[:-1]})
+
+
+def test_unwritten_outputs_stray_writes_and_changed_inputs_are_noticed():
+    specimen = Reference(tw.workloads.matmul(4, 4, 4)).specimen()
+    a, b, c = specimen.values
+    assert "is nan" in specimen.fault()
+    c[:] = a @ b
+    assert specimen.fault() is None
+    np.lib.stride_tricks.as_strided(c, (17,), (4,))[16] = 0
+    assert specimen.fault() == "the kernel wrote outside C"
+    a[0, 0] += 1
+    assert specimen.fault() == "the kernel changed its input A"
+
+
+def test_tolerance_replaces_the_bound():
+    workload = tw.workloads.matmul(4, 4, 4)
+    loose = Reference(workload, tolerance=0.1)
+    near = loose.inputs["A"] @ loose.inputs["B"] + np.float32(0.05)
+    assert loose.compare({"C": near}) is None
+    assert Reference(workload).compare({"C": near})
+
+
+def test_data_with_constraints_comes_through_inputs():
+    gather = program("X[8] At[5]:int32 Y[5]", "", ("take", "i=5", "Y[i] = X[At[i] - 100]"))
+    with pytest.raises(tw.ProgramError, match="Pass inputs="):
+        tw.compile(gather)
+    at = np.arange(100, 105, dtype="int32")
+    kernel = tw.compile(gather, inputs={"At": at})
+    assert kernel(np.arange(8, dtype="float32"), at).tolist() == [0, 1, 2, 3, 4]

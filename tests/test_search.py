@@ -1,0 +1,103 @@
+"""Spaces, the cost model and the search, with no worker and no clock."""
+
+import catalogue
+import numpy as np
+import oddities
+import pytest
+from support import assert_right, program, random_inputs
+
+import tilewright as tw
+from tilewright.scheduler import timing
+from tilewright.scheduler.rules import space_for
+from tilewright.scheduler.search import Search
+
+
+def candidates(workload, count):
+    """The best by the estimate, then random ones. Each is replayed, so its steps are proved."""
+    space = space_for(workload, tw.target("cpu:threads=2"))
+    vectors = [*Search(space, 0).propose(1), *space.sample(np.random.default_rng(0), count - 1)]
+    return [tw.Schedule.from_trace(workload, space.build(vector).trace) for vector in vectors]
+
+
+@pytest.mark.parametrize("spec", catalogue.RAGGED)
+def test_candidates_of_each_workload_match_numpy(spec):
+    workload = tw.workloads.from_spec(spec)
+    for sch in candidates(workload, 3):
+        kernel = tw.compile(sch, check=False)
+        catalogue.assert_matches_numpy(spec, kernel, random_inputs(workload))
+
+
+@pytest.mark.parametrize("name", oddities.ODD)
+def test_candidates_of_odd_programs_match_numpy(name):
+    odd = tw.parse(oddities.ODD[name][0])
+    for sch in candidates(odd, 3):
+        oddities.assert_matches_numpy(name, assert_right(sch), random_inputs(odd))
+
+
+def test_candidates_keep_an_in_out_buffers_contents():
+    update = ("dot", "i=13, j=21, k=70R", "Y[i, j] += X[i, k] * W[k, j]")
+    workload = program("X[13, 70] W[70, 21] Y[13, 21]", "", update)
+    for sch in candidates(workload, 4):
+        x, w, y = random_inputs(workload)
+        expected = y + x @ w
+        tw.compile(sch, check=False)(x, w, y)
+        np.testing.assert_allclose(y, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int16", "uint8", "int64"])
+def test_workloads_take_any_type(dtype):
+    assert_right(candidates(tw.workloads.matmul(9, 35, 21, dtype), 1)[0])
+
+
+def test_the_space_follows_structure_and_not_names():
+    workload = tw.workloads.matmul(64, 64, 64)
+    renamed = tw.parse(workload.script().replace('"matmul"', '"mine"'))
+    ours, theirs = (str(candidates(p, 1)[0].trace) for p in (workload, renamed))
+    assert ours.replace("matmul", "mine") == theirs
+
+
+def test_the_first_candidate_is_already_tiled_vectorized_parallel_and_fused():
+    steps = {step.primitive for step in candidates(tw.workloads.dense_gelu(), 1)[0].trace}
+    assert steps >= {"fuse_blocks", "pack", "vectorize", "unroll", "parallel"}
+
+
+def simulated_search(seed, **switches):
+    """The best latency that a search finds, where the truth is the analytic estimate."""
+    space = space_for(tw.workloads.matmul(512, 512, 512), tw.target("cpu:threads=2,isa=avx2"))
+    search, seen = Search(space, seed, estimates=False, **switches), {}
+    for _ in range(6):
+        for vector in search.propose(8):
+            key = space.identify(vector[None])[0]
+            assert key not in seen
+            seen[key] = space.describe(vector[None])[1][0]
+            search.observe(vector, seen[key])
+    return min(seen.values())
+
+
+def test_the_learned_model_guides_the_search():
+    learned, blind = (
+        np.median([simulated_search(seed, learns=learns) for seed in range(5)])
+        for learns in (True, False)
+    )
+    assert learned < blind
+
+
+def test_a_seed_repeats_its_proposals():
+    assert simulated_search(5) == simulated_search(5)
+
+
+def test_a_pacer_cancels_drift_and_a_hopeless_candidate_is_cut_short(monkeypatch):
+    monkeypatch.setattr(timing, "_SECONDS_FOR_A_PACED_TURN", 0)
+    calls = []
+
+    def drifting(seconds):
+        def timer(count):
+            calls.append(seconds)
+            return seconds * (1 + (len(calls) - 1) // 2)
+
+        return timer
+
+    assert timing.relative_latency(drifting(9), drifting(1), best_so_far=1) == 9
+    assert len(calls) == 2
+    assert timing.relative_latency(drifting(3), drifting(4), best_so_far=1) == 0.75
+    assert len(calls) >= 12

@@ -1,0 +1,172 @@
+"""Whole runs: workers, failures, records and interruptions."""
+
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import chain, random_inputs
+
+import tilewright as tw
+from tilewright.programs.reference import Reference
+from tilewright.scheduler import measuring
+from tilewright.scheduler.outcome import Outcome
+from tilewright.scheduler.records import Records, Trial
+from tilewright.scheduler.standings import Standings
+from tilewright.targets.cpu.target import CpuTarget
+
+SCRIPT = """
+import sys
+import tilewright as tw
+result = tw.tune(tw.workloads.matmul(48, 48, 48), seconds=600, db=sys.argv[1])
+print("trials", result.trials)
+"""
+
+
+def query(db, sql):
+    with closing(sqlite3.connect(db)) as connection:
+        return connection.execute(sql).fetchall()
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def running_script(tmp_path, db):
+    """A plain script with no guard, some trials into its run, and its workers' ids."""
+    (tmp_path / "run.py").write_text(SCRIPT)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    process = subprocess.Popen([sys.executable, tmp_path / "run.py", db], **pipes)
+    wait_for(lambda: db.exists() and query(db, "PRAGMA user_version") == [(1,)])
+    wait_for(lambda: len(query(db, "SELECT id FROM trials")) >= 3)
+    return process, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+
+
+def is_alive(pid):
+    try:
+        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    except OSError:
+        return False
+
+
+def test_a_killed_run_leaves_no_worker_and_resumes(tmp_path, db):
+    process, workers = running_script(tmp_path, db)
+    process.kill()
+    process.communicate()
+    assert workers
+    wait_for(lambda: not any(map(is_alive, workers)))
+    before = query(db, "SELECT id, trace FROM trials")
+    workload = tw.workloads.matmul(48, 48, 48)
+    result = tw.tune(workload, trials=10, db=db)
+    after = query(db, "SELECT id, trace FROM trials")
+    assert (result.trials, result.failures) == (10, {})
+    assert (after[: len(before)], len(after)) == (before, len(before) + 10)
+    a, b = random_inputs(workload)
+    np.testing.assert_allclose(result.kernel(a, b), a @ b, atol=1e-5)
+    assert tw.compile(workload, db=db).source("asm") == result.kernel.source("asm")
+
+
+def test_ctrl_c_gives_the_best_so_far(tmp_path, db):
+    process, workers = running_script(tmp_path, db)
+    process.send_signal(signal.SIGINT)
+    out, progress = process.communicate(timeout=120)
+    assert process.returncode == 0
+    assert int(out.split()[1]) >= 2
+    assert "GFLOP/s" in progress
+    assert "s left" in progress
+    assert not any(map(is_alive, workers))
+
+
+class Faulty(CpuTarget):
+    """Fails in the way that a function's attribute asks for."""
+
+    def build(self, program, func):
+        fault = func.attrs.get("fault")
+        if fault == "compile":
+            raise tw.TargetError("as asked")
+        if fault == "crash":
+            return lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "timeout":
+            return lambda *_: time.sleep(600)
+        return (lambda *_: None) if fault == "wrong" else super().build(program, func)
+
+
+def test_each_failure_has_its_class_and_costs_one_trial(monkeypatch):
+    monkeypatch.setattr(measuring, "SECONDS_FOR_A_FIRST_RUN", 3)
+    workload, faults = chain(), ["ok", "compile", "crash", "ok", "wrong", "timeout", "ok"]
+    jobs = {str(n): workload.func.with_attr("fault", fault) for n, fault in enumerate(faults)}
+    with measuring.Workers(workload, Faulty({}), deadline=time.monotonic() + 300) as workers:
+        workers.check_against(Reference(workload))
+        outcomes = dict(workers.measure(jobs.items(), best_so_far=1))
+    assert [outcomes[key].status for key in jobs] == faults
+    assert [outcomes[key].latency is not None for key in jobs] == [f == "ok" for f in faults]
+
+
+def test_one_lucky_timing_does_not_win():
+    standings, truth = Standings(), {1: 1.0, 2: 1.1, 3: 5.0}
+    for number, first in {1: 1.0, 2: 0.9, 3: 5.0}.items():
+        standings.enter(Trial(number, "", {}, Outcome("ok", first)), None)
+    while entry := standings.most_in_doubt():
+        entry.timings.append(truth[entry.trial.id])
+    assert [entry.trial.id for entry in standings.final_order()] == [1, 2, 3]
+    assert len(standings[3].timings) == 1
+
+
+def test_a_budget_too_short_for_a_trial_still_gives_a_checked_kernel(db):
+    result = tw.tune(chain(), seconds=0.01, db=db, progress=False)
+    assert result.kernel(np.ones((10, 14), "float32")).tolist() == [[3] * 14] * 10
+
+
+@pytest.mark.parametrize("budget", [{"trials": 0}, {"seconds": -1}, {"trials": 1.5}, {"seed": -1}])
+def test_a_bad_budget_is_named(budget):
+    with pytest.raises(tw.Error, match=next(iter(budget))):
+        tw.tune(chain(), **budget)
+
+
+def record(db, workload, machine, latency=1e-3):
+    sch = tw.Schedule(workload)
+    sch.compute_inline(sch.get_child_blocks("root")[0])
+    with Records(db, workload, machine, writes=True) as records:
+        records.add(sch.trace, None, {}, Outcome("ok" if latency else "wrong", latency))
+    return sch.trace
+
+
+def best(db, workload, machine):
+    with Records(db, workload, machine, writes=False) as records:
+        return [records.trace_of(trial) for trial in records.best(5)]
+
+
+def test_records_serve_only_their_own_machine_threads_and_shape(db):
+    one, two = (tw.target(f"cpu:threads={n}").machine for n in (1, 2))
+    trace = record(db, chain(), one)
+    assert best(db, chain(), one) == [trace]
+    assert best(db, chain(), two) == []
+    assert best(db, chain(10, 15), one) == []
+
+
+def test_a_wrong_candidate_is_never_the_best(db):
+    record(db, chain(), "machine", latency=None)
+    assert best(db, chain(), "machine") == []
+
+
+def test_a_file_that_is_no_database_is_left_as_it_was(db):
+    db.write_text("my notes " * 50)
+    with pytest.raises(tw.Error, match="not a database"):
+        tw.tune(chain(), trials=1, db=db)
+    assert db.read_text() == "my notes " * 50
+
+
+def test_a_newer_format_is_refused(db):
+    record(db, chain(), "machine")
+    query(db, "PRAGMA user_version = 99")
+    with pytest.raises(tw.Error, match="format 99"):
+        tw.compile(chain(), db=db)
