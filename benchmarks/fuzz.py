@@ -6,6 +6,7 @@ python benchmarks/fuzz.py times         the time of one step, at small and at la
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import signal
@@ -116,6 +117,7 @@ def acceptance(seeds: range, jobs: int) -> None:
 
 
 def times(seeds: range, _jobs: int) -> None:
+    gc.freeze()  # Else Python's collector now and then spends 100 ms on TVM's modules.
     print("| Extents up to | Steps | Median | 99th percentile | Longest | Under 50 ms |")
     print("|---" * 6 + "|")
     for scale in (1, 30):

@@ -19,6 +19,7 @@ from .legality import check_races
 from .placement import Placement
 from .sites import Site, allocating, new_block_name, new_temporary, refind, refreshed
 
+_Way = Callable[[], list[Block]]
 _SCOPES = ("global", "shared", "local", "warp", "wmma")
 
 
@@ -99,11 +100,16 @@ class Caching(Placement):
         return [self._block_handle(made)]
 
     def _stagings(
-        self, users: Sequence[Site], buffer: Buffer, scope: str, copies_in: bool, copies_out: bool
-    ) -> Iterator[Callable[[], list[Block]]]:
-        """Ways to cache a buffer around the users' nest: for them alone, or for all in it."""
+        self,
+        users: Sequence[Site],
+        buffer: Buffer,
+        scope: str,
+        copies_out: bool,
+        always_fills: bool = False,
+    ) -> Iterator[_Way]:
+        """Ways to cache a buffer for some blocks, from around their nest inwards."""
 
-        def stage(around: Site, moved: Sequence[Site]) -> list[Block]:
+        def stage(around: Site, moved: Sequence[Site], copies_in: bool) -> list[Block]:
             func, names = _staged(around, moved, buffer, scope, copies_in, copies_out)
             self._commit(func)
             return [self._block_handle(name) for name in names]
@@ -112,13 +118,21 @@ class Caching(Placement):
         nest = first.outermost_below(first.scope)
         if not all(user.is_within(nest) for user in users):
             nest = Site(first.func, (*first.scope.path, first.scope.block.body))
-        yield partial(stage, nest, users)
-        if copies_out:
-            yield partial(stage, nest, [nest])
-        # Within the nest, where another block writes the buffer or reads it in step.
+        must_fill = always_fills or not copies_out or first.builds_on(buffer)
+        fills = (True,) if must_fill else (False, True)
+        # A reduction's initial value may come from another block of the nest.
+        shares = copies_out and len(ir.accesses(nest.node, buffer)) > len(
+            ir.accesses(first.node, buffer)
+        )
+        if shares and must_fill and not always_fills:
+            yield partial(stage, nest, [nest], False)
+        yield from (partial(stage, nest, users, copies_in) for copies_in in fills)
+        if shares:
+            yield from (partial(stage, nest, [nest], copies_in) for copies_in in fills)
         for loop in map(first.at, first.loops):
-            if all(user.is_within(inner := first.outermost_below(loop)) for user in users):
-                yield partial(stage, inner, users)
+            inner = first.outermost_below(loop)
+            if all(user.is_within(inner) for user in users):
+                yield from (partial(stage, inner, users, copies_in) for copies_in in fills)
 
     @primitive
     def cache_read(
@@ -143,7 +157,7 @@ class Caching(Placement):
         _, index, buffer = self._buffer(site, read_buffer_index, "read")
         consumers = [self._inner_block(other) for other in consumer_blocks or ()]
         by_tvm = partial(self._by_tvm, "cache_read", site, index, scope, consumers)
-        own = self._stagings(consumers or [site], buffer, scope, True, False)
+        own = self._stagings(consumers or [site], buffer, scope, False)
         # TVM crashes on a consumer that writes the buffer too.
         writes_too = any(buffer in set(consumer.written) for consumer in consumers)
         return self._first_legal(own if writes_too else [by_tvm, *own])[-1]
@@ -172,11 +186,9 @@ class Caching(Placement):
         site, scope = self._inner_block(block), checked_scope(storage_scope)
         _, index, buffer = self._buffer(site, write_buffer_index, "write")
         consumers = [self._inner_block(other) for other in consumer_blocks or ()]
-        by_tvm = partial(self._by_tvm, "cache_write", site, index, scope, consumers)
-        ways: list[Callable[[], list[Block]]] = [by_tvm]
-        for fills in (False, True):
-            ways += self._stagings([site], buffer, scope, fills, True)
-        return self._first_legal(ways)[-1]
+        by_tvm: _Way = partial(self._by_tvm, "cache_write", site, index, scope, consumers)
+        own = self._stagings([site], buffer, scope, True)
+        return self._first_legal([by_tvm, *own])[-1]
 
     @primitive
     def cache_inplace(
@@ -198,7 +210,7 @@ class Caching(Placement):
         buffer = self._buffer(site, read_buffer_index, "read")[2]
         if buffer not in set(site.written):
             raise ScheduleError(f'needs "{site.name}" to write {buffer.name} too. Try cache_read.')
-        return self._first_legal(self._stagings([site], buffer, scope, True, True))
+        return self._first_legal(self._stagings([site], buffer, scope, True, always_fills=True))
 
     @primitive
     def read_at(

@@ -74,6 +74,8 @@ class LoopKinds(Core):
         After ``bind(i, "threadIdx.x")``::
 
             for i in thread_binding(64, "threadIdx.x"): Y[i] = X[i]
+
+        A loop of one reduction may be bound to ``threadIdx``: the threads combine their results.
         """
         site = self._loop(loop)
         if thread_axis not in _THREAD_AXES:

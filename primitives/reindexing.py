@@ -79,7 +79,7 @@ class Reindexing(Core):
             after = _copy_nest(site, name, flush, depth) if role == "write" else None
             self._commit(allocating(nest.replaced_by(before, nest.node, after), cache))
 
-        choices = (True,) if role == "read" else (False, True)
+        choices = (True,) if role == "read" or site.builds_on(buffer) else (False, True)
         self._first_legal(partial(stage, depth, fills) for depth in depths for fills in choices)
         return self._block_handle(name)
 

@@ -58,6 +58,10 @@ class Site:
     def read(self) -> list[Buffer]:
         return list(dict.fromkeys(load.source for load in ir.collect(self.node, ir.Load)))
 
+    def builds_on(self, buffer: Buffer) -> bool:
+        """Whether a block reads a buffer with no ``init`` to start it."""
+        return self.block.init is None and buffer in set(self.read)
+
     def axes(self, kind: int) -> list[Any]:
         return [axis for axis in self.block.iter_vars if axis.iter_type == kind]
 

@@ -164,7 +164,8 @@ class Dataflow:
     def race(self, loop: Loop) -> str | None:
         """Why a loop's iterations cannot run at once, if they touch a cell that one writes."""
         inside = [s for s in self.statements if any(loop.same_as(other) for other in s.loops)]
-        if loop.kind == ir.VECTORIZED and _folds_lanes(inside):
+        can_fold = loop.kind == ir.VECTORIZED or ir.thread_axis(loop).startswith("threadIdx")
+        if can_fold and _folds_lanes(inside):
             return None
         for writer in inside:
             buffer = writer.write.buffer

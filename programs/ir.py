@@ -219,6 +219,11 @@ def loop(var: Var, extent: Expr, body: Stmt, kind: int = SERIAL) -> Loop:
     return tirx.For(var, tirx.const(0, dtype), cast(extent, dtype), kind, body)
 
 
+def thread_axis(loop: Loop) -> str:
+    """The axis that a loop is bound to, such as ``threadIdx.x``, or an empty text."""
+    return "" if loop.kind != THREAD_BINDING else str(loop.thread_binding.thread_tag)
+
+
 def nest(loops: Sequence[Loop], body: Stmt) -> Stmt:
     """The given loops, outermost first, around another body."""
     for outer in reversed(loops):

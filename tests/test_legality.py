@@ -47,7 +47,7 @@ def test_a_reduction_loop_cannot_be_parallel():
     sch = summed("Y[i] = S[i]")
     k = sch.get_loops("sum")[1]
     assert "Legal loops: i_." in refusal(sch, "parallel", k)
-    assert "another iteration" in refusal(sch, "bind", k, "threadIdx.x")
+    assert "another iteration" in refusal(sch, "bind", k, "blockIdx.x")
 
 
 def test_a_carried_dependence_keeps_its_order():

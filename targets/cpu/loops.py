@@ -21,7 +21,7 @@ def lanes_for(stmt: Stmt, vector_bytes: int) -> int:
 
 def _kind(loop: Loop, may_fork: bool, private: Collection[Var]) -> int:
     if loop.kind == ir.THREAD_BINDING:
-        is_group = str(loop.thread_binding.thread_tag).startswith("blockIdx")
+        is_group = ir.thread_axis(loop).startswith("blockIdx")
         return ir.PARALLEL if is_group and may_fork else ir.SERIAL
     if loop.kind == ir.PARALLEL:
         return ir.PARALLEL if may_fork else ir.SERIAL
