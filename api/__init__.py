@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .scheduler.tuning import tune
     from .targets.kernel import Kernel
     from .targets.registry import target
+    from .targets.spirv.kernel import load_kernel
 
 _HOMES = {
     "I": "programs.spelling",
@@ -31,6 +32,7 @@ _HOMES = {
     "compare": "scheduler.comparing",
     "compile": "scheduler.compiling",
     "load": "programs.loading",
+    "load_kernel": "targets.spirv.kernel",
     "parse": "programs.loading",
     "target": "targets.registry",
     "tune": "scheduler.tuning",
@@ -50,6 +52,7 @@ __all__ = [
     "compare",
     "compile",
     "load",
+    "load_kernel",
     "parse",
     "target",
     "tune",

@@ -27,7 +27,7 @@ TRENDS = {
 }
 
 
-def _along(values: Array, axis: Array, missing: float) -> Array:
+def along(values: Array, axis: Array, missing: float) -> Array:
     """Each candidate's value at its own axis."""
     rows = np.broadcast_to(values, (len(axis), values.shape[-1]))
     padded = np.concatenate([rows, np.full((len(axis), 1), missing)], axis=1)
@@ -47,8 +47,8 @@ def _footprint(operand: Operand, tiles: Array, is_packed: Array | bool = False) 
 def _register_tile(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features:
     """What one step of the innermost loop does, on average over whole and ragged tiles."""
     vector, row, inner = tilings.vector_axis, tilings.row_axis, tilings.sizes[:, INNER]
-    width, height = _along(tilings.extents, vector, 1), _along(tilings.extents, row, 1)
-    tile_width, tile_rows = _along(inner, vector, 1), _along(inner, row, 1)
+    width, height = along(tilings.extents, vector, 1), along(tilings.extents, row, 1)
+    tile_width, tile_rows = along(inner, vector, 1), along(inner, row, 1)
     vectors = np.ceil(width / nest.lanes) / np.ceil(width / tile_width)
     rows = height / np.ceil(height / tile_rows)
     loads, gathers, held_operands, aliased = (np.zeros(len(vector)) for _ in range(4))
@@ -56,7 +56,7 @@ def _register_tile(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features
         if operand.is_written and nest.independent < len(nest.extents):
             continue
         is_packed = tilings.packing[:, n] != UNPACKED
-        across, down = _along(operand.strides, vector, 0), _along(operand.strides, row, 0)
+        across, down = along(operand.strides, vector, 0), along(operand.strides, row, 0)
         count = np.where(across != 0, vectors, 1) * np.where(down != 0, rows, 1)
         is_gathered = (across != 0) & (across != 1) & ~is_packed
         gathers += np.where(is_gathered, count, 0)
@@ -88,7 +88,7 @@ def _register_tile(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features
         "reuse": rows * vectors / np.maximum(loads + gathers * nest.lanes, 0.5),
         "aliased_rows": aliased,
         "vector_is_step": vector >= nest.independent,
-        "scatters": ~np.isin(_along(written.strides, vector, 0), (0, 1)),
+        "scatters": ~np.isin(along(written.strides, vector, 0), (0, 1)),
         "steps": tilings.extents.prod(axis=1)
         / (width * height)
         * np.ceil(width / tile_width)
@@ -131,7 +131,7 @@ def _memory(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features:
     for n, operand in enumerate(nest.operands):
         at = (ranks <= tilings.pack_ranks(n, nest)[:, None]).sum(axis=1)
         elements = np.where(operand.uses, tiles[each, at], 1).prod(axis=1) * is_packed[:, n]
-        is_contiguous = _along(operand.strides, tilings.vector_axis, 0) == 1
+        is_contiguous = along(operand.strides, tilings.vector_axis, 0) == 1
         copied += np.where(is_contiguous, elements * trips[each, at] * operand.itemsize, 0)
         transposed += np.where(is_contiguous, 0, elements * trips[each, at])
         packed_bytes += elements * operand.itemsize
@@ -174,6 +174,6 @@ def describe(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features:
         **_parallelism(nest, tilings, hardware),
         "depth_blocks": depth_blocks,
         "tile_steps": tilings.sizes[:, MIDDLE, steps].prod(axis=1),
-        "vector_outside": _along(tilings.ranks[:, MIDDLE], tilings.vector_axis, -1) == first_middle,
+        "vector_outside": along(tilings.ranks[:, MIDDLE], tilings.vector_axis, -1) == first_middle,
         "repeats": tilings.repeats,
     }

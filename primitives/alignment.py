@@ -167,6 +167,12 @@ def covering(producer: Site, readers: Sequence[Site], loop: Site) -> Stmt:
     store = producer.stores[-1]
     ranges, inner, reads = Ranges(loop.all_loops), set(), []
     ranges.enter(loop.node)
+    if store.buffer.scope().startswith("shared"):
+        # One copy serves all the threads of a workgroup.
+        around = (*loop.all_loops, loop.node)
+        inner |= {
+            o.loop_var for o in around if ir.thread_axis(o).startswith(("threadIdx", "vthread"))
+        }
     for reader in readers:
         bindings: dict[Var, Expr] = {}
         for stmt in reader.path[len(loop.path) :]:

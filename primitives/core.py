@@ -14,6 +14,7 @@ import tvm
 from tvm import tirx
 
 from ..programs import flows, ir
+from ..programs.encodings import ENCODINGS, inherited
 from ..programs.errors import ScheduleError, last_line, unknown_name
 from ..programs.integer_sets import TooComplexError, bounded_effort
 from ..programs.ir import Buffer, Func, Var
@@ -101,6 +102,8 @@ def primitive(
                 raise ScheduleError(f"has wrong arguments: {error}. It takes: {taken}.") from None
             with bounded_effort():
                 returned = method(self, *args, **kwargs)
+            if ENCODINGS in self._func.attrs and not self._func.same_as(start.version.func):
+                self._accept(inherited(start.version.func, self._func))
             _ = self._state.version.for_targets  # Raises if an intrinsic no longer fits its block.
             self._record(start, name, call, returned)
         except BaseException as error:

@@ -6,6 +6,7 @@ from functools import partial
 from tvm import tirx
 
 from ..programs import ir
+from ..programs.encodings import encodings_of
 from ..programs.errors import ScheduleError
 from ..programs.ir import Buffer, Expr, Func, Stmt
 from ..programs.reductions import as_update, signed_sum, summands
@@ -281,6 +282,7 @@ def _folded(producer: Site, consumer: Site, load: Expr) -> Func | None:
         update is None
         or not isinstance(result, tirx.BufferStore)
         or temporary in set(producer.func.params)
+        or str(temporary.name) in encodings_of(producer.func)
     ):
         return None
     addends = [

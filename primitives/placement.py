@@ -114,7 +114,9 @@ class Placement(Fusion):
         places = self._places_for(site, readers_in)
         with self._offering("Legal places", places, lambda sch, at: sch.compute_at(block, at)):
             self._check_place(site, target, readers, "consumer")
-            self._first_legal([by_tvm, by_box] if index < 0 else [by_tvm])
+            is_shared = site.written[0].scope().startswith("shared") and not preserve_unit_loops
+            ways = [by_box, by_tvm] if is_shared else [by_tvm, by_box]
+            self._first_legal(ways if index < 0 else [by_tvm])
 
     @primitive
     def reverse_compute_at(

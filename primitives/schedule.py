@@ -6,6 +6,7 @@ from typing import Any, Self
 import tvm
 
 from ..programs import ir
+from ..programs.encodings import encodings_of
 from ..programs.errors import ScheduleError
 from ..programs.ir import Buffer, Expr, Func
 from ..programs.linear import Ranges
@@ -85,6 +86,11 @@ class Schedule(
         return tvm.IRModule(
             {"main": _with_accumulators_shrunk(version) if is_plain else tensorized}
         )
+
+    @property
+    def encodings(self) -> dict[str, Any]:
+        """The tag of each buffer that has one, by name. A copy has the tag of its origin."""
+        return encodings_of(self._func)
 
     @classmethod
     def from_trace(cls, program: Any, trace: Trace | str) -> Self:

@@ -165,8 +165,20 @@ class Dataflow:
         """Why a loop's iterations cannot run at once, if they touch a cell that one writes."""
         inside = [s for s in self.statements if any(loop.same_as(other) for other in s.loops)]
         can_fold = loop.kind == ir.VECTORIZED or ir.thread_axis(loop).startswith("threadIdx")
-        if can_fold and _folds_lanes(inside):
-            return None
+        return None if can_fold and _folds_lanes(inside) else self._clash(loop, inside)
+
+    def is_folded(self, var: ir.Var) -> bool:
+        """Whether a loop's iterations update the same cells, so their results must be combined."""
+        pairs = [
+            (s, o)
+            for s in self.statements
+            for o in s.loops
+            if var.same_as(getattr(o, "loop_var", None))
+        ]
+        inside = [statement for statement, _ in pairs]
+        return _folds_lanes(inside) and self._clash(pairs[0][1], inside) is not None
+
+    def _clash(self, loop: Loop, inside: Sequence[Statement]) -> str | None:
         for writer in inside:
             buffer = writer.write.buffer
             level = next(n for n, other in enumerate(writer.loops) if other.same_as(loop))

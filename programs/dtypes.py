@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 SUPPORTED = (
@@ -11,12 +10,19 @@ SUPPORTED = (
 )
 
 
+def _ml_dtypes() -> Any:
+    """Imported late, since exported kernels run where there is NumPy alone."""
+    import ml_dtypes
+
+    return ml_dtypes
+
+
 def numpy_type(dtype: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    return np.dtype(_ml_dtypes().bfloat16 if dtype == "bfloat16" else dtype)
 
 
 def float_limits(dtype: str) -> Any:
-    return ml_dtypes.finfo(numpy_type(dtype))
+    return _ml_dtypes().finfo(numpy_type(dtype))
 
 
 def roundoff(dtype: str) -> float:

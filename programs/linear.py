@@ -1,5 +1,6 @@
 """Index expressions as sums of terms with constant coefficients."""
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -138,6 +139,14 @@ class Ranges:
         low, high = self.bounds(rest)
         if low // divisor == high // divisor:
             return Linear(whole, low // divisor), rest - low // divisor * divisor
+        # Low digits that cannot carry stay outside the division, where vectors can be seen.
+        for unit in sorted({math.gcd(c, divisor) for c in rest.terms.values()} - {1}, reverse=True):
+            digits = Linear({t: c for t, c in rest.terms.items() if c % unit}, rest.offset % unit)
+            if digits.terms and self.bounds(digits)[0] >= 0 and self.bounds(digits)[1] < unit:
+                upper = rest - digits
+                upper = Linear({t: c // unit for t, c in upper.terms.items()}, upper.offset // unit)
+                quotient, remainder = self.divide(upper, divisor // unit)
+                return Linear(whole) + quotient, remainder * unit + digits
         dividend = rest.expr()
         return Linear(whole) + _opaque(dividend // divisor), _opaque(dividend % divisor)
 

@@ -16,6 +16,8 @@ from .dtypes import numpy_type
 from .ir import Buffer, Expr, Stmt, Var
 
 _CPU_DEVICE = 1
+_POORLY_LOWERED = ("tanh", "atanh", "exp10", "fmod")
+"""TVM lacks the last, and its formulas for the others lose most digits on some arguments."""
 _WIDER = {"int32": "int64", "uint32": "int64", "int64": "int128", "uint64": "int128"}
 # The data pointer follows the object header in NumPy's array struct, a fixed part of its ABI.
 _DATA_OFFSET = object.__basicsize__
@@ -75,6 +77,15 @@ def with_wrapping(body: Stmt) -> Stmt:
     return ir.transform(body, rule)
 
 
+def _from_libm(call: Expr) -> Expr:
+    name, dtype = ir.call_name(call), ir.dtype_of(call)
+    if name not in _POORLY_LOWERED or dtype not in ("float32", "float64"):
+        return call
+    if name == "exp10":
+        return tirx.pow(tirx.const(10, dtype), *call.args)
+    return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *call.args)
+
+
 def build(params: Sequence[Buffer | Var], body: Stmt, options: Mapping[str, Any]) -> Any:
     """A TVM module whose ``main`` takes an address for each buffer and a value for each scalar."""
     signature, declarations = [], []
@@ -85,7 +96,7 @@ def build(params: Sequence[Buffer | Var], body: Stmt, options: Mapping[str, Any]
             declarations.append(tirx.DeclBuffer(param, data=signature[-1]))
         else:
             signature.append(param)
-    body = ir.sequence([*declarations, body])
+    body = ir.sequence([*declarations, ir.rewrite(body, ir.Call, _from_libm)])
     for key, value in (("device_id", 0), ("device_type", _CPU_DEVICE)):
         body = tirx.AttrStmt("default", key, tirx.const(value, "int32"), body)
     func = tirx.PrimFunc(signature, body).with_attr({"global_symbol": "main", "tirx.noalias": True})

@@ -12,6 +12,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from . import ir
+from .encodings import copy_tags
 from .errors import ProgramError
 from .inlining import Inliner
 from .ir import Buffer, Func, Loop, Realize, Stmt
@@ -43,7 +44,8 @@ def normalize(func: Func, module: Mapping[str, Func]) -> Func:
             body = ir.redirect(body, buffer, temporaries[-1])
     root = s_tir.SBlock([], [], [], "root", _finish_blocks(body), None, temporaries)
     plain = tirx.PrimFunc(params, ir.BlockRealize([], True, root))
-    return plain.with_attr({"global_symbol": "main", "s_tir": True, "tirx.noalias": True})
+    plain = plain.with_attr({"global_symbol": "main", "s_tir": True, "tirx.noalias": True})
+    return copy_tags(func, plain)
 
 
 def _check_size(body: Stmt) -> None:

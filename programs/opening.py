@@ -1,7 +1,7 @@
 """The first steps of lowering on any target: blocks are opened and temporaries shrunk."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,9 +83,12 @@ class Window:
     shape: list[Expr]
 
 
-def window_of(buffer: Buffer, opened: Stmt, home: Sequence[Loop], ranges: Ranges) -> Window:
+def window_of(
+    buffer: Buffer, opened: Stmt, home: Sequence[Loop], ranges: Ranges, around: Collection[Var] = ()
+) -> Window:
+    """``around`` has the variables of any loops around the statement."""
     outer = {loop.loop_var for loop in home}
-    inner = {loop.loop_var for loop in ir.collect(opened, tirx.For)} - outer
+    inner = {*around, *(loop.loop_var for loop in ir.collect(opened, tirx.For))} - outer
     touched = [list(access.indices) for access in ir.accesses(opened, buffer)]
     starts, shape = [], []
     for dim, size in enumerate(buffer.shape):
@@ -118,12 +121,19 @@ def aligned(window: Window, buffer: Buffer, func: Func) -> Window:
     return Window(window.starts, shape)
 
 
-def shrink(opened: Stmt, buffer: Buffer, window: Window, ranges: Ranges) -> tuple[Stmt, Buffer]:
-    """Keep a temporary in a buffer the size of its window."""
-    small = ir.new_buffer(buffer.name, window.shape, ir.dtype_of(buffer), buffer.scope())
+def shrink(
+    opened: Stmt,
+    buffer: Buffer,
+    window: Window,
+    ranges: Ranges,
+    copies: Sequence[tuple[Expr, int]] = (),
+) -> tuple[Stmt, Buffer]:
+    """Keep a temporary in a buffer the size of its window, with a copy for each value of some indices."""
+    shape = [*(count for _, count in copies), *window.shape]
+    small = ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer), buffer.scope())
 
     def shift(indices: list[Expr]) -> list[Expr]:
-        return [
+        return [at for at, _ in copies] + [
             (ranges.linear(i) - start).expr()
             for i, start in zip(indices, window.starts, strict=True)
         ]

@@ -8,8 +8,9 @@ from typing import Any
 
 from tvm import tirx
 
-from . import ir
+from . import encodings, ir
 from .dataflow import Dataflow
+from .encodings import ENCODINGS, MEMORY_SPACES
 from .errors import ProgramError, unknown_name
 from .integer_sets import TooComplexError, bounded_effort
 from .ir import Buffer, Expr, Func
@@ -27,6 +28,7 @@ class Program:
         self.func = func
         self.name = name
         check_types(func)
+        encodings.encodings_of(func)
         try:
             with bounded_effort():
                 dataflow = Dataflow(func)
@@ -64,12 +66,31 @@ class Program:
         values = {variables[name]: int(value) for name, value in sizes.items()}
         return Program(normalize(specialize(self.func, values), {}), self.name)
 
+    @property
+    def encodings(self) -> dict[str, Any]:
+        """The tag of each buffer that has one, by name."""
+        return encodings.encodings_of(self.func)
+
+    def with_encoding(self, buffer: str, value: Any) -> "Program":
+        """The program with a tag on a buffer: anything that JSON can hold. None removes it."""
+        names = [str(known.name) for known in encodings.buffers_of(self.func)]
+        if buffer not in names:
+            raise ProgramError(unknown_name("buffer", buffer, names))
+        texts = {**encodings.tags(self.func, ENCODINGS), buffer: encodings.as_text(value)}
+        texts = {name: text for name, text in texts.items() if text != "null"}
+        return Program(encodings.with_tags(self.func, ENCODINGS, texts), self.name)
+
     @cached_property
     def key(self) -> str:
-        """A digest of the structure: equal for programs that differ in names alone."""
+        """A digest of the structure and the tags: equal for programs that differ in names alone."""
         numbers: dict[Any, int] = {}
         described = [_describe(param, numbers) for param in self.func.params]
         described.append(_describe(self.func.body.block.body, numbers))
+        for attribute in (ENCODINGS, MEMORY_SPACES):
+            if texts := encodings.tags(self.func, attribute):
+                described.append(
+                    [attribute, *(texts.get(str(b.name)) for b in encodings.buffers_of(self.func))]
+                )
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
     @property

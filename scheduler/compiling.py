@@ -6,7 +6,9 @@ from typing import Any
 
 from ..primitives.schedule import Schedule, function_of
 from ..primitives.trace import Trace
+from ..programs.encodings import Hook, placed
 from ..programs.errors import Error, ScheduleError, TargetError
+from ..programs.ir import Func
 from ..programs.loading import load
 from ..programs.program import Program
 from ..programs.reference import Reference
@@ -24,7 +26,9 @@ _PREDICTIONS_TRIED = 3
 def fault_of(kernel: Kernel, reference: Reference) -> str | None:
     specimen = reference.specimen()
     kernel(*specimen.values)
-    return specimen.fault()
+    fault = specimen.fault()
+    kernel.is_checked = fault is None
+    return fault
 
 
 def compile(
@@ -35,32 +39,51 @@ def compile(
     inputs: Any = None,
     tolerance: float | None = None,
     check: bool = True,
+    memory_space: Hook | None = None,
 ) -> Kernel:
     """A kernel for a schedule, exactly as written, or for a program.
 
     A program gets the best schedule on record in ``db``, else the one predicted to be best. Unless
     ``check`` is False, the kernel is compared with the unscheduled program, on ``inputs`` if given.
+    ``memory_space(shape, dtype, encoding)`` gives a buffer's memory space, or None for the default.
     """
-    return choose(program, registry.target(target), db, inputs, tolerance, check)[1]
+    return choose(program, registry.target(target), db, inputs, tolerance, check, memory_space)[1]
+
+
+def with_memory_spaces(program: Program, hook: Hook | None) -> Program:
+    if hook is None:
+        return program
+    return Program(placed(program.func, hook, set(program.names)), program.name)
 
 
 def choose(
-    source: Any, target: Target, db: Any, inputs: Any, tolerance: float | None, check: bool
+    source: Any,
+    target: Target,
+    db: Any,
+    inputs: Any,
+    tolerance: float | None,
+    check: bool,
+    hook: Hook | None = None,
 ) -> tuple[Schedule, Kernel]:
     """What :func:`compile` does, with the schedule that it took."""
-    program = source.program if isinstance(source, Schedule) else load(source)
-    if check:
-        target.check_runnable()
-    reference = Reference(program, inputs, tolerance) if check else None
+    program = (
+        source.program if isinstance(source, Schedule) else with_memory_spaces(load(source), hook)
+    )
+    reference = Reference(program, inputs, tolerance) if check and target.can_check else None
     if isinstance(source, Schedule):
-        return source, checked_kernel(source, target, reference)
+        return source, checked_kernel(source, target, reference, hook)
     with Records(db, program, target.machine, writes=False) as records:
         recorded = [records.trace_of(trial) for trial in records.best(_RECORDS_TRIED)]
     return first_correct(program, target, reference, iter(recorded), or_predicted=True)
 
 
-def checked_kernel(sch: Schedule, target: Target, reference: Reference | None) -> Kernel:
-    kernel = target.build(sch.program, function_of(sch))
+def checked_kernel(
+    sch: Schedule, target: Target, reference: Reference | None, hook: Hook | None = None
+) -> Kernel:
+    func = function_of(sch)
+    kernel = target.build(
+        sch.program, func if hook is None else placed(func, hook, set(sch.program.names))
+    )
     if reference is not None and (fault := fault_of(kernel, reference)):
         raise _blame(sch, target, reference, fault)
     return kernel
@@ -86,20 +109,24 @@ def first_correct(
     or_predicted: bool,
 ) -> tuple[Schedule, Kernel]:
     """The first trace whose every step is proved, and whose kernel gives the right results."""
-    failure: Error = TargetError(f"there is no schedule for {program.name}.")
+    failures: list[Error] = []
     for source in (traces, _predicted(program, target) if or_predicted else ()):
         for trace in source:
             try:
                 sch = Schedule.from_trace(program, trace)
                 kernel = target.build(program, function_of(sch))
             except (ScheduleError, TargetError) as error:
-                failure = error
+                failures.append(error)
                 continue
             fault = None if reference is None else fault_of(kernel, reference)
             if fault is None:
                 return sch, kernel
-            failure = _beyond_tolerance(program, fault)
-    raise failure
+            failures.append(
+                _beyond_tolerance(program, fault)
+                if not trace
+                else TargetError(f"{program.name} gives a wrong result on {target.spec}: {fault}.")
+            )
+    raise failures[-1]
 
 
 def _beyond_tolerance(program: Program, fault: str) -> Error:
@@ -109,16 +136,26 @@ def _beyond_tolerance(program: Program, fault: str) -> Error:
     )
 
 
+def _fault_if_it_builds(
+    program: Program, func: Func, target: Target, reference: Reference
+) -> str | None:
+    """A schedule that is only half done may be past a device's limits."""
+    try:
+        return fault_of(target.build(program, func), reference)
+    except TargetError:
+        return None
+
+
 def _blame(sch: Schedule, target: Target, reference: Reference, fault: str) -> Error:
     """Replay a schedule that gives wrong results, to find the first step that changes them."""
     replayed = Schedule(sch.program)
     func = function_of(replayed)
-    if unscheduled := fault_of(target.build(sch.program, func), reference):
+    if unscheduled := _fault_if_it_builds(sch.program, func, target, reference):
         return _beyond_tolerance(sch.program, unscheduled)
     for number, step in enumerate(sch.trace.replay(replayed), 1):
         if not function_of(replayed).same_as(func):
             func = function_of(replayed)
-            if changed := fault_of(target.build(sch.program, func), reference):
+            if changed := _fault_if_it_builds(sch.program, func, target, reference):
                 return ScheduleError(
                     f"step {number}, `{step}`, is the first to change the result: {changed}."
                 )

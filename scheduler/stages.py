@@ -37,6 +37,8 @@ class Stage:
     commutes: bool
     """Whether its other loops are those of a reduction, whose terms may come in any order."""
     operands: tuple[Operand, ...]
+    sources: tuple[str, ...]
+    """The name of each operand's buffer."""
     packable: tuple[int | None, ...]
     """For each operand, its index among the block's reads, if it can be packed."""
     work: Work
@@ -196,6 +198,7 @@ def stage_of(site: Site, independent: int, epilogue: Site | None) -> Stage:
         independent=independent,
         commutes=is_update and bool(site.axes(ir.REDUCE)) and _owns_its_cells(site),
         operands=tuple(operands),
+        sources=tuple(str(ir.buffer_of(access).name) for access in (*loads, *stores)),
         packable=tuple(packable),
         work=work_of(site),
         epilogue=None if epilogue is None else epilogue.name,

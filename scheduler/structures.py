@@ -1,7 +1,7 @@
 """The ways to inline, fuse and place a program's blocks, before any tiling."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
@@ -72,7 +72,7 @@ def _inlined(sch: Schedule, is_eager: bool) -> Schedule:
     return sch
 
 
-def _structure(name: str, sch: Schedule, fuses: bool) -> Structure:
+def structure_of(name: str, sch: Schedule, fuses: bool) -> Structure:
     independent = {}
     for plain in plain_blocks(sch):
         sch, independent[plain.name] = independent_first(sch, plain)
@@ -154,21 +154,26 @@ def _attaching_producers(structure: Structure) -> Structure | None:
     )
 
 
-def _all_structures(program: Program) -> Iterator[Structure]:
-    start = separated(Schedule(program))
-    lean = _inlined(start, is_eager=False)
-    fused = _structure("fused", lean, fuses=True)
-    yield fused
-    if len(leaf_blocks(program.func)) <= _MOST_BLOCKS_WITH_CHOICES:
-        yield from filter(None, (_sharing_rows(fused), _attaching_producers(fused)))
-        yield _structure("unfused", lean, fuses=False)
-        eager = _structure("inlined", _inlined(lean, is_eager=True), fuses=True)
-        yield from filter(None, (eager, _sharing_rows(eager)))
+def inlinings(program: Program) -> tuple[Schedule, Schedule | None]:
+    """With the cheap producers inlined, and with all; a very long program gets only the first."""
+    lean = _inlined(separated(Schedule(program)), is_eager=False)
+    has_choices = len(leaf_blocks(program.func)) <= _MOST_BLOCKS_WITH_CHOICES
+    return lean, _inlined(lean, is_eager=True) if has_choices else None
+
+
+def distinct(structures: Iterable[Structure | None]) -> list[Structure]:
+    found: dict[tuple[str, int, bool], Structure] = {}
+    for s in filter(None, structures):
+        found.setdefault((str(s.schedule.trace), s.shared_axes, bool(s.attached)), s)
+    return list(found.values())
 
 
 def structures_of(program: Program) -> list[Structure]:
-    distinct: dict[tuple[str, int, bool], Structure] = {}
-    for structure in _all_structures(program):
-        key = str(structure.schedule.trace), structure.shared_axes, bool(structure.attached)
-        distinct.setdefault(key, structure)
-    return list(distinct.values())
+    """Those that suit a machine with caches."""
+    lean, eager = inlinings(program)
+    fused = structure_of("fused", lean, fuses=True)
+    if eager is None:
+        return [fused]
+    unfused, inlined = structure_of("unfused", lean, False), structure_of("inlined", eager, True)
+    placed = _sharing_rows(fused), _attaching_producers(fused)
+    return distinct([fused, *placed, unfused, inlined, _sharing_rows(inlined)])

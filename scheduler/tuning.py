@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from ..primitives.files import load_schedule
 from ..primitives.schedule import Schedule
+from ..programs.encodings import Hook
 from ..programs.errors import Error, ProgramError, TargetError
 from ..programs.loading import load
 from ..programs.reference import Reference
@@ -20,7 +21,7 @@ from ..targets import registry
 from ..targets.base import Target
 from ..targets.kernel import Kernel
 from . import timing
-from .compiling import first_correct
+from .compiling import first_correct, with_memory_spaces
 from .measuring import OutOfTimeError, Workers
 from .records import Records
 from .rules import space_for
@@ -55,6 +56,7 @@ def tune(
     space: Callable[[Schedule], Any] | str | os.PathLike[str] | None = None,
     inputs: Any = None,
     tolerance: float | None = None,
+    memory_space: Hook | None = None,
     progress: bool = True,
 ) -> Result:
     """Search for a program's fastest schedule, and give its checked kernel.
@@ -68,7 +70,7 @@ def tune(
         raise Error(f"seed must be an integer from 0 up, not {seed!r}.")
     if isinstance(program, Schedule):
         raise ProgramError("tune takes a program. To tune a schedule's decisions, pass space=.")
-    program, target = load(program), registry.target(target)
+    program, target = with_memory_spaces(load(program), memory_space), registry.target(target)
     if program.sizes:
         example = ", ".join(f"{name}=1024" for name in program.sizes)
         raise ProgramError(

@@ -34,7 +34,9 @@ class Bench:
 
     def pace_by(self, func: Func, latency: float) -> None:
         """From now on, time candidates in turns with this one, whose latency is taken as known."""
-        self._pacer = self._timer(self._target.build(self._program, func)), latency
+        kernel = self._target.build(self._program, func)
+        self._target.run_once(kernel, self._specimen.values)
+        self._pacer = self._timer(kernel), latency
 
     def compile(self, key: str, func: Func) -> Outcome | None:
         try:
@@ -45,14 +47,14 @@ class Bench:
         return None
 
     def measure(self, key: str, best_so_far: float) -> Outcome:
-        outcome = self._outcome(self._timer(self._kernels[key]), best_so_far)
+        outcome = self._outcome(self._kernels[key], best_so_far)
         if outcome.latency is None or outcome.latency > _WORTH_KEEPING * best_so_far:
             del self._kernels[key]
         return outcome
 
-    def _outcome(self, timer: timing.Timer, best_so_far: float) -> Outcome:
+    def _outcome(self, kernel: Kernel, best_so_far: float) -> Outcome:
         self._specimen.reset()
-        first = timer(1)
+        first, timer = self._target.run_once(kernel, self._specimen.values), self._timer(kernel)
         if fault := self._specimen.fault():
             return Outcome("wrong", message=fault)
         if first > min(_SLOWEST_RERUN, _COLD_START + 5 * best_so_far):

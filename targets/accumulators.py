@@ -32,7 +32,7 @@ _LARGEST_TILE = 1024
 
 
 @dataclass(frozen=True)
-class _Nest:
+class Nest:
     """Perfectly nested loops around one store, with its guards and its ``init``."""
 
     loops: list[Loop]
@@ -53,13 +53,13 @@ class _Nest:
 
 def hold_in_registers(stmt: Stmt, ranges: Ranges, made: list[Buffer]) -> Stmt:
     """Rewrite each nest that allows it. The buffers that stand for registers are listed."""
-    nest = _nest_at(stmt, ranges) if isinstance(stmt, tirx.For) else None
+    nest = nest_at(stmt, ranges) if isinstance(stmt, tirx.For) else None
     if nest is not None and (held := _rewritten(nest, ranges, made)) is not None:
         return held
     return ir.map_children(stmt, lambda child: hold_in_registers(child, ranges, made))
 
 
-def _nest_at(top: Loop, ranges: Ranges) -> _Nest | None:
+def nest_at(top: Loop, ranges: Ranges) -> Nest | None:
     loops, guards, node = [], [], top
     while isinstance(node, tirx.For) or (
         isinstance(node, tirx.IfThenElse) and node.else_case is None
@@ -80,7 +80,7 @@ def _nest_at(top: Loop, ranges: Ranges) -> _Nest | None:
         and isinstance(init.then_case, tirx.BufferStore)
     ):
         return None
-    nest, own = _Nest(loops, guards, init, store), tirx.BufferLoad(store.buffer, store.indices)
+    nest, own = Nest(loops, guards, init, store), tirx.BufferLoad(store.buffer, store.indices)
     variables = {loop.loop_var for loop in loops}
     is_plain = (
         all(loop.kind != ir.PARALLEL and not ir.uses(loop.extent, variables) for loop in loops)
@@ -95,7 +95,7 @@ def _nest_at(top: Loop, ranges: Ranges) -> _Nest | None:
     return nest if is_plain else None
 
 
-def _has_distinct_cells(nest: _Nest, ranges: Ranges) -> bool:
+def _has_distinct_cells(nest: Nest, ranges: Ranges) -> bool:
     extents = {loop.loop_var: int(loop.extent) for loop in nest.tile}
     told_apart = {var for var, extent in extents.items() if extent == 1}
     for index in nest.store.indices:
@@ -111,7 +111,7 @@ def _has_distinct_cells(nest: _Nest, ranges: Ranges) -> bool:
     return len(told_apart) == len(extents)
 
 
-def _tile_guards(nest: _Nest, ranges: Ranges) -> list[Expr | bool] | None:
+def tile_guards(nest: Nest, ranges: Ranges) -> list[Expr | bool] | None:
     """When a cell gets any update at all. That must be so at the first step, or at none."""
     steps = nest.steps
     guards = [loop.extent > 0 for loop in nest.loops if ir.constant(loop.extent) is None]
@@ -125,7 +125,7 @@ def _tile_guards(nest: _Nest, ranges: Ranges) -> list[Expr | bool] | None:
     return [decide(guard, ranges) for guard in guards]
 
 
-def _starts_at_first_step(nest: _Nest, ranges: Ranges) -> bool:
+def starts_at_first_step(nest: Nest, ranges: Ranges) -> bool:
     """Whether the ``init`` can only run when every loop over the steps is at zero."""
     pinned = {loop.loop_var for loop in nest.loops if ir.constant(loop.extent) == 1}
     for condition in ir.conjuncts(nest.init.condition) if nest.init is not None else ():
@@ -136,7 +136,7 @@ def _starts_at_first_step(nest: _Nest, ranges: Ranges) -> bool:
     return nest.init is None or pinned >= nest.steps.keys()
 
 
-def _lanes_of(nest: _Nest) -> list[Loop]:
+def _lanes_of(nest: Nest) -> list[Loop]:
     """A vectorized loop over the steps, and the unrolled one around it: each keeps a partial."""
     last = nest.loops[-1]
     if last.kind != ir.VECTORIZED or last.loop_var not in nest.steps or not is_static(last):
@@ -145,11 +145,11 @@ def _lanes_of(nest: _Nest) -> list[Loop]:
     return [*(o for o in unrolled[-1:] if int(o.extent) <= 8), last]
 
 
-def _rewritten(nest: _Nest, ranges: Ranges, made: list[Buffer]) -> Stmt | None:
-    guards, store, tile = _tile_guards(nest, ranges), nest.store, nest.tile
+def _rewritten(nest: Nest, ranges: Ranges, made: list[Buffer]) -> Stmt | None:
+    guards, store, tile = tile_guards(nest, ranges), nest.store, nest.tile
     if guards is None:
         return None
-    is_hoistable, update = _starts_at_first_step(nest, ranges), as_update(store)
+    is_hoistable, update = starts_at_first_step(nest, ranges), as_update(store)
     lanes = _lanes_of(nest) if update is not None and is_hoistable else []
     held = ir.new_buffer(
         "held", [o.extent for o in (*tile, *lanes)], ir.dtype_of(store.buffer), "local"

@@ -36,9 +36,23 @@ class Target(ABC):
     def check_runnable(self) -> None:
         """Raise ``TargetError`` if this machine cannot run the target's kernels."""
 
+    @property
+    def can_check(self) -> bool:
+        """False if kernels can be compiled for export, though nothing here can run them."""
+        self.check_runnable()
+        return True
+
     @abstractmethod
     def build(self, program: Program, func: Func) -> Kernel:
         """Compile a scheduled form of a program."""
+
+    def resident(self, values: Sequence[Any]) -> Sequence[Any]:
+        """Arguments in the form in which a kernel takes them with no transfer."""
+        return values
+
+    def run_once(self, kernel: Kernel, values: Sequence[Any]) -> float:
+        """Leave a kernel's results in the values, and give the seconds that one call takes."""
+        return self.time(kernel, values, 1)
 
     def time(self, kernel: Kernel, values: Sequence[Any], calls: int) -> float:
         """The seconds that one call takes, averaged over some."""

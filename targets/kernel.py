@@ -1,6 +1,7 @@
 """What calling a kernel means on any target. Importing this module does not import TVM."""
 
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from numbers import Integral, Real
@@ -26,6 +27,8 @@ class Kernel(ABC):
     def __init__(self, name: str, arguments: Sequence[Argument]) -> None:
         self.name = name
         self.arguments = tuple(arguments)
+        self.is_checked = False
+        """Whether its results have been compared with those of the unscheduled program."""
         self._dtypes = [numpy_type(argument.dtype) for argument in arguments]
         self._outputs = [n for n, argument in enumerate(arguments) if argument.role == "output"]
         self._is_symbolic = any(not isinstance(s, int) for a in arguments for s in a.shape)
@@ -44,7 +47,7 @@ class Kernel(ABC):
             values.insert(n, None)
         sizes = self._sizes(values) if self._is_symbolic else {}
         for n in self._outputs:
-            values[n] = self._allocate(n, sizes)
+            values[n] = self._allocate(n, sizes, args)
         self._run(values, sizes)
         if len(self._outputs) == 1:
             return values[self._outputs[0]]
@@ -57,6 +60,10 @@ class Kernel(ABC):
     @abstractmethod
     def source(self, form: str) -> str:
         """The generated code, such as ``"asm"``."""
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Write it to a folder, from which ``tw.load_kernel`` runs it with no compiler."""
+        raise TargetError("only Vulkan kernels can be exported.")
 
     def _wrong_count(self, count: int) -> str:
         names = [argument.name for argument in self.arguments]
@@ -76,7 +83,7 @@ class Kernel(ABC):
                 argument.learn_sizes(self._as_numpy(n, value).shape, sizes)
         return sizes
 
-    def _allocate(self, n: int, sizes: dict[str, int]) -> Any:
+    def _allocate(self, n: int, sizes: dict[str, int], values: Sequence[Any]) -> Any:
         argument, dtype = self.arguments[n], self._dtypes[n]
         shape: Any = argument.shape_given(sizes) if self._is_symbolic else argument.shape
         if self._is_symbolic and not all(isinstance(size, int) and size > 0 for size in shape):
@@ -118,8 +125,8 @@ class Kernel(ABC):
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise TargetError(f"argument {name} cannot be shared through DLPack: {error}") from None
 
-    def _checked_array(self, n: int, value: Any, sizes: dict[str, int]) -> Any:
-        argument, array = self.arguments[n], self._as_numpy(n, value)
+    def _check_type_and_shape(self, n: int, array: Any, sizes: dict[str, int]) -> None:
+        argument = self.arguments[n]
         shape, name = argument.shape_given(sizes), argument.name
         if array.dtype != self._dtypes[n]:
             raise TargetError(
@@ -127,10 +134,13 @@ class Kernel(ABC):
             )
         if array.shape != shape:
             raise TargetError(f"argument {name} must have shape {shape}, not {array.shape}.")
-        if not 0 < array.size < 2**31:
-            raise TargetError(
-                f"argument {name} has {array.size:,} elements, not 1 to {2**31 - 1:,}."
-            )
+        if not 0 < (size := math.prod(array.shape)) < 2**31:
+            raise TargetError(f"argument {name} has {size:,} elements, not 1 to {2**31 - 1:,}.")
+
+    def _checked_array(self, n: int, value: Any, sizes: dict[str, int]) -> Any:
+        argument, array = self.arguments[n], self._as_numpy(n, value)
+        self._check_type_and_shape(n, array, sizes)
+        name = argument.name
         if not array.flags.c_contiguous:
             raise TargetError(
                 f"argument {name} must be C-contiguous, and has strides {array.strides}. "

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from ..programs.errors import TargetError, unknown_name
 from .base import Target
 from .cpu.target import CpuTarget
+from .spirv.target import VulkanTarget
 
-KINDS: dict[str, Callable[[Mapping[str, str]], Target]] = {"cpu": CpuTarget}
+KINDS: dict[str, Callable[[Mapping[str, str]], Target]] = {"cpu": CpuTarget, "vulkan": VulkanTarget}
 
 
 def target(text: str | Target = "cpu") -> Target:

@@ -1,0 +1,104 @@
+"""Tune workloads on Vulkan, and time each kernel beside IREE's on the same device.
+
+Both sides take arrays that are already on the device, allocate their output, and are timed through
+their Python call. Needs ``pip install '.[vulkan,bench]'``. Nothing else should run meanwhile.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from iree import compiler, runtime
+from iree_programs import module_for
+
+import tilewright as tw
+from tilewright.primitives.schedule import function_of
+from tilewright.programs.reference import Reference
+from tilewright.scheduler.timing import contest, format_seconds
+from tilewright.targets.spirv.building import plan_of
+from tilewright.targets.spirv.lowering import lower
+
+SHAPES = [
+    "matmul:m=512,n=512,k=512",
+    "matmul_prime:m=251,n=257,k=241",
+    "matmul_f64:m=256,n=256,k=256",
+    "int8_matmul_add:m=256,n=256,k=256",
+    "dense_gelu:m=64,n=768,k=256",
+    "batch_matmul",
+    "gemv:m=2048,k=2048",
+    "conv_relu:height=28,width=28",
+    "depthwise",
+    "softmax:rows=1024",
+    "layer_norm",
+    "attention:heads=4,length=128",
+]
+"""Smaller than the suite's where a software driver would take too long."""
+
+
+def iree_call(program: tw.Program, inputs: list[Any]) -> Callable[[], Any]:
+    flags = ["--iree-hal-target-device=vulkan"]
+    if any(array.dtype in (np.float64, np.int8) for array in inputs):
+        flags += ["--iree-input-demote-f64-to-f32=false", "--iree-vulkan-target=ampere"]
+    code = compiler.compile_str(
+        module_for(program.name, inputs), extra_args=flags, input_type="stablehlo"
+    )
+    context = runtime.SystemContext(config=runtime.Config("vulkan"))
+    context.add_vm_module(runtime.VmModule.copy_buffer(context.instance, code))
+    resident = [runtime.asdevicearray(context.config.device, array) for array in inputs]
+    return lambda: context.modules.module["main"](*resident)
+
+
+def measure(spec: str, target: Any, seconds: float, db: Path) -> float | None:
+    program = tw.workloads.from_spec(spec)
+    reference, output = Reference(program), program.arguments[-1].name
+    inputs = [np.array(reference.inputs[a.name]) for a in program.arguments if a.role == "input"]
+    result = tw.tune(program, target, seconds=seconds, db=db, progress=False)
+    resident = list(map(target.array, inputs))
+    if fault := reference.compare({output: result.kernel(*resident).numpy()}):
+        raise SystemExit(f"{spec}: {fault}")
+    start = time.perf_counter()
+    plan_of(program, lower(function_of(result.schedule), target.profile), target.profile)
+    emitted = time.perf_counter() - start
+    calls, ratio, theirs = [lambda: result.kernel(*resident)], None, "does not compile"
+    try:
+        calls.append(iree_call(program, inputs))
+        np.testing.assert_allclose(calls[1]().to_host(), calls[0]().numpy(), rtol=1e-3, atol=1e-3)
+    except AssertionError:
+        theirs = "wrong result"
+        calls.pop()
+    except compiler.CompilerToolError:
+        pass
+    own, *other = contest(calls, rounds=5, turn=0.1)
+    if other:
+        ratio, theirs = other[0] / own, format_seconds(other[0])
+    cells = [f"`{spec}`", format_seconds(own), theirs, f"{ratio:.2f}" if ratio else ""]
+    cells += [
+        f"{result.trials}{f' {result.failures}' * bool(result.failures)}",
+        f"{emitted * 1e3:.0f} ms",
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return ratio
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=SHAPES)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--db", type=Path, help="keep the records here; by default they are new")
+    options, target = parser.parse_args(), tw.target("vulkan")
+    print(
+        f"{target.machine}\n\n| Workload | Ours | IREE | Speed ratio | Trials | To SPIR-V |\n{'|---' * 6}|"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        db = options.db or Path(folder, "tuning.db")
+        ratios = [measure(spec, target, options.seconds, db) for spec in options.workloads]
+    print(f"\nGeometric mean {statistics.geometric_mean(filter(None, ratios)):.2f}")
+
+
+if __name__ == "__main__":
+    main()

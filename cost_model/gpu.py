@@ -1,0 +1,178 @@
+"""Features of GPU tilings, and their time from first principles. Nothing is lowered."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .cpu_features import Features, along
+from .nests import Array, Nest, Work
+
+TILES, THREADS, MATRICES = range(3)
+"""How a reduction runs: within each thread, across a workgroup, or on cooperative matrices."""
+TRENDS = {
+    **dict.fromkeys(("reuse", "coalescing", "lanes_used"), 1),
+    **dict.fromkeys(("tail_waste", "divergent_loads", "traffic", "barriers"), -1),
+}
+_SECTOR = 32
+_REGISTERS_PER_CORE, _THREADS_PER_CORE, _SHARED_PER_CORE, _CORES = 65536, 1536, 96 << 10, 64
+"""A typical GPU. Vulkan reports none of these, and the learned model corrects them."""
+_CALL = 25
+
+
+@dataclass(frozen=True)
+class Gpu:
+    is_software: bool
+    subgroup: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Mappings:
+    """Each array has one row for each candidate. An axis index of -1 means none."""
+
+    mode: Array
+    x_axis: Array
+    y_axis: Array
+    threads_x: Array
+    threads_y: Array
+    columns: Array
+    rows: Array
+    """What one thread computes along x and along y. For matrices, one subgroup."""
+    depth: Array
+    """The steps between two fills of shared memory."""
+    unroll: Array
+    staged: Array
+    """``[candidate, operand]``"""
+    is_padded: Array
+    is_doubled: Array
+
+
+def ceil_to(size: Array, tile: Array) -> Array:
+    return np.asarray(np.ceil(size / tile) * tile)
+
+
+def shared_bytes(nest: Nest, m: Mappings) -> Array:
+    total = np.zeros(len(m.mode), np.int64)
+    for n, operand in enumerate(nest.operands):
+        across = np.where(along(operand.uses, m.x_axis, 0), m.threads_x * m.columns, 1)
+        down = np.where(along(operand.uses, m.y_axis, 0), m.threads_y * m.rows, 1)
+        widest, other = np.maximum(across, down), np.minimum(across, down)
+        cells = (np.where(m.is_padded, np.maximum(across, down) + 36, widest) + 3) * other * m.depth
+        total += (
+            m.staged[:, n] * cells.astype(np.int64) * max(operand.itemsize, 4) * (1 + m.is_doubled)
+        )
+    return total
+
+
+def _accesses(nest: Nest, m: Mappings, gpu: Gpu) -> Features:
+    """What one thread loads in one step, and what its workgroup takes from memory."""
+    names = ("loads", "divergent_loads", "uniform_loads", "copies", "traffic", "useful")
+    f = {name: np.zeros(len(m.mode)) for name in names}
+    has_steps = nest.independent < len(nest.extents)
+    threads = m.threads_x * m.threads_y
+    for n, operand in enumerate(nest.operands):
+        if operand.is_written and has_steps:
+            continue
+        stride_x, stride_y = (np.abs(along(operand.strides, a, 0)) for a in (m.x_axis, m.y_axis))
+        count = np.where(stride_x, m.columns, 1) * np.where(stride_y, m.rows, 1)
+        lanes_x = np.where(stride_x, np.minimum(m.threads_x, gpu.subgroup), 1)
+        lanes_y = np.where(stride_y, np.clip(gpu.subgroup // m.threads_x, 1, m.threads_y), 1)
+        is_staged, is_deep = m.staged[:, n] > 0, has_steps and operand.strides[-1] == 1
+        is_wide = ((stride_x == 1) | (is_staged & (stride_x > 0))) & (m.columns >= 4)
+        width = np.where(is_wide | (is_staged & (m.rows >= 4)) | (is_deep & (m.unroll >= 4)), 4, 1)
+        cells = count * np.where(stride_x, m.threads_x, 1) * np.where(stride_y, m.threads_y, 1)
+        # A sector is used whole if neighbouring threads, or successive steps, read the rest.
+        spread = np.where(lanes_x > 1, stride_x, np.where(lanes_y > 1, stride_y * m.rows, 1))
+        waste = np.where(
+            is_staged, 1, np.clip(spread / width, 1, _SECTOR / operand.itemsize / width)
+        )
+        f["loads"] += count / width * np.maximum(waste, 1)
+        f["divergent_loads"] += np.where(lanes_x * lanes_y > 1, count, 0)
+        f["uniform_loads"] += np.where(lanes_x * lanes_y > 1, 0, count)
+        f["copies"] += is_staged * cells / threads
+        f["useful"] += cells * operand.itemsize
+        f["traffic"] += (
+            cells * operand.itemsize * np.maximum(waste, 1) * np.where(is_staged, 1, 1.5)
+        )
+    f["coalescing"] = f.pop("useful") / np.maximum(f["traffic"], 1)
+    return f
+
+
+def describe(nest: Nest, m: Mappings, gpu: Gpu) -> Features:
+    extents = np.array(nest.extents, float)
+    is_across = m.mode == THREADS
+    width, height = along(extents, m.x_axis, 1), along(extents, m.y_axis, 1)
+    tile_x, tile_y = m.threads_x * m.columns, m.threads_y * m.rows
+    covered = ceil_to(width, tile_x) * ceil_to(height, tile_y) / (width * height)
+    outputs, threads = extents[: nest.independent].prod(), m.threads_x * m.threads_y
+    groups = outputs * np.where(
+        is_across, ceil_to(height, tile_y) / height / tile_y, covered / (tile_x * tile_y)
+    )
+    f = _accesses(nest, m, gpu)
+    tile, shared = m.rows * m.columns, shared_bytes(nest, m)
+    steps = extents.prod() * covered / (groups * threads * tile)
+    registers = (
+        np.where(is_across, m.rows, tile) + (m.rows + m.columns) * np.minimum(m.unroll, 2) + 16
+    )
+    registers = np.where(m.mode == MATRICES, registers / gpu.subgroup + 16, registers)
+    resident = np.minimum.reduce(
+        [
+            _REGISTERS_PER_CORE / (registers * threads),
+            _SHARED_PER_CORE / (shared + 1),
+            np.full(len(tile), 16),
+        ]
+    )
+    fills = np.where(m.staged.any(axis=1), steps / m.depth, 0)
+    return {
+        **f,
+        "mode": m.mode,
+        "rows": m.rows,
+        "columns": m.columns,
+        "tile": tile,
+        "unroll": m.unroll,
+        "threads_x": m.threads_x,
+        "threads": threads,
+        "groups": groups,
+        "steps": steps,
+        "reuse": tile / np.maximum(f["divergent_loads"] + f["uniform_loads"], 1),
+        "lanes_used": np.where(
+            m.mode == MATRICES, 1, threads / ceil_to(threads, np.array(gpu.subgroup))
+        ),
+        "tail_waste": 1 - 1 / covered,
+        "registers": registers,
+        "shared": shared / gpu.shared_bytes,
+        "occupancy": np.minimum(
+            np.minimum(resident, np.ceil(groups / _CORES)) * threads / _THREADS_PER_CORE, 1
+        ),
+        "barriers": fills * (2 - m.is_doubled) + is_across * np.ceil(np.log2(m.threads_x) / 3),
+        "is_padded": m.is_padded,
+    }
+
+
+def _instructions(work: Work) -> float:
+    return work.operations + _CALL * work.calls
+
+
+def cycles(nest: Nest, f: Features, gpu: Gpu) -> Array:
+    """It only has to rank. A software driver runs each subgroup as one CPU thread's vectors."""
+    arithmetic, is_matrix = f["tile"] * _instructions(nest.work), f["mode"] == MATRICES
+    outputs = np.where(f["mode"] == THREADS, f["rows"], f["tile"]) * (
+        nest.independent < len(nest.extents)
+    )
+    ending = outputs * _instructions(nest.epilogue)
+    subgroups = np.where(is_matrix, 1, np.ceil(f["threads"] / gpu.subgroup))
+    if gpu.is_software:
+        memory = 12 * f["divergent_loads"] + 4 * f["uniform_loads"] + 30 * f["copies"]
+        step = np.where(is_matrix, arithmetic / 2, arithmetic + memory + 12 / f["unroll"])
+        each = (
+            f["steps"] * step + ending + 20 * outputs + f["barriers"] * (200 + 4 * f["registers"])
+        )
+        return np.asarray(np.maximum(f["groups"], 8) * (subgroups * (each + 100) + 150))
+    spills = 4 * np.maximum(f["registers"] - 200, 0)
+    conflicts = np.where(f["is_padded"], 1, 2) * f["copies"]
+    issue = arithmetic + 4 * (f["loads"] + conflicts) + spills + 3 / f["unroll"]
+    issue = np.where(is_matrix, (arithmetic / 8 + 4 * f["loads"]) / gpu.subgroup, issue)
+    busy = np.maximum(subgroups * issue / 4, f["traffic"] / 32)
+    hidden = np.minimum(f["occupancy"] * (3 + np.sqrt(f["tile"] * f["unroll"]) / 3), 1)
+    each = f["steps"] * busy + subgroups * (ending + 8 * outputs) / 4 + 40 * f["barriers"] + 100
+    return np.asarray(np.ceil(f["groups"] / _CORES) * each / hidden + 3000)

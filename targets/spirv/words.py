@@ -1,0 +1,80 @@
+"""The numbers that the SPIR-V and GLSL.std.450 specifications give to what we use of them."""
+
+from enum import IntEnum
+from types import SimpleNamespace
+from typing import Any
+
+
+def _table(text: str) -> Any:
+    words = text.split()
+    return SimpleNamespace(**dict(zip(words[::2], map(int, words[1::2]), strict=True)))
+
+
+Op = _table("""
+    Extension 10  ExtInstImport 11  ExtInst 12  MemoryModel 14  EntryPoint 15  ExecutionMode 16
+    Capability 17  TypeVoid 19  TypeBool 20  TypeInt 21  TypeFloat 22  TypeVector 23  TypeArray 28
+    TypeStruct 30  TypePointer 32  TypeFunction 33  ConstantTrue 41  ConstantFalse 42  Constant 43
+    Function 54  FunctionEnd 56  Variable 59  Load 61  Store 62  AccessChain 65  Decorate 71
+    MemberDecorate 72  CompositeConstruct 80  CompositeExtract 81
+    ConvertFToU 109  ConvertFToS 110  ConvertSToF 111  ConvertUToF 112  UConvert 113  SConvert 114
+    FConvert 115  Bitcast 124  SNegate 126  FNegate 127  IAdd 128  FAdd 129  ISub 130  FSub 131
+    IMul 132  FMul 133  UDiv 134  SDiv 135  FDiv 136  UMod 137  IsNan 156  IsInf 157
+    LogicalEqual 164  LogicalNotEqual 165  LogicalOr 166  LogicalAnd 167  LogicalNot 168  Select 169
+    IEqual 170  ULessThan 176  SLessThan 177  ULessThanEqual 178  SLessThanEqual 179  FOrdEqual 180
+    FOrdLessThan 184  FOrdLessThanEqual 188  ShiftRightLogical 194  ShiftRightArithmetic 195
+    ShiftLeftLogical 196  BitwiseOr 197  BitwiseXor 198  BitwiseAnd 199  Not 200  BitCount 205
+    ControlBarrier 224  LoopMerge 246  SelectionMerge 247  Label 248  Branch 249
+    BranchConditional 250  Return 253  GroupNonUniformElect 333
+    GroupNonUniformIAdd 349  GroupNonUniformFAdd 350  GroupNonUniformIMul 351
+    GroupNonUniformFMul 352  GroupNonUniformSMin 353  GroupNonUniformFMin 355
+    GroupNonUniformSMax 356  GroupNonUniformFMax 358
+    TypeCooperativeMatrixKHR 4456  CooperativeMatrixLoadKHR 4457  CooperativeMatrixStoreKHR 4458
+    CooperativeMatrixMulAddKHR 4459
+""")
+Glsl = _table("""
+    RoundEven 2  Trunc 3  FAbs 4  Floor 8  Ceil 9  Sqrt 31  InverseSqrt 32  UMin 38  Fma 50
+    FrexpStruct 52  Ldexp 53  PackHalf2x16 58  UnpackHalf2x16 62  FindUMsb 75
+""")
+Decoration = _table("""
+    Block 2  BufferBlock 3  ArrayStride 6  BuiltIn 11  Coherent 23  NonWritable 24  Binding 33
+    DescriptorSet 34  Offset 35  FPRoundingMode 39  NoContraction 42
+""")
+BuiltIn = _table("WorkgroupId 26  LocalInvocationId 27  NumSubgroups 38  SubgroupId 40")
+Storage = _table("Input 1  Uniform 2  Workgroup 4  Function 7  PushConstant 9  StorageBuffer 12")
+Scope = _table("Workgroup 2  Subgroup 3")
+Semantics = _table("""
+    AcquireRelease 8  UniformMemory 64  WorkgroupMemory 256  MakeAvailable 8192  MakeVisible 16384
+""")
+NON_PRIVATE_POINTER = 0x20
+
+
+class Capability(IntEnum):
+    Shader = 1
+    Float16 = 9
+    Float64 = 10
+    Int64 = 11
+    Int8 = 39
+    GroupNonUniform = 61
+    GroupNonUniformArithmetic = 63
+    StorageBuffer16BitAccess = 4433
+    StorageBuffer8BitAccess = 4448
+    VulkanMemoryModel = 5345
+    CooperativeMatrixKHR = 6022
+
+
+EXTENSIONS = {
+    Capability.StorageBuffer8BitAccess: "SPV_KHR_8bit_storage",
+    Capability.VulkanMemoryModel: "SPV_KHR_vulkan_memory_model",
+    Capability.CooperativeMatrixKHR: "SPV_KHR_cooperative_matrix",
+}
+FEATURES = {
+    Capability.Float16: "float16",
+    Capability.Float64: "float64",
+    Capability.Int64: "int64",
+    Capability.Int8: "int8",
+    Capability.GroupNonUniformArithmetic: "subgroup_arithmetic",
+    Capability.StorageBuffer16BitAccess: "storage_16bit",
+    Capability.StorageBuffer8BitAccess: "storage_8bit",
+    Capability.CooperativeMatrixKHR: "cooperative_matrix",
+}
+"""The feature of a profile that each capability needs."""
