@@ -147,7 +147,10 @@ def in_step_with(leader: Site, depth: int, follower: Site, access: Any) -> Stmt:
     buffer = ir.buffer_of(access)
     store = next(s for s in reversed(leader.stores) if s.buffer.same_as(buffer))
     loops, conditions, bindings = cells_once(leader, depth)
-    cell = [ir.substitute(index, bindings) for index in store.indices]
+    path, cell = next(p for p in ir.walk(leader.node) if p[-1].same_as(store)), list(store.indices)
+    for nested in reversed([stmt for stmt in path[1:] if isinstance(stmt, ir.BlockRealize)]):
+        cell = list(ir.substitute(cell, ir.bindings(nested)))
+    cell = [ir.substitute(index, bindings) for index in cell]
     if not ir.variables(cell).isdisjoint(o.loop_var for o in ir.collect(leader.node, tirx.For)):
         raise ScheduleError(f'needs "{leader.name}" to write one cell at a time.')
     solution = solve(follower.block, access.indices, cell, buffer.shape)

@@ -325,6 +325,8 @@ class Core:
         known = [
             (r, n, x.source) for r in regions if role in (None, r) for n, x in enumerate(regions[r])
         ]
+        # A declared region may outlive its access.
+        known = [e for e in known if e[2] in set(site.read if e[0] == "read" else site.written)]
         if isinstance(buffer, tvm.ir.Var):
             buffer = str(buffer.name)
         wanted = tuple(buffer) if isinstance(buffer, list | tuple) else (role, buffer)

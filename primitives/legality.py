@@ -9,7 +9,7 @@ from collections.abc import Collection
 import islpy as isl
 from tvm import tirx
 
-from ..programs import ir
+from ..programs import flows, ir
 from ..programs.dataflow import cell_text
 from ..programs.errors import ScheduleError
 from ..programs.integer_sets import OUT, Points, Relation, maps_of, sample_point, union
@@ -71,6 +71,12 @@ def check_races(meaning: Meaning) -> None:
 
 
 def _is_unchanged(name: str, before: Meaning, after: Meaning, kept: Collection[str]) -> bool:
+    # Which of several executions counts depends on its readers, which may have changed.
+    statement = after.statements.get(name)
+    if statement is not None and not flows.runs_once(after.dataflow.placement(statement)):
+        buffers = after.buffers_read_by(name)
+        if any(flows.regular_flow(after.dataflow.uses(buffer)) is None for buffer in buffers):
+            return False
     old, new = (
         [meaning.dataflow.uses(buffer) for buffer in meaning.buffers_read_by(name)]
         for meaning in (before, after)

@@ -165,7 +165,12 @@ class Dataflow:
         """Why a loop's iterations cannot run at once, if they touch a cell that one writes."""
         inside = [s for s in self.statements if any(loop.same_as(other) for other in s.loops)]
         can_fold = loop.kind == ir.VECTORIZED or ir.thread_axis(loop).startswith("threadIdx")
-        return None if can_fold and _folds_lanes(inside) else self._clash(loop, inside)
+        if can_fold and _folds_lanes(inside):
+            # A loop that repeats a whole reduction has no partial results to combine.
+            level = next(n for n, other in enumerate(inside[0].loops) if other.same_as(loop))
+            if all(flows.runs_once(self.placement(statement), level) for statement in inside):
+                return None
+        return self._clash(loop, inside)
 
     def is_folded(self, var: ir.Var) -> bool:
         """Whether a loop's iterations update the same cells, so their results must be combined."""

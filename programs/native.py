@@ -16,6 +16,8 @@ from .dtypes import numpy_type
 from .ir import Buffer, Expr, Stmt, Var
 
 _CPU_DEVICE = 1
+_SAFER_LLVM = ["-enable-tbaa:bool=0", "-vectorize-slp:bool=0"]
+"""With the first on, LLVM 22 miscompiles some correct loops; with the second, it emits bad code."""
 _POORLY_LOWERED = ("tanh", "atanh", "exp10", "fmod")
 """TVM lacks the last, and its formulas for the others lose most digits on some arguments."""
 _WIDER = {"int32": "int64", "uint32": "int64", "int64": "int128", "uint64": "int128"}
@@ -100,7 +102,7 @@ def build(params: Sequence[Buffer | Var], body: Stmt, options: Mapping[str, Any]
     for key, value in (("device_id", 0), ("device_type", _CPU_DEVICE)):
         body = tirx.AttrStmt("default", key, tirx.const(value, "int32"), body)
     func = tirx.PrimFunc(signature, body).with_attr({"global_symbol": "main", "tirx.noalias": True})
-    target, passes = tvm.target.Target({"kind": "llvm", **options}), tirx.transform
+    target, passes = tvm.target.Target({"kind": "llvm", "cl-opt": _SAFER_LLVM, **options}), tirx.transform
     steps: list[Callable[[Any], Any]] = [
         passes.BindTarget(target.with_host(target)),
         passes.ConvertSSA(),

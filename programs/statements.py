@@ -15,6 +15,7 @@ from typing import Any
 from tvm import tirx
 
 from . import ir
+from .errors import ScheduleError
 from .integer_sets import Texts, isl_name
 from .ir import Buffer, Expr, Func, Stmt, Var
 from .reductions import as_update, reads_own_cell
@@ -103,7 +104,7 @@ def _reads(
 class _Flattener:
     def __init__(self, func: Func) -> None:
         self.statements: list[Statement] = []
-        self._symbols = symbols(func)
+        self._symbols, self._params = symbols(func), set(func.params)
         self._placed = Texts(dict(self._symbols))
         self._counts: Counter[tuple[str, str]] = Counter()
 
@@ -149,6 +150,7 @@ class _Flattener:
         for axis, value in zip(block.iter_vars, realize.iter_values, strict=True):
             text = self._placed.known[axis.var] = self._placed.value(value)
             if text is None:
+                self._check_defined(value, scope)
                 tested.append(value)
                 coordinates = [(None, name) for _, name in scope.own_loops]
             else:
@@ -162,6 +164,14 @@ class _Flattener:
         reduces = scope.reduces or any(a.iter_type == ir.REDUCE for a in block.iter_vars)
         inner = replace(scope, part="body", axes=(*scope.axes, *axes), reduces=reduces)
         self.visit(block.body, inner)
+        for axis in block.iter_vars:
+            self._placed.known.pop(axis.var, None)
+
+    def _check_defined(self, expr: Expr, scope: _Scope) -> None:
+        loops = {loop.loop_var for loop in scope.loops if isinstance(loop, tirx.For)}
+        for var in ir.variables(expr) - loops - self._placed.known.keys() - self._params:
+            if not tirx.is_buffer_var(var):
+                raise ScheduleError(f"would use {var.name} outside the loop or block that has it.")
 
     def _store(self, store: Stmt, scope: _Scope) -> None:
         coordinates = list(enumerate((*scope.axes, *scope.own_loops)))

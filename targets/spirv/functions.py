@@ -50,7 +50,7 @@ def _fitted(
     return _horner(t, _fit(function, low, high, degrees[_is_double(x)]))
 
 
-def _reduced(x: Value, count: Value, parts: Sequence[float]) -> Value:
+def _reduced(x: Value, count: Value, parts: Sequence[Value | float]) -> Value:
     for part in parts:
         x = (x - (count * part).exactly()).exactly()
     return x
@@ -239,6 +239,19 @@ def hypot(x: Value, y: Value) -> Value:
     return high * sqrt(ratio * ratio + 1)
 
 
+def fmod(x: Value, y: Value) -> Value:
+    if x.kind != "f":
+        return x.remainder(y)
+    size, step, bits = abs(x), abs(y), 26 if _is_double(x) else 12
+    count = (size / step).glsl(Glsl.Floor)
+    # In halves, each of whose multiples is exact. The quotient may be off by one.
+    stretched = (step * (2.0 ** (bits + _is_double(x)) + 1)).exactly()
+    high = (stretched - (stretched - step).exactly()).exactly()
+    rest = _reduced(size, count, [high, (step - high).exactly()])
+    rest = (rest < 0).select(rest + step, (rest >= step).select(rest - step, rest))
+    return (size < step).select(x, (count < 2.0**bits).select(copysign(rest, x), math.nan))
+
+
 def _inverse_hyperbolic(size: Value, usual: Value) -> Value:
     return (size > 1e9).select(log(size) + math.log(2), log1p(usual))
 
@@ -293,7 +306,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
     "rsqrt": lambda x: 1 / sqrt(x),
     "fabs": abs,
-    "fmod": Value.remainder,
+    "fmod": fmod,
     "fma": _native(Glsl.Fma),
     "floor": _native(Glsl.Floor),
     "ceil": _native(Glsl.Ceil),
