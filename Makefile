@@ -8,8 +8,8 @@ SOURCES := $(sort $(shell find api scheduler cost_model targets primitives progr
 demo: setup
 	$(BIN)/tilewright tune matmul --seconds 30
 
-test: setup
-	$(BIN)/pytest
+test: setup .vulkan/ready
+	$(BIN)/pytest --numprocesses 2
 
 lint: setup
 	$(BIN)/ruff check .
@@ -20,7 +20,7 @@ setup: .venv/installed
 
 # mypy and editors follow only a strict editable install, which links each file on its own.
 .venv/installed: setup.cfg .venv/sources
-	$(BIN)/pip install --quiet -e '.[dev]' --config-settings editable_mode=strict
+	$(BIN)/pip install --quiet -e '.[dev,vulkan]' --config-settings editable_mode=strict
 	@touch $@
 
 .venv/sources: FORCE | $(BIN)/pip
@@ -28,3 +28,14 @@ setup: .venv/installed
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+# Mesa's software driver, the Khronos validation layer and spirv-val. The tests find them here.
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+.vulkan/ready:
+	@test -n "$(CONDA)" || { echo "The Vulkan tests need micromamba, mamba or conda."; exit 1; }
+	rm -rf .vulkan
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.vulkan --override-channels -c conda-forge \
+		mesa-lavapipe libvulkan-loader spirv-tools vulkan-validation-layers
+	mkdir .vulkan/loader
+	ln -s ../lib/libvulkan.so.1 ../lib/libVkLayer_khronos_validation.so .vulkan/loader
+	@touch $@

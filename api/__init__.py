@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .programs.loading import load, parse
     from .programs.program import Program
     from .programs.spelling import I, T
+    from .scheduler.batches import read_batch, write_batch
     from .scheduler.comparing import compare
     from .scheduler.compiling import compile
     from .scheduler.tuning import tune
@@ -34,6 +35,8 @@ _HOMES = {
     "load": "programs.loading",
     "load_kernel": "targets.spirv.kernel",
     "parse": "programs.loading",
+    "read_batch": "scheduler.batches",
+    "write_batch": "scheduler.batches",
     "target": "targets.registry",
     "tune": "scheduler.tuning",
 }
@@ -54,9 +57,11 @@ __all__ = [
     "load",
     "load_kernel",
     "parse",
+    "read_batch",
     "target",
     "tune",
     "workloads",
+    "write_batch",
 ]
 
 

@@ -53,6 +53,22 @@ def iree_call(program: tw.Program, inputs: list[Any]) -> Callable[[], Any]:
     return lambda: context.modules.module["main"](*resident)
 
 
+def to_host(array: Any) -> Any:
+    """Through a staging buffer: IREE's own ``to_host`` fails on Vulkan's alignment."""
+    device, view = array._device, array._buffer_view
+    source, usage = view.get_buffer(), runtime.BufferUsage
+    staging = device.allocator.allocate_buffer(
+        memory_type=int(runtime.MemoryType.HOST_LOCAL | runtime.MemoryType.DEVICE_VISIBLE),
+        allowed_usage=int(usage.TRANSFER_TARGET | usage.MAPPING_SCOPED),
+        allocation_size=source.byte_length(),
+    )
+    semaphore = device.create_semaphore(0)
+    before, after = (runtime.HalFence.create_at(semaphore, n) for n in (0, 1))
+    device.queue_copy(source, staging, wait_semaphores=before, signal_semaphores=after)
+    after.wait()
+    return np.array(staging.map().asarray(view.shape, array.dtype))
+
+
 def measure(spec: str, target: Any, seconds: float, db: Path) -> float | None:
     program = tw.workloads.from_spec(spec)
     reference, output = Reference(program), program.arguments[-1].name
@@ -67,7 +83,7 @@ def measure(spec: str, target: Any, seconds: float, db: Path) -> float | None:
     calls, ratio, theirs = [lambda: result.kernel(*resident)], None, "does not compile"
     try:
         calls.append(iree_call(program, inputs))
-        np.testing.assert_allclose(calls[1]().to_host(), calls[0]().numpy(), rtol=1e-3, atol=1e-3)
+        np.testing.assert_allclose(to_host(calls[1]()), calls[0]().numpy(), rtol=1e-3, atol=1e-3)
     except AssertionError:
         theirs = "wrong result"
         calls.pop()
@@ -92,7 +108,9 @@ def main() -> None:
     parser.add_argument("--db", type=Path, help="keep the records here; by default they are new")
     options, target = parser.parse_args(), tw.target("vulkan")
     print(
-        f"{target.machine}\n\n| Workload | Ours | IREE | Speed ratio | Trials | To SPIR-V |\n{'|---' * 6}|"
+        f"{target.machine}\n\n| Workload | Ours | IREE | Speed ratio | Trials | To SPIR-V |\n"
+        + "|---" * 6
+        + "|"
     )
     with tempfile.TemporaryDirectory() as folder:
         db = options.db or Path(folder, "tuning.db")

@@ -52,7 +52,8 @@ class Tensor:
     def folded(self, op: str, start: float) -> "Tensor":
         """Reduced along the last axis, and spread over it again."""
         last, init = len(self.shape) - 1, self.number(start)
-        text = f"stablehlo.reduce({self.name} init: {init.name}) applies stablehlo.{op} across dimensions = [{last}]"
+        text = f"stablehlo.reduce({self.name} init: {init.name}) applies stablehlo.{op} "
+        text += f"across dimensions = [{last}]"
         return self.derive(text, [self, init], self.shape[:-1]).spread(self.shape, range(last))
 
     def dot(self, other: "Tensor", axis: int, element: str = "") -> "Tensor":
@@ -67,7 +68,8 @@ class Tensor:
     def convolved(self, weights: "Tensor", groups: int) -> "Tensor":
         text = (
             f"stablehlo.convolution({self.name}, {weights.name}) "
-            "dim_numbers = [b, 0, 1, f]x[o, 0, 1, i]->[b, 0, 1, f], window = {pad = [[1, 1], [1, 1]]} "
+            "dim_numbers = [b, 0, 1, f]x[o, 0, 1, i]->[b, 0, 1, f], "
+            "window = {pad = [[1, 1], [1, 1]]} "
             f"{{batch_group_count = 1 : i64, feature_group_count = {groups} : i64}}"
         )
         return self.derive(text, [self, weights], (*self.shape[:-1], weights.shape[0]))

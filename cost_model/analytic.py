@@ -15,6 +15,8 @@ _LOOP_EXIT = 20
 _LAUNCH = 5000
 _BYTES_PER_CYCLE = {"misses_l1": 40, "misses_l2": 16, "misses_l3": 5}
 _COPIED_BYTES_PER_CYCLE = 10
+_EXPOSED_LOADS = 0.3
+"""Loads share the front end, and often the core, so they are never quite free."""
 _EXPOSED_MEMORY = 0.15
 """The share of the shorter of arithmetic and memory time that the longer does not hide."""
 
@@ -30,7 +32,9 @@ def cycles(nest: Nest, features: Features, hardware: Hardware) -> Array:
     arithmetic = f["accumulators"] * _per_vector(nest.work, nest.lanes)
     loading = (f["loads"] + f["gathers"] * nest.lanes * 1.5) / _LOAD_PORTS
     spilled = np.maximum(f["register_pressure"] - 1, 0) * hardware.registers * has_steps
-    step = np.maximum(np.maximum(arithmetic, loading), _LATENCY * has_steps) + 0.1 * loading
+    step = (
+        np.maximum(np.maximum(arithmetic, loading), _LATENCY * has_steps) + _EXPOSED_LOADS * loading
+    )
     step = (step + 2 * spilled + 0.5 / f["unrolled"]) * (
         1 + 0.01 * np.maximum(f["aliased_rows"] - 6, 0)
     )
@@ -48,7 +52,10 @@ def cycles(nest: Nest, features: Features, hardware: Hardware) -> Array:
     )
     compute = f["steps"] * step + edges + epilogue * _per_vector(nest.epilogue, nest.lanes)
     memory = sum(f[name] / rate for name, rate in _BYTES_PER_CYCLE.items())
-    packing = f["copied"] / _COPIED_BYTES_PER_CYCLE + f["transposed"] * 1.5
+    # A copy that outgrows a core's own cache goes out to the shared one, and comes back.
+    packing = (f["copied"] / _COPIED_BYTES_PER_CYCLE + f["transposed"] * 1.5) * np.clip(
+        f["packed_in_l2"], 1, 2
+    )
     serial = np.maximum(compute, memory) + _EXPOSED_MEMORY * np.minimum(compute, memory) + packing
     return (serial + _LOOP_EXIT) * f["repeats"] / (f["balance"] * hardware.threads) + _LAUNCH * f[
         "launches"

@@ -1,4 +1,4 @@
-"""Users' tags on buffers, and the memory spaces chosen for them. Both are attributes of a function."""
+"""Users' tags on buffers, and the memory spaces chosen for them, as a function's attributes."""
 
 import json
 from collections.abc import Callable, Mapping

@@ -102,7 +102,10 @@ def build(params: Sequence[Buffer | Var], body: Stmt, options: Mapping[str, Any]
     for key, value in (("device_id", 0), ("device_type", _CPU_DEVICE)):
         body = tirx.AttrStmt("default", key, tirx.const(value, "int32"), body)
     func = tirx.PrimFunc(signature, body).with_attr({"global_symbol": "main", "tirx.noalias": True})
-    target, passes = tvm.target.Target({"kind": "llvm", "cl-opt": _SAFER_LLVM, **options}), tirx.transform
+    target, passes = (
+        tvm.target.Target({"kind": "llvm", "cl-opt": _SAFER_LLVM, **options}),
+        tirx.transform,
+    )
     steps: list[Callable[[Any], Any]] = [
         passes.BindTarget(target.with_host(target)),
         passes.ConvertSSA(),

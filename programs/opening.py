@@ -128,7 +128,7 @@ def shrink(
     ranges: Ranges,
     copies: Sequence[tuple[Expr, int]] = (),
 ) -> tuple[Stmt, Buffer]:
-    """Keep a temporary in a buffer the size of its window, with a copy for each value of some indices."""
+    """Keep a temporary at the size of its window, with a copy for each value of some indices."""
     shape = [*(count for _, count in copies), *window.shape]
     small = ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer), buffer.scope())
 

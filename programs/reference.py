@@ -48,10 +48,10 @@ class _Expected:
         dtype = numpy_type(self.dtype)
         with np.errstate(all="ignore"):
             if ir.is_float(self.dtype):
-                self._low = np.asarray(self.values - self.slack).astype(dtype)
-                self._high = np.asarray(self.values + self.slack).astype(dtype)
+                self.low = np.asarray(self.values - self.slack).astype(dtype)
+                self.high = np.asarray(self.values + self.slack).astype(dtype)
             else:
-                self._low = self._high = self.values
+                self.low = self.high = self.values
 
     def change_slack(self, slack: NDArray[np.float64]) -> None:
         self.slack = np.asarray(slack)
@@ -59,7 +59,7 @@ class _Expected:
 
     def wrong_cells(self, got: NDArray[Any]) -> NDArray[np.intp]:
         with np.errstate(all="ignore"):
-            suspects = np.flatnonzero(~((got >= self._low) & (got <= self._high)))
+            suspects = np.flatnonzero(~((got >= self.low) & (got <= self.high)))
             found, values, slack = (a.reshape(-1)[suspects] for a in (got, self.values, self.slack))
             if ir.is_float(self.dtype):
                 excused = np.isinf(slack) | (np.isnan(values) & np.isnan(found))
@@ -163,6 +163,16 @@ class Reference:
 
     def specimen(self) -> "Specimen":
         return Specimen(self)
+
+    def limits(self, name: str) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.bool_]]:
+        """For a check elsewhere: each cell's least and greatest value, and whether it has none."""
+        if not self._is_calibrated:
+            self._calibrate()
+        expected = self._expected[name]
+        is_free = expected.slack > 0
+        if ir.is_float(expected.dtype):
+            is_free = np.isinf(expected.slack) | np.isnan(expected.values)
+        return expected.low, expected.high, np.asarray(is_free)
 
     def compare(self, results: Mapping[str, NDArray[Any]]) -> str | None:
         """What is wrong with the written arguments, or None."""

@@ -1,6 +1,8 @@
 """Choosing which candidates to measure. It knows nothing of targets, compilers or clocks."""
 
 import math
+from collections import Counter
+from collections.abc import Container
 
 import numpy as np
 
@@ -9,8 +11,9 @@ from ..cost_model.ranker import Ranker
 from .space import Space
 
 _POPULATION = 384
-_GENERATIONS = 4
+_GENERATIONS = 6
 _ELITE = 8
+_PARENTS_PER_FAMILY = 8
 _EXPLORED_SHARE = 1 / 8
 _FEWEST_TO_LEARN_FROM = 4
 _DESCENT_FROM = 0.75
@@ -50,7 +53,9 @@ class Search:
         if len(chosen) < count:
             ranked = self._evolve()
             explored = int(count * _EXPLORED_SHARE + self._rng.random()) if self._vectors else 0
-            self._take(chosen, ranked, count - explored, least_distance=2)
+            fresh = self._distinct(ranked[: 3 * _POPULATION], self._seen)
+            varied = self._varied(fresh, max(1, round(count * (0.25 + progress / 2))))
+            self._take(chosen, varied, count - explored, least_distance=2)
             self._take(chosen, self._rng.permutation(ranked[: len(ranked) // 2]), count)
             self._take(chosen, ranked, count)
         return chosen
@@ -89,16 +94,24 @@ class Search:
         scores = self.scores(population)
         is_guided = self._ranker is not None or self._estimates
         for _ in range(_GENERATIONS if is_guided else 0):
-            children = self._breed(
-                self._distinct(population[np.argsort(-scores)[:_POPULATION]])[: _POPULATION // 8]
-            )
+            best = self._distinct(population[np.argsort(-scores)[: 2 * _POPULATION]])
+            children = self._breed(self._varied(best, _PARENTS_PER_FAMILY)[: _POPULATION // 8])
             population = np.concatenate([population, children])
             scores = np.concatenate([scores, self.scores(children)])
         return population[np.argsort(-scores)]
 
-    def _distinct(self, vectors: Array) -> Array:
+    def _varied(self, ranked: Array, most: int) -> Array:
+        """The best few of each family. Left alone, one family would crowd out a better one."""
+        counts: Counter[bytes] = Counter()
+        kept = []
+        for n, family in enumerate(self._space.families(ranked) if len(ranked) else ()):
+            counts[family] += 1
+            kept += [n] * (counts[family] <= most)
+        return ranked[kept]
+
+    def _distinct(self, vectors: Array, without: Container[bytes] = ()) -> Array:
         firsts = {key: n for n, key in reversed(list(enumerate(self._space.identify(vectors))))}
-        return vectors[sorted(firsts.values())]
+        return vectors[sorted(n for key, n in firsts.items() if key not in without)]
 
     def _breed(self, parents: Array) -> Array:
         """Children of parents that are sorted best first, with a knob or two changed."""

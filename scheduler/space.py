@@ -47,6 +47,10 @@ class Space(ABC):
     def identify(self, vectors: Array) -> list[bytes]:
         """Equal for vectors that give the same schedule."""
 
+    def families(self, vectors: Array) -> list[bytes]:
+        """Equal for candidates that agree in what matters most. The search keeps several alive."""
+        return self.identify(vectors)
+
     @abstractmethod
     def describe(self, vectors: Array) -> tuple[Array, Array | None]:
         """The features of candidates, and an analytic estimate of their time if there is one."""

@@ -25,10 +25,13 @@ _Rules = TypeVar("_Rules", bound=StageRules)
 
 class StagedSpace(Space, Generic[_Rules]):
     _TRENDS: ClassVar[Mapping[str, int]]
+    _FAMILY: ClassVar[Sequence[str]]
+    """The features of the largest stage that, with the structure, make a family."""
 
     def __init__(self, structures: Sequence[Structure]) -> None:
         self._structures = structures
         self._numbers: dict[str, int] = {}
+        self._family_columns = [0]
         self._rules = [
             [self._rules_for(s, stage, self._prefix(stage.block)) for stage in s.stages]
             for s in structures
@@ -94,6 +97,9 @@ class StagedSpace(Space, Generic[_Rules]):
                 keys[row] = key.tobytes()
         return keys
 
+    def families(self, vectors: Array) -> list[bytes]:
+        return [row.tobytes() for row in self.describe(vectors)[0][:, self._family_columns]]
+
     def describe(self, vectors: Array) -> tuple[Array, Array]:
         estimate, parts = np.ones(len(vectors)), []
         for number, rows in self._groups(vectors):
@@ -111,6 +117,8 @@ class StagedSpace(Space, Generic[_Rules]):
             parts.append((rows, np.column_stack([vectors[rows, 0], whole, *(c for _, c in named)])))
             if len(named) + 2 > len(self.trends):
                 self.trends = [0, 0, *(self._TRENDS.get(name, 0) for name, _ in named)]
+                names = [name for name, _ in named]
+                self._family_columns = [0, *(2 + names.index(f) for f in self._FAMILY if names)]
         matrix = np.full((len(vectors), len(self.trends)), np.nan, np.float32)
         for rows, part in parts:
             matrix[rows, : part.shape[1]] = part

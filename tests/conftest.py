@@ -1,4 +1,46 @@
+import ctypes
+import os
+from pathlib import Path
+
 import pytest
+
+VULKAN = Path(__file__).parent.parent / ".vulkan"
+
+
+def pytest_configure():
+    """Use the driver and tools that ``make test`` set up, with every check of the layer on."""
+    os.environ["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
+    os.environ["VK_KHRONOS_VALIDATION_VALIDATE_SYNC"] = "true"
+    os.environ["VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "true"
+    if (VULKAN / "ready").exists():
+        os.environ["VK_ICD_FILENAMES"] = str(next(VULKAN.glob("share/vulkan/icd.d/lvp_*.json")))
+        os.environ["VK_LAYER_PATH"] = str(VULKAN / "share/vulkan/explicit_layer.d")
+        for name, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "loader")):
+            paths = [str(VULKAN / folder), os.environ.get(name)]
+            os.environ[name] = os.pathsep.join(filter(None, paths))
+        # LD_LIBRARY_PATH reaches only later processes, so this one loads the libraries by path.
+        for library in (VULKAN / "loader").iterdir():
+            ctypes.CDLL(str(library))
+
+
+@pytest.fixture
+def validated(capfd, monkeypatch):
+    """Every module passes spirv-val, and the validation layer has nothing to say."""
+    from support import validation_errors
+
+    from tilewright.targets.spirv import building
+
+    emit = building.emit
+
+    def checked(shader, profile):
+        result = emit(shader, profile)
+        assert validation_errors(result[0]) == ""
+        return result
+
+    monkeypatch.setattr(building, "emit", checked)
+    yield
+    ctypes.CDLL(None).fflush(None)
+    assert "Validation " not in "".join(capfd.readouterr())
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Short ways to write programs, and to check schedules without the second net."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,13 @@ def refusal(sch, primitive, *args, **options):
     assert not hasattr(caught.value, "__notes__"), caught.value.__notes__
     assert str(caught.value).startswith(f"{primitive}(")
     return str(caught.value)
+
+
+def validation_errors(code):
+    environment = "vulkan1.0" if code[5] == 0 else "vulkan1.1"
+    command = ["spirv-val", "--target-env", environment, "-"]
+    done = subprocess.run(command, input=code, capture_output=True, check=False)
+    return done.stderr.decode() if done.returncode else ""
 
 
 def random_inputs(program, seed=0):

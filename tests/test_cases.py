@@ -37,3 +37,8 @@ def test_case(file):
 def test_random_sequences(number):
     seeds = range(number * SEQUENCES_PER_PROGRAM, (number + 1) * SEQUENCES_PER_PROGRAM)
     assert list(filter(None, map(failure_of, seeds))) == []
+
+
+@pytest.mark.parametrize("seed", [590, 2253, 4509, 4921, 5055, 6287, 6721, 15393, 18349, 19032])
+def test_sequences_that_found_a_fault(seed):
+    assert failure_of(seed) is None

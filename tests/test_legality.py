@@ -169,3 +169,18 @@ def test_proofs_hold_at_any_extents():
     i, _, k = sch.get_loops("multiply")
     sch.reverse_compute_at("add", sch.split(i, [None, 7])[0])
     assert "at once" in refusal(sch, "parallel", k)
+
+
+def test_a_vectorized_loop_cannot_repeat_a_whole_reduction():
+    sch = tw.Schedule(
+        program(
+            "X[9] Y[17]",
+            "S[]",
+            ("sum", "k=9R", "S[()] += X[k]", "S[()] = 0.0"),
+            ("spread", "i=17", "Y[i] = S[()]"),
+        )
+    )
+    (i,) = sch.get_loops("spread")
+    sch.compute_at("sum", i)
+    sch.vectorize(i)
+    assert "at once" in refusal(sch, "compute_root", "spread")

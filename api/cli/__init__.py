@@ -34,7 +34,9 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_argument("program", metavar="PROGRAM", help=_PROGRAM_HELP)
         command.add_argument("--entry", metavar="NAME", help="the function to take from the file")
-        command.add_argument("--target", default="cpu", help="such as cpu:threads=1 (default: cpu)")
+        command.add_argument(
+            "--target", default="cpu", help="cpu (the default), vulkan, cpu:threads=1"
+        )
         command.add_argument(
             "--db", metavar="FILE", help="the records (default: in your cache folder)"
         )
@@ -51,8 +53,10 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     show = on_a_program("show", "print a program's best schedule, or its code")
     show.add_argument(
-        "--as", dest="form", choices=("tir", "schedule", "asm", "llvm"), default="tir"
+        "--as", dest="form", choices=("tir", "schedule", "asm", "llvm", "spirv"), default="tir"
     )
+    export = on_a_program("export", "write a Vulkan kernel to a folder, for tw.load_kernel")
+    export.add_argument("-o", dest="folder", metavar="DIR", required=True)
     commands.add_parser("targets", help="describe the targets on this machine")
     return parser
 

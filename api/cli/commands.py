@@ -9,7 +9,7 @@ from ..primitives.files import load_schedule
 from ..primitives.schedule import Schedule
 from ..programs import workloads
 from ..programs.baselines import numpy_version_of
-from ..programs.errors import ProgramError
+from ..programs.errors import ProgramError, TargetError
 from ..programs.loading import load
 from ..programs.program import Program
 from ..programs.reference import Reference
@@ -44,9 +44,10 @@ def _report(program: Program, target: Target, kernel: Kernel, as_json: bool, **m
     values = reference.specimen().values
     inputs = [v for v, a in zip(values, program.arguments, strict=True) if a.role != "output"]
     baseline = numpy_version_of(program)
-    calls = [lambda: kernel(*values)]
+    resident = target.resident(values if baseline is None else inputs)
+    calls = [lambda: kernel(*resident)]
     if baseline is not None:
-        calls = [lambda: kernel(*inputs), lambda: baseline(*inputs)]
+        calls.append(lambda: baseline(*inputs))
     latency, *numpy_latency = timing.contest(calls)
     operations = (program.specialize(**reference.sizes) if program.sizes else program).operations
     if as_json:
@@ -90,6 +91,7 @@ def tune(options: Namespace) -> str:
 
 def run(options: Namespace) -> str:
     program, target = _program(options), registry.target(options.target)
+    target.check_runnable()
     kernel = compiling.compile(_source(program, options), target, db=options.db)
     return _report(program, target, kernel, options.json)
 
@@ -104,11 +106,20 @@ def show(options: Namespace) -> str:
     return str(sch.trace).rstrip() if options.form == "schedule" else kernel.source(options.form)
 
 
+def export(options: Namespace) -> str:
+    program, target = _program(options), registry.target(options.target)
+    kernel = compiling.compile(_source(program, options), target, db=options.db)
+    kernel.export(options.folder)
+    state = "checked" if kernel.is_checked else "unchecked, since no local device can run it"
+    return f"Wrote {program.name} to {options.folder}: {state}."
+
+
 def targets(options: Namespace) -> str:
     lines = []
     for kind in registry.KINDS:
-        lines.append(kind)
-        lines += [
-            f"  {name:<18}{value}" for name, value in registry.target(kind).describe().items()
-        ]
+        try:
+            facts = registry.target(kind).describe()
+        except TargetError as error:
+            facts = {"not available": str(error)}
+        lines += [kind, *(f"  {name:<18}{value}" for name, value in facts.items())]
     return "\n".join(lines)

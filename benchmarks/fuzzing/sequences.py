@@ -51,7 +51,7 @@ def attempts(sch: tw.Schedule, seed: int) -> Iterator[Attempt]:
         yield Attempt(primitive, call, before, refusal, time.process_time() - start)
 
 
-def failure_of(seed: int) -> str | None:
+def failure_of(seed: int, target: str = "cpu") -> str | None:
     """What went wrong in one sequence, with the program and the steps that show it."""
     number, taken = seed // SEQUENCES_PER_PROGRAM, []
     sch, fault = tw.Schedule(program_for(number)), None
@@ -65,7 +65,7 @@ def failure_of(seed: int) -> str | None:
             fault = f"{attempt.call} was refused, and changed the schedule"
             break
     try:
-        fault = fault or fault_of(tw.compile(sch, check=False), reference_for(number))
+        fault = fault or fault_of(tw.compile(sch, target, check=False), reference_for(number))
     except tw.Error as error:
         fault = str(error)
     return fault and "\n".join([f"sequence {seed}: {fault}", random_program(number), *taken])

@@ -39,6 +39,7 @@ def _switches(structure: Structure) -> list[tuple[str, str]]:
 class CpuSpace(StagedSpace[StageKnobs]):
     name = "cpu"
     _TRENDS = cpu_features.TRENDS
+    _FAMILY = ("tile_rows", "tile_vectors", "vector_is_step", "scatters")
 
     def __init__(self, program: Program, target: CpuTarget) -> None:
         self._hardware = Hardware(

@@ -69,6 +69,7 @@ def _structures(program: Program) -> Iterator[Structure]:
 class GpuSpace(StagedSpace[StageMapper]):
     name = "vulkan"
     _TRENDS = gpu.TRENDS
+    _FAMILY = ("mode", "rows", "columns")
 
     def __init__(self, program: Program, target: VulkanTarget) -> None:
         self._profile, timed = target.profile, target.timed_profile

@@ -112,7 +112,7 @@ class Expressions:
         return self.value(expr)
 
     def _is_small(self, form: Linear) -> bool:
-        """Whether 32 bits surely hold it. Most devices lack int64, which TVM's indices often have."""
+        """Whether 32 bits surely hold it. Many devices lack int64, which TVM's indices have."""
         has_data = any(
             not isinstance(t, tirx.Var) and ir.collect(t.key, ir.Load) for t in form.terms
         )

@@ -134,8 +134,9 @@ def power(x: Value, y: Value) -> Value:
     size = y.is_infinite().select(exp(y * log(abs(x))), size)
     is_whole = y.glsl(Glsl.Floor).equals(y)
     is_odd = is_whole & ~((y * 0.5).glsl(Glsl.Floor) * 2).equals(y)
-    signed = (x < 0).select(
-        (is_whole | x.is_infinite()).select(is_odd.select(-size, size), math.nan), size
+    signed = _is_negative(x).select(
+        (is_whole | x.is_infinite() | x.equals(0)).select(is_odd.select(-size, size), math.nan),
+        size,
     )
     return (y.equals(0) | x.equals(1)).select(1, signed)
 

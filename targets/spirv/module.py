@@ -121,7 +121,7 @@ class Module:
         return made
 
     def pure(self, *instruction: int) -> int:
-        """The result of an instruction with no effects, which is emitted once where it dominates."""
+        """The result of an instruction with no effects, emitted once where it dominates."""
         made = self.known.get(instruction)
         if made is None:
             made = self.known[instruction] = self.result(*instruction)

@@ -134,7 +134,7 @@ class Placer:
         groups: Sequence[tuple[Var, int]],
         uniform: set[Buffer],
     ) -> tuple[dict[Buffer, Place], Stmt]:
-        """The place of each buffer of a dispatch, and its body without guards that are not needed."""
+        """The place of each buffer of a dispatch, and its body without needless guards."""
         places, outer = {}, {*(loop.loop_var for loop in hosts), *(var for var, _ in groups)}
         for buffer in dict.fromkeys(map(ir.buffer_of, ir.accesses(body))):
             home = self._homes.get(buffer)
@@ -222,7 +222,7 @@ class Placer:
         return Window(starts, shape)
 
     def _unguarded(self, buffer: Buffer, body: Stmt, tile: Window) -> Stmt:
-        """Compute a tile's cells past the buffer's end too. Nothing reads them, and no test is left."""
+        """Compute a tile's cells past the buffer's end too, untested. Nothing reads them."""
         ranges = self._ranges
 
         def is_the_end(condition: Expr, store: Stmt) -> bool:

@@ -44,14 +44,16 @@ class Profile:
             yield f"needs the feature {feature}, which {self.name} lacks"
         for key, need in needs.limits.items():
             if need > self.limits[key]:
-                yield f"needs {need:,} {LIMITS[key]}, and the limit of {self.name} is {self.limits[key]:,}"
+                limit = f"the limit of {self.name} is {self.limits[key]:,}"
+                yield f"needs {need:,} {LIMITS[key]}, and {limit}"
         if needs.spirv_version > self.spirv_version:
             versions = (".".join(map(str, p.spirv_version)) for p in (needs, self))
             yield "needs SPIR-V {}, and {name} has {}".format(*versions, name=self.name)
         for shape in set(needs.matrices) - set(self.matrices):
             yield f"needs the cooperative matrices {shape}, which {self.name} lacks"
         if needs.matrices and needs.subgroup_size % self.subgroup_size:
-            yield f"needs subgroups of {needs.subgroup_size}, and {self.name} has {self.subgroup_size}"
+            own = f"{self.name} has {self.subgroup_size}"
+            yield f"needs subgroups of {needs.subgroup_size}, and {own}"
 
     def as_data(self) -> dict[str, Any]:
         return {**asdict(self), "spirv_version": ".".join(map(str, self.spirv_version))}

@@ -20,6 +20,7 @@ from .arrays import DeviceArray, upload
 from .building import most_iterations, plan_of
 from .kernel import SymbolicKernel, VulkanKernel
 from .lowering import lower
+from .plan import Plan
 from .profile import LIMITS, Profile, load_profile
 
 _OPTIONS = ("device", "profile", "remote")
@@ -123,9 +124,7 @@ class VulkanTarget(Target):
         is_foreign = hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
         host = np.from_dlpack(array) if is_foreign else np.asarray(array)
         if str(host.dtype) not in SUPPORTED or not host.size:
-            raise TargetError(
-                f"a device array needs elements of a supported type, not {host.size} of {host.dtype}."
-            )
+            raise TargetError(f"a device array cannot hold {host.size} elements of {host.dtype}.")
         return upload(self._device(), host)
 
     def build(self, program: Program, func: Func) -> Kernel:
@@ -140,14 +139,18 @@ class VulkanTarget(Target):
         fixed = program.specialize(**{str(var.name): n for var, n in values.items()})
         return self._fixed(fixed, specialize(func, values))
 
-    def _fixed(self, program: Program, func: Func) -> VulkanKernel:
+    def plan(self, program: Program, func: Func) -> tuple[Plan, int]:
+        """A plan within the limits, and the most loop iterations of one of its invocations."""
         lowered = lower(func, self.profile)
         plan = plan_of(program, lowered, self.profile)
         if lacks := list(self.profile.shortfalls(plan.needs)):
             raise TargetError(f"{program.name} {'; it '.join(lacks)}.")
+        return plan, most_iterations(lowered)
+
+    def _fixed(self, program: Program, func: Func) -> VulkanKernel:
+        plan, count = self.plan(program, func)
         kernel = VulkanKernel(plan, self._device)
         if self.can_check:
-            count = most_iterations(lowered)
             if count > SURE_ITERATIONS and cuts_loops_short(self._device()):
                 raise TargetError(
                     f"{program.name} loops {count:,} times in one invocation, and "

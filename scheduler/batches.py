@@ -1,0 +1,158 @@
+"""Tuning a device that has no compiler: candidates go out in a folder, and timings come back."""
+
+import json
+import math
+import os
+import uuid
+from collections import Counter
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from ..primitives.schedule import function_of
+from ..primitives.trace import Trace
+from ..programs.encodings import Hook
+from ..programs.errors import Error, ProgramError, ScheduleError, TargetError
+from ..programs.loading import load
+from ..programs.reference import Reference
+from ..targets import registry
+from ..targets.base import Target
+from ..targets.spirv.batch_runner import BATCH, DATA, FORMAT_VERSION, RESULTS
+from ..targets.spirv.plan import read_json
+from ..targets.spirv.target import VulkanTarget
+from .compiling import with_memory_spaces
+from .outcome import Outcome, Status
+from .records import Records
+from .rules import space_for
+from .run import Budget
+from .search import Search
+
+_RUNTIME = {
+    "programs": "dtypes errors signature",
+    "targets": "kernel",
+    "targets.spirv": "arrays batch_runner disassembly driver kernel plan profile running words",
+}
+_MAIN = """from pathlib import Path
+
+from runtime.targets.spirv.batch_runner import main
+
+main(Path(__file__).parent)
+"""
+_Path = str | os.PathLike[str]
+
+
+def _write_runner(folder: Path, reference: Reference) -> None:
+    for package, modules in _RUNTIME.items():
+        place = folder.joinpath("runtime", *package.split("."))
+        place.mkdir(parents=True, exist_ok=True)
+        for module in modules.split():
+            (place / f"{module}.py").write_bytes(
+                (files(f"tilewright.{package}") / f"{module}.py").read_bytes()
+            )
+    (folder / "__main__.py").write_text(_MAIN)
+    arrays: dict[str, Any] = {}
+    for n, (argument, value) in enumerate(
+        zip(reference.arguments, reference.specimen().values, strict=True)
+    ):
+        arrays[f"value{n}"] = reference.inputs.get(argument.name, value)
+        if argument.is_written:
+            limits = reference.limits(argument.name)
+            arrays |= {
+                f"{key}{n}": x for key, x in zip(("low", "high", "free"), limits, strict=True)
+            }
+    raw: dict[str, Any] = {key: np.ravel(array).view(np.uint8) for key, array in arrays.items()}
+    np.savez(folder / DATA, **raw)
+
+
+def write_batch(
+    program: Any,
+    target: str | Target,
+    folder: _Path,
+    *,
+    trials: int = 32,
+    db: _Path | None = None,
+    seed: int = 0,
+    inputs: Any = None,
+    tolerance: float | None = None,
+    memory_space: Hook | None = None,
+) -> int:
+    """Write the next candidates for a remote device, with a runner. Gives how many there are.
+
+    Run ``python FOLDER`` on the device, and bring the folder back to :func:`read_batch`. Each batch
+    learns from those before it in ``db``.
+    """
+    program, target, path = (
+        with_memory_spaces(load(program), memory_space),
+        registry.target(target),
+        Path(folder),
+    )
+    if not isinstance(target, VulkanTarget) or target.remote is None:
+        raise TargetError("a batch needs a named device, as in vulkan:profile=mobile,remote=phone.")
+    if program.sizes:
+        raise ProgramError("tuning needs concrete sizes. Use program.specialize(...).")
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise Error(f"{path} is not an empty folder. Its timings might be lost, so name a new one.")
+    count, reference = int(Budget(trials, None).trials), Reference(program, inputs, tolerance)
+    space = space_for(program, target)
+    search, candidates = Search(space, seed), list[dict[str, Any]]()
+    with Records(db, program, target.machine, writes=False) as records:
+        for trial in records.of_space(target.kind):
+            if (known := space.vector_of(trial.decisions)) is not None:
+                search.observe(known, trial.outcome.latency)
+    failure: Error = TargetError(f"every candidate for {program.name} is on record already.")
+    for vector in search.propose(count):
+        try:
+            sch = space.build(vector)
+            plan = target.plan(program, function_of(sch))[0]
+        except (ScheduleError, TargetError) as error:
+            failure = error
+            continue
+        plan.write(path / str(len(candidates)), is_checked=False)
+        candidates.append({"trace": sch.trace.to_json(), "decisions": space.decisions(vector)})
+    if not candidates:
+        raise failure
+    batch = {"format": "tilewright batch", "version": FORMAT_VERSION, "id": uuid.uuid4().hex}
+    batch |= {"program": program.key, "names": program.names, "machine": target.machine}
+    try:
+        _write_runner(path, reference)
+        (path / BATCH).write_text(json.dumps({**batch, "candidates": candidates}, indent=1))
+    except OSError as error:
+        raise Error(f"{path} cannot be written: {error.strerror}.") from None
+    return len(candidates)
+
+
+def _outcome(entry: dict[str, Any]) -> Outcome:
+    outcome = Outcome(entry["status"], entry.get("latency"), str(entry["message"]))
+    is_timed = outcome.latency is not None and 0 < outcome.latency < math.inf
+    if outcome.status not in get_args(Status) or is_timed != (outcome.status == "ok"):
+        raise ValueError(f"{entry} is no outcome")
+    return outcome
+
+
+def read_batch(
+    program: Any, folder: _Path, *, db: _Path | None = None, memory_space: Hook | None = None
+) -> dict[str, int]:
+    """Record the outcomes of a batch that has been run. Gives how many there are of each class."""
+    program, path = with_memory_spaces(load(program), memory_space), Path(folder)
+    batch = read_json(path / BATCH, "tilewright batch", FORMAT_VERSION)
+    if not (path / RESULTS).exists():
+        raise Error(f"{path} has no results yet. Run `python {path}` on the device.")
+    results = read_json(path / RESULTS, "tilewright results", FORMAT_VERSION)
+    try:
+        if (batch["program"], batch["names"]) != (program.key, program.names):
+            raise Error(f"the batch in {path} was written for another program.")
+        if results["batch"] != batch["id"]:
+            raise Error(f"{path / RESULTS} belongs to another batch.")
+        pairs = zip(batch["candidates"], results["outcomes"], strict=False)
+        trials = [
+            (Trace.from_json(c["trace"]), dict(c["decisions"]), _outcome(o)) for c, o in pairs
+        ]
+        machine = str(batch["machine"])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise Error(f"the batch in {path} is damaged: {error}.") from None
+    with Records(db, program, machine, writes=True) as records:
+        for trace, decisions, outcome in trials:
+            records.add(trace, VulkanTarget.kind, decisions, outcome)
+    return dict(Counter(outcome.status for *_, outcome in trials))

@@ -1,0 +1,28 @@
+import re
+
+import pytest
+from support import ROOT
+
+import tilewright as tw
+from tilewright.primitives.trace import PRIMITIVES
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
+def test_a_pages_examples_give_a_checked_kernel(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(example, names)
+    assert names["kernel"].is_checked
+
+
+def test_every_public_name_and_primitive_is_documented():
+    reference, guide = (
+        (ROOT / f"docs/{name}.md").read_text() for name in ("reference", "scheduling")
+    )
+    assert [name for name in tw.__all__ if f"`{name}" not in reference] == []
+    assert [name for name in PRIMITIVES - {"enter_postproc"} if f"`{name}`" not in guide] == []

@@ -1,0 +1,159 @@
+"""Schedules on a real Vulkan driver: the tuner's candidates, and those written by hand."""
+
+import catalogue
+import numpy as np
+import oddities
+import pytest
+from fuzzing.sequences import failure_of
+from support import assert_right, chain, program, random_inputs
+
+import tilewright as tw
+from tilewright.primitives.schedule import function_of
+from tilewright.scheduler.rules import space_for
+from tilewright.scheduler.search import Search
+from tilewright.targets.spirv import target as vulkan
+
+pytestmark = pytest.mark.usefixtures("validated")
+
+
+def candidate(workload, target="vulkan", **knobs):
+    """A small mapping with some knobs changed. It is replayed, so its steps are proved."""
+    space = space_for(workload, tw.target(target))
+    vector = Search(space, 0).propose(1)[0]
+    wanted = {"threads_x": 4, "threads_y": 2, "columns": 4, "rows": 2, "unroll": 1, "mode": 0}
+    wanted |= {"stage_0": 0, "stage_1": 0, **knobs}
+    for n, knob in enumerate(space.knobs):
+        value = wanted.get(knob.name.rpartition(": ")[2].partition(" (")[0].replace(" ", "_"))
+        if value in knob.values:
+            vector[n] = knob.values.index(value)
+    return tw.Schedule.from_trace(workload, space.build(vector).trace)
+
+
+@pytest.mark.parametrize(
+    "knobs", [{}, {"stage_0": 1, "stage_1": 1, "depth": 8}, {"mode": 1}], ids=str
+)
+@pytest.mark.parametrize("spec", catalogue.RAGGED)
+def test_each_workload_matches_numpy(spec, knobs):
+    workload = tw.workloads.from_spec(spec)
+    kernel = tw.compile(candidate(workload, **knobs), "vulkan", check=False)
+    catalogue.assert_matches_numpy(spec, kernel, random_inputs(workload))
+
+
+@pytest.mark.parametrize("name", oddities.ODD)
+def test_odd_programs_match_numpy(name):
+    odd = tw.parse(oddities.ODD[name][0])
+    oddities.assert_matches_numpy(name, tw.compile(odd, "vulkan"), random_inputs(odd))
+
+
+@pytest.mark.parametrize("seed", range(100, 130))
+def test_random_sequences(seed):
+    failure = failure_of(seed, "vulkan")
+    assert failure is None or "workgroups cannot wait" in failure
+
+
+def code_of(sch, target="vulkan"):
+    return assert_right(sch, target).source("spirv")
+
+
+def test_staging_fetches_vectors_between_barriers():
+    knobs = {"stage_0": 1, "stage_1": 1, "depth": 16, "pad": 1, "x_axis": 1}
+    single, double = (
+        code_of(candidate(tw.workloads.matmul(24, 32, 48), **knobs, double=n)) for n in (0, 1)
+    )
+    assert "OpLoad %v4float" in single
+    assert (single.count("OpControlBarrier"), double.count("OpControlBarrier")) == (2, 1)
+
+
+def test_threads_share_a_reduction_through_subgroups_only_where_there_are_some():
+    knobs, gemv = {"mode": 1, "threads_x": 64, "threads_y": 1}, tw.workloads.gemv(5, 700)
+    assert "OpGroupNonUniformFAdd" in code_of(candidate(gemv, **knobs))
+    least = "vulkan:profile=minimum"
+    plain = code_of(candidate(gemv, least, **knobs), least)
+    assert [line.split()[-1] for line in plain.splitlines() if "OpCapability" in line] == ["Shader"]
+
+
+def test_a_long_reduction_is_split_among_workgroups():
+    sch = candidate(tw.workloads.gemv(3, 5000), structure="split")
+    assert "rfactor" in str(sch.trace)
+    assert_right(sch, "vulkan")
+
+
+@pytest.mark.parametrize(
+    "spec", ["int8_matmul_add:m=32,n=16,k=48", "matmul:m=16,n=32,k=24,dtype=float16"]
+)
+def test_cooperative_matrices(spec):
+    assert "OpCooperativeMatrixMulAddKHR" in code_of(
+        candidate(tw.workloads.from_spec(spec), mode=2)
+    )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int16", "uint8", "int64"])
+def test_other_types(dtype):
+    assert_right(candidate(tw.workloads.matmul(5, 12, 7, dtype)), "vulkan")
+
+
+def test_a_schedule_in_tvms_style():
+    sch = tw.Schedule(tw.workloads.matmul(20, 20, 20))
+    local = sch.cache_write("matmul", 0, "local")
+    i, j, k = sch.get_loops("matmul")
+    (by, ty), (bx, tx), (k0, _) = (sch.split(loop, [None, 8]) for loop in (i, j, k))
+    sch.reorder(by, bx, ty, tx)
+    for loop, axis in (
+        (by, "blockIdx.y"),
+        (bx, "blockIdx.x"),
+        (ty, "threadIdx.y"),
+        (tx, "threadIdx.x"),
+    ):
+        sch.bind(loop, axis)
+    sch.reverse_compute_at(local, tx)
+    for operand in "AB":
+        shared = sch.cache_read("matmul", operand, "shared")
+        sch.compute_at(shared, k0)
+        for loop, axis in zip(sch.get_loops(shared)[-2:], "yx", strict=True):
+            sch.bind(loop, f"threadIdx.{axis}")
+    sch.decompose_reduction("matmul", k0)
+    assert assert_right(sch, "vulkan").plan.needs.limits["shared_bytes"] == 2 * 8 * 8 * 4
+
+
+def test_a_serial_loop_around_workgroups_runs_on_the_host():
+    wave = ("wave", "i=5, j=9", "Y[i + 1, j] = Y[i, j + 1] + 1.0")
+    sch = tw.Schedule(program("Y[6, 10]", "", wave))
+    sch.bind(sch.get_loops("wave")[1], "blockIdx.x")
+    assert len(assert_right(sch, "vulkan").plan.dispatches) == 5
+
+
+def test_a_symbolic_shape_is_compiled_for_each_call():
+    from test_loading import SYMBOLIC
+
+    kernel = tw.compile(tw.parse(SYMBOLIC), "vulkan")
+    assert kernel(np.ones((3, 5), "float32")).tolist() == [5, 5, 5]
+
+
+@pytest.mark.parametrize("profile", ["minimum", "mobile", "desktop"])
+def test_the_search_stays_within_a_profile(profile):
+    target = tw.target(f"vulkan:profile={profile}")
+    for workload in (tw.workloads.matmul(4096, 4096, 512), tw.workloads.softmax(200_000, 40)):
+        space = space_for(workload, target)
+        for vector in space.sample(np.random.default_rng(0), 4):
+            plan, _ = target.plan(workload, function_of(space.build(vector)))
+            assert plan.needs.limits["invocations"] <= target.profile.limits["invocations"]
+
+
+def test_a_schedule_past_a_limit_is_refused_with_both_numbers():
+    sch = tw.Schedule(chain(10, 256))
+    sch.bind(sch.get_loops("scale")[1], "threadIdx.x")
+    with pytest.raises(
+        tw.TargetError, match="256 invocations in a workgroup, and the limit of mobile is 128"
+    ):
+        tw.compile(sch, "vulkan:profile=mobile")
+
+
+def test_float64_is_never_demoted():
+    with pytest.raises(tw.TargetError, match="float64, which mobile lacks"):
+        tw.compile(tw.workloads.matmul_f64(4, 4, 4), "vulkan:profile=mobile")
+
+
+def test_a_driver_that_cuts_loops_short_gives_an_error(monkeypatch):
+    monkeypatch.setattr(vulkan, "cuts_loops_short", lambda device: True)
+    with pytest.raises(tw.TargetError, match="silently stops after 65,535"):
+        tw.compile(tw.Schedule(tw.workloads.matmul(64, 64, 64)), "vulkan", check=False)
