@@ -37,5 +37,7 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.vulkan --override-channels -c conda-forge \
 		mesa-lavapipe libvulkan-loader spirv-tools vulkan-validation-layers
 	mkdir .vulkan/loader
-	ln -s ../lib/libvulkan.so.1 ../lib/libVkLayer_khronos_validation.so .vulkan/loader
+	ln -s ../lib/libvulkan.so.1 ../lib/libstdc++.so.6 .vulkan/loader
+	sed 's|"libVkLayer|"$(CURDIR)/.vulkan/lib/libVkLayer|' \
+		.vulkan/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json > .vulkan/loader/layer.json
 	@touch $@

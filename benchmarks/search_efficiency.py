@@ -41,6 +41,7 @@ class Timings:
 
     def timer(self, vector: Any) -> timing.Timer:
         kernel = self.target.build(self.program, function_of(self.space.build(vector)))
+        self.target.warm_up(kernel, self.specimen.values)
         self.specimen.reset()
         kernel(*self.specimen.values)
         if fault := self.specimen.fault():

@@ -58,6 +58,8 @@ def shared_bytes(nest: Nest, m: Mappings) -> Array:
         down = np.where(along(operand.uses, m.y_axis, 0), m.threads_y * m.rows, 1)
         widest, other = np.maximum(across, down), np.minimum(across, down)
         cells = (np.where(m.is_padded, np.maximum(across, down) + 36, widest) + 3) * other * m.depth
+        # A tile with fewer cells than there are threads is still given one for each.
+        cells = cells * np.ceil(m.threads_x * m.threads_y / (across * down * m.depth))
         total += (
             m.staged[:, n] * cells.astype(np.int64) * max(operand.itemsize, 4) * (1 + m.is_doubled)
         )

@@ -214,7 +214,7 @@ class Caching(Placement):
 
     @primitive
     def read_at(
-        self, loop: Loop, block: Block | str, read_buffer_index: int, storage_scope: str
+        self, loop: Loop, block: Block | str, read_buffer_index: int | str, storage_scope: str
     ) -> Block:
         """:meth:`cache_read`, with the copy made in each iteration of a loop.
 
@@ -234,7 +234,7 @@ class Caching(Placement):
 
     @primitive
     def write_at(
-        self, loop: Loop, block: Block | str, write_buffer_index: int, storage_scope: str
+        self, loop: Loop, block: Block | str, write_buffer_index: int | str, storage_scope: str
     ) -> Block:
         """:meth:`cache_write`, with the copy written back in each iteration of a loop.
 

@@ -106,7 +106,7 @@ class Reindexing(Core):
         return self._reindexed(site, role, access, cache, [axis.var for axis in axes], depths)
 
     def _mapped_cache(
-        self, role: str, block: Block | str, index: int, scope: str, index_map: Any
+        self, role: str, block: Block | str, index: int | str, scope: str, index_map: Any
     ) -> Block:
         site = self._inner_block(block)
         formula = self._formula("index_map", index_map, len(site.block.iter_vars))
@@ -119,7 +119,7 @@ class Reindexing(Core):
 
     @primitive
     def reindex_cache_read(
-        self, block: Block | str, read_buffer_index: int, storage_scope: str, index_map: Any
+        self, block: Block | str, read_buffer_index: int | str, storage_scope: str, index_map: Any
     ) -> Block:
         """:meth:`cache_read` into a layout that is a function of the block's axes.
 
@@ -136,7 +136,7 @@ class Reindexing(Core):
 
     @primitive
     def reindex_cache_write(
-        self, block: Block | str, write_buffer_index: int, storage_scope: str, index_map: Any
+        self, block: Block | str, write_buffer_index: int | str, storage_scope: str, index_map: Any
     ) -> Block:
         """:meth:`cache_write` into a layout that is a function of the block's axes.
 

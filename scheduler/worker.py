@@ -34,13 +34,16 @@ class Bench:
 
     def pace_by(self, func: Func, latency: float) -> None:
         """From now on, time candidates in turns with this one, whose latency is taken as known."""
+        self._pacer = self._timer(self._built(func)), latency
+
+    def _built(self, func: Func) -> Kernel:
         kernel = self._target.build(self._program, func)
-        self._target.run_once(kernel, self._specimen.values)
-        self._pacer = self._timer(kernel), latency
+        self._target.warm_up(kernel, self._specimen.values)
+        return kernel
 
     def compile(self, key: str, func: Func) -> Outcome | None:
         try:
-            kernel = self._kernels.pop(key, None) or self._target.build(self._program, func)
+            kernel = self._kernels.pop(key, None) or self._built(func)
         except TargetError as error:
             return Outcome("compile", message=str(error))
         self._kernels = dict([*self._kernels.items(), (key, kernel)][-_MOST_KEPT:])

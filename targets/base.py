@@ -50,6 +50,9 @@ class Target(ABC):
         """Arguments in the form in which a kernel takes them with no transfer."""
         return values
 
+    def warm_up(self, kernel: Kernel, values: Sequence[Any]) -> None:  # noqa: B027
+        """Finish any compiling that waits for a first call. The values are left as they are."""
+
     def run_once(self, kernel: Kernel, values: Sequence[Any]) -> float:
         """Leave a kernel's results in the values, and give the seconds that one call takes."""
         return self.time(kernel, values, 1)

@@ -14,13 +14,14 @@ def pytest_configure():
     os.environ["VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "true"
     if (VULKAN / "ready").exists():
         os.environ["VK_ICD_FILENAMES"] = str(next(VULKAN.glob("share/vulkan/icd.d/lvp_*.json")))
-        os.environ["VK_LAYER_PATH"] = str(VULKAN / "share/vulkan/explicit_layer.d")
+        os.environ["VK_LAYER_PATH"] = str(VULKAN / "loader")
         for name, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "loader")):
             paths = [str(VULKAN / folder), os.environ.get(name)]
             os.environ[name] = os.pathsep.join(filter(None, paths))
         # LD_LIBRARY_PATH reaches only later processes, so this one loads the libraries by path.
-        for library in (VULKAN / "loader").iterdir():
-            ctypes.CDLL(str(library))
+        # With the system's older C++ library, the layer would silently fail to load.
+        for library in ("libstdc++.so.6", "libvulkan.so.1"):
+            ctypes.CDLL(str(VULKAN / "lib" / library))
 
 
 @pytest.fixture

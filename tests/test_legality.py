@@ -174,13 +174,14 @@ def test_proofs_hold_at_any_extents():
 def test_a_vectorized_loop_cannot_repeat_a_whole_reduction():
     sch = tw.Schedule(
         program(
-            "X[9] Y[17]",
+            "X[9] Y[17] Z[17]",
             "S[]",
             ("sum", "k=9R", "S[()] += X[k]", "S[()] = 0.0"),
             ("spread", "i=17", "Y[i] = S[()]"),
+            ("double", "i=17", "Z[i] = Y[i] * 2.0"),
         )
     )
     (i,) = sch.get_loops("spread")
     sch.compute_at("sum", i)
     sch.vectorize(i)
-    assert "at once" in refusal(sch, "compute_root", "spread")
+    assert "at once" in refusal(sch, "compute_at", "spread", sch.get_loops("double")[0])

@@ -77,7 +77,7 @@ def test_a_damaged_or_newer_export_is_refused(tmp_path):
         tw.load_kernel(tmp_path)
 
 
-def test_a_profile_that_no_device_covers_can_only_be_exported(tmp_path, capsys):
+def test_a_profile_that_no_device_covers_can_only_be_exported(tmp_path):
     (tmp_path / "vast.toml").write_bytes(b"\xef\xbb\xbf[Limits]\r\nshared_bytes = 99999999\r\n")
     target = f"vulkan:profile={tmp_path / 'vast.toml'}"
     with pytest.raises(tw.TargetError, match="no local device covers vast"):

@@ -106,7 +106,7 @@ class StageMapper:
         )
         columns = np.minimum(
             np.minimum(knob("columns"), _power_above(width)),
-            np.where(is_across, min(most, 4), most),
+            np.where(is_across, np.minimum(most, 4), most),
         )
         rows = np.minimum(np.minimum(knob("rows"), _power_above(height)), most // columns)
         rows = np.where(is_across, np.minimum(rows, 8), rows)

@@ -197,7 +197,8 @@ class _Emitter:
         expressions, store = self._expressions, loop.body
         slot, extent, outer = expressions.slot(loop.loop_var), int(loop.extent), expressions.lanes
         expressions.lanes = [*outer, *(lanes := _lanes_of([loop]))]
-        width, step = 1, None
+        width = 1
+        step: _Run | None = None
         if isinstance(store, tirx.BufferStore):
             memory, form = self._memory[store.buffer], self._shader.ranges.linear(store.indices[0])
             if isinstance(memory, Array) and memory.in_vectors and is_contiguous(form, lanes):
@@ -210,7 +211,7 @@ class _Emitter:
                         slot[0] += 1
                     memory.store(index, values)
 
-        body = step or self.statement(loop.body)
+        body = self.statement(loop.body) if step is None else step
         expressions.lanes = outer
 
         def run() -> None:

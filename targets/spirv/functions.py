@@ -204,7 +204,8 @@ def _sine(x: Value, quarter_turns: int) -> Value:
         Fraction(math.floor(_HALF_PI * 2 ** (bits * n - 1)), 2 ** (bits * n - 1))
         for n in range(1, pieces + 1)
     ]
-    rest = _reduced(x, count, [float(b - a) for a, b in pairwise([0, *sums, _HALF_PI]) if a != b])
+    sums = [Fraction(0), *sums, _HALF_PI]
+    rest = _reduced(x, count, [float(b - a) for a, b in pairwise(sums) if a != b])
     odd, even = (
         _horner(rest * rest, [(-1) ** n / math.factorial(2 * n + k) for n in range(terms)])
         for k in (1, 0)

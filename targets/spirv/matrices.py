@@ -163,6 +163,9 @@ def translate(
         body = repeated(loop, body)
 
     def run() -> None:
+        # Drivers drop these loads. Without them, the validation layer takes A and B as written.
+        for operand in (a, b):
+            operand.memory.load(Index((), 0), whole_vector=False, clamps=False)
         for_each_tile(lambda variable: module.emit(Op.Store, variable, load(c)))
         body()
         for_each_tile(store)

@@ -97,6 +97,11 @@ class Placer:
         self._own.add(buffer)
         return buffer
 
+    def _shared_window(self, buffer: Buffer, body: Stmt) -> Window:
+        """What all the threads together touch."""
+        home = [loop for loop in self._homes[buffer] if not is_thread_loop(loop)]
+        return window_of(buffer, body, home, self._ranges)
+
     def uniform_buffers(self, body: Stmt) -> set[Buffer]:
         """The shared buffers within thread loops that hold the same for every thread."""
         per_thread = {
@@ -112,7 +117,7 @@ class Placer:
             depth = next(n for n, stmt in enumerate(path) if written_in(stmt) <= uniform)
             threads = {stmt.loop_var for stmt in path[:depth] if is_thread_loop(stmt)}
             tests = [stmt.condition for stmt in path[:depth] if isinstance(stmt, tirx.IfThenElse)]
-            starts = window_of(buffer, body, self._homes[buffer], self._ranges).starts
+            starts = self._shared_window(buffer, body).starts
             return bool(threads) and not (
                 ir.uses(
                     [path[depth], *tests, *map(Linear.expr, starts)],
@@ -173,7 +178,9 @@ class Placer:
         if wish == "private" and is_shared:
             raise self._impossible(buffer, "several threads share it")
         window = Window([Linear()] * len(buffer.shape), list(buffer.shape))
-        if buffer not in self._own:
+        if is_uniform:
+            window = self._shared_window(buffer, body)
+        elif buffer not in self._own:
             window = window_of(buffer, body, home, self._ranges)
         if not is_shared and wish in (None, "private"):
             if (

@@ -160,10 +160,12 @@ class VulkanTarget(Target):
             kernel.load()
         return kernel
 
-    def run_once(self, kernel: Kernel, values: Sequence[Any]) -> float:
-        # A driver may compile at the first dispatch, so that one's time says nothing.
+    def warm_up(self, kernel: Kernel, values: Sequence[Any]) -> None:
+        self.time(kernel, values, 1)
+
+    def run_once(self, kernel: Any, values: Sequence[Any]) -> float:
         kernel(*values)
-        return self.time(kernel, values, 1)
+        return float(kernel.seconds)
 
     def resident(self, values: Sequence[Any]) -> list[Any]:
         return [self.array(v) if isinstance(v, np.ndarray) else v for v in values]
