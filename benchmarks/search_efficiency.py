@@ -65,8 +65,8 @@ class Timings:
 
 def guided(timings: Timings, seed: int, budget: int, **switches: bool) -> Iterator[float]:
     search = Search(timings.space, seed, **switches)
-    for done in range(0, budget, BATCH):
-        for vector in search.propose(BATCH, done / budget):
+    for done in range(0, 3 * budget, BATCH):
+        for vector in search.propose(BATCH, min(done / budget, 1)):
             search.observe(vector, timings.of(vector))
             yield timings.of(vector)
 
@@ -74,7 +74,7 @@ def guided(timings: Timings, seed: int, budget: int, **switches: bool) -> Iterat
 def at_random(timings: Timings, seed: int, budget: int) -> Iterator[float]:
     vectors = timings.space.sample(np.random.default_rng(seed), 4 * budget)
     distinct = dict(zip(timings.space.identify(vectors), vectors, strict=True))
-    return map(timings.of, list(distinct.values())[:budget])
+    return map(timings.of, distinct.values())
 
 
 Strategy = Callable[[Timings, int, int], Iterator[float]]
@@ -85,6 +85,9 @@ DUELS: list[dict[str, Strategy]] = [
         "No analytic estimate, no learned model": partial(guided, estimates=False, learns=False),
     },
 ]
+
+
+MARGINS = (3, 2)
 
 
 def trials_to(goal: float, latencies: Iterator[float], limit: int) -> float:
@@ -100,9 +103,9 @@ def main() -> None:
     parser.add_argument("--timings", type=Path, help="keep the timings in this file")
     options = parser.parse_args()
     timings = Timings(options.workload, options.target, options.timings)
-    best, rows = min(guided(timings, len(SEEDS), options.budget)), {}
+    best, rows = min(islice(guided(timings, len(SEEDS), options.budget), options.budget)), {}
     while True:
-        for duel in DUELS[: options.duels]:
+        for duel, margin in zip(DUELS[: options.duels], MARGINS, strict=False):
             limit = options.budget
             for name, strategy in duel.items():
                 runs = (strategy(timings, seed, options.budget) for seed in SEEDS)
@@ -111,8 +114,8 @@ def main() -> None:
                 median = shown[counts.index(statistics.median(counts))]
                 rows[name] = f"| {name} | {median} | {', '.join(shown)} |"
                 print(rows[name], file=sys.stderr)
-                # The rival is followed only until it has lost by a wide margin.
-                limit = int(min(limit, max(3 * statistics.median(counts), 4 * BATCH)))
+                # The rival is followed only until it has lost by the margin.
+                limit = int(max(margin * min(statistics.median(counts), limit), 4 * BATCH))
                 if options.timings:
                     options.timings.write_text(json.dumps(timings.known))
         if best == (best := min(timings.known.values())):
