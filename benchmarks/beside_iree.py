@@ -115,7 +115,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         db = options.db or Path(folder, "tuning.db")
         ratios = [measure(spec, target, options.seconds, db) for spec in options.workloads]
-    print(f"\nGeometric mean {statistics.geometric_mean(filter(None, ratios)):.2f}")
+    found = list(filter(None, ratios))
+    print(f"\nGeometric mean {statistics.geometric_mean(found):.2f}", end=", ")
+    print(f"median {statistics.median(found):.2f}")
 
 
 if __name__ == "__main__":

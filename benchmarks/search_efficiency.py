@@ -100,13 +100,14 @@ def main() -> None:
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--budget", type=int, default=192, help="the trials of one search")
     parser.add_argument("--duels", type=int, default=len(DUELS), help="1 for the first alone")
+    parser.add_argument("--margin", type=int, help="follow a rival until it loses by this factor")
     parser.add_argument("--timings", type=Path, help="keep the timings in this file")
     options = parser.parse_args()
     timings = Timings(options.workload, options.target, options.timings)
     best, rows = min(islice(guided(timings, len(SEEDS), options.budget), options.budget)), {}
     while True:
         for duel, margin in zip(DUELS[: options.duels], MARGINS, strict=False):
-            limit = options.budget
+            limit, margin = options.budget, options.margin or margin
             for name, strategy in duel.items():
                 runs = (strategy(timings, seed, options.budget) for seed in SEEDS)
                 counts = [trials_to(best / GOAL, run, limit) for run in runs]

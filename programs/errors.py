@@ -30,6 +30,10 @@ class TargetError(Error):
     __module__ = "tilewright"
 
 
+class LostDeviceError(TargetError):
+    """This process can no longer use a device. A new process can."""
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     """The message for a name that is not known: its near matches, then the known names."""
     names = list(known)

@@ -6,7 +6,7 @@ import time
 from functools import partial
 from multiprocessing.connection import Connection
 
-from ..programs.errors import TargetError
+from ..programs.errors import LostDeviceError, TargetError
 from ..programs.ir import Func
 from ..programs.program import Program
 from ..programs.reference import Reference
@@ -44,6 +44,8 @@ class Bench:
     def compile(self, key: str, func: Func) -> Outcome | None:
         try:
             kernel = self._kernels.pop(key, None) or self._built(func)
+        except LostDeviceError:
+            raise  # The worker ends, or every later candidate would fail too.
         except TargetError as error:
             return Outcome("compile", message=str(error))
         self._kernels = dict([*self._kernels.items(), (key, kernel)][-_MOST_KEPT:])

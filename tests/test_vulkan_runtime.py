@@ -7,6 +7,7 @@ import os
 import runpy
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -14,7 +15,11 @@ from support import ROOT, chain, random_inputs
 
 import tilewright as tw
 from tilewright.cli import main
-from tilewright.targets.spirv.arrays import Commands
+from tilewright.programs.reference import Reference
+from tilewright.scheduler import measuring
+from tilewright.targets.spirv.arrays import Commands, memory_of
+from tilewright.targets.spirv.driver import binding
+from tilewright.targets.spirv.target import VulkanTarget
 
 pytestmark = pytest.mark.usefixtures("validated")
 ONES = np.ones((10, 14), "float32")
@@ -41,6 +46,38 @@ def test_arrays_stay_on_the_device():
         kernel(x, x)
     with pytest.raises(tw.TargetError, match=r"X must have shape \(10, 14\)"):
         kernel(target.array(ONES.T))
+
+
+def test_an_outputs_memory_is_reused_only_once_it_is_dropped():
+    target = tw.target("vulkan")
+    kernel = tw.compile(chain(), target)
+    kept = [kernel(target.array(ONES * n)) for n in range(4)]
+    assert [y.numpy().max() for y in kept] == [1, 3, 5, 7]
+    memory = memory_of(kept.pop())
+    assert memory_of(kernel(target.array(ONES))) is memory
+
+
+class Losing(VulkanTarget):
+    """Loses its device for good at a marked function."""
+
+    def build(self, program, func):
+        def lost(*_):
+            raise binding().VkErrorDeviceLost
+
+        if "loses" in func.attrs:
+            binding().vkQueueSubmit = lost
+        return super().build(program, func)
+
+
+def test_a_lost_device_costs_one_trial(monkeypatch):
+    monkeypatch.setattr(measuring, "_MOST_WORKERS", 1)
+    workload = chain()
+    jobs = {"a": workload.func, "b": workload.func.with_attr("loses", 1), "c": workload.func}
+    with measuring.Workers(workload, Losing({}), time.monotonic() + 300) as workers:
+        workers.check_against(Reference(workload))
+        outcomes = dict(workers.measure(jobs.items(), best_so_far=1))
+    assert [outcomes[key].status for key in jobs] == ["ok", "crash", "ok"]
+    assert "device was lost" in outcomes["b"].message
 
 
 def test_tuning(db):

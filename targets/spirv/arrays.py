@@ -1,6 +1,7 @@
 """Memory on a device, and recording the commands that move and use it."""
 
 import math
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -114,9 +115,8 @@ class Memory(Owner):
 class DeviceArray:
     """An array that stays on a Vulkan device between calls. ``target.array(x)`` makes one."""
 
-    def __init__(self, device: Device, shape: tuple[int, ...], dtype: Any) -> None:
-        self.shape, self.dtype = shape, np.dtype(dtype)
-        self._memory = Memory(device, math.prod(shape) * self.dtype.itemsize)
+    def __init__(self, memory: Memory, shape: tuple[int, ...], dtype: Any) -> None:
+        self._memory, self.shape, self.dtype = memory, shape, np.dtype(dtype)
 
     def __repr__(self) -> str:
         return f"<DeviceArray {self.dtype}{list(self.shape)} on {self._memory.device.profile.name}>"
@@ -141,8 +141,29 @@ class DeviceArray:
         return array
 
 
+class Recycler:
+    """Makes arrays of one shape, in the memory of the last few if those have been dropped.
+
+    New memory must be mapped, and commands that use it must be recorded anew.
+    """
+
+    def __init__(self, device: Device, shape: tuple[int, ...], dtype: Any) -> None:
+        self._device, self._shape, self._dtype = device, shape, np.dtype(dtype)
+        self._recent: list[tuple[weakref.ref[DeviceArray], Memory]] = []
+
+    def make(self) -> DeviceArray:
+        size = math.prod(self._shape) * self._dtype.itemsize
+        with self._device.lock:
+            free = [memory for holder, memory in self._recent if holder() is None]
+            memory = free[-1] if free else Memory(self._device, size)
+            array = DeviceArray(memory, self._shape, self._dtype)
+            others = [entry for entry in self._recent if entry[1] is not memory]
+            self._recent = [*others[-1:], (weakref.ref(array), memory)]
+        return array
+
+
 def upload(device: Device, array: Any) -> DeviceArray:
-    made = DeviceArray(device, array.shape, array.dtype)
+    made = DeviceArray(Memory(device, array.nbytes), array.shape, array.dtype)
     made._transfer(array, is_upload=True)
     return made
 

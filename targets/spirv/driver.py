@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any
 
-from ...programs.errors import TargetError
+from ...programs.errors import LostDeviceError, TargetError
 from .profile import Profile
 
 _HOW_TO_INSTALL = (
@@ -56,6 +56,8 @@ def explained(doing: str) -> Iterator[None]:
     vk = binding()
     try:
         yield
+    except vk.VkErrorDeviceLost:
+        raise LostDeviceError(f"the Vulkan device was lost while {doing}.") from None
     except (vk.VkError, vk.VkException) as error:
         raise TargetError(f"Vulkan failed while {doing}: {type(error).__name__}.") from None
 

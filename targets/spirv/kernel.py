@@ -11,7 +11,7 @@ from ...programs.errors import TargetError, unknown_name
 from ...programs.signature import Argument
 from ..kernel import Kernel
 from . import driver
-from .arrays import DeviceArray, memory_of
+from .arrays import DeviceArray, Recycler, memory_of
 from .disassembly import disassemble
 from .plan import Plan, read_plan
 from .running import Runner
@@ -23,6 +23,7 @@ class VulkanKernel(Kernel):
     def __init__(self, plan: Plan, find_device: Callable[[], driver.Device]) -> None:
         super().__init__(plan.name, plan.arguments)
         self.plan, self._find_device = plan, find_device
+        self._recyclers: dict[int, Recycler] = {}
         self.seconds = 0.0
         """What the last call's dispatches took, by the device's own clock."""
 
@@ -46,8 +47,10 @@ class VulkanKernel(Kernel):
         """Outputs stay on the device if an input is there."""
         if not any(isinstance(value, DeviceArray) for value in values):
             return super()._allocate(n, sizes, values)
-        shape: Any = self.arguments[n].shape
-        return DeviceArray(self._runner.device, shape, self._dtypes[n])
+        if n not in self._recyclers:
+            shape: Any = self.arguments[n].shape
+            self._recyclers[n] = Recycler(self._runner.device, shape, self._dtypes[n])
+        return self._recyclers[n].make()
 
     def _checked(self, n: int, value: Any) -> Any:
         if self.arguments[n].role == "scalar":

@@ -1,0 +1,48 @@
+"""Compile and tune the twelve workloads on some targets, at the suite's shapes and at ragged ones.
+
+Each kernel is compared with the unscheduled program; a wrong one ends the run with an error.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import tilewright as tw
+from tilewright.programs.workloads import CATALOGUE
+
+RAGGED = [
+    "matmul:m=197,n=301,k=173",
+    "matmul_prime:m=131,n=127,k=257",
+    "matmul_f64:m=101,n=151,k=199",
+    "int8_matmul_add:m=97,n=211,k=131",
+    "dense_gelu:m=43,n=331,k=157",
+    "batch_matmul:batch=7,m=53,n=61,k=37",
+    "gemv:m=1009,k=773",
+    "conv_relu:height=23,width=29,channels=19,filters=37",
+    "depthwise:height=41,width=37,channels=29",
+    "softmax:rows=331,cols=277",
+    "layer_norm:rows=211,cols=401",
+    "attention:heads=5,length=83,width=41",
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="+")
+    parser.add_argument("--trials", type=int, default=8, help="0 for untuned kernels alone")
+    options = parser.parse_args()
+    print("| Target | Workload | Untuned | Failed trials |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        db = Path(folder, "tuning.db")
+        for target in options.targets:
+            for spec in (*CATALOGUE, *RAGGED):
+                program, failures = tw.workloads.from_spec(spec), ""
+                assert tw.compile(program, target, db=db).is_checked
+                if options.trials:
+                    result = tw.tune(program, target, trials=options.trials, db=db, progress=False)
+                    failures = f"{result.failures or 'none'} of {result.trials}"
+                print(f"| `{target}` | `{spec}` | correct | {failures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
