@@ -20,7 +20,7 @@ setup: .venv/installed
 
 # mypy and editors follow only a strict editable install, which links each file on its own.
 .venv/installed: setup.cfg .venv/sources
-	$(BIN)/pip install --quiet -e '.[dev,vulkan]' --config-settings editable_mode=strict
+	$(BIN)/pip install --quiet -e '.[dev,mpi,vulkan]' --config-settings editable_mode=strict
 	@touch $@
 
 .venv/sources: FORCE | $(BIN)/pip

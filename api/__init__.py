@@ -18,12 +18,15 @@ if TYPE_CHECKING:
     from .scheduler.batches import read_batch, write_batch
     from .scheduler.comparing import compare
     from .scheduler.compiling import compile
+    from .scheduler.mpi.simulation import simulate
     from .scheduler.tuning import tune
     from .targets.kernel import Kernel
+    from .targets.mpi.grid import Grid
     from .targets.registry import target
     from .targets.spirv.kernel import load_kernel
 
 _HOMES = {
+    "Grid": "targets.mpi.grid",
     "I": "programs.spelling",
     "Kernel": "targets.kernel",
     "Program": "programs.program",
@@ -37,12 +40,14 @@ _HOMES = {
     "parse": "programs.loading",
     "read_batch": "scheduler.batches",
     "write_batch": "scheduler.batches",
+    "simulate": "scheduler.mpi.simulation",
     "target": "targets.registry",
     "tune": "scheduler.tuning",
 }
 
 __all__ = [
     "Error",
+    "Grid",
     "I",
     "Kernel",
     "Program",
@@ -58,6 +63,7 @@ __all__ = [
     "load_kernel",
     "parse",
     "read_batch",
+    "simulate",
     "target",
     "tune",
     "workloads",

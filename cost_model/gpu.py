@@ -24,6 +24,7 @@ class Gpu:
     is_software: bool
     subgroup: int
     shared_bytes: int
+    host_cores: int
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,8 @@ def shared_bytes(nest: Nest, m: Mappings) -> Array:
 
 def _accesses(nest: Nest, m: Mappings, gpu: Gpu) -> Features:
     """What one thread loads in one step, and what its workgroup takes from memory."""
-    names = ("loads", "divergent_loads", "uniform_loads", "copies", "traffic", "useful")
-    f = {name: np.zeros(len(m.mode)) for name in names}
+    names = "loads divergent_loads uniform_loads shared_broadcasts copies traffic useful"
+    f = {name: np.zeros(len(m.mode)) for name in names.split()}
     has_steps = nest.independent < len(nest.extents)
     threads = m.threads_x * m.threads_y
     for n, operand in enumerate(nest.operands):
@@ -78,7 +79,9 @@ def _accesses(nest: Nest, m: Mappings, gpu: Gpu) -> Features:
         stride_x, stride_y = (np.abs(along(operand.strides, a, 0)) for a in (m.x_axis, m.y_axis))
         count = np.where(stride_x, m.columns, 1) * np.where(stride_y, m.rows, 1)
         lanes_x = np.where(stride_x, np.minimum(m.threads_x, gpu.subgroup), 1)
-        lanes_y = np.where(stride_y, np.clip(gpu.subgroup // m.threads_x, 1, m.threads_y), 1)
+        # A software driver loads lane by lane whatever depends on a thread's index at all.
+        rows_of_lanes = m.threads_y if gpu.is_software else gpu.subgroup // m.threads_x
+        lanes_y = np.where(stride_y, np.clip(rows_of_lanes, 1, m.threads_y), 1)
         is_staged, is_deep = m.staged[:, n] > 0, has_steps and operand.strides[-1] == 1
         is_wide = ((stride_x == 1) | (is_staged & (stride_x > 0))) & (m.columns >= 4)
         width = np.where(is_wide | (is_staged & (m.rows >= 4)) | (is_deep & (m.unroll >= 4)), 4, 1)
@@ -91,6 +94,7 @@ def _accesses(nest: Nest, m: Mappings, gpu: Gpu) -> Features:
         f["loads"] += count / width * np.maximum(waste, 1)
         f["divergent_loads"] += np.where(lanes_x * lanes_y > 1, count, 0)
         f["uniform_loads"] += np.where(lanes_x * lanes_y > 1, 0, count)
+        f["shared_broadcasts"] += np.where(lanes_x * lanes_y > 1, 0, count) * is_staged
         f["copies"] += is_staged * cells / threads
         f["useful"] += cells * operand.itemsize
         f["traffic"] += (
@@ -164,12 +168,13 @@ def cycles(nest: Nest, f: Features, gpu: Gpu) -> Array:
     ending = outputs * _instructions(nest.epilogue)
     subgroups = np.where(is_matrix, 1, np.ceil(f["threads"] / gpu.subgroup))
     if gpu.is_software:
-        memory = 12 * f["divergent_loads"] + 4 * f["uniform_loads"] + 30 * f["copies"]
-        step = np.where(is_matrix, arithmetic / 2, arithmetic + memory + 12 / f["unroll"])
-        each = (
-            f["steps"] * step + ending + 20 * outputs + f["barriers"] * (200 + 4 * f["registers"])
-        )
-        return np.asarray(np.maximum(f["groups"], 8) * (subgroups * (each + 100) + 150))
+        # A load from a storage buffer has its bounds checked; one from shared memory has not.
+        broadcasts = 2 * f["uniform_loads"] - 1.7 * f["shared_broadcasts"]
+        memory = 7 * f["divergent_loads"] + broadcasts + 10 * f["copies"]
+        step = np.where(is_matrix, arithmetic / 2, arithmetic + memory + 8 / f["unroll"])
+        each = f["steps"] * step + ending + 10 * outputs + f["barriers"] * (100 + f["registers"])
+        groups = np.maximum(f["groups"], 2 * gpu.host_cores)
+        return np.asarray(groups * (subgroups * (each + 100) + 150))
     spills = 4 * np.maximum(f["registers"] - 200, 0)
     conflicts = np.where(f["is_padded"], 1, 2) * f["copies"]
     issue = arithmetic + 4 * (f["loads"] + conflicts) + spills + 3 / f["unroll"]

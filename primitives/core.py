@@ -20,6 +20,7 @@ from ..programs.integer_sets import TooComplexError, bounded_effort
 from ..programs.ir import Buffer, Func, Var
 from ..programs.loading import load
 from ..programs.normalize import with_axes
+from ..programs.sharding import IS_SPREAD, check_sharding_kept
 from .formulas import Formula
 from .handles import Block, Loop, Sample
 from .intrinsics import for_targets
@@ -104,6 +105,8 @@ def primitive(
                 returned = method(self, *args, **kwargs)
             if ENCODINGS in self._func.attrs and not self._func.same_as(start.version.func):
                 self._accept(inherited(start.version.func, self._func))
+            if IS_SPREAD in self._func.attrs and not self._func.same_as(start.version.func):
+                check_sharding_kept(start.version.func, self._func)
             _ = self._state.version.for_targets  # Raises if an intrinsic no longer fits its block.
             self._record(start, name, call, returned)
         except BaseException as error:
@@ -175,7 +178,8 @@ class Core:
 
     def copy(self) -> Self:
         """An independent schedule with the same steps. Handles serve in both."""
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
         twin._random, twin._recorded = copy.copy(self._random), None
         return twin
 

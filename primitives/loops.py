@@ -12,6 +12,7 @@ from ..programs.errors import ScheduleError
 from ..programs.ir import Func, Stmt
 from ..programs.linear import Ranges
 from ..programs.native import row_major
+from ..programs.sharding import GRID_AXES, PANELS
 from .core import Core, primitive, whole_number
 from .handles import Block, Loop
 from .rebinding import rebound
@@ -20,10 +21,12 @@ from .sites import Site, new_block_name, refind
 _MOST_ITERATIONS = 2**31 - 1
 
 
-def _need_plain(site: Site) -> None:
+def _need_plain(site: Site, but_for: Sequence[str] = ()) -> None:
     """As in TVM, a parallel, vectorized or unrolled loop can be reshaped, into serial loops."""
-    if site.node.kind == ir.THREAD_BINDING or site.node.annotations:
-        state = "annotated" if site.node.annotations else "bound to a thread"
+    notes = {str(key) for key in site.node.annotations}.difference(but_for)
+    if site.node.kind == ir.THREAD_BINDING or notes:
+        state = "annotated" if notes else "bound to a thread"
+        state = "spread over ranks" if notes & {GRID_AXES, PANELS} else state
         raise ScheduleError(f"needs a plain loop, and {site.name} is {state}. Reshape it first.")
 
 
@@ -57,16 +60,16 @@ def _reordered(chain: list[Site], order: list[ir.Loop]) -> Stmt:
         if place is None:
             raise ScheduleError(f"would cross the `if` between {outer.name} and {inner.name}.")
         if place:
-            before[level].append(_in_copies(left, ir.sequence(parts[:place])))
+            before[level].append(in_copies(left, ir.sequence(parts[:place])))
         if parts[place + 1 :]:
-            after[level].insert(0, _in_copies(left, ir.sequence(parts[place + 1 :])))
+            after[level].insert(0, in_copies(left, ir.sequence(parts[place + 1 :])))
     body = chain[-1].node.body
     for level in reversed(range(len(order))):
         body = ir.sequence([*before[level], ir.replace(order[level], body=body), *after[level]])
     return body
 
 
-def _in_copies(loops: Sequence[ir.Loop], body: Stmt) -> Stmt:
+def in_copies(loops: Sequence[ir.Loop], body: Stmt) -> Stmt:
     fresh = {o.loop_var: tirx.Var(o.loop_var.name, ir.dtype_of(o.loop_var)) for o in loops}
     return ir.substitute(ir.nest(loops, body), fresh)
 
@@ -102,10 +105,12 @@ class LoopShapes(Core):
             for i_0, i_1 in grid(13, 8):
                 if i_0 * 8 + i_1 < 100: Y[i_0 * 8 + i_1] = X[i_0 * 8 + i_1]
 
-        Compiling peels the last tile, so whole tiles run with no guard. The new loops are serial.
+        Compiling peels the last tile, so whole tiles run with no guard. The new loops are serial,
+        and the outermost takes over any spreading over ranks.
         """
         site, sizes = self._loop(loop), _factors(factors, 1)
-        _need_plain(site)
+        notes = site.node.annotations
+        _need_plain(site, but_for=(GRID_AXES, PANELS))
         extent, product = ir.constant(site.node.extent), math.prod(s or 1 for s in sizes)
         if None not in sizes and (extent is None or product < extent):
             raise ScheduleError(
@@ -125,6 +130,7 @@ class LoopShapes(Core):
         loops = list(zip(made, extents, strict=True))
         guards = [] if is_exact else [value < site.node.extent]
         nest = rebound(site, loops, {var: value}, site.node.body, guards, preserve_unit_iters)
+        nest = ir.replace(nest, annotations=notes) if notes else nest
         (self._commit if disable_predication else self._accept)(site.replaced_by(nest))
         return [self._loop_handle(var) for var in made]
 

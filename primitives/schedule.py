@@ -6,14 +6,16 @@ from typing import Any, Self
 import tvm
 
 from ..programs import ir
-from ..programs.encodings import encodings_of
+from ..programs.encodings import SHARDINGS, encodings_of, tags, with_tags
 from ..programs.errors import ScheduleError
 from ..programs.ir import Buffer, Expr, Func
 from ..programs.linear import Ranges
 from ..programs.opening import open_blocks, window_of
+from ..programs.program import Program
 from .blocks import Blocks
 from .caching import Caching
 from .core import Version
+from .distribution import Distribution
 from .execution import LoopKinds
 from .fusion import EPILOGUE_OF
 from .intrinsics import with_intrinsics
@@ -64,6 +66,7 @@ class Schedule(
     Layouts,
     Blocks,
     Sampling,
+    Distribution,
 ):
     """A program and the steps that rewrite it. Methods have TVM's names and arguments.
 
@@ -73,6 +76,9 @@ class Schedule(
 
     def __repr__(self) -> str:
         return f"<Schedule of {self.program.name}, {len(self.trace)} steps>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schedule.from_trace, (self.program, self.trace.to_json())
 
     def __str__(self) -> str:
         return str(self.mod["main"].script())
@@ -125,3 +131,12 @@ def unproved(sch: Schedule) -> Schedule:
     twin = sch.copy()
     twin._proves = False
     return twin
+
+
+def with_pinned_layouts(source: Any) -> Any:
+    """A schedule that does nothing but ``shard`` stands for its program, with those layouts."""
+    steps = {step.primitive for step in source.trace} if isinstance(source, Schedule) else set()
+    if {name for name in steps if not name.startswith("get_")} != {"shard"}:
+        return source
+    pinned = with_tags(source.program.func, SHARDINGS, tags(function_of(source), SHARDINGS))
+    return Program(pinned, source.program.name)

@@ -1,4 +1,4 @@
-"""Users' tags on buffers, and the memory spaces chosen for them, as a function's attributes."""
+"""What is noted on buffers, as a function's attributes: users' tags, memory spaces and layouts."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -11,6 +11,8 @@ from .errors import Error, ProgramError, TargetError
 from .ir import Buffer, Func
 
 ENCODINGS, MEMORY_SPACES = "tilewright.encodings", "tilewright.memory_spaces"
+SHARDINGS = "tilewright.shardings"
+TAGS = (ENCODINGS, MEMORY_SPACES, SHARDINGS)
 Hook: TypeAlias = Callable[[tuple[Any, ...], str, Any], str | None]
 """From a buffer's shape, type and encoding to a memory space, or None for the default."""
 
@@ -53,7 +55,7 @@ def as_text(encoding: Any) -> str:
 
 def copy_tags(source: Func, func: Func) -> Func:
     """A normalised function with the tags of the one that it came from."""
-    for attribute in (ENCODINGS, MEMORY_SPACES):
+    for attribute in TAGS:
         texts = tags(source, attribute)
         # TVM prints a buffer whose name it reserves, such as R, with a suffix.
         func = with_tags(

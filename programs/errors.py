@@ -31,7 +31,7 @@ class TargetError(Error):
 
 
 class LostDeviceError(TargetError):
-    """This process can no longer use a device. A new process can."""
+    """A device or a rank is gone, with all that it held."""
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

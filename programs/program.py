@@ -10,7 +10,7 @@ from tvm import tirx
 
 from . import encodings, ir
 from .dataflow import Dataflow
-from .encodings import ENCODINGS, MEMORY_SPACES
+from .encodings import ENCODINGS, TAGS
 from .errors import ProgramError, unknown_name
 from .integer_sets import TooComplexError, bounded_effort
 from .ir import Buffer, Expr, Func
@@ -86,7 +86,7 @@ class Program:
         numbers: dict[Any, int] = {}
         described = [_describe(param, numbers) for param in self.func.params]
         described.append(_describe(self.func.body.block.body, numbers))
-        for attribute in (ENCODINGS, MEMORY_SPACES):
+        for attribute in TAGS:
             if texts := encodings.tags(self.func, attribute):
                 described.append(
                     [attribute, *(texts.get(str(b.name)) for b in encodings.buffers_of(self.func))]
@@ -102,14 +102,19 @@ class Program:
     @cached_property
     def operations(self) -> int:
         """How many arithmetic operations one call makes on data."""
-        total = 0
-        for path in ir.walk(self.func.body):
-            if isinstance(path[-1], tirx.BufferStore):
-                blocks = [stmt.block for stmt in path if isinstance(stmt, ir.BlockRealize)]
-                if not any(b.init is not None and b.init.same_as(path[-1]) for b in blocks):
-                    trips = math.prod(ir.constant(o.extent) or 1 for o in ir.loops_on(path))
-                    total += trips * count_operations(path[-1].value)
-        return total
+        return operations_in(self.func.body)
+
+
+def operations_in(stmt: ir.Stmt, least: int = 0) -> int:
+    """``least`` is what a store counts for even if it only copies."""
+    total = 0
+    for path in ir.walk(stmt):
+        if isinstance(path[-1], tirx.BufferStore):
+            blocks = [outer.block for outer in path if isinstance(outer, ir.BlockRealize)]
+            if not any(b.init is not None and b.init.same_as(path[-1]) for b in blocks):
+                trips = math.prod(ir.constant(o.extent) or 1 for o in ir.loops_on(path))
+                total += trips * max(count_operations(path[-1].value), least)
+    return total
 
 
 def count_operations(expr: Expr) -> int:

@@ -11,6 +11,7 @@ from ..targets import registry
 from ..targets.base import Target
 from . import timing
 from .compiling import checked_kernel
+from .rules import with_records
 
 _SECONDS_EACH = 0.2
 
@@ -45,8 +46,14 @@ def compare(
         and all(isinstance(s, Schedule) for s in schedules.values())
     ):
         raise Error("compare takes a dict or a list of at least one Schedule.")
-    device = registry.target(target)
+    device = with_records(registry.target(target), None)
     device.check_runnable()
+    return device.together(partial(_compared, schedules, device, inputs, tolerance))
+
+
+def _compared(
+    schedules: Mapping[str, Schedule], device: Target, inputs: Any, tolerance: float | None
+) -> Comparison:
     programs = {sch.program.key: sch.program for sch in schedules.values()}
     references = {key: Reference(program, inputs, tolerance) for key, program in programs.items()}
     values = {key: reference.specimen().values for key, reference in references.items()}

@@ -15,12 +15,8 @@ from ..programs.reference import Reference
 from ..targets import registry
 from ..targets.base import Target
 from ..targets.kernel import Kernel
-from .records import Records
-from .rules import space_for
-from .search import Search
-
-_RECORDS_TRIED = 5
-_PREDICTIONS_TRIED = 3
+from .choices import predicted, recorded
+from .rules import space_for, with_records
 
 
 def fault_of(kernel: Kernel, reference: Reference) -> str | None:
@@ -47,7 +43,9 @@ def compile(
     ``check`` is False, the kernel is compared with the unscheduled program, on ``inputs`` if given.
     ``memory_space(shape, dtype, encoding)`` gives a buffer's memory space, or None for the default.
     """
-    return choose(program, registry.target(target), db, inputs, tolerance, check, memory_space)[1]
+    device = registry.target(target)
+    options = db, inputs, tolerance, check, memory_space
+    return device.together(lambda: choose(program, device, *options)[1])
 
 
 def with_memory_spaces(program: Program, hook: Hook | None) -> Program:
@@ -66,15 +64,15 @@ def choose(
     hook: Hook | None = None,
 ) -> tuple[Schedule, Kernel]:
     """What :func:`compile` does, with the schedule that it took."""
+    target = with_records(target, db)
     program = (
         source.program if isinstance(source, Schedule) else with_memory_spaces(load(source), hook)
     )
     reference = Reference(program, inputs, tolerance) if check and target.can_check else None
     if isinstance(source, Schedule):
         return source, checked_kernel(source, target, reference, hook)
-    with Records(db, program, target.machine, writes=False) as records:
-        recorded = [records.trace_of(trial) for trial in records.best(_RECORDS_TRIED)]
-    return first_correct(program, target, reference, iter(recorded), or_predicted=True)
+    traces = iter(recorded(program, target, db))
+    return first_correct(program, target, reference, traces, or_predicted=True)
 
 
 def checked_kernel(
@@ -91,12 +89,7 @@ def checked_kernel(
 
 def _predicted(program: Program, target: Target) -> Iterator[Trace]:
     if not program.sizes:
-        space = space_for(program, target)
-        for vector in Search(space, seed=0).propose(_PREDICTIONS_TRIED):
-            try:
-                yield space.build(vector).trace
-            except ScheduleError:
-                continue
+        yield from predicted(space_for(program, target))
     yield Trace()
 
 

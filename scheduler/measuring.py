@@ -11,9 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing.connection import Pipe, wait
-from types import TracebackType
 from typing import Any, Self
 
 from ..programs.errors import TargetError
@@ -100,28 +100,53 @@ class _Worker:
         self._log.close()
 
 
-class Workers:
-    def __init__(self, program: Program, target: Target, deadline: float) -> None:
+class Measurer(ABC):
+    """Compiles, checks and times candidates for a run."""
+
+    batch = 8
+    """How many it should be given at a time."""
+    pacer: tuple[Func, float] | None = None
+    """A candidate and its latency, beside which the others are timed."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:  # noqa: B027
+        """End any processes of its own."""
+
+    @abstractmethod
+    def check_against(self, reference: Reference) -> None: ...
+
+    @abstractmethod
+    def measure(
+        self, jobs: Iterable[tuple[str, Func]], best_so_far: float
+    ) -> Iterator[tuple[str, Outcome]]:
+        """The outcome of each function, under its key, as each is known."""
+
+    @abstractmethod
+    def retime(self, key: str, func: Func, best_so_far: float) -> Outcome: ...
+
+
+class Workers(Measurer):
+    def __init__(
+        self, program: Program, target: Target, deadline: float, most: int = _MOST_WORKERS
+    ) -> None:
         """Start the processes. They import TVM while the caller works out the reference."""
         self._program, self._target, self.deadline = program, target, deadline
         self._reference: Reference | None = None
         self._holders: dict[str, _Worker] = {}
-        self.pacer: tuple[Func, float] | None = None
-        """A candidate and its latency, beside which the others are timed."""
         # A worker holds the arguments, the inputs again, and float64 limits for each result.
         sizes = [(math.prod(map(int, a.shape)), a.is_written) for a in program.arguments]  # type: ignore[arg-type]
         each = _MEMORY_OF_A_BARE_WORKER + sum(
             size * (32 if written else 8) for size, written in sizes
         )
-        count = max(1, min(target.cores, _MOST_WORKERS, _MEMORY_FOR_WORKERS // each))
+        count = max(1, min(target.cores, most, _MEMORY_FOR_WORKERS // each))
         self._workers = [_Worker() for _ in range(count)]
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def close(self) -> None:
         for worker in self._workers:
             worker.stop()
 
@@ -177,7 +202,6 @@ class Workers:
     def measure(
         self, jobs: Iterable[tuple[str, Func]], best_so_far: float
     ) -> Iterator[tuple[str, Outcome]]:
-        """The outcome of each function, under its key, as each is known."""
         unfinished: dict[str, Func] = {}
         fresh = ((key, unfinished.setdefault(key, func)) for key, func in jobs)
         queue: Iterable[tuple[str, Func]] = fresh

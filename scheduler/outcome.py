@@ -12,3 +12,5 @@ class Outcome:
     latency: float | None = None
     """Seconds for one call; only a trial that ended well has one."""
     message: str = ""
+    machine: str = ""
+    """Where it ran, if that was another kind of machine than the one being tuned for."""

@@ -146,10 +146,10 @@ class Records:
         text = self._translated(trace, self._names, self._recorded_names).to_json()
         return hashlib.sha256(text.encode()).hexdigest(), text
 
-    def _select(self, rest: str, *values: Any) -> list[Trial]:
+    def _select(self, rest: str, *values: Any, where: tuple[str, str] | None = None) -> list[Trial]:
         query = f"SELECT {_COLUMNS} FROM trials WHERE program = ? AND machine = ? {rest}"
         with self._explained():
-            rows = self._db.execute(query, [*self._where, *values]).fetchall()
+            rows = self._db.execute(query, [*(where or self._where), *values]).fetchall()
         return [
             Trial(n, trace, json.loads(decided), Outcome(*outcome))
             for n, trace, decided, *outcome in rows
@@ -165,15 +165,16 @@ class Records:
         self, trace: Trace, space: str | None, decisions: Mapping[str, Any], outcome: Outcome
     ) -> Trial:
         """Store a trial at once. If another process stored the same trace first, that one stays."""
+        where = self._where[0], outcome.machine or self._where[1]
         row = (
-            *self._where,
+            *where,
             *self._stored(trace),
             *(space, json.dumps(decisions), outcome.status, outcome.latency, outcome.message),
             *(self._compiler, time.time()),
         )
         with self._explained():
             self._db.execute(f"INSERT OR IGNORE INTO trials VALUES (NULL{', ?' * len(row)})", row)
-        return self._select("AND digest = ?", row[2])[0]
+        return self._select("AND digest = ?", row[2], where=where)[0]
 
     def revise(self, trial: Trial, outcome: Outcome) -> None:
         with self._explained():

@@ -1,16 +1,41 @@
-"""The built-in space of each kind of target."""
+"""What the search does differently on each kind of target."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from ..programs.program import Program
 from ..targets.base import Target
 from .cpu.space import CpuSpace
 from .gpu.space import GpuSpace
+from .job import Job
+from .mpi import tuning as mpi
+from .run import Run
 from .space import Space
 
-_SPACES: dict[str, Callable[[Program, Any], Space]] = {"cpu": CpuSpace, "vulkan": GpuSpace}
+
+def _one_search(job: Job) -> Run:
+    return job.search(lambda: space_for(job.program, job.target))
+
+
+@dataclass(frozen=True)
+class Rules:
+    space: Callable[[Program, Any], Space]
+    tune: Callable[[Job], Run] = _one_search
+    with_records: Callable[[Any, Any], Target] = lambda target, db: target
+    """For a target whose kernels are made of other kernels, which come from a database."""
+
+
+RULES = {
+    "cpu": Rules(CpuSpace),
+    "vulkan": Rules(GpuSpace),
+    "mpi": Rules(mpi.space_of, mpi.tune_plans, mpi.with_records),
+}
 
 
 def space_for(program: Program, target: Target) -> Space:
-    return _SPACES[target.kind](program, target)
+    return RULES[target.kind].space(program, target)
+
+
+def with_records(target: Target, db: Any) -> Target:
+    return RULES[target.kind].with_records(target, db)

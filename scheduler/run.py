@@ -13,14 +13,13 @@ from ..primitives.trace import Trace
 from ..programs.errors import Error, ScheduleError
 from ..programs.ir import Func
 from ..programs.program import Program
-from .measuring import Workers
+from .measuring import Measurer
 from .records import Records, Trial
 from .search import Search
 from .space import Space
 from .standings import Entry, Standings
 
 _DEFAULT_SECONDS = 60
-_BATCH = 8
 _RECORDS_IN_THE_RACE = 4
 _PACER_MARGIN = 1.5
 _SLOWEST_PACER = 0.25
@@ -58,6 +57,9 @@ class Run:
         self.standings = Standings()
         self.statuses: Counter[str] = Counter()
         self.refusal: ScheduleError | None = None
+        self.winners: list[Trace] = []
+        """The traces of the best few, best first, once it has finished."""
+        self.is_interrupted = False
         self._seconds_retiming = 0.0
         # A user's space competes with itself, and a built-in one with all that is on record.
         if space.name:
@@ -103,7 +105,7 @@ class Run:
                 batch[key] = vector, sch.trace, function_of(sch)
                 yield key, function_of(sch)
 
-    def _choose_pacer(self, workers: Workers) -> None:
+    def _choose_pacer(self, workers: Measurer) -> None:
         """Change it seldom: with each change, one lucky timing would shift all the later ones."""
         latency = math.inf if workers.pacer is None else workers.pacer[1]
         if self.standings.best < min(latency / _PACER_MARGIN, _SLOWEST_PACER):
@@ -111,12 +113,14 @@ class Run:
             if (func := self._function_of(leader)) is not None:
                 workers.pacer = func, leader.latency
 
-    def _retime(self, workers: Workers, seconds: float) -> None:
+    def _retime(self, workers: Measurer, seconds: float) -> None:
         start = time.monotonic()
         while time.monotonic() - start < seconds and (entry := self.standings.most_in_doubt()):
             if (func := self._function_of(entry)) is not None:
                 key = self._records.trace_of(entry.trial).to_json()
                 outcome = workers.retime(key, func, self.standings.best)
+                if outcome.machine:
+                    continue
                 entry.timings = [*entry.timings, outcome.latency] if outcome.latency else []
                 self._records.revise(
                     entry.trial, replace(outcome, latency=outcome.latency and entry.latency)
@@ -125,7 +129,7 @@ class Run:
                 self._search.observe(entry.vector, entry.latency)
         self._seconds_retiming += time.monotonic() - start
 
-    def search(self, workers: Workers, on_trial: Callable[[], None]) -> None:
+    def search(self, workers: Measurer, on_trial: Callable[[], None]) -> None:
         fruitless = 0
         while (progress := self.progress) < 1:
             self._choose_pacer(workers)
@@ -133,29 +137,34 @@ class Run:
                 self._retime(
                     workers, _SHARE_FOR_RETIMING * self.budget.elapsed - self._seconds_retiming
                 )
-            count = int(min(_BATCH, self.budget.trials - self.statuses.total()))
+            count = int(min(workers.batch, self.budget.trials - self.statuses.total()))
             vectors, known = self._search.propose(count, progress), len(self.standings)
             batch: dict[str, tuple[Array, Trace, Func]] = {}
-            jobs = self._unmeasured(vectors, batch)
+            jobs, counted = self._unmeasured(vectors, batch), set[str]()
             for key, outcome in workers.measure(jobs, self.standings.best):
                 vector, trace, func = batch[key]
                 decisions = self._space.decisions(vector)
-                trial = self._records.add(trace, self._space.name, decisions, outcome)
-                self._note(trial, vector, func)
-                self.statuses[outcome.status] += 1
+                # On another kind of machine, the same decisions would mean another schedule.
+                space = None if outcome.machine else self._space.name
+                trial = self._records.add(trace, space, decisions, outcome)
+                if not outcome.machine:
+                    self._note(trial, vector, func)
+                if key not in counted:
+                    counted.add(key)
+                    self.statuses[outcome.status] += 1
                 on_trial()
             fruitless = 0 if len(self.standings) > known else fruitless + 1
             if not vectors or fruitless > _MOST_FRUITLESS_BATCHES:
                 return
 
-    def final(self, workers: Workers) -> None:
+    def final(self, workers: Measurer) -> None:
         """Time the best few again, so that a lucky timing does not pick the winner."""
         self._choose_pacer(workers)
         self._retime(workers, _SHARE_FOR_FINAL * min(self.budget.seconds, self.budget.elapsed))
 
-    def finish(self) -> list[Trace]:
-        """The traces of the best few, best first. The records remember the winner."""
+    def finish(self) -> None:
+        """The records remember the winner."""
         order = self.standings.final_order()[:_RECORDS_IN_THE_RACE]
         if order and self._space.name:
             self._records.crown(order[0].trial, self.standings.best)
-        return [self._records.trace_of(entry.trial) for entry in order]
+        self.winners = [self._records.trace_of(entry.trial) for entry in order]

@@ -55,7 +55,9 @@ class Search:
             explored = int(count * _EXPLORED_SHARE + self._rng.random()) if self._vectors else 0
             fresh = self._distinct(ranked[: 3 * _POPULATION], self._seen)
             varied = self._varied(fresh, max(1, round(count * (0.25 + progress / 2))))
-            self._take(chosen, varied, count - explored, least_distance=2)
+            self._take(
+                chosen, varied, count - explored, least_distance=min(2, len(self._space.knobs))
+            )
             self._take(chosen, self._rng.permutation(ranked[: len(ranked) // 2]), count)
             self._take(chosen, ranked, count)
         return chosen

@@ -1,34 +1,26 @@
 """``tw.tune``: one run of the search, from its budget to its checked winner."""
 
-import math
 import os
-import sys
 from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
 from typing import Any
 
-from tqdm import tqdm
-
 from ..primitives.files import load_schedule
-from ..primitives.schedule import Schedule
+from ..primitives.schedule import Schedule, with_pinned_layouts
 from ..programs.encodings import Hook
 from ..programs.errors import Error, ProgramError, TargetError
 from ..programs.loading import load
-from ..programs.reference import Reference
 from ..targets import registry
 from ..targets.base import Target
 from ..targets.kernel import Kernel
 from . import timing
 from .compiling import first_correct, with_memory_spaces
-from .measuring import OutOfTimeError, Workers
-from .records import Records
-from .rules import space_for
+from .job import Job
+from .rules import RULES, with_records
 from .run import Budget, Run
-from .user_space import UserSpace
-
-_SECONDS_OF_GRACE = 2
 
 
 @dataclass(frozen=True)
@@ -58,19 +50,24 @@ def tune(
     tolerance: float | None = None,
     memory_space: Hook | None = None,
     progress: bool = True,
+    executor: Executor | None = None,
 ) -> Result:
     """Search for a program's fastest schedule, and give its checked kernel.
 
     The search ends when ``trials`` or ``seconds`` runs out; with neither, after 60 s. Ctrl-C ends
     it early with the best so far. Every trial goes to ``db``, and a later run goes on from there.
     ``space`` is a function ``schedule(sch)`` that samples its decisions, or a file that has one.
+    With an ``executor``, such as one of ``mpi4py.futures``, its workers measure the candidates.
     """
     budget = Budget(trials, seconds)
     if not isinstance(seed, Integral) or seed < 0:
         raise Error(f"seed must be an integer from 0 up, not {seed!r}.")
-    if isinstance(program, Schedule):
+    if isinstance(program := with_pinned_layouts(program), Schedule):
         raise ProgramError("tune takes a program. To tune a schedule's decisions, pass space=.")
-    program, target = with_memory_spaces(load(program), memory_space), registry.target(target)
+    if not isinstance(executor, Executor | None):
+        raise Error(f"executor= takes a concurrent.futures.Executor, not {executor!r}.")
+    program = with_memory_spaces(load(program), memory_space)
+    target = with_records(registry.target(target), db)
     if program.sizes:
         example = ", ".join(f"{name}=1024" for name in program.sizes)
         raise ProgramError(
@@ -79,22 +76,20 @@ def tune(
         )
     target.check_runnable()
     function = space if space is None or callable(space) else load_schedule(space)
-    with (
-        Records(db, program, target.machine, writes=True) as records,
-        Workers(program, target, budget.deadline + _SECONDS_OF_GRACE) as workers,
-    ):
-        reference = Reference(program, inputs, tolerance)
-        workers.check_against(reference)
-        searched = space_for(program, target) if function is None else UserSpace(program, function)
-        run = Run(program, searched, int(seed), records, budget)
-        _run_to_the_end(run, workers, progress)
-        traces = run.finish()
-    if function is not None and not traces:
+    job = Job(
+        program, target, budget, db, int(seed), progress, executor, function, inputs, tolerance
+    )
+    return target.together(partial(_tuned, job))
+
+
+def _tuned(job: Job) -> Result:
+    run, target = RULES[job.target.kind].tune(job), job.target
+    if job.function is not None and not run.winners:
         raise _no_candidate_works(run)
     sch, kernel = first_correct(
-        program, target, reference, iter(traces), or_predicted=function is None
+        job.program, target, job.reference, iter(run.winners), or_predicted=job.function is None
     )
-    latency = timing.trial_latency(partial(target.time, kernel, reference.specimen().values))
+    latency = timing.trial_latency(partial(target.time, kernel, job.reference.specimen().values))
     failures = {status: count for status, count in run.statuses.items() if status != "ok"}
     return Result(kernel, sch, latency, run.statuses.total(), failures)
 
@@ -105,28 +100,3 @@ def _no_candidate_works(run: Run) -> Error:
         return run.refusal
     cause = f"{failed[0].status}: {failed[0].message}" if failed else "there was no time for one"
     return TargetError(f"no candidate of the space works ({cause}).")
-
-
-def _show(run: Run, bar: Any) -> None:
-    best, budget, speed = run.standings.best, run.budget, "none yet"
-    if best < math.inf:
-        speed = f"{timing.format_seconds(best)}, {run.program.operations / best / 1e9:.1f} GFLOP/s"
-    progress = min(max(run.progress, 1e-9), 1)
-    left = max(min(budget.seconds, budget.elapsed / progress) - budget.elapsed, 0)
-    bar.set_postfix_str(f"{run.statuses.total()} trials, best {speed}, {left:.0f} s left", False)
-    bar.update(progress - bar.n)
-
-
-def _run_to_the_end(run: Run, workers: Workers, progress: bool) -> None:
-    name, layout = run.program.name, "{desc} {percentage:3.0f}%|{bar}|{postfix}"
-    with tqdm(
-        total=1, desc=name, bar_format=layout, file=sys.stderr, disable=not progress, miniters=0
-    ) as bar:
-        try:
-            run.search(workers, partial(_show, run, bar))
-            run.final(workers)
-        except OutOfTimeError:
-            pass
-        except KeyboardInterrupt:
-            if not run.standings.ranked():
-                raise

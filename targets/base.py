@@ -2,16 +2,23 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
 from ..programs.ir import Func
 from ..programs.program import Program
 from .kernel import Kernel
 
+_Result = TypeVar("_Result")
+
 
 class Target(ABC):
     kind: ClassVar[str]
+    first_option: ClassVar[str | None] = None
+    """The option whose value may come first with no name, as the grid does in ``mpi:2x2``."""
+    text = ""
+    """As the user wrote it. Unlike ``spec``, it leaves each machine its own defaults."""
 
     @property
     @abstractmethod
@@ -46,9 +53,23 @@ class Target(ABC):
     def build(self, program: Program, func: Func) -> Kernel:
         """Compile a scheduled form of a program."""
 
+    def together(self, work: Callable[[], _Result]) -> _Result:
+        """Where many processes run the user's script, one does the work and all get its result."""
+        return work()
+
+    @property
+    def speaks(self) -> bool:
+        """Whether this process is the one of those that prints."""
+        return True
+
     def resident(self, values: Sequence[Any]) -> Sequence[Any]:
         """Arguments in the form in which a kernel takes them with no transfer."""
         return values
+
+    def caller(self, kernel: Kernel, values: Sequence[Any], allocates: bool) -> Callable[[], Any]:
+        """A call with no transfer, on all the arguments or on all but the outputs."""
+        pairs = zip(kernel.arguments, self.resident(values), strict=True)
+        return partial(kernel, *(v for a, v in pairs if a.role != "output" or not allocates))
 
     def warm_up(self, kernel: Kernel, values: Sequence[Any]) -> None:  # noqa: B027
         """Finish any compiling that waits for a first call. The values are left as they are."""

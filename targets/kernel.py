@@ -1,5 +1,6 @@
 """What calling a kernel means on any target. Importing this module does not import TVM."""
 
+import itertools
 import math
 import os
 from abc import ABC, abstractmethod
@@ -134,7 +135,7 @@ class Kernel(ABC):
             )
         if array.shape != shape:
             raise TargetError(f"argument {name} must have shape {shape}, not {array.shape}.")
-        if not 0 < (size := math.prod(array.shape)) < 2**31:
+        if self._is_symbolic and not 0 < (size := math.prod(array.shape)) < 2**31:
             raise TargetError(f"argument {name} has {size:,} elements, not 1 to {2**31 - 1:,}.")
 
     def _checked_array(self, n: int, value: Any, sizes: dict[str, int]) -> Any:
@@ -149,6 +150,17 @@ class Kernel(ABC):
         if argument.is_written and not array.flags.writeable:
             raise TargetError(f"argument {name} is written, but the array is read-only.")
         return array
+
+    def _check_apart(self, values: Sequence[Any]) -> None:
+        """Values are scalars, NumPy arrays, or handles on arrays that lie elsewhere."""
+        arrays = [n for n, argument in enumerate(self.arguments) if argument.role != "scalar"]
+        for n, m in itertools.permutations(arrays, 2):
+            written, other = values[n], values[m]
+            on_host = isinstance(written, np.ndarray) and isinstance(other, np.ndarray)
+            if self.arguments[n].is_written and (
+                np.may_share_memory(written, other) if on_host else written is other
+            ):
+                raise self._overlap(n, m)
 
     def _overlap(self, written: int, other: int) -> TargetError:
         names = self.arguments[written].name, self.arguments[other].name

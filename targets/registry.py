@@ -1,13 +1,14 @@
 """From a text such as ``cpu:threads=1`` to a target."""
 
-from collections.abc import Callable, Mapping
+from typing import Any
 
 from ..programs.errors import TargetError, unknown_name
 from .base import Target
 from .cpu.target import CpuTarget
+from .mpi.target import MpiTarget
 from .spirv.target import VulkanTarget
 
-KINDS: dict[str, Callable[[Mapping[str, str]], Target]] = {"cpu": CpuTarget, "vulkan": VulkanTarget}
+KINDS: dict[str, Any] = {"cpu": CpuTarget, "vulkan": VulkanTarget, "mpi": MpiTarget}
 
 
 def target(text: str | Target = "cpu") -> Target:
@@ -22,9 +23,13 @@ def target(text: str | Target = "cpu") -> Target:
         raise TargetError(unknown_name("target", kind, KINDS))
     options: dict[str, str] = {}
     for item in filter(str.strip, listed.split(",")):
+        if KINDS[kind].first_option and not options and "=" not in item:
+            item = f"{KINDS[kind].first_option}={item}"
         name, equals, value = (part.strip() for part in item.partition("="))
         if not equals or name.lower() in options:
             problem = "is given twice" if equals else "should have the form name=value"
             raise TargetError(f"{kind}: {name!r} {problem}.")
         options[name.lower()] = value
-    return KINDS[kind](options)
+    made: Target = KINDS[kind](options)
+    made.text = text
+    return made

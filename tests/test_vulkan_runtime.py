@@ -69,11 +69,10 @@ class Losing(VulkanTarget):
         return super().build(program, func)
 
 
-def test_a_lost_device_costs_one_trial(monkeypatch):
-    monkeypatch.setattr(measuring, "_MOST_WORKERS", 1)
+def test_a_lost_device_costs_one_trial():
     workload = chain()
     jobs = {"a": workload.func, "b": workload.func.with_attr("loses", 1), "c": workload.func}
-    with measuring.Workers(workload, Losing({}), time.monotonic() + 300) as workers:
+    with measuring.Workers(workload, Losing({}), time.monotonic() + 300, most=1) as workers:
         workers.check_against(Reference(workload))
         outcomes = dict(workers.measure(jobs.items(), best_so_far=1))
     assert [outcomes[key].status for key in jobs] == ["ok", "crash", "ok"]

@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("program", metavar="PROGRAM", help=_PROGRAM_HELP)
         command.add_argument("--entry", metavar="NAME", help="the function to take from the file")
         command.add_argument(
-            "--target", default="cpu", help="cpu (the default), vulkan, cpu:threads=1"
+            "--target", default="cpu", help="cpu (the default), cpu:threads=1, vulkan, mpi:2x2"
         )
         command.add_argument(
             "--db", metavar="FILE", help="the records (default: in your cache folder)"
@@ -49,11 +49,17 @@ def _parser() -> argparse.ArgumentParser:
         "--seconds", type=float, metavar="S", help="search for S seconds (60 with no budget)"
     )
     tune.add_argument("--seed", type=int, default=0, metavar="N")
+    tune.add_argument(
+        "--spread", action="store_true", help="under mpiexec, let the other ranks run the trials"
+    )
     for command in (tune, on_a_program("run", "compile, check and time a program")):
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     show = on_a_program("show", "print a program's best schedule, or its code")
     show.add_argument(
-        "--as", dest="form", choices=("tir", "schedule", "asm", "llvm", "spirv"), default="tir"
+        "--as",
+        dest="form",
+        choices=("tir", "schedule", "asm", "llvm", "spirv", "plan"),
+        default="tir",
     )
     export = on_a_program("export", "write a Vulkan kernel to a folder, for tw.load_kernel")
     export.add_argument("-o", dest="folder", metavar="DIR", required=True)
@@ -66,7 +72,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         from . import commands
 
-        print(getattr(commands, options.command)(options), flush=True)
+        if (text := commands.output_of(options)) is not None:
+            print(text, flush=True)
     except Error as error:
         print(f"tilewright: {error}", file=sys.stderr)
         return _USER_MISTAKE

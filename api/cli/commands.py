@@ -1,4 +1,4 @@
-"""Each command takes the parsed options and gives the text to print."""
+"""The commands. Each gives the text to print."""
 
 import json
 from argparse import Namespace
@@ -17,6 +17,7 @@ from ..scheduler import compiling, timing, tuning
 from ..targets import registry
 from ..targets.base import Target
 from ..targets.kernel import Kernel
+from ..targets.mpi.runtime import binding
 
 
 def _program(options: Namespace) -> Program:
@@ -44,8 +45,7 @@ def _report(program: Program, target: Target, kernel: Kernel, as_json: bool, **m
     values = reference.specimen().values
     inputs = [v for v, a in zip(values, program.arguments, strict=True) if a.role != "output"]
     baseline = numpy_version_of(program)
-    resident = target.resident(values if baseline is None else inputs)
-    calls = [lambda: kernel(*resident)]
+    calls = [target.caller(kernel, values, allocates=baseline is not None)]
     if baseline is not None:
         calls.append(lambda: baseline(*inputs))
     latency, *numpy_latency = timing.contest(calls)
@@ -77,10 +77,10 @@ def _report(program: Program, target: Target, kernel: Kernel, as_json: bool, **m
     return "\n".join([*lines, "Checked against the unscheduled program."])
 
 
-def tune(options: Namespace) -> str:
-    program, target = _program(options), registry.target(options.target)
+def _tune(program: Program, target: Target, options: Namespace) -> str:
     budget = {"trials": options.trials, "seconds": options.seconds, "seed": options.seed}
-    result = tuning.tune(program, target, db=options.db, space=options.schedule, **budget)
+    more = {"db": options.db, "space": options.schedule, "executor": vars(options).get("executor")}
+    result = tuning.tune(program, target, **budget, **more)
     found = {
         "trials": result.trials,
         "failures": result.failures,
@@ -89,15 +89,13 @@ def tune(options: Namespace) -> str:
     return _report(program, target, result.kernel, options.json, **found)
 
 
-def run(options: Namespace) -> str:
-    program, target = _program(options), registry.target(options.target)
+def _run(program: Program, target: Target, options: Namespace) -> str:
     target.check_runnable()
     kernel = compiling.compile(_source(program, options), target, db=options.db)
     return _report(program, target, kernel, options.json)
 
 
-def show(options: Namespace) -> str:
-    program, target = _program(options), registry.target(options.target)
+def _show(program: Program, target: Target, options: Namespace) -> str:
     sch, kernel = compiling.choose(
         _source(program, options), target, options.db, None, None, check=False
     )
@@ -106,15 +104,14 @@ def show(options: Namespace) -> str:
     return str(sch.trace).rstrip() if options.form == "schedule" else kernel.source(options.form)
 
 
-def export(options: Namespace) -> str:
-    program, target = _program(options), registry.target(options.target)
+def _export(program: Program, target: Target, options: Namespace) -> str:
     kernel = compiling.compile(_source(program, options), target, db=options.db)
     kernel.export(options.folder)
     state = "checked" if kernel.is_checked else "unchecked, since no local device can run it"
     return f"Wrote {program.name} to {options.folder}: {state}."
 
 
-def targets(options: Namespace) -> str:
+def _targets() -> str:
     lines = []
     for kind in registry.KINDS:
         try:
@@ -123,3 +120,28 @@ def targets(options: Namespace) -> str:
             facts = {"not available": str(error)}
         lines += [kind, *(f"  {name:<18}{value}" for name, value in facts.items())]
     return "\n".join(lines)
+
+
+_ON_A_PROGRAM = {"tune": _tune, "run": _run, "show": _show, "export": _export}
+
+
+def _spread(program: Program, target: Target, options: Namespace) -> str | None:
+    """Rank 0 tunes, and the other ranks measure for it."""
+    if target.kind == "mpi":
+        raise TargetError("--spread uses the ranks for trials, so the target cannot be mpi too.")
+    binding()
+    from mpi4py.futures import MPICommExecutor
+
+    with MPICommExecutor() as options.executor:
+        return options.executor and _tune(program, target, options)
+
+
+def output_of(options: Namespace) -> str | None:
+    """None on the ranks of a job that leave the printing to another."""
+    if options.command == "targets":
+        return _targets()
+    program, target = _program(options), registry.target(options.target)
+    if vars(options).get("spread"):
+        return _spread(program, target, options)
+    text = target.together(lambda: _ON_A_PROGRAM[options.command](program, target, options))
+    return text if target.speaks else None

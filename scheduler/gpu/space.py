@@ -74,7 +74,10 @@ class GpuSpace(StagedSpace[StageMapper]):
     def __init__(self, program: Program, target: VulkanTarget) -> None:
         self._profile, timed = target.profile, target.timed_profile
         self._gpu = Gpu(
-            timed.kind == "cpu", timed.subgroup_size, self._profile.limits["shared_bytes"]
+            timed.kind == "cpu",
+            timed.subgroup_size,
+            self._profile.limits["shared_bytes"],
+            target.cores,
         )
         structures = distinct(_structures(program))
         fitting = [s for s in structures if self._fits(s)] or structures

@@ -64,13 +64,7 @@ class VulkanKernel(Kernel):
 
     def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
         checked = [self._checked(n, value) for n, value in enumerate(values)]
-        for n, written in enumerate(checked):
-            for m, other in enumerate(checked) if self.arguments[n].is_written else ():
-                on_host = isinstance(written, np.ndarray) and isinstance(other, np.ndarray)
-                if m != n and (
-                    np.may_share_memory(written, other) if on_host else written is other
-                ):
-                    raise self._overlap(n, m)
+        self._check_apart(checked)
         self.seconds = self._runner.run(checked)
 
 

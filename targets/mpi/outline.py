@@ -1,0 +1,299 @@
+"""The steps of all ranks at once: what each computes, and the boxes that move between them.
+
+Gathers, halos and reshardings are all one step: each rank fetches the box that it needs from
+those that hold its cells.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+from tvm import tirx
+
+from ...programs import ir
+from ...programs.footprints import INDEPENDENT, REDUCES, Footprint, Use
+from ...programs.signature import Argument
+from .boxes import Array, Boxes, RankGrid, shape_of
+from .mapping import Cuts, Spread, cut_further, layouts_for, touched
+
+OWN_START, NEUTRAL_START, NO_START = range(3)
+"""How a rank begins a reduction: from its ``init``, from the identity, or from what is there."""
+_UFUNCS = {
+    tirx.Add: "add",
+    tirx.Mul: "multiply",
+    tirx.Max: "maximum",
+    tirx.Min: "minimum",
+    tirx.And: "logical_and",
+    tirx.Or: "logical_or",
+    tirx.BitwiseAnd: "bitwise_and",
+    tirx.BitwiseOr: "bitwise_or",
+    tirx.BitwiseXor: "bitwise_xor",
+}
+
+
+@dataclass(eq=False)
+class Slot:
+    """An array on each rank, for one box of a buffer."""
+
+    name: str
+    dtype: str
+    boxes: Boxes
+    is_argument: bool = False
+    home: "Slot | None" = None
+    """The argument in which it may lie, to save the last copy."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Current values of a buffer. Each team of ranks has them all, in boxes that do not overlap."""
+
+    slot: Slot
+    boxes: Boxes
+    teams: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    source: Layer
+    target: Slot
+    wanted: Boxes
+    may_share: bool = False
+    """Whether a rank that holds all that it wants may use that in place."""
+    combine: str | None = None
+    """The NumPy function that joins partial results, where the source's boxes do overlap."""
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """Waits for a move, which began where it stands itself."""
+
+    move: Move
+
+
+@dataclass(frozen=True, eq=False)
+class Neutral:
+    """Fills a slot with a reduction's identity, on some ranks."""
+
+    slot: Slot
+    ranks: Array
+    value: float
+
+
+@dataclass(frozen=True, eq=False)
+class Compute:
+    """Nests that run as one kernel."""
+
+    nests: tuple[Footprint, ...]
+    ranges: tuple[Boxes, ...]
+    slots: dict[str, Slot]
+    scratch: dict[str, Slot]
+    """Buffers that live only within the kernel."""
+    starts: Array
+
+    @property
+    def operations(self) -> Array:
+        pairs = zip(self.nests, self.ranges, strict=True)
+        return np.asarray(sum(n.operations / math.prod(n.extents) * r.volumes for n, r in pairs))
+
+
+Step: TypeAlias = Move | Arrival | Neutral | Compute
+
+
+@dataclass
+class _Group:
+    """Successive nests between which nothing has to move."""
+
+    members: list[tuple[Footprint, Spread, Boxes]] = field(default_factory=list)
+    reach: dict[str, Boxes] = field(default_factory=dict)
+    written: dict[str, tuple[Boxes, Array]] = field(default_factory=dict)
+    first_uses: dict[str, Use] = field(default_factory=dict)
+
+    def admits(self, nest: Footprint, ranges: Boxes, teams: Array) -> bool:
+        for name in nest.uses.keys() & self.reach.keys():
+            use, earlier = nest.uses[name], self.reach[name]
+            reach = touched(use, ranges)
+            if name not in self.written:
+                if (earlier.joined(reach).volumes > earlier.volumes + reach.volumes).any():
+                    return False
+                continue
+            boxes, own_teams = self.written[name]
+            if not boxes.hold(reach) or (
+                use.writes
+                and not (touched(use, ranges, True).hold(boxes) and (teams == own_teams).all())
+            ):
+                return False
+        return True
+
+    def add(self, nest: Footprint, spread: Spread, ranges: Boxes, teams: Array) -> None:
+        self.members.append((nest, spread, ranges))
+        for name, use in nest.uses.items():
+            reach = touched(use, ranges)
+            self.reach[name] = self.reach.get(name, reach).joined(reach)
+            self.first_uses.setdefault(name, use)
+            if use.writes:
+                self.written.setdefault(name, (touched(use, ranges, True), teams))
+
+
+class Outline:
+    def __init__(
+        self,
+        arguments: Sequence[Argument],
+        nests: Sequence[Footprint],
+        spreads: Sequence[Spread],
+        pinned: Mapping[str, Cuts],
+        grid: RankGrid,
+    ) -> None:
+        self.grid, self.steps = grid, list[Step]()
+        self.layouts = layouts_for(arguments, nests, spreads, pinned, grid)
+        self.arguments: dict[str, Slot] = {}
+        self._layers: dict[str, list[Layer]] = {}
+        """For each buffer, oldest first. A later one hides the cells that it has."""
+        buffers = [argument for argument in arguments if argument.role != "scalar"]
+        for argument in buffers:
+            name, cuts = argument.name, self.layouts[argument.name]
+            boxes = grid.shares(argument.shape or (1,), cuts)  # type: ignore[arg-type]
+            slot = self.arguments[name] = Slot(name, argument.dtype, boxes, is_argument=True)
+            if argument.role != "output":
+                self._layers[name] = [Layer(slot, boxes, grid.teams(sum(cuts, ())))]
+        group = _Group()
+        for n, (nest, spread) in enumerate(zip(nests, spreads, strict=True)):
+            ranges, teams = grid.shares(nest.extents, spread.cuts), grid.teams(spread.axes(nest))
+            is_alone = spread.panels > 1 or any(
+                grid.size(a) > 1 for a in spread.axes(nest, REDUCES)
+            )
+            if is_alone or not group.admits(nest, ranges, teams):
+                self._run_together(group, nests[n:])
+                group = _Group()
+            if is_alone:
+                self._run_reduction(nest, spread, ranges)
+            else:
+                group.add(nest, spread, ranges, teams)
+        self._run_together(group, ())
+        for argument in (a for a in buffers if a.is_written):
+            slot, layers = self.arguments[argument.name], self._layers.get(argument.name, [])
+            if argument.role == "output" and len(layers) == 1:
+                layers[0].slot.home = slot
+            self._now(list(self._moves(slot, slot.boxes, may_share=False)))
+
+    @property
+    def computes(self) -> list[Compute]:
+        return [step for step in self.steps if isinstance(step, Compute)]
+
+    @property
+    def operations(self) -> Array:
+        """Of each rank."""
+        return np.asarray(sum(compute.operations for compute in self.computes))
+
+    def _in_order(self, slots: dict[str, Slot]) -> dict[str, Slot]:
+        """Arguments keep their order, so that a share has the records of a program like it."""
+        return {name: slots[name] for name in self.arguments if name in slots} | slots
+
+    def _moves(self, slot: Slot, wanted: Boxes, may_share: bool = True) -> Iterator[Move]:
+        layers = self._layers.get(slot.name, [])
+        for layer in (layer for layer in layers if layer.slot is not slot):
+            yield Move(layer, slot, wanted, may_share and len(layers) == 1)
+
+    def _now(self, moves: Sequence[Move]) -> None:
+        self._begin(moves)
+        self._await(moves)
+
+    def _begin(self, moves: Sequence[Move]) -> None:
+        """Moves into one slot take turns, since a later one overwrites cells of an earlier one."""
+        for move, following in zip(moves, [*moves[1:], None], strict=False):
+            is_hidden = following is not None and following.target is move.target
+            self.steps += [move, *[Arrival(move)] * is_hidden]
+
+    def _await(self, moves: Sequence[Move]) -> None:
+        self.steps += map(Arrival, {move.target: move for move in moves}.values())
+
+    def _publish(self, layer: Layer) -> None:
+        if not layer.boxes.exist.any():
+            return
+        hull = layer.boxes.hull
+        is_solid = layer.boxes.volumes[layer.teams == 0].sum() == math.prod(shape_of(hull))
+        older = [
+            old
+            for old in self._layers.get(layer.slot.name, [])
+            if not (is_solid and old.boxes.within(hull).hold(old.boxes))
+        ]
+        self._layers[layer.slot.name] = [*older, layer]
+
+    def _run_together(self, group: _Group, later: Sequence[Footprint]) -> None:
+        lasting = {*self.arguments, *self._layers, *(name for n in later for name in n.uses)}
+        if lasting.isdisjoint(group.written):
+            return
+        slots, scratch, moves = dict[str, Slot](), dict[str, Slot](), list[Move]()
+        for name, boxes in group.reach.items():
+            use = group.first_uses[name]
+            slot = (slots if name in lasting else scratch)[name] = Slot(name, use.dtype, boxes)
+            moves += [] if use.overwrites else self._moves(slot, boxes)
+        self._now(moves)
+        nests, _, ranges = zip(*group.members, strict=True)
+        starts = np.full(self.grid.count, OWN_START)
+        self.steps.append(Compute(nests, ranges, self._in_order(slots), scratch, starts))
+        for name in (name for name in group.written if name in slots):
+            self._publish(Layer(slots[name], *group.written[name]))
+
+    def _panels(self, nest: Footprint, spread: Spread, ranges: Boxes) -> list[Boxes]:
+        """Each rank starts at another panel, its own if it has one, so no holder is swamped."""
+        if spread.streamed is None:
+            return [ranges]
+        count = min(spread.panels, int(ranges.sizes[ranges.exist, spread.streamed].min()))
+        turn = np.zeros(self.grid.count, np.int64)
+        for axes, role in zip(spread.cuts, nest.roles, strict=True):
+            shares = count
+            for axis in (
+                axes if role == INDEPENDENT and (nest.is_plain or not nest.has_init) else ()
+            ):
+                turn += self.grid.places(axis) * shares // self.grid.size(axis)
+                shares //= self.grid.size(axis)
+        return [ranges.cut(spread.streamed, count, (turn + n) % count) for n in range(count)]
+
+    def _run_reduction(self, nest: Footprint, spread: Spread, ranges: Boxes) -> None:
+        """In panels, or shared among ranks. Only the first of those counts the initial value."""
+        assert nest.update is not None
+        grid, sharing = self.grid, spread.axes(nest, REDUCES)
+        result = next(use for use in nest.uses.values() if use.writes)
+        partners, cells = grid.teams(sharing), touched(result, ranges, True)
+        is_first = partners == grid.ranks
+        partial = Slot(result.name, result.dtype, touched(result, ranges))
+        if not result.overwrites:
+            self._now(list(self._moves(partial, partial.boxes.only(is_first))))
+            self.steps.append(Neutral(partial, ~is_first, _number(nest.update.identity)))
+        starts = np.where(is_first, OWN_START, NEUTRAL_START if result.overwrites else NO_START)
+        rounds = []
+        for panel in self._panels(nest, spread, ranges):
+            slots, moves = {result.name: partial}, list[Move]()
+            for use in (use for use in nest.uses.values() if use is not result):
+                boxes = touched(use, panel).only((starts == OWN_START) | (not use.is_only_initial))
+                slots[use.name] = Slot(use.name, use.dtype, boxes)
+                moves += self._moves(slots[use.name], boxes)
+            rounds.append((moves, Compute((nest,), (panel,), self._in_order(slots), {}, starts)))
+            starts = np.full(grid.count, NO_START)
+        for n, (moves, compute) in enumerate(rounds):
+            if not n or not spread.overlaps:
+                self._begin(moves)
+            self._await(moves)
+            if spread.overlaps and n + 1 < len(rounds):
+                self._begin(rounds[n + 1][0])
+            self.steps.append(compute)
+        teams = grid.teams(spread.axes(nest))
+        if is_first.all():
+            self._publish(Layer(partial, cells, teams))
+            return
+        whole = Boxes(cells.low[partners], cells.high[partners])
+        boxes = grid.cut(whole, cut_further(whole.sizes[0].tolist(), sharing, grid, ()))
+        total = Slot(result.name, result.dtype, boxes)
+        combine = _UFUNCS[nest.update.operator]
+        self._now([Move(Layer(partial, cells, partners), total, boxes, combine=combine)])
+        self._publish(Layer(total, boxes, teams))
+
+
+def _number(identity: ir.Expr) -> float:
+    if isinstance(identity, tirx.FloatImm | tirx.IntImm):
+        return identity.value  # type: ignore[no-any-return]
+    # All bits are set: the identity of a bitwise and, or the largest uint64.
+    dtype = ir.dtype_of(identity)
+    return int(np.iinfo(dtype).max) if dtype.startswith("u") else -1

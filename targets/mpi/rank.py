@@ -1,0 +1,42 @@
+"""The main program of a rank that a plain script started."""
+
+import os
+import select
+import socket
+import threading
+from multiprocessing.connection import Connection
+
+from ..cpu.machine import allowed_cpus
+from .host import Host
+from .runtime import Channel, binding
+
+
+def _end_with(link: Connection) -> None:
+    """Even in the middle of a kernel, if the script is killed."""
+    hangups = select.poll()
+    hangups.register(link, select.POLLRDHUP)
+    hangups.poll()
+    os._exit(1)
+
+
+def _take_a_share_of_the_cores(rank: int, count: int) -> None:
+    cpus = allowed_cpus()
+    if each := len(cpus) // count:
+        os.sched_setaffinity(0, cpus[rank * each : (rank + 1) * each])
+
+
+def serve(address: str) -> None:
+    world, door = binding().COMM_WORLD, socket.socket(socket.AF_UNIX)
+    host = Host(Channel(world))
+    door.connect(address)
+    link = Connection(door.detach())
+    link.send((world.rank, world.size, os.getpid()))
+    _take_a_share_of_the_cores(world.rank, world.size)
+    threading.Thread(target=_end_with, args=[link], daemon=True).start()
+    while True:
+        try:
+            link.send(("", host.serve(*link.recv())))
+        except (EOFError, ConnectionError):
+            os._exit(1)
+        except Exception as error:
+            link.send((f"rank {world.rank} raised {error!r}.", None))

@@ -1,0 +1,152 @@
+"""The MPI target: ``mpi:4``, ``mpi:2x2,threads=1``, ``mpi:8,memory=2GB``."""
+
+import copy
+import math
+import re
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ...programs.errors import TargetError, unknown_name
+from ...programs.grid_axes import MOST_GRID_AXES, MOST_RANKS
+from ...programs.ir import Func
+from ...programs.program import Program
+from ..base import Target
+from ..cpu.machine import usable_cores
+from ..cpu.target import CpuTarget
+from ..kernel import Kernel
+from .boxes import RankGrid
+from .crew import Crew
+from .kernel import MpiKernel
+from .launched import launched_crew
+from .plan import LocalSchedules, Plan
+from .runtime import binding, is_launched
+from .spawned import SpawnedCrew, launcher, spawned_crew
+
+_Result = TypeVar("_Result")
+_OPTIONS = ("grid", "threads", "memory")
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def grid_from(text: str) -> RankGrid:
+    sizes = [size.strip() for size in text.lower().split("x")]
+    shape = [int(size) if size.isdecimal() and len(size) < 9 else 0 for size in sizes]
+    if not 1 <= math.prod(shape) <= MOST_RANKS or len(shape) > MOST_GRID_AXES:
+        raise TargetError(
+            f"mpi: a grid is written as in mpi:4 or mpi:2x3, with 1 to {MOST_RANKS:,} ranks on up "
+            f"to {MOST_GRID_AXES} axes, not {text!r}."
+        )
+    return RankGrid(shape)
+
+
+def bytes_from(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())
+    if not found:
+        raise TargetError(f"mpi: memory is a size such as 500MB or 2GiB, not {text!r}.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** _UNITS[found[2] or ""])
+
+
+class MpiTarget(Target):
+    kind = "mpi"
+    first_option = "grid"
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        for option in options.keys() - set(_OPTIONS):
+            raise TargetError(f"mpi: {unknown_name('option', option, _OPTIONS)}")
+        given = binding().COMM_WORLD.size if is_launched() else None
+        self.grid = grid_from(options.get("grid", str(given or usable_cores())))
+        self.memory = bytes_from(options["memory"]) if "memory" in options else None
+        if given not in (None, self.grid.count):
+            raise TargetError(
+                f"mpi:{self.grid} needs {self.grid.count} ranks, and the launcher started {given}."
+            )
+        self.crew: Crew = launched_crew() if given else spawned_crew(self.grid.count)
+        self.cpu = CpuTarget({"threads": options.get("threads", str(self.crew.cores_each))})
+        self._schedules: LocalSchedules = lambda share: share.func
+        self._timed = weakref.WeakKeyDictionary[Kernel, tuple[Sequence[Any], list[Any]]]()
+        self._patience = math.inf
+
+    def with_schedules(self, schedules: LocalSchedules) -> "MpiTarget":
+        """The same ranks, with a way to choose the schedule of each one's share."""
+        twin = copy.copy(self)
+        twin._schedules = schedules
+        return twin
+
+    def with_patience(self, seconds: float) -> "MpiTarget":
+        """After so long in a call, ranks that this process started are taken to hang."""
+        twin = copy.copy(self)
+        twin._patience = seconds
+        return twin
+
+    @property
+    def spec(self) -> str:
+        limit = "" if self.memory is None else f",memory={self.memory}"
+        return f"mpi:{self.grid},threads={self.cpu.threads}{limit}"
+
+    @property
+    def machine(self) -> str:
+        return f"{self.spec}, {self.crew.placement}, each {self.cpu.machine}"
+
+    @property
+    def cores(self) -> int:
+        return usable_cores()
+
+    @property
+    def speaks(self) -> bool:
+        return self.crew.rank == 0
+
+    def describe(self) -> dict[str, str]:
+        return {
+            "launcher": "this job's" if is_launched() else launcher(),
+            "grid": str(self.grid),
+            "threads a rank": str(self.cpu.threads),
+        }
+
+    def check_runnable(self) -> None:
+        if isinstance(self.crew, SpawnedCrew):
+            self.crew.check()
+
+    def together(self, work: Callable[[], _Result]) -> _Result:
+        return self.crew.together(work)
+
+    def close(self) -> None:
+        """Stop the ranks that this process started. They start again when they are next needed."""
+        self.crew.close()
+
+    def build(self, program: Program, func: Func) -> MpiKernel:
+        plan = Plan(program, func, self.grid)
+        for rank in range(self.grid.count) if self.memory is not None else ():
+            if (peak := plan.script(rank).peak_bytes) > (self.memory or 0):
+                raise TargetError(
+                    f"{program.name} needs {peak:,} bytes on rank {rank}; "
+                    f"the limit is {self.memory:,}."
+                )
+        return MpiKernel(plan, self.crew, self.cpu.threads, partial(plan.parts, self._schedules))
+
+    def warm_up(self, kernel: Any, values: Sequence[Any]) -> None:
+        kernel.patience = self._patience
+        kernel.load()
+
+    def run_once(self, kernel: Any, values: Sequence[Any]) -> float:
+        kernel(*values)
+        return float(kernel.seconds)
+
+    def _placed(self, kernel: Any, values: Sequence[Any]) -> list[Any]:
+        pairs = zip(kernel.arguments, values, strict=True)
+        return [kernel.shard(a.name, v) if isinstance(v, np.ndarray) else v for a, v in pairs]
+
+    def caller(self, kernel: Any, values: Sequence[Any], allocates: bool) -> Callable[[], Any]:
+        pairs = zip(kernel.arguments, self._placed(kernel, values), strict=True)
+        return partial(kernel.local, *(v for a, v in pairs if a.role != "output" or not allocates))
+
+    def time(self, kernel: Any, values: Sequence[Any], calls: int) -> float:
+        """By the slowest rank's clock, on shards that are already there."""
+        known, shards = self._timed.get(kernel, (None, []))
+        lost = any(getattr(s, "_key", None) not in {None, *self.crew.kept} for s in shards)
+        if known is not values or lost:
+            self._timed[kernel] = values, (shards := self._placed(kernel, values))
+        kernel.order(kernel.held(shards), calls)
+        return float(kernel.seconds)
