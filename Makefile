@@ -9,7 +9,7 @@ demo: setup
 	$(BIN)/tilewright tune matmul --seconds 30
 
 test: setup .vulkan/ready
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Compile and tune the twelve workloads on some targets, at the suite's shapes and at ragged ones.
 
 Each kernel is compared with the unscheduled program; a wrong one ends the run with an error.
+Over ranks, it also gives the arithmetic of the busiest as a multiple of an even share.
 """
 
 import argparse
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import tilewright as tw
 from tilewright.programs.workloads import CATALOGUE
+from tilewright.targets.mpi.kernel import MpiKernel
 
 RAGGED = [
     "matmul:m=197,n=301,k=173",
@@ -26,6 +28,16 @@ RAGGED = [
 ]
 
 
+def verdict(kernel: tw.Kernel) -> str:
+    if not kernel.is_checked:
+        return "unchecked"
+    if not isinstance(kernel, MpiKernel):
+        return "correct"
+    plan = kernel.plan
+    shares = [sum(p.operations for p in plan.shares(r).values()) for r in range(plan.grid.count)]
+    return f"correct, busiest rank {max(shares) * len(shares) / plan.program.operations:.2f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="+")
@@ -37,11 +49,11 @@ def main() -> None:
         for target in options.targets:
             for spec in (*CATALOGUE, *RAGGED):
                 program, failures = tw.workloads.from_spec(spec), ""
-                assert tw.compile(program, target, db=db).is_checked
+                kernel = tw.compile(program, target, db=db)
                 if options.trials:
                     result = tw.tune(program, target, trials=options.trials, db=db, progress=False)
                     failures = f"{result.failures or 'none'} of {result.trials}"
-                print(f"| `{target}` | `{spec}` | correct | {failures} |", flush=True)
+                print(f"| `{target}` | `{spec}` | {verdict(kernel)} | {failures} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -93,6 +93,17 @@ class Program:
                 )
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
+    @cached_property
+    def family(self) -> str:
+        """Like ``key``, but equal for programs that differ in sizes, constants or an ``init``."""
+        described = _describe(self.func.body.block.body, {}, is_loose=True)
+        return hashlib.sha256(repr(described).encode()).hexdigest()
+
+    @property
+    def extents(self) -> list[int]:
+        """Of its loops. They tell apart the programs of a family."""
+        return [ir.constant(loop.extent) or 1 for loop in ir.collect(self.func.body, tirx.For)]
+
     @property
     def names(self) -> list[str]:
         """The names of its blocks and buffers, in an order that follows from the structure."""
@@ -172,11 +183,11 @@ def _argument(param: Buffer, dataflow: Dataflow) -> Argument:
     return Argument(str(param.name), shape, ir.dtype_of(param), role)
 
 
-def _describe(node: Any, numbers: dict[Any, int]) -> Any:
+def _describe(node: Any, numbers: dict[Any, int], is_loose: bool = False) -> Any:
     """A node as nested lists, with variables numbered. TVM's own hash changes between releases."""
 
     def each(*nodes: Any) -> list[Any]:
-        return [_describe(part, numbers) for part in nodes]
+        return [_describe(part, numbers, is_loose) for part in nodes]
 
     if isinstance(node, tirx.Var):
         if node in numbers:
@@ -184,7 +195,7 @@ def _describe(node: Any, numbers: dict[Any, int]) -> Any:
         numbers[node] = len(numbers)
         return [ir.dtype_of(node), *(each(*node.shape) if tirx.is_buffer_var(node) else ["scalar"])]
     if isinstance(node, tirx.IntImm | tirx.FloatImm):
-        return [ir.dtype_of(node), node.value]
+        return [ir.dtype_of(node), None if is_loose else node.value]
     if isinstance(node, ir.Load):
         return ["load", *each(node.source, *node.indices)]
     if isinstance(node, tirx.BufferStore):
@@ -205,4 +216,5 @@ def _describe(node: Any, numbers: dict[Any, int]) -> Any:
         operation = ir.call_name(node) or type(node).__name__
         return [operation, ir.dtype_of(node), *each(*ir.operands(node))]
     kind = "block" if isinstance(node, ir.BlockRealize) else type(node).__name__
-    return [kind, *fields, *each(*ir.children(node))]
+    children = ir.children(node)
+    return [kind, *fields, *each(*(children[-1:] if is_loose and kind == "block" else children))]

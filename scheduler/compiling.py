@@ -1,7 +1,8 @@
 """``tw.compile``: from a schedule or a program to a checked kernel."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from ..primitives.schedule import Schedule, function_of
@@ -71,8 +72,8 @@ def choose(
     reference = Reference(program, inputs, tolerance) if check and target.can_check else None
     if isinstance(source, Schedule):
         return source, checked_kernel(source, target, reference, hook)
-    traces = iter(recorded(program, target, db))
-    return first_correct(program, target, reference, traces, or_predicted=True)
+    traces = chain(recorded(program, target, db), fallbacks(program, target, db))
+    return first_correct(program, target, reference, traces)
 
 
 def checked_kernel(
@@ -87,9 +88,10 @@ def checked_kernel(
     return kernel
 
 
-def _predicted(program: Program, target: Target) -> Iterator[Trace]:
+def fallbacks(program: Program, target: Target, db: Any) -> Iterator[Trace]:
+    """The schedules for when no record serves. The last is to have none."""
     if not program.sizes:
-        yield from predicted(space_for(program, target))
+        yield from predicted(program, target, db, space_for)
     yield Trace()
 
 
@@ -97,28 +99,25 @@ def first_correct(
     program: Program,
     target: Target,
     reference: Reference | None,
-    traces: Iterator[Trace],
-    *,
-    or_predicted: bool,
+    traces: Iterable[Trace],
 ) -> tuple[Schedule, Kernel]:
     """The first trace whose every step is proved, and whose kernel gives the right results."""
     failures: list[Error] = []
-    for source in (traces, _predicted(program, target) if or_predicted else ()):
-        for trace in source:
-            try:
-                sch = Schedule.from_trace(program, trace)
-                kernel = target.build(program, function_of(sch))
-            except (ScheduleError, TargetError) as error:
-                failures.append(error)
-                continue
-            fault = None if reference is None else fault_of(kernel, reference)
-            if fault is None:
-                return sch, kernel
-            failures.append(
-                _beyond_tolerance(program, fault)
-                if not trace
-                else TargetError(f"{program.name} gives a wrong result on {target.spec}: {fault}.")
-            )
+    for trace in traces:
+        try:
+            sch = Schedule.from_trace(program, trace)
+            kernel = target.build(program, function_of(sch))
+        except (ScheduleError, TargetError) as error:
+            failures.append(error)
+            continue
+        fault = None if reference is None else fault_of(kernel, reference)
+        if fault is None:
+            return sch, kernel
+        failures.append(
+            _beyond_tolerance(program, fault)
+            if not trace
+            else TargetError(f"{program.name} gives a wrong result on {target.spec}: {fault}.")
+        )
     raise failures[-1]
 
 

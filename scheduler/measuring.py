@@ -27,6 +27,8 @@ SECONDS_TO_COMPILE = 30.0
 SECONDS_FOR_A_FIRST_RUN = 120.0
 SECONDS_FOR_ANY_RUN = 5.0
 _SECONDS_TO_START = 120.0
+_SECONDS_BETWEEN_TIMINGS = 3.0
+"""Where compiling is slow, the deadline could otherwise come before a batch's first timing."""
 _MOST_WORKERS = 4
 _MEMORY_FOR_WORKERS = 1200 << 20
 _MEMORY_OF_A_BARE_WORKER = 250 << 20
@@ -178,10 +180,10 @@ class Workers(Measurer):
     ) -> Iterator[tuple[str, Any]]:
         """For each job, its failure, or the worker that now holds its kernel."""
         pending, busy = iter(jobs), dict[_Worker, str]()
-        job = next(pending, None)
+        job, cutoff = next(pending, None), time.monotonic() + _SECONDS_BETWEEN_TIMINGS
         while job is not None or busy:
             idle = [worker for worker in workers if worker not in busy and not worker.is_stopped]
-            if job is not None and idle:
+            if job is not None and idle and time.monotonic() < cutoff:
                 idle[0].ask(("compile", job), SECONDS_TO_COMPILE)
                 busy[idle[0]], job = job[0], next(pending, None)
             elif not busy:
@@ -216,7 +218,7 @@ class Workers(Measurer):
                     best_so_far = min(best_so_far, outcome.latency or math.inf)
                 del unfinished[key]
                 yield key, outcome
-            # Kernels that a dead worker held are not to blame, and are compiled again.
+            # Kernels that a dead worker held are not to blame, and go with those left over.
             list(fresh)
             if not (queue := list(unfinished.items())):
                 return

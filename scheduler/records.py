@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import sqlite3
 import time
@@ -24,8 +25,9 @@ _SECONDS_TO_WAIT_FOR_LOCK = 30
 _SCHEMA = """
 CREATE TABLE programs (
     key TEXT PRIMARY KEY, name TEXT NOT NULL, names TEXT NOT NULL, script TEXT NOT NULL,
-    operations REAL NOT NULL
+    operations REAL NOT NULL, family TEXT NOT NULL, extents TEXT NOT NULL
 );
+CREATE INDEX programs_by_family ON programs (family);
 CREATE TABLE trials (
     id INTEGER PRIMARY KEY, program TEXT NOT NULL REFERENCES programs, machine TEXT NOT NULL,
     digest TEXT NOT NULL, trace TEXT NOT NULL, space TEXT, decisions TEXT NOT NULL,
@@ -63,7 +65,7 @@ class Records:
         if not isinstance(path, str | os.PathLike | None):
             raise Error(f"db= takes a file name, not {type(path).__name__}.")
         self.path = default_path() if path is None else Path(path).expanduser()
-        self._where = program.key, machine
+        self._where, self._program = (program.key, machine), program
         self._names = self._recorded_names = program.names
         self._compiler = f"tilewright {version('tilewright')}, tvm {version('apache-tvm')}"
         with self._explained():
@@ -127,8 +129,10 @@ class Records:
                 json.dumps(program.names),
                 program.script(),
                 float(program.operations),
+                program.family,
+                json.dumps(program.extents),
             )
-            self._db.execute("INSERT OR IGNORE INTO programs VALUES (?, ?, ?, ?, ?)", row)
+            self._db.execute("INSERT OR IGNORE INTO programs VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         for (names,) in self._db.execute("SELECT names FROM programs WHERE key = ?", [program.key]):
             self._recorded_names = json.loads(names)
 
@@ -160,6 +164,26 @@ class Records:
 
     def of_space(self, space: str) -> list[Trial]:
         return self._select("AND space = ? ORDER BY id", space)
+
+    def nearest(self, space: str, count: int) -> list[tuple[float, Trial]]:
+        """The winners of the closest other shapes, each with its distance in doublings."""
+        own, found = self._program.extents, []
+        with self._explained():
+            rows = self._db.execute(
+                "SELECT key, extents, trial FROM programs JOIN winners ON program = key "
+                "WHERE family = ? AND key != ? AND machine = ?",
+                [self._program.family, *self._where],
+            ).fetchall()
+        for key, extents, trial in rows:
+            pairs = zip(own, json.loads(extents), strict=False)
+            found.append((sum(abs(math.log2(a / b)) for a, b in pairs), key, trial))
+        return [
+            (distance, trial)
+            for distance, key, n in sorted(found)[:count]
+            for trial in self._select(
+                "AND id = ? AND space = ?", n, space, where=(key, self._where[1])
+            )
+        ]
 
     def add(
         self, trace: Trace, space: str | None, decisions: Mapping[str, Any], outcome: Outcome

@@ -21,6 +21,7 @@ from .standings import Entry, Standings
 
 _DEFAULT_SECONDS = 60
 _RECORDS_IN_THE_RACE = 4
+_SHAPES_LEARNED_FROM = 3
 _PACER_MARGIN = 1.5
 _SLOWEST_PACER = 0.25
 _SHARE_FOR_RETIMING = 0.1
@@ -68,6 +69,8 @@ class Run:
                     self._note(trial, vector)
             for trial in records.best(_RECORDS_IN_THE_RACE):
                 self.standings.enter(trial, None)
+            for _, trial in records.nearest(space.name, _SHAPES_LEARNED_FROM):
+                self._search.suggest(trial.decisions)
 
     @property
     def progress(self) -> float:

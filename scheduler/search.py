@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,7 @@ class Search:
         self._vectors: list[Array] = []
         self._latencies: list[float] = []
         self._ranker: Ranker | None = None
+        self._suggested: list[Mapping[str, Any]] = []
 
     def observe(self, vector: Array, latency: float | None) -> None:
         """Note a candidate's latency, or a better figure for it. One that failed has none."""
@@ -43,10 +45,19 @@ class Search:
         self._vectors[place : place + 1] = [vector]
         self._latencies[place : place + 1] = [math.inf if latency is None else latency]
 
+    def suggest(self, decisions: Mapping[str, Any]) -> None:
+        """Propose, before anything else, what was best for another shape."""
+        self._suggested.append(decisions)
+
     def propose(self, count: int, progress: float = 0.0) -> list[Array]:
         """New candidates, best first; none once the space is used up. Progress runs from 0 to 1."""
         self._learn()
         chosen: list[Array] = []
+        if self._suggested:
+            fallback, suggested, self._suggested = self._evolve()[0], self._suggested, []
+            self._take(
+                chosen, np.array([self._space.adapted(d, fallback) for d in suggested]), count
+            )
         if progress >= _DESCENT_FROM and len(elite := self._elite()):
             around = self._neighbours(elite[0])
             self._take(chosen, around[np.argsort(-self.scores(around))], count)

@@ -16,6 +16,8 @@ class Knob:
     name: str
     values: tuple[Any, ...]
     """Neighbours in this order should behave alike."""
+    divides: int | None = None
+    """The extent that it cuts into so many blocks. At another shape, they keep their size."""
 
 
 class Space(ABC):
@@ -33,9 +35,22 @@ class Space(ABC):
         return rng.integers(0, self.sizes, (count, len(self.knobs)))
 
     def decisions(self, vector: Array) -> dict[str, Any]:
-        return {
-            knob.name: knob.values[index] for knob, index in zip(self.knobs, vector, strict=True)
-        }
+        chosen = {k.name: k.values[index] for k, index in zip(self.knobs, vector, strict=True)}
+        return chosen | {f"{knob.name} of": knob.divides for knob in self.knobs if knob.divides}
+
+    def adapted(self, decisions: Mapping[str, Any], fallback: Array) -> Array:
+        """The closest vector to the decisions that were taken for another shape."""
+        vector = fallback.copy()
+        for n, knob in enumerate(self.knobs):
+            value, extent = decisions.get(knob.name), decisions.get(f"{knob.name} of")
+            if knob.divides and extent and value and value > 1:
+                # Threads need an even count more than blocks need their old size.
+                counts = np.array(knob.values)
+                misses = np.abs(np.log(counts * extent / (value * knob.divides)))
+                vector[n] = np.argmin(misses + (counts % 2 > value % 2))
+            elif value in knob.values:
+                vector[n] = knob.values.index(value)
+        return vector
 
     def vector_of(self, decisions: Mapping[str, Any]) -> Array | None:
         """The vector for recorded decisions, if this space still has them all."""

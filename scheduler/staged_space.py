@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -50,7 +51,7 @@ class StagedSpace(Space, Generic[_Rules]):
         # Structures share a knob where it means the same; where it does not, it is numbered.
         names = [knob.name for knob in columns]
         self.knobs = [
-            Knob(f"{knob.name} ({n})" if names.index(knob.name) < n else knob.name, knob.values)
+            replace(knob, name=f"{knob.name} ({n})") if names.index(knob.name) < n else knob
             for n, knob in enumerate(columns)
         ]
         # A value that is a text stands for its place in the list.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..targets import registry
 from ..targets.base import Target
 from ..targets.kernel import Kernel
 from . import timing
-from .compiling import first_correct, with_memory_spaces
+from .compiling import fallbacks, first_correct, with_memory_spaces
 from .job import Job
 from .rules import RULES, with_records
 from .run import Budget, Run
@@ -86,9 +87,8 @@ def _tuned(job: Job) -> Result:
     run, target = RULES[job.target.kind].tune(job), job.target
     if job.function is not None and not run.winners:
         raise _no_candidate_works(run)
-    sch, kernel = first_correct(
-        job.program, target, job.reference, iter(run.winners), or_predicted=job.function is None
-    )
+    traces = chain(run.winners, () if job.function else fallbacks(job.program, target, job.db))
+    sch, kernel = first_correct(job.program, target, job.reference, traces)
     latency = timing.trial_latency(partial(target.time, kernel, job.reference.specimen().values))
     failures = {status: count for status, count in run.statuses.items() if status != "ok"}
     return Result(kernel, sch, latency, run.statuses.total(), failures)

@@ -58,9 +58,9 @@ class Kernel(ABC):
     def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
         """Check the arguments, all of which are given, and run."""
 
-    @abstractmethod
     def source(self, form: str) -> str:
         """The generated code, such as ``"asm"``."""
+        raise TargetError(f"{self.name} has no code of its own.")
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write it to a folder, from which ``tw.load_kernel`` runs it with no compiler."""

@@ -78,6 +78,13 @@ def validation_errors(code):
     return done.stderr.decode() if done.returncode else ""
 
 
+def is_alive(pid):
+    try:
+        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    except OSError:
+        return False
+
+
 def random_inputs(program, seed=0):
     rng, arrays = np.random.default_rng(seed), []
     for argument in program.arguments:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import chain, random_inputs
+from support import chain, is_alive, random_inputs
 
 import tilewright as tw
 from tilewright.programs.reference import Reference
@@ -49,13 +49,6 @@ def running_script(tmp_path, db):
     wait_for(lambda: db.exists() and query(db, "PRAGMA user_version") == [(1,)])
     wait_for(lambda: len(query(db, "SELECT id FROM trials")) >= 3)
     return process, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-
-
-def is_alive(pid):
-    try:
-        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
-    except OSError:
-        return False
 
 
 def test_a_killed_run_leaves_no_worker_and_resumes(tmp_path, db):

@@ -56,7 +56,7 @@ class CpuSpace(StagedSpace[StageKnobs]):
         structure = self._structures[number]
         if structure.shared_axes:
             rows = structure.stages[0].extents[structure.shared_axes - 1]
-            return [Knob("shared blocks", block_counts(rows, 1, self._hardware.threads))]
+            return [Knob("shared blocks", block_counts(rows, 1, self._hardware.threads), rows)]
         return [Knob(self._prefix(block) + what, (0, 1)) for block, what in self._switches[number]]
 
     def _tilings(self, number: int, vectors: Array) -> list[tuple[StageKnobs, Tilings]]:

@@ -57,8 +57,11 @@ class StageKnobs:
         self._packed = [n for n, read in enumerate(stage.packable) if read is not None][
             :_MOST_PACKED_OPERANDS
         ]
+        cut = {f"blocks {axis}": extent for axis, extent in enumerate(stage.extents)}
+        cut["depth blocks"] = stage.extents[self._steps[0]] if self._steps else 1
         self.knobs = [
-            Knob(prefix + name, tuple(values)) for name, values in self._choices().items()
+            Knob(prefix + name, tuple(values), cut.get(name))
+            for name, values in self._choices().items()
         ]
 
     def _vector_axes(self) -> list[int]:

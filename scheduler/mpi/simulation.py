@@ -46,19 +46,22 @@ def simulate(
     latency: float = 2e-6,
     bandwidth: float = 10e9,
     flops: float = 50e9,
+    overlap: float = 0,
     memory: int | str | None = None,
 ) -> Simulation:
     """Price a schedule, or the best plan for a program, on a grid such as ``"64x64"``.
 
     ``latency`` is the seconds of a message. ``bandwidth``, in bytes a second, ``flops`` and
-    ``memory``, in bytes, are those of one rank. Links are taken not to contend, and to keep
-    going while a rank computes.
+    ``memory``, in bytes, are those of one rank. ``overlap`` is the share of a transfer that can go
+    on while a rank computes. Links are taken not to contend.
     """
     for name, value in (("latency", latency), ("bandwidth", bandwidth), ("flops", flops)):
         if not (isinstance(value, Real) and 0 < value < math.inf):
             raise Error(f"{name} must be a positive number, not {value!r}.")
+    if not (isinstance(overlap, Real) and 0 <= overlap <= 1):
+        raise Error(f"overlap must be a number from 0 to 1, not {overlap!r}.")
     ranks = grid_from("x".join(map(str, grid)) if isinstance(grid, tuple | list) else str(grid))
-    rates = Rates(latency, bandwidth, max(Rates.copying, bandwidth), hidden=1, flops=flops)
+    rates = Rates(latency, bandwidth, max(Rates.copying, bandwidth), hidden=overlap, flops=flops)
     sch = program = with_pinned_layouts(program)
     if not isinstance(sch, Schedule):
         limit = None if memory is None else bytes_from(str(memory))

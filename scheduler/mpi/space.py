@@ -1,9 +1,10 @@
 """The built-in MPI space: a list of plans, each priced on a few of its ranks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -113,7 +114,8 @@ class MpiSpace(Space):
             return
         deepest = min(depth for _, depth in depths.values())
         wanted = {c for c in (*counts, 2 * max(counts)) if c * _SHALLOWEST_PANEL <= deepest}
-        is_short = plain.peak_bytes > limit
+        held = sum(block.size for block in plain.scripts[0].arguments.values())
+        is_short = held < limit < plain.peak_bytes
         for count in range(2, min(deepest, MOST_PANELS) + 1):
             if count in wanted or (is_short and count.bit_count() == 1):
                 for overlaps in (True, False):
@@ -135,6 +137,10 @@ class MpiSpace(Space):
 
     def identify(self, vectors: Array) -> list[bytes]:
         return [vector.tobytes() for vector in vectors]
+
+    def adapted(self, decisions: Mapping[str, Any], fallback: Array) -> Array:
+        """The best plan changes with the shape, and the model has priced each."""
+        return fallback
 
     def sample(self, rng: np.random.Generator, count: int) -> Array:
         return np.resize(rng.permutation(len(self.candidates)), (count, 1))

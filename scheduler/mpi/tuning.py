@@ -46,13 +46,11 @@ def with_records(target: MpiTarget, db: Any) -> MpiTarget:
     """A target whose ranks take the best CPU schedule on record for their shares, else a guess."""
     chosen: dict[tuple[str, ...], Func] = {}
 
-    def guesses(share: Program) -> Iterator[Any]:
-        yield from predicted(CpuSpace(share, target.cpu))
-
     def schedule(share: Program) -> Func:
         traces = recorded(share, target.cpu, db)
         key = (share.key, *(trace.to_json() for trace in traces[:1]))
-        for trace in chain(traces, guesses(share)) if key not in chosen else ():
+        guesses = predicted(share, target.cpu, db, CpuSpace)
+        for trace in chain(traces, guesses) if key not in chosen else ():
             with contextlib.suppress(ScheduleError):
                 return chosen.setdefault(key, function_of(Schedule.from_trace(share, trace)))
         return chosen.setdefault(key, share.func)
@@ -101,7 +99,7 @@ class _OnRanks(Measurer):
             yield key, outcome
 
 
-class _Campaign:
+class Campaign:
     def __init__(self, job: Job, target: MpiTarget) -> None:
         self._job, self._target = job, target
         self.statuses: Counter[str] = Counter()
@@ -145,6 +143,15 @@ class _Campaign:
             # Random data does not meet its constraints, and the user's is for the whole program.
             return None
 
+    def calibrated_space(self) -> MpiSpace:
+        """Plans priced by the real links, and by the tuned kernels of the likeliest."""
+        space = space_of(self._job.program, self._target)
+        space.set_rates(calibrated(self._target, space.rates))
+        likeliest = space.build(space.estimates.argmin(keepdims=True))
+        if speed := self.tune_kernels(likeliest, _FIRST_KERNELS):
+            space.set_rates(replace(space.rates, flops=speed))
+        return space
+
     def race_plans(self, space: MpiSpace | None) -> Run:
         budget = self._part(_PLANS) or Budget(1, None)
         job = replace(self._job, budget=budget)
@@ -154,14 +161,8 @@ class _Campaign:
 
 def tune_plans(job: Job) -> Run:
     target: Any = job.target
-    campaign, space = _Campaign(job, target), None
-    if job.function is None:
-        space = space_of(job.program, target)
-        space.set_rates(calibrated(target, space.rates))
-        likeliest = space.build(space.estimates.argmin(keepdims=True))
-        if speed := campaign.tune_kernels(likeliest, _FIRST_KERNELS):
-            space.set_rates(replace(space.rates, flops=speed))
-    run = campaign.race_plans(space)
+    campaign = Campaign(job, target)
+    run = campaign.race_plans(None if job.function else campaign.calibrated_space())
     for trace in run.winners[:1]:
         campaign.tune_kernels(Schedule.from_trace(job.program, trace), 1)
     run.statuses = campaign.statuses

@@ -96,9 +96,13 @@ def joined(boxes: Iterable[Boxes]) -> Boxes:
 class RankGrid:
     """The shape of a grid. Ranks are numbered in row-major order."""
 
+    most_peers = 16
+    """Among more ranks than this, gathers and reductions go in rounds, to save messages."""
+
     def __init__(self, shape: Sequence[int]) -> None:
         self.shape, self.count = tuple(shape), math.prod(shape)
         self.ranks = np.arange(self.count)
+        self._teams: dict[Axes, Array] = {}
 
     def __str__(self) -> str:
         return "x".join(map(str, self.shape))
@@ -118,10 +122,31 @@ class RankGrid:
 
     def teams(self, axes: Iterable[GridAxis]) -> Array:
         """For each rank, the first of the ranks that differ from it along these axes alone."""
-        return self.ranks - sum(self.places(axis) * self._stride(axis) for axis in axes)
+        if (axes := tuple(axes)) not in self._teams:
+            self._teams[axes] = self.ranks - sum(self.places(a) * self._stride(a) for a in axes)
+        return self._teams[axes]
 
     def factor(self, axis: int, size: int, stride: int) -> GridAxis:
         return GridAxis(axis) if size == self.shape[axis] else GridAxis(axis, size, stride)
+
+    def in_rounds(self, axes: Iterable[GridAxis]) -> Axes:
+        """The same ranks, along factors that are small enough for one round where that can be."""
+        factors = []
+        for axis in axes:
+            left = self.size(axis)
+            while left > 1:
+                divisors = [n for n in range(2, left + 1) if left % n == 0]
+                size = max((n for n in divisors if n <= self.most_peers), default=divisors[0])
+                left //= size
+                factors.append(self.factor(axis.axis, size, axis.stride * left))
+        return tuple(factors)
+
+    def joined_along(self, boxes: Boxes, axis: GridAxis) -> Boxes | None:
+        """What the ranks along an axis hold between them, if that is a box."""
+        teams, size = self.teams([axis]), self.size(axis)
+        members = (teams + n * self._stride(axis) for n in range(size))
+        whole = joined(Boxes(boxes.low[ranks], boxes.high[ranks]) for ranks in members)
+        return whole if (np.bincount(teams, boxes.volumes)[teams] == whole.volumes).all() else None
 
     def besides(self, axes: Sequence[GridAxis]) -> Axes:
         """The rest of the grid."""

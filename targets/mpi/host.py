@@ -1,5 +1,6 @@
 """What a rank does on request: it keeps kernels and shards, runs them, and measures its links."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -63,6 +64,9 @@ class Host:
         except TargetError as error:
             return str(error)
         return ""
+
+    def process(self) -> int:
+        return os.getpid()
 
     def keep(self, key: str, shard: Any) -> None:
         self._kept[key] = np.array(shard, order="C")

@@ -22,10 +22,10 @@ class LaunchedCrew(Crew):
         super().__init__(mpi.COMM_WORLD.size)
         self.channel, self.is_led = Channel(mpi.COMM_WORLD), False
         self.host, comm = Host(self.channel), self.channel.comm
-        with comm.Split_type(mpi.COMM_TYPE_SHARED) as neighbours:
-            allowed = set(allowed_cpus())
-            rivals = sum(not allowed.isdisjoint(cpus) for cpus in neighbours.allgather(allowed))
-            self._hosts = comm.allreduce(int(neighbours.rank == 0))
+        neighbours, allowed = comm.Split_type(mpi.COMM_TYPE_SHARED), set(allowed_cpus())
+        rivals = sum(not allowed.isdisjoint(cpus) for cpus in neighbours.allgather(allowed))
+        self._hosts = comm.allreduce(int(neighbours.rank == 0))
+        neighbours.Free()
         self._cores = comm.allreduce(usable_cores() / rivals, mpi.MIN)
 
     @property

@@ -148,7 +148,7 @@ def layouts_for(
             rather = [dim for dim, at in links(nest, nest.uses[name]) if at == spread.streamed]
             reducing = spread.axes(nest, REDUCES) * argument.is_written
         if shape and (argument.is_written or _bytes(argument) > small):
-            rest = (*reducing, *grid.besides([*sum(dims, ()), *reducing]))
+            rest = grid.in_rounds((*reducing, *grid.besides([*sum(dims, ()), *reducing])))
             more = cut_further(grid.shares(shape, dims).sizes[0].tolist(), rest, grid, rather)
             dims = tuple(own + added for own, added in zip(dims, more, strict=True))
         layouts[name] = dims

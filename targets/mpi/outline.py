@@ -5,8 +5,8 @@ those that hold its cells.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ from tvm import tirx
 
 from ...programs import ir
 from ...programs.footprints import INDEPENDENT, REDUCES, Footprint, Use
+from ...programs.grid_axes import Axes, GridAxis
 from ...programs.signature import Argument
 from .boxes import Array, Boxes, RankGrid, shape_of
 from .mapping import Cuts, Spread, cut_further, layouts_for, touched
@@ -47,11 +48,12 @@ class Slot:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """Current values of a buffer. Each team of ranks has them all, in boxes that do not overlap."""
+    """Current values of a buffer, in boxes that do not overlap along some axes of the grid."""
 
     slot: Slot
     boxes: Boxes
-    teams: Array
+    axes: Axes
+    """The ranks along these are a team, and each team has all the values."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,10 +109,10 @@ class _Group:
 
     members: list[tuple[Footprint, Spread, Boxes]] = field(default_factory=list)
     reach: dict[str, Boxes] = field(default_factory=dict)
-    written: dict[str, tuple[Boxes, Array]] = field(default_factory=dict)
+    written: dict[str, tuple[Boxes, Axes]] = field(default_factory=dict)
     first_uses: dict[str, Use] = field(default_factory=dict)
 
-    def admits(self, nest: Footprint, ranges: Boxes, teams: Array) -> bool:
+    def admits(self, nest: Footprint, ranges: Boxes, axes: Axes) -> bool:
         for name in nest.uses.keys() & self.reach.keys():
             use, earlier = nest.uses[name], self.reach[name]
             reach = touched(use, ranges)
@@ -118,22 +120,22 @@ class _Group:
                 if (earlier.joined(reach).volumes > earlier.volumes + reach.volumes).any():
                     return False
                 continue
-            boxes, own_teams = self.written[name]
+            boxes, own_axes = self.written[name]
             if not boxes.hold(reach) or (
                 use.writes
-                and not (touched(use, ranges, True).hold(boxes) and (teams == own_teams).all())
+                and not (touched(use, ranges, True).hold(boxes) and set(axes) == set(own_axes))
             ):
                 return False
         return True
 
-    def add(self, nest: Footprint, spread: Spread, ranges: Boxes, teams: Array) -> None:
+    def add(self, nest: Footprint, spread: Spread, ranges: Boxes, axes: Axes) -> None:
         self.members.append((nest, spread, ranges))
         for name, use in nest.uses.items():
             reach = touched(use, ranges)
             self.reach[name] = self.reach.get(name, reach).joined(reach)
             self.first_uses.setdefault(name, use)
             if use.writes:
-                self.written.setdefault(name, (touched(use, ranges, True), teams))
+                self.written.setdefault(name, (touched(use, ranges, True), axes))
 
 
 class Outline:
@@ -156,20 +158,20 @@ class Outline:
             boxes = grid.shares(argument.shape or (1,), cuts)  # type: ignore[arg-type]
             slot = self.arguments[name] = Slot(name, argument.dtype, boxes, is_argument=True)
             if argument.role != "output":
-                self._layers[name] = [Layer(slot, boxes, grid.teams(sum(cuts, ())))]
+                self._layers[name] = [Layer(slot, boxes, sum(cuts, ()))]
         group = _Group()
         for n, (nest, spread) in enumerate(zip(nests, spreads, strict=True)):
-            ranges, teams = grid.shares(nest.extents, spread.cuts), grid.teams(spread.axes(nest))
+            ranges, axes = grid.shares(nest.extents, spread.cuts), spread.axes(nest)
             is_alone = spread.panels > 1 or any(
                 grid.size(a) > 1 for a in spread.axes(nest, REDUCES)
             )
-            if is_alone or not group.admits(nest, ranges, teams):
+            if is_alone or not group.admits(nest, ranges, axes):
                 self._run_together(group, nests[n:])
                 group = _Group()
             if is_alone:
                 self._run_reduction(nest, spread, ranges)
             else:
-                group.add(nest, spread, ranges, teams)
+                group.add(nest, spread, ranges, axes)
         self._run_together(group, ())
         for argument in (a for a in buffers if a.is_written):
             slot, layers = self.arguments[argument.name], self._layers.get(argument.name, [])
@@ -193,26 +195,41 @@ class Outline:
     def _moves(self, slot: Slot, wanted: Boxes, may_share: bool = True) -> Iterator[Move]:
         layers = self._layers.get(slot.name, [])
         for layer in (layer for layer in layers if layer.slot is not slot):
-            yield Move(layer, slot, wanted, may_share and len(layers) == 1)
+            source = yield from self._first_rounds(layer, wanted)
+            yield Move(source, slot, wanted, may_share and len(layers) == 1)
+
+    def _first_rounds(self, layer: Layer, wanted: Boxes) -> Generator[Move, None, Layer]:
+        """Neighbours pool their boxes until few enough hold what a rank wants."""
+        grid, axes = self.grid, list(self.grid.in_rounds(layer.axes))
+        for axis in axes[::-1]:
+            if wanted.volumes.max() <= grid.most_peers * layer.boxes.volumes.max():
+                break
+            pooled = grid.joined_along(layer.boxes, axis)
+            if pooled is not None and wanted.hold(pooled):
+                axes.remove(axis)
+                slot = Slot(layer.slot.name, layer.slot.dtype, pooled)
+                yield Move(replace(layer, axes=(axis,)), slot, pooled)
+                layer = Layer(slot, pooled, tuple(axes))
+        return layer
 
     def _now(self, moves: Sequence[Move]) -> None:
-        self._begin(moves)
-        self._await(moves)
+        waits = self._begin(moves)
+        self.steps += waits
 
-    def _begin(self, moves: Sequence[Move]) -> None:
-        """Moves into one slot take turns, since a later one overwrites cells of an earlier one."""
-        for move, following in zip(moves, [*moves[1:], None], strict=False):
-            is_hidden = following is not None and following.target is move.target
-            self.steps += [move, *[Arrival(move)] * is_hidden]
-
-    def _await(self, moves: Sequence[Move]) -> None:
-        self.steps += map(Arrival, {move.target: move for move in moves}.values())
+    def _begin(self, moves: Sequence[Move]) -> list[Arrival]:
+        """Gives the waits that are left. Moves of one buffer take turns, in their order."""
+        waits: dict[str, Arrival] = {}
+        for move in moves:
+            self.steps += filter(None, [waits.pop(move.target.name, None), move])
+            waits[move.target.name] = Arrival(move)
+        return list(waits.values())
 
     def _publish(self, layer: Layer) -> None:
         if not layer.boxes.exist.any():
             return
         hull = layer.boxes.hull
-        is_solid = layer.boxes.volumes[layer.teams == 0].sum() == math.prod(shape_of(hull))
+        volume = layer.boxes.volumes[self.grid.teams(layer.axes) == 0].sum()
+        is_solid = volume == math.prod(shape_of(hull))
         older = [
             old
             for old in self._layers.get(layer.slot.name, [])
@@ -256,8 +273,7 @@ class Outline:
         assert nest.update is not None
         grid, sharing = self.grid, spread.axes(nest, REDUCES)
         result = next(use for use in nest.uses.values() if use.writes)
-        partners, cells = grid.teams(sharing), touched(result, ranges, True)
-        is_first = partners == grid.ranks
+        is_first, cells = grid.teams(sharing) == grid.ranks, touched(result, ranges, True)
         partial = Slot(result.name, result.dtype, touched(result, ranges))
         if not result.overwrites:
             self._now(list(self._moves(partial, partial.boxes.only(is_first))))
@@ -272,23 +288,31 @@ class Outline:
                 moves += self._moves(slots[use.name], boxes)
             rounds.append((moves, Compute((nest,), (panel,), self._in_order(slots), {}, starts)))
             starts = np.full(grid.count, NO_START)
-        for n, (moves, compute) in enumerate(rounds):
-            if not n or not spread.overlaps:
-                self._begin(moves)
-            self._await(moves)
-            if spread.overlaps and n + 1 < len(rounds):
-                self._begin(rounds[n + 1][0])
+        waits = None
+        for n, (moves, compute) in enumerate(rounds, 1):
+            waits = self._begin(moves) if waits is None else waits
+            self.steps += waits
+            waits = self._begin(rounds[n][0]) if spread.overlaps and n < len(rounds) else None
             self.steps.append(compute)
-        teams = grid.teams(spread.axes(nest))
-        if is_first.all():
-            self._publish(Layer(partial, cells, teams))
-            return
-        whole = Boxes(cells.low[partners], cells.high[partners])
-        boxes = grid.cut(whole, cut_further(whole.sizes[0].tolist(), sharing, grid, ()))
-        total = Slot(result.name, result.dtype, boxes)
-        combine = _UFUNCS[nest.update.operator]
-        self._now([Move(Layer(partial, cells, partners), total, boxes, combine=combine)])
-        self._publish(Layer(total, boxes, teams))
+        total = self._combined(Layer(partial, cells, sharing), _UFUNCS[nest.update.operator])
+        self._publish(replace(total, axes=spread.axes(nest)))
+
+    def _combined(self, partial: Layer, combine: str) -> Layer:
+        """Each of the ranks that share a reduction ends with one piece of its result."""
+        grid, axes = self.grid, self.grid.in_rounds(partial.axes)
+        first = grid.teams(axes)
+        boxes = Boxes(partial.boxes.low[first], partial.boxes.high[first])
+        for axis in axes:
+            boxes = grid.cut(boxes, cut_further(boxes.sizes[0].tolist(), (axis,), grid, ()))
+            slot = Slot(partial.slot.name, partial.slot.dtype, boxes)
+            self._now([Move(replace(partial, axes=(axis,)), slot, boxes, combine=combine)])
+            partial = Layer(slot, boxes.only(self._has_terms(partial, axis)), axes)
+        return partial
+
+    def _has_terms(self, partial: Layer, axis: GridAxis) -> Array:
+        """With more ranks than steps, all those along an axis may have had none."""
+        teams = self.grid.teams([axis])
+        return np.asarray(np.bincount(teams, partial.boxes.exist)[teams] > 0)
 
 
 def _number(identity: ir.Expr) -> float:

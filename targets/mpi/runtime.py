@@ -112,9 +112,14 @@ class Channel:
         wait([request], lambda: None)
         self.rank, self.everyone = self.comm.rank, tuple(range(self.comm.size))
         self._groups: dict[tuple[int, ...], Any] = {}
-        self.close = weakref.finalize(self, _say_goodbye, self.comm, self._groups, os.getpid())
-        self.close.atexit = False
+        self._closer = weakref.finalize(self, _say_goodbye, self.comm, self._groups, os.getpid())
+        self._closer.atexit = False
         _open.add(self)
+
+    def close(self) -> None:
+        # At exit, calling the finalizer itself may do nothing any more.
+        if pending := self._closer.detach():
+            _say_goodbye(*pending[2])
 
     def wait_for(self, members: Sequence[int], requests: Sequence[Any]) -> None:
         """For the start of a step, to which a rank that has left will never come."""
@@ -133,7 +138,7 @@ class Channel:
         wait(requests, watch)
 
     def group(self, members: tuple[int, ...]) -> Any:
-        if not self.close.alive:
+        if not self._closer.alive:
             raise TargetError("the grid is closed.")
         if members == self.everyone:
             return self.comm
@@ -141,8 +146,10 @@ class Channel:
             # Making one blocks, so its members first show that they are all there.
             posts = (self.comm.Isend, self.comm.Irecv)
             self.wait_for(members, [post(_NOTHING, p, _HELLO) for p in members for post in posts])
-            with self.comm.Get_group() as whole, whole.Incl(members) as part:
-                self._groups[members] = self.comm.Create_group(part)
+            part = (whole := self.comm.Get_group()).Incl(members)
+            self._groups[members] = self.comm.Create_group(part)
+            part.Free()
+            whole.Free()
         return self._groups[members]
 
     def agree(self, members: tuple[int, ...], facts: Any, complaint: str = "") -> list[Any]:

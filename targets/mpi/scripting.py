@@ -26,7 +26,7 @@ def _collective(move: Move) -> str:
 
 class _Scripter:
     def __init__(self, outline: Outline, rank: int) -> None:
-        self._rank, self.steps = rank, list[RankStep]()
+        self._rank, self._grid, self.steps = rank, outline.grid, list[RankStep]()
         self._blocks = {
             slot: Block(name, slot.dtype, slot.boxes[rank], is_argument=True)
             for name, slot in outline.arguments.items()
@@ -48,7 +48,7 @@ class _Scripter:
 
     def _overlaps(self, move: Move, boxes: Boxes, own: Boxes) -> dict[int, Box]:
         """Where the boxes of the rank's team meet its own."""
-        teams, common = move.source.teams, boxes.within(own[self._rank])
+        teams, common = self._grid.teams(move.source.axes), boxes.within(own[self._rank])
         peers = np.flatnonzero(common.exist & (teams == teams[self._rank]))
         return {peer: common[peer] for peer in peers.tolist()}
 

@@ -74,7 +74,10 @@ def _boxed(body: Stmt, buffer: Buffer, box: Box) -> tuple[Stmt, Buffer]:
         return Ranges().simplify(wide - start) if start else index
 
     def move(indices: list[Expr]) -> list[Expr]:
-        return [shift(i, start) for i, (start, _) in zip(indices or [0], box, strict=True)]
+        return [
+            shift(i, start)
+            for i, (start, _) in zip(indices or [ir.cast(0, "int32")], box, strict=True)
+        ]
 
     return ir.redirect(body, buffer, local, move), local
 

@@ -1,0 +1,51 @@
+"""Random programs, spread over a grid of real ranks in random ways among other random steps."""
+
+import random
+
+import tilewright as tw
+from tilewright.primitives.schedule import function_of
+from tilewright.primitives.sites import leaf_blocks
+from tilewright.programs.encodings import buffers_of
+from tilewright.scheduler.compiling import fault_of
+
+from .programs import random_program
+from .sequences import SEQUENCES_PER_PROGRAM, program_for, reference_for
+from .steps import apply, random_step
+
+AXES = {
+    "mpi:2x3": ([0], [0], [1], [1], [0, 1], [1, 0], []),
+    "mpi:4": ([0], [(0, 2, 1)], [(0, 2, 2)], [(0, 2, 1), (0, 2, 2)]),
+}
+
+
+def spreading_step(rng: random.Random, sch: tw.Schedule, grid: str) -> str:
+    func, axes = function_of(sch), rng.choice(AXES[grid])
+    site, buffer = rng.choice(leaf_blocks(func)), rng.choice(buffers_of(func))
+    if not site.loops or rng.random() < 0.25:
+        return f"sch.shard({str(buffer.name)!r}, {rng.randrange(len(buffer.shape) or 1)}, {axes})"
+    loop = f"sch.get_loops({site.name!r})[{rng.randrange(len(site.loops))}]"
+    if rng.random() < 0.3:
+        return f"sch.stream({loop}, {rng.randint(1, 4)}, {rng.random() < 0.5})"
+    return f"sch.distribute({loop}, {axes})"
+
+
+def failure_of(seed: int, grid: str) -> str | None:
+    rng, number, taken, fault = random.Random(seed), seed // SEQUENCES_PER_PROGRAM, [], None
+    sch, share = tw.Schedule(program_for(number)), rng.choice((1, 0.6))
+    for _ in range(rng.randint(2, 12)):
+        spreads = rng.random() < share
+        call = spreading_step(rng, sch, grid) if spreads else random_step(rng, function_of(sch))[1]
+        try:
+            apply(sch, call)
+            taken.append(call)
+        except tw.ScheduleError as error:
+            if notes := getattr(error, "__notes__", None):
+                fault = f"internal error in {call}: {notes[0]}"
+    try:
+        target = tw.target(grid)
+        target.grid.most_peers = rng.choice((2, 16))
+        kernel = target.build(sch.program, function_of(sch))
+        fault = fault or fault_of(kernel, reference_for(number))
+    except tw.Error as error:
+        fault = str(error)
+    return fault and "\n".join([f"sequence {seed}: {fault}", random_program(number), *taken])

@@ -1,0 +1,179 @@
+"""Sharding steps, plans and the simulator. No rank is started."""
+
+import pytest
+from catalogue import RAGGED
+from oddities import ODD
+from rank_cases import chain_of_gathers, lower_bound
+from support import chain, program, refusal
+
+import tilewright as tw
+from tilewright.cli import main
+from tilewright.cost_model.mpi import Rates, price
+from tilewright.scheduler.mpi.space import MpiSpace
+from tilewright.targets.mpi.boxes import RankGrid
+from tilewright.targets.mpi.steps import views_of
+
+
+def plan_of(source, target="mpi:2"):
+    return tw.compile(source, target, check=False).plan
+
+
+def collectives(plan, rank=0):
+    return [transfer.collective for transfer in plan.script(rank).transfers]
+
+
+def matmul(*sizes):
+    sch = tw.Schedule(tw.workloads.matmul(*sizes or (8, 8, 8)))
+    return sch, *sch.get_loops("matmul")
+
+
+def test_a_loop_that_carries_values_is_refused_with_the_legal_ones():
+    sch = tw.Schedule(tw.parse(ODD["a running sum"][0]))
+    assert refusal(sch, "distribute", sch.get_loops("rest")[0], [0]).endswith("Legal loops: j_.")
+
+
+def test_a_dependence_that_an_outer_loop_carries_counts_too():
+    sch = tw.Schedule(program("Y[9, 9]", "", ("wave", "i=8, j=8", "Y[i + 1, j + 1] = Y[i, j]")))
+    j = sch.get_loops("wave")[1]
+    sch.copy().parallel(j)
+    assert "slab of Y" in refusal(sch, "distribute", j, [0])
+
+
+def test_bad_steps_are_explained():
+    sch, i, j, k = matmul()
+    sch.distribute(i, [0])
+    sch.shard("A", 0, [1])
+    assert "grid axis 0 twice" in refusal(sch, "distribute", j, [0])
+    assert "twice" in refusal(sch, "distribute", j, [(0, 2, 1)])
+    assert "already" in refusal(sch, "distribute", i, [1])
+    assert "not -1" in refusal(sch, "distribute", j, [-1])
+    assert "no loop of a reduction" in refusal(sch, "stream", j, 2)
+    assert "limit is 256" in refusal(sch, "stream", k, 1000)
+    assert "grid axis 1 twice for A" in refusal(sch, "shard", "A", 1, [1])
+    assert "A has 2" in refusal(sch, "shard", "A", 2, [0])
+    assert "Known: A, B, C" in refusal(sch, "shard", "Z", 0, [0])
+    assert "spread over ranks" in refusal(sch, "fuse", i, j)
+    with pytest.raises(tw.TargetError, match="grid axis 1, which the grid 2 lacks"):
+        plan_of(sch)
+
+
+def test_a_later_step_cannot_undo_a_distribution():
+    sch = tw.Schedule(chain())
+    sch.distribute(sch.get_loops("scale")[1], [0])
+    assert "spread over ranks" in refusal(sch, "compute_inline", "scale")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("mpi:0", "a grid is written"),
+        ("mpi:2x", "a grid is written"),
+        ("mpi:1000x1000", "65,536 ranks"),
+        ("mpi:2,memory=lots", "a size such as"),
+        ("mpi:2,thread=1", "Did you mean 'threads'"),
+        ("mpi:4096", "at most 256 ranks"),
+    ],
+)
+def test_a_bad_target_is_explained(text, message):
+    with pytest.raises(tw.TargetError, match=message):
+        tw.compile(chain(), text)
+
+
+def test_a_sharding_propagates_and_nothing_moves():
+    sch = tw.Schedule(tw.workloads.softmax(8, 6))
+    sch.shard("X", dim=0, grid_axes=[0])
+    plan = plan_of(sch)
+    assert plan.layout["Y"].slices(1) == (slice(4, 8), slice(0, 6))
+    assert [step.blocks for step in plan.script(1).steps] == [("max", "exp", "sum", "divide")]
+
+
+def test_the_needed_collectives_are_inserted():
+    sch, _, _, k = matmul()
+    sch.distribute(k, [0])
+    assert collectives(plan_of(sch)) == ["reduce-scatter"]
+    sch = tw.Schedule(tw.workloads.depthwise(height=16, width=4, channels=2))
+    sch.shard("X", dim=1, grid_axes=[0])
+    assert collectives(plan_of(sch)) == ["halo exchange"]
+    sch = tw.Schedule(chain())
+    sch.distribute(sch.get_loops("scale")[0], [0])
+    sch.distribute(sch.get_loops("shift")[1], [0])
+    assert collectives(plan_of(sch)) == ["all-to-all"]
+
+
+def test_shards_keep_their_encodings():
+    plan = plan_of(tw.workloads.matmul(8, 8, 8).with_encoding("B", "constant"))
+    assert [share.encodings for share in plan.shares(1).values()] == [{"B": "constant"}]
+
+
+def test_a_share_has_the_records_of_a_program_of_its_size():
+    sch, i, _, _ = matmul(8, 6, 5)
+    sch.distribute(i, [0])
+    assert plan_of(sch).shares(1)[0].key == tw.workloads.matmul(4, 6, 5).key
+
+
+def test_a_chain_of_gathers_needs_no_more_memory_as_it_grows():
+    short, long = (plan_of(chain_of_gathers(count, 64)) for count in (3, 10))
+    assert collectives(long) == ["all-gather"] * 10
+    assert long.script(0).peak_bytes == short.script(0).peak_bytes
+
+
+def test_memory_is_not_reused_while_a_transfer_is_pending():
+    sch, i, j, k = matmul(32, 32, 32)
+    sch.distribute(i, [0])
+    sch.distribute(j, [1])
+    sch.stream(k, 8)
+    script, lives = plan_of(sch, "mpi:2x2").script(3), {}
+    for time, step in enumerate(script.steps):
+        for view in views_of(step):
+            lives.setdefault(view.block, []).append(time)
+    blocks = [block for block in lives if not block.is_argument]
+    sharing = [
+        (a, b)
+        for a in blocks
+        for b in blocks
+        if a is not b and a.offset <= b.offset < a.offset + a.size
+    ]
+    assert sharing
+    assert all(lives[a][-1] < lives[b][0] or lives[b][-1] < lives[a][0] for a, b in sharing)
+
+
+@pytest.mark.parametrize("spec", RAGGED)
+def test_every_plan_gives_each_rank_its_share(spec):
+    workload = tw.workloads.from_spec(spec)
+    for shape in ((2,), (3,), (2, 2), (2, 3)):
+        grid = RankGrid(shape)
+        for candidate in MpiSpace(workload, grid, None, Rates()).candidates:
+            operations = candidate.outline.operations
+            assert operations.max() <= 1.5 * operations.sum() / grid.count
+
+
+def test_a_memory_limit_brings_panels_or_a_refusal():
+    workload = tw.workloads.matmul(512, 512, 512)
+    roomy, tight = (plan_of(workload, f"mpi:4{limit}") for limit in ("", ",memory=1MB"))
+    assert tight.script(0).peak_bytes <= 1e6 < roomy.script(0).peak_bytes
+    with pytest.raises(tw.TargetError, match=r"needs at least [\d,]+ bytes .* limit is 500,000"):
+        plan_of(workload, "mpi:4,memory=500kB")
+
+
+def test_overlap_hides_transfers_only_where_links_allow():
+    def waiting(overlap, hidden):
+        sch, i, _, k = matmul(512, 512, 512)
+        sch.distribute(i, [0])
+        sch.stream(k, 2, overlap)
+        return price(plan_of(sch).script(0), Rates(hidden=hidden)).waiting
+
+    assert waiting(True, 1) == 0 < waiting(True, 0) == waiting(False, 1)
+
+
+@pytest.mark.parametrize("sizes", [(4096,) * 3, (65536, 256, 256), (256, 256, 65536)])
+def test_simulated_plans_come_close_to_the_lower_bound(sizes):
+    simulated = tw.simulate(tw.workloads.matmul(*sizes), 64)
+    assert 0.99 <= simulated.words / lower_bound(sizes, 64) <= 1.5
+    assert str(simulated).startswith("Simulated")
+
+
+def test_the_plan_is_shown(capsys):
+    assert main(["show", "gemv:m=8,k=8", "--target", "mpi:2", "--as", "plan"]) == 0
+    out = capsys.readouterr().out
+    assert "rank 1\n  holds W[4:8, 0:8]" in out
+    assert "sends 0 bytes, receives 0 bytes, peak memory 176 bytes" in out
