@@ -5,10 +5,12 @@ their Python call. Needs ``pip install '.[vulkan,bench]'``. Nothing else should 
 """
 
 import argparse
+import gc
 import statistics
 import tempfile
-import time
+import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,6 @@ import tilewright as tw
 from tilewright.primitives.schedule import function_of
 from tilewright.programs.reference import Reference
 from tilewright.scheduler.timing import contest, format_seconds
-from tilewright.targets.spirv.building import plan_of
-from tilewright.targets.spirv.lowering import lower
 
 SHAPES = [
     "matmul:m=512,n=512,k=512",
@@ -77,9 +77,8 @@ def measure(spec: str, target: Any, seconds: float, db: Path) -> float | None:
     resident = list(map(target.array, inputs))
     if fault := reference.compare({output: result.kernel(*resident).numpy()}):
         raise SystemExit(f"{spec}: {fault}")
-    start = time.perf_counter()
-    plan_of(program, lower(function_of(result.schedule), target.profile), target.profile)
-    emitted = time.perf_counter() - start
+    emit = partial(target.plan, program, function_of(result.schedule))
+    emitted = statistics.median(timeit.repeat(emit, "gc.enable()", number=1, globals={"gc": gc}))
     calls, ratio, theirs = [lambda: result.kernel(*resident)], None, "does not compile"
     try:
         calls.append(iree_call(program, inputs))

@@ -60,7 +60,7 @@ def _trial(
         if pacer and not _state.other and pacer[1] != (workers.pacer or (None, 0))[1]:
             workers.pacer = pacer
         outcome = workers.retime(uuid.uuid4().hex, func, math.inf if _state.other else best)
-        return replace(outcome, machine=_state.other)  # type: ignore[no-any-return]
+        return replace(outcome, machine=_state.other)
 
 
 def _forget(run: str) -> None:

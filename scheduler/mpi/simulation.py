@@ -61,12 +61,13 @@ def simulate(
     if not (isinstance(overlap, Real) and 0 <= overlap <= 1):
         raise Error(f"overlap must be a number from 0 to 1, not {overlap!r}.")
     ranks = grid_from("x".join(map(str, grid)) if isinstance(grid, tuple | list) else str(grid))
-    rates = Rates(latency, bandwidth, max(Rates.copying, bandwidth), hidden=overlap, flops=flops)
+    rates = Rates(
+        latency, bandwidth, max(Rates.copying, 3 * bandwidth), hidden=overlap, flops=flops
+    )
     sch = program = with_pinned_layouts(program)
     if not isinstance(sch, Schedule):
         limit = None if memory is None else bytes_from(str(memory))
-        space = MpiSpace(load(program), ranks, limit, rates)
-        sch = space.build(space.estimates.argmin(keepdims=True))
+        sch = MpiSpace(load(program), ranks, limit, rates).likeliest()
     plan, count = Plan(sch.program, function_of(sch), ranks), ranks.count
     sample = {(count - 1) * n // (_RANKS_PRICED - 1) for n in range(_RANKS_PRICED)}
     scripts = list(map(plan.script, sample))

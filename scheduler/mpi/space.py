@@ -135,6 +135,9 @@ class MpiSpace(Space):
         self._features = np.array([list(features.values()) for features in described], np.float32)
         self.estimates = np.array([candidate.seconds(rates) for candidate in self.candidates])
 
+    def likeliest(self) -> Schedule:
+        return self.build(np.array([self.estimates.argmin()]))
+
     def identify(self, vectors: Array) -> list[bytes]:
         return [vector.tobytes() for vector in vectors]
 

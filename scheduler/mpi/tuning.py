@@ -147,8 +147,7 @@ class Campaign:
         """Plans priced by the real links, and by the tuned kernels of the likeliest."""
         space = space_of(self._job.program, self._target)
         space.set_rates(calibrated(self._target, space.rates))
-        likeliest = space.build(space.estimates.argmin(keepdims=True))
-        if speed := self.tune_kernels(likeliest, _FIRST_KERNELS):
+        if speed := self.tune_kernels(space.likeliest(), _FIRST_KERNELS):
             space.set_rates(replace(space.rates, flops=speed))
         return space
 

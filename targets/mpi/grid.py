@@ -111,7 +111,8 @@ class Grid:
         if len(set(axes)) < len(axes):
             raise TargetError(f"grid_axes names an axis twice: {axes}.")
         ranks = np.moveaxis(np.arange(self.size).reshape(self.shape), axes, range(len(axes)))
-        return tuple(ranks[(..., *(c for n, c in enumerate(self.coords) if n not in axes))].flat)
+        own: Any = (..., *(c for n, c in enumerate(self.coords) if n not in axes))
+        return tuple(ranks[own].ravel().tolist())
 
     def _begin(
         self,
@@ -123,7 +124,7 @@ class Grid:
         root: Any = None,
     ) -> _Call:
         """``check`` gives the options. ``uneven`` names the one in whose axis shapes may differ."""
-        members, facts, complaint = tuple(map(int, self._members(grid_axes))), None, ""
+        members, facts, complaint = self._members(grid_axes), None, ""
         array = None
         try:
             root = None if root is None else _integer(root, "root", 0, len(members))

@@ -24,7 +24,7 @@ class Layout:
         """The index of a rank's shard in the whole array."""
         rank = binding().COMM_WORLD.rank if rank is None and is_launched() else rank
         count = len(self._boxes.low)
-        if not isinstance(rank, Integral) or not 0 <= rank < count:
+        if not isinstance(rank, Integral) or not 0 <= int(rank) < count:
             raise TargetError(f"a layout needs a rank from 0 to {count - 1}, not {rank!r}.")
         return tuple(slice(*span) for span in self._boxes[int(rank)][: len(self.shape)])
 

@@ -317,7 +317,7 @@ class Outline:
 
 def _number(identity: ir.Expr) -> float:
     if isinstance(identity, tirx.FloatImm | tirx.IntImm):
-        return identity.value  # type: ignore[no-any-return]
+        return identity.value
     # All bits are set: the identity of a bitwise and, or the largest uint64.
     dtype = ir.dtype_of(identity)
     return int(np.iinfo(dtype).max) if dtype.startswith("u") else -1

@@ -136,13 +136,14 @@ class _Job:
                 self._links[rank].send(order)
             while waiting := {link: r for r, link in self._links.items() if r not in answers}:
                 patience = None if seconds == math.inf else max(deadline - time.monotonic(), 0)
-                if not (ready := wait(list(self._links.values()), patience)):
+                ready: list[Any] = wait(list(self._links.values()), patience)
+                if not ready:
                     raise RankTimeoutError(f"rank {min(waiting.values())} did not answer in time.")
                 for link in ready:
-                    failure, answer = link.recv()  # type: ignore[union-attr]
+                    failure, answer = link.recv()
                     if failure:
                         raise self._loss() or LostDeviceError(failure)
-                    answers[waiting[link]] = answer  # type: ignore[index]
+                    answers[waiting[link]] = answer
         except (EOFError, OSError) as error:
             raise self._loss() or LostDeviceError(f"a rank was lost: {error}.") from None
         return [answers[rank] for rank in range(len(orders))]
