@@ -1,7 +1,8 @@
 """Tune workloads, and time each kernel beside the fastest library.
 
-    python benchmarks/suite.py matmuls        the six matrix products
-    python benchmarks/suite.py others         the other nine workloads
+    python benchmarks/suite.py twelve         the twelve workloads
+    python benchmarks/suite.py ragged         the same kinds of work, at shapes that no tile divides
+    python benchmarks/suite.py matmuls        six matrix products
     python benchmarks/suite.py gemv:m=1000    any workloads
 
 Needs PyTorch: ``pip install '.[bench]'``. Nothing else should run meanwhile.
@@ -38,7 +39,21 @@ MATMULS = [
     "matmul:m=67,n=2051,k=769",
     "matmul:m=1500,n=83,k=1201",
 ]
-GROUPS = {"matmuls": MATMULS, "others": [w for w in libraries.BY_WORKLOAD if w not in MATMULS]}
+RAGGED = [
+    "matmul:m=1000,n=1100,k=900",
+    "matmul_prime:m=397,n=683,k=457",
+    "matmul_f64:m=601,n=555,k=703",
+    "int8_matmul_add:m=555,n=701,k=603",
+    "dense_gelu:m=197,n=2050,k=770",
+    "batch_matmul:batch=14,m=150,n=170,k=75",
+    "gemv:m=3001,k=5003",
+    "conv_relu:height=45,width=51,channels=70,filters=90",
+    "depthwise:height=131,width=149,channels=44",
+    "softmax:rows=1777,cols=601",
+    "layer_norm:rows=1999,cols=1001",
+    "attention:heads=7,length=301,width=72",
+]
+GROUPS = {"twelve": list(libraries.BY_WORKLOAD), "ragged": RAGGED, "matmuls": MATMULS}
 
 
 def measure(spec: str, options: argparse.Namespace, db: Path) -> float:
