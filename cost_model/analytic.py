@@ -22,8 +22,8 @@ _EXPOSED_MEMORY = 0.15
 
 
 def _per_vector(work: Work, lanes: int) -> float:
-    scalar = lanes if work.calls or work.has_branches else 1
-    return work.operations * scalar / _ARITHMETIC_PORTS + work.calls * lanes * _CALL
+    operations = (work.operations + work.call_operations) * (lanes if work.has_branches else 1)
+    return operations / _ARITHMETIC_PORTS + work.scalar_calls * lanes * _CALL
 
 
 def cycles(nest: Nest, features: Features, hardware: Hardware) -> Array:
@@ -53,9 +53,9 @@ def cycles(nest: Nest, features: Features, hardware: Hardware) -> Array:
     compute = f["steps"] * step + edges + epilogue * _per_vector(nest.epilogue, nest.lanes)
     memory = sum(f[name] / rate for name, rate in _BYTES_PER_CYCLE.items())
     # A copy that outgrows a core's own cache goes out to the shared one, and comes back.
-    packing = (f["copied"] / _COPIED_BYTES_PER_CYCLE + f["transposed"] * 1.5) * np.clip(
-        f["packed_in_l2"], 1, 2
-    )
+    packing = (
+        f["copied"] / _COPIED_BYTES_PER_CYCLE + f["shuffled"] * 0.4 + f["transposed"] * 1.5
+    ) * np.clip(f["packed_in_l2"], 1, 2)
     serial = np.maximum(compute, memory) + _EXPOSED_MEMORY * np.minimum(compute, memory) + packing
     return (serial + _LOOP_EXIT) * f["repeats"] / (f["balance"] * hardware.threads) + _LAUNCH * f[
         "launches"

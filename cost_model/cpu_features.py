@@ -12,6 +12,7 @@ from .nests import (
     Hardware,
     Nest,
     Operand,
+    Surroundings,
     Tilings,
 )
 
@@ -23,7 +24,9 @@ Features = dict[str, Array]
 TRENDS = {
     **dict.fromkeys(("reuse", "lanes_used", "balance"), 1),
     **dict.fromkeys(("tail_waste", "gathers", "aliased_rows", "scatters", "steps", "launches"), -1),
-    **dict.fromkeys(("misses_l1", "misses_l2", "misses_l3", "copied", "transposed"), -1),
+    **dict.fromkeys(
+        ("misses_l1", "misses_l2", "misses_l3", "copied", "transposed", "shuffled"), -1
+    ),
 }
 
 
@@ -34,7 +37,7 @@ def along(values: Array, axis: Array, missing: float) -> Array:
     return padded[np.arange(len(axis)), axis]
 
 
-def _footprint(operand: Operand, tiles: Array, is_packed: Array | bool = False) -> Array:
+def footprint(operand: Operand, tiles: Array, is_packed: Array | bool = False) -> Array:
     """The bytes of cache that tiles ``[..., axis]`` of an operand take, in whole lines."""
     spans = np.minimum(1 + (tiles - 1) @ np.abs(operand.steps).T, operand.shape)
     if not operand.shape:
@@ -73,12 +76,14 @@ def _register_tile(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features
         )
     accumulators = tile_rows * np.ceil(tile_width / nest.lanes)
     written = next(operand for operand in nest.operands if operand.is_written)
+    group = np.where(vector < nest.independent, nest.group, 1)
     return {
+        "group": group,
         "rows": rows,
         "vectors": vectors,
         "tile_rows": tile_rows,
         "tile_vectors": np.ceil(tile_width / nest.lanes),
-        "unrolled": inner.prod(axis=1) / (tile_width * tile_rows),
+        "unrolled": inner.prod(axis=1) / (tile_width * tile_rows * group),
         "lanes_used": width / (np.ceil(width / nest.lanes) * nest.lanes),
         "tail_waste": 1 - rows * vectors / accumulators,
         "register_pressure": (accumulators + held_operands + 1) / hardware.registers,
@@ -90,13 +95,13 @@ def _register_tile(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features
         "vector_is_step": vector >= nest.independent,
         "scatters": ~np.isin(along(written.strides, vector, 0), (0, 1)),
         "steps": tilings.extents.prod(axis=1)
-        / (width * height)
+        / (width * height * group)
         * np.ceil(width / tile_width)
         * np.ceil(height / tile_rows),
     }
 
 
-def _memory(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features:
+def _memory(nest: Nest, tilings: Tilings, hardware: Hardware, around: Surroundings) -> Features:
     """Footprints at the levels of the tiling, and the bytes that miss each cache."""
     count, axes = len(tilings.sizes), len(nest.extents)
     order = np.argsort(tilings.ranks.reshape(count, -1), axis=1)
@@ -110,7 +115,7 @@ def _memory(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features:
     each = np.arange(count)
     is_packed = tilings.packing != UNPACKED
     prints = np.stack(
-        [_footprint(o, tiles, is_packed[:, n, None]) for n, o in enumerate(nest.operands)]
+        [footprint(o, tiles, is_packed[:, n, None]) for n, o in enumerate(nest.operands)]
     )
     total = prints.sum(axis=0)
     features: Features = {}
@@ -119,7 +124,12 @@ def _memory(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features:
         fitting = (total > _USABLE_CACHE * size).sum(axis=1).clip(max=total.shape[1] - 1)
         at = np.maximum(fitting - 1, 0)
         missed = total[each, at] * trips[each, at]
-        features[f"misses_l{level}"] = np.where((fitting == 0) & (tilings.repeats == 1), 0, missed)
+        # A nest that fits still misses what the rest of the program has pushed out.
+        arriving = np.where(
+            around.arguments > size, prints[around.is_first_use, :, 0].sum(axis=0), 0
+        )
+        cold = np.where(around.working_set > _USABLE_CACHE * size, total[:, 0], arriving)
+        features[f"misses_l{level}"] = np.where(fitting == 0, cold, missed)
     inside_block = (ranks <= tilings.ranks[:, OUTER].max(axis=1, initial=-1)[:, None]).sum(axis=1)
     inside_tile = inside_block + nest.independent
     features["block_in_l2"] = total[each, inside_block] / hardware.caches[1]
@@ -127,15 +137,18 @@ def _memory(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features:
         total[each, np.minimum(inside_block + 1, inside_tile)] / hardware.caches[1]
     )
     features["tile_in_l1"] = total[each, inside_tile] / hardware.caches[0]
-    copied, transposed, packed_bytes = (np.zeros(count) for _ in range(3))
+    copied, shuffled, transposed, packed_bytes = (np.zeros(count) for _ in range(4))
     for n, operand in enumerate(nest.operands):
         at = (ranks <= tilings.pack_ranks(n, nest)[:, None]).sum(axis=1)
         elements = np.where(operand.uses, tiles[each, at], 1).prod(axis=1) * is_packed[:, n]
-        is_contiguous = along(operand.strides, tilings.vector_axis, 0) == 1
-        copied += np.where(is_contiguous, elements * trips[each, at] * operand.itemsize, 0)
-        transposed += np.where(is_contiguous, 0, elements * trips[each, at])
+        across, moved = along(operand.strides, tilings.vector_axis, 0), elements * trips[each, at]
+        is_deep = operand.is_deep
+        is_contiguous = (across == 1) | ((across == 0) & is_deep)
+        copied += moved * operand.itemsize * (is_contiguous | is_deep)
+        shuffled += moved * (~is_contiguous & is_deep) * operand.itemsize / 4
+        transposed += moved * ~(is_contiguous | is_deep)
         packed_bytes += elements * operand.itemsize
-    features |= {"copied": copied, "transposed": transposed}
+    features |= {"copied": copied, "shuffled": shuffled, "transposed": transposed}
     features["packed_in_l2"] = packed_bytes / hardware.caches[1]
     return features
 
@@ -163,14 +176,14 @@ def _parallelism(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features:
     }
 
 
-def describe(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features:
+def describe(nest: Nest, tilings: Tilings, hardware: Hardware, around: Surroundings) -> Features:
     """Counts are for one share of the nest; ``repeats`` says how many shares there are."""
     steps = slice(nest.independent, None)
     depth_blocks = tilings.sizes[:, OUTER, steps].prod(axis=1)
     first_middle = tilings.ranks[:, MIDDLE].min(axis=1, initial=np.iinfo(np.int64).max)
     return {
         **_register_tile(nest, tilings, hardware),
-        **_memory(nest, tilings, hardware),
+        **_memory(nest, tilings, hardware, around),
         **_parallelism(nest, tilings, hardware),
         "depth_blocks": depth_blocks,
         "tile_steps": tilings.sizes[:, MIDDLE, steps].prod(axis=1),

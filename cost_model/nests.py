@@ -26,6 +26,11 @@ class Operand:
         return np.asarray(self.steps.any(axis=0))
 
     @property
+    def is_deep(self) -> bool:
+        """Whether the last axis walks through neighbouring cells."""
+        return self.strides[-1:].tolist() == [1]
+
+    @property
     def strides(self) -> Array:
         """For each axis, how many elements one step of it moves."""
         sizes = [int(np.prod(self.shape[dim + 1 :])) for dim in range(len(self.shape))]
@@ -39,8 +44,12 @@ class Work:
     operations: float = 0
     """Instructions, with a multiply and its add as one."""
     calls: int = 0
-    """Math functions, which run one lane at a time."""
+    """Math functions."""
     has_branches: bool = False
+    scalar_calls: int = 0
+    """Those that a CPU runs one lane at a time."""
+    call_operations: int = 0
+    """Its instructions for the others."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,8 @@ class Nest:
     work: Work
     epilogue: Work
     lanes: int
+    group: int = 1
+    """How many steps one instruction takes, where the lanes are independent."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +97,18 @@ class Tilings:
             [block, np.maximum(block, panel)],
             -1,
         )
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the rest of a program does to the caches of one nest."""
+
+    working_set: Array
+    """For each candidate, the bytes of all the nests; in a fused group, of one share of them."""
+    arguments: int
+    """Their bytes."""
+    is_first_use: Array
+    """For each operand, whether it is an argument that no earlier nest has touched."""
 
 
 @dataclass(frozen=True)

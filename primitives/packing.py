@@ -11,6 +11,12 @@ from .core import Core, primitive
 from .handles import Block, Loop
 from .sites import Site, allocating, new_block_name, new_temporary, refind, refreshed
 
+_WIDER = {
+    **dict.fromkeys(("int8", "uint8"), ("int16", "int32")),
+    **dict.fromkeys(("int16", "uint16"), ("int32",)),
+    **dict.fromkeys(("float16", "bfloat16"), ("float32",)),
+}
+
 
 def _layout(site: Site, axes: list[Expr], inner: list[ir.Loop]) -> list[tuple[Expr, Expr]]:
     """Each dimension of the packed buffer: its index, in terms of the block's axes, and its size.
@@ -45,9 +51,27 @@ def _layout(site: Site, axes: list[Expr], inner: list[ir.Loop]) -> list[tuple[Ex
     return [*outer, *(digits[loop.loop_var] for loop in inner if loop.loop_var in digits)]
 
 
+def _reading(stmt: ir.Stmt, source: ir.Buffer, cell: Expr) -> ir.Stmt:
+    """A statement that reads a cell of the copy instead. A cast needs no detour by the old type."""
+    stand_in = ir.cast(cell, ir.dtype_of(source))
+
+    def rule(expr: Expr) -> Expr:
+        if isinstance(expr, ir.Load):
+            return stand_in if expr.source.same_as(source) else expr
+        return ir.cast(cell, ir.dtype_of(expr)) if expr.value.same_as(stand_in) else expr
+
+    return ir.rewrite(stmt, (ir.Load, tirx.Cast), rule)
+
+
 class Packing(Core):
     @primitive
-    def pack(self, block: Block | str, buffer: int | str, loop: Loop | None = None) -> Block:
+    def pack(
+        self,
+        block: Block | str,
+        buffer: int | str,
+        loop: Loop | None = None,
+        dtype: str | None = None,
+    ) -> Block:
         """Copy what a block reads of a buffer within a loop, in the order in which it is read.
 
         Before::
@@ -61,7 +85,8 @@ class Packing(Core):
                 for k, j_1 in grid(32, 16): B_packed[j_0, k, j_1] = B[k, j_0 * 16 + j_1]
                 for i, k, j_1 in grid(64, 32, 16): C[i, j] += A[i, k] * B_packed[j_0, k, j_1]
 
-        With no loop, the whole buffer is packed before the nest. Gives the block that copies.
+        With no loop, the whole buffer is packed before the nest. ``dtype`` widens the copy, so
+        that each value is converted once and not at every use. Gives the block that copies.
         """
         site = self._inner_block(block)
         source = self._buffer(site, buffer, "read")[2]
@@ -80,9 +105,11 @@ class Packing(Core):
         inner = ir.loops_on(site.path[len(outer.path) :])
         layout, bindings = _layout(site, axes, inner), ir.bindings(site.node)
         shape, index = [size for _, size in layout], [at for at, _ in layout]
-        packed = new_temporary(
-            self._func, f"{source.name}_packed", shape, ir.dtype_of(source), "global"
-        )
+        narrow = ir.dtype_of(source)
+        if (wide := dtype or narrow) != narrow and wide not in _WIDER.get(narrow, ()):
+            known = ", ".join([narrow, *_WIDER.get(narrow, ())])
+            raise ScheduleError(f"needs a dtype that holds every {narrow}. Known: {known}.")
+        packed = new_temporary(self._func, f"{source.name}_packed", shape, wide, "global")
         values = [bindings[axis.var] for axis in axes]
         kept = [o for o in inner if ir.uses(values, {o.loop_var})]
         dropped = {o.loop_var for o in inner} - {o.loop_var for o in kept}
@@ -91,10 +118,12 @@ class Packing(Core):
             name,
             [tirx.IterVar(axis.dom, axis.var, ir.SPATIAL) for axis in axes],
             values,
-            tirx.BufferStore(packed, loads[0], index),
+            tirx.BufferStore(packed, ir.cast(loads[0], wide), index),
             [c for c in ir.conjuncts(site.node.predicate) if not ir.uses(c, dropped)],
         )
-        func = site.replaced_by(refreshed(ir.redirect(site.node, source, packed, lambda _: index)))
+        func = site.replaced_by(
+            refreshed(_reading(site.node, source, tirx.BufferLoad(packed, index)))
+        )
         nest = refind(func, site).outermost_below(refind(func, outer))
         self._commit(allocating(nest.preceded_by(copies_of(kept, ir.renew(copy))), packed))
         return self._block_handle(name)

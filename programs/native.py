@@ -54,10 +54,10 @@ def wrapped(expr: Expr) -> Expr:
 
     TVM tells LLVM that wide integers never overflow. LLVM narrows this form again, at no cost.
     """
-    wider = _WIDER.get(ir.dtype_of(expr))
-    if wider is None or not isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul):
+    element, times, lanes = ir.dtype_of(expr).partition("x")
+    if element not in _WIDER or not isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul):
         return expr
-    signed = ir.dtype_of(expr).removeprefix("u")
+    wider, signed = _WIDER[element] + times + lanes, ir.dtype_of(expr).removeprefix("u")
     a, b = (tirx.Cast(wider, ir.cast(operand, signed)) for operand in (expr.a, expr.b))
     return tirx.Cast(ir.dtype_of(expr), type(expr)(a, b))
 
@@ -73,7 +73,7 @@ def with_wrapping(body: Stmt) -> Stmt:
     def rule(stmt: Stmt) -> Stmt:
         if isinstance(stmt, tirx.IfThenElse | tirx.While) and ir.collect(stmt.condition, ir.Load):
             return ir.replace(stmt, condition=value(stmt.condition))
-        is_store = isinstance(stmt, tirx.BufferStore)
+        is_store = isinstance(stmt, tirx.BufferStore) and "x" not in ir.dtype_of(stmt.value)
         return ir.replace(stmt, value=value(stmt.value)) if is_store else stmt
 
     return ir.transform(body, rule)

@@ -1,7 +1,10 @@
 """What a program takes and gives, as plain data. Importing this module does not import TVM."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
+
+from .dtypes import numpy_type
 
 Role: TypeAlias = Literal["input", "output", "inout", "scalar"]
 
@@ -33,6 +36,12 @@ class Argument:
     @property
     def is_written(self) -> bool:
         return self.role in ("output", "inout")
+
+    @property
+    def size(self) -> int:
+        """In bytes. A symbolic dimension counts as 1."""
+        cells = math.prod(size for size in self.shape if isinstance(size, int))
+        return cells * numpy_type(self.dtype).itemsize
 
     def shape_given(self, sizes: dict[str, int]) -> tuple[int | Size, ...]:
         """The shape, with each symbolic size that the known sizes settle replaced by its value."""

@@ -35,6 +35,7 @@ class Search:
         self._vectors: list[Array] = []
         self._latencies: list[float] = []
         self._ranker: Ranker | None = None
+        self._survivors = np.zeros((0, len(space.knobs)), np.int64)
         self._suggested: list[Mapping[str, Any]] = []
 
     def observe(self, vector: Array, latency: float | None) -> None:
@@ -104,11 +105,17 @@ class Search:
         population, elite = self._space.sample(self._rng, _POPULATION), self._elite()
         if len(elite):
             population = np.concatenate([population, self._breed(elite)])
-        scores = self.scores(population)
         is_guided = self._ranker is not None or self._estimates
-        for _ in range(_GENERATIONS if is_guided else 0):
+        # The first breeding starts from nothing, and each knob takes some of it to settle.
+        generations = _GENERATIONS + (not len(self._survivors)) * min(
+            len(self._space.knobs) // 2, 32
+        )
+        population = np.concatenate([population, self._survivors])
+        scores = self.scores(population)
+        for _ in range(generations if is_guided else 0):
             best = self._distinct(population[np.argsort(-scores)[: 2 * _POPULATION]])
-            children = self._breed(self._varied(best, _PARENTS_PER_FAMILY)[: _POPULATION // 8])
+            self._survivors = self._varied(best, _PARENTS_PER_FAMILY)[: _POPULATION // 8]
+            children = self._breed(self._survivors)
             population = np.concatenate([population, children])
             scores = np.concatenate([scores, self.scores(children)])
         return population[np.argsort(-scores)]

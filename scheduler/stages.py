@@ -19,6 +19,8 @@ from ..programs.ir import Expr
 from ..programs.linear import Ranges
 from ..programs.program import count_operations
 from ..programs.reductions import as_update
+from ..targets.cpu.dots import narrow_factors
+from ..targets.cpu.functions import INSTRUCTIONS
 
 _SINGLE_INSTRUCTIONS = frozenset(
     """
@@ -39,6 +41,9 @@ class Stage:
     operands: tuple[Operand, ...]
     sources: tuple[str, ...]
     """The name of each operand's buffer."""
+    dtypes: tuple[str, ...]
+    is_integer_dot: bool
+    """Whether it sums, in int32, products of two narrow integers."""
     packable: tuple[int | None, ...]
     """For each operand, its index among the block's reads, if it can be packed."""
     work: Work
@@ -147,7 +152,8 @@ def work_of(site: Site) -> Work:
         + sum(6 if isinstance(e, tirx.Div) else 0.25 for e in slow)
     )
     has_branches = bool(ir.collect(site.block.body, (tirx.IfThenElse, tirx.For, tirx.While)))
-    return Work(max(operations, 1), len(calls), has_branches)
+    expanded = [INSTRUCTIONS.get(ir.call_name(call) or "", 0) for call in calls]
+    return Work(max(operations, 1), len(calls), has_branches, expanded.count(0), sum(expanded))
 
 
 def _operand(access: Expr, site: Site, is_written: bool) -> Operand:
@@ -199,6 +205,8 @@ def stage_of(site: Site, independent: int, epilogue: Site | None) -> Stage:
         commutes=is_update and bool(site.axes(ir.REDUCE)) and _owns_its_cells(site),
         operands=tuple(operands),
         sources=tuple(str(ir.buffer_of(access).name) for access in (*loads, *stores)),
+        dtypes=tuple(ir.dtype_of(ir.buffer_of(access)) for access in (*loads, *stores)),
+        is_integer_dot=len(loads) == 2 and narrow_factors(body) is not None,
         packable=tuple(packable),
         work=work_of(site),
         epilogue=None if epilogue is None else epilogue.name,

@@ -11,11 +11,20 @@ from typing import Any
 import numpy as np
 
 from ..programs.dtypes import numpy_type
-from ..programs.errors import TargetError
+from ..programs.errors import TargetError, unknown_name
 from ..programs.signature import Argument
 
 _CACHE_LINE = 64
 _LEAST_WORTH_ALIGNING = 1 << 15
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Any:
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LEAST_WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    # A vector store that straddles two cache lines takes twice as long.
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
 
 
 class Kernel(ABC):
@@ -62,6 +71,35 @@ class Kernel(ABC):
         """The generated code, such as ``"asm"``."""
         raise TargetError(f"{self.name} has no code of its own.")
 
+    def bind(self, /, **constants: Any) -> "Kernel":
+        """A kernel without these inputs. It keeps a snapshot of them, packed or uploaded once."""
+        places = {a.name: n for n, a in enumerate(self.arguments)}
+        sizes = self._sizes([constants.get(name) for name in places]) if self._is_symbolic else {}
+        snapshots = {}
+        for name, value in constants.items():
+            if name not in places:
+                raise TargetError(f"{self.name} has an {unknown_name('argument', name, places)}")
+            if (argument := self.arguments[places[name]]).is_written:
+                raise TargetError(f"argument {name} is written, so it cannot be bound.")
+            is_scalar = argument.role == "scalar"
+            snapshots[name] = (
+                self._scalar(places[name], value)
+                if is_scalar
+                else self._snapshot(places[name], value, sizes)
+            )
+        kernel = self._bound(snapshots)
+        kernel.is_checked = self.is_checked
+        return kernel
+
+    def _snapshot(self, n: int, value: Any, sizes: dict[str, int]) -> Any:
+        self._check_type_and_shape(n, array := self._as_numpy(n, value), sizes)
+        copy = aligned_empty(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def _bound(self, constants: dict[str, Any]) -> "Kernel":
+        return BoundKernel(self, constants)
+
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write it to a folder, from which ``tw.load_kernel`` runs it with no compiler."""
         raise TargetError("only Vulkan kernels can be exported.")
@@ -77,7 +115,7 @@ class Kernel(ABC):
     def _sizes(self, values: Sequence[Any]) -> dict[str, int]:
         sizes: dict[str, int] = {}
         for n, (argument, value) in enumerate(zip(self.arguments, values, strict=True)):
-            if argument.role == "scalar" and self._dtypes[n].kind in "iu":
+            if argument.role == "scalar" and self._dtypes[n].kind in "iu" and value is not None:
                 sizes[argument.name] = int(self._scalar(n, value))
         for n, (argument, value) in enumerate(zip(self.arguments, values, strict=True)):
             if argument.role != "scalar" and value is not None:
@@ -91,12 +129,7 @@ class Kernel(ABC):
             raise TargetError(
                 f"argument {argument.name}: the inputs give it the shape {shape}. Pass it too."
             )
-        size = math.prod(shape) * dtype.itemsize
-        if size < _LEAST_WORTH_ALIGNING:
-            return np.empty(shape, dtype)
-        # A vector store that straddles two cache lines takes twice as long.
-        memory = np.empty(size + _CACHE_LINE, np.uint8)
-        return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
+        return aligned_empty(shape, dtype)
 
     def _scalar(self, n: int, value: Any) -> int | float | bool:
         argument, dtype = self.arguments[n], self._dtypes[n]
@@ -165,3 +198,40 @@ class Kernel(ABC):
     def _overlap(self, written: int, other: int) -> TargetError:
         names = self.arguments[written].name, self.arguments[other].name
         return TargetError("argument {} is written, so it must not overlap {}.".format(*names))
+
+
+class BoundKernel(Kernel):
+    """What ``kernel.bind`` gives."""
+
+    def __init__(self, kernel: Kernel, constants: dict[str, Any]) -> None:
+        super().__init__(kernel.name, [a for a in kernel.arguments if a.name not in constants])
+        self._kernel, self._constants = kernel, constants
+        inputs = [argument for argument in kernel.arguments if argument.role != "output"]
+        self._gaps = {
+            len(taken) - len(constants): [
+                (n, constants[a.name]) for n, a in enumerate(taken) if a.name in constants
+            ]
+            for taken in (inputs, kernel.arguments)
+        }
+
+    def __call__(self, *args: Any) -> Any:
+        if len(args) not in self._gaps:
+            raise TargetError(self._wrong_count(len(args)))
+        values = list(args)
+        for place, constant in self._gaps[len(args)]:
+            values.insert(place, constant)
+        return self._kernel(*values)
+
+    def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
+        self(*values)
+
+    def _snapshot(self, n: int, value: Any, sizes: dict[str, int]) -> Any:
+        return self._kernel._snapshot(self._kernel.arguments.index(self.arguments[n]), value, sizes)
+
+    def source(self, form: str) -> str:
+        return self._kernel.source(form)
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        raise TargetError(
+            "a bound kernel is not exported. Export the kernel, and bind after loading."
+        )

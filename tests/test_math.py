@@ -1,6 +1,7 @@
 """Math functions and integer division against NumPy, on both targets."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -56,6 +57,37 @@ def test_functions(dtype, target):
             np.testing.assert_allclose(
                 got, right.astype(dtype), slack, np.finfo(dtype).tiny, err_msg=call
             )
+
+
+def exact(name, x):
+    """Beyond float64 where NumPy can; ``math.erf`` is within an ulp."""
+    return ONE_ARGUMENT[name](x.astype("float64" if name == "erf" else np.longdouble))
+
+
+@pytest.mark.parametrize("isa", ["", "isa=sse2"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_vector_functions_keep_to_their_stated_errors(dtype, isa):
+    stated = {"exp": 1.5, "log": 1.5, "tanh": 2, "erf": 4, "sigmoid": 3}
+    rng, limits = np.random.default_rng(0), np.finfo(dtype)
+    anything = rng.integers(0, 256, 20_000 * limits.bits // 8, "uint8").view(dtype)
+    ends = np.log([limits.max, limits.smallest_normal, limits.smallest_subnormal])
+    edges = [0, -0.0, 1, np.inf, -np.inf, np.nan, limits.max, limits.smallest_subnormal]
+    near = [rng.uniform(-1, 1, 5000) + centre for centre in (*ends, *range(-6, 7))]
+    with np.errstate(all="ignore"):
+        x = np.concatenate([edges, anything, *near], dtype=dtype)
+        stores = "\n".join(f"Out[{n}, i] = T.{name}(X[i])" for n, name in enumerate(stated))
+        arguments = f"X[{len(x)}]:{dtype} Out[{len(stated)}, {len(x)}]:{dtype}"
+        sch = tw.Schedule(program(arguments, "", ("all", f"i={len(x)}", stores)))
+        sch.vectorize(*sch.get_loops("all"))
+        kernel = tw.compile(sch, f"cpu:{isa}", check=False)
+        for (name, ulps), got in zip(stated.items(), kernel(x), strict=True):
+            right = exact(name, x)
+            rounded = right.astype(dtype)
+            usual = np.isfinite(rounded) & ((name != "sigmoid") | (right > limits.smallest_normal))
+            np.testing.assert_allclose(got[~usual], rounded[~usual], 0, limits.smallest_normal)
+            errors = np.abs(got - right)[usual] / np.spacing(np.abs(rounded[usual]))
+            assert errors.max() <= ulps, (name, x[usual][errors.argmax()], errors.max())
+    assert not re.search(r"\b(exp|log|tanh|erf)f?\b", kernel.source("asm"))
 
 
 @pytest.mark.parametrize("target", ["cpu", "vulkan"])

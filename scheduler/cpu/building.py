@@ -55,27 +55,36 @@ def _pack(
     stage, rank = knobs.stage, tilings.pack_ranks(operand, knobs.nest)[0]
     outside = [piece for piece in pieces if piece.rank <= rank]
     place = outside[-1].loop if outside else around
-    copy = sch.pack(stage.block, stage.packable[operand] or 0, place)
-    strides = stage.operands[operand].strides
-    copied = [
-        p for p in pieces[len(outside) :] if strides[p.axis] and tilings.extents[0, p.axis] > 1
-    ]
+    strides, vector, inside = (
+        stage.operands[operand].strides,
+        tilings.vector_axis[0],
+        pieces[len(outside) :],
+    )
+    # The copy's layout follows the loops. One whose cells are broadcast keeps its long rows.
+    keeps_rows = not strides[vector] and stage.operands[operand].is_deep and vector >= 0
+    laid = sorted(inside, key=lambda piece: keeps_rows and piece.axis == len(strides) - 1)
+    if laid != inside:
+        sch.reorder(*(piece.loop for piece in laid))
+    copy = sch.pack(stage.block, stage.packable[operand] or 0, place, knobs.packed_type(operand))
+    if laid != inside:
+        sch.reorder(*(piece.loop for piece in inside))
+    copied = [p for p in laid if strides[p.axis] and tilings.extents[0, p.axis] > 1]
     if not copied:
         return
     loops = sch.get_loops(copy)[-len(copied) :]
-    is_contiguous = copied[-1].level == INNER and strides[copied[-1].axis] == 1
-    if is_contiguous:
+    lanes = [n for n, p in enumerate(copied) if p.level == INNER and p.axis == vector]
+    lane = len(copied) - 1 if keeps_rows else next(iter(lanes), None)
+    if lane is not None and strides[copied[lane].axis] == 1 and place is not None:
         # Follow the source, whose long rows the hardware prefetches.
-        order = sorted(
-            range(len(loops)), key=lambda n: (-abs(strides[copied[n].axis]), copied[n].level)
-        )
-        if order != sorted(order) and place is not None:
+        order = sorted(range(lane), key=lambda n: (-abs(strides[copied[n].axis]), copied[n].level))
+        if order != sorted(order):
             sch.reorder(*(loops[n] for n in order))
-        sch.vectorize(loops[-1])
-    elif copied[-1].level == INNER:
-        (sch.vectorize if copied[-1].axis == tilings.vector_axis[0] else sch.unroll)(loops[-1])
+    if lane is not None:
+        sch.vectorize(loops[lane])
+    if lane != len(copied) - 1 and copied[-1].level == INNER:
+        sch.unroll(loops[-1])
     if place is None and tilings.is_parallel[0] and len(loops) > 1:
-        _run_in_parallel(sch, loops[: min(2, len(loops) - 1)])
+        _run_in_parallel(sch, loops[: min(2, len(loops) - 1 if lane is None else lane)])
 
 
 def _tile(
@@ -94,11 +103,12 @@ def _tile(
         if piece.level == INNER:
             (sch.vectorize if piece.axis == vector else sch.unroll)(piece.loop)
     has_steps = any(piece.axis >= stage.independent for piece in pieces)
+    cells = [piece for piece in pieces if piece.axis < stage.independent]
     if (
         stage.epilogue
         and has_steps
-        and pieces[-1].level == INNER
-        and pieces[-1].axis == vector < stage.independent
+        and cells
+        and (cells[-1].level, cells[-1].axis) == (INNER, vector)
     ):
         sch.vectorize(sch.get_loops(stage.epilogue)[-1])
     return [p.loop for p in pieces if p.level == OUTER and p.axis < stage.independent]

@@ -7,16 +7,19 @@ import numpy as np
 
 from ...cost_model import analytic, cpu_features
 from ...cost_model.cpu_features import Features
-from ...cost_model.nests import Array, Hardware, Tilings
+from ...cost_model.nests import Array, Hardware, Surroundings, Tilings
 from ...primitives.schedule import Schedule, unproved
 from ...programs.program import Program
+from ...targets.cpu.dots import group_for
 from ...targets.cpu.target import CpuTarget
 from ..space import Knob
 from ..staged_space import StagedSpace
 from ..stages import Stage, attempt
 from ..structures import Structure, structures_of
 from .building import build_apart, build_shared
-from .tiling import StageKnobs, block_counts, ceildiv
+from .tiling import StageKnobs, ceildiv
+
+_SHARED_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
 def _switch_on(block: str, what: str) -> Callable[[Schedule], None]:
@@ -45,18 +48,24 @@ class CpuSpace(StagedSpace[StageKnobs]):
         self._hardware = Hardware(
             target.registers, target.vector_bytes, target.host.caches, target.threads
         )
+        self._arguments = {argument.name: argument.size for argument in program.arguments}
+        self._instructions = target.instructions
         structures = structures_of(program)
         self._switches = list(map(_switches, structures))
         super().__init__(structures)
 
     def _rules_for(self, structure: Structure, stage: Stage, prefix: str) -> StageKnobs:
-        return StageKnobs(stage, self._hardware, prefix)
+        can_group = stage.is_integer_dot and None not in stage.packable[:2]
+        group = group_for(list(stage.dtypes[:2]), self._instructions) if can_group else 1
+        return StageKnobs(stage, self._hardware, prefix, group)
 
     def _more_knobs(self, number: int) -> list[Knob]:
         structure = self._structures[number]
         if structure.shared_axes:
             rows = structure.stages[0].extents[structure.shared_axes - 1]
-            return [Knob("shared blocks", block_counts(rows, 1, self._hardware.threads), rows)]
+            even = (int(ceildiv(rows, n * self._hardware.threads)) for n in (1, 2))
+            sizes = sorted({rows, *even, *(size for size in _SHARED_ROWS if size < rows)})
+            return [Knob("shared rows", tuple(sizes))]
         return [Knob(self._prefix(block) + what, (0, 1)) for block, what in self._switches[number]]
 
     def _tilings(self, number: int, vectors: Array) -> list[tuple[StageKnobs, Tilings]]:
@@ -66,7 +75,7 @@ class CpuSpace(StagedSpace[StageKnobs]):
             extents = np.tile(np.array(knobs.stage.extents, np.int64), (count, 1))
             repeats, is_parallel = np.ones(count, np.int64), None
             if shared:
-                rows = ceildiv(extents[:, shared - 1], value("shared blocks"))
+                rows = value("shared rows")
                 blocks = ceildiv(extents[:, shared - 1], rows)
                 repeats = math.prod(knobs.stage.extents[: shared - 1]) * blocks
                 extents[:, : shared - 1], extents[:, shared - 1] = 1, rows
@@ -93,8 +102,17 @@ class CpuSpace(StagedSpace[StageKnobs]):
 
     def _described(self, number: int, vectors: Array) -> tuple[list[Features], Array]:
         described, estimate = [], np.ones(len(vectors))
-        for knobs, tiling in self._tilings(number, vectors):
-            described.append(cpu_features.describe(knobs.nest, tiling, self._hardware))
+        tilings, prints, seen = self._tilings(number, vectors), dict[str, Array](), set[str]()
+        for knobs, tiling in tilings:
+            for name, operand in zip(knobs.stage.sources, knobs.nest.operands, strict=True):
+                size = cpu_features.footprint(operand, tiling.extents)
+                prints[name] = np.maximum(prints.get(name, 0), size)
+        working_set = sum(prints.values(), np.zeros(len(vectors)))
+        for knobs, tiling in tilings:
+            is_new = [name in self._arguments and name not in seen for name in knobs.stage.sources]
+            seen.update(knobs.stage.sources)
+            around = Surroundings(working_set, sum(self._arguments.values()), np.array(is_new))
+            described.append(cpu_features.describe(knobs.nest, tiling, self._hardware, around))
             estimate += analytic.cycles(knobs.nest, described[-1], self._hardware)
         return described, estimate * 0.9 ** sum(
             self._switched(number, vectors), np.zeros(len(vectors))

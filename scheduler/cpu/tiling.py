@@ -19,7 +19,9 @@ from ...cost_model.nests import (
     Hardware,
     Nest,
     Tilings,
+    Work,
 )
+from ...targets.cpu.dots import PAIRS
 from ..space import Knob
 from ..stages import Stage
 
@@ -44,16 +46,24 @@ def ceildiv(a: Array | int, b: Array | int) -> Array:
 
 
 class StageKnobs:
-    def __init__(self, stage: Stage, hardware: Hardware, prefix: str) -> None:
+    def __init__(self, stage: Stage, hardware: Hardware, prefix: str, group: int) -> None:
         self.stage, self._hardware, self._prefix = stage, hardware, prefix
         widest = max(max(operand.itemsize for operand in stage.operands), 1)
         lanes = hardware.vector_bytes // widest
-        self.nest = Nest(
-            stage.extents, stage.independent, stage.operands, stage.work, stage.epilogue_work, lanes
-        )
         self._steps = [
             axis for axis in range(stage.independent, len(stage.extents)) if stage.extents[axis] > 1
         ]
+        group = group if self._steps and stage.extents[self._steps[-1]] >= group else 1
+        work = stage.work if group == 1 else Work(1)
+        self.nest = Nest(
+            stage.extents,
+            stage.independent,
+            stage.operands,
+            work,
+            stage.epilogue_work,
+            lanes,
+            group,
+        )
         self._packed = [n for n, read in enumerate(stage.packable) if read is not None][
             :_MOST_PACKED_OPERANDS
         ]
@@ -63,6 +73,13 @@ class StageKnobs:
             Knob(prefix + name, tuple(values), cut.get(name))
             for name, values in self._choices().items()
         ]
+
+    def packed_type(self, operand: int) -> str | None:
+        """The wider type that the arithmetic takes, if any."""
+        dtype = self.stage.dtypes[operand]
+        if dtype in ("float16", "bfloat16"):
+            return "float32"
+        return "int16" if self.nest.group == PAIRS and dtype != "int16" else None
 
     def _vector_axes(self) -> list[int]:
         """The axes along which every operand is contiguous, constant, or can be packed."""
@@ -124,6 +141,7 @@ class StageKnobs:
             )
 
         vector = knob("vector axis", -1)
+        is_dot = (self.nest.group > 1) & (vector >= 0) & (vector < stage.independent)
         is_vector = axes == vector[:, None]
         width = np.minimum(
             knob("vectors", 1) * self.nest.lanes,
@@ -148,7 +166,10 @@ class StageKnobs:
             unroll = knob("unroll", 1)
             if stage.extents[last] <= _LONGEST_WINDOW:
                 unroll = np.where(unroll > 1, stage.extents[last], 1)
+            unroll = np.where(is_dot, self.nest.group, unroll)
             inner[:, last] = np.where(vector == last, inner[:, last], unroll)
+        if is_parallel is not None and not self._packed:
+            blocks[...] = 1  # The group's own loop already cuts it for threads and caches.
         inner = np.minimum(inner, extents)
         tiles = ceildiv(extents, inner)
         middle = ceildiv(tiles, blocks)
@@ -160,9 +181,16 @@ class StageKnobs:
         packing = np.full((count, len(stage.operands)), UNPACKED)
         for n in self._packed:
             packing[:, n] = knob(f"pack {n}", UNPACKED)
+            # A dot product takes a lane's steps from neighbouring cells of the right type.
+            strides = stage.operands[n].strides
+            is_ready = strides[self._steps[-1]] == 1 and not self.packed_type(n)
+            must_pack = is_dot & ((strides[vector] != 0) | (not is_ready))
+            packing[must_pack & (packing[:, n] == UNPACKED), n] = PACKED_BLOCK
         if (repeats > 1).any():
             packing[packing == PACKED_WHOLE] = PACKED_BLOCK
         ranks = self._ranks(is_vector, is_row, knob("vector outside", 0) == 1)
+        if self._steps:
+            ranks[is_dot, INNER, self._steps[-1]] = ranks.max() + 1
         return Tilings(sizes, ranks, vector, row, packing, is_parallel, extents, repeats)
 
     def _ranks(self, is_vector: Array, is_row: Array, vector_outside: Array) -> Array:

@@ -1,6 +1,6 @@
 """A kernel that runs in this process, on the caller's own arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class CpuKernel(Kernel):
         self._module = module
         self._function: Any = None
         self._size_names = sizes
+        self.prepare: Callable[[dict[str, Any], bool], Kernel | None] = lambda *_: None
         self._threads = threads
         self._expected = [
             (None if a.role == "scalar" else dtype, a.shape, a.is_written)
@@ -44,6 +45,9 @@ class CpuKernel(Kernel):
         if form not in _FORMS:
             raise TargetError(f"a CPU kernel has an {unknown_name('form', form, _FORMS)}")
         return str(self._module.inspect_source(_FORMS[form]))
+
+    def _bound(self, constants: dict[str, Any]) -> Kernel:
+        return self.prepare(constants, self.is_checked) or super()._bound(constants)
 
     def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
         raw: list[Any] = []

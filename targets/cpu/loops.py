@@ -1,6 +1,7 @@
 """Fitting a schedule's parallel and vectorized loops to what a CPU has."""
 
 from collections.abc import Collection
+from itertools import groupby
 
 from tvm import tirx
 
@@ -92,3 +93,22 @@ def serialize_shared_lanes(stmt: Stmt, ranges: Ranges) -> Stmt:
         return loop
 
     return ir.transform(stmt, rule)
+
+
+def in_one_region(body: Stmt) -> Stmt:
+    """Parallel loops that follow each other wake the threads once, with a barrier between."""
+
+    def marked(what: str, stmt: Stmt) -> Stmt:
+        return tirx.AttrStmt("default", f"pragma_parallel_{what}", ir.cast(1, "int32"), stmt)
+
+    def is_parallel(stmt: Stmt) -> bool:
+        return isinstance(stmt, tirx.For) and stmt.kind == ir.PARALLEL
+
+    parts = []
+    for are_parallel, group in groupby(ir.parts_of(body), is_parallel):
+        *first, last = group
+        if are_parallel and first:
+            loops = [*(marked("barrier_when_finish", loop) for loop in first), last]
+            first, last = [], marked("launch_point", ir.sequence(loops))
+        parts += [*first, last]
+    return ir.sequence(parts)

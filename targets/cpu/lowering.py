@@ -17,7 +17,11 @@ from ...programs.statements import size_variables
 from .. import narrow_floats
 from ..accumulators import hold_in_registers
 from ..tails import peel
-from .loops import fit_loops, serialize_shared_lanes
+from .copies import with_shuffles
+from .dots import with_dot_products
+from .functions import with_vector_functions
+from .loops import fit_loops, in_one_region, serialize_shared_lanes
+from .machine import InstructionSet
 
 _LARGEST_ON_STACK = 4096
 _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
@@ -31,7 +35,7 @@ class Lowered:
     is_parallel: bool
 
 
-def lower(func: Func, vector_bytes: int, threads: int) -> Lowered:
+def lower(func: Func, isa: InstructionSet, threads: int) -> Lowered:
     dataflow, ranges = Dataflow(func), Ranges()
     code = func.attrs.get(IMPLEMENTATION, func.body)
     body = open_blocks(code, ranges, {}) or ir.nothing()
@@ -46,7 +50,7 @@ def lower(func: Func, vector_bytes: int, threads: int) -> Lowered:
                 body, buffer = shrink(body, buffer, window, ranges)
             homes[buffer] = {loop.loop_var for loop in home}
     body = _with_eager_choices(body, ranges)
-    body = fit_loops(body, ranges, vector_bytes, threads > 1, set().union(*homes.values()))
+    body = fit_loops(body, ranges, isa.vector_bytes, threads > 1, set().union(*homes.values()))
     registers: list[Buffer] = []
     body = serialize_shared_lanes(hold_in_registers(body, ranges, registers), ranges)
     flat = {b: _flat_temporary(b, is_register=b not in homes) for b in (*homes, *registers)}
@@ -59,7 +63,10 @@ def lower(func: Func, vector_bytes: int, threads: int) -> Lowered:
         params.append(flat.get(param, param))
     body, stored = narrow_floats.widen(flatten(body, flat, ranges), [*params, *flat.values()])
     owned = {stored[flat[buffer]]: homes.get(buffer) for buffer in (*homes, *registers)}
-    body = _allocate(peel(native.with_wrapping(body)) or ir.nothing(), owned)
+    body, tiles = peel(body) or ir.nothing(), list[Buffer]()
+    body = with_shuffles(with_dot_products(body, isa, tiles), isa.vector_bytes, tiles, Ranges())
+    body = with_vector_functions(native.with_wrapping(body))
+    body = _allocate(body, owned | dict.fromkeys(tiles))
     for realize in ir.blocks_in(code) if keeps_shapes else ():
         if imported := realize.block.annotations.get("pragma_import_llvm"):
             body = tirx.AttrStmt(
@@ -124,5 +131,5 @@ def _allocate(body: Stmt, homes: Mapping[Buffer, set[Var] | None]) -> Stmt:
         placed.update(private)
         return ir.replace(stmt, body=with_buffers(stmt.body, private))
 
-    body = ir.transform(body, rule)
+    body = in_one_region(ir.transform(body, rule))
     return with_buffers(body, [b for b, home in homes.items() if b not in placed or home is None])

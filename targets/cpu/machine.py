@@ -18,13 +18,15 @@ class InstructionSet:
     needs: tuple[str, ...]
     baseline: str
     """The LLVM name of the plainest CPU that has it."""
+    has_byte_dots: bool = False
 
 
+_AVX512, _AVX2 = ("avx512f", "avx512bw", "avx512dq", "avx512vl"), ("avx2", "fma")
 INSTRUCTION_SETS = {
-    "avx512": InstructionSet(
-        "x86_64", 64, 32, ("avx512f", "avx512bw", "avx512dq", "avx512vl"), "x86-64-v4"
-    ),
-    "avx2": InstructionSet("x86_64", 32, 16, ("avx2", "fma"), "x86-64-v3"),
+    "avx512vnni": InstructionSet("x86_64", 64, 32, (*_AVX512, "avx512vnni"), "x86-64-v4", True),
+    "avx512": InstructionSet("x86_64", 64, 32, _AVX512, "x86-64-v4"),
+    "avxvnni": InstructionSet("x86_64", 32, 16, (*_AVX2, "avxvnni"), "x86-64-v3", True),
+    "avx2": InstructionSet("x86_64", 32, 16, _AVX2, "x86-64-v3"),
     "sse2": InstructionSet("x86_64", 16, 16, (), "x86-64"),
     "neon": InstructionSet("aarch64", 16, 32, (), "generic"),
 }

@@ -1,15 +1,21 @@
 """The CPU target: ``cpu``, ``cpu:threads=1``, ``cpu:isa=avx2``."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tvm import tirx
 
-from ...programs import native
-from ...programs.errors import TargetError, last_line, unknown_name
+from ...programs import ir, native
+from ...programs.errors import ProgramError, TargetError, last_line, unknown_name
 from ...programs.ir import Func
 from ...programs.program import Program
+from ...programs.reference import Reference
+from ...programs.signature import Argument
 from ..base import Target
+from ..kernel import BoundKernel, Kernel
+from .hoisting import halves_of
 from .kernel import CpuKernel
 from .lowering import lower
 from .machine import INSTRUCTION_SETS, this_machine, usable_cores
@@ -34,8 +40,11 @@ class CpuTarget(Target):
         if not threads.isdecimal() or len(threads) > 4 or not 1 <= int(threads) <= _MOST_THREADS:
             raise TargetError(f"cpu: threads must be from 1 to {_MOST_THREADS}, not {threads!r}.")
         self.threads = int(threads)
-        self.vector_bytes = INSTRUCTION_SETS[self.isa].vector_bytes
-        self.registers = INSTRUCTION_SETS[self.isa].registers
+        self.instructions = INSTRUCTION_SETS[self.isa]
+        self.vector_bytes, self.registers = (
+            self.instructions.vector_bytes,
+            self.instructions.registers,
+        )
 
     @property
     def spec(self) -> str:
@@ -68,28 +77,59 @@ class CpuTarget(Target):
             )
 
     def _llvm_options(self) -> dict[str, Any]:
-        isa = INSTRUCTION_SETS[self.isa]
+        isa = self.instructions
         if self.isa == self.host.instruction_sets[0]:
             # A virtual machine may hide features that its model of CPU would imply.
             missing = [f"-{name}" for name, is_present in self.host.features if not is_present]
             return {"mcpu": self.host.llvm_cpu, "mattr": [*missing, *(f"+{n}" for n in isa.needs)]}
         if isa.architecture == self.host.architecture:
-            return {"mcpu": isa.baseline}
+            return {"mcpu": isa.baseline, "mattr": [f"+{name}" for name in isa.needs]}
         return {"mcpu": isa.baseline, "mtriple": f"{isa.architecture}-linux-gnu"}
 
     def build(self, program: Program, func: Func) -> CpuKernel:
+        kernel = self._kernel(program.name, program.arguments, func)
+        kernel.prepare = partial(self._prepared, program, func)
+        return kernel
+
+    def _prepared(
+        self, program: Program, func: Func, constants: dict[str, Any], checks: bool
+    ) -> Kernel | None:
+        """A kernel for which the work on some constants, such as packing them, is already done."""
+        if program.sizes or not (halves := halves_of(func, constants)):
+            return None
+        made = [
+            Argument(str(b.name), tuple(map(int, b.shape)), ir.dtype_of(b), "output")
+            for b in halves.prepared
+        ]
+        given = [argument for argument in program.arguments if argument.name in constants]
+        arrays = self._kernel(program.name, [*given, *made], halves.once)(
+            *(constants[a.name] for a in given)
+        )
+        prepared = dict(
+            zip((a.name for a in made), arrays if len(made) > 1 else [arrays], strict=True)
+        )
+        taken = [*program.arguments, *(replace(argument, role="input") for argument in made)]
+        kernel = BoundKernel(self._kernel(program.name, taken, halves.rest), constants | prepared)
         try:
-            lowered = lower(func, self.vector_bytes, self.threads)
+            specimen = Reference(program, constants).specimen() if checks else None
+        except ProgramError:
+            return None
+        if specimen:
+            pairs = zip(program.arguments, specimen.values, strict=True)
+            kernel(*(value for argument, value in pairs if argument.name not in constants))
+        return None if specimen and specimen.fault() else kernel
+
+    def _kernel(self, name: str, arguments: Sequence[Argument], func: Func) -> CpuKernel:
+        try:
+            lowered = lower(func, self.instructions, self.threads)
             module = native.build(lowered.params, lowered.body, self._llvm_options())
             sizes = [
                 str(p.name) for p in lowered.params[len(func.params) :] if isinstance(p, tirx.Var)
             ]
             threads = self.threads if lowered.is_parallel else 1
-            kernel = CpuKernel(program.name, program.arguments, module, sizes, threads)
+            kernel = CpuKernel(name, arguments, module, sizes, threads)
             if self.isa in self.host.instruction_sets:
                 kernel.load()
         except (RuntimeError, ValueError, TypeError) as error:
-            raise TargetError(
-                f"{program.name} does not compile for the CPU: {last_line(error)}"
-            ) from error
+            raise TargetError(f"{name} does not compile for the CPU: {last_line(error)}") from error
         return kernel

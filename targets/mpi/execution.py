@@ -7,11 +7,10 @@ import numpy as np
 
 from ...programs.dtypes import numpy_type
 from ...programs.signature import Argument
+from ..kernel import aligned_empty
 from .boxes import shape_of
 from .runtime import post, wait
 from .steps import Block, Copy, Fill, Run, Script, Transfer, View, Wait, views_of
-
-_CACHE_LINE = 64
 
 
 class Executor:
@@ -23,18 +22,17 @@ class Executor:
         comm: Any,
     ) -> None:
         self._script, self._arguments, self._kernels, self._comm = script, arguments, kernels, comm
-        memory = np.empty(script.workspace + _CACHE_LINE, np.uint8)
-        start = -memory.ctypes.data % _CACHE_LINE
+        memory = aligned_empty((script.workspace,), np.dtype(np.uint8))
         blocks = {view.block for step in script.steps for view in views_of(step)}
         self._workspace: dict[Block, Any] = {
-            b: np.ndarray(shape_of(b.box), numpy_type(b.dtype), memory, start + b.offset)
+            b: np.ndarray(shape_of(b.box), numpy_type(b.dtype), memory, b.offset)
             for b in blocks
             if not b.is_argument
         }
 
     def allocate(self, argument: Argument) -> Any:
         shape = shape_of(self._script.arguments[argument.name].box)
-        return np.empty(shape if argument.shape else (), numpy_type(argument.dtype))
+        return aligned_empty(shape if argument.shape else (), numpy_type(argument.dtype))
 
     def run(self, values: Sequence[Any]) -> None:
         """On this rank's shards. No transfer is pending when it returns."""

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...programs.errors import TargetError, unknown_name
+from ...programs.signature import Argument
 from ..kernel import Kernel
 from .crew import Crew
 from .execution import Executor
@@ -126,14 +127,12 @@ class MpiKernel(_Collective):
         return list(written)
 
     def _shards_of(self, values: Sequence[Any], rank: int) -> list[Any]:
-        return [
-            value
-            if a.role == "scalar"
-            else None
-            if a.role == "output"
-            else np.asarray(value[self.layout[a.name].slices(rank)], order="C")
-            for a, value in zip(self.arguments, values, strict=True)
-        ]
+        def shard(argument: Argument, value: Any) -> Any:
+            if argument.role in ("scalar", "output"):
+                return value if argument.role == "scalar" else None
+            return np.asarray(value[self.layout[argument.name].slices(rank)], order="C")
+
+        return list(map(shard, self.arguments, values))
 
     def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
         values, ranks = self._checked(values), range(self._crew.count)

@@ -7,7 +7,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ...programs.dtypes import numpy_type
 from ...programs.footprints import ORDERED, REDUCES, Footprint, Use
 from ...programs.grid_axes import Axes, reused_axis
 from ...programs.signature import Argument
@@ -117,10 +116,6 @@ def cut_further(sizes: Sequence[int], axes: Axes, grid: RankGrid, rather: Sequen
     return tuple(cuts)
 
 
-def _bytes(argument: Argument) -> int:
-    return math.prod(map(int, argument.shape)) * numpy_type(argument.dtype).itemsize  # type: ignore[arg-type]
-
-
 def layouts_for(
     arguments: Sequence[Argument],
     nests: Sequence[Footprint],
@@ -133,7 +128,7 @@ def layouts_for(
     The exception is an input too small to be worth fetching, such as a bias.
     """
     buffers = [argument for argument in arguments if argument.role != "scalar"]
-    small = min(_LARGEST_COPIED, max(map(_bytes, buffers)) / grid.count / 2)
+    small = min(_LARGEST_COPIED, max(a.size for a in buffers) / grid.count / 2)
     layouts = dict(pinned)
     for argument in (a for a in buffers if a.name not in pinned):
         name, shape = argument.name, [int(size) for size in argument.shape]  # type: ignore[arg-type]
@@ -147,7 +142,7 @@ def layouts_for(
             dims = _carried(nest, spread.cuts, nest.uses[name])
             rather = [dim for dim, at in links(nest, nest.uses[name]) if at == spread.streamed]
             reducing = spread.axes(nest, REDUCES) * argument.is_written
-        if shape and (argument.is_written or _bytes(argument) > small):
+        if shape and (argument.is_written or argument.size > small):
             rest = grid.in_rounds((*reducing, *grid.besides([*sum(dims, ()), *reducing])))
             more = cut_further(grid.shares(shape, dims).sizes[0].tolist(), rest, grid, rather)
             dims = tuple(own + added for own, added in zip(dims, more, strict=True))

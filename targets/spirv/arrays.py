@@ -115,6 +115,9 @@ class Memory(Owner):
 class DeviceArray:
     """An array that stays on a Vulkan device between calls. ``target.array(x)`` makes one."""
 
+    is_bound = False
+    """Whether it is a kernel's own snapshot, which says nothing of where the caller's data is."""
+
     def __init__(self, memory: Memory, shape: tuple[int, ...], dtype: Any) -> None:
         self._memory, self.shape, self.dtype = memory, shape, np.dtype(dtype)
 

@@ -7,17 +7,14 @@ functions be far off: ``sin`` by 2^-11, ``atan`` by 4096 ulps. So none of those 
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import cache
 from itertools import pairwise
 
 import numpy as np
-from numpy.polynomial import chebyshev
 
+from ..polynomials import LN2_PARTS, erf_over_root, fit, tanh_over_root
 from .values import Value
 from .words import Glsl, Op
 
-_LN2 = (0.693359375, -2.1219444005469057e-4)
-"""In two parts, of which the first has so few bits that its multiples are exact."""
 _HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529")
 
 
@@ -32,22 +29,12 @@ def _horner(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-@cache
-def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    nodes = chebyshev.chebpts1(8 * degree)
-    values = [function(low + (t + 1) * (high - low) / 2) for t in nodes]
-    series = chebyshev.chebfit(nodes, values, degree)
-    # A second fit, of what the first missed, removes most of its rounding.
-    series += chebyshev.chebfit(nodes, values - chebyshev.chebval(nodes, series), degree)
-    return list(map(float, chebyshev.cheb2poly(series)))
-
-
 def _fitted(
     function: Callable[[float], float], x: Value, low: float, high: float, degrees: tuple[int, int]
 ) -> Value:
     """A smooth function on an interval, by a polynomial of one degree for each precision."""
     t = x * (2 / (high - low)) - (high + low) / (high - low)
-    return _horner(t, _fit(function, low, high, degrees[_is_double(x)]))
+    return _horner(t, fit(function, low, high, degrees[_is_double(x)]))
 
 
 def _reduced(x: Value, count: Value, parts: Sequence[Value | float]) -> Value:
@@ -75,7 +62,7 @@ def _clamped(x: Value, limit: float) -> Value:
 def exp(x: Value) -> Value:
     x = _clamped(x, 760 if _is_double(x) else 110)
     count = (x * (1 / math.log(2))).glsl(Glsl.RoundEven)
-    return _scaled_exp(_reduced(x, count, _LN2), count)
+    return _scaled_exp(_reduced(x, count, LN2_PARTS), count)
 
 
 def exp2(x: Value) -> Value:
@@ -149,10 +136,6 @@ def copysign(x: Value, sign: Value) -> Value:
     return _is_negative(sign).select(-abs(x), abs(x))
 
 
-def _erf_over_root(square: float) -> float:
-    return math.erf(math.sqrt(square)) / math.sqrt(square)
-
-
 def _scaled_erfc(inverse: float) -> float:
     return math.erfc(1 / inverse) * math.exp(inverse**-2)
 
@@ -160,7 +143,7 @@ def _scaled_erfc(inverse: float) -> float:
 def erf(x: Value) -> Value:
     limit = 6 if _is_double(x) else 4
     size = _clamped(abs(x), limit)
-    near = x * _fitted(_erf_over_root, x * x, 0, 1, (5, 12))
+    near = x * _fitted(erf_over_root, x * x, 0, 1, (5, 12))
     far = 1 - exp(-(size * size)) * _fitted(_scaled_erfc, 1 / size, 1 / limit, 1, (7, 22))
     return (size < 1).select(near, (x < 0).select(-far, far))
 
@@ -186,13 +169,9 @@ def cosh(x: Value) -> Value:
     return large + small
 
 
-def _tanh_over_root(square: float) -> float:
-    return math.tanh(math.sqrt(square)) / math.sqrt(square)
-
-
 def tanh(x: Value) -> Value:
     far = 1 - 2 / (exp(_clamped(abs(x), 20) * 2) + 1)
-    near = x * _fitted(_tanh_over_root, x * x, 0, 0.4, (5, 12))
+    near = x * _fitted(tanh_over_root, x * x, 0, 0.4, (5, 12))
     return (x * x < 0.4).select(near, (x < 0).select(-far, far))
 
 

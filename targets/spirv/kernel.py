@@ -11,7 +11,7 @@ from ...programs.errors import TargetError, unknown_name
 from ...programs.signature import Argument
 from ..kernel import Kernel
 from . import driver
-from .arrays import DeviceArray, Recycler, memory_of
+from .arrays import DeviceArray, Recycler, memory_of, upload
 from .disassembly import disassemble
 from .plan import Plan, read_plan
 from .running import Runner
@@ -45,12 +45,18 @@ class VulkanKernel(Kernel):
 
     def _allocate(self, n: int, sizes: dict[str, int], values: Sequence[Any]) -> Any:
         """Outputs stay on the device if an input is there."""
-        if not any(isinstance(value, DeviceArray) for value in values):
+        if not any(isinstance(value, DeviceArray) and not value.is_bound for value in values):
             return super()._allocate(n, sizes, values)
         if n not in self._recyclers:
             shape: Any = self.arguments[n].shape
             self._recyclers[n] = Recycler(self._runner.device, shape, self._dtypes[n])
         return self._recyclers[n].make()
+
+    def _snapshot(self, n: int, value: Any, sizes: dict[str, int]) -> Any:
+        host = value.numpy() if isinstance(value, DeviceArray) else value
+        array = upload(self._runner.device, super()._snapshot(n, host, sizes))
+        array.is_bound = True
+        return array
 
     def _checked(self, n: int, value: Any) -> Any:
         if self.arguments[n].role == "scalar":

@@ -1,0 +1,187 @@
+"""Integer dot products: two or four steps of a sum of products in one instruction.
+
+Before::
+
+    for u in unrolled(2):
+        for j in vectorized(8): held[j] += int32(A[k + u]) * int32(B[16 * k + 2 * j + u])
+
+After::
+
+    held[0:8] += pmaddwd(broadcast(A[k : k + 2]), B[16 * k : 16 * k + 16])
+
+Neither instruction saturates, so results are exact over the whole range of the types.
+"""
+
+from dataclasses import dataclass, replace
+
+from tvm import tirx
+
+from ...programs import ir, native
+from ...programs.ir import Buffer, Expr, Loop, Stmt
+from ...programs.linear import Linear, Ranges
+from ...programs.reductions import as_update
+from ..tails import is_static
+from .flat import load, perfect_nest, run_of, shuffle
+from .machine import InstructionSet
+
+PAIRS, QUADS = 2, 4
+_PAIRWISE = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+
+
+def narrow_factors(store: Stmt) -> list[Expr] | None:
+    """The two loads, if a store adds their product to an int32 and both fit in an int16."""
+    update = as_update(store) if isinstance(store, tirx.BufferStore) else None
+    if update is None or update.operator is not tirx.Add or ir.dtype_of(store.buffer) != "int32":
+        return None
+    factors = ir.operands(update.term) if isinstance(update.term, tirx.Mul) else []
+    loads = [f.value for f in factors if isinstance(f, tirx.Cast) and isinstance(f.value, ir.Load)]
+    fits = len(loads) == 2 and all(ir.dtype_of(x) in ("int8", "uint8", "int16") for x in loads)
+    return loads if fits else None
+
+
+def group_for(dtypes: list[str], isa: InstructionSet) -> int:
+    """How many steps one instruction can take."""
+    if isa.has_byte_dots and "int8" in dtypes and "int16" not in dtypes:
+        return QUADS
+    return PAIRS if isa.architecture == "x86_64" else 1
+
+
+def sum_of_quads(total: Expr, unsigned: Expr, signed: Expr, lanes: int) -> Expr:
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
+    return tirx.call_llvm_pure_intrin(f"int32x{lanes}", name, total, unsigned, signed)
+
+
+@dataclass(frozen=True)
+class _Factor:
+    buffer: Buffer
+    start: Linear
+    has_lanes: bool
+
+
+@dataclass(frozen=True)
+class _Dot:
+    tile: list[Loop]
+    held: Buffer
+    cell: Linear
+    factors: list[_Factor]
+    group: int
+    used: int
+    """The lanes that hold results."""
+
+    @property
+    def lanes(self) -> int:
+        return max(4, 1 << (self.used - 1).bit_length())
+
+    def _widened(self, vector: Expr, each: int) -> Expr:
+        lanes = [n % (self.used * each) for n in range(self.lanes * each)]
+        return vector if self.used == self.lanes else shuffle([vector] * -(-self.lanes // self.used), lanes)
+
+    def operand(self, factor: _Factor, dtype: str, flips: bool = False) -> Expr:
+        """Flipping adds 128, which makes a signed byte an unsigned one."""
+        count = self.group * (self.used if factor.has_lanes else 1)
+        vector = load(factor.buffer, factor.start, count)
+        vector = ir.cast(vector, f"int16x{count}") if dtype == "int16" else vector
+        if factor.has_lanes:
+            words = tirx.reinterpret(f"int32x{self.lanes}", self._widened(vector, self.group))
+        else:
+            words = tirx.Broadcast(tirx.reinterpret("int32", vector), self.lanes)
+        return self.as_type(words ^ self.sign_bits if flips else words, dtype)
+
+    @property
+    def sign_bits(self) -> Expr:
+        return tirx.Broadcast(tirx.const(0x80808080 - 2**32, "int32"), self.lanes)
+
+    def as_type(self, words: Expr, dtype: str) -> Expr:
+        return tirx.reinterpret(f"{dtype}x{self.lanes * self.group}", words)
+
+    @property
+    def total(self) -> Expr:
+        return self._widened(load(self.held, self.cell, self.used), 1)
+
+    def stored(self, total: Expr) -> Stmt:
+        value = total if self.used == self.lanes else shuffle([total], range(self.used))
+        return ir.nest(self.tile, tirx.BufferStore(self.held, value, run_of(self.cell, self.used)))
+
+
+def _dot_at(stmt: Stmt, isa: InstructionSet) -> _Dot | None:
+    loops, store = perfect_nest(stmt)
+    if len(loops) < 2 or not all(map(is_static, loops)) or not (loads := narrow_factors(store)):
+        return None
+    *outer, lane = loops
+    forms = [Ranges().linear(access.indices[0]) for access in (store, *loads)]
+    if lane.kind != ir.VECTORIZED or ir.collect([x.indices for x in (store, *loads)], ir.Load):
+        return None
+
+    def steps(loop: Loop) -> list[int | None]:
+        moving = [form.split({loop.loop_var})[0] for form in forms]
+        return [m.terms.get(loop.loop_var, 0) if m.is_affine else None for m in moving]
+
+    allowed = {PAIRS, group_for(list(map(ir.dtype_of, loads)), isa)}
+    step = next((o for o in outer if int(o.extent) in allowed and steps(o) == [0, 1, 1]), None)
+    across = steps(lane)
+    if step is None or 1 in allowed or across[0] != 1 or not {*across[1:]} <= {0, int(step.extent)}:
+        return None
+    cell, *starts = (form.split({step.loop_var, lane.loop_var})[1] for form in forms)
+    factors = [
+        _Factor(x.source, start, bool(moves))
+        for x, start, moves in zip(loads, starts, across[1:], strict=True)
+    ]
+    tile = [loop for loop in outer if loop is not step]
+    return _Dot(tile, store.buffer, cell, factors, int(step.extent), int(lane.extent))
+
+
+def _in_pairs(dot: _Dot) -> Stmt:
+    name, operands = (
+        f"llvm.x86.{_PAIRWISE[dot.lanes]}",
+        [dot.operand(f, "int16") for f in dot.factors],
+    )
+    products = tirx.call_llvm_pure_intrin(f"int32x{dot.lanes}", name, *operands)
+    return dot.stored(native.wrapped(tirx.Add(dot.total, products)))
+
+
+def _in_quads(dot: _Dot, around: list[Loop], made: list[Buffer]) -> Stmt:
+    """The instruction wants one factor unsigned. What adding 128 to it adds is taken off after."""
+    first, second = sorted(
+        dot.factors, key=lambda f: (ir.dtype_of(f.buffer) == "int8", f.has_lanes)
+    )
+    flips, signed = ir.dtype_of(first.buffer) == "int8", dot.operand(second, "int8")
+    step = dot.stored(
+        sum_of_quads(dot.total, dot.operand(first, "uint8", flips), signed, dot.lanes)
+    )
+    if not flips:
+        return ir.nest(around, step)
+    # One sum serves all the rows that share the second factor.
+    columns = [
+        o
+        for o in dot.tile
+        if ir.uses([dot.cell.expr()], {o.loop_var}) and ir.uses([second.start.expr()], {o.loop_var})
+    ]
+    deeper = [o for o in dot.tile if not ir.uses([dot.cell.expr()], {o.loop_var})]
+    cell, size = Linear(), dot.lanes
+    for loop in columns:
+        cell, size = cell + Linear({loop.loop_var: size}), size * int(loop.extent)
+    made.append(excess := ir.new_buffer("excess", [size], "int32", "local"))
+
+    def set_to(value: Expr) -> Stmt:
+        return tirx.BufferStore(excess, value, run_of(cell, dot.lanes))
+
+    so_far, zero = load(excess, cell, dot.lanes), tirx.Broadcast(ir.cast(0, "int32"), dot.lanes)
+    more = set_to(sum_of_quads(so_far, dot.as_type(dot.sign_bits, "uint8"), signed, dot.lanes))
+    cells = replace(dot, tile=[o for o in dot.tile if all(o is not d for d in deeper)])
+    return ir.sequence(
+        [
+            ir.nest(columns, set_to(zero)),
+            ir.nest(around, ir.sequence([step, ir.nest([*deeper, *columns], more)])),
+            cells.stored(native.wrapped(tirx.Sub(dot.total, so_far))),
+        ]
+    )
+
+
+def with_dot_products(stmt: Stmt, isa: InstructionSet, made: list[Buffer]) -> Stmt:
+    """The buffers that stand for registers are listed."""
+    is_step = isinstance(stmt, tirx.For) and stmt.kind == ir.SERIAL
+    dot = _dot_at(stmt.body if is_step else stmt, isa)
+    if dot is None or (is_step and ir.uses([dot.cell.expr()], {stmt.loop_var})):
+        return ir.map_children(stmt, lambda child: with_dot_products(child, isa, made))
+    around = [stmt] * is_step
+    return _in_quads(dot, around, made) if dot.group == QUADS else ir.nest(around, _in_pairs(dot))

@@ -1,0 +1,147 @@
+"""The passes that pick a CPU's instructions, and binding constants."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from support import assert_right, program, random_inputs, refusal
+from tvm import tirx
+
+import tilewright as tw
+from tilewright.primitives.schedule import function_of
+from tilewright.programs import ir, native
+from tilewright.programs.reference import Reference
+from tilewright.scheduler.compiling import fault_of
+from tilewright.scheduler.rules import space_for
+from tilewright.scheduler.search import Search
+from tilewright.targets.cpu import dots
+from tilewright.targets.cpu.flat import shuffle
+
+
+def product(a, b, m=13, n=37, k=51, is_transposed=True):
+    shape, cell = (f"{n}, {k}", "j, k") if is_transposed else (f"{k}, {n}", "k, j")
+    update = f'C[i, j] += T.Cast("int32", A[i, k]) * T.Cast("int32", B[{cell}])'
+    dot = ("dot", f"i={m}, j={n}, k={k}R", update, "C[i, j] = 0")
+    return program(f"A[{m}, {k}]:{a} B[{shape}]:{b} C[{m}, {n}]:int32", "", dot)
+
+
+def extremes(workload):
+    """Mostly the ends of each type's range, where a saturating instruction would go wrong."""
+    rng, inputs = np.random.default_rng(0), {}
+    for argument in workload.arguments[:2]:
+        limits = np.iinfo(argument.dtype)
+        values = rng.choice([limits.min, limits.min, limits.max, 1], argument.shape)
+        inputs[argument.name] = values.astype(argument.dtype)
+    return Reference(workload, inputs)
+
+
+def candidates(workload, target, count):
+    space = space_for(workload, target)
+    for vector in (
+        *Search(space, 0).propose(2),
+        *space.sample(np.random.default_rng(1), count - 2),
+    ):
+        yield target.build(workload, function_of(space.build(vector)))
+
+
+TYPES = [("int8", "int8"), ("uint8", "int8"), ("int8", "uint8"), ("uint8", "int16")]
+
+
+@pytest.mark.parametrize("is_transposed", [True, False])
+@pytest.mark.parametrize(("a", "b"), TYPES)
+def test_dot_products_are_exact(a, b, is_transposed):
+    workload = product(a, b, is_transposed=is_transposed)
+    kernels, reference = list(candidates(workload, tw.target("cpu"), 4)), extremes(workload)
+    assert [fault_of(kernel, reference) for kernel in kernels] == [None] * 4
+    assert any("pmaddwd" in k.source("asm") or "vpdp" in k.source("asm") for k in kernels)
+
+
+def quads_by_the_manual(total, unsigned, signed, lanes):
+    """What Intel's manual says that VPDPBUSD does."""
+    for n in range(4):
+        picked = (shuffle([x], range(n, 4 * lanes, 4)) for x in (unsigned, signed))
+        term = tirx.Mul(*(ir.cast(x, f"int32x{lanes}") for x in picked))
+        total = native.wrapped(tirx.Add(total, term))
+    return total
+
+
+@pytest.mark.parametrize(("a", "b"), TYPES[:3])
+def test_byte_dot_products_are_exact_with_the_instruction_imitated(a, b, monkeypatch):
+    imitated, target, workload = [], tw.target("cpu"), product(a, b)
+    target.instructions = dataclasses.replace(target.instructions, has_byte_dots=True)
+    monkeypatch.setattr(
+        dots, "sum_of_quads", lambda *x: imitated.append(x) or quads_by_the_manual(*x)
+    )
+    reference = extremes(workload)
+    assert [fault_of(k, reference) for k in candidates(workload, target, 4)] == [None] * 4
+    assert imitated
+
+
+@pytest.mark.parametrize("isa", ["avx512vnni", "avxvnni"])
+def test_byte_dot_products_compile(isa):
+    kernel = tw.compile(tw.workloads.int8_matmul_add(64, 64, 64), f"cpu:isa={isa}", check=False)
+    assert "vpdpbusd" in kernel.source("asm")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
+@pytest.mark.parametrize("shape", [(32, 64), (37, 43)])
+def test_a_transposing_copy_shuffles(shape, dtype):
+    m, n = shape
+    flip = ("flip", f"i={n}, j={m}", "Y[i, j] = X[j, i]")
+    sch = tw.Schedule(program(f"X[{m}, {n}]:{dtype} Y[{n}, {m}]:{dtype}", "", flip))
+    i, j = sch.get_loops("flip")
+    outer, lanes = sch.split(j, [None, 16])
+    sch.reorder(outer, i)
+    sch.vectorize(lanes)
+    assert "unpck" in assert_right(sch).source("asm")
+
+
+def test_a_copy_that_overwrites_its_own_cells_keeps_its_order():
+    sch = tw.Schedule(program("X[8, 8] Y[15]", "", ("smear", "i=8, j=8", "Y[i + j] = X[j, i]")))
+    sch.vectorize(sch.get_loops("smear")[1])
+    assert_right(sch)
+
+
+def test_packing_only_widens():
+    sch = tw.Schedule(product("int8", "int8"))
+    assert "Known: int8, int16, int32" in refusal(sch, "pack", "dot", "B", None, "uint16")
+
+
+def test_parallel_loops_in_a_row_wake_the_threads_once():
+    sch = tw.Schedule(tw.workloads.softmax(64, 16))
+    for block in sch.get_child_blocks("root"):
+        sch.parallel(sch.get_loops(block)[0])
+    assert assert_right(sch, "cpu:threads=2").source("llvm").count("define private") <= 1
+
+
+@pytest.mark.parametrize("target", ["cpu", "vulkan"])
+def test_a_bound_input_is_a_snapshot(target):
+    workload = tw.workloads.dense_gelu(9, 40, 24)
+    kernel, (x, w, bias) = tw.compile(workload, target), random_inputs(workload)
+    expected, layer = kernel(x, w, bias), kernel.bind(W=w).bind(bias=bias)
+    w[...] = bias[...] = 0
+    layer(x, y := np.empty_like(expected))
+    np.testing.assert_array_equal(y, expected)
+    np.testing.assert_array_equal(layer(x), expected)
+    assert layer.is_checked
+    for call, message in [
+        (lambda: kernel.bind(Y=y), "cannot be bound"),
+        (lambda: kernel.bind(V=w), "Known: X, W, bias, Y"),
+        (lambda: kernel.bind(W=x), "W must have shape"),
+        (lambda: layer(x, w, y), r"takes 2 arguments \(X, Y\)"),
+    ]:
+        with pytest.raises(tw.TargetError, match=message):
+            call()
+
+
+def test_binding_packs_once():
+    sch = tw.Schedule(tw.workloads.matmul(20, 37, 11))
+    i, j, k = sch.get_loops("matmul")
+    (rows, i), (panel, j) = sch.split(i, [2, None]), sch.split(j, [None, 8])
+    sch.reorder(rows, panel, i, k, j)
+    sch.pack("matmul", "B", panel)
+    sch.parallel(rows)
+    a, b = random_inputs(sch.program)
+    layer = tw.compile(sch).bind(B=b)
+    layer._constants["B"][...] = np.nan
+    np.testing.assert_allclose(layer(a), a @ b, atol=1e-5)
