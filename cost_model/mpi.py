@@ -1,7 +1,7 @@
 """The time of a rank's steps from the speeds of its links and cores, and features of plans."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..targets.mpi.boxes import shape_of
@@ -38,10 +38,8 @@ class Price:
 
 
 def run_seconds(run: Run, rates: Rates) -> float:
-    """The slower of its arithmetic and one pass over its operands."""
-    return max(
-        run.operations / rates.flops, sum(view.size for view in run.views) / rates.copying / 2
-    )
+    """Its arithmetic, and one pass over its operands."""
+    return run.operations / rates.flops + sum(view.size for view in run.views) / rates.copying / 2
 
 
 def _transfer_seconds(transfer: Transfer, rates: Rates) -> float:
@@ -52,14 +50,13 @@ def _transfer_seconds(transfer: Transfer, rates: Rates) -> float:
     )
 
 
-def price(script: Script, rates: Rates, known: Mapping[int, float] | None = None) -> Price:
-    """``known`` has the measured seconds of any of its computations, by number."""
+def price(script: Script, rates: Rates) -> Price:
     compute = waiting = spare = 0.0
     copying = len(script.steps) * _SECONDS_FOR_A_STEP
     for step in script.steps:
         match step:
             case Run():
-                spare = (known or {}).get(step.number) or run_seconds(step, rates)
+                spare = run_seconds(step, rates)
                 compute += spare
             case Copy():
                 copying += step.target.size / rates.copying * (1.5 if step.combine else 1)

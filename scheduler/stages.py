@@ -22,6 +22,8 @@ from ..programs.reductions import as_update
 from ..targets.cpu.dots import narrow_factors
 from ..targets.cpu.functions import INSTRUCTIONS
 
+_GUARD = 6
+"""The instructions of a test around a load, as in padding."""
 _SINGLE_INSTRUCTIONS = frozenset(
     """
     if_then_else fabs floor ceil trunc nearbyint round sqrt rsqrt fma reinterpret isnan
@@ -150,6 +152,9 @@ def work_of(site: Site) -> Work:
         sum(map(count_operations, values))
         - fused
         + sum(6 if isinstance(e, tirx.Div) else 0.25 for e in slow)
+    )
+    operations += _GUARD * sum(
+        ir.call_name(c) == "if_then_else" for c in ir.collect(values, ir.Call)
     )
     has_branches = bool(ir.collect(site.block.body, (tirx.IfThenElse, tirx.For, tirx.While)))
     expanded = [INSTRUCTIONS.get(ir.call_name(call) or "", 0) for call in calls]

@@ -12,7 +12,7 @@ import tilewright as tw
 from tilewright.primitives.schedule import function_of
 from tilewright.programs import ir
 from tilewright.targets.cpu.lowering import lower
-from tilewright.targets.cpu.machine import quota_cores, read_caches
+from tilewright.targets.cpu.machine import INSTRUCTION_SETS, quota_cores, read_caches
 
 
 def tiled(m=50, n=70, k=30):
@@ -112,7 +112,7 @@ def test_integers_wrap_around(dtype):
 
 def test_ragged_sizes_leave_no_guard_in_the_hot_loop():
     sch = tiled()
-    body = lower(function_of(sch), 32, 1).body
+    body = lower(function_of(sch), INSTRUCTION_SETS["avx2"], 1).body
     steps = [o for o in ir.collect(body, tvm.tirx.For) if ir.constant(o.extent) == 30]
     assert len(steps) == 4, "whole tiles, and three kinds of edge"
     assert not ir.collect(steps, tvm.tirx.IfThenElse)

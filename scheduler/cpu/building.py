@@ -8,8 +8,11 @@ import numpy as np
 from ...cost_model.nests import INNER, OUTER, UNPACKED, Tilings
 from ...primitives.handles import Loop
 from ...primitives.schedule import Schedule
+from ...programs.dtypes import numpy_type
 from ..structures import Structure
 from .tiling import StageKnobs
+
+_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,8 @@ def _pack(
     )
     # The copy's layout follows the loops. One whose cells are broadcast keeps its long rows.
     keeps_rows = not strides[vector] and stage.operands[operand].is_deep and vector >= 0
-    laid = sorted(inside, key=lambda piece: keeps_rows and piece.axis == len(strides) - 1)
+    row = [p for p in inside if keeps_rows and p.axis == len(strides) - 1 and p.level != OUTER]
+    laid = [*(piece for piece in inside if piece not in row), *row]
     if laid != inside:
         sch.reorder(*(piece.loop for piece in laid))
     copy = sch.pack(stage.block, stage.packable[operand] or 0, place, knobs.packed_type(operand))
@@ -79,6 +83,12 @@ def _pack(
         order = sorted(range(lane), key=lambda n: (-abs(strides[copied[n].axis]), copied[n].level))
         if order != sorted(order):
             sch.reorder(*(loops[n] for n in order))
+    if row and len(copied) > len(row):
+        # Rows of a power of two would all fall into the same sets of the cache.
+        line = (
+            _CACHE_LINE // numpy_type(knobs.packed_type(operand) or stage.dtypes[operand]).itemsize
+        )
+        sch.storage_align(copy, 0, -len(row) - 1, 2 * line, line)
     if lane is not None:
         sch.vectorize(loops[lane])
     if lane != len(copied) - 1 and copied[-1].level == INNER:

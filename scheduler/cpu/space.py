@@ -7,7 +7,7 @@ import numpy as np
 
 from ...cost_model import analytic, cpu_features
 from ...cost_model.cpu_features import Features
-from ...cost_model.nests import Array, Hardware, Surroundings, Tilings
+from ...cost_model.nests import MIDDLE, Array, Hardware, Surroundings, Tilings
 from ...primitives.schedule import Schedule, unproved
 from ...programs.program import Program
 from ...targets.cpu.dots import group_for
@@ -81,7 +81,17 @@ class CpuSpace(StagedSpace[StageKnobs]):
                 extents[:, : shared - 1], extents[:, shared - 1] = 1, rows
                 is_parallel = (repeats > 1) & (self._hardware.threads > 1)
             found.append((knobs, knobs.tilings(value, extents, repeats, is_parallel)))
-        return found
+        return self._with_producers_attached(self._structures[number], found)
+
+    def _with_producers_attached(
+        self, structure: Structure, found: list[tuple[StageKnobs, Tilings]]
+    ) -> list[tuple[StageKnobs, Tilings]]:
+        """An attached producer computes what one block of its host reads, halo included."""
+        stages = {knobs.stage.block: (knobs, tilings) for knobs, tilings in found}
+        for block, host_block in structure.attached.items():
+            knobs, (host, theirs) = stages[block][0], stages[host_block]
+            stages[block] = knobs, knobs.within(host.stage, theirs)
+        return list(stages.values())
 
     def _switched(self, number: int, vectors: Array) -> list[Array]:
         value = self._values(number, vectors)
@@ -104,8 +114,10 @@ class CpuSpace(StagedSpace[StageKnobs]):
         described, estimate = [], np.ones(len(vectors))
         tilings, prints, seen = self._tilings(number, vectors), dict[str, Array](), set[str]()
         for knobs, tiling in tilings:
+            is_host = knobs.stage.block in self._structures[number].attached.values()
+            extents = tiling.sizes[:, MIDDLE:].prod(axis=1) if is_host else tiling.extents
             for name, operand in zip(knobs.stage.sources, knobs.nest.operands, strict=True):
-                size = cpu_features.footprint(operand, tiling.extents)
+                size = cpu_features.footprint(operand, extents)
                 prints[name] = np.maximum(prints.get(name, 0), size)
         working_set = sum(prints.values(), np.zeros(len(vectors)))
         for knobs, tiling in tilings:

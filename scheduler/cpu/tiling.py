@@ -183,7 +183,7 @@ class StageKnobs:
             packing[:, n] = knob(f"pack {n}", UNPACKED)
             # A dot product takes a lane's steps from neighbouring cells of the right type.
             strides = stage.operands[n].strides
-            is_ready = strides[self._steps[-1]] == 1 and not self.packed_type(n)
+            is_ready = stage.operands[n].is_deep and not self.packed_type(n)
             must_pack = is_dot & ((strides[vector] != 0) | (not is_ready))
             packing[must_pack & (packing[:, n] == UNPACKED), n] = PACKED_BLOCK
         if (repeats > 1).any():
@@ -192,6 +192,24 @@ class StageKnobs:
         if self._steps:
             ranks[is_dot, INNER, self._steps[-1]] = ranks.max() + 1
         return Tilings(sizes, ranks, vector, row, packing, is_parallel, extents, repeats)
+
+    def within(self, host: Stage, theirs: Tilings) -> Tilings:
+        """Its tiling as a producer that runs in each block of a host. No knob has a say."""
+        stage, free = self.stage, np.arange(len(host.extents)) < host.independent
+        block = np.where(free, theirs.sizes[:, MIDDLE:].prod(axis=1), theirs.extents)
+        extents = np.tile(np.array(stage.extents, np.int64), (len(block), 1))
+        for name, read in zip(host.sources, host.operands, strict=True):
+            if name == stage.sources[-1]:
+                spans = 1 + (block - 1) @ np.abs(read.steps).T
+                along_axes = spans @ (stage.operands[-1].steps != 0)
+                extents = np.where(along_axes > 0, np.minimum(along_axes, extents), extents)
+        fixed = {"vector axis": len(stage.extents) - 1, "vectors": 4}
+
+        def value(name: str) -> Array:
+            return np.full(len(block), fixed.get(name.removeprefix(self._prefix), 1))
+
+        repeats = theirs.sizes[:, OUTER, free].prod(axis=1)
+        return self.tilings(value, extents, repeats, theirs.is_parallel)
 
     def _ranks(self, is_vector: Array, is_row: Array, vector_outside: Array) -> Array:
         count = len(self.stage.extents)

@@ -18,10 +18,10 @@ from ...programs.errors import LostDeviceError, ProgramError, ScheduleError
 from ...programs.ir import Func
 from ...programs.program import Program
 from ...programs.reference import Reference
-from ...targets.cpu.target import CpuTarget
 from ...targets.mpi.plan import Plan
 from ...targets.mpi.spawned import RankTimeoutError
 from ...targets.mpi.target import MpiTarget
+from .. import timing
 from ..choices import predicted, recorded
 from ..cpu.space import CpuSpace
 from ..job import SECONDS_OF_GRACE, Job
@@ -119,36 +119,36 @@ class Campaign:
         self._is_interrupted |= run.is_interrupted
         return run
 
-    def tune_kernels(self, sch: Schedule, share: float) -> float | None:
-        """Those of a plan's first and last rank. Gives the operations a second of the heaviest."""
+    def tune_kernels(self, sch: Schedule, share: float) -> None:
+        """Those of a plan's first and last rank, each for its share of the arithmetic."""
         job, grid, cpu = self._job, self._target.grid, self._target.cpu
         plan, weights, programs = Plan(job.program, function_of(sch), grid), Counter[str](), {}
         for program in (p for rank in (0, grid.count - 1) for p in plan.shares(rank).values()):
             weights[program.key] += max(program.operations, 1)
             programs[program.key] = program
         heavy = [(k, w) for k, w in weights.most_common() if w >= _WORTH_TUNING * weights.total()]
-        speeds, left = [], sum(weight for _, weight in heavy) / share
+        left = sum(weight for _, weight in heavy) / share
         for key, weight in heavy:
             budget, left = self._part(weight / left), left - weight
-            if budget and (run := self._tune_kernel(programs[key], cpu, budget)):
-                speeds.append(programs[key].operations / run.standings.best)
-        return next(filter(None, speeds), None)
-
-    def _tune_kernel(self, share: Program, cpu: CpuTarget, budget: Budget) -> Run | None:
-        job = self._job
-        own = Job(share, cpu, budget, job.db, job.seed, job.progress, job.executor)
-        try:
-            return self._count(own.search(partial(CpuSpace, share, cpu)))
-        except ProgramError:
-            # Random data does not meet its constraints, and the user's is for the whole program.
-            return None
+            if budget:
+                own = Job(programs[key], cpu, budget, job.db, job.seed, job.progress, job.executor)
+                # Random data may not meet its constraints, and the user's is for the whole.
+                with contextlib.suppress(ProgramError):
+                    self._count(own.search(partial(CpuSpace, own.program, cpu)))
 
     def calibrated_space(self) -> MpiSpace:
-        """Plans priced by the real links, and by the tuned kernels of the likeliest."""
-        space = space_of(self._job.program, self._target)
-        space.set_rates(calibrated(self._target, space.rates))
-        if speed := self.tune_kernels(space.likeliest(), _FIRST_KERNELS):
-            space.set_rates(replace(space.rates, flops=speed))
+        """Plans priced by the real links, and by the likeliest one's tuned kernels on all ranks."""
+        job, target = self._job, self._target
+        space = space_of(job.program, target)
+        space.set_rates(rates := calibrated(target, space.rates))
+        candidate, sch = space.candidates[space.estimates.argmin()], space.likeliest()
+        self.tune_kernels(sch, _FIRST_KERNELS)
+        kernel = target.build(job.program, function_of(sch))
+        timer = partial(target.time, kernel, job.reference.specimen().values)
+        (seconds,) = timing.side_by_side([timer], min(1, job.budget.seconds / 40))
+        besides = candidate.seconds(replace(rates, flops=math.inf))
+        flops = candidate.outline.operations.max() / max(seconds - besides, seconds / 10)
+        space.set_rates(replace(rates, flops=float(flops)))
         return space
 
     def race_plans(self, space: MpiSpace | None) -> Run:

@@ -199,9 +199,9 @@ def _copy_at(stmt: Stmt, ranges: Ranges) -> tuple[_Copy, list[_Axis]] | None:
     )
     copy, axes = _Copy(store, loads[0].source, source, target), []
     for loop in loops:
-        steps = (form.terms.get(loop.loop_var, 0) for form in (reading, writing))
+        read, written = (form.terms.get(loop.loop_var, 0) for form in (reading, writing))
         extent = ir.constant(loop.extent) or tirx.max(ir.cast(loop.extent, "int32"), 0)
-        axes.append(_Axis(extent, *steps, int(loop.kind)))
+        axes.append(_Axis(extent, read, written, int(loop.kind)))
         copy = copy.moved(axes[-1], ranges.linear(loop.min))
     is_plain = reading.is_affine and writing.is_affine and axes[-1].size
     return (copy, axes) if is_plain and _writes_each_cell_once(axes, ranges) else None

@@ -74,7 +74,11 @@ class _Dot:
 
     def _widened(self, vector: Expr, each: int) -> Expr:
         lanes = [n % (self.used * each) for n in range(self.lanes * each)]
-        return vector if self.used == self.lanes else shuffle([vector] * -(-self.lanes // self.used), lanes)
+        return (
+            vector
+            if self.used == self.lanes
+            else shuffle([vector] * -(-self.lanes // self.used), lanes)
+        )
 
     def operand(self, factor: _Factor, dtype: str, flips: bool = False) -> Expr:
         """Flipping adds 128, which makes a signed byte an unsigned one."""

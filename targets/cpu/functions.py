@@ -136,7 +136,7 @@ class _Formulas:
         return tirx.Select(square >= self._number(1), far, near)
 
     def log(self, x: Expr) -> Expr:
-        is_tiny = x < self._number(self._limits.smallest_normal)
+        is_tiny = x < self._number(2.0 ** (1 - self._bias))
         normal = self._bits(tirx.Select(is_tiny, x * self._number(2.0**self._digits), x))
         # The fraction is taken from sqrt(1/2) up to sqrt(2), so that it is near 1.
         one, root = (int(np.array(v, self._dtype).view(self._word)) for v in (1, 0.5**0.5))
