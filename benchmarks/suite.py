@@ -58,10 +58,14 @@ GROUPS = {"twelve": list(libraries.BY_WORKLOAD), "ragged": RAGGED, "matmuls": MA
 
 def measure(spec: str, options: argparse.Namespace, db: Path) -> float:
     program, start = tw.workloads.from_spec(spec), time.monotonic()
-    result = tw.tune(program, options.target, seconds=options.seconds, db=db, progress=False)
+    if options.seconds:
+        result = tw.tune(program, options.target, seconds=options.seconds, db=db, progress=False)
+        kernel, trials = result.kernel, result.trials
+    else:
+        kernel, trials = tw.compile(program, options.target, db=db), 0
     spent, reference = time.monotonic() - start, Reference(program)
     inputs = [np.array(reference.inputs[a.name]) for a in program.arguments if a.role == "input"]
-    calls = {"ours": lambda: result.kernel(*inputs), **libraries.BY_WORKLOAD[program.name](*inputs)}
+    calls = {"ours": lambda: kernel(*inputs), **libraries.BY_WORKLOAD[program.name](*inputs)}
     ours, output = calls["ours"](), program.arguments[-1].name
     if fault := reference.compare({output: ours}):
         sys.exit(f"{spec}: {fault}")
@@ -71,7 +75,7 @@ def measure(spec: str, options: argparse.Namespace, db: Path) -> float:
     own = seconds.pop("ours")
     library = min(seconds, key=lambda name: seconds[name])
     cells = [f"`{spec}`", format_seconds(own), f"{format_seconds(seconds[library])} ({library})"]
-    cells += [f"{seconds[library] / own:.2f}", str(result.trials), f"{spent:.1f} s"]
+    cells += [f"{seconds[library] / own:.2f}", str(trials), f"{spent:.1f} s"]
     print(f"| {' | '.join(cells)} |", flush=True)
     return seconds[library] / own
 
@@ -81,7 +85,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("workloads", nargs="+")
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seconds", type=float, default=60, help="0 compiles with no trial")
     parser.add_argument("--target", default="cpu", help="cpu:isa=avx2 limits the libraries too")
     parser.add_argument("--db", type=Path, help="keep the records here; by default they are new")
     options = parser.parse_args()

@@ -15,6 +15,8 @@ _LOOP_EXIT = 20
 _LAUNCH = 5000
 _BYTES_PER_CYCLE = {"misses_l1": 40, "misses_l2": 16, "misses_l3": 5}
 _COPIED_BYTES_PER_CYCLE = 10
+_COUNTS = ("steps", "copied", "shuffled", "transposed", *_BYTES_PER_CYCLE)
+"""They grow with the program, so the pretrained model gets their shares of the time instead."""
 _EXPOSED_LOADS = 0.3
 """Loads share the front end, and often the core, so they are never quite free."""
 _EXPOSED_MEMORY = 0.15
@@ -26,12 +28,12 @@ def _per_vector(work: Work, lanes: int) -> float:
     return operations / _ARITHMETIC_PORTS + work.scalar_calls * lanes * _CALL
 
 
-def cycles(nest: Nest, features: Features, hardware: Hardware) -> Array:
-    f = features
+def _terms(nest: Nest, f: Features) -> Features:
+    """The cycles that one share of the nest spends on each thing."""
     has_steps = nest.independent < len(nest.extents)
     arithmetic = f["accumulators"] * _per_vector(nest.work, nest.lanes)
     loading = (f["loads"] + f["gathers"] * nest.lanes * 1.5) / _LOAD_PORTS
-    spilled = np.maximum(f["register_pressure"] - 1, 0) * hardware.registers * has_steps
+    spilled = f["spilled"] * has_steps
     step = (
         np.maximum(np.maximum(arithmetic, loading), _LATENCY * has_steps) + _EXPOSED_LOADS * loading
     )
@@ -50,13 +52,36 @@ def cycles(nest: Nest, features: Features, hardware: Hardware) -> Array:
         / f["depth_blocks"]
         * np.where(f["vector_is_step"], f["rows"] / nest.lanes, f["accumulators"])
     )
-    compute = f["steps"] * step + edges + epilogue * _per_vector(nest.epilogue, nest.lanes)
-    memory = sum(f[name] / rate for name, rate in _BYTES_PER_CYCLE.items())
     # A copy that outgrows a core's own cache goes out to the shared one, and comes back.
-    packing = (
-        f["copied"] / _COPIED_BYTES_PER_CYCLE + f["shuffled"] * 0.4 + f["transposed"] * 1.5
-    ) * np.clip(f["packed_in_l2"], 1, 2)
+    detour = np.clip(f["packed_in_l2"], 1, 2)
+    return {
+        "in_steps": f["steps"] * step,
+        "in_edges": edges,
+        "in_epilogue": epilogue * _per_vector(nest.epilogue, nest.lanes),
+        **{f"in_{name}": f[name] / rate for name, rate in _BYTES_PER_CYCLE.items()},
+        "in_copies": f["copied"] / _COPIED_BYTES_PER_CYCLE * detour,
+        "in_shuffles": f["shuffled"] * 0.4 * detour,
+        "in_gathers": f["transposed"] * 1.5 * detour,
+    }
+
+
+def portable(nest: Nest, f: Features, hardware: Hardware) -> tuple[Features, Array]:
+    """Features that mean the same for any program and CPU, and the cycles of the whole nest."""
+    terms = _terms(nest, f)
+    compute, memory, packing = (sum(list(terms.values())[n : n + 3]) for n in (0, 3, 6))
     serial = np.maximum(compute, memory) + _EXPOSED_MEMORY * np.minimum(compute, memory) + packing
-    return (serial + _LOOP_EXIT) * f["repeats"] / (f["balance"] * hardware.threads) + _LAUNCH * f[
-        "launches"
-    ]
+    serial, launching = serial + _LOOP_EXIT, _LAUNCH * f["launches"]
+    cycles = serial * f["repeats"] / (f["balance"] * hardware.threads) + launching
+    features = {
+        **{name: term / serial for name, term in terms.items()},
+        **{name: column for name, column in f.items() if name not in _COUNTS},
+        "in_launches": launching / cycles,
+        "cycles_a_share": serial,
+        "cycles_a_step": terms["in_steps"] / f["steps"],
+        "operations": nest.work.operations + nest.work.call_operations,
+        "epilogue_operations": nest.epilogue.operations + nest.epilogue.call_operations,
+        "step_axes": len(nest.extents) - nest.independent,
+        "operands": len(nest.operands),
+        "itemsize": hardware.vector_bytes / nest.lanes,
+    }
+    return {name: np.broadcast_to(x, cycles.shape) for name, x in features.items()}, cycles

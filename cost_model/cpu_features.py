@@ -87,6 +87,7 @@ def _register_tile(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features
         "lanes_used": width / (np.ceil(width / nest.lanes) * nest.lanes),
         "tail_waste": 1 - rows * vectors / accumulators,
         "register_pressure": (accumulators + held_operands + 1) / hardware.registers,
+        "spilled": np.maximum(accumulators + held_operands + 1 - hardware.registers, 0),
         "accumulators": rows * vectors,
         "loads": loads,
         "gathers": gathers,
@@ -189,4 +190,12 @@ def describe(nest: Nest, tilings: Tilings, hardware: Hardware, around: Surroundi
         "tile_steps": tilings.sizes[:, MIDDLE, steps].prod(axis=1),
         "vector_outside": along(tilings.ranks[:, MIDDLE], tilings.vector_axis, -1) == first_middle,
         "repeats": tilings.repeats,
+        "group_in_l1": around.working_set / hardware.caches[0],
+        "group_in_l2": around.working_set / hardware.caches[1],
+        "arguments_in_l3": np.full(len(depth_blocks), around.arguments / hardware.caches[2]),
+        "packed": (tilings.packing != UNPACKED).sum(axis=1),
+        "packed_whole": (tilings.packing == PACKED_WHOLE).sum(axis=1),
+        "is_parallel": tilings.is_parallel,
+        "row_bytes": along(tilings.sizes[:, MIDDLE:].prod(axis=1), tilings.vector_axis, 1)
+        * (hardware.vector_bytes / nest.lanes),
     }

@@ -46,7 +46,9 @@ def compile(
     """
     device = registry.target(target)
     options = db, inputs, tolerance, check, memory_space
-    return device.together(lambda: choose(program, device, *options)[1])
+    source = program if isinstance(program, Schedule) else load(program)
+    subject = source.program if isinstance(source, Schedule) else source
+    return device.together(lambda: choose(source, device, *options)[1], subject)
 
 
 def with_memory_spaces(program: Program, hook: Hook | None) -> Program:

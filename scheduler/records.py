@@ -1,51 +1,23 @@
-"""The tuning database: one SQLite file. Opening it never runs code."""
+"""The trials of one program on one machine, in a database that holds any number of both."""
 
 import hashlib
 import json
 import math
 import os
-import sqlite3
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
+
+import tvm
 
 from ..primitives.trace import Trace
-from ..programs.errors import Error
 from ..programs.program import Program
+from .database import Database
 from .outcome import Outcome
 
-FORMAT_VERSION = 1
-_APPLICATION_ID = 0x54574442
-_SECONDS_TO_WAIT_FOR_LOCK = 30
-_SCHEMA = """
-CREATE TABLE programs (
-    key TEXT PRIMARY KEY, name TEXT NOT NULL, names TEXT NOT NULL, script TEXT NOT NULL,
-    operations REAL NOT NULL, family TEXT NOT NULL, extents TEXT NOT NULL
-);
-CREATE INDEX programs_by_family ON programs (family);
-CREATE TABLE trials (
-    id INTEGER PRIMARY KEY, program TEXT NOT NULL REFERENCES programs, machine TEXT NOT NULL,
-    digest TEXT NOT NULL, trace TEXT NOT NULL, space TEXT, decisions TEXT NOT NULL,
-    status TEXT NOT NULL, latency REAL, message TEXT NOT NULL, compiler TEXT NOT NULL,
-    created REAL NOT NULL, UNIQUE (program, machine, digest)
-);
-CREATE INDEX trials_by_speed ON trials (program, machine, latency);
-CREATE TABLE winners (
-    program TEXT NOT NULL, machine TEXT NOT NULL, trial INTEGER NOT NULL REFERENCES trials,
-    latency REAL NOT NULL, newest_trial INTEGER NOT NULL, PRIMARY KEY (program, machine)
-)
-"""
 _COLUMNS = "trials.id, trace, decisions, status, trials.latency, message"
-
-
-def default_path() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(cache) / "tilewright" / "tuning.db"
 
 
 @dataclass(frozen=True)
@@ -56,72 +28,18 @@ class Trial:
     outcome: Outcome
 
 
-class Records:
-    """The trials of one program on one machine, in a database that holds any number of both."""
-
+class Records(Database):
     def __init__(
         self, path: str | os.PathLike[str] | None, program: Program, machine: str, *, writes: bool
     ) -> None:
-        if not isinstance(path, str | os.PathLike | None):
-            raise Error(f"db= takes a file name, not {type(path).__name__}.")
-        self.path = default_path() if path is None else Path(path).expanduser()
         self._where, self._program = (program.key, machine), program
         self._names = self._recorded_names = program.names
         self._compiler = f"tilewright {version('tilewright')}, tvm {version('apache-tvm')}"
-        with self._explained():
-            if writes:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-            is_there = writes or self.path.exists()
-            file = self.path if is_there else ":memory:"
-            self._db = sqlite3.connect(file, _SECONDS_TO_WAIT_FOR_LOCK, isolation_level=None)
-            try:
-                self._prepare(program, writes)
-            except BaseException:
-                self._db.close()
-                raise
+        super().__init__(path, writes=writes)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._db.close()
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.Error, OSError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise Error(f"the database {self.path} cannot be used: {cause}.") from None
-
-    def _has_schema(self) -> bool:
-        application, found, tables = self._db.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) "
-            "FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if tables and application != _APPLICATION_ID:
-            raise Error(f"{self.path} is an SQLite file, but no Tilewright database.")
-        if found > FORMAT_VERSION:
-            raise Error(
-                f"the database {self.path} has format {found}, and this Tilewright reads "
-                f"formats up to {FORMAT_VERSION}. Upgrade Tilewright."
-            )
-        return bool(tables)
-
-    def _prepare(self, program: Program, writes: bool) -> None:
-        if not self._has_schema():
-            if not writes:
-                self._db.close()
-                self._db = sqlite3.connect(":memory:", isolation_level=None)
-            self._db.execute("BEGIN IMMEDIATE")
-            if not self._has_schema():
-                for statement in _SCHEMA.split(";"):
-                    self._db.execute(statement)
-                self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-            self._db.execute("COMMIT")
+    def _prepare(self, writes: bool) -> None:
+        super()._prepare(writes)
+        program = self._program
         if writes:
             row = (
                 program.key,
@@ -131,8 +49,9 @@ class Records:
                 float(program.operations),
                 program.family,
                 json.dumps(program.extents),
+                tvm.ir.save_json(program.func),
             )
-            self._db.execute("INSERT OR IGNORE INTO programs VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+            self._db.execute("INSERT OR IGNORE INTO programs VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
         for (names,) in self._db.execute("SELECT names FROM programs WHERE key = ?", [program.key]):
             self._recorded_names = json.loads(names)
 

@@ -80,7 +80,7 @@ def tune(
     job = Job(
         program, target, budget, db, int(seed), progress, executor, function, inputs, tolerance
     )
-    return target.together(partial(_tuned, job))
+    return target.together(partial(_tuned, job), program)
 
 
 def _tuned(job: Job) -> Result:

@@ -53,8 +53,11 @@ class Target(ABC):
     def build(self, program: Program, func: Func) -> Kernel:
         """Compile a scheduled form of a program."""
 
-    def together(self, work: Callable[[], _Result]) -> _Result:
-        """Where many processes run the user's script, one does the work and all get its result."""
+    def together(self, work: Callable[[], _Result], program: Program | None = None) -> _Result:
+        """Where many processes run the user's script, one does the work and all get its result.
+
+        All must have the same program.
+        """
         return work()
 
     @property

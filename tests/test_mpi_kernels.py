@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import catalogue
 import numpy as np
@@ -134,17 +135,25 @@ def test_a_rank_that_raises_is_named():
     assert not any(map(is_alive, pids))
 
 
-def test_ranks_end_with_a_killed_script():
-    script = (
-        "import os, tilewright as tw\n"
-        "print(*tw.target('mpi:2').crew.each('process', [(), ()]), flush=True)\n"
-        "os.kill(os.getpid(), 9)"
-    )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
-    pids, deadline = list(map(int, done.stdout.split())), time.monotonic() + 10
+def descendants(pid):
+    children = "".join(f.read_text() for f in Path(f"/proc/{pid}/task").glob("*/children")).split()
+    return [found for child in map(int, children) for found in (child, *descendants(child))]
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+def test_ranks_end_with_a_killed_script(has_started):
+    start = "print(tw.target('mpi:2').crew.each('process', [(), ()]), flush=True)"
+    command = [sys.executable, "-c", f"import tilewright as tw; {start}; input()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as script:
+        assert not has_started or script.stdout.readline()
+        # The launcher, its proxy and two ranks.
+        while len(pids := descendants(script.pid)) < 4:
+            assert script.poll() is None
+            time.sleep(0.05)
+        script.kill()
+    deadline = time.monotonic() + 30
     while any(map(is_alive, pids)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert len(pids) == 2
     assert not any(map(is_alive, pids))
 
 

@@ -64,6 +64,16 @@ def _parser() -> argparse.ArgumentParser:
     export = on_a_program("export", "write a Vulkan kernel to a folder, for tw.load_kernel")
     export.add_argument("-o", dest="folder", metavar="DIR", required=True)
     commands.add_parser("targets", help="describe the targets on this machine")
+    model = commands.add_parser("model", help="train or judge the CPU's cost model")
+    actions = model.add_subparsers(dest="action", required=True, metavar="ACTION")
+    train = actions.add_parser("train", help="learn from a database's trials", allow_abbrev=False)
+    train.add_argument("-o", dest="model", metavar="FILE", help="default: where tuning finds it")
+    judge = actions.add_parser("eval", help="rank a database's trials", allow_abbrev=False)
+    judge.add_argument("--model", metavar="FILE", help="default: the one that tuning uses")
+    for action in (train, judge):
+        action.add_argument(
+            "--db", metavar="FILE", help="the records (default: in your cache folder)"
+        )
     return parser
 
 

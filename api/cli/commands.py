@@ -5,6 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from ..cost_model.pretrained import Model
 from ..primitives.files import load_schedule
 from ..primitives.schedule import Schedule
 from ..programs import workloads
@@ -13,7 +14,7 @@ from ..programs.errors import ProgramError, TargetError
 from ..programs.loading import load
 from ..programs.program import Program
 from ..programs.reference import Reference
-from ..scheduler import compiling, timing, tuning
+from ..scheduler import compiling, models, timing, training, tuning
 from ..targets import registry
 from ..targets.base import Target
 from ..targets.kernel import Kernel
@@ -122,6 +123,16 @@ def _targets() -> str:
     return "\n".join(lines)
 
 
+def _model(options: Namespace) -> str:
+    pools = training.pools_in(options.db)
+    counted = f"{sum(len(pool.latencies) for pool in pools):,} trials of {len(pools)} programs"
+    if options.action == "train":
+        training.train(pools).write(path := Path(options.model or models.own_model_path()))
+        return f"Trained on {counted}, and wrote {path}."
+    model = Model.read(Path(options.model)) if options.model else models.current_model()
+    return f"{counted}\n\n{training.table(training.evaluate(pools, model))}"
+
+
 _ON_A_PROGRAM = {"tune": _tune, "run": _run, "show": _show, "export": _export}
 
 
@@ -140,6 +151,8 @@ def output_of(options: Namespace) -> str | None:
     """None on the ranks of a job that leave the printing to another."""
     if options.command == "targets":
         return _targets()
+    if options.command == "model":
+        return _model(options)
     program, target = _program(options), registry.target(options.target)
     if vars(options).get("spread"):
         return _spread(program, target, options)

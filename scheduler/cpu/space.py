@@ -7,11 +7,13 @@ import numpy as np
 
 from ...cost_model import analytic, cpu_features
 from ...cost_model.cpu_features import Features
-from ...cost_model.nests import MIDDLE, Array, Hardware, Surroundings, Tilings
+from ...cost_model.nests import MIDDLE, Array, Hardware, Nest, Surroundings, Tilings
+from ...cost_model.pretrained import Stages
 from ...primitives.schedule import Schedule, unproved
 from ...programs.program import Program
 from ...targets.cpu.dots import group_for
 from ...targets.cpu.target import CpuTarget
+from ..models import current_model
 from ..space import Knob
 from ..staged_space import StagedSpace
 from ..stages import Stage, attempt
@@ -44,7 +46,8 @@ class CpuSpace(StagedSpace[StageKnobs]):
     _TRENDS = cpu_features.TRENDS
     _FAMILY = ("tile_rows", "tile_vectors", "vector_is_step", "scatters")
 
-    def __init__(self, program: Program, target: CpuTarget) -> None:
+    def __init__(self, program: Program, target: CpuTarget, *, is_pretrained: bool = True) -> None:
+        self._model = current_model() if is_pretrained else None
         self._hardware = Hardware(
             target.registers, target.vector_bytes, target.host.caches, target.threads
         )
@@ -110,8 +113,8 @@ class CpuSpace(StagedSpace[StageKnobs]):
                 columns += [sizes, order, t.vector_axis, t.packing, t.is_parallel]
         return columns
 
-    def _described(self, number: int, vectors: Array) -> tuple[list[Features], Array]:
-        described, estimate = [], np.ones(len(vectors))
+    def _features(self, number: int, vectors: Array) -> list[tuple[Nest, Features]]:
+        described = []
         tilings, prints, seen = self._tilings(number, vectors), dict[str, Array](), set[str]()
         for knobs, tiling in tilings:
             is_host = knobs.stage.block in self._structures[number].attached.values()
@@ -124,11 +127,31 @@ class CpuSpace(StagedSpace[StageKnobs]):
             is_new = [name in self._arguments and name not in seen for name in knobs.stage.sources]
             seen.update(knobs.stage.sources)
             around = Surroundings(working_set, sum(self._arguments.values()), np.array(is_new))
-            described.append(cpu_features.describe(knobs.nest, tiling, self._hardware, around))
-            estimate += analytic.cycles(knobs.nest, described[-1], self._hardware)
-        return described, estimate * 0.9 ** sum(
-            self._switched(number, vectors), np.zeros(len(vectors))
+            described.append(
+                (knobs.nest, cpu_features.describe(knobs.nest, tiling, self._hardware, around))
+            )
+        return described
+
+    def stages(self, vectors: Array) -> Stages | None:
+        """What the pretrained model sees of some candidates. None if nothing can be tiled."""
+        parts = [
+            Stages(*analytic.portable(nest, features, self._hardware), rows)
+            for number, rows in self._groups(vectors)
+            for nest, features in self._features(number, vectors[rows])
+        ]
+        return Stages.joined(parts) if parts else None
+
+    def _described(self, number: int, vectors: Array) -> tuple[list[Features], Array]:
+        described, rows, estimate = (
+            self._features(number, vectors),
+            np.arange(len(vectors)),
+            np.ones(len(vectors)),
         )
+        for nest, features in described:
+            stage = Stages(*analytic.portable(nest, features, self._hardware), rows)
+            estimate += stage.cycles if self._model is None else self._model.corrected(stage)
+        switched = sum(self._switched(number, vectors), np.zeros(len(vectors)))
+        return [features for _, features in described], estimate * 0.9**switched
 
     def build(self, vector: Array) -> Schedule:
         number, vectors = int(vector[0]), vector[None]

@@ -44,16 +44,13 @@ def space_of(program: Program, target: MpiTarget) -> MpiSpace:
 
 def with_records(target: MpiTarget, db: Any) -> MpiTarget:
     """A target whose ranks take the best CPU schedule on record for their shares, else a guess."""
-    chosen: dict[tuple[str, ...], Func] = {}
 
     def schedule(share: Program) -> Func:
-        traces = recorded(share, target.cpu, db)
-        key = (share.key, *(trace.to_json() for trace in traces[:1]))
-        guesses = predicted(share, target.cpu, db, CpuSpace)
-        for trace in chain(traces, guesses) if key not in chosen else ():
+        cpu = target.cpu
+        for trace in chain(recorded(share, cpu, db), predicted(share, cpu, db, CpuSpace)):
             with contextlib.suppress(ScheduleError):
-                return chosen.setdefault(key, function_of(Schedule.from_trace(share, trace)))
-        return chosen.setdefault(key, share.func)
+                return function_of(Schedule.from_trace(share, trace))
+        return share.func
 
     return target.with_schedules(schedule)
 
@@ -120,12 +117,16 @@ class Campaign:
         return run
 
     def tune_kernels(self, sch: Schedule, share: float) -> None:
-        """Those of a plan's first and last rank, each for its share of the arithmetic."""
+        """Those of a plan's first and last rank, each for its share of the arithmetic.
+
+        Of a family only the first is tuned. The rest are near enough to take its decisions.
+        """
         job, grid, cpu = self._job, self._target.grid, self._target.cpu
         plan, weights, programs = Plan(job.program, function_of(sch), grid), Counter[str](), {}
         for program in (p for rank in (0, grid.count - 1) for p in plan.shares(rank).values()):
-            weights[program.key] += max(program.operations, 1)
-            programs[program.key] = program
+            sizes = [round(math.log2(extent)) for extent in program.extents]
+            weights[kind := f"{program.family}{sizes}"] += max(program.operations, 1)
+            programs.setdefault(kind, program)
         heavy = [(k, w) for k, w in weights.most_common() if w >= _WORTH_TUNING * weights.total()]
         left = sum(weight for _, weight in heavy) / share
         for key, weight in heavy:
@@ -135,6 +136,7 @@ class Campaign:
                 # Random data may not meet its constraints, and the user's is for the whole.
                 with contextlib.suppress(ProgramError):
                     self._count(own.search(partial(CpuSpace, own.program, cpu)))
+        self._target.forget_schedules()
 
     def calibrated_space(self) -> MpiSpace:
         """Plans priced by the real links, and by the likeliest one's tuned kernels on all ranks."""

@@ -1,5 +1,6 @@
 """The CPU target: ``cpu``, ``cpu:threads=1``, ``cpu:isa=avx2``."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -55,6 +56,17 @@ class CpuTarget(Target):
         caches = "/".join(f"{size >> 10}K" for size in self.host.caches)
         threads = f"{self.threads} threads on {min(self.threads, usable_cores())} cores"
         return f"cpu: {self.host.name}, {self.isa}, caches {caches}, {threads}"
+
+    @classmethod
+    def as_on(cls, machine: str) -> "CpuTarget":
+        """The target that a record's ``machine`` describes, for ranking its candidates anew."""
+        found = re.search(r", (\w+), caches (\d+)K/(\d+)K/(\d+)K, (\d+) threads", machine)
+        if not found:
+            raise TargetError(f"{machine!r} does not describe a CPU.")
+        target = cls({"isa": found[1], "threads": found[5]})
+        first, second, third = (int(size) << 10 for size in found.groups()[1:4])
+        target.host = replace(target.host, caches=(first, second, third))
+        return target
 
     @property
     def cores(self) -> int:

@@ -44,7 +44,7 @@ class Crew(ABC):
     def rank(self) -> int:
         return 0
 
-    def together(self, work: Callable[[], _Result]) -> _Result:
+    def together(self, work: Callable[[], _Result], subject: str) -> _Result:
         return work()
 
     def close(self) -> None:  # noqa: B027

@@ -62,11 +62,13 @@ class LaunchedCrew(Crew):
             answers = comm.gather(answer)
         return answers if self.rank == 0 else order is not None
 
-    def together(self, work: Callable[[], _Result]) -> _Result:
+    def together(self, work: Callable[[], _Result], subject: str) -> _Result:
         """Rank 0 does some work while the others serve it. All get its result, or its error."""
         if self.is_led:
             return work()
-        self.channel.agree(self.channel.everyone, None)
+        subjects = self.channel.agree(self.channel.everyone, subject)
+        if others := [rank for rank, theirs in enumerate(subjects) if theirs != subjects[0]]:
+            raise TargetError(f"ranks 0 and {others[0]} have different programs.")
         self.is_led, outcome, failure = True, None, None
         if self.rank:
             while self._order(None, 0):

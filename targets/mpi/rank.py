@@ -26,13 +26,13 @@ def _take_a_share_of_the_cores(rank: int, count: int) -> None:
 
 
 def serve(address: str) -> None:
-    world, door = binding().COMM_WORLD, socket.socket(socket.AF_UNIX)
-    host = Host(Channel(world))
-    door.connect(address)
+    # Before MPI starts, since a rank that waits in it for a dead script's ranks waits for ever.
+    (door := socket.socket(socket.AF_UNIX)).connect(address)
     link = Connection(door.detach())
+    threading.Thread(target=_end_with, args=[link], daemon=True).start()
+    host = Host(Channel(world := binding().COMM_WORLD))
     link.send((world.rank, world.size, os.getpid()))
     _take_a_share_of_the_cores(world.rank, world.size)
-    threading.Thread(target=_end_with, args=[link], daemon=True).start()
     while True:
         try:
             link.send(("", host.serve(*link.recv())))

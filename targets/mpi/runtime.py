@@ -16,7 +16,7 @@ from ...programs.errors import TargetError
 
 _DATA, _GOODBYE, _HELLO = range(3)
 _SECONDS_TO_SPIN = 0.05
-_NAP = 0.0005
+_LONGEST_NAP = 0.01
 _SECONDS_OF_GRACE = 3.0
 """A rank may finish a step and leave while another is still finishing the same step."""
 _SECONDS_FOR_LAST_WORDS = 1.0
@@ -81,10 +81,10 @@ def wait(requests: Sequence[Any], watch: Callable[[], None] | None = None) -> No
     """MPI's own waits keep a core busy, which starves the awaited rank if cores are short."""
     test, start = binding().Request.Testall, time.monotonic()
     while not test(requests):
-        if watch is None or time.monotonic() - start < _SECONDS_TO_SPIN:
+        if watch is None or (waited := time.monotonic() - start) < _SECONDS_TO_SPIN:
             os.sched_yield()
         else:
-            time.sleep(_NAP)
+            time.sleep(min(waited / 100, _LONGEST_NAP))
             watch()
 
 

@@ -99,15 +99,20 @@ class _Job:
             )
             self.stop = weakref.finalize(self, _stop, self._process, handles, files, os.getpid())
             try:
-                deadline = time.monotonic() + _SECONDS_TO_START
+                deadline, silent = time.monotonic() + _SECONDS_TO_START, list[Any]()
                 while len(self._links) < count:
                     if self._process.poll() is not None or time.monotonic() > deadline:
                         raise TargetError(f"the ranks could not start: {self._last_words()}")
-                    if select.select([door], [], [], 0.1)[0]:
-                        files.append(link := Connection(door.accept()[0].detach()))
-                        rank, size, pid = link.recv()
-                        handles.append(os.pidfd_open(pid))
-                        self._admit(link, rank, size, count)
+                    for ready in select.select([door, *silent], [], [], 0.1)[0]:
+                        if ready is door:
+                            silent.append(Connection(door.accept()[0].detach()))
+                            files.append(silent[-1])
+                            continue
+                        silent.remove(ready)
+                        with contextlib.suppress(EOFError):  # The launcher will say why.
+                            rank, size, pid = ready.recv()
+                            handles.append(os.pidfd_open(pid))
+                            self._admit(ready, rank, size, count)
             except BaseException:
                 self.stop()
                 raise

@@ -66,14 +66,24 @@ class MpiTarget(Target):
         self.crew: Crew = launched_crew() if given else spawned_crew(self.grid.count)
         self.cpu = CpuTarget({"threads": options.get("threads", str(self.crew.cores_each))})
         self._schedules: LocalSchedules = lambda share: share.func
+        self._chosen: dict[str, Func] = {}
         self._timed = weakref.WeakKeyDictionary[Kernel, tuple[Sequence[Any], list[Any]]]()
         self._patience = math.inf
 
     def with_schedules(self, schedules: LocalSchedules) -> "MpiTarget":
         """The same ranks, with a way to choose the schedule of each one's share."""
         twin = copy.copy(self)
-        twin._schedules = schedules
+        twin._schedules, twin._chosen = schedules, {}
         return twin
+
+    def _schedule_of(self, share: Program) -> Func:
+        if share.key not in self._chosen:
+            self._chosen[share.key] = self._schedules(share)
+        return self._chosen[share.key]
+
+    def forget_schedules(self) -> None:
+        """Choose them anew, since there are new records."""
+        self._chosen.clear()
 
     def with_patience(self, seconds: float) -> "MpiTarget":
         """After so long in a call, ranks that this process started are taken to hang."""
@@ -109,8 +119,8 @@ class MpiTarget(Target):
         if isinstance(self.crew, SpawnedCrew):
             self.crew.check()
 
-    def together(self, work: Callable[[], _Result]) -> _Result:
-        return self.crew.together(work)
+    def together(self, work: Callable[[], _Result], program: Program | None = None) -> _Result:
+        return self.crew.together(work, program.key if program else "")
 
     def close(self) -> None:
         """Stop the ranks that this process started. They start again when they are next needed."""
@@ -124,7 +134,7 @@ class MpiTarget(Target):
                     f"{program.name} needs {peak:,} bytes on rank {rank}; "
                     f"the limit is {self.memory:,}."
                 )
-        return MpiKernel(plan, self.crew, self.cpu.threads, partial(plan.parts, self._schedules))
+        return MpiKernel(plan, self.crew, self.cpu.threads, partial(plan.parts, self._schedule_of))
 
     def warm_up(self, kernel: Any, values: Sequence[Any]) -> None:
         kernel.patience = self._patience

@@ -13,6 +13,8 @@ with pytest.raises(tw.TargetError, match="needs 4 ranks, and the launcher starte
     tw.compile(program, "mpi:2x2")
 with pytest.raises(tw.TargetError, match="needs at least"):
     tw.compile(program, "mpi:2,memory=10")
+with pytest.raises(tw.TargetError, match="ranks 0 and 1 have different programs"):
+    tw.compile(tw.workloads.matmul(2, 2, 2 + rank), "mpi:2")
 
 sch = tw.Schedule(program)
 sch.shard("A", dim=1, grid_axes=[0])

@@ -1,0 +1,65 @@
+"""Training a model on recorded timings, and what is carried from one shape to another."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.cli import main
+from tilewright.cost_model.pretrained import Model
+from tilewright.primitives.trace import Step, Trace
+from tilewright.scheduler import models, training
+from tilewright.scheduler.compiling import choose
+from tilewright.scheduler.cpu.space import CpuSpace
+from tilewright.scheduler.outcome import Outcome
+from tilewright.scheduler.records import Records
+
+
+def record(db, size):
+    """Made-up timings: the analytic estimate, but ten times as long unless a tile has 3 rows."""
+    workload, target = tw.workloads.matmul(size, size, size), tw.target("cpu:threads=2")
+    space = CpuSpace(workload, target, is_pretrained=False)
+    vectors = space.sample(np.random.default_rng(size), 150)
+    with Records(db, workload, target.machine, writes=True) as records:
+        for n, (vector, cycles) in enumerate(zip(vectors, space.describe(vectors)[1], strict=True)):
+            decided, trace = space.decisions(vector), Trace((Step("unroll", (n,), (), None),))
+            latency = float(cycles) * (1e-9 if decided["block 0: rows"] == 3 else 1e-8)
+            records.add(trace, "cpu", decided, Outcome("ok", latency))
+
+
+def test_a_model_learns_what_the_estimate_lacks_and_tuning_takes_it_up(tmp_path, db, capsys):
+    for size in (64, 100, 200):
+        record(db, size)
+    record(unseen := tmp_path / "unseen.db", 144)
+    assert main(["model", "train", "--db", str(db)]) == 0
+    assert "450 trials of 3 programs" in capsys.readouterr().out
+    scores = training.evaluate(training.pools_in(unseen), models.current_model())
+    assert scores["model"][1] > 0.7 > max(scores["analytic estimate"][1], scores["random picks"][1])
+    assert main(["model", "eval", "--db", str(unseen)]) == 0
+    assert f"| model | {scores['model'][1]:.3f} |" in capsys.readouterr().out
+    space = CpuSpace(tw.workloads.matmul(90, 90, 90), tw.target("cpu:threads=2"))
+    vectors = space.sample(np.random.default_rng(0), 500)
+    assert space.decisions(vectors[space.describe(vectors)[1].argmin()])["block 0: rows"] == 3
+
+
+def test_an_empty_database_or_a_damaged_model_is_explained(tmp_path, db, capsys):
+    assert main(["model", "train", "--db", str(db)]) == 2
+    assert "Tune some programs first" in capsys.readouterr().err
+    for content in (b"", b"{not a model"):
+        (tmp_path / "bad.ubj").write_bytes(content)
+        with pytest.raises(tw.Error, match="damaged"):
+            Model.read(tmp_path / "bad.ubj")
+
+
+def test_a_near_shapes_winner_is_taken_and_a_far_ones_is_not(db):
+    workload, target = tw.workloads.matmul(60, 64, 64), tw.target("cpu")
+    space = CpuSpace(workload, target)
+    vector = space.adapted({"block 0: rows": 7, "block 0: vector axis": 1}, space.sizes * 0)
+    with Records(db, workload, target.machine, writes=True) as records:
+        trace, decided = space.build(vector).trace, space.decisions(vector)
+        records.crown(records.add(trace, "cpu", decided, Outcome("ok", 1)), 1)
+
+    def steps(*sizes):
+        return str(choose(tw.workloads.matmul(*sizes), target, db, None, None, False)[0].trace)
+
+    assert steps(70, 80, 64) == str(trace)
+    assert steps(700, 800, 64) != str(trace)
