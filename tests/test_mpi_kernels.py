@@ -135,6 +135,15 @@ def test_a_rank_that_raises_is_named():
     assert not any(map(is_alive, pids))
 
 
+def test_ranks_leave_no_shared_memory_behind():
+    target = tw.target("mpi:2")
+    tw.compile(tw.workloads.matmul(8, 8, 8), target)
+    lines = Path(f"/proc/{processes(target)[0]}/maps").read_text().splitlines()
+    shared = [line for line in lines if "/dev/shm/" in line]
+    assert shared
+    assert all(line.endswith("(deleted)") for line in shared)
+
+
 def descendants(pid):
     children = "".join(f.read_text() for f in Path(f"/proc/{pid}/task").glob("*/children")).split()
     return [found for child in map(int, children) for found in (child, *descendants(child))]

@@ -109,7 +109,9 @@ class Campaign:
         seconds = (whole.seconds - whole.elapsed) * share
         if trials < 1 or seconds < _SECONDS_TO_BE_WORTH_STARTING or self._is_interrupted:
             return None
-        return Budget(None if trials == math.inf else int(trials), min(seconds, 1e12))
+        return Budget(
+            None if trials == math.inf else int(trials), None if seconds == math.inf else seconds
+        )
 
     def _count(self, run: Run) -> Run:
         self.statuses += run.statuses
