@@ -108,7 +108,7 @@ class Search:
         is_guided = self._ranker is not None or self._estimates
         # The first breeding starts from nothing, and each knob takes some of it to settle.
         generations = _GENERATIONS + (not len(self._survivors)) * min(
-            len(self._space.knobs) // 2, 32
+            len(self._space.knobs) // 3, 16
         )
         population = np.concatenate([population, self._survivors])
         scores = self.scores(population)
