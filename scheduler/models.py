@@ -22,4 +22,4 @@ def _read(path: Path, modified: int) -> Model:
 def current_model() -> Model | None:
     """The one that the user trained, else the one in the package."""
     path = next((path for path in (own_model_path(), SHIPPED) if path.exists()), None)
-    return path and _read(path, path.stat().st_mtime_ns)
+    return None if path is None else _read(path, path.stat().st_mtime_ns)

@@ -37,7 +37,7 @@ class Pool:
             return None
         vectors, latencies = map(np.array, zip(*known, strict=True))
         stages = space.stages(vectors)
-        return stages and cls(stages, latencies)
+        return None if stages is None else cls(stages, latencies)
 
     def estimates(self, model: Model | None) -> Array:
         cycles = self.stages.cycles if model is None else model.corrected(self.stages)

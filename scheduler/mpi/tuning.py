@@ -124,7 +124,8 @@ class Campaign:
         Of a family only the first is tuned. The rest are near enough to take its decisions.
         """
         job, grid, cpu = self._job, self._target.grid, self._target.cpu
-        plan, weights, programs = Plan(job.program, function_of(sch), grid), Counter[str](), {}
+        plan = Plan(job.program, function_of(sch), grid)
+        weights, programs = Counter[str](), dict[str, Program]()
         for program in (p for rank in (0, grid.count - 1) for p in plan.shares(rank).values()):
             sizes = [round(math.log2(extent)) for extent in program.extents]
             weights[kind := f"{program.family}{sizes}"] += max(program.operations, 1)

@@ -103,7 +103,8 @@ class _Job:
                 while len(self._links) < count:
                     if self._process.poll() is not None or time.monotonic() > deadline:
                         raise TargetError(f"the ranks could not start: {self._last_words()}")
-                    for ready in select.select([door, *silent], [], [], 0.1)[0]:
+                    watched: list[Any] = [door, *silent]
+                    for ready in select.select(watched, [], [], 0.1)[0]:
                         if ready is door:
                             silent.append(Connection(door.accept()[0].detach()))
                             files.append(silent[-1])
