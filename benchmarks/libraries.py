@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 Calls = dict[str, Callable[[], Any]]
-tensor = torch.from_numpy
+tensor = torch.as_tensor
 
 
 def matmul(a: Any, b: Any) -> Calls:

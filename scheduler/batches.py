@@ -16,6 +16,7 @@ from ..primitives.trace import Trace
 from ..programs.encodings import Hook
 from ..programs.errors import Error, ProgramError, ScheduleError, TargetError
 from ..programs.loading import load
+from ..programs.program import Program
 from ..programs.reference import Reference
 from ..targets import registry
 from ..targets.base import Target
@@ -66,6 +67,36 @@ def _write_runner(folder: Path, reference: Reference) -> None:
     np.savez(folder / DATA, **raw)
 
 
+def write_candidates(
+    program: Program, target: VulkanTarget, path: Path, count: int, db: _Path | None, seed: int
+) -> int:
+    """A batch without its runner and its data."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise Error(f"{path} is not an empty folder. Its timings might be lost, so name a new one.")
+    space = space_for(program, target)
+    search, candidates = Search(space, seed), list[dict[str, Any]]()
+    with Records(db, program, target.machine, writes=False) as records:
+        for trial in records.of_space(target.kind):
+            if (known := space.vector_of(trial.decisions)) is not None:
+                search.observe(known, trial.outcome.latency)
+    failure: Error = TargetError(f"every candidate for {program.name} is on record already.")
+    for vector in search.propose(count):
+        try:
+            sch = space.build(vector)
+            plan = target.plan(program, function_of(sch))[0]
+        except (ScheduleError, TargetError) as error:
+            failure = error
+            continue
+        plan.write(path / str(len(candidates)), is_checked=False)
+        candidates.append({"trace": sch.trace.to_json(), "decisions": space.decisions(vector)})
+    if not candidates:
+        raise failure
+    batch = {"format": "tilewright batch", "version": FORMAT_VERSION, "id": uuid.uuid4().hex}
+    batch |= {"program": program.key, "names": program.names, "machine": target.machine}
+    (path / BATCH).write_text(json.dumps({**batch, "candidates": candidates}, indent=1))
+    return len(candidates)
+
+
 def write_batch(
     program: Any,
     target: str | Target,
@@ -92,35 +123,13 @@ def write_batch(
         raise TargetError("a batch needs a named device, as in vulkan:profile=mobile,remote=phone.")
     if program.sizes:
         raise ProgramError("tuning needs concrete sizes. Use program.specialize(...).")
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise Error(f"{path} is not an empty folder. Its timings might be lost, so name a new one.")
-    count, reference = int(Budget(trials, None).trials), Reference(program, inputs, tolerance)
-    space = space_for(program, target)
-    search, candidates = Search(space, seed), list[dict[str, Any]]()
-    with Records(db, program, target.machine, writes=False) as records:
-        for trial in records.of_space(target.kind):
-            if (known := space.vector_of(trial.decisions)) is not None:
-                search.observe(known, trial.outcome.latency)
-    failure: Error = TargetError(f"every candidate for {program.name} is on record already.")
-    for vector in search.propose(count):
-        try:
-            sch = space.build(vector)
-            plan = target.plan(program, function_of(sch))[0]
-        except (ScheduleError, TargetError) as error:
-            failure = error
-            continue
-        plan.write(path / str(len(candidates)), is_checked=False)
-        candidates.append({"trace": sch.trace.to_json(), "decisions": space.decisions(vector)})
-    if not candidates:
-        raise failure
-    batch = {"format": "tilewright batch", "version": FORMAT_VERSION, "id": uuid.uuid4().hex}
-    batch |= {"program": program.key, "names": program.names, "machine": target.machine}
+    reference = Reference(program, inputs, tolerance)
     try:
+        count = write_candidates(program, target, path, int(Budget(trials, None).trials), db, seed)
         _write_runner(path, reference)
-        (path / BATCH).write_text(json.dumps({**batch, "candidates": candidates}, indent=1))
     except OSError as error:
         raise Error(f"{path} cannot be written: {error.strerror}.") from None
-    return len(candidates)
+    return count
 
 
 def _outcome(entry: dict[str, Any]) -> Outcome:
