@@ -3,13 +3,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := $(sort $(shell find api scheduler cost_model targets primitives programs -name '*.py'))
 
-.PHONY: demo test lint setup FORCE
+.PHONY: demo test extras lint setup FORCE
 
 demo: setup
 	$(BIN)/tilewright tune matmul --seconds 30
 
 test: setup .vulkan/ready
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+# For the tests of PyTorch, of the T4 schema, and in a browser, which otherwise skip. They lie apart,
+# since TVM would import PyTorch in every test's process. Chromium must be on PATH.
+extras: setup
+	$(BIN)/pip install --quiet --upgrade --target .venv/extras torch==2.13.0 playwright
+	$(BIN)/pip install --quiet --upgrade --target .venv/extras --no-deps kernel_tuner==1.5.0
 
 lint: setup
 	$(BIN)/ruff check .

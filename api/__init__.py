@@ -19,11 +19,15 @@ if TYPE_CHECKING:
     from .scheduler.comparing import compare
     from .scheduler.compiling import compile
     from .scheduler.mpi.simulation import simulate
+    from .scheduler.reports.page import report
+    from .scheduler.sweeps.regressions import compare_sweeps
+    from .scheduler.sweeps.running import sweep
     from .scheduler.tuning import tune
+    from .targets.exported import load_kernel
     from .targets.kernel import Kernel
     from .targets.mpi.grid import Grid
+    from .targets.pytorch import torch_op
     from .targets.registry import target
-    from .targets.spirv.kernel import load_kernel
 
 _HOMES = {
     "Grid": "targets.mpi.grid",
@@ -34,14 +38,18 @@ _HOMES = {
     "T": "programs.spelling",
     "Trace": "primitives.trace",
     "compare": "scheduler.comparing",
+    "compare_sweeps": "scheduler.sweeps.regressions",
     "compile": "scheduler.compiling",
     "load": "programs.loading",
-    "load_kernel": "targets.spirv.kernel",
+    "load_kernel": "targets.exported",
     "parse": "programs.loading",
     "read_batch": "scheduler.batches",
     "write_batch": "scheduler.batches",
     "simulate": "scheduler.mpi.simulation",
+    "report": "scheduler.reports.page",
+    "sweep": "scheduler.sweeps.running",
     "target": "targets.registry",
+    "torch_op": "targets.pytorch",
     "tune": "scheduler.tuning",
 }
 
@@ -58,13 +66,17 @@ __all__ = [
     "TargetError",
     "Trace",
     "compare",
+    "compare_sweeps",
     "compile",
     "load",
     "load_kernel",
     "parse",
     "read_batch",
+    "report",
     "simulate",
+    "sweep",
     "target",
+    "torch_op",
     "tune",
     "workloads",
     "write_batch",

@@ -14,6 +14,7 @@ import json
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,9 +65,9 @@ def library_timer(call: Callable[[], Any]) -> Callable[[], float]:
 
 
 def run_batch(folder: Path) -> None:
-    import libraries
     import torch
 
+    from tilewright.programs.libraries import calls_of
     from tilewright.targets.spirv import driver
     from tilewright.targets.spirv.arrays import upload
 
@@ -84,8 +85,8 @@ def run_batch(folder: Path) -> None:
         for a in inputs
     ]
     tensors = [torch.as_tensor(array).cuda() for array in arrays]
-    library = libraries.BY_WORKLOAD[folder.name.partition(":")[0]]
-    expected = library(*(t.double() if t.is_floating_point() else t for t in tensors))["torch"]()
+    library = partial(calls_of, "torch", folder.name.partition(":")[0], {})
+    expected = library([t.double() if t.is_floating_point() else t for t in tensors])["torch"]()
     resident = [upload(device, array) for array in arrays]
 
     def timer_of(kernel: Any) -> Callable[[], float] | None:
@@ -104,7 +105,7 @@ def run_batch(folder: Path) -> None:
     results = {"format": "tilewright results", "version": 1, "batch": batch["id"]}
     (folder / "results.json").write_text(json.dumps({**results, "outcomes": outcomes[1:]}))
     best = min(range(len(timers)), key=lambda n: outcomes[n]["latency"] or np.inf)
-    theirs = library_timer(library(*tensors)["torch"])
+    theirs = library_timer(library(tensors)["torch"])
     rounds = [
         [statistics.median(timer() for _ in range(5)) for timer in (timers[best], theirs)]
         for _ in range(9)

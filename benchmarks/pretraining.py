@@ -44,7 +44,7 @@ def measure(minutes: float) -> None:
             db, target = Path(folder, "tuning.db"), TARGETS[number % len(TARGETS)]
             result = tw.tune(program_of(source), target, trials=TRIALS, db=db, progress=False)
             with Database(db, writes=False) as database:
-                ((_, machine, trials),) = database.timings("cpu")
+                ((_, machine, trials),) = training.timings_in(database)
         entry = {"source": source, "machine": machine, "names": list(trials[0][0])}
         entry["trials"] = [[list(decided.values()), float(f"{t:.4g}")] for decided, t in trials]
         known.append(entry)

@@ -3,17 +3,23 @@
     python benchmarks/suite.py twelve         the twelve workloads
     python benchmarks/suite.py ragged         the same kinds of work, at shapes that no tile divides
     python benchmarks/suite.py matmuls        six matrix products
+    python benchmarks/suite.py tenfold        three workloads, and each at ten times the work
     python benchmarks/suite.py gemv:m=1000    any workloads
+
+``--metaschedule FOLDER`` adds TVM's MetaSchedule, whose kernels are kept there for the next run.
 
 Needs PyTorch: ``pip install '.[bench]'``. Nothing else should run meanwhile.
 """
 
 import argparse
+import contextlib
 import os
 import statistics
 import sys
 import tempfile
+import threading
 import time
+from functools import partial
 from pathlib import Path
 
 # These make OpenBLAS use slower code than the CPU can run.
@@ -23,13 +29,17 @@ if "cpu:isa=avx2" in sys.argv:
     os.environ.update(OPENBLAS_CORETYPE="Haswell", ATEN_CPU_CAPABILITY="avx2")
     os.environ.update(MKL_ENABLE_INSTRUCTIONS="AVX2", ONEDNN_MAX_CPU_ISA="AVX2")
 
-import libraries
+import beside_metaschedule
 import numpy as np
 import torch
 
 import tilewright as tw
+from tilewright.programs.libraries import LIBRARIES
 from tilewright.programs.reference import Reference
+from tilewright.scheduler.sweeps.baselines import checked_baselines
 from tilewright.scheduler.timing import contest, format_seconds
+from tilewright.targets.cpu import probes
+from tilewright.targets.roofline import Roofline
 
 MATMULS = [
     "matmul",
@@ -53,31 +63,96 @@ RAGGED = [
     "layer_norm:rows=1999,cols=1001",
     "attention:heads=7,length=301,width=72",
 ]
-GROUPS = {"twelve": list(libraries.BY_WORKLOAD), "ragged": RAGGED, "matmuls": MATMULS}
+TENFOLD = [
+    *("matmul", "matmul:m=2208,n=2208,k=2208"),
+    *("conv_relu", "conv_relu:batch=10"),
+    *("attention", "attention:length=810"),
+]
+GROUPS = {
+    "twelve": list(tw.workloads.CATALOGUE),
+    "ragged": RAGGED,
+    "matmuls": MATMULS,
+    "tenfold": TENFOLD,
+}
 
 
-def measure(spec: str, options: argparse.Namespace, db: Path) -> float:
-    program, start = tw.workloads.from_spec(spec), time.monotonic()
-    if options.seconds:
-        result = tw.tune(program, options.target, seconds=options.seconds, db=db, progress=False)
-        kernel, trials = result.kernel, result.trials
-    else:
-        kernel, trials = tw.compile(program, options.target, db=db), 0
-    spent, reference = time.monotonic() - start, Reference(program)
+def tuning_memory() -> int:
+    """The bytes of this process and its children."""
+    family = [os.getpid(), *Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()]
+    pages = 0
+    for process in family:
+        with contextlib.suppress(OSError):
+            pages += int(Path(f"/proc/{process}/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE")
+
+
+def kernel_for(
+    program: tw.Program, options: argparse.Namespace, db: Path
+) -> tuple[tw.Kernel, dict]:
+    start, peak, is_done = time.monotonic(), [0], threading.Event()
+    if not options.seconds:
+        kernel = tw.compile(program, options.target, db=db)
+        return kernel, {"Compiling and checking": f"{time.monotonic() - start:.1f} s"}
+
+    def watch() -> None:
+        while not is_done.wait(0.25):
+            peak.append(tuning_memory())
+
+    threading.Thread(target=watch, daemon=True).start()
+    result = tw.tune(program, options.target, seconds=options.seconds, db=db, progress=False)
+    is_done.set()
+    cells = {"Trials": str(result.trials)}
+    if options.memory:
+        buffers = sum(argument.size for argument in program.arguments)
+        cells |= {
+            "Arguments": f"{buffers / 1e6:.1f} MB",
+            "Peak memory": f"{max(peak) / 1e6:,.0f} MB",
+        }
+    return result.kernel, cells
+
+
+def measure(spec: str, options: argparse.Namespace, db: Path) -> tuple[dict, dict]:
+    """The cells of a row, and its ratios."""
+    program, target = tw.workloads.from_spec(spec), tw.target(options.target)
+    rival = options.metaschedule and beside_metaschedule.Rival(spec, options.metaschedule)
+    (kernel, cells), reference = kernel_for(program, options, db), Reference(program)
     inputs = [np.array(reference.inputs[a.name]) for a in program.arguments if a.role == "input"]
-    calls = {"ours": lambda: kernel(*inputs), **libraries.BY_WORKLOAD[program.name](*inputs)}
-    ours, output = calls["ours"](), program.arguments[-1].name
-    if fault := reference.compare({output: ours}):
+    ours, output = kernel(*inputs), program.arguments[-1]
+    if fault := reference.compare({output.name: ours}):
         sys.exit(f"{spec}: {fault}")
-    for name, call in calls.items():
-        np.testing.assert_allclose(np.asarray(call()), ours, rtol=1e-3, atol=1e-3, err_msg=name)
-    seconds = dict(zip(calls, contest(list(calls.values()), rounds=9, turn=0.15), strict=True))
-    own = seconds.pop("ours")
-    library = min(seconds, key=lambda name: seconds[name])
-    cells = [f"`{spec}`", format_seconds(own), f"{format_seconds(seconds[library])} ({library})"]
-    cells += [f"{seconds[library] / own:.2f}", str(trials), f"{spent:.1f} s"]
-    print(f"| {' | '.join(cells)} |", flush=True)
-    return seconds[library] / own
+    workload = tw.workloads.parsed_spec(spec)
+    libraries = checked_baselines(LIBRARIES, program, workload, inputs, [ours])[0]
+    size = sum(argument.size for argument in program.arguments)
+    (peak, operations), (stream, streamed) = probes.arithmetic(target), probes.reading(target, size)
+    calls = {"ours": lambda: kernel(*inputs), **libraries, "peak": peak, "stream": stream}
+    if weights := [n for n, a in enumerate(program.arguments) if n and a.name in ("B", "W")]:
+        (n,) = weights
+        bound = kernel.bind(**{program.arguments[n].name: inputs[n]})
+        calls["bound"] = partial(bound, *inputs[:n], *inputs[n + 1 :])
+    if rival:
+        calls["rival"] = rival.call(inputs, reference)
+    seconds = dict(zip(calls, contest(list(calls.values()), rounds=9, turn=0.1), strict=True))
+    own, library = seconds["ours"], min(libraries, key=seconds.get)
+    rates = operations / seconds["peak"], [size], [streamed / seconds["stream"]]
+    roofline = Roofline(*rates, target.instructions.byte_dot_factor)
+    least = roofline.seconds(program.operations, size, program.arguments[0].dtype)
+    ratios = {"library": seconds[library] / own}
+    row = {
+        "Workload": f"`{spec}`",
+        "Ours": format_seconds(own),
+        "GFLOP/s": f"{program.operations / own / 1e9:.0f}",
+        "Of the roofline": f"{least / own:.0%}",
+        "Fastest library": f"{format_seconds(seconds[library])} ({library})",
+        "Speed ratio": f"{ratios['library']:.2f}",
+        "With `bind`": f"{seconds[library] / seconds['bound']:.2f}" if weights else "",
+        **cells,
+    }
+    if rival:
+        reached = beside_metaschedule.seconds_to_reach(calls["rival"], program, target, db, inputs)
+        ratios |= {"MetaSchedule": seconds["rival"] / own, "time": reached / rival.seconds}
+        row |= {"÷ MetaSchedule": f"{ratios['MetaSchedule']:.2f}"}
+        row |= {"Its tuning": f"{rival.seconds:.0f} s", "Ours to match it": f"{reached:.1f} s"}
+    return row, ratios
 
 
 def main() -> None:
@@ -87,20 +162,26 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+")
     parser.add_argument("--seconds", type=float, default=60, help="0 compiles with no trial")
     parser.add_argument("--target", default="cpu", help="cpu:isa=avx2 limits the libraries too")
-    parser.add_argument("--db", type=Path, help="keep the records here; by default they are new")
+    parser.add_argument("--metaschedule", type=Path, metavar="FOLDER")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the records there")
     options = parser.parse_args()
-    target = tw.target(options.target)
-    torch.set_num_threads(target.cores)
+    options.memory, target = "tenfold" in options.workloads, tw.target(options.target)
+    torch.set_num_threads(target.threads)
     print(f"{target.machine}; NumPy {np.__version__}, PyTorch {torch.__version__}\n")
-    print(
-        "| Workload | Ours | Fastest library | Speed ratio | Trials | Tuning |\n" + "|---" * 6 + "|"
-    )
-    specs = [spec for name in options.workloads for spec in GROUPS.get(name, [name])]
+    specs, found = [spec for name in options.workloads for spec in GROUPS.get(name, [name])], []
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        ratios = [
-            measure(spec, options, options.db or Path(folder) / "tuning.db") for spec in specs
-        ]
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}")
+        for number, spec in enumerate(specs):
+            # A database each, so that no workload starts from another's winner.
+            row, ratios = measure(spec, options, Path(options.keep or folder, f"{number}.db"))
+            if not found:
+                print(f"| {' | '.join(row)} |\n{'|---' * len(row)}|")
+            print(f"| {' | '.join(row.values())} |", flush=True)
+            found.append(ratios)
+    for name in found[0]:
+        each = [ratios[name] for ratios in found]
+        mean = f"÷ {name}: geometric mean {statistics.geometric_mean(each):.2f}"
+        share = f"Median time to match MetaSchedule: {statistics.median(each):.3f} of its own"
+        print(f"\n{share}" if name == "time" else f"\n{mean}, lowest {min(each):.2f}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ caches, so that what it learned carries over to other programs, shapes and CPUs.
 """
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 import xgboost
 
 from ..programs.errors import Error
+from ..programs.storage import too_new, write_whole
 from .cpu_features import Features
 from .nests import Array
 
@@ -97,14 +97,7 @@ class Model:
         return cls(trees)
 
     def write(self, path: Path) -> None:
-        """The old file stays whole unless the new one is."""
-        draft = path.with_name(f"{path.name}.{os.getpid()}.new")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(self._trees.save_raw("ubj"))
-            draft.replace(path)
-        except OSError as error:
-            raise Error(f"the model {path} cannot be written: {error.strerror}.") from None
+        write_whole({path: self._trees.save_raw("ubj")})
 
     @classmethod
     def read(cls, path: Path) -> "Model":
@@ -116,8 +109,5 @@ class Model:
         except (ValueError, TypeError):
             raise Error(f"{path} is damaged, or is no Tilewright model.") from None
         if version > FORMAT_VERSION:
-            raise Error(
-                f"the model {path} has format {version}, and this Tilewright reads formats up to "
-                f"{FORMAT_VERSION}. Upgrade Tilewright."
-            )
+            raise Error(too_new(f"the model {path}", version, FORMAT_VERSION))
         return cls(trees)

@@ -23,6 +23,7 @@ from ..programs.normalize import with_axes
 from ..programs.sharding import IS_SPREAD, check_sharding_kept
 from .formulas import Formula
 from .handles import Block, Loop, Sample
+from .index_maps import IndexMap
 from .intrinsics import for_targets
 from .legality import prove
 from .meaning import AmbiguityError, Meaning
@@ -125,7 +126,7 @@ def primitive(
 def _show(value: Any) -> str:
     if isinstance(value, str):
         return f'"{value}"'
-    return "<function>" if callable(value) and not isinstance(value, Formula) else repr(value)
+    return "<function>" if callable(value) else repr(value)
 
 
 def _refusal(call: str, error: Exception) -> ScheduleError:
@@ -241,11 +242,11 @@ class Core:
         if self._recorded is not None and parameter in self._recorded.signature.parameters:
             self._recorded.arguments[parameter] = value
 
-    def _formula(self, parameter: str, function: Any, inputs: int) -> Formula:
-        if not (callable(function) or isinstance(function, tirx.IndexMap)):
+    def _formula(self, parameter: str, function: Any, inputs: int) -> IndexMap:
+        if not (callable(function) or isinstance(function, tirx.IndexMap | Formula)):
             raise ScheduleError(f"needs a function of indices as {parameter}, not {function!r}.")
-        formula = Formula.of(function, inputs)
-        self._trace_as(parameter, formula)
+        formula = IndexMap.of(function, inputs)
+        self._trace_as(parameter, Formula(formula.inputs, formula.result))
         return formula
 
     # Handles

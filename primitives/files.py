@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..programs.errors import ProgramError, ScheduleError
+from ..programs.program import Program
 from ..programs.scripts import blamed_on, read_script, run_script
+from .schedule import Schedule
 
 
 def load_schedule(path: str | os.PathLike[str]) -> Callable[[Any], Any]:
@@ -24,3 +26,9 @@ def load_schedule(path: str | os.PathLike[str]) -> Callable[[Any], Any]:
             return function(sch)
 
     return schedule
+
+
+def scheduled_by(path: str | os.PathLike[str], program: Program) -> Schedule:
+    sch = Schedule(program, seed=0)
+    returned = load_schedule(path)(sch)
+    return returned if isinstance(returned, Schedule) else sch

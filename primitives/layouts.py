@@ -17,11 +17,12 @@ from .caching import checked_scope, copy_nest
 from .core import Core, Version, primitive, whole_number
 from .formulas import Formula
 from .handles import Block
+from .index_maps import IndexMap
 from .legality import check_races
 from .sites import Site, allocating, leaf_blocks, new_block_name, new_temporary, refind, refreshed
 
 
-def _check_injective(formula: Formula, buffer: Buffer) -> None:
+def _check_injective(formula: IndexMap, buffer: Buffer) -> None:
     cell = [tirx.Var(f"c{dim}", "int32") for dim in range(len(buffer.shape))]
     texts = Texts({var: str(var.name) for var in cell})
     images = [texts.value(index) for index in formula.indices(cell)]
@@ -99,7 +100,7 @@ class Layouts(Core):
         formula = self._formula("index_map", index_map, len(old.shape))
         _check_injective(formula, old)
         shape = formula.shape_after(old.shape)
-        if callable(pad_value) or isinstance(pad_value, tirx.IndexMap):
+        if callable(pad_value) or isinstance(pad_value, tirx.IndexMap | Formula):
             pad_value = self._formula("pad_value", pad_value, len(shape))
         if old in set(self._func.params):
             old = self._behind_copies(old)
@@ -109,7 +110,7 @@ class Layouts(Core):
             dtype, filler = ir.dtype_of(old), pad_value
 
             def fill(*cell: Expr) -> Expr:
-                value = filler.indices(cell)[0] if isinstance(filler, Formula) else filler
+                value = filler.indices(cell)[0] if isinstance(filler, IndexMap) else filler
                 return ir.cast(value, dtype)
 
             place = role, self._buffer(site, str(old.name), role)[1]

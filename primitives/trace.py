@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..programs.errors import ScheduleError, unknown_name
+from ..programs.storage import too_new
 from .formulas import Formula
 
 FORMAT_VERSION = 1
@@ -125,10 +126,7 @@ class Trace:
         try:
             data = json.loads(text)
             if data["version"] > FORMAT_VERSION:
-                raise ScheduleError(
-                    f"the trace has format {data['version']}, and this Tilewright reads formats "
-                    f"up to {FORMAT_VERSION}. Upgrade Tilewright."
-                )
+                raise ScheduleError(too_new("the trace", data["version"], FORMAT_VERSION))
             steps = tuple(
                 Step(
                     _identifier(primitive),

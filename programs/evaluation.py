@@ -1,5 +1,6 @@
 """Running a program as it is written, with floats in float64 and a bound on each value's error."""
 
+import ctypes
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -240,7 +241,7 @@ def evaluate(
     translator = _Translator(evaluator, may_sample)
     options = {"mcpu": tvm.target.codegen.llvm_get_system_cpu(), "opt-level": 1}
     module = native.build(list(arrays), translator.body(func.body), options)
-    module["main"](*map(native.address_of, arrays.values()))
+    module["main"](*(array.ctypes.data_as(ctypes.c_void_p) for array in arrays.values()))
     if code := arrays[fault][0]:
         problem = "indexes outside a buffer" if code == BAD_INDEX else "divides an integer by zero"
         raise BadDataError(f"on the inputs used to check it, the program {problem}.")

@@ -3,6 +3,7 @@
 import os
 import textwrap
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import tvm
@@ -37,6 +38,12 @@ def load(source: Any, entry: str | None = None) -> Program:
     name = str(source.attrs.get("global_symbol", "main")) if _is_function(source) else "main"
     with blamed_on("the program"):
         return _select(_functions({name: source}), entry, "the module")
+
+
+def is_file_name(text: str) -> bool:
+    """As opposed to a name such as ``numpy`` or ``matmul:m=64``."""
+    head = Path(text.partition(":")[0])
+    return bool(head.suffix) or len(head.parts) > 1
 
 
 def parse(text: str, entry: str | None = None) -> Program:

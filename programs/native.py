@@ -4,7 +4,6 @@ Functions take raw addresses. Callers check their arrays first, with better mess
 own checks, which also refuse read-only arrays and those not aligned to 64 bytes.
 """
 
-import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,13 +20,6 @@ _SAFER_LLVM = ["-enable-tbaa:bool=0", "-vectorize-slp:bool=0"]
 _POORLY_LOWERED = ("tanh", "atanh", "exp10", "fmod")
 """TVM lacks the last, and its formulas for the others lose most digits on some arguments."""
 _WIDER = {"int32": "int64", "uint32": "int64", "int64": "int128", "uint64": "int128"}
-# The data pointer follows the object header in NumPy's array struct, a fixed part of its ABI.
-_DATA_OFFSET = object.__basicsize__
-
-
-def address_of(array: Any) -> ctypes.c_void_p:
-    """The address of a NumPy array's data. ``array.ctypes`` takes eight times as long."""
-    return ctypes.c_void_p.from_address(id(array) + _DATA_OFFSET)
 
 
 def flat_argument(name: str, size: Expr, dtype: str) -> Buffer:

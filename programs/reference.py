@@ -14,6 +14,7 @@ from .dtypes import numpy_type, roundoff
 from .errors import ProgramError
 from .evaluation import BadDataError, Evaluated, evaluate
 from .inputs import candidate_inputs, named_inputs, sizes_for
+from .limits import usable_memory
 from .program import Program
 
 _POISON_BYTE = 0xA5
@@ -30,6 +31,20 @@ _ENOUGH_INFORMATIVE = 0.9
 
 def _bits(array: NDArray[Any]) -> NDArray[Any]:
     return array.view(f"u{array.itemsize}")
+
+
+def _check_room(program: Program) -> None:
+    """Running out of memory would end the process with no message."""
+    held = [(a.size // numpy_type(a.dtype).itemsize, a) for a in program.arguments]
+    need = sum(
+        2 * a.size + cells * (32 if a.is_written else 8 * ir.is_float(a.dtype)) for cells, a in held
+    )
+    need += sum(16 * math.prod(map(int, b.shape)) for b in ir.temporaries(program.func))
+    if need > (there := usable_memory()):
+        raise ProgramError(
+            f"checking {program.name} takes about {need / 1e9:,.1f} GB, and this process may use "
+            f"{there / 1e9:,.1f} GB. Take a smaller shape, or compile with check=False."
+        )
 
 
 @dataclass
@@ -91,6 +106,7 @@ class Reference:
         self.arguments = program.arguments
         fixed = program.specialize(**self.sizes) if self.sizes else program
         self._func = fixed.func
+        _check_room(fixed)
         self.inputs, result = self._informative_run(fixed, given)
         self._is_sampled = result.is_sampled
         self._is_calibrated = tolerance is not None

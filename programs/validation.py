@@ -6,11 +6,11 @@ from tvm import tirx
 
 from . import ir
 from .dataflow import Dataflow, cell_text
-from .dtypes import SUPPORTED
+from .dtypes import SUPPORTED, numpy_type
 from .errors import ProgramError
 from .integer_sets import sample_point
 from .ir import Func
-from .limits import MOST_ELEMENTS
+from .limits import MOST_BYTES, MOST_ELEMENTS
 from .statements import size_variables
 
 MATH_FUNCTIONS = frozenset(
@@ -29,7 +29,7 @@ _OTHER_FUNCTIONS = frozenset(
 
 def check_types(func: Func) -> None:
     """Refuse what analysis cannot read: unknown types, functions and variables."""
-    known = {*func.params, *size_variables(func)}
+    known, total = {*func.params, *size_variables(func)}, 0
     for buffer in (*func.params, *ir.temporaries(func)):
         if ir.dtype_of(buffer) not in SUPPORTED:
             listed = ", ".join(SUPPORTED)
@@ -43,8 +43,11 @@ def check_types(func: Func) -> None:
             if math.prod(sizes) > MOST_ELEMENTS:
                 count = f"{math.prod(sizes):,} elements"
                 raise ProgramError(f"{buffer.name} has {count}; the limit is {MOST_ELEMENTS:,}.")
+            total += math.prod(sizes) * numpy_type(ir.dtype_of(buffer)).itemsize
             if not ir.variables(buffer.shape) <= known:
                 raise ProgramError(f"the shape of {buffer.name} must depend on arguments alone.")
+    if total > MOST_BYTES:
+        raise ProgramError(f"the buffers have {total:,} bytes; the limit is {MOST_BYTES:,}.")
     if ir.collect(func.body, (tirx.Ramp, tirx.Broadcast, tirx.Shuffle)):
         raise ProgramError("vector expressions are not supported. Write a loop and vectorize it.")
     for call in ir.collect(func.body, ir.Call):

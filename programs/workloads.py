@@ -67,8 +67,7 @@ def _checked(name: str, option: str, value: Any) -> Any:
     return int(value)
 
 
-def from_spec(spec: str) -> Program:
-    """The entry that a text such as ``matmul:m=64,n=64,dtype=float64`` names."""
+def parsed_spec(spec: str) -> tuple[str, dict[str, Any]]:
     name, _, listed = (part.strip() for part in spec.lower().partition(":"))
     if name not in CATALOGUE:
         raise ProgramError(unknown_name("workload", name, CATALOGUE))
@@ -79,7 +78,27 @@ def from_spec(spec: str) -> Program:
             problem = "is given twice" if equals else "should have the form name=value"
             raise ProgramError(f"{name}: {option!r} {problem}.")
         options[option] = int(value) if value.isdecimal() and len(value) < 20 else value
+    return name, options
+
+
+def spec_of(name: str, options: dict[str, Any]) -> str:
+    return f"{name}:{','.join(f'{key}={value}' for key, value in options.items())}".rstrip(":")
+
+
+def from_spec(spec: str) -> Program:
+    """The entry that a text such as ``matmul:m=64,n=64,dtype=float64`` names."""
+    name, options = parsed_spec(spec)
     return CATALOGUE[name](**options)
+
+
+def is_matmul(program: Program) -> bool:
+    """Whether a program has the structure of a float matrix product, whatever its names."""
+    shapes: list[Any] = [argument.shape for argument in program.arguments]
+    dtype = program.arguments[0].dtype
+    if program.sizes or list(map(len, shapes)) != [2, 2, 2] or dtype not in ("float32", "float64"):
+        return False
+    (m, k), (_, n) = shapes[:2]
+    return shapes[2] == (m, n) and program.key == matmul(m, n, k, dtype).key
 
 
 def _wide(dtype: str) -> str:

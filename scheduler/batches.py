@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import uuid
 from collections import Counter
 from importlib.resources import files
@@ -18,10 +17,10 @@ from ..programs.errors import Error, ProgramError, ScheduleError, TargetError
 from ..programs.loading import load
 from ..programs.program import Program
 from ..programs.reference import Reference
+from ..programs.storage import FileName, read_json
 from ..targets import registry
 from ..targets.base import Target
 from ..targets.spirv.batch_runner import BATCH, DATA, FORMAT_VERSION, RESULTS
-from ..targets.spirv.plan import read_json
 from ..targets.spirv.target import VulkanTarget
 from .compiling import with_memory_spaces
 from .outcome import Outcome, Status
@@ -31,8 +30,8 @@ from .run import Budget
 from .search import Search
 
 _RUNTIME = {
-    "programs": "dtypes errors signature",
-    "targets": "kernel",
+    "programs": "dtypes errors signature storage",
+    "targets": "kernel manifest",
     "targets.spirv": "arrays batch_runner disassembly driver kernel plan profile running words",
 }
 _MAIN = """from pathlib import Path
@@ -41,7 +40,6 @@ from runtime.targets.spirv.batch_runner import main
 
 main(Path(__file__).parent)
 """
-_Path = str | os.PathLike[str]
 
 
 def _write_runner(folder: Path, reference: Reference) -> None:
@@ -68,7 +66,7 @@ def _write_runner(folder: Path, reference: Reference) -> None:
 
 
 def write_candidates(
-    program: Program, target: VulkanTarget, path: Path, count: int, db: _Path | None, seed: int
+    program: Program, target: VulkanTarget, path: Path, count: int, db: FileName | None, seed: int
 ) -> int:
     """A batch without its runner and its data."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
@@ -100,10 +98,10 @@ def write_candidates(
 def write_batch(
     program: Any,
     target: str | Target,
-    folder: _Path,
+    folder: FileName,
     *,
     trials: int = 32,
-    db: _Path | None = None,
+    db: FileName | None = None,
     seed: int = 0,
     inputs: Any = None,
     tolerance: float | None = None,
@@ -141,7 +139,7 @@ def _outcome(entry: dict[str, Any]) -> Outcome:
 
 
 def read_batch(
-    program: Any, folder: _Path, *, db: _Path | None = None, memory_space: Hook | None = None
+    program: Any, folder: FileName, *, db: FileName | None = None, memory_space: Hook | None = None
 ) -> dict[str, int]:
     """Record the outcomes of a batch that has been run. Gives how many there are of each class."""
     program, path = with_memory_spaces(load(program), memory_space), Path(folder)

@@ -15,8 +15,9 @@ from ..programs.program import Program
 from ..programs.reference import Reference
 from ..targets.base import Target
 from . import timing
-from .measuring import Measurer, OutOfTimeError, Workers
+from .measuring import Measurer, Workers
 from .pool import Pool
+from .processes import OutOfTimeError
 from .records import Records
 from .run import Budget, Run
 from .space import Space

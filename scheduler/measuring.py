@@ -3,17 +3,12 @@
 Workers compile side by side, and then one at a time runs kernels while the others rest.
 """
 
-import json
 import math
 import os
-import signal
-import subprocess
-import sys
-import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import wait
 from typing import Any, Self
 
 from ..programs.errors import TargetError
@@ -22,84 +17,32 @@ from ..programs.program import Program
 from ..programs.reference import Reference
 from ..targets.base import Target
 from .outcome import Outcome
+from .processes import SECONDS_TO_START, Process
+from .worker import Bench
 
 SECONDS_TO_COMPILE = 30.0
 SECONDS_FOR_A_FIRST_RUN = 120.0
 SECONDS_FOR_ANY_RUN = 5.0
-_SECONDS_TO_START = 120.0
 _SECONDS_BETWEEN_TIMINGS = 3.0
 """Where compiling is slow, the deadline could otherwise come before a batch's first timing."""
 _MOST_WORKERS = 4
 _MEMORY_FOR_WORKERS = 1200 << 20
 _MEMORY_OF_A_BARE_WORKER = 250 << 20
 
-# Not multiprocessing: its children import the user's script again, or inherit dead threads.
-# TVM imports PyTorch if it can, which a worker would pay for with a second and 200 MB.
-_BOOTSTRAP = """
-import json, sys
-sys.path[:] = json.loads(sys.argv[1])
-sys.modules["torch"] = None
-from tilewright.scheduler.worker import serve
-serve(int(sys.argv[2]), int(sys.argv[3]))
-"""
+_spare: list["_Worker"] | None = None
 
 
-class OutOfTimeError(Exception):
-    """The run's deadline came while a worker was busy."""
+def keep_workers() -> None:
+    """From now on, a run leaves its workers to the next, which saves seconds of importing."""
+    global _spare
+    _spare = []
 
 
-class _Worker:
+class _Worker(Process):
     def __init__(self) -> None:
-        self.connection, theirs = Pipe()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        arguments = [json.dumps(sys.path), str(theirs.fileno()), str(os.getpid())]
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOTSTRAP, *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
-            pass_fds=[theirs.fileno()],
-            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,
-        )
-        theirs.close()
+        super().__init__({**os.environ, "OPENBLAS_NUM_THREADS": "1"})
         self.is_ready = False
         self.pacer: tuple[Func, float] | None = None
-        self.due = math.inf
-
-    def ask(self, message: Any, seconds: float) -> None:
-        self.due = time.monotonic() + seconds
-        try:
-            self.connection.send(message)
-        except ConnectionError:
-            self.process.wait()
-
-    def answer(self, deadline: float) -> Any:
-        """Its reply. If it dies or is late, it is stopped, and the reply is that outcome."""
-        if not self.connection.poll(max(0, min(self.due, deadline) - time.monotonic())):
-            if time.monotonic() < self.due:
-                raise OutOfTimeError
-            self.stop()
-            return Outcome("timeout", message="the worker did not answer in time")
-        try:
-            return self.connection.recv()
-        except (EOFError, ConnectionError):
-            code = self.process.wait()
-            self._log.seek(0)
-            last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            self.stop()
-            cause = signal.strsignal(-code) if code < 0 else last_words or f"exit status {code}"
-            return Outcome("crash", message=f"the worker died: {cause}")
-
-    @property
-    def is_stopped(self) -> bool:
-        return self.connection.closed
-
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.connection.close()
-        self._log.close()
 
 
 class Measurer(ABC):
@@ -146,11 +89,15 @@ class Workers(Measurer):
             size * (32 if written else 8) for size, written in sizes
         )
         count = max(1, min(target.cores, most, _MEMORY_FOR_WORKERS // each))
-        self._workers = [_Worker() for _ in range(count)]
+        self._workers = [_spare.pop() if _spare else _Worker() for _ in range(count)]
 
     def close(self) -> None:
         for worker in self._workers:
-            worker.stop()
+            if _spare is None or worker.is_stopped or worker.due < math.inf:
+                worker.stop()
+            else:
+                worker.is_ready, worker.pacer = False, None
+                _spare.append(worker)
 
     def check_against(self, reference: Reference) -> None:
         self._reference = reference
@@ -162,7 +109,7 @@ class Workers(Measurer):
                 self._workers[n] = _Worker()
         starting = [worker for worker in self._workers if not worker.is_ready]
         for worker in starting:
-            worker.ask((self._program, self._target, self._reference), _SECONDS_TO_START)
+            worker.ask((Bench, (self._program, self._target, self._reference)), SECONDS_TO_START)
         for worker in starting:
             if failure := worker.answer(self.deadline):
                 raise TargetError(f"a worker process could not start: {failure.message}")

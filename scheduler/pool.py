@@ -24,8 +24,9 @@ from ..programs.program import Program
 from ..programs.reference import Reference
 from ..targets import registry
 from ..targets.base import Target
-from .measuring import Measurer, OutOfTimeError, Workers
+from .measuring import Measurer, Workers
 from .outcome import Outcome
+from .processes import OutOfTimeError
 
 _MOST_TRIES = 4
 _state = threading.local()

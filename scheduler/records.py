@@ -1,6 +1,5 @@
 """The trials of one program on one machine, in a database that holds any number of both."""
 
-import hashlib
 import json
 import math
 import os
@@ -16,8 +15,9 @@ from ..primitives.trace import Trace
 from ..programs.program import Program
 from .database import Database
 from .outcome import Outcome
+from .trace_columns import as_columns, translated
 
-_COLUMNS = "trials.id, trace, decisions, status, trials.latency, message"
+_COMPILER = f"tilewright {version('tilewright')}, tvm {version('apache-tvm')}"
 
 
 @dataclass(frozen=True)
@@ -34,52 +34,46 @@ class Records(Database):
     ) -> None:
         self._where, self._program = (program.key, machine), program
         self._names = self._recorded_names = program.names
-        self._compiler = f"tilewright {version('tilewright')}, tvm {version('apache-tvm')}"
         super().__init__(path, writes=writes)
 
     def _prepare(self, writes: bool) -> None:
         super()._prepare(writes)
         program = self._program
         if writes:
-            row = (
-                program.key,
-                program.name,
-                json.dumps(program.names),
-                program.script(),
-                float(program.operations),
-                program.family,
-                json.dumps(program.extents),
-                tvm.ir.save_json(program.func),
-            )
-            self._db.execute("INSERT OR IGNORE INTO programs VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+            arrays = [argument for argument in program.arguments if argument.role != "scalar"]
+            row = {
+                "key": program.key,
+                "name": program.name,
+                "signature": " ".join(f"{a.dtype}{list(a.shape)}" for a in arrays),
+                "names": json.dumps(program.names),
+                "script": program.script(),
+                "operations": float(program.operations),
+                "bytes": sum(argument.size for argument in arrays),
+                "dtype": arrays[0].dtype,
+                "family": program.family,
+                "extents": json.dumps(program.extents),
+                "ir": tvm.ir.save_json(program.func),
+            }
+            self.insert("programs", row)
         for (names,) in self._db.execute("SELECT names FROM programs WHERE key = ?", [program.key]):
             self._recorded_names = json.loads(names)
 
-    def _translated(self, trace: Trace, source: list[str], target: list[str]) -> Trace:
-        # Blocks come first in the lists, and win where a block and a buffer share a name.
-        pairs = reversed(list(zip(source, target, strict=True)))
-        return trace if source == target else trace.renamed(dict(pairs))
-
     def trace_of(self, trial: Trial) -> Trace:
-        return self._translated(
-            Trace.from_json(trial.trace_json), self._recorded_names, self._names
-        )
+        return translated(Trace.from_json(trial.trace_json), self._recorded_names, self._names)
 
-    def _stored(self, trace: Trace) -> tuple[str, str]:
-        text = self._translated(trace, self._names, self._recorded_names).to_json()
-        return hashlib.sha256(text.encode()).hexdigest(), text
+    def _stored(self, trace: Trace) -> dict[str, str]:
+        return as_columns(translated(trace, self._names, self._recorded_names))
+
+    def _trial(self, row: Any) -> Trial:
+        outcome = Outcome(row["status"], row["latency"], row["message"])
+        return Trial(row["id"], row["trace"], self.parsed(row["decisions"]), outcome)
 
     def _select(self, rest: str, *values: Any, where: tuple[str, str] | None = None) -> list[Trial]:
-        query = f"SELECT {_COLUMNS} FROM trials WHERE program = ? AND machine = ? {rest}"
-        with self._explained():
-            rows = self._db.execute(query, [*(where or self._where), *values]).fetchall()
-        return [
-            Trial(n, trace, json.loads(decided), Outcome(*outcome))
-            for n, trace, decided, *outcome in rows
-        ]
+        query = f"SELECT * FROM trials WHERE program = ? AND machine = ? {rest}"
+        return list(map(self._trial, self.rows(query, *(where or self._where), *values)))
 
     def find(self, trace: Trace) -> Trial | None:
-        return next(iter(self._select("AND digest = ?", self._stored(trace)[0])), None)
+        return next(iter(self._select("AND digest = ?", self._stored(trace)["digest"])), None)
 
     def of_space(self, space: str) -> list[Trial]:
         return self._select("AND space = ? ORDER BY id", space)
@@ -87,14 +81,12 @@ class Records(Database):
     def nearest(self, space: str, count: int) -> list[tuple[float, Trial]]:
         """The winners of the closest other shapes, each with its distance in doublings."""
         own, found = self._program.extents, []
-        with self._explained():
-            rows = self._db.execute(
-                "SELECT key, extents, trial FROM programs JOIN winners ON program = key "
-                "WHERE family = ? AND key != ? AND machine = ?",
-                [self._program.family, *self._where],
-            ).fetchall()
-        for key, extents, trial in rows:
-            pairs = zip(own, json.loads(extents), strict=False)
+        query = (
+            "SELECT key, extents, trial FROM programs JOIN winners ON program = key "
+            "WHERE family = ? AND key != ? AND machine = ?"
+        )
+        for key, extents, trial in self.rows(query, self._program.family, *self._where):
+            pairs = zip(own, self.parsed(extents), strict=False)
             found.append((sum(abs(math.log2(a / b)) for a, b in pairs), key, trial))
         return [
             (distance, trial)
@@ -105,52 +97,33 @@ class Records(Database):
         ]
 
     def add(
-        self, trace: Trace, space: str | None, decisions: Mapping[str, Any], outcome: Outcome
+        self,
+        trace: Trace,
+        space: str | None,
+        decisions: Mapping[str, Any],
+        outcome: Outcome,
+        estimate: float | None = None,
+        spent: float = 0.0,
     ) -> Trial:
-        """Store a trial at once. If another process stored the same trace first, that one stays."""
-        where = self._where[0], outcome.machine or self._where[1]
-        row = (
-            *where,
-            *self._stored(trace),
-            *(space, json.dumps(decisions), outcome.status, outcome.latency, outcome.message),
-            *(self._compiler, time.time()),
-        )
-        with self._explained():
-            self._db.execute(f"INSERT OR IGNORE INTO trials VALUES (NULL{', ?' * len(row)})", row)
-        return self._select("AND digest = ?", row[2], where=where)[0]
+        """Store a trial at once. If another process stored the same trace first, that one stays.
+
+        ``estimate`` is the space's prediction, in units of its own. ``spent`` is the seconds since
+        the run's last trial, or its start.
+        """
+        where, stored = (self._where[0], outcome.machine or self._where[1]), self._stored(trace)
+        row = {**vars(outcome), "program": where[0], "machine": where[1], **stored}
+        row |= {"space": space, "decisions": json.dumps(decisions), "estimate": estimate}
+        self.insert("trials", row | {"spent": spent, "created": time.time(), "compiler": _COMPILER})
+        return self._select("AND digest = ?", stored["digest"], where=where)[0]
 
     def revise(self, trial: Trial, outcome: Outcome) -> None:
-        with self._explained():
-            self._db.execute(
-                "UPDATE trials SET status = ?, latency = ?, message = ? WHERE id = ?",
-                [outcome.status, outcome.latency, outcome.message, trial.id],
-            )
+        statement = "UPDATE trials SET status = ?, latency = ?, message = ? WHERE id = ?"
+        self.change(statement, outcome.status, outcome.latency, outcome.message, trial.id)
 
     def crown(self, trial: Trial, latency: float) -> None:
-        """Note the winner of a run. Only later trials can now displace it,
-        with a latency below the one given.
-        """
-        with self._explained():
-            self._db.execute(
-                "INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?, (SELECT max(id) FROM trials))",
-                [*self._where, trial.id, latency],
-            )
+        """Note the winner of a run. Only a later trial with a lower latency can displace it."""
+        statement = "REPLACE INTO winners VALUES (?, ?, ?, ?, (SELECT max(id) FROM trials))"
+        self.change(statement, *self._where, trial.id, latency)
 
     def best(self, count: int) -> list[Trial]:
-        """The fastest trials. The last winner comes before those that it has already beaten."""
-        fastest = self._select("AND latency IS NOT NULL ORDER BY latency LIMIT ?", count)
-        with self._explained():
-            query = (
-                "SELECT trial, latency, newest_trial FROM winners WHERE program = ? AND machine = ?"
-            )
-            crowned = self._db.execute(query, self._where).fetchone()
-        if crowned is None:
-            return fastest
-        winner, latency, newest = crowned
-        ahead = self._select(
-            "AND latency < ? AND id > ? ORDER BY latency LIMIT ?", latency, newest, count
-        )
-        ordered = {
-            trial.id: trial for trial in (*ahead, *self._select("AND id = ?", winner), *fastest)
-        }
-        return list(ordered.values())[:count]
+        return list(map(self._trial, self.best_trials(*self._where, count)))

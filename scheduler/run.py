@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from numbers import Integral, Real
 
+import numpy as np
+
 from ..cost_model.nests import Array
 from ..primitives.schedule import Schedule, function_of, unproved
 from ..primitives.trace import Trace
@@ -62,6 +64,7 @@ class Run:
         """The traces of the best few, best first, once it has finished."""
         self.is_interrupted = False
         self._seconds_retiming = 0.0
+        self._recorded_until = 0.0
         # A user's space competes with itself, and a built-in one with all that is on record.
         if space.name:
             for trial in records.of_space(space.name):
@@ -108,6 +111,14 @@ class Run:
                 batch[key] = vector, sch.trace, function_of(sch)
                 yield key, function_of(sch)
 
+    def _estimates(self, vectors: list[Array]) -> dict[bytes, float]:
+        found = self._space.describe(np.array(vectors))[1] if vectors else None
+        return (
+            {}
+            if found is None
+            else dict(zip(map(np.ndarray.tobytes, vectors), found.tolist(), strict=True))
+        )
+
     def _choose_pacer(self, workers: Measurer) -> None:
         """Change it seldom: with each change, one lucky timing would shift all the later ones."""
         latency = math.inf if workers.pacer is None else workers.pacer[1]
@@ -144,12 +155,16 @@ class Run:
             vectors, known = self._search.propose(count, progress), len(self.standings)
             batch: dict[str, tuple[Array, Trace, Func]] = {}
             jobs, counted = self._unmeasured(vectors, batch), set[str]()
+            estimates = self._estimates(vectors)
             for key, outcome in workers.measure(jobs, self.standings.best):
                 vector, trace, func = batch[key]
                 decisions = self._space.decisions(vector)
                 # On another kind of machine, the same decisions would mean another schedule.
                 space = None if outcome.machine else self._space.name
-                trial = self._records.add(trace, space, decisions, outcome)
+                spent = self.budget.elapsed - self._recorded_until
+                estimate = None if outcome.machine else estimates.get(vector.tobytes())
+                trial = self._records.add(trace, space, decisions, outcome, estimate, spent)
+                self._recorded_until += spent
                 if not outcome.machine:
                     self._note(trial, vector, func)
                 if key not in counted:

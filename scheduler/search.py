@@ -25,11 +25,18 @@ class Search:
     """Evolution under the cost model, then coordinate descent from the best."""
 
     def __init__(
-        self, space: Space, seed: int, *, learns: bool = True, estimates: bool = True
+        self,
+        space: Space,
+        seed: int,
+        *,
+        learns: bool = True,
+        estimates: bool = True,
+        descends: bool = True,
     ) -> None:
+        """Each part can be switched off, to measure what it adds."""
         self._space = space
         self._rng = np.random.default_rng(seed)
-        self._learns, self._estimates = learns, estimates
+        self._learns, self._estimates, self._descends = learns, estimates, descends
         self._seen: set[bytes] = set()
         self._places: dict[bytes, int] = {}
         self._vectors: list[Array] = []
@@ -59,7 +66,7 @@ class Search:
             self._take(
                 chosen, np.array([self._space.adapted(d, fallback) for d in suggested]), count
             )
-        if progress >= _DESCENT_FROM and len(elite := self._elite()):
+        if self._descends and progress >= _DESCENT_FROM and len(elite := self._elite()):
             around = self._neighbours(elite[0])
             self._take(chosen, around[np.argsort(-self.scores(around))], count)
         if len(chosen) < count:

@@ -16,7 +16,7 @@ _HOPELESS, _PROMISING = 1.6, 1.03
 _SECONDS_FOR_A_TRIAL = 0.03
 _SECONDS_FOR_A_TURN = 0.005
 _SECONDS_FOR_A_PACED_TURN = 0.002
-_MOST_ROUNDS = 40
+_MOST_ROUNDS, _ROUNDS_OF_SLOW_CALLS = 40, 3
 _IDLE_INTERVAL = 0.01
 
 
@@ -86,13 +86,17 @@ def _mean_of(call: Callable[[], Any], count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def contest(calls: Sequence[Callable[[], Any]], rounds: int = 5, turn: float = 0.05) -> list[float]:
-    """Like :func:`side_by_side`, for rivals with thread pools of their own."""
-    turns: list[list[float]] = [[] for _ in calls]
-    for _ in range(rounds):
-        for times, call in zip(turns, calls, strict=True):
+def turns(calls: Sequence[Callable[[], Any]], rounds: int, turn: float) -> list[list[float]]:
+    """The fastest call of each turn, for rivals with thread pools of their own."""
+    found: list[list[float]] = [[] for _ in calls]
+    for done in range(1, rounds + 1):
+        for times, call in zip(found, calls, strict=True):
             wait_until_idle()
             times.append(fastest_call(partial(_mean_of, call), turn, 3))
-        if turns[0][0] > 1:
+        if done >= _ROUNDS_OF_SLOW_CALLS and found[0][0] > 1:
             break
-    return [statistics.median(times) for times in turns]
+    return found
+
+
+def contest(calls: Sequence[Callable[[], Any]], rounds: int = 5, turn: float = 0.05) -> list[float]:
+    return list(map(statistics.median, turns(calls, rounds, turn)))

@@ -1,11 +1,13 @@
 """Training the CPU's model on a database's trials, and judging how it ranks them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
+import tvm
 
 from ..cost_model.nests import Array
 from ..cost_model.pretrained import Model, Stages
@@ -44,9 +46,26 @@ class Pool:
         return np.bincount(self.stages.owners, cycles, len(self.latencies))
 
 
+def timings_in(database: Database) -> Iterator[tuple[Program, str, list[tuple[Any, float]]]]:
+    """Each program on each CPU, with the decisions and latency of its timed trials."""
+    query = (
+        "SELECT key, machine, name, ir, decisions, latency FROM trials JOIN programs "
+        "ON program = key WHERE space = ? AND latency IS NOT NULL ORDER BY key, machine, id"
+    )
+    for (_, machine, name, text), rows in groupby(
+        database.rows(query, CpuSpace.name), lambda row: row[:4]
+    ):
+        try:
+            # Parsing its script instead would run it.
+            program = Program(tvm.ir.load_json(text), name)
+        except (RuntimeError, ValueError, TypeError, KeyError):
+            continue  # Another release of TVM wrote it.
+        yield program, machine, [(database.parsed(row[4]), row[5]) for row in rows]
+
+
 def pools_in(db: Any) -> list[Pool]:
     with Database(db, writes=False) as database:
-        pools = [Pool.of(*recorded) for recorded in database.timings(CpuSpace.name)]
+        pools = [Pool.of(*recorded) for recorded in timings_in(database)]
         if not any(pools):
             raise Error(
                 f"the database {database.path} has no program with {_FEWEST_TRIALS} or more timed "

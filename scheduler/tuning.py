@@ -1,5 +1,6 @@
 """``tw.tune``: one run of the search, from its budget to its checked winner."""
 
+import json
 import os
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -19,9 +20,12 @@ from ..targets.base import Target
 from ..targets.kernel import Kernel
 from . import timing
 from .compiling import fallbacks, first_correct, with_memory_spaces
+from .database import Database
 from .job import Job
 from .rules import RULES, with_records
 from .run import Budget, Run
+
+_SECONDS_WORTH_A_ROOFLINE = 15
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,22 @@ def _tuned(job: Job) -> Result:
     sch, kernel = first_correct(job.program, target, job.reference, traces)
     latency = timing.trial_latency(partial(target.time, kernel, job.reference.specimen().values))
     failures = {status: count for status, count in run.statuses.items() if status != "ok"}
+    if job.budget.elapsed > _SECONDS_WORTH_A_ROOFLINE:
+        record_roofline(target, job.db)
     return Result(kernel, sch, latency, run.statuses.total(), failures)
+
+
+def record_roofline(target: Target, db: Any) -> None:
+    """Once for each machine, for the report. It takes about half a second."""
+
+    def seconds_of(call: Callable[[], Any]) -> float:
+        return timing.contest([call], rounds=1, turn=0.02)[0]
+
+    with Database(db, writes=True) as database:
+        is_known = any(database.rows("SELECT 1 FROM rooflines WHERE machine = ?", target.machine))
+        if not is_known and (roofline := target.roofline(seconds_of)):
+            row = {"machine": target.machine, "roofline": json.dumps(vars(roofline))}
+            database.insert("rooflines", row)
 
 
 def _no_candidate_works(run: Run) -> Error:

@@ -1,10 +1,6 @@
 """What runs in a worker process: it compiles, checks and times candidates on request."""
 
-import os
-import threading
-import time
 from functools import partial
-from multiprocessing.connection import Connection
 
 from ..programs.errors import LostDeviceError, TargetError
 from ..programs.ir import Func
@@ -68,22 +64,3 @@ class Bench:
             return Outcome("ok", timing.trial_latency(timer, best_so_far))
         pacer, latency = self._pacer
         return Outcome("ok", latency * timing.relative_latency(timer, pacer, best_so_far / latency))
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
-
-
-def serve(descriptor: int, parent: int) -> None:
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
-    connection = Connection(descriptor)
-    try:
-        bench = Bench(*connection.recv())
-        connection.send(None)
-        while True:
-            method, arguments = connection.recv()
-            connection.send(getattr(bench, method)(*arguments))
-    except (EOFError, ConnectionError):
-        os._exit(0)

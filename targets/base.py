@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 from ..programs.ir import Func
 from ..programs.program import Program
 from .kernel import Kernel
+from .roofline import Roofline
 
 _Result = TypeVar("_Result")
 
@@ -35,6 +36,15 @@ class Target(ABC):
     def cores(self) -> int:
         """How many kernels can be compiled at once."""
 
+    @property
+    def host_threads(self) -> int:
+        """How many threads a library needs to have the same share of this host."""
+        return self.cores
+
+    def roofline(self, seconds_of: Callable[[Callable[[], Any]], float]) -> Roofline | None:
+        """Measured with a function that times a call, where the target knows how."""
+        return None
+
     @abstractmethod
     def describe(self) -> dict[str, str]:
         """Facts for people, by name."""
@@ -42,6 +52,11 @@ class Target(ABC):
     @abstractmethod
     def check_runnable(self) -> None:
         """Raise ``TargetError`` if this machine cannot run the target's kernels."""
+
+    @property
+    def runs_here(self) -> bool:
+        """False for instructions that this machine lacks, which compile only with no check."""
+        return True
 
     @property
     def can_check(self) -> bool:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from numbers import Integral, Real
@@ -13,6 +12,7 @@ import numpy as np
 from ..programs.dtypes import numpy_type
 from ..programs.errors import TargetError, unknown_name
 from ..programs.signature import Argument
+from ..programs.storage import FileName
 
 _CACHE_LINE = 64
 _LEAST_WORTH_ALIGNING = 1 << 15
@@ -100,9 +100,12 @@ class Kernel(ABC):
     def _bound(self, constants: dict[str, Any]) -> "Kernel":
         return BoundKernel(self, constants)
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
-        """Write it to a folder, from which ``tw.load_kernel`` runs it with no compiler."""
-        raise TargetError("only Vulkan kernels can be exported.")
+    def export(self, folder: FileName, *, name: str | None = None) -> None:
+        """Write it to a folder, from which ``tw.load_kernel`` runs it with no compiler.
+
+        ``name`` replaces the program's. On the CPU, the C function is ``tw_`` and that name.
+        """
+        raise TargetError(f"{self.name} was loaded from an export. Copy that folder instead.")
 
     def _wrong_count(self, count: int) -> str:
         names = [argument.name for argument in self.arguments]
@@ -231,7 +234,7 @@ class BoundKernel(Kernel):
     def source(self, form: str) -> str:
         return self._kernel.source(form)
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
+    def export(self, folder: FileName, *, name: str | None = None) -> None:
         raise TargetError(
             "a bound kernel is not exported. Export the kernel, and bind after loading."
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 VULKAN = Path(__file__).parent.parent / ".vulkan"
+EXTRAS = Path(__file__).parent.parent / ".venv/extras"
 
 
 def pytest_configure():
@@ -42,6 +43,14 @@ def validated(capfd, monkeypatch):
     yield
     ctypes.CDLL(None).fflush(None)
     assert "Validation " not in "".join(capfd.readouterr())
+
+
+@pytest.fixture
+def extras():
+    """The environment of a process that finds what ``make extras`` installed."""
+    if not EXTRAS.exists() and not os.environ.get("TILEWRIGHT_NO_SKIPS"):
+        pytest.skip("needs `make extras`")
+    return {**os.environ, "PYTHONPATH": str(EXTRAS)}
 
 
 @pytest.fixture(autouse=True)

@@ -2,12 +2,15 @@
 
 import re
 import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.cli import main
 from tilewright.programs.reference import Reference
 from tilewright.scheduler.compiling import fault_of
 
@@ -76,6 +79,27 @@ def validation_errors(code):
     command = ["spirv-val", "--target-env", environment, "-"]
     done = subprocess.run(command, input=code, capture_output=True, check=False)
     return done.stderr.decode() if done.returncode else ""
+
+
+def run(capsys, *arguments):
+    """A command's status, output and errors."""
+    try:
+        status = main(list(map(str, arguments)))
+    except SystemExit as stop:
+        status = stop.code
+    return status, *capsys.readouterr()
+
+
+def output_of(*command, **options):
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=300, check=False, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def python(code, *arguments, **options):
+    return output_of(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)
 
 
 def is_alive(pid):

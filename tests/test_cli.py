@@ -3,19 +3,9 @@ import subprocess
 import sys
 
 import pytest
-from support import script
-
-from tilewright.cli import main
+from support import run, script
 
 SMALL = "matmul:m=24,n=32,k=16"
-
-
-def run(capsys, *arguments):
-    try:
-        status = main(list(map(str, arguments)))
-    except SystemExit as stop:
-        status = stop.code
-    return status, *capsys.readouterr()
 
 
 def test_tune_then_show_and_run_its_schedule(capsys, db, tmp_path):

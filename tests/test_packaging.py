@@ -1,13 +1,13 @@
+import ast
 import configparser
 import json
 import os
-import re
 import shutil
-import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import ROOT, output_of
 
 LAYERS = ["api", "scheduler", "cost_model", "targets", "primitives", "programs"]
 
@@ -20,18 +20,31 @@ def test_setup_cfg_lists_every_package():
     assert set(setup["options"]["packages"].split()) == names
 
 
+def imported_layers(file, text):
+    package = ["tilewright", *file.parent.parts]
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, module = getattr(node, "level", 0), getattr(node, "module", None)
+            start = package[: len(package) + 1 - level] if level else []
+            for alias in node.names:
+                top, *rest = ".".join(filter(None, [*start, module, alias.name])).split(".")
+                if top == "tilewright":
+                    yield rest[0] if rest and rest[0] in LAYERS else "api"
+
+
 @pytest.mark.parametrize("layer", LAYERS[1:])
 def test_a_folder_imports_only_from_those_below_it(layer):
-    above = "|".join(LAYERS[: LAYERS.index(layer)])
     for file in (ROOT / layer).rglob("*.py"):
-        dots = len(file.relative_to(ROOT).parts)
-        assert not re.search(rf"from \.{{{dots}}}({above})\b", file.read_text()), file
+        text = file.read_text()
+        found = set(imported_layers(file.relative_to(ROOT), text))
+        assert found <= set(LAYERS[LAYERS.index(layer) :]), file
+        assert "meta_schedule" not in text, file
 
 
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def test_the_import_check_sees_every_spelling():
+    text = "from ... import scheduler\nimport tilewright\nfrom tilewright.cost_model import x\nfrom . import y"
+    found = imported_layers(Path("targets/cpu/x.py"), text)
+    assert list(found) == ["scheduler", "api", "cost_model", "targets"]
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
@@ -43,21 +56,24 @@ def test_it_installs_and_tunes_beside_a_users_own_scheduler(route, tmp_path):
         shutil.copy(ROOT / name, source)
     pip = sys.executable, "-m", "pip"
     if route == "wheel":
-        run(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source)
+        output_of(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source)
         (package,) = tmp_path.glob("*.whl")
     else:
         git = "git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"
         for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "source"]):
-            run(*git, *arguments)
+            output_of(*git, *arguments)
         package = f"git+{source.as_uri()}"
-    run(*pip, "install", "--no-deps", "--no-build-isolation", "--target", site, package)
+    output_of(*pip, "install", "--no-deps", "--no-build-isolation", "--target", site, package)
     home.mkdir()
     for name in ("scheduler", "targets", "programs"):
         (home / f"{name}.py").write_text("raise SystemExit('the wrong module')")
     (home / "mine.py").write_text(
         "import json, tilewright as tw\n"
         "result = tw.tune(tw.workloads.matmul(16, 16, 16), trials=2)\n"
+        "result.kernel.export('out')\n"
         "print(json.dumps([tw.__file__, result.trials, result.failures]))"
     )
-    out = run(sys.executable, "mine.py", cwd=home, env={**os.environ, "PYTHONPATH": str(site)})
+    out = output_of(
+        sys.executable, "mine.py", cwd=home, env={**os.environ, "PYTHONPATH": str(site)}
+    )
     assert json.loads(out) == [str(site / "tilewright" / "__init__.py"), 2, {}]

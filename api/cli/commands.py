@@ -1,20 +1,23 @@
-"""The commands. Each gives the text to print."""
+"""The commands that compile. Each gives the text to print."""
 
 import json
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..cost_model.pretrained import Model
-from ..primitives.files import load_schedule
+from ..primitives.files import scheduled_by
 from ..primitives.schedule import Schedule
 from ..programs import workloads
-from ..programs.baselines import numpy_version_of
 from ..programs.errors import ProgramError, TargetError
-from ..programs.loading import load
+from ..programs.loading import is_file_name, load
 from ..programs.program import Program
 from ..programs.reference import Reference
 from ..scheduler import compiling, models, timing, training, tuning
+from ..scheduler.sweeps import running
+from ..scheduler.sweeps.points import read_sweep
 from ..targets import registry
 from ..targets.base import Target
 from ..targets.kernel import Kernel
@@ -23,9 +26,7 @@ from ..targets.mpi.runtime import binding
 
 def _program(options: Namespace) -> Program:
     spec = options.program
-    head = spec.partition(":")[0]
-    is_file = Path(head).suffix or len(Path(head).parts) > 1 or Path(head).is_file()
-    if is_file:
+    if is_file_name(spec) or Path(spec.partition(":")[0]).is_file():
         return load(spec, options.entry)
     if options.entry is not None:
         raise ProgramError("--entry chooses among the functions of a file, and this is a workload.")
@@ -33,11 +34,7 @@ def _program(options: Namespace) -> Program:
 
 
 def _source(program: Program, options: Namespace) -> Program | Schedule:
-    if options.schedule is None:
-        return program
-    sch = Schedule(program, seed=0)
-    returned = load_schedule(options.schedule)(sch)
-    return returned if isinstance(returned, Schedule) else sch
+    return program if options.schedule is None else scheduled_by(options.schedule, program)
 
 
 def _report(program: Program, target: Target, kernel: Kernel, as_json: bool, **more: Any) -> str:
@@ -45,7 +42,7 @@ def _report(program: Program, target: Target, kernel: Kernel, as_json: bool, **m
     reference = Reference(program)
     values = reference.specimen().values
     inputs = [v for v, a in zip(values, program.arguments, strict=True) if a.role != "output"]
-    baseline = numpy_version_of(program)
+    baseline = np.matmul if workloads.is_matmul(program) else None
     calls = [target.caller(kernel, values, allocates=baseline is not None)]
     if baseline is not None:
         calls.append(lambda: baseline(*inputs))
@@ -106,9 +103,11 @@ def _show(program: Program, target: Target, options: Namespace) -> str:
 
 
 def _export(program: Program, target: Target, options: Namespace) -> str:
-    kernel = compiling.compile(_source(program, options), target, db=options.db)
-    kernel.export(options.folder)
-    state = "checked" if kernel.is_checked else "unchecked, since no local device can run it"
+    kernel = compiling.compile(
+        _source(program, options), target, db=options.db, check=target.runs_here
+    )
+    kernel.export(options.folder, name=options.name)
+    state = "checked" if kernel.is_checked else "unchecked, since nothing here can run it"
     return f"Wrote {program.name} to {options.folder}: {state}."
 
 
@@ -131,6 +130,14 @@ def _model(options: Namespace) -> str:
         return f"Trained on {counted}, and wrote {path}."
     model = Model.read(Path(options.model)) if options.model else models.current_model()
     return f"{counted}\n\n{training.table(training.evaluate(pools, model))}"
+
+
+def sweep(options: Namespace) -> tuple[str, int]:
+    if options.check:
+        return f"{options.file} has {len(read_sweep(Path(options.file)).points):,} points.", 0
+    results = running.sweep(options.file, db=options.db, folder=options.folder, fresh=options.fresh)
+    written = f"The results are in {options.folder or running.results_folder(options.file)}."
+    return results.to_json() if options.json else f"{results}\n{written}", int(bool(results.failed))
 
 
 _ON_A_PROGRAM = {"tune": _tune, "run": _run, "show": _show, "export": _export}

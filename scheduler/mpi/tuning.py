@@ -25,8 +25,9 @@ from .. import timing
 from ..choices import predicted, recorded
 from ..cpu.space import CpuSpace
 from ..job import SECONDS_OF_GRACE, Job
-from ..measuring import SECONDS_FOR_A_FIRST_RUN, Measurer, OutOfTimeError
+from ..measuring import SECONDS_FOR_A_FIRST_RUN, Measurer
 from ..outcome import Outcome
+from ..processes import OutOfTimeError
 from ..run import Budget, Run
 from ..worker import Bench
 from .space import MpiSpace

@@ -22,7 +22,7 @@ from ...programs.linear import Linear, Ranges
 from ...programs.reductions import as_update
 from ..tails import is_static
 from .flat import load, perfect_nest, run_of, shuffle
-from .machine import InstructionSet
+from .instructions import InstructionSet
 
 PAIRS, QUADS = 2, 4
 _PAIRWISE = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}

@@ -1,20 +1,21 @@
-"""A kernel that runs in this process, on the caller's own arrays."""
+"""A kernel that was compiled in this process."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from ...programs.errors import TargetError, unknown_name
-from ...programs.native import address_of
 from ...programs.signature import Argument
+from ...programs.storage import FileName
 from ..kernel import Kernel
+from ..manifest import as_data, write_export
+from .calling import NativeKernel
+from .linking import linked, symbol_for
 from .threads import use_threads
 
 _FORMS = {"asm": "asm", "llvm": "ll"}
 
 
-class CpuKernel(Kernel):
+class CpuKernel(NativeKernel):
     def __init__(
         self,
         name: str,
@@ -22,20 +23,12 @@ class CpuKernel(Kernel):
         module: Any,
         sizes: Sequence[str],
         threads: int,
+        isa: str,
     ) -> None:
-        super().__init__(name, arguments)
-        self._module = module
+        super().__init__(name, arguments, sizes)
+        self._module, self._threads, self._isa = module, threads, isa
         self._function: Any = None
-        self._size_names = sizes
         self.prepare: Callable[[dict[str, Any], bool], Kernel | None] = lambda *_: None
-        self._threads = threads
-        self._expected = [
-            (None if a.role == "scalar" else dtype, a.shape, a.is_written)
-            for a, dtype in zip(arguments, self._dtypes, strict=True)
-        ]
-        arrays = [n for n, argument in enumerate(arguments) if argument.role != "scalar"]
-        written = [n for n in arrays if arguments[n].is_written]
-        self._must_be_apart = [(n, m) for n in written for m in arrays if m < n or m not in written]
 
     def load(self) -> None:
         """Generate the machine code. A kernel for another architecture is never loaded."""
@@ -49,31 +42,20 @@ class CpuKernel(Kernel):
     def _bound(self, constants: dict[str, Any]) -> Kernel:
         return self.prepare(constants, self.is_checked) or super()._bound(constants)
 
-    def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
-        raw: list[Any] = []
-        arrays = list(values)
-        for n, (dtype, shape, is_written) in enumerate(self._expected):
-            array = arrays[n]
-            if dtype is None:
-                raw.append(self._scalar(n, array))
-                continue
-            # The usual case is tested first and briefly, as it sets the cost of a small call.
-            if not (
-                type(array) is np.ndarray
-                and array.dtype is dtype
-                and array.shape == shape
-                and (array.flags.carray if is_written else array.flags.c_contiguous)
-            ):
-                array = arrays[n] = self._checked_array(n, array, sizes)
-            raw.append(address_of(array))
-        for n, m in self._must_be_apart:
-            gap = raw[m].value - raw[n].value
-            if -arrays[m].nbytes < gap < arrays[n].nbytes:
-                raise self._overlap(n, m)
+    def exported(self, name: str | None) -> tuple[dict[str, bytes], dict[str, Any]]:
+        """Its files, and the facts that loading them takes."""
+        symbol, sizes = symbol_for(self.name, name), self._size_names
+        files = linked(self._module, symbol, self.arguments, sizes, self._isa, self._threads)
+        facts = {"name": name or self.name, "arguments": as_data(self.arguments), "sizes": sizes}
+        return files, {**facts, "symbol": symbol, "isa": self._isa, "threads": self._threads}
+
+    def export(self, folder: FileName, *, name: str | None = None) -> None:
+        files, facts = self.exported(name)
+        write_export(folder, files, target="cpu", checked=self.is_checked, **facts)
+
+    def _enter(self, raw: Sequence[Any]) -> None:
         if self._function is None:
             raise TargetError(f"{self.name} was compiled for instructions that this CPU lacks.")
         if self._threads > 1:
             use_threads(self._threads)
-        if sizes:
-            raw += [sizes[name] for name in self._size_names]
         self._function(*raw)

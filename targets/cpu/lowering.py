@@ -20,8 +20,8 @@ from ..tails import peel
 from .copies import with_shuffles
 from .dots import with_dot_products
 from .functions import with_vector_functions
+from .instructions import InstructionSet
 from .loops import fit_loops, in_one_region, serialize_shared_lanes
-from .machine import InstructionSet
 
 _LARGEST_ON_STACK = 4096
 _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)

@@ -1,7 +1,7 @@
 """The CPU target: ``cpu``, ``cpu:threads=1``, ``cpu:isa=avx2``."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,13 +16,18 @@ from ...programs.reference import Reference
 from ...programs.signature import Argument
 from ..base import Target
 from ..kernel import BoundKernel, Kernel
+from ..roofline import Roofline
+from . import probes
+from .cores import usable_cores
 from .hoisting import halves_of
+from .instructions import INSTRUCTION_SETS, ON_EVERY_X86
 from .kernel import CpuKernel
 from .lowering import lower
-from .machine import INSTRUCTION_SETS, this_machine, usable_cores
+from .machine import this_machine
 
 _OPTIONS = ("threads", "isa")
 _MOST_THREADS = 1024
+_SIZES_STREAMED = (1 << 19, 1 << 22, 1 << 24, 1 << 27)
 
 
 class CpuTarget(Target):
@@ -72,6 +77,18 @@ class CpuTarget(Target):
     def cores(self) -> int:
         return usable_cores()
 
+    @property
+    def host_threads(self) -> int:
+        return self.threads
+
+    def roofline(self, seconds_of: Callable[[Callable[[], Any]], float]) -> Roofline:
+        call, operations = probes.arithmetic(self)
+        flops, sizes, bandwidths = operations / seconds_of(call), [], []
+        for call, size in (probes.reading(self, size) for size in _SIZES_STREAMED):
+            sizes.append(size)
+            bandwidths.append(size / seconds_of(call))
+        return Roofline(flops, sizes, bandwidths, self.instructions.byte_dot_factor)
+
     def describe(self) -> dict[str, str]:
         return {
             "processor": self.host.name,
@@ -81,8 +98,12 @@ class CpuTarget(Target):
             "threads": str(self.threads),
         }
 
+    @property
+    def runs_here(self) -> bool:
+        return self.isa in self.host.instruction_sets
+
     def check_runnable(self) -> None:
-        if self.isa not in self.host.instruction_sets:
+        if not self.runs_here:
             raise TargetError(
                 f"this CPU cannot run {self.isa} code, so it compiles only with check=False. "
                 f"It runs: {', '.join(self.host.instruction_sets)}."
@@ -90,10 +111,10 @@ class CpuTarget(Target):
 
     def _llvm_options(self) -> dict[str, Any]:
         isa = self.instructions
-        if self.isa == self.host.instruction_sets[0]:
-            # A virtual machine may hide features that its model of CPU would imply.
-            missing = [f"-{name}" for name, is_present in self.host.features if not is_present]
-            return {"mcpu": self.host.llvm_cpu, "mattr": [*missing, *(f"+{n}" for n in isa.needs)]}
+        if self.isa == self.host.instruction_sets[0] and isa.architecture == "x86_64":
+            # Tuned for this model of CPU, but with no more than an exported kernel checks for.
+            others = [f"-{n}" for n, _ in self.host.features if n not in isa.needs + ON_EVERY_X86]
+            return {"mcpu": self.host.llvm_cpu, "mattr": [*others, *(f"+{n}" for n in isa.needs)]}
         if isa.architecture == self.host.architecture:
             return {"mcpu": isa.baseline, "mattr": [f"+{name}" for name in isa.needs]}
         return {"mcpu": isa.baseline, "mtriple": f"{isa.architecture}-linux-gnu"}
@@ -139,8 +160,8 @@ class CpuTarget(Target):
                 str(p.name) for p in lowered.params[len(func.params) :] if isinstance(p, tirx.Var)
             ]
             threads = self.threads if lowered.is_parallel else 1
-            kernel = CpuKernel(name, arguments, module, sizes, threads)
-            if self.isa in self.host.instruction_sets:
+            kernel = CpuKernel(name, arguments, module, sizes, threads, self.isa)
+            if self.runs_here:
                 kernel.load()
         except (RuntimeError, ValueError, TypeError) as error:
             raise TargetError(f"{name} does not compile for the CPU: {last_line(error)}") from error

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import tvm
 
-from .machine import allowed_cpus
+from .cores import allowed_cpus
 
 _ONE_CORE_EACH, _SHARE_ALL_CORES = -2, -3
 _SPINS_BEFORE_SLEEP = "3000"

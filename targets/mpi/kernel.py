@@ -3,24 +3,25 @@
 import math
 import uuid
 import weakref
-import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from ...programs.errors import TargetError, unknown_name
-from ...programs.signature import Argument
+from ...programs.program import Program
+from ...programs.storage import FileName
+from ..cpu.target import CpuTarget
 from ..kernel import Kernel
+from ..manifest import as_data, write_export
 from .crew import Crew
-from .execution import Executor
+from .exported import layout_as_data, script_as_json
 from .host import Held
 from .launched import LaunchedCrew, launched_crew
 from .layout import Layout
+from .peers import PeerKernel, ShardedKernel
 from .plan import Part, Plan
-from .runtime import SharedError, as_bytes, post, wait
 
 
 class Shards:
@@ -47,41 +48,13 @@ class Shards:
         return whole
 
 
-class _Collective(Kernel):
-    """Under a launcher every rank makes each call, and a bad argument on one is an error on all."""
-
-    _crew: Crew
-
-    @property
-    def _peers(self) -> LaunchedCrew | None:
-        crew = self._crew
-        return crew if isinstance(crew, LaunchedCrew) and not crew.is_led else None
-
-    def __call__(self, *args: Any) -> Any:
-        try:
-            return super().__call__(*args)
-        except TargetError as error:
-            if self._peers and not isinstance(error, SharedError):
-                self._peers.channel.agree(self._peers.channel.everyone, None, str(error))
-            raise
-
-    def _checked(self, values: Sequence[Any]) -> list[Any]:
-        checked = [
-            self._scalar(n, value) if a.role == "scalar" else self._checked_array(n, value, {})
-            for n, (a, value) in enumerate(zip(self.arguments, values, strict=True))
-        ]
-        self._check_apart(checked)
-        return checked
-
-
-class MpiKernel(_Collective):
+class MpiKernel(ShardedKernel):
     def __init__(
         self, plan: Plan, crew: Crew, threads: int, parts: Callable[[], list[Part]] | list[Part]
     ) -> None:
         super().__init__(plan.program.name, plan.program.arguments)
         self.plan, self._crew, self._threads, self._make_parts = plan, crew, threads, parts
         self.layout = plan.layout
-        """Where the shards of each argument lie, by name."""
         self.seconds = 0.0
         """What the slowest rank took for the last call that this process ordered."""
         self.patience = math.inf
@@ -98,9 +71,45 @@ class MpiKernel(_Collective):
         return self._make_parts() if callable(self._make_parts) else self._make_parts
 
     @cached_property
-    def _executor(self) -> Executor:
-        assert self._peers
-        return self._peers.host.executor(self._parts[self._crew.rank], self._threads)
+    def _beside_peers(self) -> PeerKernel:
+        crew, part, threads = launched_crew(), self._parts[self._crew.rank], self._threads
+        executor = partial(crew.host.executor, part, threads)
+        return PeerKernel(self.name, self.arguments, self.layout, crew.channel, self._key, executor)
+
+    @property
+    def _has_peers(self) -> bool:
+        """Whether all ranks make each call, as opposed to serving the one that does."""
+        return isinstance(self._crew, LaunchedCrew) and not self._crew.is_led
+
+    def __call__(self, *args: Any) -> Any:
+        return self._beside_peers(*args) if self._has_peers else super().__call__(*args)
+
+    def export(self, folder: FileName, *, name: str | None = None) -> None:
+        """Under a launcher every rank calls this, and rank 0 writes."""
+        self._crew.together(partial(self._write, folder, name or self.name), self._key)
+
+    def _write(self, folder: FileName, name: str) -> None:
+        cpu = CpuTarget({"threads": str(self._threads)})
+        files, shares, numbers = {}, [], dict[Program, int]()
+        for rank, part in enumerate(self._parts):
+            files[f"rank{rank}.json"] = script_as_json(part.script)
+            for share, func in part.kernels.values():
+                if share not in numbers:
+                    numbers[share] = len(shares)
+                    made, facts = cpu.build(share, func).exported(f"share{len(shares)}")
+                    files |= {file: code for file, code in made.items() if file.endswith(".so")}
+                    shares.append(facts)
+        write_export(
+            folder,
+            files,
+            target="mpi",
+            name=name,
+            checked=self.is_checked,
+            arguments=as_data(self.arguments),
+            layout={argument: layout_as_data(layout) for argument, layout in self.layout.items()},
+            shares=shares,
+            ranks=[{n: numbers[share] for n, (share, _) in p.kernels.items()} for p in self._parts],
+        )
 
     def source(self, form: str) -> str:
         if form != "plan":
@@ -126,76 +135,18 @@ class MpiKernel(_Collective):
         self.seconds = max(seconds)
         return list(written)
 
-    def _shards_of(self, values: Sequence[Any], rank: int) -> list[Any]:
-        def shard(argument: Argument, value: Any) -> Any:
-            if argument.role in ("scalar", "output"):
-                return value if argument.role == "scalar" else None
-            return np.asarray(value[self.layout[argument.name].slices(rank)], order="C")
-
-        return list(map(shard, self.arguments, values))
-
     def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
         values, ranks = self._checked(values), range(self._crew.count)
-        results = [n for n, argument in enumerate(self.arguments) if argument.is_written]
-        if self._peers:
-            written = self._run_beside_peers(values, results)
-        else:
-            written = self.order([self._shards_of(values, rank) for rank in ranks])
-        for rank in ranks:
-            for n, shard in zip(results, written[rank], strict=True):
-                values[n][self.layout[self.arguments[n].name].slices(rank)] = shard
-
-    def agree(self, peers: LaunchedCrew, same: dict[str, Any]) -> None:
-        """Check that all ranks call this kernel, with the same values where they must."""
-        _ = self._executor
-        digests = [zlib.crc32(as_bytes(np.asarray(value))) for value in same.values()]
-        said = peers.channel.agree(
-            peers.channel.everyone, [self._key, zlib.crc32(repr(digests).encode())]
-        )
-        for rank, (key, digest) in enumerate(said):
-            if key != said[0][0]:
-                raise SharedError(f"ranks 0 and {rank} call different kernels.")
-            if digest != said[0][1]:
-                raise SharedError(
-                    f"ranks 0 and {rank} pass different values among {', '.join(same)}. "
-                    "Only the shards that kernel.local takes may differ."
-                )
-
-    def _run_beside_peers(self, values: Sequence[Any], results: Sequence[int]) -> list[list[Any]]:
-        peers, pairs = self._peers, list(zip(self.arguments, values, strict=True))
-        assert peers
-        self.agree(peers, {a.name: value for a, value in pairs if a.role != "output"})
-        with peers.or_abort():
-            layouts = [self.layout[self.arguments[n].name] for n in results]
-            written = [
-                [
-                    np.empty(o.local_shape(r), self._dtypes[n])
-                    for n, o in zip(results, layouts, strict=True)
-                ]
-                for r in range(peers.count)
-            ]
-            shards = self._shards_of(values, peers.rank)
-            for n, own in zip(results, written[peers.rank], strict=True):
-                own[...] = 0 if shards[n] is None else shards[n]
-                shards[n] = own
-            self._executor.run(shards)
-            others = [rank for rank in range(peers.count) if rank != peers.rank]
-            sends = [(shard, rank) for rank in others for shard in written[peers.rank]]
-            receives = [(shard, rank) for rank in others for shard in written[rank]]
-            wait(post(peers.channel.comm, sends, receives))
-        return written
+        self._assemble(values, self.order([self._shards_of(values, rank) for rank in ranks]))
 
     def shard(self, name: str, whole: Any) -> Any:
         """An argument as ``local`` takes it: under a launcher this rank's shard, else ``Shards``.
 
         Only each rank's slice is read, so ``whole`` may be a memory-mapped file.
         """
-        if name not in self.layout:
-            raise TargetError(unknown_name("argument", name, self.layout))
-        n, layout = [a.name for a in self.arguments].index(name), self.layout[name]
-        self._check_type_and_shape(n, whole := self._as_numpy(n, whole), {})
-        if self._peers:
-            return np.array(whole[layout.slices()], order="C")
+        if self._has_peers:
+            return self._beside_peers.shard(name, whole)
+        whole, layout = self._checked_whole(name, whole), self.layout[name]
         made, ranks = Shards(self._crew, layout), range(self._crew.count)
         self._crew.each("keep", [(made._key, whole[layout.slices(rank)]) for rank in ranks])
         self._crew.kept.add(made._key)
@@ -203,7 +154,7 @@ class MpiKernel(_Collective):
 
     def local(self, *shards: Any) -> Any:
         """Like a call, on shards as ``layout`` describes them. Outputs are shards too."""
-        return (_OnOwnShards if self._peers else _OnHeldShards)(self)(*shards)
+        return (self._beside_peers.local if self._has_peers else _OnHeldShards(self))(*shards)
 
     def held(self, values: Sequence[Any]) -> list[list[Any]]:
         """Shards and scalars as ``order`` takes them."""
@@ -212,22 +163,6 @@ class MpiKernel(_Collective):
 
 def _adopted(plan: Plan, threads: int, parts: list[Part]) -> MpiKernel:
     return MpiKernel(plan, launched_crew(), threads, parts)
-
-
-class _OnOwnShards(_Collective):
-    def __init__(self, kernel: MpiKernel) -> None:
-        shapes = {name: layout.local_shape() for name, layout in kernel.layout.items()}
-        arguments = [replace(a, shape=shapes.get(a.name, ())) for a in kernel.arguments]
-        super().__init__(f"{kernel.name}.local", arguments)
-        self._kernel, self._crew = kernel, kernel._crew
-
-    def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
-        values, peers = self._checked(values), self._peers
-        assert peers
-        pairs = zip(self.arguments, values, strict=True)
-        self._kernel.agree(peers, {a.name: value for a, value in pairs if a.role == "scalar"})
-        with peers.or_abort():
-            self._kernel._executor.run(values)
 
 
 class _OnHeldShards(Kernel):

@@ -1,17 +1,15 @@
 """The ranks of the user's own launcher, each of which runs the user's script."""
 
-import os
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
 from ...programs.errors import Error, TargetError
-from ..cpu.machine import allowed_cpus, usable_cores
+from ..cpu.cores import allowed_cpus, usable_cores
 from .crew import Crew
 from .host import Host
-from .runtime import Channel, abort, binding
+from .peers import or_abort
+from .runtime import Channel, binding
 
 _Result = TypeVar("_Result")
 
@@ -40,21 +38,12 @@ class LaunchedCrew(Crew):
     def placement(self) -> str:
         return f"{self._hosts} hosts, {self._cores:.3g} cores a rank"
 
-    @contextmanager
-    def or_abort(self) -> Iterator[None]:
-        """For a step in which the other ranks would wait for this one for ever."""
-        try:
-            yield
-        except BaseException as error:
-            traceback.print_exc()
-            abort(f"rank {self.rank} (process {os.getpid()}) raised {error!r}.")
-
     def _meet(self) -> None:
         self.channel.wait_for(self.channel.everyone, [self.channel.comm.Ibarrier()])
 
     def _order(self, orders: list[Any] | None, seconds: float) -> Any:
         comm = self.channel.comm
-        with self.or_abort():
+        with or_abort(self.rank):
             self._meet()
             order = comm.scatter(orders)
             answer = None if order is None else self.host.serve(*order)
@@ -84,7 +73,7 @@ class LaunchedCrew(Crew):
         self.host.clear()
         is_plain = isinstance(failure, Error | None)
         told = failure if is_plain else TargetError(f"rank 0 raised {failure!r}.")
-        with self.or_abort():
+        with or_abort(self.rank):
             theirs, told = self.channel.comm.bcast((outcome, told))
         if failure or told:
             raise failure or told

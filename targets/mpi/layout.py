@@ -18,15 +18,15 @@ class Layout:
     grid_axes: tuple[tuple[Any, ...], ...]
     """For each dimension, the grid axes along which it is cut, as ``np.array_split`` does."""
     encoding: Any
-    _boxes: Boxes = field(repr=False, compare=False)
+    boxes: Boxes = field(repr=False, compare=False)
 
     def slices(self, rank: int | None = None) -> tuple[slice, ...]:
         """The index of a rank's shard in the whole array."""
         rank = binding().COMM_WORLD.rank if rank is None and is_launched() else rank
-        count = len(self._boxes.low)
+        count = len(self.boxes.low)
         if not isinstance(rank, Integral) or not 0 <= int(rank) < count:
             raise TargetError(f"a layout needs a rank from 0 to {count - 1}, not {rank!r}.")
-        return tuple(slice(*span) for span in self._boxes[int(rank)][: len(self.shape)])
+        return tuple(slice(*span) for span in self.boxes[int(rank)][: len(self.shape)])
 
     def local_shape(self, rank: int | None = None) -> tuple[int, ...]:
         return tuple(span.stop - span.start for span in self.slices(rank))

@@ -8,7 +8,7 @@ import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from ..cpu.machine import allowed_cpus
+from ..cpu.cores import allowed_cpus
 from .host import Host
 from .runtime import Channel, binding, wait
 

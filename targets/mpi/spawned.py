@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from ...programs.errors import LostDeviceError, TargetError
-from ..cpu.machine import usable_cores
+from ..cpu.cores import usable_cores
 from .crew import Crew
 from .runtime import missing_mpi
 

@@ -15,7 +15,7 @@ from ...programs.grid_axes import MOST_GRID_AXES, MOST_RANKS
 from ...programs.ir import Func
 from ...programs.program import Program
 from ..base import Target
-from ..cpu.machine import usable_cores
+from ..cpu.cores import usable_cores
 from ..cpu.target import CpuTarget
 from ..kernel import Kernel
 from .boxes import RankGrid

@@ -16,10 +16,12 @@ import numpy as np
 
 from ...programs.dtypes import numpy_type
 from ...programs.errors import Error
+from ...programs.storage import read_json
+from ..manifest import Export
 from . import driver
 from .arrays import upload
 from .kernel import VulkanKernel
-from .plan import read_json, read_plan
+from .plan import read_plan
 
 FORMAT_VERSION = 1
 BATCH, RESULTS, DATA = "batch.json", "results.json", "data.npz"
@@ -28,7 +30,8 @@ _SECONDS_OF_TIMING = 0.2
 
 
 def _trial(folder: Path, number: int, index: int | None) -> dict[str, Any]:
-    plan, data = read_plan(folder / str(number))[0], np.load(folder / DATA, allow_pickle=False)
+    plan = read_plan(Export(folder / str(number)))
+    data = np.load(folder / DATA, allow_pickle=False)
     try:
         device = driver.covering(plan.needs, index)
         kernel = VulkanKernel(plan, lambda: device)

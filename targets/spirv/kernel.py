@@ -1,6 +1,5 @@
 """A kernel that runs on a Vulkan device. Importing this module does not import TVM."""
 
-import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -9,7 +8,9 @@ import numpy as np
 
 from ...programs.errors import TargetError, unknown_name
 from ...programs.signature import Argument
+from ...programs.storage import FileName
 from ..kernel import Kernel
+from ..manifest import Export
 from . import driver
 from .arrays import DeviceArray, Recycler, memory_of, upload
 from .disassembly import disassemble
@@ -40,8 +41,8 @@ class VulkanKernel(Kernel):
             raise TargetError(f"a Vulkan kernel has an {unknown_name('form', form, ['spirv'])}")
         return "\n\n".join(disassemble(pipeline.code) for pipeline in self.plan.pipelines)
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
-        self.plan.write(folder, self.is_checked)
+    def export(self, folder: FileName, *, name: str | None = None) -> None:
+        self.plan.write(folder, self.is_checked, name)
 
     def _allocate(self, n: int, sizes: dict[str, int], values: Sequence[Any]) -> Any:
         """Outputs stay on the device if an input is there."""
@@ -93,7 +94,7 @@ class SymbolicKernel(Kernel):
     def source(self, form: str) -> str:
         raise self._needs_sizes()
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
+    def export(self, folder: FileName, *, name: str | None = None) -> None:
         raise self._needs_sizes()
 
     def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
@@ -106,10 +107,8 @@ class SymbolicKernel(Kernel):
         self.seconds = kernel.seconds
 
 
-def load_kernel(folder: str | os.PathLike[str], *, device: int | None = None) -> Kernel:
-    """The kernel that ``export`` wrote, on the first device that has what it needs."""
-    plan, is_checked = read_plan(folder)
+def loaded(export: Export, device: int | None = None) -> VulkanKernel:
+    plan = read_plan(export)
     kernel = VulkanKernel(plan, lambda: driver.covering(plan.needs, device))
-    kernel.is_checked = is_checked
     kernel.load()
     return kernel

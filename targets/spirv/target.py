@@ -13,7 +13,8 @@ from ...programs.loading import parse
 from ...programs.program import Program, specialize
 from ...programs.statements import size_variables
 from ..base import Target
-from ..cpu.machine import this_machine, usable_cores
+from ..cpu.cores import usable_cores
+from ..cpu.machine import this_machine
 from ..kernel import Kernel
 from . import driver
 from .arrays import DeviceArray, upload

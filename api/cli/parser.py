@@ -1,0 +1,113 @@
+"""The command line's grammar."""
+
+import argparse
+from typing import Any, NoReturn
+
+from ..programs.errors import unknown_name
+
+USER_MISTAKE = 2
+_PROGRAM_HELP = "a TVMScript file, or a workload such as matmul:m=1024,n=1024,k=1024,dtype=float64"
+_Parser = argparse.ArgumentParser
+
+
+class _StrictParser(_Parser):
+    def _check_value(self, action: argparse.Action, value: object) -> None:
+        if action.choices is not None and value not in action.choices:
+            kind = "form" if action.option_strings else "command"
+            self.error(unknown_name(kind, value, action.choices))
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(USER_MISTAKE, f"{self.format_usage()}tilewright: {message}\n")
+
+
+def _command(commands: Any, name: str, summary: str, *shared: str) -> _Parser:
+    command: _Parser = commands.add_parser(
+        name, help=summary, description=summary, allow_abbrev=False
+    )
+    options: dict[str, dict[str, Any]] = {
+        "--db": {"metavar": "FILE", "help": "the records (default: in your cache folder)"},
+        "--json": {"action": "store_true", "help": "print the result as JSON"},
+        "--program": {"metavar": "NAME", "help": "only those with this name, or start of a key"},
+        "--machine": {"metavar": "TEXT", "help": "only machines with this in their description"},
+    }
+    for option in shared:
+        command.add_argument(option, **options[option])
+    return command
+
+
+def _add_program_commands(commands: Any) -> None:
+    def on_a_program(name: str, summary: str, *shared: str) -> _Parser:
+        command = _command(commands, name, summary, "--db", *shared)
+        command.add_argument("program", metavar="PROGRAM", help=_PROGRAM_HELP)
+        command.add_argument("--entry", metavar="NAME", help="the function to take from the file")
+        command.add_argument(
+            "--target", default="cpu", help="cpu (the default), cpu:threads=1, vulkan, mpi:2x2"
+        )
+        command.add_argument("--schedule", metavar="FILE", help="a file that defines schedule(sch)")
+        return command
+
+    tune = on_a_program("tune", "search for the fastest schedule", "--json")
+    tune.add_argument("--trials", type=int, metavar="N", help="measure at most N candidates")
+    tune.add_argument(
+        "--seconds", type=float, metavar="S", help="search for S seconds (60 with no budget)"
+    )
+    tune.add_argument("--seed", type=int, default=0, metavar="N")
+    tune.add_argument(
+        "--spread", action="store_true", help="under mpiexec, let the other ranks run the trials"
+    )
+    on_a_program("run", "compile, check and time a program", "--json")
+    show = on_a_program("show", "print a program's best schedule, or its code")
+    forms = ("tir", "schedule", "asm", "llvm", "spirv", "plan")
+    show.add_argument("--as", dest="form", choices=forms, default="tir")
+    export = on_a_program("export", "write a kernel to a folder, for C or tw.load_kernel")
+    export.add_argument("-o", dest="folder", metavar="DIR", required=True)
+    export.add_argument("--name", help="the C function is tw_NAME (default: the program's name)")
+
+
+def _add_sweep_commands(commands: Any) -> None:
+    sweep = _command(commands, "sweep", "tune and time all that a file lists", "--db", "--json")
+    sweep.add_argument("file", metavar="SWEEP.toml")
+    sweep.add_argument("-o", dest="folder", metavar="DIR", help="default: SWEEP-results")
+    sweep.add_argument("--check", action="store_true", help="check the file, and run nothing")
+    sweep.add_argument("--fresh", action="store_true", help="measure finished points again")
+    compare = _command(commands, "compare", "name the regressions between two sweeps")
+    for name in ("old", "new"):
+        compare.add_argument(name, metavar=name.upper(), help="a results.json, or its folder")
+    compare.add_argument(
+        "--threshold", type=float, default=0.05, help="the least change to count (default: 0.05)"
+    )
+    report = _command(commands, "report", "write the records as one HTML page", "--db", "--program")
+    report.add_argument("-o", dest="file", metavar="FILE", default="report.html")
+
+
+def _add_record_commands(commands: Any) -> None:
+    def actions_of(name: str, summary: str) -> Any:
+        command = _command(commands, name, summary)
+        return command.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    actions, chosen = actions_of("db", "list, merge or prune records"), ("--program", "--machine")
+    _command(actions, "list", "list the programs and machines", "--db", "--json", *chosen)
+    merge = _command(actions, "merge", "add other databases' records to --db", "--db")
+    merge.add_argument("sources", nargs="+", metavar="SOURCE")
+    prune = _command(actions, "prune", "delete all but the best trials", "--db", *chosen)
+    prune.add_argument("--keep", type=int, required=True, metavar="N", help="for each program")
+    prune.add_argument("--dry-run", action="store_true", help="only count what would go")
+    actions = actions_of("model", "train or judge the CPU's cost model")
+    train = _command(actions, "train", "learn from a database's trials", "--db")
+    train.add_argument("-o", dest="model", metavar="FILE", help="default: where tuning finds it")
+    judge = _command(actions, "eval", "rank a database's trials", "--db")
+    judge.add_argument("--model", metavar="FILE", help="default: the one that tuning uses")
+
+
+def parser() -> _Parser:
+    made = _StrictParser(
+        prog="tilewright",
+        description="Tune, check and inspect tensor programs.",
+        allow_abbrev=False,
+    )
+    commands = made.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_program_commands(commands)
+    _add_sweep_commands(commands)
+    _command(commands, "targets", "describe the targets on this machine")
+    _add_record_commands(commands)
+    return made

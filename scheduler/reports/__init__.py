@@ -1,0 +1,1 @@
+"""The HTML report of a database. Nothing here imports TVM."""

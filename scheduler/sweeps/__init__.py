@@ -1,0 +1,1 @@
+"""Sweeps: many programs, shapes and targets from one file, timed beside libraries."""

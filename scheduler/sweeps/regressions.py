@@ -1,0 +1,83 @@
+"""``tw.compare_sweeps``. Importing this module does not import TVM."""
+
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from ...programs.errors import Error
+from ...programs.storage import FileName
+from ..tables import printable
+from ..timing import format_seconds
+from .results import Results, name_of, read_results
+
+DEFAULT_THRESHOLD = 0.05
+_Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Changes:
+    """Each list has a line for a point, which starts with its name. It prints as those lines."""
+
+    compared: int
+    regressions: list[str] = field(default_factory=list)
+    improvements: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        kinds = {
+            "regression": self.regressions,
+            "improvement": self.improvements,
+            "note": self.notes,
+        }
+        lines = [f"{kind}: {line}" for kind, found in kinds.items() for line in found]
+        counts = f"{len(self.regressions)} regressed, and {len(self.improvements)} improved"
+        return "\n".join([*lines, f"Of {self.compared} points, {counts} beyond noise."])
+
+
+def _is_slower(row: _Row, other: _Row, threshold: float) -> bool:
+    """By the threshold, with spreads apart, and not merely along with the baselines."""
+    drifts = [
+        times["latency"] / other["baselines"][name]["latency"]
+        for name, times in row["baselines"].items()
+        if name in other["baselines"]
+    ]
+    drift = max(1, min(drifts, default=1))
+    is_apart = row["low"] > other["high"]
+    return bool(is_apart and row["latency"] > other["latency"] * drift * (1 + threshold))
+
+
+def compare_sweeps(
+    old: Results | FileName, new: Results | FileName, *, threshold: float = DEFAULT_THRESHOLD
+) -> Changes:
+    """What changed between two results, each given as such, as ``results.json`` or as its folder.
+
+    A point regresses if it now fails, or is slower by more than noise and the ``threshold``.
+    """
+    if not isinstance(threshold, Real) or not 0 <= threshold < 100:
+        raise Error(f"the threshold is a share such as 0.05, not {threshold!r}.")
+    before, after = ({name_of(row): row for row in read_results(r).rows} for r in (old, new))
+    shared = [name for name in after if name in before]
+    if not shared:
+        raise Error("the two sweeps have no point in common.")
+    changes = Changes(len(shared))
+    for name in shared:
+        was, now = before[name], after[name]
+        if now["status"] != "ok":
+            listed = changes.regressions if was["status"] == "ok" else changes.notes
+            listed.append(f"{name} fails: {printable(now['message'])}")
+        elif was["status"] != "ok":
+            changes.improvements.append(f"{name} no longer fails")
+        else:
+            times = " to ".join(format_seconds(row["latency"]) for row in (was, now))
+            line = f"{name} went from {times} ({now['latency'] / was['latency'] - 1:+.0%})"
+            if _is_slower(now, was, threshold):
+                changes.regressions.append(line)
+            elif _is_slower(was, now, threshold):
+                changes.improvements.append(line)
+            elif now["low"] > was["high"] * (1 + threshold):
+                changes.notes.append(f"{line}, and the baselines slowed as much")
+    changes.notes.extend(f"{name} is gone" for name in before if name not in after)
+    changes.notes.extend(f"{name} is new" for name in after if name not in before)
+    moves = {(before[name]["machine"], after[name]["machine"]): 0 for name in shared}
+    changes.notes.extend(printable(f"the machine was {a}, and is {b}") for a, b in moves if a != b)
+    return changes

@@ -1,0 +1,67 @@
+"""The instruction sets that kernels are compiled for. This module does not import TVM."""
+
+import platform
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    architecture: str
+    vector_bytes: int
+    registers: int
+    needs: tuple[str, ...]
+    """All that a kernel may use beyond its architecture's first CPUs, by LLVM's names."""
+    baseline: str
+    """The LLVM name of the plainest CPU that has it."""
+    has_byte_dots: bool = False
+
+    @property
+    def byte_dot_factor(self) -> int:
+        """Products of bytes in each lane of one multiplying instruction."""
+        return 4 if self.has_byte_dots else 2
+
+
+_EAX, _EBX, _ECX = range(3)
+_YMM, _ZMM = 0x6, 0xE6
+CPUID = {
+    "sse3": (1, 0, _ECX, 0, 0),
+    "ssse3": (1, 0, _ECX, 9, 0),
+    "cx16": (1, 0, _ECX, 13, 0),
+    "sse4.1": (1, 0, _ECX, 19, 0),
+    "sse4.2": (1, 0, _ECX, 20, 0),
+    "movbe": (1, 0, _ECX, 22, 0),
+    "popcnt": (1, 0, _ECX, 23, 0),
+    "sahf": (0x80000001, 0, _ECX, 0, 0),
+    "lzcnt": (0x80000001, 0, _ECX, 5, 0),
+    "bmi": (7, 0, _EBX, 3, 0),
+    "bmi2": (7, 0, _EBX, 8, 0),
+    "fma": (1, 0, _ECX, 12, _YMM),
+    "avx": (1, 0, _ECX, 28, _YMM),
+    "f16c": (1, 0, _ECX, 29, _YMM),
+    "avx2": (7, 0, _EBX, 5, _YMM),
+    "avxvnni": (7, 1, _EAX, 4, _YMM),
+    "avx512f": (7, 0, _EBX, 16, _ZMM),
+    "avx512dq": (7, 0, _EBX, 17, _ZMM),
+    "avx512cd": (7, 0, _EBX, 28, _ZMM),
+    "avx512bw": (7, 0, _EBX, 30, _ZMM),
+    "avx512vl": (7, 0, _EBX, 31, _ZMM),
+    "avx512vnni": (7, 0, _ECX, 11, _ZMM),
+}
+"""Each feature's leaf, subleaf, register and bit, and the bits of XCR0 that it needs."""
+ON_EVERY_X86 = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2")
+
+_AVX2 = tuple(name for name in CPUID if "512" not in name and "vnni" not in name)
+_AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512cd", "avx512bw", "avx512vl")
+INSTRUCTION_SETS = {
+    "avx512vnni": InstructionSet("x86_64", 64, 32, (*_AVX512, "avx512vnni"), "x86-64-v4", True),
+    "avx512": InstructionSet("x86_64", 64, 32, _AVX512, "x86-64-v4"),
+    "avxvnni": InstructionSet("x86_64", 32, 16, (*_AVX2, "avxvnni"), "x86-64-v3", True),
+    "avx2": InstructionSet("x86_64", 32, 16, _AVX2, "x86-64-v3"),
+    "sse2": InstructionSet("x86_64", 16, 16, (), "x86-64"),
+    "neon": InstructionSet("aarch64", 16, 32, (), "generic"),
+}
+
+
+def this_architecture() -> str:
+    name = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
