@@ -5,12 +5,13 @@ and every search sees that same timing. Nothing else should run meanwhile.
 """
 
 import argparse
+import hashlib
 import json
 import math
 import statistics
 import sys
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ import tilewright as tw
 from tilewright.primitives.schedule import function_of
 from tilewright.programs.reference import Reference
 from tilewright.scheduler import timing
+from tilewright.scheduler.cpu.space import CpuSpace
 from tilewright.scheduler.rules import space_for
 from tilewright.scheduler.search import Search
 
@@ -37,7 +39,15 @@ class Timings:
         self.known: dict[str, float] = (
             json.loads(file.read_text()) if file and file.exists() else {}
         )
-        self.anchor = self.timer(Search(self.space, 0).propose(1)[0])
+
+    @cached_property
+    def untrained_space(self) -> Any:
+        is_cpu = self.target.kind == "cpu"
+        return CpuSpace(self.program, self.target, is_pretrained=False) if is_cpu else self.space
+
+    @cached_property
+    def anchor(self) -> timing.Timer:
+        return self.timer(Search(self.untrained_space, 0).propose(1)[0])
 
     def timer(self, vector: Any) -> timing.Timer:
         kernel = self.target.build(self.program, function_of(self.space.build(vector)))
@@ -49,7 +59,7 @@ class Timings:
         return partial(self.target.time, kernel, self.specimen.values)
 
     def of(self, vector: Any) -> float:
-        key = self.space.identify(vector[None])[0].hex()
+        key = hashlib.sha256(self.space.identify(vector[None])[0]).hexdigest()[:10]
         if key not in self.known:
             timer, ratios = self.timer(vector), []
             # The closer to the best, the more rounds it takes to place a candidate.
@@ -59,12 +69,14 @@ class Timings:
                     ratios.append(own / fixed)
                 if statistics.median(ratios) > margin * min(self.known.values(), default=1):
                     break
-            self.known[key] = statistics.median(ratios)
+            self.known[key] = round(statistics.median(ratios), 4)
         return self.known[key]
 
 
-def guided(timings: Timings, seed: int, budget: int, **switches: bool) -> Iterator[float]:
-    search = Search(timings.space, seed, **switches)
+def guided(
+    timings: Timings, seed: int, budget: int, is_pretrained: bool = True, **switches: bool
+) -> Iterator[float]:
+    search = Search(timings.space if is_pretrained else timings.untrained_space, seed, **switches)
     for done in range(0, 3 * budget, BATCH):
         for vector in search.propose(BATCH, min(done / budget, 1)):
             search.observe(vector, timings.of(vector))
@@ -77,19 +89,6 @@ def at_random(timings: Timings, seed: int, budget: int) -> Iterator[float]:
     return map(timings.of, distinct.values())
 
 
-Strategy = Callable[[Timings, int, int], Iterator[float]]
-DUELS: list[dict[str, Strategy]] = [
-    {"The search": guided, "Random search": at_random},
-    {
-        "No analytic estimate": partial(guided, estimates=False),
-        "No analytic estimate, no learned model": partial(guided, estimates=False, learns=False),
-    },
-]
-
-
-MARGINS = (3, 2)
-
-
 def trials_to(goal: float, latencies: Iterator[float], limit: int) -> float:
     return next((n for n, t in enumerate(islice(latencies, limit), 1) if t <= goal), math.inf)
 
@@ -99,26 +98,23 @@ def main() -> None:
     parser.add_argument("workload", nargs="?", default="matmul:m=512,n=512,k=512")
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--budget", type=int, default=192, help="the trials of one search")
-    parser.add_argument("--duels", type=int, default=len(DUELS), help="1 for the first alone")
-    parser.add_argument("--margin", type=int, help="follow a rival until it loses by this factor")
+    parser.add_argument("--margin", type=int, default=2, help="follow random search so much longer")
     parser.add_argument("--timings", type=Path, help="keep the timings in this file")
     options = parser.parse_args()
     timings = Timings(options.workload, options.target, options.timings)
     best, rows = min(islice(guided(timings, len(SEEDS), options.budget), options.budget)), {}
     while True:
-        for duel, margin in zip(DUELS[: options.duels], MARGINS, strict=False):
-            limit, margin = options.budget, options.margin or margin
-            for name, strategy in duel.items():
-                runs = (strategy(timings, seed, options.budget) for seed in SEEDS)
-                counts = [trials_to(best / GOAL, run, limit) for run in runs]
-                shown = [f"over {limit}" if n > limit else str(n) for n in counts]
-                median = shown[counts.index(statistics.median(counts))]
-                rows[name] = f"| {name} | {median} | {', '.join(shown)} |"
-                print(rows[name], file=sys.stderr)
-                # The rival is followed only until it has lost by the margin.
-                limit = int(max(margin * min(statistics.median(counts), limit), 4 * BATCH))
-                if options.timings:
-                    options.timings.write_text(json.dumps(timings.known))
+        limit = options.budget
+        for name, strategy in {"The search": guided, "Random search": at_random}.items():
+            runs = (strategy(timings, seed, options.budget) for seed in SEEDS)
+            counts = [trials_to(best / GOAL, run, limit) for run in runs]
+            shown = [f"over {limit}" if n > limit else str(n) for n in counts]
+            median = shown[counts.index(statistics.median(counts))]
+            rows[name] = f"| {name} | {median} | {', '.join(shown)} |"
+            print(rows[name], file=sys.stderr)
+            limit = int(max(options.margin * min(statistics.median(counts), limit), 4 * BATCH))
+            if options.timings:
+                options.timings.write_text(json.dumps(timings.known))
         if best == (best := min(timings.known.values())):
             break
     print(f"{options.workload} on {timings.target.machine}; {len(timings.known)} timed\n")

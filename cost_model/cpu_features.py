@@ -32,8 +32,9 @@ TRENDS = {
 
 def along(values: Array, axis: Array, missing: float) -> Array:
     """Each candidate's value at its own axis."""
-    rows = np.broadcast_to(values, (len(axis), values.shape[-1]))
-    padded = np.concatenate([rows, np.full((len(axis), 1), missing)], axis=1)
+    if values.ndim == 1:
+        return np.append(values, missing)[axis]  # type: ignore[no-any-return]
+    padded = np.concatenate([values, np.full((len(axis), 1), missing)], axis=1)
     return padded[np.arange(len(axis)), axis]
 
 

@@ -11,11 +11,12 @@ TILES, THREADS, MATRICES = range(3)
 """How a reduction runs: within each thread, across a workgroup, or on cooperative matrices."""
 TRENDS = {
     **dict.fromkeys(("reuse", "coalescing", "lanes_used"), 1),
-    **dict.fromkeys(("tail_waste", "divergent_loads", "traffic", "barriers"), -1),
+    **dict.fromkeys(("tail_waste", "divergent_loads", "traffic", "barriers", "spills"), -1),
 }
 _SECTOR = 32
-_REGISTERS_PER_CORE, _THREADS_PER_CORE, _SHARED_PER_CORE, _CORES = 65536, 1536, 96 << 10, 64
+_REGISTERS_PER_CORE, _THREADS_PER_CORE, _SHARED_PER_CORE, _CORES = 65536, 1536, 96 << 10, 128
 """A typical GPU. Vulkan reports none of these, and the learned model corrects them."""
+_REGISTERS_PER_THREAD, _GROUPS_PER_CORE = 255, 16
 _CALL = 25
 
 
@@ -69,7 +70,9 @@ def shared_bytes(nest: Nest, m: Mappings) -> Array:
 
 def _accesses(nest: Nest, m: Mappings, gpu: Gpu) -> Features:
     """What one thread loads in one step, and what its workgroup takes from memory."""
-    names = "loads divergent_loads uniform_loads shared_broadcasts copies traffic useful"
+    names = (
+        "loads direct_loads divergent_loads uniform_loads shared_broadcasts copies traffic useful"
+    )
     f = {name: np.zeros(len(m.mode)) for name in names.split()}
     has_steps = nest.independent < len(nest.extents)
     threads = m.threads_x * m.threads_y
@@ -92,6 +95,7 @@ def _accesses(nest: Nest, m: Mappings, gpu: Gpu) -> Features:
             is_staged, 1, np.clip(spread / width, 1, _SECTOR / operand.itemsize / width)
         )
         f["loads"] += count / width * np.maximum(waste, 1)
+        f["direct_loads"] += count / width * np.maximum(waste, 1) * ~is_staged
         f["divergent_loads"] += np.where(lanes_x * lanes_y > 1, count, 0)
         f["uniform_loads"] += np.where(lanes_x * lanes_y > 1, 0, count)
         f["shared_broadcasts"] += np.where(lanes_x * lanes_y > 1, 0, count) * is_staged
@@ -117,17 +121,18 @@ def describe(nest: Nest, m: Mappings, gpu: Gpu) -> Features:
     f = _accesses(nest, m, gpu)
     tile, shared = m.rows * m.columns, shared_bytes(nest, m)
     steps = extents.prod() * covered / (groups * threads * tile)
-    registers = (
-        np.where(is_across, m.rows, tile) + (m.rows + m.columns) * np.minimum(m.unroll, 2) + 16
-    )
+    words = max(1, max(operand.itemsize for operand in nest.operands) // 4)
+    sums = np.where(is_across, m.rows, tile)
+    registers = words * (sums + (m.rows + m.columns) * np.minimum(m.unroll, 2)) + 16
     registers = np.where(m.mode == MATRICES, registers / gpu.subgroup + 16, registers)
-    resident = np.minimum.reduce(
-        [
-            _REGISTERS_PER_CORE / (registers * threads),
-            _SHARED_PER_CORE / (shared + 1),
-            np.full(len(tile), 16),
-        ]
-    )
+    allowed = np.minimum(_REGISTERS_PER_THREAD, _REGISTERS_PER_CORE / threads)
+    fitting = [
+        _REGISTERS_PER_CORE // (np.minimum(registers, allowed) * threads),
+        _SHARED_PER_CORE // (shared + 1),
+        _THREADS_PER_CORE // threads,
+        np.ceil(groups / _CORES),
+    ]
+    resident = np.clip(np.minimum.reduce(fitting), 1, _GROUPS_PER_CORE)
     fills = np.where(m.staged.any(axis=1), steps / m.depth, 0)
     return {
         **f,
@@ -147,9 +152,11 @@ def describe(nest: Nest, m: Mappings, gpu: Gpu) -> Features:
         "tail_waste": 1 - 1 / covered,
         "registers": registers,
         "shared": shared / gpu.shared_bytes,
-        "occupancy": np.minimum(
-            np.minimum(resident, np.ceil(groups / _CORES)) * threads / _THREADS_PER_CORE, 1
-        ),
+        "spills": np.maximum(registers - allowed, 0),
+        "resident": resident,
+        "occupancy": resident * threads / _THREADS_PER_CORE,
+        "fills": fills,
+        "is_ragged": (covered > 1) | (extents[-1] % m.depth > 0),
         "barriers": fills * (2 - m.is_doubled) + is_across * np.ceil(np.log2(m.threads_x) / 3),
         "is_padded": m.is_padded,
     }
@@ -175,11 +182,15 @@ def cycles(nest: Nest, f: Features, gpu: Gpu) -> Array:
         each = f["steps"] * step + ending + 10 * outputs + f["barriers"] * (100 + f["registers"])
         groups = np.maximum(f["groups"], 2 * gpu.host_cores)
         return np.asarray(groups * (subgroups * (each + 100) + 150))
-    spills = 4 * np.maximum(f["registers"] - 200, 0)
-    conflicts = np.where(f["is_padded"], 1, 2) * f["copies"]
-    issue = arithmetic + 4 * (f["loads"] + conflicts) + spills + 3 / f["unroll"]
+    # In cycles, fitted to timings on an NVIDIA H200.
+    steps, direct, is_ragged = f["steps"], f["direct_loads"], f["is_ragged"]
+    copying = f["copies"] * (4.4 - 1.2 * f["is_padded"] + 9 * is_ragged)
+    memory = 6 * f["loads"] + 9 * direct + copying + 20 * f["spills"]
+    issue = 1.3 * arithmetic + memory + 3.4 / f["unroll"]
     issue = np.where(is_matrix, (arithmetic / 8 + 4 * f["loads"]) / gpu.subgroup, issue)
-    busy = np.maximum(subgroups * issue / 4, f["traffic"] / 32)
-    hidden = np.minimum(f["occupancy"] * (3 + np.sqrt(f["tile"] * f["unroll"]) / 3), 1)
-    each = f["steps"] * busy + subgroups * (ending + 8 * outputs) / 4 + 40 * f["barriers"] + 100
-    return np.asarray(np.ceil(f["groups"] / _CORES) * each / hidden + 3000)
+    own = steps * issue + ending + 8 * outputs + 20 * f["barriers"] + 40
+    busy = np.maximum(subgroups * own / 4, steps * f["traffic"] / 32)
+    # A load that has a guard is waited for before the next one starts.
+    stalls = 180 * (direct > 0) / f["unroll"] + 13 * is_ragged * (direct + f["copies"])
+    alone, groups = own + 160 * f["fills"] + steps * stalls + 900, np.ceil(f["groups"] / _CORES)
+    return np.asarray(np.hypot(groups * busy, np.ceil(groups / f["resident"]) * alone) + 9000)

@@ -1,6 +1,7 @@
 """A loop nest as the cost model sees it, and many tilings of it as arrays."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,7 +21,7 @@ class Operand:
     """``[dimension, axis]``: how far one step of an axis moves the index of a dimension."""
     is_written: bool
 
-    @property
+    @cached_property
     def uses(self) -> Array:
         """For each axis, whether it moves the operand at all."""
         return np.asarray(self.steps.any(axis=0))
@@ -30,7 +31,7 @@ class Operand:
         """Whether the last axis walks through neighbouring cells."""
         return self.strides[-1:].tolist() == [1]
 
-    @property
+    @cached_property
     def strides(self) -> Array:
         """For each axis, how many elements one step of it moves."""
         sizes = [int(np.prod(self.shape[dim + 1 :])) for dim in range(len(self.shape))]

@@ -54,9 +54,7 @@ class Stages:
     def matrix(self, names: Sequence[str]) -> Array:
         """A feature that this release no longer has counts as missing."""
         missing = np.full(len(self.cycles), np.nan)
-        return np.column_stack([self.features.get(name, missing) for name in names]).astype(
-            np.float32
-        )
+        return np.array([self.features.get(name, missing) for name in names], np.float32).T.copy()
 
 
 class Model:
@@ -67,8 +65,12 @@ class Model:
 
     def corrected(self, stages: Stages) -> Array:
         """The cycles of each stage."""
-        margins = self._trees.inplace_predict(stages.matrix(self._names), predict_type="margin")
-        return np.asarray(stages.cycles * np.exp(margins))
+        # Most candidates of a generation differ from another in some other stage alone.
+        matrix = stages.matrix(self._names)
+        rows = matrix.view(f"V{matrix.itemsize * len(self._names)}").ravel()
+        _, firsts, places = np.unique(rows, return_index=True, return_inverse=True)
+        margins = self._trees.inplace_predict(matrix[firsts], predict_type="margin")
+        return np.asarray(stages.cycles * np.exp(margins[places]))
 
     @classmethod
     def trained(cls, stages: Stages, latencies: Array, pools: Array) -> "Model":

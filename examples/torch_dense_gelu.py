@@ -1,4 +1,4 @@
-"""Swap a tuned dense+gelu into a small PyTorch model, and time both. The argument is the seconds."""
+"""Swap a tuned dense+gelu into a small PyTorch model, and time both. It takes the seconds."""
 
 import sys
 

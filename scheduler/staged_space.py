@@ -15,6 +15,7 @@ from .stages import Stage
 from .structures import Structure
 
 _STAGES_IN_FEATURES = 4
+_MOST_FAMILIES_KEPT = 20_000
 
 
 class StageRules(Protocol):
@@ -33,6 +34,8 @@ class StagedSpace(Space, Generic[_Rules]):
         self._structures = structures
         self._numbers: dict[str, int] = {}
         self._family_columns = [0]
+        self._families: dict[bytes, bytes] = {}
+        """Those of the vectors last described, which the search asks for next."""
         self._rules = [
             [self._rules_for(s, stage, self._prefix(stage.block)) for stage in s.stages]
             for s in structures
@@ -99,7 +102,10 @@ class StagedSpace(Space, Generic[_Rules]):
         return keys
 
     def families(self, vectors: Array) -> list[bytes]:
-        return [row.tobytes() for row in self.describe(vectors)[0][:, self._family_columns]]
+        keys = [vector.tobytes() for vector in vectors]
+        if not all(key in self._families for key in keys):
+            self.describe(vectors)
+        return [self._families[key] for key in keys]
 
     def describe(self, vectors: Array) -> tuple[Array, Array]:
         estimate, parts = np.ones(len(vectors)), []
@@ -123,4 +129,8 @@ class StagedSpace(Space, Generic[_Rules]):
         matrix = np.full((len(vectors), len(self.trends)), np.nan, np.float32)
         for rows, part in parts:
             matrix[rows, : part.shape[1]] = part
+        if len(self._families) > _MOST_FAMILIES_KEPT:
+            self._families.clear()
+        pairs = zip(vectors, matrix[:, self._family_columns], strict=True)
+        self._families |= {vector.tobytes(): family.tobytes() for vector, family in pairs}
         return matrix, estimate

@@ -42,7 +42,8 @@ def test_a_folder_imports_only_from_those_below_it(layer):
 
 
 def test_the_import_check_sees_every_spelling():
-    text = "from ... import scheduler\nimport tilewright\nfrom tilewright.cost_model import x\nfrom . import y"
+    text = "from ... import scheduler\nimport tilewright\n"
+    text += "from tilewright.cost_model import x\nfrom . import y"
     found = imported_layers(Path("targets/cpu/x.py"), text)
     assert list(found) == ["scheduler", "api", "cost_model", "targets"]
 

@@ -157,3 +157,20 @@ def test_a_driver_that_cuts_loops_short_gives_an_error(monkeypatch):
     monkeypatch.setattr(vulkan, "cuts_loops_short", lambda device: True)
     with pytest.raises(tw.TargetError, match="silently stops after 65,535"):
         tw.compile(tw.Schedule(tw.workloads.matmul(64, 64, 64)), "vulkan", check=False)
+
+
+def test_nan_and_infinity_are_preserved_where_the_device_can():
+    for name, is_declared in (("desktop", True), ("minimum", False)):
+        kernel = tw.compile(tw.workloads.softmax(2, 8), f"vulkan:profile={name}", check=False)
+        assert ("inf_nan_preserve" in kernel.plan.needs.features) == is_declared
+
+
+def test_a_gpus_first_candidates_have_the_registers_that_they_need():
+    space = space_for(
+        tw.workloads.matmul(4096, 4096, 4096), tw.target("vulkan:profile=desktop,remote=gpu")
+    )
+    for vector in Search(space, 0).propose(4):
+        ((_, m),) = space._mappings(0, vector[None])
+        sums, threads = m.rows[0] * m.columns[0], m.threads_x[0] * m.threads_y[0]
+        assert sums >= 32
+        assert (sums + 32) * threads <= 65536

@@ -17,7 +17,8 @@ from ..space import Knob
 from ..stages import Stage
 
 _POWERS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-_MOST_MULTIPLIES = 512
+_LONGEST_UNROLL = {"cpu": 8, "gpu": 16}
+_MULTIPLIES_FOR_EACH_UNROLLED = 64
 _MOST_INSTRUCTIONS = 2600
 """Of one unrolled tile: past this, drivers take many seconds to compile."""
 _CALL = 40
@@ -46,6 +47,7 @@ class StageMapper:
         self.nest = Nest(
             stage.extents, stage.independent, stage.operands, stage.work, stage.epilogue_work, 1
         )
+        self._most_multiplies = _MULTIPLIES_FOR_EACH_UNROLLED * _LONGEST_UNROLL[profile.kind]
         self._free = [axis for axis in range(stage.independent) if stage.extents[axis] > 1]
         self._reduces = stage.commutes and stage.independent < len(stage.extents)
         self._stageable = [
@@ -67,7 +69,7 @@ class StageMapper:
                 *[THREADS] * (stage.extents[-1] >= 8),
                 *[MATRICES] * bool(matrix),
             ]
-            choices["unroll"] = _POWERS[:4]
+            choices["unroll"] = [n for n in _POWERS if n <= _LONGEST_UNROLL[profile.kind]]
         if self._stageable:
             choices |= {"depth": _POWERS[2:6], "pad": (0, 1), "double": (0, 1)}
             choices |= {f"stage {n}": (0, 1) for n in self._stageable}
@@ -124,7 +126,7 @@ class StageMapper:
         unroll = np.minimum(
             knob("unroll", 1),
             _power_below(
-                np.minimum(_MOST_MULTIPLIES, _MOST_INSTRUCTIONS / max(_length(stage.work), 1))
+                np.minimum(self._most_multiplies, _MOST_INSTRUCTIONS / max(_length(stage.work), 1))
                 // (rows * columns)
             ),
         )

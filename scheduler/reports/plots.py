@@ -138,7 +138,12 @@ def progress(findings: Findings) -> Iterator[Figure]:
                 [*tuning.records, (tuning.seconds, tuning.records[-1][1])]
             ).T
             axes.step(
-                seconds, latencies[-1] / latencies, where="post", label=tuning.label, gid="named"
+                seconds,
+                latencies[-1] / latencies,
+                where="post",
+                marker=".",
+                label=tuning.label,
+                gid="named",
             )
         axes.set(xlim=(0, None), ylim=(0, 1.04))
         yield _finished(axes)
@@ -154,7 +159,7 @@ def predictions(findings: Findings) -> Iterator[Figure]:
         scaled, best = estimates * np.median(latencies / estimates), latencies.min()
         every = math.ceil(len(latencies) * len(tunings) / MOST_DOTS)
         dots = scaled[::every] / best, latencies[::every] / best
-        axes.scatter(*dots, 9, alpha=0.65, linewidths=0, label=tuning.label, gid="named")
+        axes.scatter(*dots, 14, alpha=0.65, linewidths=0, label=tuning.label, gid="named")
     axes.axline((1, 1), (2, 2), color="#444", linewidth=0.8)
     yield _finished(axes)
 

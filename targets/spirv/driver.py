@@ -33,6 +33,7 @@ _FEATURES = {
     ),
 }
 """Each one's structure, its field, and the extension that has it."""
+_FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 _COMPONENTS = {0: "float16", 1: "float32", 3: "int8", 5: "int32", 7: "uint8", 9: "uint32"}
 _PREFERENCE = {2: 0, 1: 1, 3: 2}
 """By VkPhysicalDeviceType: discrete, integrated, virtual, and then software."""
@@ -192,10 +193,15 @@ class Device(Owner):
     def _query_profile(self) -> Profile:
         vk, properties = binding(), self._properties
         subgroups, limits = vk.VkPhysicalDeviceSubgroupProperties(), properties.limits
-        vk.vkGetPhysicalDeviceProperties2(
-            self._physical, vk.VkPhysicalDeviceProperties2(pNext=subgroups)
-        )
+        floats = vk.VkPhysicalDeviceFloatControlsProperties()
+        for asked in (subgroups, *[floats] * (_FLOAT_CONTROLS in self._extensions)):
+            wanted = vk.VkPhysicalDeviceProperties2(pNext=asked)
+            vk.vkGetPhysicalDeviceProperties2(self._physical, wanted)
         features = self._features - {"memory_model"}
+        if floats.shaderSignedZeroInfNanPreserveFloat32 and (
+            floats.shaderSignedZeroInfNanPreserveFloat64 or "float64" not in features
+        ):
+            features |= {"inf_nan_preserve"}
         if subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT:
             features |= {"subgroup_arithmetic"}
         minor = (
@@ -230,6 +236,7 @@ class Device(Owner):
         vk, features = binding(), self._features
         chain, _alive = self._chain(dict.fromkeys(features, 1))
         extensions = sorted({e for name, (*_, e) in _FEATURES.items() if e and name in features})
+        extensions += self._extensions & {_FLOAT_CONTROLS}
         core = vk.VkPhysicalDeviceFeatures(
             shaderFloat64="float64" in features, shaderInt64="int64" in features
         )

@@ -24,8 +24,8 @@ def emit(shader: Shader, profile: Profile) -> tuple[bytes, set[str], set[tuple[A
     """The module's binary, and the features and matrix products that it needs."""
     module = Module(min(profile.spirv_version, (1, 3)))
     _Emitter(module, shader, profile).statement(shader.body)()
-    features = {FEATURES[c] for c in module.capabilities if c in FEATURES}
-    return module.binary(extents(shader.threads)), features, module.matrices
+    code = module.binary(extents(shader.threads), "inf_nan_preserve" in profile.features)
+    return code, {FEATURES[c] for c in module.capabilities if c in FEATURES}, module.matrices
 
 
 def _lanes_of(loops: Iterable[Loop]) -> list[ir.Var]:

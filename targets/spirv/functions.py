@@ -56,7 +56,8 @@ def _scaled_exp(rest: Value, count: Value) -> Value:
 
 
 def _clamped(x: Value, limit: float) -> Value:
-    return (x > limit).select(limit, (x < -limit).select(-limit, x))
+    # NVIDIA's driver turns the two plain comparisons into a minimum and maximum, which drop NaN.
+    return (abs(x) > limit).select((x < 0).select(x.like(-limit), limit), x)
 
 
 def exp(x: Value) -> Value:

@@ -12,6 +12,7 @@ from .words import EXTENSIONS, Capability, Decoration, Op, Storage
 
 _MAGIC = 0x07230203
 _GL_COMPUTE, _LOCAL_SIZE, _LOGICAL, _GLSL450, _VULKAN = 5, 17, 0, 1, 3
+_PRESERVE_SPECIALS = 4461
 
 
 def _text(text: str) -> tuple[int, ...]:
@@ -163,7 +164,11 @@ class Module:
             pass
         self.emit(Op.Label, merge)
 
-    def binary(self, local_size: Sequence[int]) -> bytes:
+    def binary(self, local_size: Sequence[int], preserves_specials: bool) -> bytes:
+        """Unless told to preserve them, a driver may assume that there is no NaN or infinity."""
+        widths = [n for n in (32, 64) if preserves_specials and f"float{n}" in self._declared]
+        if widths:
+            self.capabilities.add(Capability.SignedZeroInfNanPreserve)
         void = self.type(Op.TypeVoid)
         signature, main, entry = self.type(Op.TypeFunction, void), self.fresh(), self.fresh()
         capabilities = sorted(self.capabilities)
@@ -180,6 +185,7 @@ class Module:
             _instruction(Op.MemoryModel, _LOGICAL, model),
             _instruction(Op.EntryPoint, _GL_COMPUTE, main, *_text("main"), *self._inputs),
             _instruction(Op.ExecutionMode, main, _LOCAL_SIZE, *local_size),
+            *(_instruction(Op.ExecutionMode, main, _PRESERVE_SPECIALS, n) for n in widths),
             self._decorations,
             self._globals,
             _instruction(Op.Function, void, main, 0, signature),

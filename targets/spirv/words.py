@@ -58,12 +58,14 @@ class Capability(IntEnum):
     GroupNonUniformArithmetic = 63
     StorageBuffer16BitAccess = 4433
     StorageBuffer8BitAccess = 4448
+    SignedZeroInfNanPreserve = 4466
     VulkanMemoryModel = 5345
     CooperativeMatrixKHR = 6022
 
 
 EXTENSIONS = {
     Capability.StorageBuffer8BitAccess: "SPV_KHR_8bit_storage",
+    Capability.SignedZeroInfNanPreserve: "SPV_KHR_float_controls",
     Capability.VulkanMemoryModel: "SPV_KHR_vulkan_memory_model",
     Capability.CooperativeMatrixKHR: "SPV_KHR_cooperative_matrix",
 }
@@ -75,6 +77,7 @@ FEATURES = {
     Capability.GroupNonUniformArithmetic: "subgroup_arithmetic",
     Capability.StorageBuffer16BitAccess: "storage_16bit",
     Capability.StorageBuffer8BitAccess: "storage_8bit",
+    Capability.SignedZeroInfNanPreserve: "inf_nan_preserve",
     Capability.CooperativeMatrixKHR: "cooperative_matrix",
 }
 """The feature of a profile that each capability needs."""
