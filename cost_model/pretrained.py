@@ -19,11 +19,11 @@ from .cpu_features import Features
 from .nests import Array
 
 FORMAT_VERSION = 1
-_ROUNDS = 400
+_ROUNDS = 500
 _PARAMETERS = {
-    "max_depth": 6,
+    "max_depth": 4,
     "eta": 0.06,
-    "min_child_weight": 1,
+    "min_child_weight": 10,
     "lambda": 3,
     "colsample_bytree": 0.6,
     "base_score": 0,

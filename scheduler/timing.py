@@ -12,7 +12,7 @@ Timer = Callable[[int], float]
 
 _SHORTEST_SAMPLE = 1e-4
 """Quicker calls are timed in groups, so that the clock's own cost does not count."""
-_HOPELESS, _PROMISING = 1.6, 1.03
+_HOPELESS, _PROMISING, _USUAL_DRIFT = 1.6, 1.03, 1.1
 _SECONDS_FOR_A_TRIAL = 0.03
 _SECONDS_FOR_A_TURN = 0.005
 _SECONDS_FOR_A_PACED_TURN = 0.002
@@ -41,22 +41,33 @@ def trial_latency(timer: Timer, best_so_far: float = math.inf) -> float:
     return fastest_call(timer, _SECONDS_FOR_A_TRIAL, 4, _HOPELESS * best_so_far)
 
 
-def relative_latency(timer: Timer, pacer: Timer, best_so_far: float) -> float:
-    """A time as a multiple of a pacer's, with which it takes turns. So is ``best_so_far``.
+class Pacer:
+    """One fixed kernel, in turns with which the others are timed.
 
     On a shared machine, speed drifts by tens of percent within seconds. The ratio does not.
     """
-    start, ratios = time.perf_counter(), []
-    while True:
-        own, paced = (fastest_call(t, _SECONDS_FOR_A_PACED_TURN, 1) for t in (timer, pacer))
-        ratios.append(own / paced)
-        behind = statistics.median(ratios) / best_so_far
-        effort = 0 if behind > _HOPELESS else 1 if behind > _PROMISING else 2.5
-        if (
-            len(ratios) >= 2 * effort
-            and time.perf_counter() - start > _SECONDS_FOR_A_TRIAL * effort
-        ):
-            return statistics.median(ratios)
+
+    def __init__(self, timer: Timer, latency: float) -> None:
+        self._timer, self._latency = timer, latency
+        self._fastest = fastest_call(timer, _SECONDS_FOR_A_TURN, 2)
+
+    def latency_of(self, timer: Timer, best_so_far: float) -> float:
+        start, latencies, fastest = time.perf_counter(), [], math.inf
+        while True:
+            own, paced = (
+                fastest_call(t, _SECONDS_FOR_A_PACED_TURN, 1) for t in (timer, self._timer)
+            )
+            fastest, self._fastest = min(fastest, own), min(self._fastest, paced)
+            latencies.append(self._latency * own / paced)
+            behind = statistics.median_low(latencies) / best_so_far
+            effort = 0 if behind > _HOPELESS else 1 if behind > _PROMISING else 2.5
+            spent = time.perf_counter() - start
+            if len(latencies) >= max(2, 2 * effort) and spent > _SECONDS_FOR_A_TRIAL * effort:
+                break
+        # A neighbour may slow the pacer alone. Such a lead would put every earlier trial out of the
+        # race, so one that the clock does not bear out is a tie, and is timed again later.
+        borne_out = self._latency * fastest / self._fastest / _USUAL_DRIFT
+        return max(statistics.median_low(latencies), min(borne_out, best_so_far))
 
 
 def side_by_side(timers: Sequence[Timer], seconds: float) -> list[float]:

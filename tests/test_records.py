@@ -164,7 +164,9 @@ def test_the_best_is_found_through_an_index(db):
         records.best(1)
     with closing(sqlite3.connect(db)) as connection:
         steps = [
-            row[3] for s in statements for row in connection.execute(f"EXPLAIN QUERY PLAN {s.replace('Inf', '9')}")
+            row[3]
+            for s in statements
+            for row in connection.execute(f"EXPLAIN QUERY PLAN {s.replace('Inf', '9')}")
         ]
     assert {step.split()[0] for step in steps} == {"SEARCH"}
 

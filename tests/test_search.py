@@ -97,18 +97,22 @@ def test_a_seed_repeats_its_proposals():
     assert simulated_search(5) == simulated_search(5)
 
 
-def test_a_pacer_cancels_drift_and_a_hopeless_candidate_is_cut_short(monkeypatch):
+def test_a_pacer_cancels_drift_but_its_own_bad_moment_makes_no_leader():
+    slowdown = {"candidate": 1, "pacer": 1}
+
+    def timer(name, seconds):
+        return lambda count: seconds * slowdown[name]
+
+    pacer = timing.Pacer(timer("pacer", 4), latency=1)
+    assert pacer.latency_of(timer("candidate", 3), best_so_far=1) == 0.75
+    slowdown.update(candidate=2, pacer=2)
+    assert pacer.latency_of(timer("candidate", 36), best_so_far=1) == 9
+    assert pacer.latency_of(timer("candidate", 3), best_so_far=0.5) == 0.75
+    slowdown.update(candidate=1, pacer=4)
+    assert pacer.latency_of(timer("candidate", 5), best_so_far=1) == 1
+
+
+def test_one_interruption_does_not_condemn_a_candidate(monkeypatch):
     monkeypatch.setattr(timing, "_SECONDS_FOR_A_PACED_TURN", 0)
-    calls = []
-
-    def drifting(seconds):
-        def timer(count):
-            calls.append(seconds)
-            return seconds * (1 + (len(calls) - 1) // 2)
-
-        return timer
-
-    assert timing.relative_latency(drifting(9), drifting(1), best_so_far=1) == 9
-    assert len(calls) == 2
-    assert timing.relative_latency(drifting(3), drifting(4), best_so_far=1) == 0.75
-    assert len(calls) >= 12
+    times = iter([5])
+    assert timing.Pacer(lambda _: 1, 1).latency_of(lambda _: next(times, 1), best_so_far=1) == 1
