@@ -25,7 +25,7 @@ from training_programs import KINDS
 import tilewright as tw
 from tilewright.primitives.schedule import function_of
 from tilewright.programs.reference import Reference
-from tilewright.scheduler import models, training
+from tilewright.scheduler import measuring, models, training
 from tilewright.scheduler.cpu.space import CpuSpace
 from tilewright.scheduler.database import Database
 from tilewright.scheduler.timing import fastest_call
@@ -46,12 +46,15 @@ def entries() -> list[dict]:
 
 def measure(minutes: float) -> None:
     known, deadline = entries(), time.monotonic() + 60 * minutes
+    measuring.keep_workers()
     while time.monotonic() < deadline:
         number = len(known)
         source = KINDS[number % len(KINDS)](random.Random(number))
         with tempfile.TemporaryDirectory() as folder:
             db, target = Path(folder, "tuning.db"), TARGETS[number % len(TARGETS)]
-            result = tw.tune(program_of(source), target, trials=TRIALS, db=db, progress=False)
+            # Judging needs large pools, and training many programs.
+            count = TRIALS // 2 if (number + 1) % HELD_OUT_EVERY else TRIALS
+            result = tw.tune(program_of(source), target, trials=count, db=db, progress=False)
             with Database(db, writes=False) as database:
                 ((_, machine, trials),) = training.timings_in(database)
         entry = {"source": source, "machine": machine, "names": list(trials[0][0])}

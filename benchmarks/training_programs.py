@@ -65,7 +65,7 @@ KINDS = [
     lambda rng: (
         f"conv_relu:{_image(rng, 12, 48)},{_sizes(rng, channels=(12, 96), filters=(24, 128))}"
     ),
-    lambda rng: f"gemv:m={size(rng, 300, 3500)},k={size(rng, 300, 3500)}",
+    lambda rng: f"gemv:m={size(rng, 700, 3900)},k={size(rng, 700, 9000)}",
     lambda rng: f"dense_gelu:{_product(rng, 6e7)}",
     lambda rng: f"depthwise:{_image(rng, 24, 128)},channels={size(rng, 16, 160)}",
     lambda rng: "batch_matmul:" + _sizes(rng, batch=(3, 24), m=(30, 200), n=(30, 200), k=(24, 160)),

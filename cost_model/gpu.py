@@ -156,7 +156,7 @@ def describe(nest: Nest, m: Mappings, gpu: Gpu) -> Features:
         "resident": resident,
         "occupancy": resident * threads / _THREADS_PER_CORE,
         "fills": fills,
-        "is_ragged": (covered > 1) | (extents[-1] % m.depth > 0),
+        "is_ragged": (covered > 1) | (extents[-1:].prod() % m.depth > 0),
         "barriers": fills * (2 - m.is_doubled) + is_across * np.ceil(np.log2(m.threads_x) / 3),
         "is_padded": m.is_padded,
     }

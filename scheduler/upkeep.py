@@ -1,5 +1,6 @@
 """Listing, merging and pruning databases. Importing this module does not import TVM."""
 
+import math
 from typing import Any
 
 from ..primitives.trace import Trace
@@ -59,7 +60,9 @@ def _copy_trials(source: Database, target: Database) -> int:
         (kept,) = target.rows("SELECT names FROM programs WHERE key = ?", row["key"])
         names[row["key"]] = source.parsed(row["names"]), target.parsed(kept["names"])
     winners = {row["trial"]: dict(row) for row in source.rows("SELECT * FROM winners")}
-    digests = {}
+    digests, own = {}, "WHERE program = ? AND machine = ?"
+    # A source's winner has already beaten the source's other trials, so they are no rivals.
+    rivals = {n: target.best_trials(w["program"], w["machine"], 1) for n, w in winners.items()}
     for row in source.rows("SELECT * FROM trials ORDER BY id"):
         trial, (theirs, ours) = {**row, "id": None}, names[row["program"]]
         if theirs != ours:
@@ -68,13 +71,10 @@ def _copy_trials(source: Database, target: Database) -> int:
         if row["id"] in winners:
             digests[row["id"]] = trial["digest"]
     (newest,) = next(target.rows("SELECT max(id) FROM trials"))
-    own = "WHERE program = ? AND machine = ?"
     for number, digest in digests.items():
         winner = winners[number]
         where = winner["program"], winner["machine"]
-        rivals = target.best_trials(*where, 1)
-        has_own = any(target.rows(f"SELECT 1 FROM winners {own}", *where))
-        if not has_own or not rivals or winner["latency"] <= (rivals[0]["latency"] or 0):
+        if all(winner["latency"] <= (rival["latency"] or math.inf) for rival in rivals[number]):
             (found,) = target.rows(f"SELECT id FROM trials {own} AND digest = ?", *where, digest)
             winner |= {"trial": found["id"], "newest_trial": newest}
             target.insert("winners", winner, replaces=True)

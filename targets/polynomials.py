@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-from numpy.polynomial import chebyshev
+from numpy.polynomial import Chebyshev, Polynomial, chebyshev
 
 LN2_PARTS = (0.693359375, -2.1219444005469057e-4)
 """The first has so few bits that its multiples are exact."""
@@ -18,15 +18,21 @@ def fit(
     high: float,
     degree: int,
     weight: Callable[[float], float] = lambda _: 1,
-) -> list[float]:
-    """Coefficients, lowest first, in a variable that runs from -1 to 1 over the interval."""
-    nodes = chebyshev.chebpts1(8 * degree)
-    points = low + (nodes + 1) * (high - low) / 2
+) -> Chebyshev:
+    points = low + (chebyshev.chebpts1(8 * degree) + 1) * (high - low) / 2
     values, weights = (np.array(list(map(f, points))) for f in (function, weight))
-    series = chebyshev.chebfit(nodes, values, degree, w=weights)
-    # A second fit, of what the first missed, removes most of its rounding.
-    series += chebyshev.chebfit(nodes, values - chebyshev.chebval(nodes, series), degree, w=weights)
-    return list(map(float, chebyshev.cheb2poly(series)))
+    # LAPACK's rounding differs between CPUs. Fitting what was missed, in long doubles, removes it.
+    series = Chebyshev(np.zeros(1, np.longdouble), np.array([low, high], np.longdouble))
+    for _ in range(3):
+        missed = (values - series(points.astype(np.longdouble))).astype(float)
+        series += Chebyshev.fit(points, missed, degree, [low, high], w=weights)
+    return series
+
+
+def powers(series: Chebyshev, origin: float = 0, scale: float = 1) -> list[float]:
+    """The coefficients, lowest first, in the variable ``(x - origin) / scale``."""
+    variable = Polynomial(np.array([origin, scale], np.longdouble))
+    return list(map(float, series(variable).coef))
 
 
 def erf_over_root(square: float) -> float:

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
@@ -117,3 +118,10 @@ def random_inputs(program, seed=0):
             drawn = rng.uniform(*((-1, 1) if is_float else (-100, 100)), argument.shape)
             arrays.append(np.asarray(drawn).astype(argument.dtype))
     return arrays
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)

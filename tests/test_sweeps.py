@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from support import ROOT, run
+from support import ROOT, is_alive, run, wait_for
 
 import tilewright as tw
 from tilewright.scheduler.sweeps.points import read_sweep
@@ -139,7 +139,9 @@ def test_a_killed_sweep_resumes_and_a_finished_one_is_not_repeated(tmp_path, cap
     with subprocess.Popen([sys.executable, "-c", code, path, db]) as process:
         while count(db, "trials") < 14 and process.poll() is None:
             time.sleep(0.01)
+        family = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
         process.kill()
+    wait_for(lambda: not any(map(is_alive, family)))
     status, out, progress = run(capsys, "sweep", path, "--db", db, "--json")
     assert (status, count(db, "trials")) == (0, 24)
     assert [row["trials"] for row in json.loads(out)["rows"]] == [12, 12]

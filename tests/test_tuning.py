@@ -7,11 +7,12 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import chain, is_alive, random_inputs
+from support import chain, is_alive, random_inputs, wait_for
 
 import tilewright as tw
 from tilewright.programs.reference import Reference
@@ -34,18 +35,13 @@ def query(db, sql):
         return connection.execute(sql).fetchall()
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
 def running_script(tmp_path, db):
     """A plain script with no guard, some trials into its run, and its workers' ids."""
     (tmp_path / "run.py").write_text(SCRIPT)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    process = subprocess.Popen([sys.executable, tmp_path / "run.py", db], **pipes)
+    # A shell's background job would pass on that it ignores Ctrl-C.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = subprocess.Popen([sys.executable, tmp_path / "run.py", db], preexec_fn=heed, **pipes)
     wait_for(lambda: db.exists() and query(db, "PRAGMA user_version") == [(1,)])
     wait_for(lambda: len(query(db, "SELECT id FROM trials")) >= 3)
     return process, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()

@@ -25,6 +25,8 @@ from .flat import load, perfect_nest, run_of, shuffle
 from .instructions import InstructionSet
 
 PAIRS, QUADS = 2, 4
+_MOST_VECTORS_IN_A_ROW = 64
+"""Its sum is unrolled."""
 _PAIRWISE = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 
 
@@ -49,6 +51,12 @@ def group_for(dtypes: list[str], isa: InstructionSet) -> int:
 def sum_of_quads(total: Expr, unsigned: Expr, signed: Expr, lanes: int) -> Expr:
     name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
     return tirx.call_llvm_pure_intrin(f"int32x{lanes}", name, total, unsigned, signed)
+
+
+def _flipped(value: Expr) -> Expr:
+    """Signed bytes plus 128, which read as unsigned ones."""
+    sign, lanes = tirx.const(-128, "int8"), ir.dtype_of(value).partition("x")[2]
+    return value ^ (tirx.Broadcast(sign, int(lanes)) if lanes else sign)
 
 
 @dataclass(frozen=True)
@@ -81,15 +89,15 @@ class _Dot:
         )
 
     def operand(self, factor: _Factor, dtype: str, flips: bool = False) -> Expr:
-        """Flipping adds 128, which makes a signed byte an unsigned one."""
         count = self.group * (self.used if factor.has_lanes else 1)
         vector = load(factor.buffer, factor.start, count)
         vector = ir.cast(vector, f"int16x{count}") if dtype == "int16" else vector
+        vector = _flipped(vector) if flips else vector
         if factor.has_lanes:
             words = tirx.reinterpret(f"int32x{self.lanes}", self._widened(vector, self.group))
         else:
             words = tirx.Broadcast(tirx.reinterpret("int32", vector), self.lanes)
-        return self.as_type(words ^ self.sign_bits if flips else words, dtype)
+        return self.as_type(words, dtype)
 
     @property
     def sign_bits(self) -> Expr:
@@ -143,6 +151,33 @@ def _in_pairs(dot: _Dot) -> Stmt:
     return dot.stored(native.wrapped(tirx.Add(dot.total, products)))
 
 
+def _in_quads_by_rows(dot: _Dot, around: list[Loop], flipped: set[Buffer]) -> Stmt | None:
+    """Flips the factor that has lanes. The excess is then a row's sum, taken in whole vectors."""
+    row, column = sorted(dot.factors, key=lambda factor: factor.has_lanes)
+    width, size = QUADS * dot.lanes, QUADS * sum(ir.constant(o.extent) or 0 for o in around)
+    if not 0 < size <= _MOST_VECTORS_IN_A_ROW * width or row.has_lanes == column.has_lanes:
+        return None
+    moving, start = row.start.split({steps := around[0].loop_var})
+    are_signed = {ir.dtype_of(factor.buffer) for factor in dot.factors} == {"int8"}
+    are_cells = all(ir.uses([dot.cell.expr()], {loop.loop_var}) for loop in dot.tile)
+    if not (are_signed and are_cells and moving.terms == {steps: QUADS}):
+        return None
+    flipped.add(column.buffer)
+    operands = dot.operand(column, "uint8", flips=True), dot.operand(row, "int8")
+    step = dot.stored(sum_of_quads(dot.total, *operands, dot.lanes))
+    sums = tirx.Broadcast(ir.cast(0, "int32"), dot.lanes)
+    for first in range(0, size, width):
+        count = min(width, size - first)
+        piece = load(row.buffer, start + first, count)
+        if count < width:
+            zeros = tirx.Broadcast(ir.cast(0, "int8"), count)
+            piece = shuffle([piece, zeros], [min(n, count) for n in range(width)])
+        sums = sum_of_quads(sums, dot.as_type(dot.sign_bits, "uint8"), piece, dot.lanes)
+    excess = tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.add", sums)
+    mended = native.wrapped(tirx.Sub(dot.total, tirx.Broadcast(excess, dot.lanes)))
+    return ir.sequence([dot.stored(mended), ir.nest(around, step)])
+
+
 def _in_quads(dot: _Dot, around: list[Loop], made: list[Buffer]) -> Stmt:
     """The instruction wants one factor unsigned. What adding 128 to it adds is taken off after."""
     first, second = sorted(
@@ -181,11 +216,29 @@ def _in_quads(dot: _Dot, around: list[Loop], made: list[Buffer]) -> Stmt:
     )
 
 
-def with_dot_products(stmt: Stmt, isa: InstructionSet, made: list[Buffer]) -> Stmt:
-    """The buffers that stand for registers are listed."""
+def with_dot_products(
+    stmt: Stmt, isa: InstructionSet, made: list[Buffer], flipped: set[Buffer]
+) -> Stmt:
+    """Lists the buffers that stand for registers, and those that are best stored flipped."""
     is_step = isinstance(stmt, tirx.For) and stmt.kind == ir.SERIAL
     dot = _dot_at(stmt.body if is_step else stmt, isa)
     if dot is None or (is_step and ir.uses([dot.cell.expr()], {stmt.loop_var})):
-        return ir.map_children(stmt, lambda child: with_dot_products(child, isa, made))
+        return ir.map_children(stmt, lambda child: with_dot_products(child, isa, made, flipped))
     around = [stmt] * is_step
-    return _in_quads(dot, around, made) if dot.group == QUADS else ir.nest(around, _in_pairs(dot))
+    if dot.group == PAIRS:
+        return ir.nest(around, _in_pairs(dot))
+    by_rows = _in_quads_by_rows(dot, around, flipped)
+    return _in_quads(dot, around, made) if by_rows is None else by_rows
+
+
+def stored_flipped(body: Stmt, temporaries: set[Buffer]) -> Stmt:
+    """Flip at each store and back at each load. LLVM cancels that against a product's own flip."""
+
+    def at_store(stmt: Stmt) -> Stmt:
+        is_one = isinstance(stmt, tirx.BufferStore) and stmt.buffer in temporaries
+        return ir.replace(stmt, value=_flipped(stmt.value)) if is_one else stmt
+
+    if not temporaries:
+        return body
+    body = ir.rewrite(body, ir.Load, lambda x: _flipped(x) if x.source in temporaries else x)
+    return ir.transform(body, at_store)

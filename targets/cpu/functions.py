@@ -7,12 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.polynomial import Polynomial
 from tvm import tirx
 
 from ...programs import ir
 from ...programs.ir import Expr, Stmt
-from ..polynomials import LN2_PARTS, erf_over_root, fit, tanh_over_root
+from ..polynomials import LN2_PARTS, erf_over_root, fit, powers, tanh_over_root
 
 
 def _exp_remainder(x: float) -> float:
@@ -76,8 +75,7 @@ class _Formulas:
         self, function: Callable[[float], float], low: float, high: float, degrees: tuple[int, int]
     ) -> list[float]:
         """Near zero, plain powers of the argument lose no precision."""
-        series = Polynomial(fit(function, low, high, degrees[self._is_double]), (low, high))
-        return list(series.convert().coef)
+        return powers(fit(function, low, high, degrees[self._is_double]))
 
     def _clamped(self, x: Expr, low: float | None, high: float) -> Expr:
         """A NaN stays one."""
@@ -125,13 +123,13 @@ class _Formulas:
         return tirx.Select(square >= self._number(0.4), self._with_sign_of(far, x), near)
 
     def erf(self, x: Expr) -> Expr:
-        limit, degree = (6, 24) if self._is_double else (4, 7)
+        limit, degree = (6, 20) if self._is_double else (4, 7)
         square, size = self._named(x * x), self._clamped(self._named(tirx.abs(x)), None, limit)
         near = x * self._horner(square, self._powers(erf_over_root, 0, 1, (6, 12)))
-        centred = self._named(self._times_plus(size, 2 / (limit - 1), (1 + limit) / (1 - limit)))
-        missing = self._moderate_exp(
-            self._horner(centred, fit(_log_erfc, 1, limit, degree, _erfc_weight))
-        )
+        # In powers of the distance from 1, rounding is least where it would count the most.
+        series = powers(fit(_log_erfc, 1, limit, degree, _erfc_weight), origin=1)
+        beyond = self._named(tirx.Sub(size, self._number(1)))
+        missing = self._moderate_exp(self._horner(beyond, series))
         far = self._with_sign_of(self._number(1) - missing, x)
         return tirx.Select(square >= self._number(1), far, near)
 

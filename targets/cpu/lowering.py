@@ -18,7 +18,7 @@ from .. import narrow_floats
 from ..accumulators import hold_in_registers
 from ..tails import peel
 from .copies import with_shuffles
-from .dots import with_dot_products
+from .dots import stored_flipped, with_dot_products
 from .functions import with_vector_functions
 from .instructions import InstructionSet
 from .loops import fit_loops, in_one_region, serialize_shared_lanes
@@ -63,8 +63,10 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> Lowered:
         params.append(flat.get(param, param))
     body, stored = narrow_floats.widen(flatten(body, flat, ranges), [*params, *flat.values()])
     owned = {stored[flat[buffer]]: homes.get(buffer) for buffer in (*homes, *registers)}
-    body, tiles = peel(body) or ir.nothing(), list[Buffer]()
-    body = with_shuffles(with_dot_products(body, isa, tiles), isa.vector_bytes, tiles, Ranges())
+    tiles, flipped = list[Buffer](), set[Buffer]()
+    body = with_dot_products(peel(body) or ir.nothing(), isa, tiles, flipped)
+    body = with_shuffles(body, isa.vector_bytes, tiles, Ranges())
+    body = stored_flipped(body, set() if keeps_shapes else flipped & owned.keys())
     body = with_vector_functions(native.with_wrapping(body))
     body = _allocate(body, owned | dict.fromkeys(tiles))
     for realize in ir.blocks_in(code) if keeps_shapes else ():

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..polynomials import LN2_PARTS, erf_over_root, fit, tanh_over_root
+from ..polynomials import LN2_PARTS, erf_over_root, fit, powers, tanh_over_root
 from .values import Value
 from .words import Glsl, Op
 
@@ -34,7 +34,8 @@ def _fitted(
 ) -> Value:
     """A smooth function on an interval, by a polynomial of one degree for each precision."""
     t = x * (2 / (high - low)) - (high + low) / (high - low)
-    return _horner(t, fit(function, low, high, degrees[_is_double(x)]))
+    series = fit(function, low, high, degrees[_is_double(x)])
+    return _horner(t, powers(series, (low + high) / 2, (high - low) / 2))
 
 
 def _reduced(x: Value, count: Value, parts: Sequence[Value | float]) -> Value:
