@@ -90,6 +90,8 @@ def kernel_for(
     program: tw.Program, options: argparse.Namespace, db: Path
 ) -> tuple[tw.Kernel, dict]:
     start, peak, is_done = time.monotonic(), [0], threading.Event()
+    if db.exists():
+        return tw.compile(program, options.target, db=db), {}
     if not options.seconds:
         kernel = tw.compile(program, options.target, db=db)
         return kernel, {"Compiling and checking": f"{time.monotonic() - start:.1f} s"}
@@ -163,16 +165,16 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60, help="0 compiles with no trial")
     parser.add_argument("--target", default="cpu", help="cpu:isa=avx2 limits the libraries too")
     parser.add_argument("--metaschedule", type=Path, metavar="FOLDER")
-    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the records there")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep or reuse the records")
     options = parser.parse_args()
     options.memory, target = "tenfold" in options.workloads, tw.target(options.target)
     torch.set_num_threads(target.threads)
     print(f"{target.machine}; NumPy {np.__version__}, PyTorch {torch.__version__}\n")
     specs, found = [spec for name in options.workloads for spec in GROUPS.get(name, [name])], []
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        for number, spec in enumerate(specs):
+        for spec in specs:
             # A database each, so that no workload starts from another's winner.
-            row, ratios = measure(spec, options, Path(options.keep or folder, f"{number}.db"))
+            row, ratios = measure(spec, options, Path(options.keep or folder, f"{spec}.db"))
             if not found:
                 print(f"| {' | '.join(row)} |\n{'|---' * len(row)}|")
             print(f"| {' | '.join(row.values())} |", flush=True)

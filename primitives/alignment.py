@@ -208,3 +208,16 @@ def covering(producer: Site, readers: Sequence[Site], loop: Site) -> Stmt:
         conditions += [] if is_whole else inside(cell[-1:], [size], ranges)
     solution = solve(producer.block, store.indices, cell, store.buffer.shape)
     return ir.grid(box, over_axes(producer, solution.values, [*conditions, *solution.conditions]))
+
+
+def storing_block(
+    site: Site, name: str, store: Stmt, inner: Sequence[Loop], conditions: Sequence[Expr] = ()
+) -> tuple[list[Loop], Stmt]:
+    """A block that runs a store for a site's points, and which inner loops it needs."""
+    used = [axis for axis in site.block.iter_vars if ir.uses(store, {axis.var})]
+    axes = [tirx.IterVar(axis.dom, axis.var, ir.SPATIAL) for axis in used]
+    values = [ir.bindings(site.node)[axis.var] for axis in axes]
+    kept = [loop for loop in inner if ir.uses(values, {loop.loop_var})]
+    dropped = {loop.loop_var for loop in inner} - {loop.loop_var for loop in kept}
+    own = [c for c in ir.conjuncts(site.node.predicate) if not ir.uses(c, dropped)]
+    return kept, ir.renew(ir.new_block(name, axes, values, store, [*own, *conditions]))

@@ -6,7 +6,7 @@ from ..programs import ir
 from ..programs.errors import ScheduleError
 from ..programs.ir import Expr
 from ..programs.linear import Ranges
-from .alignment import copies_of
+from .alignment import copies_of, storing_block
 from .core import Core, primitive
 from .handles import Block, Loop
 from .sites import Site, allocating, new_block_name, new_temporary, refind, refreshed
@@ -103,27 +103,19 @@ class Packing(Core):
         if ir.uses(loads[0], {o.loop_var for o in ir.collect(site.node, tirx.For)}):
             raise ScheduleError(f'needs a block with no loops inside, unlike "{site.name}".')
         inner = ir.loops_on(site.path[len(outer.path) :])
-        layout, bindings = _layout(site, axes, inner), ir.bindings(site.node)
+        layout = _layout(site, axes, inner)
         shape, index = [size for _, size in layout], [at for at, _ in layout]
         narrow = ir.dtype_of(source)
         if (wide := dtype or narrow) != narrow and wide not in _WIDER.get(narrow, ()):
             known = ", ".join([narrow, *_WIDER.get(narrow, ())])
             raise ScheduleError(f"needs a dtype that holds every {narrow}. Known: {known}.")
         packed = new_temporary(self._func, f"{source.name}_packed", shape, wide, "global")
-        values = [bindings[axis.var] for axis in axes]
-        kept = [o for o in inner if ir.uses(values, {o.loop_var})]
-        dropped = {o.loop_var for o in inner} - {o.loop_var for o in kept}
         name = new_block_name(self._func, str(packed.name))
-        copy = ir.new_block(
-            name,
-            [tirx.IterVar(axis.dom, axis.var, ir.SPATIAL) for axis in axes],
-            values,
-            tirx.BufferStore(packed, ir.cast(loads[0], wide), index),
-            [c for c in ir.conjuncts(site.node.predicate) if not ir.uses(c, dropped)],
-        )
+        store = tirx.BufferStore(packed, ir.cast(loads[0], wide), index)
+        copy = copies_of(*storing_block(site, name, store, inner))
         func = site.replaced_by(
             refreshed(_reading(site.node, source, tirx.BufferLoad(packed, index)))
         )
         nest = refind(func, site).outermost_below(refind(func, outer))
-        self._commit(allocating(nest.preceded_by(copies_of(kept, ir.renew(copy))), packed))
+        self._commit(allocating(nest.preceded_by(copy), packed))
         return self._block_handle(name)

@@ -15,8 +15,6 @@ from .core import Core, primitive, whole_number
 from .handles import Block, Loop
 from .sites import Site, allocating, blocks_of, new_block_name, new_temporary, refind, refreshed
 
-_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
-
 
 def _update_of(site: Site) -> Update:
     body = site.block.body
@@ -122,7 +120,7 @@ def _vanishes(term: Expr, axis: Var) -> bool:
     if isinstance(term, tirx.Add | tirx.Sub):
         return _vanishes(term.a, axis) and _vanishes(term.b, axis)
     # Zero times an infinite or undefined factor would not be zero.
-    is_finite = not ir.collect(term, (ir.Call, *_DIVISIONS))
+    is_finite = not ir.collect(term, (ir.Call, *ir.DIVISIONS))
     return (
         isinstance(term, tirx.Mul)
         and is_finite
@@ -137,11 +135,7 @@ def _masked(before: Site, after: Site, trusts_zeros: bool) -> Func:
         for old, new in zip(before.block.iter_vars, after.block.iter_vars, strict=True)
         if not ir.same(old.dom.extent, new.dom.extent)
     ]
-    may_trap = any(
-        not ir.is_float(ir.dtype_of(e)) and not ir.constant(e.b)
-        for e in ir.collect(after.block, _DIVISIONS)
-    )
-    if may_trap and grown:
+    if grown and ir.may_divide_by_zero(after.block):
         raise ScheduleError(
             f'would make "{before.name}" divide an integer by its padding of zeros.'
         )

@@ -9,7 +9,7 @@ from ..programs import ir
 from ..programs.errors import ScheduleError
 from ..programs.ir import Buffer, Expr, Stmt
 from ..programs.linear import Ranges
-from .alignment import copies_of, inside, over_axes
+from .alignment import copies_of, inside, over_axes, storing_block
 from .caching import checked_scope
 from .core import Core, primitive
 from .handles import Block
@@ -32,21 +32,14 @@ def _only_access(site: Site, buffer: Buffer, role: str) -> Any:
 
 def _copy_nest(site: Site, name: str, store: Stmt, depth: int | None) -> Stmt:
     """Loops that run a store for a block's points: all, or those inside its first loops."""
-    used = [axis for axis in site.block.iter_vars if ir.uses(store, {axis.var})]
-    axes = [tirx.IterVar(axis.dom, axis.var, ir.SPATIAL) for axis in used]
-    values = [ir.bindings(site.node)[axis.var] for axis in axes]
-    inner = site.loops[depth or 0 :]
-    kept = [loop for loop in inner if ir.uses(values, {loop.loop_var})]
-    dropped = {loop.loop_var for loop in inner} - {loop.loop_var for loop in kept}
-    conditions = [c for c in ir.conjuncts(site.node.predicate) if not ir.uses(c, dropped)]
     # The block may read under a test, as padding does, which the copy does not have.
-    ranges = Ranges(site.all_loops)
+    ranges, conditions = Ranges(site.all_loops), list[Expr]()
     for load in ir.collect(store, ir.Load)[-1:]:
         cell = ir.substitute(load.indices, ir.bindings(site.node))
         conditions += (
             inside(cell, load.source.shape, ranges) if ir.collect(site.node, ir.Call) else []
         )
-    copy = ir.renew(ir.new_block(name, axes, values, store, conditions))
+    kept, copy = storing_block(site, name, store, site.loops[depth or 0 :], conditions)
     if depth is None:
         return over_axes(Site(site.func, (*site.path[:-1], copy)), {}, [])
     return copies_of(kept, copy)

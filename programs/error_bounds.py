@@ -27,7 +27,6 @@ _NO_CANCELLATION = frozenset(
 )
 _EXACT_FUNCTIONS = frozenset(["fabs", "floor", "ceil", "trunc", "round", "nearbyint", "copysign"])
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
-_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 
 
 def wide(number: float) -> Expr:
@@ -226,7 +225,7 @@ class Evaluator:
         dtype, kind = ir.dtype_of(expr), type(expr)
         a, b = operands[0], operands[-1]
         values = [operand.value for operand in operands]
-        if kind in _DIVISIONS and not ir.is_float(dtype) and not ir.constant(b.value):
+        if kind in ir.DIVISIONS and not ir.is_float(dtype) and not ir.constant(b.value):
             is_safe = b.value != tirx.const(0, dtype)
             self._require(
                 is_safe if b.error is None else tirx.any(is_safe, b.error != ZERO), BAD_DIVISOR

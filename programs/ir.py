@@ -22,6 +22,7 @@ Call = tvm.ir.Call
 BlockRealize = s_tir.SBlockRealize
 SPATIAL, REDUCE, OPAQUE = tirx.IterVar.DataPar, tirx.IterVar.CommReduce, tirx.IterVar.Opaque
 SERIAL, PARALLEL, VECTORIZED, UNROLLED, THREAD_BINDING = (int(kind) for kind in tirx.ForKind)
+DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 TRUE = tirx.const(True, "bool")
 
 _FIELDS = {
@@ -361,3 +362,8 @@ def with_root(func: Func, body: Stmt | None, allocated: Sequence[Buffer] | None 
     used = set(map(buffer_of, accesses(body)))
     kept = [b for b in (temporaries(func) if allocated is None else allocated) if b in used]
     return func.with_body(replace_block(func.body, body=body, alloc_buffers=kept))
+
+
+def may_divide_by_zero(node: Any) -> bool:
+    """Only integers count, since they trap."""
+    return any(not is_float(dtype_of(e)) and not constant(e.b) for e in collect(node, DIVISIONS))

@@ -15,6 +15,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_a_pages_examples_give_a_checked_kernel(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
+    for sweep in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL):
+        (tmp_path / "sweep.toml").write_text(sweep)
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(example, names)
     assert names["kernel"].is_checked
@@ -26,3 +28,12 @@ def test_every_public_name_and_primitive_is_documented():
     )
     assert [name for name in tw.__all__ if f"`{name}" not in reference] == []
     assert [name for name in PRIMITIVES - {"enter_postproc"} if f"`{name}`" not in guide] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / file).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

@@ -1,6 +1,7 @@
 """The passes that pick a CPU's instructions, and binding constants."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -65,9 +66,11 @@ def quads_by_the_manual(total, unsigned, signed, lanes):
     return total
 
 
-@pytest.mark.parametrize(("a", "b"), TYPES[:3])
-def test_byte_dot_products_are_exact_with_the_instruction_imitated(a, b, monkeypatch):
-    imitated, target, workload = [], tw.target("cpu"), product(a, b)
+@pytest.mark.parametrize(
+    ("a", "b", "k"), [*((*pair, 51) for pair in TYPES[:3]), ("int8", "int8", 150)]
+)
+def test_byte_dot_products_are_exact_with_the_instruction_imitated(a, b, k, monkeypatch):
+    imitated, target, workload = [], tw.target("cpu"), product(a, b, k=k)
     target.instructions = dataclasses.replace(target.instructions, has_byte_dots=True)
     monkeypatch.setattr(
         dots, "sum_of_quads", lambda *x: imitated.append(x) or quads_by_the_manual(*x)
@@ -79,8 +82,10 @@ def test_byte_dot_products_are_exact_with_the_instruction_imitated(a, b, monkeyp
 
 @pytest.mark.parametrize("isa", ["avx512vnni", "avxvnni"])
 def test_byte_dot_products_compile(isa):
-    kernel = tw.compile(tw.workloads.int8_matmul_add(64, 64, 64), f"cpu:isa={isa}", check=False)
-    assert "vpdpbusd" in kernel.source("asm")
+    kernel = tw.compile(tw.workloads.int8_matmul_add(64, 64, 512), f"cpu:isa={isa}", check=False)
+    loops = re.findall(r"(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n", kernel.source("asm"))
+    innermost = [body for _, body in loops if "vpdpbusd" in body and "vpextr" not in body]
+    assert any("xor" not in body for body in innermost)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])

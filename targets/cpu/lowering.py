@@ -24,7 +24,6 @@ from .instructions import InstructionSet
 from .loops import fit_loops, in_one_region, serialize_shared_lanes
 
 _LARGEST_ON_STACK = 4096
-_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 
 
 @dataclass(frozen=True)
@@ -99,11 +98,7 @@ def _can_run_both(condition: Expr, branches: list[Expr], ranges: Ranges) -> bool
             not ir.collect(condition, ir.Call) and any(ir.same(load, x) for x in tested)
         )
 
-    may_trap = any(
-        not ir.is_float(ir.dtype_of(e)) and not ir.constant(e.b)
-        for e in ir.collect(branches, _DIVISIONS)
-    )
-    return not may_trap and all(map(is_safe, ir.collect(branches, ir.Load)))
+    return not ir.may_divide_by_zero(branches) and all(map(is_safe, ir.collect(branches, ir.Load)))
 
 
 def _with_eager_choices(body: Stmt, ranges: Ranges) -> Stmt:

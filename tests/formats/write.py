@@ -1,0 +1,63 @@
+"""Store one of everything in FOLDER, for test_formats.py. Do so whenever a format's version rises.
+
+The folders that are here already stand for users' files, and never change.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import tilewright as tw
+from tilewright.cli import main
+
+SPEC = "dense_gelu:m=6,n=20,k=12"
+SWEEP = f"""baselines = ["mine.py"]
+targets = ["cpu:isa=sse2", "vulkan:profile=minimum", "mpi:2"]
+trials = 10
+[[programs]]
+program = "{SPEC}"
+"""
+BASELINE = """import math, numpy as np
+def baseline(x, w, bias):
+    y = x @ w.T + bias
+    return y * (1 + np.vectorize(math.erf)(y / math.sqrt(2))) / 2
+"""
+
+
+def write(folder, scratch):
+    program, db = tw.workloads.from_spec(SPEC), folder / "tuning.db"
+    (scratch / "stored.toml").write_text(SWEEP)
+    (scratch / "mine.py").write_text(BASELINE)
+    results = tw.sweep(scratch / "stored.toml", db=db)
+    assert not results.failed
+    (folder / "results.json").write_text(results.to_json())
+    for row in results.rows:
+        tw.compile(program, row["target"], db=db).export(folder / row["target"].partition(":")[0])
+    main(["model", "train", "--db", str(db), "-o", str(folder / "model.ubj")])
+    sch = tw.Schedule(program, seed=0)
+    block, *_, last = sch.get_child_blocks("root")
+    i, j, k = sch.get_loops(block)
+    outer, lanes = sch.split(j, sch.sample_perfect_tile(j, 2, decision=[5, 4]))
+    sch.reorder(outer, i, k, lanes)
+    sch.transform_layout(block, "W", lambda n, k: (n // 4, k, n % 4))
+    sch.vectorize(lanes)
+    sch.annotate(last, "note", "kept")
+    (folder / "trace.json").write_text(sch.trace.to_json())
+    (folder / "trace.txt").write_text(str(sch.trace))
+    tw.write_batch(program, "vulkan:profile=minimum,remote=phone", scratch / "batch", trials=2)
+    subprocess.run([sys.executable, scratch / "batch"], check=True)
+    (folder / "batch").mkdir()
+    for name in ("batch.json", "results.json"):
+        shutil.copy(scratch / "batch" / name, folder / "batch")
+    listing = [sys.executable, "-m", "tilewright", "db", "list", "--json", "--db", db]
+    groups = json.loads(subprocess.check_output(listing))
+    (folder / "listing.json").write_text(json.dumps(groups, indent=1))
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir()
+    with tempfile.TemporaryDirectory() as name:
+        write(Path(sys.argv[1]), Path(name))

@@ -1,0 +1,94 @@
+"""What earlier releases stored opens whole. formats/write.py made each folder in formats/."""
+
+import json
+import math
+import shutil
+import sqlite3
+import sys
+from contextlib import closing
+
+import numpy as np
+import pytest
+from support import ROOT, assert_right, output_of, random_inputs, run
+
+import tilewright as tw
+from tilewright.scheduler.choices import recorded
+from tilewright.targets.mpi.spawned import launcher
+
+LAYER = tw.workloads.dense_gelu(m=6, n=20, k=12)
+INPUTS = X, W, BIAS = random_inputs(LAYER)
+DENSE = X.astype(float) @ W.T + BIAS
+EXPECTED = DENSE * (1 + np.vectorize(math.erf)(DENSE / math.sqrt(2))) / 2
+
+
+@pytest.fixture(params=sorted(ROOT.glob("tests/formats/[0-9]*")), ids=lambda path: path.name)
+def stored(request, tmp_path):
+    """A copy, since opening may migrate."""
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def test_the_database_lists_merges_and_reports_all_that_it_held(stored, db, capsys):
+    held = json.loads((stored / "listing.json").read_text())
+    assert run(capsys, "db", "merge", stored / "tuning.db", "--db", db)[0] == 0
+    for path in (stored / "tuning.db", db):
+        listed = json.loads(run(capsys, "db", "list", "--json", "--db", path)[1])
+        assert [{key: new[key] for key in held[0]} for new in listed] == held
+    tw.report(stored / "report.html", db=stored / "tuning.db")
+    trials = sum(group["trials"] for group in held)
+    assert f"{trials} trials" in (page := (stored / "report.html").read_text())
+    assert "3 sweep points" in page
+
+
+@pytest.mark.parametrize("number", range(3), ids=["cpu", "vulkan", "mpi"])
+def test_a_program_finds_its_winner_which_still_works(stored, number):
+    row = json.loads((stored / "results.json").read_text())["rows"][number]
+    target, db = tw.target(row["target"]), stored / "tuning.db"
+    with closing(sqlite3.connect(db)) as connection, connection:
+        for table in ("trials", "winners"):
+            move = f"UPDATE {table} SET machine = ? WHERE machine = ?"
+            connection.execute(move, (target.machine, row["machine"]))
+    winner = tw.Schedule.from_trace(LAYER, recorded(LAYER, target, db)[0])
+    assert str(winner.trace) == row["code"]
+    np.testing.assert_allclose(tw.compile(winner, target)(*INPUTS), EXPECTED, atol=1e-5)
+    if target.kind == "mpi":
+        target.close()
+
+
+def test_the_trace_replays_as_data_and_as_code(stored, capsys):
+    sch = tw.Schedule.from_trace(LAYER, (stored / "trace.json").read_text())
+    assert str(sch.trace) == (stored / "trace.txt").read_text()
+    assert_right(sch)
+    file = (stored / "trace.txt").rename(stored / "trace.py")
+    shown = run(capsys, "show", "dense_gelu:m=6,n=20,k=12", "--schedule", file)[1]
+    assert shown.strip() == sch.mod.script().strip()
+
+
+def test_the_model_ranks_the_trials_that_it_learned_from(stored, capsys):
+    judging = "model", "eval", "--db", stored / "tuning.db", "--model", stored / "model.ubj"
+    status, out, _ = run(capsys, *judging)
+    assert status == 0
+    assert 0.5 < float(out.partition("| model |")[2].partition("|")[0]) <= 1
+
+
+@pytest.mark.parametrize("kind", ["cpu", "vulkan"])
+def test_an_export_runs(stored, kind):
+    kernel = tw.load_kernel(stored / kind)
+    assert kernel.is_checked
+    np.testing.assert_allclose(kernel(*INPUTS), EXPECTED, atol=1e-5)
+
+
+def test_an_mpi_export_runs(stored):
+    np.savez(stored / "inputs", *INPUTS)
+    code = (
+        "import os, numpy as np, tilewright as tw\n"
+        "np.save(f'out{os.getpid()}', tw.load_kernel('mpi')(*np.load('inputs.npz').values()))"
+    )
+    output_of(launcher(), "-n", 2, sys.executable, "-c", code, cwd=stored)
+    results = list(map(np.load, stored.glob("out*.npy")))
+    np.testing.assert_allclose(results, [EXPECTED] * 2, atol=1e-5)
+
+
+def test_a_batch_and_a_sweeps_results_are_read(stored, db):
+    assert tw.read_batch(LAYER, stored / "batch", db=db) == {"ok": 2}
+    changes = tw.compare_sweeps(stored, stored / "results.json")
+    assert (changes.compared, changes.regressions) == (3, [])
