@@ -170,7 +170,7 @@ def _in_quads_by_rows(dot: _Dot, around: list[Loop], flipped: set[Buffer]) -> St
         count = min(width, size - first)
         piece = load(row.buffer, start + first, count)
         if count < width:
-            zeros = tirx.Broadcast(ir.cast(0, "int8"), count)
+            zeros = tirx.Broadcast(ir.cast(0, "int8"), width)
             piece = shuffle([piece, zeros], [min(n, count) for n in range(width)])
         sums = sum_of_quads(sums, dot.as_type(dot.sign_bits, "uint8"), piece, dot.lanes)
     excess = tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.add", sums)
