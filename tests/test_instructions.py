@@ -82,10 +82,21 @@ def test_byte_dot_products_are_exact_with_the_instruction_imitated(a, b, k, monk
 
 @pytest.mark.parametrize("isa", ["avx512vnni", "avxvnni"])
 def test_byte_dot_products_compile(isa):
-    kernel = tw.compile(tw.workloads.int8_matmul_add(64, 64, 512), f"cpu:isa={isa}", check=False)
-    loops = re.findall(r"(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n", kernel.source("asm"))
+    kernels = candidates(tw.workloads.int8_matmul_add(), tw.target(f"cpu:isa={isa}"), 4)
+    assembly = "".join(kernel.source("asm") for kernel in kernels)
+    loops = re.findall(r"(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n", assembly)
     innermost = [body for _, body in loops if "vpdpbusd" in body and "vpextr" not in body]
     assert any("xor" not in body for body in innermost)
+
+
+def test_packing_a_whole_transposed_operand_shuffles():
+    workload, target = tw.workloads.int8_matmul_add(), tw.target("cpu:isa=avx512vnni,threads=2")
+    space = space_for(workload, target)
+    schedules = [space.build(vector) for vector in Search(space, 0).propose(24)]
+    whole = [sch for sch in schedules if 'pack("multiply", 2, None' in str(sch.trace)]
+    assemblies = [target.build(workload, function_of(sch)).source("asm") for sch in whole[:2]]
+    assert assemblies
+    assert all("vpunpck" in text and "vpinsrb" not in text for text in assemblies)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])

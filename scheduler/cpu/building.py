@@ -94,7 +94,12 @@ def _pack(
     if lane != len(copied) - 1 and copied[-1].level == INNER:
         sch.unroll(loops[-1])
     if place is None and tilings.is_parallel[0] and len(loops) > 1:
-        _run_in_parallel(sch, loops[: min(2, len(loops) - 1 if lane is None else lane)])
+        shared = len(loops) - 1 if lane is None else lane
+        if lane is not None and strides[copied[lane].axis] != 1:
+            # Shuffles need several steps along the source's rows, so that loop stays serial.
+            steps = (n for n in range(lane) if strides[copied[n].axis] == 1)
+            shared = max(steps, default=lane)
+        _run_in_parallel(sch, loops[: min(2, shared)])
 
 
 def _tile(
