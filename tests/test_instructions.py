@@ -57,6 +57,22 @@ def test_dot_products_are_exact(a, b, is_transposed):
     assert any("pmaddwd" in k.source("asm") or "vpdp" in k.source("asm") for k in kernels)
 
 
+@pytest.mark.parametrize(("n", "k"), [(16, 49), (29, 50), (21, 51)])
+@pytest.mark.parametrize(("a", "b"), TYPES)
+def test_the_ragged_ends_of_a_tile_take_dot_products_too(a, b, n, k):
+    sch = tw.Schedule(product(a, b, m=4, n=n, k=k))
+    rows, columns, depth = sch.get_loops("dot")
+    steps, group = sch.split(depth, [None, dots.group_for([a, b], tw.target("cpu").instructions)])
+    sch.reorder(steps, rows, columns, group)
+    sch.pack("dot", 1, None, None)
+    sch.vectorize(columns)
+    sch.unroll(rows)
+    sch.unroll(group)
+    kernel = tw.compile(sch, check=False)
+    assert fault_of(kernel, extremes(sch.program)) is None
+    assert "pmulld" not in kernel.source("asm")
+
+
 def quads_by_the_manual(total, unsigned, signed, lanes):
     """What Intel's manual says that VPDPBUSD does."""
     for n in range(4):

@@ -59,6 +59,12 @@ def _flipped(value: Expr) -> Expr:
     return value ^ (tirx.Broadcast(sign, int(lanes)) if lanes else sign)
 
 
+def _with_zeros(vector: Expr, count: int, is_kept: list[bool]) -> Expr:
+    """A longer vector, from one of ``count`` lanes."""
+    zeros = tirx.Broadcast(ir.cast(0, ir.dtype_of(vector).partition("x")[0]), len(is_kept))
+    return shuffle([vector, zeros], [n if keeps else count for n, keeps in enumerate(is_kept)])
+
+
 @dataclass(frozen=True)
 class _Factor:
     buffer: Buffer
@@ -73,6 +79,8 @@ class _Dot:
     cell: Linear
     factors: list[_Factor]
     group: int
+    taken: int
+    """The steps of the group that are there. At a ragged end, zeros stand for the others."""
     used: int
     """The lanes that hold results."""
 
@@ -90,7 +98,10 @@ class _Dot:
 
     def operand(self, factor: _Factor, dtype: str, flips: bool = False) -> Expr:
         count = self.group * (self.used if factor.has_lanes else 1)
-        vector = load(factor.buffer, factor.start, count)
+        read = count - self.group + self.taken
+        vector = load(factor.buffer, factor.start, read)
+        if read < count:
+            vector = _with_zeros(vector, read, [n % self.group < self.taken for n in range(count)])
         vector = ir.cast(vector, f"int16x{count}") if dtype == "int16" else vector
         vector = _flipped(vector) if flips else vector
         if factor.has_lanes:
@@ -117,7 +128,7 @@ class _Dot:
 
 def _dot_at(stmt: Stmt, isa: InstructionSet) -> _Dot | None:
     loops, store = perfect_nest(stmt)
-    if len(loops) < 2 or not all(map(is_static, loops)) or not (loads := narrow_factors(store)):
+    if not loops or not all(map(is_static, loops)) or not (loads := narrow_factors(store)):
         return None
     *outer, lane = loops
     forms = [Ranges().linear(access.indices[0]) for access in (store, *loads)]
@@ -129,17 +140,19 @@ def _dot_at(stmt: Stmt, isa: InstructionSet) -> _Dot | None:
         return [m.terms.get(loop.loop_var, 0) if m.is_affine else None for m in moving]
 
     allowed = {PAIRS, group_for(list(map(ir.dtype_of, loads)), isa)}
-    step = next((o for o in outer if int(o.extent) in allowed and steps(o) == [0, 1, 1]), None)
     across = steps(lane)
-    if step is None or 1 in allowed or across[0] != 1 or not {*across[1:]} <= {0, int(step.extent)}:
+    group = max(moves or 0 for moves in across[1:])
+    if 1 in allowed or across[0] != 1 or group not in allowed or not {*across[1:]} <= {0, group}:
         return None
-    cell, *starts = (form.split({step.loop_var, lane.loop_var})[1] for form in forms)
+    step = [o for o in outer if int(o.extent) <= group and steps(o) == [0, 1, 1]][-1:]
+    cell, *starts = (form.split({o.loop_var for o in (*step, lane)})[1] for form in forms)
     factors = [
         _Factor(x.source, start, bool(moves))
         for x, start, moves in zip(loads, starts, across[1:], strict=True)
     ]
-    tile = [loop for loop in outer if loop is not step]
-    return _Dot(tile, store.buffer, cell, factors, int(step.extent), int(lane.extent))
+    tile = [loop for loop in outer if all(loop is not o for o in step)]
+    taken = int(step[0].extent) if step else 1
+    return _Dot(tile, store.buffer, cell, factors, group, taken, int(lane.extent))
 
 
 def _in_pairs(dot: _Dot) -> Stmt:
@@ -160,7 +173,7 @@ def _in_quads_by_rows(dot: _Dot, around: list[Loop], flipped: set[Buffer]) -> St
     moving, start = row.start.split({steps := around[0].loop_var})
     are_signed = {ir.dtype_of(factor.buffer) for factor in dot.factors} == {"int8"}
     are_cells = all(ir.uses([dot.cell.expr()], {loop.loop_var}) for loop in dot.tile)
-    if not (are_signed and are_cells and moving.terms == {steps: QUADS}):
+    if not (are_signed and are_cells and moving.terms == {steps: QUADS} and dot.taken == QUADS):
         return None
     flipped.add(column.buffer)
     operands = dot.operand(column, "uint8", flips=True), dot.operand(row, "int8")
@@ -170,8 +183,7 @@ def _in_quads_by_rows(dot: _Dot, around: list[Loop], flipped: set[Buffer]) -> St
         count = min(width, size - first)
         piece = load(row.buffer, start + first, count)
         if count < width:
-            zeros = tirx.Broadcast(ir.cast(0, "int8"), width)
-            piece = shuffle([piece, zeros], [min(n, count) for n in range(width)])
+            piece = _with_zeros(piece, count, [n < count for n in range(width)])
         sums = sum_of_quads(sums, dot.as_type(dot.sign_bits, "uint8"), piece, dot.lanes)
     excess = tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.add", sums)
     mended = native.wrapped(tirx.Sub(dot.total, tirx.Broadcast(excess, dot.lanes)))
@@ -216,19 +228,42 @@ def _in_quads(dot: _Dot, around: list[Loop], made: list[Buffer]) -> Stmt:
     )
 
 
+def _apart(stmt: Stmt) -> list[Stmt]:
+    """A nest for each vector of a ragged tile. Sums of integers may run in any order."""
+    loops, body = perfect_nest(stmt)
+    parts = ir.parts_of(body)
+    factors = [narrow_factors(perfect_nest(part)[1]) for part in parts]
+    # Factors are narrower than sums, so with plain indices no part reads what another writes.
+    are_apart = all(factors) and len(ir.collect(stmt, ir.Load)) == 3 * len(parts)
+    return [ir.nest(loops, part) for part in parts] if loops and are_apart else [stmt]
+
+
+def _sum_at(stmt: Stmt, isa: InstructionSet) -> tuple[_Dot, list[Loop]] | None:
+    """A tile's dot products, and the loop over their steps if there is one."""
+    is_step = isinstance(stmt, tirx.For) and stmt.kind == ir.SERIAL
+    dot = _dot_at(stmt.body if is_step else stmt, isa)
+    if dot is None or (is_step and ir.uses([dot.cell.expr()], {stmt.loop_var})):
+        return None
+    return dot, [stmt] * is_step
+
+
 def with_dot_products(
     stmt: Stmt, isa: InstructionSet, made: list[Buffer], flipped: set[Buffer]
 ) -> Stmt:
     """Lists the buffers that stand for registers, and those that are best stored flipped."""
-    is_step = isinstance(stmt, tirx.For) and stmt.kind == ir.SERIAL
-    dot = _dot_at(stmt.body if is_step else stmt, isa)
-    if dot is None or (is_step and ir.uses([dot.cell.expr()], {stmt.loop_var})):
-        return ir.map_children(stmt, lambda child: with_dot_products(child, isa, made, flipped))
-    around = [stmt] * is_step
-    if dot.group == PAIRS:
-        return ir.nest(around, _in_pairs(dot))
-    by_rows = _in_quads_by_rows(dot, around, flipped)
-    return _in_quads(dot, around, made) if by_rows is None else by_rows
+
+    def rewritten(part: Stmt) -> Stmt:
+        if (found := _sum_at(part, isa)) is None:
+            return ir.map_children(part, lambda x: with_dot_products(x, isa, made, flipped))
+        dot, around = found
+        if dot.group == PAIRS:
+            return ir.nest(around, _in_pairs(dot))
+        by_rows = _in_quads_by_rows(dot, around, flipped)
+        return _in_quads(dot, around, made) if by_rows is None else by_rows
+
+    parts = _apart(stmt)
+    is_split = len(parts) > 1 and any(_sum_at(part, isa) for part in parts)
+    return ir.sequence(map(rewritten, parts)) if is_split else rewritten(stmt)
 
 
 def stored_flipped(body: Stmt, temporaries: set[Buffer]) -> Stmt:
