@@ -12,7 +12,7 @@ Timer = Callable[[int], float]
 
 _SHORTEST_SAMPLE = 1e-4
 """Quicker calls are timed in groups, so that the clock's own cost does not count."""
-_HOPELESS, _PROMISING, _USUAL_DRIFT = 1.6, 1.03, 1.1
+_HOPELESS, _FAR_BEHIND, _PROMISING, _USUAL_DRIFT = 1.6, 1.2, 1.03, 1.1
 _SECONDS_FOR_A_TRIAL = 0.03
 _SECONDS_FOR_A_TURN = 0.005
 _SECONDS_FOR_A_PACED_TURN = 0.002
@@ -67,7 +67,9 @@ class Pacer:
         # A neighbour may slow the pacer alone. Such a lead would put every earlier trial out of the
         # race, so one that the clock does not bear out is a tie, and is timed again later.
         borne_out = self._latency * fastest / self._fastest / _USUAL_DRIFT
-        return max(statistics.median_low(latencies), min(borne_out, best_so_far))
+        # If it is far from that, a core may be taken, and a serial kernel must not win by a tie.
+        tie = best_so_far * (_PROMISING if borne_out > _FAR_BEHIND * best_so_far else 1)
+        return max(statistics.median_low(latencies), min(borne_out, tie))
 
 
 def side_by_side(timers: Sequence[Timer], seconds: float) -> list[float]:

@@ -110,6 +110,7 @@ def test_a_pacer_cancels_drift_but_its_own_bad_moment_makes_no_leader():
     assert pacer.latency_of(timer("candidate", 3), best_so_far=0.5) == 0.75
     slowdown.update(candidate=1, pacer=4)
     assert pacer.latency_of(timer("candidate", 5), best_so_far=1) == 1
+    assert pacer.latency_of(timer("candidate", 7), best_so_far=1) > 1
 
 
 def test_one_interruption_does_not_condemn_a_candidate(monkeypatch):
