@@ -59,9 +59,13 @@ class Timings:
         return partial(self.target.time, kernel, self.specimen.values)
 
     def of(self, vector: Any) -> float:
+        """Infinite for a candidate whose steps are refused."""
         key = hashlib.sha256(self.space.identify(vector[None])[0]).hexdigest()[:10]
         if key not in self.known:
-            timer, ratios = self.timer(vector), []
+            try:
+                timer, ratios = self.timer(vector), []
+            except tw.ScheduleError:
+                return math.inf
             # The closer to the best, the more rounds it takes to place a candidate.
             for rounds, margin in ((1, 2.0), (3, 1.2), (9, 1.0), (31, 0)):
                 while len(ratios) < rounds:
