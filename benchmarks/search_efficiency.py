@@ -58,10 +58,12 @@ class Timings:
             raise SystemExit(fault)
         return partial(self.target.time, kernel, self.specimen.values)
 
+    def key(self, vector: Any) -> str:
+        return hashlib.sha256(self.space.identify(vector[None])[0]).hexdigest()[:10]
+
     def of(self, vector: Any) -> float:
         """Infinite for a candidate whose steps are refused."""
-        key = hashlib.sha256(self.space.identify(vector[None])[0]).hexdigest()[:10]
-        if key not in self.known:
+        if (key := self.key(vector)) not in self.known:
             try:
                 timer, ratios = self.timer(vector), []
             except tw.ScheduleError:
@@ -78,19 +80,19 @@ class Timings:
 
 
 def guided(
-    timings: Timings, seed: int, budget: int, is_pretrained: bool = True, **switches: bool
-) -> Iterator[float]:
-    search = Search(timings.space if is_pretrained else timings.untrained_space, seed, **switches)
+    timings: Timings, seed: int, budget: int, kind: Any = Search, is_pretrained: bool = True
+) -> Iterator[Any]:
+    search = kind(timings.space if is_pretrained else timings.untrained_space, seed)
     for done in range(0, 3 * budget, BATCH):
         for vector in search.propose(BATCH, min(done / budget, 1)):
             search.observe(vector, timings.of(vector))
-            yield timings.of(vector)
+            yield vector
 
 
-def at_random(timings: Timings, seed: int, budget: int) -> Iterator[float]:
+def at_random(timings: Timings, seed: int, budget: int) -> Iterator[Any]:
     vectors = timings.space.sample(np.random.default_rng(seed), 4 * budget)
     distinct = dict(zip(timings.space.identify(vectors), vectors, strict=True))
-    return map(timings.of, distinct.values())
+    return iter(distinct.values())
 
 
 def trials_to(goal: float, latencies: Iterator[float], limit: int) -> float:
@@ -106,11 +108,12 @@ def main() -> None:
     parser.add_argument("--timings", type=Path, help="keep the timings in this file")
     options = parser.parse_args()
     timings = Timings(options.workload, options.target, options.timings)
-    best, rows = min(islice(guided(timings, len(SEEDS), options.budget), options.budget)), {}
+    first = islice(guided(timings, len(SEEDS), options.budget), options.budget)
+    best, rows = min(map(timings.of, first)), {}
     while True:
         limit = options.budget
         for name, strategy in {"The search": guided, "Random search": at_random}.items():
-            runs = (strategy(timings, seed, options.budget) for seed in SEEDS)
+            runs = (map(timings.of, strategy(timings, seed, options.budget)) for seed in SEEDS)
             counts = [trials_to(best / GOAL, run, limit) for run in runs]
             shown = [f"over {limit}" if n > limit else str(n) for n in counts]
             median = shown[counts.index(statistics.median(counts))]

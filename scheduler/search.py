@@ -17,26 +17,18 @@ _ELITE = 8
 _PARENTS_PER_FAMILY = 8
 _EXPLORED_SHARE = 1 / 8
 _FEWEST_TO_LEARN_FROM = 4
-_DESCENT_FROM = 0.75
-"""The share of the budget after which the search only refines its best candidate."""
 
 
 class Search:
-    """Evolution under the cost model, then coordinate descent from the best."""
+    """Evolution under the cost model, which narrows to the best families as the budget runs out."""
 
     def __init__(
-        self,
-        space: Space,
-        seed: int,
-        *,
-        learns: bool = True,
-        estimates: bool = True,
-        descends: bool = True,
+        self, space: Space, seed: int, *, learns: bool = True, estimates: bool = True
     ) -> None:
         """Each part can be switched off, to measure what it adds."""
         self._space = space
         self._rng = np.random.default_rng(seed)
-        self._learns, self._estimates, self._descends = learns, estimates, descends
+        self._learns, self._estimates = learns, estimates
         self._seen: set[bytes] = set()
         self._places: dict[bytes, int] = {}
         self._vectors: list[Array] = []
@@ -66,9 +58,6 @@ class Search:
             self._take(
                 chosen, np.array([self._space.adapted(d, fallback) for d in suggested]), count
             )
-        if self._descends and progress >= _DESCENT_FROM and len(elite := self._elite()):
-            around = self._neighbours(elite[0])
-            self._take(chosen, around[np.argsort(-self.scores(around))], count)
         if len(chosen) < count:
             ranked = self._evolve()
             explored = int(count * _EXPLORED_SHARE + self._rng.random()) if self._vectors else 0
@@ -151,16 +140,6 @@ class Search:
         changed = np.where(rng.random(shape) < 0.5, stepped, self._space.sample(rng, _POPULATION))
         rate = max(2 / max(len(sizes), 1), 0.08)
         return np.where(rng.random(shape) < rate, changed, children)
-
-    def _neighbours(self, vector: Array) -> Array:
-        """The candidates that differ from one in a single knob, and that one itself."""
-        moves = [
-            (knob, index) for knob, size in enumerate(self._space.sizes) for index in range(size)
-        ]
-        around = np.tile(vector, (len(moves) + 1, 1))
-        for row, (knob, index) in enumerate(moves):
-            around[row, knob] = index
-        return around
 
     def _take(
         self, chosen: list[Array], ranked: Array, count: int, least_distance: int = 0
