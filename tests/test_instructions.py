@@ -177,3 +177,16 @@ def test_binding_packs_once():
     layer = tw.compile(sch).bind(B=b)
     layer._constants["B"][...] = np.nan
     np.testing.assert_allclose(layer(a), a @ b, atol=1e-5)
+
+
+def test_a_bound_operand_of_ragged_width_is_read_in_whole_vectors():
+    sch = tw.Schedule(tw.workloads.matmul(4, 42, 64))
+    i, j, k = sch.get_loops("matmul")
+    sch.reorder(k, j)
+    sch.pack("matmul", "B", None)
+    sch.vectorize(j)
+    a, b = random_inputs(sch.program)
+    layer = tw.compile(sch).bind(B=b)
+    np.testing.assert_allclose(layer(a), a @ b, atol=1e-5)
+    assert len(layer._constants) == 2
+    assert "pextrd" not in layer._kernel.source("asm")

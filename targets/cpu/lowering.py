@@ -48,6 +48,10 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> Lowered:
                 window = aligned(window_of(buffer, body, home, ranges), buffer, func)
                 body, buffer = shrink(body, buffer, window, ranges)
             homes[buffer] = {loop.loop_var for loop in home}
+    for param in () if keeps_shapes else filter(tirx.is_buffer_var, func.params):
+        # A ragged vector loop will be rounded up, and a needless remainder then looks needed.
+        if ir.collect([access.indices for access in ir.accesses(body, param)], tirx.FloorMod):
+            body = ir.redirect(body, param, param, lambda at: [ranges.linear(i).expr() for i in at])
     body = _with_eager_choices(body, ranges)
     body = fit_loops(body, ranges, isa.vector_bytes, threads > 1, set().union(*homes.values()))
     registers: list[Buffer] = []
