@@ -10,6 +10,7 @@ from ..programs.errors import TargetError
 from ..programs.libraries import as_array
 from ..programs.signature import Argument, Size
 from .kernel import Kernel
+from .openmp import OpenMp
 
 _numbers = itertools.count()
 
@@ -30,7 +31,7 @@ def _declared(n: int, argument: Argument) -> str:
 
 class _Operator:
     def __init__(self, kernel: Kernel, torch: Any) -> None:
-        self._kernel, self._torch = kernel, torch
+        self._kernel, self._torch, self._openmp = kernel, torch, OpenMp(torch._C.__file__)
         self.taken = [argument for argument in kernel.arguments if argument.role != "output"]
         self.outputs = [argument for argument in kernel.arguments if argument.role == "output"]
 
@@ -62,12 +63,12 @@ class _Operator:
             named[argument.name] = value if argument.role == "scalar" else value.contiguous()
             if argument.is_written and named[argument.name] is not value:
                 written.append((value, named[argument.name]))
-        self._kernel(
-            *(
-                named[a.name] if a.role == "scalar" else as_array(named[a.name])
-                for a in self._kernel.arguments
-            )
-        )
+        arrays = [
+            named[a.name] if a.role == "scalar" else as_array(named[a.name])
+            for a in self._kernel.arguments
+        ]
+        with self._openmp.asleep(self._torch.get_num_threads()):
+            self._kernel(*arrays)
         for value, dense in written:
             value.copy_(dense)
         return made[0] if len(made) == 1 else tuple(made) or None

@@ -12,6 +12,11 @@ def test_custom_ops_and_baselines(extras):
     assert output_of(sys.executable, ROOT / "tests/apart/with_torch.py", env=extras) == "done\n"
 
 
+def test_pytorchs_threads_wait_while_a_kernel_runs(extras):
+    out = output_of(sys.executable, ROOT / "tests/apart/with_openmp.py", env=extras)
+    assert out == "[1, 2] 0\n"
+
+
 def test_the_example(extras):
     out = output_of(sys.executable, ROOT / "examples/torch_dense_gelu.py", 0.1, env=extras)
     assert [line.partition(":")[0] for line in out.splitlines()][2:] == [
