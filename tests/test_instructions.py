@@ -181,7 +181,7 @@ def test_binding_packs_once():
 
 def test_a_bound_operand_of_ragged_width_is_read_in_whole_vectors():
     sch = tw.Schedule(tw.workloads.matmul(4, 42, 64))
-    i, j, k = sch.get_loops("matmul")
+    _, j, k = sch.get_loops("matmul")
     sch.reorder(k, j)
     sch.pack("matmul", "B", None)
     sch.vectorize(j)
