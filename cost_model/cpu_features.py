@@ -33,7 +33,7 @@ TRENDS = {
 def along(values: Array, axis: Array, missing: float) -> Array:
     """Each candidate's value at its own axis."""
     if values.ndim == 1:
-        return np.append(values, missing)[axis]  # type: ignore[no-any-return]
+        return np.append(values, missing)[axis]
     padded = np.concatenate([values, np.full((len(axis), 1), missing)], axis=1)
     return padded[np.arange(len(axis)), axis]
 

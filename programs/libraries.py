@@ -68,7 +68,7 @@ def _in_torch(workload: str, options: Mapping[str, Any], a: Any, *rest: Any) -> 
             }
         case "conv_relu":
             operands = a.permute(0, 3, 1, 2), rest[0].permute(0, 3, 1, 2), rest[1]
-            window = padding, stride, dilation, 1, "relu", [], ""
+            window: Any = padding, stride, dilation, 1, "relu", [], ""
             return {
                 "torch": lambda: (
                     functional.conv2d(*operands, stride, padding, dilation).relu_().movedim(1, 3)

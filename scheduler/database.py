@@ -94,7 +94,7 @@ class Database:
     def rows(self, query: str, *values: Any) -> Iterator[sqlite3.Row]:
         with self._explained():
             cursor = self._db.cursor()
-            cursor.row_factory = sqlite3.Row  # type: ignore[assignment]
+            cursor.row_factory = sqlite3.Row
             yield from cursor.execute(query, values)
 
     def change(self, statement: str, *values: Any) -> int:

@@ -111,7 +111,7 @@ class Records(Database):
         the run's last trial, or its start.
         """
         where, stored = (self._where[0], outcome.machine or self._where[1]), self._stored(trace)
-        row = {**vars(outcome), "program": where[0], "machine": where[1], **stored}
+        row: dict[str, Any] = {**vars(outcome), "program": where[0], "machine": where[1], **stored}
         row |= {"space": space, "decisions": json.dumps(decisions), "estimate": estimate}
         self.insert("trials", row | {"spent": spent, "created": time.time(), "compiler": _COMPILER})
         return self._select("AND digest = ?", stored["digest"], where=where)[0]

@@ -104,4 +104,4 @@ def torch_op(kernel: Kernel, name: str | None = None) -> Callable[..., Any]:
         schema=f"({parameters}) -> ({', '.join(['Tensor'] * len(operator.outputs))})",
     )
     op.register_fake(operator.shapes_only)
-    return op  # type: ignore[no-any-return]
+    return op

@@ -16,7 +16,7 @@ def _outcome(options: Namespace) -> tuple[str | None, int]:
     if options.command in ("db", "report", "compare"):
         from . import records
 
-        return getattr(records, options.command)(options)  # type: ignore[no-any-return]
+        return getattr(records, options.command)(options)
     from . import commands
 
     return (

@@ -75,8 +75,8 @@ def findings_in(database: Database, program: str | None) -> Findings:
             tuning.records.append((tuning.seconds, latency))
         if estimate:
             tuning.predictions.append((estimate, latency))
-    for where, tuning in tunings.items():
-        tuning.winner = next(iter(database.best_trials(*where, 1)), None)
+    for (key, machine), tuning in tunings.items():
+        tuning.winner = next(iter(database.best_trials(key, machine, 1)), None)
         tuning.winner = tuning.winner if tuning.winner and tuning.winner["latency"] else None
     rooflines = {
         machine: Roofline(**database.parsed(text))

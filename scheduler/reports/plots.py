@@ -58,7 +58,7 @@ def _finished(axes: Any) -> Figure:
         for artist in drawn:
             artist.set_gid(None)
     axes.figure.set_layout_engine("constrained")
-    return axes.figure  # type: ignore[no-any-return]
+    return axes.figure
 
 
 def _largest(tunings: Sequence[Tuning], count: int) -> list[Tuning]:

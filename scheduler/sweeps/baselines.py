@@ -21,7 +21,7 @@ def load_baseline(path: Path) -> Callable[..., Any]:
     function = run_script(read_script(path), str(path), Error).get("baseline")
     if not callable(function):
         raise Error(f"{path} must define a function baseline(*inputs).")
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def _check(call: Callable[[], Any], expected: Sequence[Any]) -> None:

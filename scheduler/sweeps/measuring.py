@@ -61,7 +61,7 @@ class Surveyor:
         drawn = Reference(program).inputs
         # Ordinary arrays, as a user would have.
         values = [
-            np.empty(a.shape, numpy_type(a.dtype))  # type: ignore[arg-type]
+            np.empty(a.shape, numpy_type(a.dtype))  # type: ignore[type-var]
             if a.role == "output"
             else drawn[a.name].item()
             if a.role == "scalar"

@@ -181,10 +181,22 @@ class _Entry:
         is_tuned = 0 not in (self.trials, self.seconds)
         seconds = Budget(self.trials, self.seconds).seconds if is_tuned else math.inf
         for facts, text in itertools.product(self.programs(folder), self.targets):
+            (label, program, workload, options), target = facts, targets[text]
             point = Point(
-                *facts,
-                *(text, targets[text].machine, targets[text].host_threads),
-                *(PREDICTED, baselines, folder, None, None, self.seed, self.timeout),
+                label=label,
+                program=program,
+                workload=workload,
+                options=options,
+                target=text,
+                machine=target.machine,
+                threads=target.host_threads,
+                schedule=PREDICTED,
+                baselines=baselines,
+                folder=folder,
+                trials=None,
+                seconds=None,
+                seed=self.seed,
+                timeout=self.timeout,
             )
             limit = None if seconds == math.inf else seconds
             yield (
@@ -216,7 +228,7 @@ def read_sweep(path: Path) -> Sweep:
     except (OSError, ValueError) as error:
         raise Error(f"{path} cannot be read: {cause_of(error)}.") from None
     with _within(str(path)):
-        table, entries, points = _table(data, "a sweep", _OF_THE_FILE), [], []
+        table, entries, points = _table(data, "a sweep", _OF_THE_FILE), [], list[Point]()
         if not table.get("programs"):
             raise Error("it has no programs. Add a [[programs]] table.")
         for number, entry in enumerate(_listed(table["programs"]), 1):

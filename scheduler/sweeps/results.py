@@ -105,7 +105,7 @@ class Results:
             cells |= {f"{name} version": text for name, text in self.versions.items()}
             flat.append(cells)
         columns, text = list(dict.fromkeys(key for cells in flat for key in cells)), io.StringIO()
-        lines = [columns, *([cells.get(column) for column in columns] for cells in flat)]
+        lines: list[Any] = [columns, *(map(cells.get, columns) for cells in flat)]
         csv.writer(text).writerows(map(_cell, line) for line in lines)
         return text.getvalue()
 

@@ -75,10 +75,8 @@ class _Runner:
         ((count, spent),) = self._database.rows(
             query, point.program.key, point.machine, self._name, key
         )
-        trials, seconds = (
-            limit and max(limit - used, 0)
-            for limit, used in ((point.trials, count), (point.seconds, spent))
-        )
+        trials = point.trials and max(point.trials - count, 0)
+        seconds = point.seconds and max(point.seconds - spent, 0)
         is_spent = count and seconds is not None and seconds < _SHORTEST_BUDGET
         return replace(point, trials=trials, seconds=0 if is_spent else seconds), count
 

@@ -90,7 +90,7 @@ class MpiKernel(ShardedKernel):
 
     def _write(self, folder: FileName, name: str) -> None:
         cpu = CpuTarget({"threads": str(self._threads)})
-        files, shares, numbers = {}, [], dict[Program, int]()
+        files, shares, numbers = {}, list[Any](), dict[Program, int]()
         for rank, part in enumerate(self._parts):
             files[f"rank{rank}.json"] = script_as_json(part.script)
             for share, func in part.kernels.values():
