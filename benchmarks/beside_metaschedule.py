@@ -28,14 +28,9 @@ TRIALS = 256
 
 
 class Rival:
-    def __init__(self, spec: str, folder: Path) -> None:
-        self._folder = folder / spec
-        if not (self._folder / "seconds.json").exists():
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with (self._folder / "log").open("w") as log:
-                command = [sys.executable, __file__, spec, self._folder]
-                subprocess.run(command, stdout=log, stderr=log, check=True)
-        self.seconds = json.loads((self._folder / "seconds.json").read_text())
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.seconds = json.loads((folder / "seconds.json").read_text())
 
     def call(self, inputs: list[Any], reference: Reference) -> Callable[[], None]:
         function = tvm.runtime.load_module(str(self._folder / "kernel.so"))["main"]
@@ -50,6 +45,19 @@ class Rival:
         if fault := reference.compare({output.name: tensors[-1].numpy()}):
             sys.exit(f"MetaSchedule's kernel in {self._folder} is wrong: {fault}")
         return call
+
+
+def tuned(spec: str, folder: Path) -> Rival | None:
+    """None where MetaSchedule stops with an error, so that the other rows are still measured."""
+    folder /= spec
+    if not (folder / "seconds.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "log").open("w") as log:
+            command = [sys.executable, __file__, spec, folder]
+            if subprocess.run(command, stdout=log, stderr=log, check=False).returncode:
+                print(f"MetaSchedule failed on {spec}: see {log.name}", file=sys.stderr)
+                return None
+    return Rival(folder)
 
 
 def seconds_to_reach(rival: Any, program: tw.Program, target: Any, db: Path, inputs: Any) -> float:

@@ -116,7 +116,7 @@ def kernel_for(
 def measure(spec: str, options: argparse.Namespace, db: Path) -> tuple[dict, dict]:
     """The cells of a row, and its ratios."""
     program, target = tw.workloads.from_spec(spec), tw.target(options.target)
-    rival = options.metaschedule and beside_metaschedule.Rival(spec, options.metaschedule)
+    rival = options.metaschedule and beside_metaschedule.tuned(spec, options.metaschedule)
     (kernel, cells), reference = kernel_for(program, options, db), Reference(program)
     inputs = [np.array(reference.inputs[a.name]) for a in program.arguments if a.role == "input"]
     ours, output = kernel(*inputs), program.arguments[-1]
@@ -149,6 +149,8 @@ def measure(spec: str, options: argparse.Namespace, db: Path) -> tuple[dict, dic
         "With `bind`": f"{seconds[library] / seconds['bound']:.2f}" if weights else "",
         **cells,
     }
+    if options.metaschedule:
+        row |= {"÷ MetaSchedule": "It failed", "Its tuning": "", "Ours to match it": ""}
     if rival:
         reached = beside_metaschedule.seconds_to_reach(calls["rival"], program, target, db, inputs)
         ratios |= {"MetaSchedule": seconds["rival"] / own, "time": reached / rival.seconds}
@@ -179,9 +181,11 @@ def main() -> None:
                 print(f"| {' | '.join(row)} |\n{'|---' * len(row)}|")
             print(f"| {' | '.join(row.values())} |", flush=True)
             found.append(ratios)
-    for name in found[0]:
-        each = [ratios[name] for ratios in found]
-        mean = f"÷ {name}: geometric mean {statistics.geometric_mean(each):.2f}"
+    for name in max(found, key=len):
+        each = [ratios[name] for ratios in found if name in ratios]
+        mean = (
+            f"÷ {name}, {len(each)} workloads: geometric mean {statistics.geometric_mean(each):.2f}"
+        )
         share = f"Median time to match MetaSchedule: {statistics.median(each):.3f} of its own"
         print(f"\n{share}" if name == "time" else f"\n{mean}, lowest {min(each):.2f}")
 
