@@ -84,4 +84,5 @@ def portable(nest: Nest, f: Features, hardware: Hardware) -> tuple[Features, Arr
         "operands": len(nest.operands),
         "itemsize": hardware.vector_bytes / nest.lanes,
     }
-    return {name: np.broadcast_to(x, cycles.shape) for name, x in features.items()}, cycles
+    constants = {name: x for name, x in features.items() if np.ndim(x) == 0}
+    return features | {name: np.full(cycles.shape, x) for name, x in constants.items()}, cycles

@@ -142,14 +142,13 @@ class CpuSpace(StagedSpace[StageKnobs]):
         return Stages.joined(parts) if parts else None
 
     def _described(self, number: int, vectors: Array) -> tuple[list[Features], Array]:
-        described, rows, estimate = (
-            self._features(number, vectors),
-            np.arange(len(vectors)),
-            np.ones(len(vectors)),
-        )
-        for nest, features in described:
-            stage = Stages(*analytic.portable(nest, features, self._hardware), rows)
-            estimate += stage.cycles if self._model is None else self._model.corrected(stage)
+        described, rows = self._features(number, vectors), np.arange(len(vectors))
+        estimate = np.ones(len(vectors))
+        if parts := [Stages(*analytic.portable(*each, self._hardware), rows) for each in described]:
+            # All at once, since each call of the model has a high fixed cost.
+            stages = Stages.joined(parts)
+            cycles = stages.cycles if self._model is None else self._model.corrected(stages)
+            np.add.at(estimate, stages.owners, cycles)
         switched = sum(self._switched(number, vectors), np.zeros(len(vectors)))
         return [features for _, features in described], estimate * 0.9**switched
 
