@@ -195,6 +195,14 @@ def test_a_damaged_export_and_a_missing_compiler_are_named(tmp_path, monkeypatch
         tw.load_kernel(tmp_path)
 
 
+@pytest.mark.parametrize("isa", ["sse2", "avx512vnni"])
+def test_an_mpi_kernel_is_exported_for_the_instructions_asked_for(isa, tmp_path):
+    target = tw.target(f"mpi:2,isa={isa}")
+    tw.compile(chain(), target.spec, check=False).export(tmp_path)
+    shares = json.loads((tmp_path / "manifest.json").read_text())["shares"]
+    assert {share["isa"] for share in shares} == {isa}
+
+
 def test_an_mpi_kernel_runs_under_mpiexec_with_no_compiler(tmp_path):
     workload = tw.workloads.matmul(9, 10, 11).with_encoding("B", "weights")
     sch = tw.Schedule(workload)

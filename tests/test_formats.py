@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import sqlite3
 import sys
@@ -75,6 +76,12 @@ def test_an_export_runs(stored, kind):
     kernel = tw.load_kernel(stored / kind)
     assert kernel.is_checked
     np.testing.assert_allclose(kernel(*INPUTS), EXPECTED, atol=1e-5)
+
+
+def test_the_exports_ask_for_no_more_than_any_x86_cpu_has(stored):
+    for kind in ("cpu", "mpi"):
+        manifest = (stored / kind / "manifest.json").read_text()
+        assert set(re.findall(r'"isa": "(\w+)"', manifest)) == {"sse2"}
 
 
 def test_an_mpi_export_runs(stored):

@@ -71,6 +71,8 @@ def test_a_later_step_cannot_undo_a_distribution():
         ("mpi:1000x1000", "65,536 ranks"),
         ("mpi:2,memory=lots", "a size such as"),
         ("mpi:2,thread=1", "Did you mean 'threads'"),
+        ("mpi:2,isa=avx3", "Did you mean 'avx2'"),
+        ("mpi:2,isa=neon", "cannot run neon code"),
         ("mpi:4096", "at most 256 ranks"),
     ],
 )

@@ -3,7 +3,7 @@
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,9 @@ _KERNELS_KEPT = 64
 _SMALL, _LARGE = 8, 4 << 20
 _ROUNDS = 9
 
+CpuOptions = Mapping[str, str]
+"""Those of each rank's CPU target. With no ``isa``, a rank compiles for its own CPU."""
+
 
 @dataclass(frozen=True)
 class Held:
@@ -37,16 +40,16 @@ class Host:
         self._kept: dict[str, Any] = {}
         self._compiled: dict[Any, Kernel] = {}
 
-    def _kernel(self, program: Program, func: Func, threads: int) -> Kernel:
-        key = tvm_ffi.StructuralKey(func), threads
+    def _kernel(self, program: Program, func: Func, cpu: CpuOptions) -> Kernel:
+        key = tvm_ffi.StructuralKey(func), *cpu.items()
         kernel = self._compiled.pop(key, None)
-        kernel = kernel or CpuTarget({"threads": str(threads)}).build(program, func)
+        kernel = kernel or CpuTarget(cpu).build(program, func)
         self._compiled = dict([*self._compiled.items(), (key, kernel)][-_KERNELS_KEPT:])
         return kernel
 
-    def executor(self, part: Part, threads: int) -> Executor:
-        """Each rank compiles for its own CPU."""
-        kernels = {n: self._kernel(*share, threads) for n, share in part.kernels.items()}
+    def executor(self, part: Part, cpu: CpuOptions) -> Executor:
+        CpuTarget(cpu).check_runnable()
+        kernels = {n: self._kernel(*share, cpu) for n, share in part.kernels.items()}
         return Executor(part.script, part.arguments, kernels, self.channel.comm)
 
     def serve(self, dropped: Sequence[str], method: str, arguments: Sequence[Any]) -> Any:
@@ -57,10 +60,10 @@ class Host:
     def clear(self) -> None:
         self._kept.clear()
 
-    def load(self, key: str, part: Part, threads: int) -> str:
+    def load(self, key: str, part: Part, cpu: CpuOptions) -> str:
         """Gives what went wrong, if anything."""
         try:
-            self._kept[key] = self.executor(part, threads), part.arguments
+            self._kept[key] = self.executor(part, cpu), part.arguments
         except TargetError as error:
             return str(error)
         return ""

@@ -17,7 +17,7 @@ from ..kernel import Kernel
 from ..manifest import as_data, write_export
 from .crew import Crew
 from .exported import layout_as_data, script_as_json
-from .host import Held
+from .host import CpuOptions, Held
 from .launched import LaunchedCrew, launched_crew
 from .layout import Layout
 from .peers import PeerKernel, ShardedKernel
@@ -50,10 +50,10 @@ class Shards:
 
 class MpiKernel(ShardedKernel):
     def __init__(
-        self, plan: Plan, crew: Crew, threads: int, parts: Callable[[], list[Part]] | list[Part]
+        self, plan: Plan, crew: Crew, cpu: CpuOptions, parts: Callable[[], list[Part]] | list[Part]
     ) -> None:
         super().__init__(plan.program.name, plan.program.arguments)
-        self.plan, self._crew, self._threads, self._make_parts = plan, crew, threads, parts
+        self.plan, self._crew, self._cpu, self._make_parts = plan, crew, cpu, parts
         self.layout = plan.layout
         self.seconds = 0.0
         """What the slowest rank took for the last call that this process ordered."""
@@ -64,7 +64,7 @@ class MpiKernel(ShardedKernel):
     def __reduce__(self) -> tuple[Any, ...]:
         """Rank 0 makes a kernel, and hands it to the other ranks of its job."""
         state = {"is_checked": self.is_checked, "_key": self._key}
-        return _adopted, (self.plan, self._threads, self._parts), state
+        return _adopted, (self.plan, self._cpu, self._parts), state
 
     @cached_property
     def _parts(self) -> list[Part]:
@@ -72,8 +72,8 @@ class MpiKernel(ShardedKernel):
 
     @cached_property
     def _beside_peers(self) -> PeerKernel:
-        crew, part, threads = launched_crew(), self._parts[self._crew.rank], self._threads
-        executor = partial(crew.host.executor, part, threads)
+        crew, part, cpu = launched_crew(), self._parts[self._crew.rank], self._cpu
+        executor = partial(crew.host.executor, part, cpu)
         return PeerKernel(self.name, self.arguments, self.layout, crew.channel, self._key, executor)
 
     @property
@@ -89,7 +89,7 @@ class MpiKernel(ShardedKernel):
         self._crew.together(partial(self._write, folder, name or self.name), self._key)
 
     def _write(self, folder: FileName, name: str) -> None:
-        cpu = CpuTarget({"threads": str(self._threads)})
+        cpu = CpuTarget(self._cpu)
         files, shares, numbers = {}, list[Any](), dict[Program, int]()
         for rank, part in enumerate(self._parts):
             files[f"rank{rank}.json"] = script_as_json(part.script)
@@ -119,7 +119,7 @@ class MpiKernel(ShardedKernel):
     def load(self) -> None:
         """Start the ranks if need be, and let each compile its share."""
         if self._key not in self._crew.kept:
-            orders = [(self._key, part, self._threads) for part in self._parts]
+            orders = [(self._key, part, self._cpu) for part in self._parts]
             complaints = self._crew.each("load", orders)
             self._crew.kept.add(self._key)
             for rank, complaint in enumerate(complaints):
@@ -161,8 +161,8 @@ class MpiKernel(ShardedKernel):
         return [[Held(v._key) if isinstance(v, Shards) else v for v in values]] * self._crew.count
 
 
-def _adopted(plan: Plan, threads: int, parts: list[Part]) -> MpiKernel:
-    return MpiKernel(plan, launched_crew(), threads, parts)
+def _adopted(plan: Plan, cpu: CpuOptions, parts: list[Part]) -> MpiKernel:
+    return MpiKernel(plan, launched_crew(), cpu, parts)
 
 
 class _OnHeldShards(Kernel):

@@ -27,7 +27,7 @@ from .runtime import binding, is_launched
 from .spawned import SpawnedCrew, launcher, spawned_crew
 
 _Result = TypeVar("_Result")
-_OPTIONS = ("grid", "threads", "memory")
+_OPTIONS = ("grid", "threads", "isa", "memory")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -64,7 +64,9 @@ class MpiTarget(Target):
                 f"mpi:{self.grid} needs {self.grid.count} ranks, and the launcher started {given}."
             )
         self.crew: Crew = launched_crew() if given else spawned_crew(self.grid.count)
-        self.cpu = CpuTarget({"threads": options.get("threads", str(self.crew.cores_each))})
+        self._cpu_options = {"threads": str(self.crew.cores_each)}
+        self._cpu_options |= {name: options[name] for name in ("threads", "isa") if name in options}
+        self.cpu = CpuTarget(self._cpu_options)
         self._schedules: LocalSchedules = lambda share: share.func
         self._chosen: dict[str, Func] = {}
         self._timed = weakref.WeakKeyDictionary[Kernel, tuple[Sequence[Any], list[Any]]]()
@@ -94,7 +96,8 @@ class MpiTarget(Target):
     @property
     def spec(self) -> str:
         limit = "" if self.memory is None else f",memory={self.memory}"
-        return f"mpi:{self.grid},threads={self.cpu.threads}{limit}"
+        isa = f",isa={self.cpu.isa}" if "isa" in self._cpu_options else ""
+        return f"mpi:{self.grid},threads={self.cpu.threads}{isa}{limit}"
 
     @property
     def machine(self) -> str:
@@ -115,7 +118,12 @@ class MpiTarget(Target):
             "threads a rank": str(self.cpu.threads),
         }
 
+    @property
+    def runs_here(self) -> bool:
+        return self.cpu.runs_here
+
     def check_runnable(self) -> None:
+        self.cpu.check_runnable()
         if isinstance(self.crew, SpawnedCrew):
             self.crew.check()
 
@@ -134,7 +142,7 @@ class MpiTarget(Target):
                     f"{program.name} needs {peak:,} bytes on rank {rank}; "
                     f"the limit is {self.memory:,}."
                 )
-        return MpiKernel(plan, self.crew, self.cpu.threads, partial(plan.parts, self._schedule_of))
+        return MpiKernel(plan, self.crew, self._cpu_options, partial(plan.parts, self._schedule_of))
 
     def warm_up(self, kernel: Any, values: Sequence[Any]) -> None:
         kernel.patience = self._patience

@@ -1,6 +1,7 @@
 """Store one of everything in FOLDER, for test_formats.py. Do so whenever a format's version rises.
 
-The folders that are here already stand for users' files, and never change.
+The folders that are here already stand for users' files, and never change. Their
+kernels need no more than SSE2, so that the tests pass on any x86-64 CPU.
 """
 
 import json
@@ -15,7 +16,7 @@ from tilewright.cli import main
 
 SPEC = "dense_gelu:m=6,n=20,k=12"
 SWEEP = f"""baselines = ["mine.py"]
-targets = ["cpu:isa=sse2", "vulkan:profile=minimum", "mpi:2"]
+targets = ["cpu:isa=sse2", "vulkan:profile=minimum", "mpi:2,isa=sse2"]
 trials = 10
 [[programs]]
 program = "{SPEC}"
