@@ -132,19 +132,21 @@ class CpuSpace(StagedSpace[StageKnobs]):
             )
         return described
 
+    def _portable(self, described: list[tuple[Nest, Features]], rows: Array) -> list[Stages]:
+        return [Stages(*analytic.portable(*each, self._hardware), rows) for each in described]
+
     def stages(self, vectors: Array) -> Stages | None:
         """What the pretrained model sees of some candidates. None if nothing can be tiled."""
         parts = [
-            Stages(*analytic.portable(nest, features, self._hardware), rows)
+            stage
             for number, rows in self._groups(vectors)
-            for nest, features in self._features(number, vectors[rows])
+            for stage in self._portable(self._features(number, vectors[rows]), rows)
         ]
         return Stages.joined(parts) if parts else None
 
     def _described(self, number: int, vectors: Array) -> tuple[list[Features], Array]:
-        described, rows = self._features(number, vectors), np.arange(len(vectors))
-        estimate = np.ones(len(vectors))
-        if parts := [Stages(*analytic.portable(*each, self._hardware), rows) for each in described]:
+        described, estimate = self._features(number, vectors), np.ones(len(vectors))
+        if parts := self._portable(described, np.arange(len(vectors))):
             # All at once, since each call of the model has a high fixed cost.
             stages = Stages.joined(parts)
             cycles = stages.cycles if self._model is None else self._model.corrected(stages)
