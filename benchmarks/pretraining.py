@@ -4,6 +4,7 @@ python pretraining.py measure    tune more programs, and add their trials to tim
 python pretraining.py retime     time the held-out programs' trials again, with care
 python pretraining.py train      write cost_model/cpu.ubj from all but the held-out programs
 python pretraining.py eval       rank the held-out programs
+python pretraining.py transfer   train on one CPU alone, and rank the other's held-out programs
 
 No shape is one of the suite's, or of its ragged set. Nothing else should run while it measures.
 """
@@ -98,9 +99,9 @@ def retime(numbers: list[int]) -> None:
             TIMINGS.write_bytes(lzma.compress(json.dumps(known).encode()))
 
 
-def pools(are_held_out: bool) -> Iterator[training.Pool]:
+def pools(are_held_out: bool, cpu: str = "") -> Iterator[training.Pool]:
     for number, entry in enumerate(entries(), 1):
-        if (number % HELD_OUT_EVERY == 0) == are_held_out:
+        if (number % HELD_OUT_EVERY == 0) == are_held_out and cpu in entry["machine"]:
             trials = [
                 (dict(zip(entry["names"], row, strict=True)), t) for row, t in entry["trials"]
             ]
@@ -108,11 +109,21 @@ def pools(are_held_out: bool) -> Iterator[training.Pool]:
                 yield pool
 
 
+def transfer(source: str, destination: str) -> None:
+    held_out = list(pools(are_held_out=True, cpu=destination))
+    for name, model in (
+        (f"{source} alone", training.train(list(pools(are_held_out=False, cpu=source)))),
+        ("both", training.Model.read(models.SHIPPED)),
+    ):
+        print(f"{len(held_out)} programs on {destination}, by a model trained on {name}\n")
+        print(training.table(training.evaluate(held_out, model)), end="\n\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("command", choices=("measure", "retime", "train", "eval"))
+    parser.add_argument("command", choices=("measure", "retime", "train", "eval", "transfer"))
     parser.add_argument("numbers", nargs="*", type=int, help="other programs to retime")
     parser.add_argument("--minutes", type=float, default=60, help="for measuring")
     options = parser.parse_args()
@@ -121,6 +132,9 @@ def main() -> None:
         return
     if options.command == "retime":
         retime(options.numbers)
+        return
+    if options.command == "transfer":
+        transfer("znver3", "znver4")
         return
     chosen = list(pools(are_held_out=options.command == "eval"))
     print(f"{sum(len(pool.latencies) for pool in chosen):,} trials of {len(chosen)} programs\n")
