@@ -9,47 +9,47 @@ from typing import TYPE_CHECKING, Any
 from .programs.errors import Error, ProgramError, ScheduleError, TargetError
 
 if TYPE_CHECKING:
+    from .primitives.core.trace import Trace
     from .primitives.schedule import Schedule
-    from .primitives.trace import Trace
-    from .programs import workloads
-    from .programs.loading import load, parse
+    from .programs.catalogue import workloads
+    from .programs.frontends.loading import load, parse
+    from .programs.frontends.tvmscript import I, T
     from .programs.program import Program
-    from .programs.spelling import I, T
+    from .pytorch.custom_op import torch_op
     from .scheduler.batches import read_batch, write_batch
     from .scheduler.comparing import compare
     from .scheduler.compiling import compile
-    from .scheduler.mpi.simulation import simulate
     from .scheduler.reports.page import report
+    from .scheduler.simulating import simulate
     from .scheduler.sweeps.regressions import compare_sweeps
     from .scheduler.sweeps.running import sweep
     from .scheduler.tuning import tune
-    from .targets.exported import load_kernel
-    from .targets.kernel import Kernel
-    from .targets.mpi.grid import Grid
-    from .targets.pytorch import torch_op
+    from .targets.mpi.runtime.grid import Grid
     from .targets.registry import target
+    from .targets.runtime.kernel import Kernel
+    from .targets.runtime.loading import load_kernel
 
 _HOMES = {
-    "Grid": "targets.mpi.grid",
-    "I": "programs.spelling",
-    "Kernel": "targets.kernel",
+    "Grid": "targets.mpi.runtime.grid",
+    "I": "programs.frontends.tvmscript",
+    "Kernel": "targets.runtime.kernel",
     "Program": "programs.program",
     "Schedule": "primitives.schedule",
-    "T": "programs.spelling",
-    "Trace": "primitives.trace",
+    "T": "programs.frontends.tvmscript",
+    "Trace": "primitives.core.trace",
     "compare": "scheduler.comparing",
     "compare_sweeps": "scheduler.sweeps.regressions",
     "compile": "scheduler.compiling",
-    "load": "programs.loading",
-    "load_kernel": "targets.exported",
-    "parse": "programs.loading",
+    "load": "programs.frontends.loading",
+    "load_kernel": "targets.runtime.loading",
+    "parse": "programs.frontends.loading",
     "read_batch": "scheduler.batches",
     "write_batch": "scheduler.batches",
-    "simulate": "scheduler.mpi.simulation",
+    "simulate": "scheduler.simulating",
     "report": "scheduler.reports.page",
     "sweep": "scheduler.sweeps.running",
     "target": "targets.registry",
-    "torch_op": "targets.pytorch",
+    "torch_op": "pytorch.custom_op",
     "tune": "scheduler.tuning",
 }
 
@@ -85,7 +85,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "workloads":
-        return importlib.import_module(".programs.workloads", __name__)
+        return importlib.import_module(".programs.catalogue.workloads", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 from search_efficiency import GOAL, Timings, at_random, guided, trials_to
 
-from tilewright.scheduler.search import Search
-from tilewright.scheduler.timing import side_by_side
+from tilewright.scheduler.measuring.timing import side_by_side
+from tilewright.scheduler.search.evolution import Search
 
 WORKLOADS = {
     "matmul": "matmul:m=300,n=420,k=350",

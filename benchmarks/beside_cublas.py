@@ -67,9 +67,9 @@ def library_timer(call: Callable[[], Any]) -> Callable[[], float]:
 def run_batch(folder: Path) -> None:
     import torch
 
-    from tilewright.programs.libraries import calls_of
-    from tilewright.targets.spirv import driver
-    from tilewright.targets.spirv.arrays import upload
+    from tilewright.programs.catalogue.library_calls import calls_of
+    from tilewright.targets.spirv.runtime import driver
+    from tilewright.targets.spirv.runtime.arrays import upload
 
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True

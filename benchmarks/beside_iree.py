@@ -20,8 +20,8 @@ from iree_programs import module_for
 
 import tilewright as tw
 from tilewright.primitives.schedule import function_of
-from tilewright.programs.reference import Reference
-from tilewright.scheduler.timing import contest, format_seconds
+from tilewright.programs.reference.checking import Reference
+from tilewright.scheduler.measuring.timing import contest, format_seconds
 
 SHAPES = [
     "matmul:m=512,n=512,k=512",

@@ -19,10 +19,10 @@ import numpy as np
 import tvm
 
 import tilewright as tw
-from tilewright.programs.reference import Reference
-from tilewright.scheduler.records import Records
-from tilewright.scheduler.timing import contest
-from tilewright.targets.cpu.threads import use_threads
+from tilewright.programs.reference.checking import Reference
+from tilewright.scheduler.measuring.timing import contest
+from tilewright.scheduler.records.trials import Records
+from tilewright.targets.cpu.runtime.threads import use_threads
 
 TRIALS = 256
 

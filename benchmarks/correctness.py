@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 import tilewright as tw
-from tilewright.programs.workloads import CATALOGUE
-from tilewright.targets.mpi.kernel import MpiKernel
+from tilewright.programs.catalogue.workloads import CATALOGUE
+from tilewright.targets.mpi.runtime.kernel import MpiKernel
 
 RAGGED = [
     "matmul:m=197,n=301,k=173",

@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 
 import tilewright as tw
-from tilewright.programs.reference import Reference
-from tilewright.scheduler.timing import format_seconds, turns
+from tilewright.programs.reference.checking import Reference
+from tilewright.scheduler.measuring.timing import format_seconds, turns
 
 WORKLOADS = ["matmul:m=64,n=64,k=64", "matmul_prime", "conv_relu", "layer_norm", "attention"]
 LOADING = """

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import tilewright as tw
-from tilewright.scheduler.rules import space_for
-from tilewright.scheduler.search import Search
+from tilewright.scheduler.search.evolution import Search
+from tilewright.scheduler.spaces.rules import space_for
 
 
 def resident_bytes(process: Path) -> int:

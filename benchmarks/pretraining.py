@@ -25,11 +25,13 @@ from training_programs import KINDS
 
 import tilewright as tw
 from tilewright.primitives.schedule import function_of
-from tilewright.programs.reference import Reference
-from tilewright.scheduler import measuring, models, training
-from tilewright.scheduler.cpu.space import CpuSpace
-from tilewright.scheduler.database import Database
-from tilewright.scheduler.timing import fastest_call
+from tilewright.programs.reference.checking import Reference
+from tilewright.scheduler.measuring import local_workers
+from tilewright.scheduler.measuring.timing import fastest_call
+from tilewright.scheduler.records.database import Database
+from tilewright.scheduler.search import training
+from tilewright.scheduler.spaces.cpu import model_files
+from tilewright.scheduler.spaces.cpu.space import CpuSpace
 from tilewright.targets.cpu.target import CpuTarget
 
 TIMINGS = Path(__file__).with_name("timings.json.xz")
@@ -47,7 +49,7 @@ def entries() -> list[dict]:
 
 def measure(minutes: float) -> None:
     known, deadline = entries(), time.monotonic() + 60 * minutes
-    measuring.keep_workers()
+    local_workers.keep_workers()
     while time.monotonic() < deadline:
         number = len(known)
         source = KINDS[number % len(KINDS)](random.Random(number))
@@ -113,7 +115,7 @@ def transfer(source: str, destination: str) -> None:
     held_out = list(pools(are_held_out=True, cpu=destination))
     for name, model in (
         (f"{source} alone", training.train(list(pools(are_held_out=False, cpu=source)))),
-        ("both", training.Model.read(models.SHIPPED)),
+        ("both", training.Model.read(model_files.SHIPPED)),
     ):
         print(f"{len(held_out)} programs on {destination}, by a model trained on {name}\n")
         print(training.table(training.evaluate(held_out, model)), end="\n\n")
@@ -139,8 +141,8 @@ def main() -> None:
     chosen = list(pools(are_held_out=options.command == "eval"))
     print(f"{sum(len(pool.latencies) for pool in chosen):,} trials of {len(chosen)} programs\n")
     if options.command == "train":
-        training.train(chosen).write(models.SHIPPED)
-    print(training.table(training.evaluate(chosen, training.Model.read(models.SHIPPED))))
+        training.train(chosen).write(model_files.SHIPPED)
+    print(training.table(training.evaluate(chosen, training.Model.read(model_files.SHIPPED))))
 
 
 if __name__ == "__main__":

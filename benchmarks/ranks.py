@@ -26,12 +26,12 @@ from rank_cases import chain_of_gathers, lower_bound
 
 import tilewright as tw
 from tilewright.primitives.schedule import function_of
-from tilewright.programs.reference import Reference
-from tilewright.scheduler import timing
-from tilewright.scheduler.job import Job
-from tilewright.scheduler.mpi import tuning
-from tilewright.scheduler.run import Budget
-from tilewright.targets.mpi.runtime import wait
+from tilewright.programs.reference.checking import Reference
+from tilewright.scheduler.measuring import timing
+from tilewright.scheduler.search import over_ranks
+from tilewright.scheduler.search.job import Job
+from tilewright.scheduler.search.tuning_run import Budget
+from tilewright.targets.mpi.runtime.transport import wait
 
 SIZE, ROUNDS = 2048, 15
 
@@ -84,11 +84,11 @@ def speed(options: argparse.Namespace, db: Path) -> None:
 def predictions(options: argparse.Namespace, db: Path) -> None:
     """As the tuner predicts: from the links, and from the kernel of the likeliest plan alone."""
     print("| Program | Plans | Fastest | Slowest | Median error | First pick / best |")
-    target = tuning.with_records(tw.target("mpi:2,threads=1"), db)
+    target = over_ranks.with_records(tw.target("mpi:2,threads=1"), db)
     for spec in ("m=1024,n=1024,k=1024", "m=4096,n=512,k=512", "m=128,n=256,k=16384"):
         program = tw.workloads.from_spec(f"matmul:{spec}")
         job = Job(program, target, Budget(None, options.seconds), db, 0, progress=False)
-        space = tuning.Campaign(job, target).calibrated_space()
+        space = over_ranks.Campaign(job, target).calibrated_space()
         values, timers = Reference(program).specimen().values, []
         for number in range(len(space.candidates)):
             kernel = target.build(program, function_of(space.build(np.array([number]))))

@@ -21,7 +21,7 @@ from contextlib import closing
 from pathlib import Path
 
 import tilewright as tw
-from tilewright.scheduler.choices import recorded
+from tilewright.scheduler.known_schedules import recorded
 
 COMMAND = str(Path(sys.executable).with_name("tilewright"))
 # As sitecustomize, this notes each trial in a plain file once the tuner counts it as finished.
@@ -29,8 +29,8 @@ WITNESS = """
 import os, sys
 class Hook:
     def find_spec(self, name, path, target=None):
-        if name == "tilewright.scheduler.run":
-            from tilewright.scheduler.records import Records
+        if name == "tilewright.scheduler.search.tuning_run":
+            from tilewright.scheduler.records.trials import Records
             add = Records.add
             def noted(self, *arguments):
                 trial = add(self, *arguments)

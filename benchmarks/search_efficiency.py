@@ -20,11 +20,11 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.primitives.schedule import function_of
-from tilewright.programs.reference import Reference
-from tilewright.scheduler import timing
-from tilewright.scheduler.cpu.space import CpuSpace
-from tilewright.scheduler.rules import space_for
-from tilewright.scheduler.search import Search
+from tilewright.programs.reference.checking import Reference
+from tilewright.scheduler.measuring import timing
+from tilewright.scheduler.search.evolution import Search
+from tilewright.scheduler.spaces.cpu.space import CpuSpace
+from tilewright.scheduler.spaces.rules import space_for
 
 GOAL, BATCH, SEEDS = 0.95, 8, range(5)
 

@@ -34,11 +34,11 @@ import numpy as np
 import torch
 
 import tilewright as tw
-from tilewright.programs.libraries import LIBRARIES
-from tilewright.programs.reference import Reference
+from tilewright.programs.catalogue.library_calls import LIBRARIES
+from tilewright.programs.reference.checking import Reference
+from tilewright.scheduler.measuring.timing import contest, format_seconds
 from tilewright.scheduler.sweeps.baselines import checked_baselines
-from tilewright.scheduler.timing import contest, format_seconds
-from tilewright.targets.cpu import probes
+from tilewright.targets.cpu import roofline_probes
 from tilewright.targets.roofline import Roofline
 
 MATMULS = [
@@ -125,7 +125,10 @@ def measure(spec: str, options: argparse.Namespace, db: Path) -> tuple[dict, dic
     workload = tw.workloads.parsed_spec(spec)
     libraries = checked_baselines(LIBRARIES, program, workload, inputs, [ours])[0]
     size = sum(argument.size for argument in program.arguments)
-    (peak, operations), (stream, streamed) = probes.arithmetic(target), probes.reading(target, size)
+    (peak, operations), (stream, streamed) = (
+        roofline_probes.arithmetic(target),
+        roofline_probes.reading(target, size),
+    )
     calls = {"ours": lambda: kernel(*inputs), **libraries, "peak": peak, "stream": stream}
     if weights := [n for n, a in enumerate(program.arguments) if n and a.name in ("B", "W")]:
         (n,) = weights

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .cpu_features import Features, along
-from .nests import Array, Nest, Work
+from .cpu.features import Features, along
+from .loop_nest import Array, Nest, Work
 
 TILES, THREADS, MATRICES = range(3)
 """How a reduction runs: within each thread, across a workgroup, or on cooperative matrices."""

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..targets.mpi.boxes import shape_of
-from ..targets.mpi.steps import Copy, Fill, Run, Script, Transfer, Wait
+from tilewright.targets.mpi.planning.regions import shape_of
+from tilewright.targets.mpi.runtime.operations import Copy, Fill, Run, Script, Transfer, Wait
 
 TRENDS = dict.fromkeys(("compute", "waiting", "copying", "bytes", "messages", "operations"), -1)
 _SECONDS_FOR_A_STEP = 4e-6

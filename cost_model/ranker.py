@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from .nests import Array
+from .loop_nest import Array
 
 _ROUNDS = 60
 _PRIOR_WEIGHT = 4.0

@@ -6,16 +6,17 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from ..programs import ir
-from ..programs.errors import ScheduleError, unknown_name
-from ..programs.ir import Func, Stmt
-from ..programs.normalize import with_axes
-from . import stock
-from .core import Core, primitive
-from .handles import Block, Loop
+from tilewright.programs import ir
+from tilewright.programs.errors import ScheduleError, unknown_name
+from tilewright.programs.frontends.normalize import with_axes
+from tilewright.programs.ir import Func, Stmt
+
+from .core import tvm_bridge
+from .core.cursor import Site, blocks_of, new_block_name
+from .core.handles import Block, Loop
+from .core.state import Core, primitive
+from .core.trace import map_values
 from .intrinsics import INTRINSIC
-from .sites import Site, blocks_of, new_block_name
-from .trace import map_values
 
 _RESERVED = ("tilewright.", "pragma_import_")
 
@@ -112,7 +113,7 @@ class Blocks(Core):
         members = blocks_of(site)
 
         def by_tvm() -> str:
-            func, name = stock.run(self._func, "blockize", site, preserve_unit_iters)
+            func, name = tvm_bridge.run(self._func, "blockize", site, preserve_unit_iters)
             self._commit(func, [member.name for member in members])
             return name
 
@@ -224,7 +225,9 @@ class Blocks(Core):
         """
         site = self._inner_block(block)
         hidden = [self._declared(site, buf_type, index) for index in buf_index_array]
-        self._accept(stock.run(self._func, "unsafe_hide_buffer_access", site, buf_type, hidden)[0])
+        self._accept(
+            tvm_bridge.run(self._func, "unsafe_hide_buffer_access", site, buf_type, hidden)[0]
+        )
 
     @primitive
     def annotate_buffer_access(
@@ -248,7 +251,7 @@ class Blocks(Core):
         formula = self._formula("gen_new_ranges", gen_new_ranges, len(site.block.iter_vars))
         index = self._declared(site, buf_type, buffer_index)
         self._accept(
-            stock.run(self._func, "annotate_buffer_access", site, index, buf_type, formula)[0]
+            tvm_bridge.run(self._func, "annotate_buffer_access", site, index, buf_type, formula)[0]
         )
 
     @primitive

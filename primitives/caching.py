@@ -6,18 +6,19 @@ from typing import Any
 
 from tvm import tirx
 
-from ..programs import ir
-from ..programs.errors import ScheduleError, unknown_name
-from ..programs.ir import Buffer, Expr, Func, Stmt
-from ..programs.linear import Ranges
-from ..programs.opening import open_blocks
-from . import stock
-from .alignment import inside
-from .core import Version, primitive, whole_number
-from .handles import Block, Loop
-from .legality import check_races
+from tilewright.programs import ir
+from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.errors import ScheduleError, unknown_name
+from tilewright.programs.ir import Buffer, Expr, Func, Stmt
+from tilewright.programs.lowering.block_lowering import open_blocks
+
+from .core import tvm_bridge
+from .core.cursor import Site, allocating, new_block_name, new_temporary, refind, refreshed
+from .core.handles import Block, Loop
+from .core.legality import check_races
+from .core.loop_alignment import inside
+from .core.state import Version, primitive, whole_number
 from .placement import Placement
-from .sites import Site, allocating, new_block_name, new_temporary, refind, refreshed
 
 _Way = Callable[[], list[Block]]
 _SCOPES = ("global", "shared", "local", "warp", "wmma")
@@ -95,7 +96,7 @@ def _staged(
 
 class Caching(Placement):
     def _by_tvm(self, name: str, *args: Any) -> list[Block]:
-        func, made = stock.run(self._func, name, *args)
+        func, made = tvm_bridge.run(self._func, name, *args)
         self._commit(func)
         return [self._block_handle(made)]
 

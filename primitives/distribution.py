@@ -5,15 +5,16 @@ from typing import Any
 
 from tvm import tirx
 
-from ..programs import ir
-from ..programs.encodings import SHARDINGS, buffers_of, tags, with_tags
-from ..programs.errors import ScheduleError, unknown_name
-from ..programs.grid_axes import as_written, grid_axes_from
-from ..programs.sharding import GRID_AXES, IS_SPREAD, PANELS, check_sharding
-from .core import Core, primitive, whole_number
-from .handles import Loop
+from tilewright.programs import ir
+from tilewright.programs.encodings import SHARDINGS, buffers_of, tags, with_tags
+from tilewright.programs.errors import ScheduleError, unknown_name
+from tilewright.programs.grid_axes import as_written, grid_axes_from
+from tilewright.programs.sharding import GRID_AXES, IS_SPREAD, PANELS, check_sharding
+
+from .core.cursor import Site, refind, root_of
+from .core.handles import Loop
+from .core.state import Core, primitive, whole_number
 from .loops import in_copies
-from .sites import Site, refind, root_of
 
 MOST_PANELS = 256
 

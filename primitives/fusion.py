@@ -5,16 +5,17 @@ from functools import partial
 
 from tvm import tirx
 
-from ..programs import ir
-from ..programs.encodings import encodings_of
-from ..programs.errors import ScheduleError
-from ..programs.ir import Buffer, Expr, Func, Stmt
-from ..programs.reductions import as_update, signed_sum, summands
-from . import stock
-from .alignment import in_step_with, latest_first, solve
-from .core import Core, primitive
-from .handles import Block
-from .sites import Site, allocating, blocks_of, leaf_blocks, new_block_name, refind, refreshed
+from tilewright.programs import ir
+from tilewright.programs.analysis.reductions import as_update, signed_sum, summands
+from tilewright.programs.encodings import encodings_of
+from tilewright.programs.errors import ScheduleError
+from tilewright.programs.ir import Buffer, Expr, Func, Stmt
+
+from .core import tvm_bridge
+from .core.cursor import Site, allocating, blocks_of, leaf_blocks, new_block_name, refind, refreshed
+from .core.handles import Block
+from .core.loop_alignment import in_step_with, latest_first, solve
+from .core.state import Core, primitive
 
 EPILOGUE_OF = "tilewright.epilogue_of"
 """The annotation of a fused epilogue: the name of its reduction."""
@@ -121,7 +122,7 @@ class Fusion(Core):
             self._commit(allocating(refind(inlined(site, users), site).replaced_by()))
 
         def by_tvm() -> None:
-            self._commit(stock.run(self._func, "compute_inline", site)[0])
+            self._commit(tvm_bridge.run(self._func, "compute_inline", site)[0])
 
         self._first_legal([by_tvm, by_substitution])
 

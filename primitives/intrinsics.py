@@ -6,12 +6,13 @@ A schedule keeps each tensorized block's own loops, which can be analysed, under
 import tvm
 from tvm import s_tir
 
-from ..programs import ir
-from ..programs.errors import ScheduleError, last_line
-from ..programs.ir import Func
-from ..programs.opening import IMPLEMENTATION
-from . import stock
-from .sites import find_block
+from tilewright.programs import ir
+from tilewright.programs.errors import ScheduleError, last_line
+from tilewright.programs.ir import Func
+from tilewright.programs.lowering.block_lowering import IMPLEMENTATION
+
+from .core import tvm_bridge
+from .core.cursor import find_block
 
 INTRINSIC = "tilewright.intrinsic"
 
@@ -21,7 +22,7 @@ def with_intrinsics(func: Func) -> Func:
         if INTRINSIC in realize.block.annotations:
             name, intrinsic = ir.name_of(realize), str(realize.block.annotations[INTRINSIC])
             try:
-                func = stock.run(func, "tensorize", find_block(func, name), intrinsic)[0]
+                func = tvm_bridge.run(func, "tensorize", find_block(func, name), intrinsic)[0]
             except ScheduleError as error:
                 raise ScheduleError(
                     f'needs "{name}" to match the intrinsic {intrinsic}, which {error}'

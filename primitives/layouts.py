@@ -6,20 +6,36 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from ..programs import ir
-from ..programs.dataflow import cell_text
-from ..programs.dtypes import SUPPORTED, numpy_type
-from ..programs.errors import ScheduleError, unknown_name
-from ..programs.integer_sets import IN, OUT, Texts, relation, sample_point, tuple_of
-from ..programs.ir import Buffer, Expr
-from . import stock
+from tilewright.programs import ir
+from tilewright.programs.analysis.dataflow import cell_text
+from tilewright.programs.analysis.integer_sets import (
+    IN,
+    OUT,
+    Texts,
+    relation,
+    sample_point,
+    tuple_of,
+)
+from tilewright.programs.dtypes import SUPPORTED, numpy_type
+from tilewright.programs.errors import ScheduleError, unknown_name
+from tilewright.programs.ir import Buffer, Expr
+
 from .caching import checked_scope, copy_nest
-from .core import Core, Version, primitive, whole_number
-from .formulas import Formula
-from .handles import Block
-from .index_maps import IndexMap
-from .legality import check_races
-from .sites import Site, allocating, leaf_blocks, new_block_name, new_temporary, refind, refreshed
+from .core import tvm_bridge
+from .core.cursor import (
+    Site,
+    allocating,
+    leaf_blocks,
+    new_block_name,
+    new_temporary,
+    refind,
+    refreshed,
+)
+from .core.formulas import Formula
+from .core.handles import Block
+from .core.index_maps import IndexMap
+from .core.legality import check_races
+from .core.state import Core, Version, primitive, whole_number
 
 
 def _check_injective(formula: IndexMap, buffer: Buffer) -> None:
@@ -114,7 +130,7 @@ class Layouts(Core):
                 return ir.cast(value, dtype)
 
             place = role, self._buffer(site, str(old.name), role)[1]
-            func = stock.run(
+            func = tvm_bridge.run(
                 self._func, "transform_layout", site, place, formula.index_map(site), fill
             )[0]
             self._commit(func, [s.name for s in leaf_blocks(self._func) if old in set(s.written)])
@@ -145,7 +161,9 @@ class Layouts(Core):
         """
         site = self._inner_block(block)
         formula = self._formula("index_map", index_map, len(site.block.iter_vars))
-        func = stock.run(self._func, "transform_block_layout", site, formula.index_map(site))[0]
+        func = tvm_bridge.run(self._func, "transform_block_layout", site, formula.index_map(site))[
+            0
+        ]
         self._commit(func, [site.name])
 
     @primitive
@@ -188,7 +206,7 @@ class Layouts(Core):
                 Y[i] = P[i % 3] + P[(i + 1) % 3] + P[(i + 2) % 3]
         """
         site, index, _ = self._temporary(block, write_buffer_index)
-        self._commit(stock.run(self._func, "rolling_buffer", site, index)[0])
+        self._commit(tvm_bridge.run(self._func, "rolling_buffer", site, index)[0])
 
     @primitive
     def storage_align(
@@ -209,7 +227,9 @@ class Layouts(Core):
         if whole_number(axis, "axis", -rank) >= rank:
             raise ScheduleError(f"got axis {axis}, and {buffer.name} has {rank} dimensions.")
         spec = whole_number(factor, "factor"), whole_number(offset, "offset", 0)
-        self._accept(stock.run(self._func, "storage_align", site, index, axis % rank, *spec)[0])
+        self._accept(
+            tvm_bridge.run(self._func, "storage_align", site, index, axis % rank, *spec)[0]
+        )
 
     @primitive
     def set_scope(self, block: Block | str, buffer_index: int | str, storage_scope: str) -> None:
@@ -226,7 +246,7 @@ class Layouts(Core):
         buffer = self._buffer(self._inner_block(block), buffer_index, "write")[2]
         if checked_scope(storage_scope) != buffer.scope():
             site, index, _ = self._temporary(block, buffer_index)
-            self._accept(stock.run(self._func, "set_scope", site, index, storage_scope)[0])
+            self._accept(tvm_bridge.run(self._func, "set_scope", site, index, storage_scope)[0])
 
     @primitive
     def unsafe_set_dtype(self, block: Block | str, buffer_index: int, dtype: str) -> None:

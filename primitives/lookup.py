@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from ..programs import ir
-from ..programs.errors import ScheduleError, unknown_name
-from .core import Core, primitive
-from .handles import Block, Loop
-from .sites import Site, blocks_of
+from tilewright.programs import ir
+from tilewright.programs.errors import ScheduleError, unknown_name
+
+from .core.cursor import Site, blocks_of
+from .core.handles import Block, Loop
+from .core.state import Core, primitive
 
 
 def _siblings(site: Site) -> tuple[list[Site], list[Site]]:

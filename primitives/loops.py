@@ -7,16 +7,17 @@ from typing import Any
 
 from tvm import tirx
 
-from ..programs import ir
-from ..programs.errors import ScheduleError
-from ..programs.ir import Func, Stmt
-from ..programs.linear import Ranges
-from ..programs.native import row_major
-from ..programs.sharding import GRID_AXES, PANELS
-from .core import Core, primitive, whole_number
-from .handles import Block, Loop
-from .rebinding import rebound
-from .sites import Site, new_block_name, refind
+from tilewright.programs import ir
+from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.errors import ScheduleError
+from tilewright.programs.ir import Func, Stmt
+from tilewright.programs.lowering.llvm import row_major
+from tilewright.programs.sharding import GRID_AXES, PANELS
+
+from .core.cursor import Site, new_block_name, refind
+from .core.handles import Block, Loop
+from .core.rebinding import rebound
+from .core.state import Core, primitive, whole_number
 
 _MOST_ITERATIONS = 2**31 - 1
 

@@ -2,14 +2,15 @@
 
 from tvm import tirx
 
-from ..programs import ir
-from ..programs.errors import ScheduleError
-from ..programs.ir import Expr
-from ..programs.linear import Ranges
-from .alignment import copies_of, storing_block
-from .core import Core, primitive
-from .handles import Block, Loop
-from .sites import Site, allocating, new_block_name, new_temporary, refind, refreshed
+from tilewright.programs import ir
+from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.errors import ScheduleError
+from tilewright.programs.ir import Expr
+
+from .core.cursor import Site, allocating, new_block_name, new_temporary, refind, refreshed
+from .core.handles import Block, Loop
+from .core.loop_alignment import copies_of, storing_block
+from .core.state import Core, primitive
 
 _WIDER = {
     **dict.fromkeys(("int8", "uint8"), ("int16", "int32")),

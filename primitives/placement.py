@@ -5,15 +5,16 @@ from functools import partial
 
 from tvm import tirx
 
-from ..programs import ir
-from ..programs.errors import ScheduleError
-from ..programs.ir import Func
-from . import stock
-from .alignment import covering, in_step_with, latest_first, over_axes
-from .core import primitive, whole_number
+from tilewright.programs import ir
+from tilewright.programs.errors import ScheduleError
+from tilewright.programs.ir import Func
+
+from .core import tvm_bridge
+from .core.cursor import Site, blocks_of, refind
+from .core.handles import Block, Loop
+from .core.loop_alignment import covering, in_step_with, latest_first, over_axes
+from .core.state import primitive, whole_number
 from .fusion import Fusion
-from .handles import Block, Loop
-from .sites import Site, blocks_of, refind
 
 INLINE, AS_IT_IS = "inline", "root"
 """What a sampled place can be, if it is no loop."""
@@ -105,7 +106,9 @@ class Placement(Fusion):
 
         def by_tvm() -> None:
             self._commit(
-                stock.run(self._func, "compute_at", site, target, preserve_unit_loops, index)[0]
+                tvm_bridge.run(self._func, "compute_at", site, target, preserve_unit_loops, index)[
+                    0
+                ]
             )
 
         def by_box() -> None:
@@ -144,7 +147,7 @@ class Placement(Fusion):
 
         def by_tvm() -> None:
             arguments = site, target, preserve_unit_loops, index
-            self._commit(stock.run(self._func, "reverse_compute_at", *arguments)[0])
+            self._commit(tvm_bridge.run(self._func, "reverse_compute_at", *arguments)[0])
 
         def by_cells(leader: Site, load: ir.Expr) -> None:
             nest = in_step_with(leader, len(target.loops) + 1, site, load)

@@ -4,16 +4,25 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from ..programs import ir
-from ..programs.errors import ScheduleError
-from ..programs.ir import Expr, Func, Stmt, Var
-from ..programs.linear import Ranges
-from ..programs.reductions import Update, as_update
-from . import stock
-from .alignment import cells_once
-from .core import Core, primitive, whole_number
-from .handles import Block, Loop
-from .sites import Site, allocating, blocks_of, new_block_name, new_temporary, refind, refreshed
+from tilewright.programs import ir
+from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.analysis.reductions import Update, as_update
+from tilewright.programs.errors import ScheduleError
+from tilewright.programs.ir import Expr, Func, Stmt, Var
+
+from .core import tvm_bridge
+from .core.cursor import (
+    Site,
+    allocating,
+    blocks_of,
+    new_block_name,
+    new_temporary,
+    refind,
+    refreshed,
+)
+from .core.handles import Block, Loop
+from .core.loop_alignment import cells_once
+from .core.state import Core, primitive, whole_number
 
 
 def _update_of(site: Site) -> Update:
@@ -240,7 +249,7 @@ class Reductions(Core):
             raise ScheduleError(
                 f'needs {len(site.block.iter_vars)} multiples, one for each axis of "{site.name}".'
             )
-        func = stock.run(self._func, "pad_einsum", site, multiples)[0]
+        func = tvm_bridge.run(self._func, "pad_einsum", site, multiples)[0]
 
         def commit(trusts_zeros: bool) -> None:
             self._commit(_masked(site, refind(func, site), trusts_zeros), [site.name])
@@ -268,7 +277,7 @@ class Reductions(Core):
         ):
             if not any(target.node.same_as(outer) for outer in site.loops):
                 raise ScheduleError(f'needs a loop around "{site.name}", unlike {target.name}.')
-            func, name = stock.run(self._func, "decompose_padding", site, target)
+            func, name = tvm_bridge.run(self._func, "decompose_padding", site, target)
             self._commit(func, [site.name])
         return self._block_handle(name)
 

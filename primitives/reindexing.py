@@ -5,15 +5,16 @@ from typing import Any
 
 from tvm import tirx
 
-from ..programs import ir
-from ..programs.errors import ScheduleError
-from ..programs.ir import Buffer, Expr, Stmt
-from ..programs.linear import Ranges
-from .alignment import copies_of, inside, over_axes, storing_block
+from tilewright.programs import ir
+from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.errors import ScheduleError
+from tilewright.programs.ir import Buffer, Expr, Stmt
+
 from .caching import checked_scope
-from .core import Core, primitive
-from .handles import Block
-from .sites import Site, allocating, new_block_name, new_temporary, refind, refreshed
+from .core.cursor import Site, allocating, new_block_name, new_temporary, refind, refreshed
+from .core.handles import Block
+from .core.loop_alignment import copies_of, inside, over_axes, storing_block
+from .core.state import Core, primitive
 
 
 def _only_access(site: Site, buffer: Buffer, role: str) -> Any:

@@ -6,10 +6,11 @@ from functools import lru_cache
 from numbers import Real
 from typing import Any
 
-from ..programs import ir
-from ..programs.errors import ScheduleError
-from .core import Core, primitive, whole_number
-from .handles import Block, Loop, Sample
+from tilewright.programs import ir
+from tilewright.programs.errors import ScheduleError
+
+from .core.handles import Block, Loop, Sample
+from .core.state import Core, primitive, whole_number
 from .placement import AS_IT_IS, INLINE, readers_in
 
 _MOST_TILE_LEVELS = 8

@@ -5,29 +5,30 @@ from typing import Any, Self
 
 import tvm
 
-from ..programs import ir
-from ..programs.encodings import SHARDINGS, encodings_of, tags, with_tags
-from ..programs.errors import ScheduleError
-from ..programs.ir import Buffer, Expr, Func
-from ..programs.linear import Ranges
-from ..programs.opening import open_blocks, window_of
-from ..programs.program import Program
+from tilewright.programs import ir
+from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.encodings import SHARDINGS, encodings_of, tags, with_tags
+from tilewright.programs.errors import ScheduleError
+from tilewright.programs.ir import Buffer, Expr, Func
+from tilewright.programs.lowering.block_lowering import open_blocks, window_of
+from tilewright.programs.program import Program
+
 from .blocks import Blocks
 from .caching import Caching
-from .core import Version
+from .core.cursor import leaf_blocks, refreshed
+from .core.state import Version
+from .core.trace import Trace
 from .distribution import Distribution
-from .execution import LoopKinds
 from .fusion import EPILOGUE_OF
 from .intrinsics import with_intrinsics
 from .layouts import Layouts
 from .lookup import Lookup
+from .loop_kinds import LoopKinds
 from .loops import LoopShapes
 from .packing import Packing
 from .reductions import Reductions
 from .reindexing import Reindexing
 from .sampling import Sampling
-from .sites import leaf_blocks, refreshed
-from .trace import Trace
 
 
 def _with_accumulators_shrunk(version: Version) -> Func:

@@ -9,16 +9,16 @@ from typing import Any
 from tvm import tirx
 
 from . import encodings, ir
-from .dataflow import Dataflow
+from .analysis.dataflow import Dataflow
+from .analysis.integer_sets import TooComplexError, bounded_effort
+from .analysis.linear import Ranges
+from .analysis.statements import size_variables
 from .encodings import ENCODINGS, TAGS
 from .errors import ProgramError, unknown_name
-from .integer_sets import TooComplexError, bounded_effort
+from .frontends.normalize import normalize
+from .frontends.validation import check_dataflow, check_types
 from .ir import Buffer, Expr, Func
-from .linear import Ranges
-from .normalize import normalize
 from .signature import Argument, Role, Size
-from .statements import size_variables
-from .validation import check_dataflow, check_types
 
 
 class Program:

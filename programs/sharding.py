@@ -6,9 +6,9 @@ from collections import Counter
 from tvm import tirx
 
 from . import ir
+from .analysis.footprints import REDUCES, Footprint, footprints_of
 from .encodings import SHARDINGS, buffers_of, tags
 from .errors import ScheduleError
-from .footprints import REDUCES, Footprint, footprints_of
 from .grid_axes import Axes, grid_axes_from, reused_axis
 from .ir import Func, Loop
 

@@ -10,33 +10,36 @@ from typing import Any, get_args
 
 import numpy as np
 
-from ..primitives.schedule import function_of
-from ..primitives.trace import Trace
-from ..programs.encodings import Hook
-from ..programs.errors import Error, ProgramError, ScheduleError, TargetError
-from ..programs.loading import load
-from ..programs.program import Program
-from ..programs.reference import Reference
-from ..programs.storage import FileName, read_json
-from ..targets import registry
-from ..targets.base import Target
-from ..targets.spirv.batch_runner import BATCH, DATA, FORMAT_VERSION, RESULTS
-from ..targets.spirv.target import VulkanTarget
+from tilewright.primitives.core.trace import Trace
+from tilewright.primitives.schedule import function_of
+from tilewright.programs.encodings import Hook
+from tilewright.programs.errors import Error, ProgramError, ScheduleError, TargetError
+from tilewright.programs.files import FileName, read_json
+from tilewright.programs.frontends.loading import load
+from tilewright.programs.program import Program
+from tilewright.programs.reference.checking import Reference
+from tilewright.targets import registry
+from tilewright.targets.base import Target
+from tilewright.targets.spirv.runtime.batch_runner import BATCH, DATA, FORMAT_VERSION, RESULTS
+from tilewright.targets.spirv.target import VulkanTarget
+
 from .compiling import with_memory_spaces
-from .outcome import Outcome, Status
-from .records import Records
-from .rules import space_for
-from .run import Budget
-from .search import Search
+from .measuring.outcome import Outcome, Status
+from .records.trials import Records
+from .search.evolution import Search
+from .search.tuning_run import Budget
+from .spaces.rules import space_for
 
 _RUNTIME = {
-    "programs": "dtypes errors signature storage",
-    "targets": "kernel manifest",
-    "targets.spirv": "arrays batch_runner disassembly driver kernel plan profile running words",
+    "programs": "dtypes errors signature files",
+    "targets.runtime": "kernel manifest",
+    "targets.spirv": "profile",
+    "targets.spirv.codegen": "disassembly opcodes",
+    "targets.spirv.runtime": "arrays batch_runner dispatch_plan driver kernel runner",
 }
 _MAIN = """from pathlib import Path
 
-from runtime.targets.spirv.batch_runner import main
+from runtime.targets.spirv.runtime.batch_runner import main
 
 main(Path(__file__).parent)
 """
@@ -47,8 +50,9 @@ def _write_runner(folder: Path, reference: Reference) -> None:
         place = folder.joinpath("runtime", *package.split("."))
         place.mkdir(parents=True, exist_ok=True)
         for module in modules.split():
+            source = (files(f"tilewright.{package}") / f"{module}.py").read_bytes()
             (place / f"{module}.py").write_bytes(
-                (files(f"tilewright.{package}") / f"{module}.py").read_bytes()
+                source.replace(b"from tilewright.", b"from runtime.")
             )
     (folder / "__main__.py").write_text(_MAIN)
     arrays: dict[str, Any] = {}

@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..primitives.schedule import Schedule
-from ..programs.errors import Error
-from ..programs.reference import Reference
-from ..targets import registry
-from ..targets.base import Target
-from . import timing
+from tilewright.primitives.schedule import Schedule
+from tilewright.programs.errors import Error
+from tilewright.programs.reference.checking import Reference
+from tilewright.targets import registry
+from tilewright.targets.base import Target
+
 from .compiling import checked_kernel
-from .rules import with_records
+from .measuring import timing
+from .spaces.rules import with_records
 
 _SECONDS_EACH = 0.2
 

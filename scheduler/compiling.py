@@ -5,19 +5,20 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from ..primitives.schedule import Schedule, function_of
-from ..primitives.trace import Trace
-from ..programs.encodings import Hook, placed
-from ..programs.errors import Error, ScheduleError, TargetError
-from ..programs.ir import Func
-from ..programs.loading import load
-from ..programs.program import Program
-from ..programs.reference import Reference
-from ..targets import registry
-from ..targets.base import Target
-from ..targets.kernel import Kernel
-from .choices import predicted, recorded
-from .rules import space_for, with_records
+from tilewright.primitives.core.trace import Trace
+from tilewright.primitives.schedule import Schedule, function_of
+from tilewright.programs.encodings import Hook, placed
+from tilewright.programs.errors import Error, ScheduleError, TargetError
+from tilewright.programs.frontends.loading import load
+from tilewright.programs.ir import Func
+from tilewright.programs.program import Program
+from tilewright.programs.reference.checking import Reference
+from tilewright.targets import registry
+from tilewright.targets.base import Target
+from tilewright.targets.runtime.kernel import Kernel
+
+from .known_schedules import predicted, recorded
+from .spaces.rules import space_for, with_records
 
 
 def fault_of(kernel: Kernel, reference: Reference) -> str | None:

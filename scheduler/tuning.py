@@ -10,20 +10,21 @@ from itertools import chain
 from numbers import Integral
 from typing import Any
 
-from ..primitives.files import load_schedule
-from ..primitives.schedule import Schedule, with_pinned_layouts
-from ..programs.encodings import Hook
-from ..programs.errors import Error, ProgramError, TargetError
-from ..programs.loading import load
-from ..targets import registry
-from ..targets.base import Target
-from ..targets.kernel import Kernel
-from . import timing
+from tilewright.primitives.schedule import Schedule, with_pinned_layouts
+from tilewright.primitives.schedule_files import load_schedule
+from tilewright.programs.encodings import Hook
+from tilewright.programs.errors import Error, ProgramError, TargetError
+from tilewright.programs.frontends.loading import load
+from tilewright.targets import registry
+from tilewright.targets.base import Target
+from tilewright.targets.runtime.kernel import Kernel
+
 from .compiling import fallbacks, first_correct, with_memory_spaces
-from .database import Database
-from .job import Job
-from .rules import RULES, with_records
-from .run import Budget, Run
+from .measuring import timing
+from .records.database import Database
+from .search.job import Job
+from .search.tuning_run import Budget, Run
+from .spaces.rules import RULES, with_records
 
 _SECONDS_WORTH_A_ROOFLINE = 15
 

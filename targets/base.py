@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
-from ..programs.ir import Func
-from ..programs.program import Program
-from .kernel import Kernel
+from tilewright.programs.ir import Func
+from tilewright.programs.program import Program
+
 from .roofline import Roofline
+from .runtime.kernel import Kernel
 
 _Result = TypeVar("_Result")
 

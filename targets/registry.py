@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..programs.errors import TargetError, unknown_name
+from tilewright.programs.errors import TargetError, unknown_name
+
 from .base import Target
 from .cpu.target import CpuTarget
 from .mpi.target import MpiTarget

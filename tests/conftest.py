@@ -50,7 +50,8 @@ def extras():
     """The environment of a process that finds what ``make extras`` installed."""
     if not EXTRAS.exists() and not os.environ.get("TILEWRIGHT_NO_SKIPS"):
         pytest.skip("needs `make extras`")
-    return {**os.environ, "PYTHONPATH": str(EXTRAS)}
+    paths = filter(None, [str(EXTRAS), os.environ.get("PYTHONPATH")])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.cli import main
-from tilewright.programs.reference import Reference
+from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.compiling import fault_of
 
 ROOT = Path(__file__).parent.parent

@@ -4,7 +4,7 @@ import pytest
 from support import ROOT
 
 import tilewright as tw
-from tilewright.primitives.trace import PRIMITIVES
+from tilewright.primitives.core.trace import PRIMITIVES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -8,10 +8,10 @@ import pytest
 from support import ROOT, chain, output_of, program, python, random_inputs, run
 
 import tilewright as tw
-from tilewright.programs.reference import Reference
+from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.compiling import fault_of
-from tilewright.targets.cpu import instructions
-from tilewright.targets.mpi.spawned import launcher
+from tilewright.targets.cpu import instruction_sets
+from tilewright.targets.mpi.runtime.spawned import launcher
 
 SCALED = """
 @T.prim_func
@@ -157,11 +157,11 @@ def test_names_stay_out_of_the_c_code(tmp_path):
         kernel.export(tmp_path, name="../up")
 
 
-@pytest.mark.skipif(instructions.this_architecture() != "x86_64", reason="CPUID is x86's")
+@pytest.mark.skipif(instruction_sets.this_architecture() != "x86_64", reason="CPUID is x86's")
 def test_a_cpu_that_lacks_an_instruction_refuses_to_load(tmp_path, monkeypatch):
     kernel = tw.compile(chain(), "cpu:isa=avx2", check=False)
     # No CPU that is still made has AVX-512's exponentials.
-    monkeypatch.setitem(instructions.CPUID, "fma", (7, 0, 1, 27, 0))
+    monkeypatch.setitem(instruction_sets.CPUID, "fma", (7, 0, 1, 27, 0))
     kernel.export(tmp_path)
     with pytest.raises(tw.TargetError, match="needs avx2 instructions, which this CPU lacks"):
         tw.load_kernel(tmp_path)

@@ -13,8 +13,8 @@ import pytest
 from support import ROOT, assert_right, output_of, random_inputs, run
 
 import tilewright as tw
-from tilewright.scheduler.choices import recorded
-from tilewright.targets.mpi.spawned import launcher
+from tilewright.scheduler.known_schedules import recorded
+from tilewright.targets.mpi.runtime.spawned import launcher
 
 LAYER = tw.workloads.dense_gelu(m=6, n=20, k=12)
 INPUTS = X, W, BIAS = random_inputs(LAYER)

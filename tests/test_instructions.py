@@ -10,13 +10,14 @@ from tvm import tirx
 
 import tilewright as tw
 from tilewright.primitives.schedule import function_of
-from tilewright.programs import ir, native
-from tilewright.programs.reference import Reference
+from tilewright.programs import ir
+from tilewright.programs.lowering import llvm
+from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.compiling import fault_of
-from tilewright.scheduler.rules import space_for
-from tilewright.scheduler.search import Search
-from tilewright.targets.cpu import dots
-from tilewright.targets.cpu.flat import shuffle
+from tilewright.scheduler.search.evolution import Search
+from tilewright.scheduler.spaces.rules import space_for
+from tilewright.targets.cpu.passes import dot_products
+from tilewright.targets.cpu.passes.vector_code import shuffle
 
 
 def product(a, b, m=13, n=37, k=51, is_transposed=True):
@@ -62,7 +63,9 @@ def test_dot_products_are_exact(a, b, is_transposed):
 def test_the_ragged_ends_of_a_tile_take_dot_products_too(a, b, n, k):
     sch = tw.Schedule(product(a, b, m=4, n=n, k=k))
     rows, columns, depth = sch.get_loops("dot")
-    steps, group = sch.split(depth, [None, dots.group_for([a, b], tw.target("cpu").instructions)])
+    steps, group = sch.split(
+        depth, [None, dot_products.group_for([a, b], tw.target("cpu").instructions)]
+    )
     sch.reorder(steps, rows, columns, group)
     sch.pack("dot", 1, None, None)
     sch.vectorize(columns)
@@ -78,7 +81,7 @@ def quads_by_the_manual(total, unsigned, signed, lanes):
     for n in range(4):
         picked = (shuffle([x], range(n, 4 * lanes, 4)) for x in (unsigned, signed))
         term = tirx.Mul(*(ir.cast(x, f"int32x{lanes}") for x in picked))
-        total = native.wrapped(tirx.Add(total, term))
+        total = llvm.wrapped(tirx.Add(total, term))
     return total
 
 
@@ -89,7 +92,7 @@ def test_byte_dot_products_are_exact_with_the_instruction_imitated(a, b, k, monk
     imitated, target, workload = [], tw.target("cpu"), product(a, b, k=k)
     target.instructions = dataclasses.replace(target.instructions, has_byte_dots=True)
     monkeypatch.setattr(
-        dots, "sum_of_quads", lambda *x: imitated.append(x) or quads_by_the_manual(*x)
+        dot_products, "sum_of_quads", lambda *x: imitated.append(x) or quads_by_the_manual(*x)
     )
     reference = extremes(workload)
     assert [fault_of(k, reference) for k in candidates(workload, target, 4)] == [None] * 4

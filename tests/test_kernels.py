@@ -11,10 +11,10 @@ from support import assert_right, program
 import tilewright as tw
 from tilewright.primitives.schedule import function_of
 from tilewright.programs import ir
-from tilewright.targets.cpu.cores import quota_cores
-from tilewright.targets.cpu.instructions import INSTRUCTION_SETS
+from tilewright.targets.cpu.instruction_sets import INSTRUCTION_SETS
 from tilewright.targets.cpu.lowering import lower
 from tilewright.targets.cpu.machine import read_caches
+from tilewright.targets.cpu.runtime.cores import quota_cores
 
 
 def tiled(m=50, n=70, k=30):

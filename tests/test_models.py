@@ -5,13 +5,14 @@ import pytest
 
 import tilewright as tw
 from tilewright.cli import main
-from tilewright.cost_model.pretrained import Model
-from tilewright.primitives.trace import Step, Trace
-from tilewright.scheduler import models, training
+from tilewright.cost_model.cpu.pretrained import Model
+from tilewright.primitives.core.trace import Step, Trace
 from tilewright.scheduler.compiling import choose
-from tilewright.scheduler.cpu.space import CpuSpace
-from tilewright.scheduler.outcome import Outcome
-from tilewright.scheduler.records import Records
+from tilewright.scheduler.measuring.outcome import Outcome
+from tilewright.scheduler.records.trials import Records
+from tilewright.scheduler.search import training
+from tilewright.scheduler.spaces.cpu import model_files
+from tilewright.scheduler.spaces.cpu.space import CpuSpace
 
 
 def record(db, size):
@@ -32,7 +33,7 @@ def test_a_model_learns_what_the_estimate_lacks_and_tuning_takes_it_up(tmp_path,
     record(unseen := tmp_path / "unseen.db", 144)
     assert main(["model", "train", "--db", str(db)]) == 0
     assert "450 trials of 3 programs" in capsys.readouterr().out
-    scores = training.evaluate(training.pools_in(unseen), models.current_model())
+    scores = training.evaluate(training.pools_in(unseen), model_files.current_model())
     assert scores["model"][1] > 0.7 > max(scores["analytic estimate"][1], scores["random picks"][1])
     assert main(["model", "eval", "--db", str(unseen)]) == 0
     assert f"| model | {scores['model'][1]:.3f} |" in capsys.readouterr().out

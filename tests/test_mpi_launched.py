@@ -9,7 +9,7 @@ import time
 import pytest
 from support import ROOT
 
-from tilewright.targets.mpi.spawned import launcher
+from tilewright.targets.mpi.runtime.spawned import launcher
 
 
 def mpiexec(count, *arguments):

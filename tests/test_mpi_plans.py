@@ -9,9 +9,9 @@ from support import chain, program, refusal
 import tilewright as tw
 from tilewright.cli import main
 from tilewright.cost_model.mpi import Rates, price
-from tilewright.scheduler.mpi.space import MpiSpace
-from tilewright.targets.mpi.boxes import RankGrid
-from tilewright.targets.mpi.steps import views_of
+from tilewright.scheduler.spaces.mpi.space import MpiSpace
+from tilewright.targets.mpi.planning.regions import RankGrid
+from tilewright.targets.mpi.runtime.operations import views_of
 
 
 def plan_of(source, target="mpi:2"):

@@ -8,7 +8,7 @@ from support import assert_right, program
 from tvm.script import tirx as T
 
 import tilewright as tw
-from tilewright.primitives.trace import PRIMITIVES
+from tilewright.primitives.core.trace import PRIMITIVES
 
 
 def layer():

@@ -11,8 +11,8 @@ import pytest
 from support import chain, output_of, program, python, run
 
 import tilewright as tw
-from tilewright.scheduler.outcome import Outcome
-from tilewright.scheduler.records import Records
+from tilewright.scheduler.measuring.outcome import Outcome
+from tilewright.scheduler.records.trials import Records
 
 COMMAND = [sys.executable, "-c", "import sys, tilewright.cli as c; sys.exit(c.main())"]
 
@@ -189,6 +189,6 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated(monkeypatch):
     buffers = " ".join(f"X{n}[2000000000]:float64" for n in range(5))
     with pytest.raises(tw.ProgramError, match="80,000,000,000 bytes; the limit"):
         program(buffers, "", ("b", "i=4", "X0[i] = X1[i]"))
-    monkeypatch.setattr("tilewright.programs.reference.usable_memory", lambda: 10**9)
+    monkeypatch.setattr("tilewright.programs.reference.checking.usable_memory", lambda: 10**9)
     with pytest.raises(tw.ProgramError, match=r"takes about 115\.2 GB, and this process may use 1"):
         tw.tune(tw.workloads.matmul(40_000, 40_000, 40_000), trials=1)

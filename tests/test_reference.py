@@ -6,7 +6,7 @@ import pytest
 from support import program, random_inputs
 
 import tilewright as tw
-from tilewright.programs.reference import Reference
+from tilewright.programs.reference.checking import Reference
 
 
 @pytest.mark.parametrize("spec", catalogue.RAGGED)

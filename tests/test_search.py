@@ -7,10 +7,10 @@ import pytest
 from support import assert_right, program, random_inputs
 
 import tilewright as tw
-from tilewright.scheduler import timing
-from tilewright.scheduler.cpu.space import CpuSpace
-from tilewright.scheduler.rules import space_for
-from tilewright.scheduler.search import Search
+from tilewright.scheduler.measuring import timing
+from tilewright.scheduler.search.evolution import Search
+from tilewright.scheduler.spaces.cpu.space import CpuSpace
+from tilewright.scheduler.spaces.rules import space_for
 
 
 def candidates(workload, count):

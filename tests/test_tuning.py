@@ -15,11 +15,11 @@ import pytest
 from support import chain, is_alive, random_inputs, wait_for
 
 import tilewright as tw
-from tilewright.programs.reference import Reference
-from tilewright.scheduler import measuring
-from tilewright.scheduler.outcome import Outcome
-from tilewright.scheduler.records import Records, Trial
-from tilewright.scheduler.standings import Standings
+from tilewright.programs.reference.checking import Reference
+from tilewright.scheduler.measuring import local_workers
+from tilewright.scheduler.measuring.outcome import Outcome
+from tilewright.scheduler.records.trials import Records, Trial
+from tilewright.scheduler.search.leaderboard import Standings
 from tilewright.targets.cpu.target import CpuTarget
 
 SCRIPT = """
@@ -90,10 +90,10 @@ class Faulty(CpuTarget):
 
 
 def test_each_failure_has_its_class_and_costs_one_trial(monkeypatch):
-    monkeypatch.setattr(measuring, "SECONDS_FOR_A_FIRST_RUN", 3)
+    monkeypatch.setattr(local_workers, "SECONDS_FOR_A_FIRST_RUN", 3)
     workload, faults = chain(), ["ok", "compile", "crash", "ok", "wrong", "timeout", "ok"]
     jobs = {str(n): workload.func.with_attr("fault", fault) for n, fault in enumerate(faults)}
-    with measuring.Workers(workload, Faulty({}), deadline=time.monotonic() + 300) as workers:
+    with local_workers.Workers(workload, Faulty({}), deadline=time.monotonic() + 300) as workers:
         workers.check_against(Reference(workload))
         outcomes = dict(workers.measure(jobs.items(), best_so_far=1))
     assert [outcomes[key].status for key in jobs] == faults

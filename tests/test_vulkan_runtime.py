@@ -15,10 +15,10 @@ from support import ROOT, chain, random_inputs
 
 import tilewright as tw
 from tilewright.cli import main
-from tilewright.programs.reference import Reference
-from tilewright.scheduler import measuring
-from tilewright.targets.spirv.arrays import Commands, memory_of
-from tilewright.targets.spirv.driver import binding
+from tilewright.programs.reference.checking import Reference
+from tilewright.scheduler.measuring import local_workers
+from tilewright.targets.spirv.runtime.arrays import Commands, memory_of
+from tilewright.targets.spirv.runtime.driver import binding
 from tilewright.targets.spirv.target import VulkanTarget
 
 pytestmark = pytest.mark.usefixtures("validated")
@@ -72,7 +72,7 @@ class Losing(VulkanTarget):
 def test_a_lost_device_costs_one_trial():
     workload = chain()
     jobs = {"a": workload.func, "b": workload.func.with_attr("loses", 1), "c": workload.func}
-    with measuring.Workers(workload, Losing({}), time.monotonic() + 300, most=1) as workers:
+    with local_workers.Workers(workload, Losing({}), time.monotonic() + 300, most=1) as workers:
         workers.check_against(Reference(workload))
         outcomes = dict(workers.measure(jobs.items(), best_so_far=1))
     assert [outcomes[key].status for key in jobs] == ["ok", "crash", "ok"]

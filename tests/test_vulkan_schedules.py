@@ -9,8 +9,8 @@ from support import assert_right, chain, program, random_inputs
 
 import tilewright as tw
 from tilewright.primitives.schedule import function_of
-from tilewright.scheduler.rules import space_for
-from tilewright.scheduler.search import Search
+from tilewright.scheduler.search.evolution import Search
+from tilewright.scheduler.spaces.rules import space_for
 from tilewright.targets.spirv import target as vulkan
 
 pytestmark = pytest.mark.usefixtures("validated")

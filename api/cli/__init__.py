@@ -5,7 +5,8 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
-from ..programs.errors import Error
+from tilewright.programs.errors import Error
+
 from .parser import USER_MISTAKE, parser
 
 _INTERRUPTED = 130

@@ -7,21 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from ..cost_model.pretrained import Model
-from ..primitives.files import scheduled_by
-from ..primitives.schedule import Schedule
-from ..programs import workloads
-from ..programs.errors import ProgramError, TargetError
-from ..programs.loading import is_file_name, load
-from ..programs.program import Program
-from ..programs.reference import Reference
-from ..scheduler import compiling, models, timing, training, tuning
-from ..scheduler.sweeps import running
-from ..scheduler.sweeps.points import read_sweep
-from ..targets import registry
-from ..targets.base import Target
-from ..targets.kernel import Kernel
-from ..targets.mpi.runtime import binding
+from tilewright.cost_model.cpu.pretrained import Model
+from tilewright.primitives.schedule import Schedule
+from tilewright.primitives.schedule_files import scheduled_by
+from tilewright.programs.catalogue import workloads
+from tilewright.programs.errors import ProgramError, TargetError
+from tilewright.programs.frontends.loading import is_file_name, load
+from tilewright.programs.program import Program
+from tilewright.programs.reference.checking import Reference
+from tilewright.scheduler import compiling, tuning
+from tilewright.scheduler.measuring import timing
+from tilewright.scheduler.search import training
+from tilewright.scheduler.spaces.cpu import model_files
+from tilewright.scheduler.sweeps import running
+from tilewright.scheduler.sweeps.points import read_sweep
+from tilewright.targets import registry
+from tilewright.targets.base import Target
+from tilewright.targets.mpi.runtime.transport import binding
+from tilewright.targets.runtime.kernel import Kernel
 
 
 def _program(options: Namespace) -> Program:
@@ -126,9 +129,9 @@ def _model(options: Namespace) -> str:
     pools = training.pools_in(options.db)
     counted = f"{sum(len(pool.latencies) for pool in pools):,} trials of {len(pools)} programs"
     if options.action == "train":
-        training.train(pools).write(path := Path(options.model or models.own_model_path()))
+        training.train(pools).write(path := Path(options.model or model_files.own_model_path()))
         return f"Trained on {counted}, and wrote {path}."
-    model = Model.read(Path(options.model)) if options.model else models.current_model()
+    model = Model.read(Path(options.model)) if options.model else model_files.current_model()
     return f"{counted}\n\n{training.table(training.evaluate(pools, model))}"
 
 

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any, NoReturn
 
-from ..programs.errors import unknown_name
+from tilewright.programs.errors import unknown_name
 
 USER_MISTAKE = 2
 _PROGRAM_HELP = "a TVMScript file, or a workload such as matmul:m=1024,n=1024,k=1024,dtype=float64"

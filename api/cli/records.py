@@ -3,14 +3,14 @@
 import json
 from argparse import Namespace
 
-from ..scheduler import upkeep
-from ..scheduler.sweeps.regressions import compare_sweeps
-from ..scheduler.tables import aligned, printable
-from ..scheduler.timing import format_seconds
+from tilewright.scheduler.measuring.timing import format_seconds
+from tilewright.scheduler.records import maintenance
+from tilewright.scheduler.reports.tables import aligned, printable
+from tilewright.scheduler.sweeps.regressions import compare_sweeps
 
 
 def _listing(options: Namespace) -> str:
-    groups = upkeep.listing(options.db, options.program, options.machine)
+    groups = maintenance.listing(options.db, options.program, options.machine)
     if options.json:
         return json.dumps(groups)
     parts = []
@@ -27,14 +27,14 @@ def db(options: Namespace) -> tuple[str, int]:
     if options.action == "list":
         return _listing(options), 0
     if options.action == "merge":
-        return f"Added {upkeep.merge(options.sources, options.db):,} trials.", 0
+        return f"Added {maintenance.merge(options.sources, options.db):,} trials.", 0
     chosen = options.keep, options.program, options.machine
-    count = upkeep.prune(options.db, *chosen, is_dry=options.dry_run)
+    count = maintenance.prune(options.db, *chosen, is_dry=options.dry_run)
     return f"{'Would remove' if options.dry_run else 'Removed'} {count:,} trials.", 0
 
 
 def report(options: Namespace) -> tuple[str, int]:
-    from ..scheduler.reports import page
+    from tilewright.scheduler.reports import page
 
     page.report(options.file, db=options.db, program=options.program)
     return f"Wrote {options.file}.", 0

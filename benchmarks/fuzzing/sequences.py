@@ -9,7 +9,7 @@ from functools import lru_cache
 import tilewright as tw
 from tilewright.primitives.schedule import function_of
 from tilewright.programs import ir
-from tilewright.programs.reference import Reference
+from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.compiling import fault_of
 
 from .programs import random_program

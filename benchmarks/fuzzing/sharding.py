@@ -3,8 +3,8 @@
 import random
 
 import tilewright as tw
+from tilewright.primitives.core.cursor import leaf_blocks
 from tilewright.primitives.schedule import function_of
-from tilewright.primitives.sites import leaf_blocks
 from tilewright.programs.encodings import buffers_of
 from tilewright.scheduler.compiling import fault_of
 

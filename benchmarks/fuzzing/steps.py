@@ -2,7 +2,7 @@
 
 import random
 
-from tilewright.primitives.sites import Site, blocks_of, root_of
+from tilewright.primitives.core.cursor import Site, blocks_of, root_of
 from tilewright.programs import ir
 
 WEIGHTS = {

@@ -4,7 +4,7 @@ import numpy as np
 import tvm
 
 from tilewright.programs import ir
-from tilewright.programs.reference import Reference
+from tilewright.programs.reference.checking import Reference
 
 from .steps import apply
 

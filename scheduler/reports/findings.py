@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...targets.roofline import Roofline
-from ..database import Database
-from ..upkeep import chosen_programs
+from tilewright.targets.roofline import Roofline
+
+from ..records.database import Database
+from ..records.maintenance import chosen_programs
 
 
 @dataclass

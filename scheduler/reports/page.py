@@ -10,12 +10,13 @@ from typing import Any
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from ...primitives.trace import Trace
-from ...programs.errors import Error
-from ...programs.storage import FileName, write_whole
-from ..database import existing
+from tilewright.primitives.core.trace import Trace
+from tilewright.programs.errors import Error
+from tilewright.programs.files import FileName, write_whole
+
+from ..measuring.timing import format_seconds
+from ..records.database import existing
 from ..sweeps import results
-from ..timing import format_seconds
 from . import plots
 from .findings import Findings, findings_in
 

@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from ..tables import printable
 from .findings import Findings, Tuning
+from .tables import printable
 
 STYLE = {
     "svg.fonttype": "none",

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ...programs import ir
-from ...programs.dtypes import roundoff
-from ...programs.errors import Error, last_line
-from ...programs.libraries import Calls, as_array, calls_of
-from ...programs.loading import is_file_name
-from ...programs.program import Program
-from ...programs.scripts import read_script, run_script
-from ...programs.workloads import is_matmul
+from tilewright.programs import ir
+from tilewright.programs.catalogue.library_calls import Calls, as_array, calls_of
+from tilewright.programs.catalogue.workloads import is_matmul
+from tilewright.programs.dtypes import roundoff
+from tilewright.programs.errors import Error, last_line
+from tilewright.programs.frontends.loading import is_file_name
+from tilewright.programs.frontends.user_scripts import read_script, run_script
+from tilewright.programs.program import Program
 
 
 def load_baseline(path: Path) -> Callable[..., Any]:

@@ -11,18 +11,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ...primitives.files import load_schedule
-from ...programs import workloads
-from ...programs.errors import Error, unknown_name
-from ...programs.libraries import LIBRARIES
-from ...programs.limits import MOST_SOURCE_BYTES, MOST_SWEEP_POINTS
-from ...programs.loading import is_file_name, load
-from ...programs.program import Program
-from ...programs.scripts import read_script
-from ...programs.storage import cause_of
-from ...targets import registry
-from ...targets.base import Target
-from ..run import Budget
+from tilewright.primitives.schedule_files import load_schedule
+from tilewright.programs.catalogue import workloads
+from tilewright.programs.catalogue.library_calls import LIBRARIES
+from tilewright.programs.errors import Error, unknown_name
+from tilewright.programs.files import cause_of
+from tilewright.programs.frontends.loading import is_file_name, load
+from tilewright.programs.frontends.user_scripts import read_script
+from tilewright.programs.limits import MOST_SOURCE_BYTES, MOST_SWEEP_POINTS
+from tilewright.programs.program import Program
+from tilewright.targets import registry
+from tilewright.targets.base import Target
+
+from ..search.tuning_run import Budget
 from .baselines import load_baseline
 
 _SHARED = ("targets", "baselines", "seconds", "trials", "seed", "timeout")

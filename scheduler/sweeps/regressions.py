@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-from ...programs.errors import Error
-from ...programs.storage import FileName
-from ..tables import printable
-from ..timing import format_seconds
+from tilewright.programs.errors import Error
+from tilewright.programs.files import FileName
+
+from ..measuring.timing import format_seconds
+from ..reports.tables import printable
 from .results import Results, name_of, read_results
 
 DEFAULT_THRESHOLD = 0.05

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...programs.errors import Error
-from ...programs.storage import FileName, read_json
-from ..tables import aligned, printable
-from ..timing import format_seconds
+from tilewright.programs.errors import Error
+from tilewright.programs.files import FileName, read_json
+
+from ..measuring.timing import format_seconds
+from ..reports.tables import aligned, printable
 
 FORMAT_VERSION = 1
 _FORMAT = "tilewright sweep"

@@ -13,14 +13,15 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...programs.errors import Error
-from ...programs.storage import FileName, write_whole
-from ...targets.mpi.runtime import is_launched
-from ..database import Database
-from ..outcome import Outcome
-from ..processes import SECONDS_TO_START, OutOfTimeError, Process
-from ..tables import printable
-from .measuring import Surveyor
+from tilewright.programs.errors import Error
+from tilewright.programs.files import FileName, write_whole
+from tilewright.targets.mpi.runtime.transport import is_launched
+
+from ..measuring.outcome import Outcome
+from ..measuring.processes import SECONDS_TO_START, OutOfTimeError, Process
+from ..records.database import Database
+from ..reports.tables import printable
+from .point_worker import Surveyor
 from .points import TUNED, Point, Sweep, read_sweep
 from .results import EMPTY_ROW, Results, summary_of
 from .t4 import t4_of

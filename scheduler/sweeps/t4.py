@@ -4,7 +4,7 @@ import json
 from datetime import UTC, datetime
 from typing import Any
 
-from ..database import Database
+from ..records.database import Database
 
 _INVALIDITY = {
     "ok": "correct",

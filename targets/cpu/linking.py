@@ -10,9 +10,10 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from ...programs.errors import TargetError
-from ...programs.signature import Argument, Size
-from .instructions import CPUID, INSTRUCTION_SETS
+from tilewright.programs.errors import TargetError
+from tilewright.programs.signature import Argument, Size
+
+from .instruction_sets import CPUID, INSTRUCTION_SETS
 
 _TYPES = {"float32": "float", "float64": "double", "bool": "bool"}
 _PREFIXES = {"input": "in", "output": "out", "inout": "inout", "scalar": "value"}
@@ -118,7 +119,7 @@ def linked(
     parts = {"symbol": symbol, **_parts_of_the_entry(arguments, sizes)}
     needs = "".join(f"{{{str(CPUID[name])[1:-1]}}}, " for name in INSTRUCTION_SETS[isa].needs)
     settings = f'#define THREADS {threads}\n#define ISA "{isa}"\n#define NEEDS {needs}\n'
-    runtime = (files(__package__) / "runtime.c").read_text()
+    runtime = (files(__package__) / "runtime" / "runtime.c").read_text()
     library, compiler = f"lib{symbol}.so", shlex.split(os.environ.get("CC") or "cc")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -7,21 +7,30 @@ from dataclasses import dataclass
 import tvm
 from tvm import tirx
 
-from ...programs import ir, native
-from ...programs.dataflow import Dataflow
-from ...programs.dtypes import numpy_type
-from ...programs.ir import Buffer, Expr, Func, Stmt, Var
-from ...programs.linear import Ranges
-from ...programs.opening import IMPLEMENTATION, aligned, flatten, open_blocks, shrink, window_of
-from ...programs.statements import size_variables
-from .. import narrow_floats
-from ..accumulators import hold_in_registers
-from ..tails import peel
-from .copies import with_shuffles
-from .dots import stored_flipped, with_dot_products
-from .functions import with_vector_functions
-from .instructions import InstructionSet
-from .loops import fit_loops, in_one_region, serialize_shared_lanes
+from tilewright.programs import ir
+from tilewright.programs.analysis.dataflow import Dataflow
+from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.analysis.statements import size_variables
+from tilewright.programs.dtypes import numpy_type
+from tilewright.programs.ir import Buffer, Expr, Func, Stmt, Var
+from tilewright.programs.lowering import llvm
+from tilewright.programs.lowering.block_lowering import (
+    IMPLEMENTATION,
+    aligned,
+    flatten,
+    open_blocks,
+    shrink,
+    window_of,
+)
+
+from ..passes import narrow_floats
+from ..passes.accumulators import hold_in_registers
+from ..passes.tails import peel
+from .instruction_sets import InstructionSet
+from .passes.dot_products import stored_flipped, with_dot_products
+from .passes.loop_fitting import fit_loops, in_one_region, serialize_shared_lanes
+from .passes.math_functions import with_vector_functions
+from .passes.shuffles import with_shuffles
 
 _LARGEST_ON_STACK = 4096
 
@@ -60,9 +69,7 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> Lowered:
     params = []
     for param in func.params:
         if tirx.is_buffer_var(param):
-            flat[param] = native.flat_argument(
-                param.name, math.prod(param.shape), ir.dtype_of(param)
-            )
+            flat[param] = llvm.flat_argument(param.name, math.prod(param.shape), ir.dtype_of(param))
         params.append(flat.get(param, param))
     body, stored = narrow_floats.widen(flatten(body, flat, ranges), [*params, *flat.values()])
     owned = {stored[flat[buffer]]: homes.get(buffer) for buffer in (*homes, *registers)}
@@ -70,7 +77,7 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> Lowered:
     body = with_dot_products(peel(body) or ir.nothing(), isa, tiles, flipped)
     body = with_shuffles(body, isa.vector_bytes, tiles, Ranges())
     body = stored_flipped(body, set() if keeps_shapes else flipped & owned.keys())
-    body = with_vector_functions(native.with_wrapping(body))
+    body = with_vector_functions(llvm.with_wrapping(body))
     body = _allocate(body, owned | dict.fromkeys(tiles))
     for realize in ir.blocks_in(code) if keeps_shapes else ():
         if imported := realize.block.annotations.get("pragma_import_llvm"):
@@ -120,7 +127,7 @@ def _allocate(body: Stmt, homes: Mapping[Buffer, set[Var] | None]) -> Stmt:
     placed: set[Buffer] = set()
 
     def with_buffers(stmt: Stmt, buffers: list[Buffer]) -> Stmt:
-        return ir.sequence([*map(native.allocation, buffers), stmt])
+        return ir.sequence([*map(llvm.allocation, buffers), stmt])
 
     def rule(stmt: Stmt) -> Stmt:
         if not isinstance(stmt, tirx.For) or stmt.kind != ir.PARALLEL:

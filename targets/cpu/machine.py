@@ -6,8 +6,8 @@ from pathlib import Path
 
 import tvm
 
-from .cores import allowed_cpus, text_of
-from .instructions import INSTRUCTION_SETS, this_architecture
+from .instruction_sets import INSTRUCTION_SETS, this_architecture
+from .runtime.cores import allowed_cpus, text_of
 
 _USUAL_CACHES = (32 << 10, 512 << 10, 8 << 20)
 

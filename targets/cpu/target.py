@@ -8,22 +8,24 @@ from typing import Any
 
 from tvm import tirx
 
-from ...programs import ir, native
-from ...programs.errors import ProgramError, TargetError, last_line, unknown_name
-from ...programs.ir import Func
-from ...programs.program import Program
-from ...programs.reference import Reference
-from ...programs.signature import Argument
+from tilewright.programs import ir
+from tilewright.programs.errors import ProgramError, TargetError, last_line, unknown_name
+from tilewright.programs.ir import Func
+from tilewright.programs.lowering import llvm
+from tilewright.programs.program import Program
+from tilewright.programs.reference.checking import Reference
+from tilewright.programs.signature import Argument
+
 from ..base import Target
-from ..kernel import BoundKernel, Kernel
 from ..roofline import Roofline
-from . import probes
-from .cores import usable_cores
-from .hoisting import halves_of
-from .instructions import INSTRUCTION_SETS, ON_EVERY_X86
-from .kernel import CpuKernel
+from ..runtime.kernel import BoundKernel, Kernel
+from . import roofline_probes
+from .instruction_sets import INSTRUCTION_SETS, ON_EVERY_X86
 from .lowering import lower
 from .machine import this_machine
+from .passes.constant_hoisting import halves_of
+from .runtime.cores import usable_cores
+from .runtime.kernel import CpuKernel
 
 _OPTIONS = ("threads", "isa")
 _MOST_THREADS = 1024
@@ -82,9 +84,9 @@ class CpuTarget(Target):
         return self.threads
 
     def roofline(self, seconds_of: Callable[[Callable[[], Any]], float]) -> Roofline:
-        call, operations = probes.arithmetic(self)
+        call, operations = roofline_probes.arithmetic(self)
         flops, sizes, bandwidths = operations / seconds_of(call), [], []
-        for call, size in (probes.reading(self, size) for size in _SIZES_STREAMED):
+        for call, size in (roofline_probes.reading(self, size) for size in _SIZES_STREAMED):
             sizes.append(size)
             bandwidths.append(size / seconds_of(call))
         return Roofline(flops, sizes, bandwidths, self.instructions.byte_dot_factor)
@@ -155,7 +157,7 @@ class CpuTarget(Target):
     def _kernel(self, name: str, arguments: Sequence[Argument], func: Func) -> CpuKernel:
         try:
             lowered = lower(func, self.instructions, self.threads)
-            module = native.build(lowered.params, lowered.body, self._llvm_options())
+            module = llvm.build(lowered.params, lowered.body, self._llvm_options())
             sizes = [
                 str(p.name) for p in lowered.params[len(func.params) :] if isinstance(p, tirx.Var)
             ]

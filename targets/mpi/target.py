@@ -10,21 +10,22 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...programs.errors import TargetError, unknown_name
-from ...programs.grid_axes import MOST_GRID_AXES, MOST_RANKS
-from ...programs.ir import Func
-from ...programs.program import Program
+from tilewright.programs.errors import TargetError, unknown_name
+from tilewright.programs.grid_axes import MOST_GRID_AXES, MOST_RANKS
+from tilewright.programs.ir import Func
+from tilewright.programs.program import Program
+
 from ..base import Target
-from ..cpu.cores import usable_cores
+from ..cpu.runtime.cores import usable_cores
 from ..cpu.target import CpuTarget
-from ..kernel import Kernel
-from .boxes import RankGrid
-from .crew import Crew
-from .kernel import MpiKernel
-from .launched import launched_crew
-from .plan import LocalSchedules, Plan
-from .runtime import binding, is_launched
-from .spawned import SpawnedCrew, launcher, spawned_crew
+from ..runtime.kernel import Kernel
+from .planning.regions import RankGrid
+from .planning.sharded_program import LocalSchedules, Plan
+from .runtime.kernel import MpiKernel
+from .runtime.launched import launched_crew
+from .runtime.rank_group import Crew
+from .runtime.spawned import SpawnedCrew, launcher, spawned_crew
+from .runtime.transport import binding, is_launched
 
 _Result = TypeVar("_Result")
 _OPTIONS = ("grid", "threads", "isa", "memory")

@@ -5,20 +5,21 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from ...programs import ir
-from ...programs.dtypes import numpy_type
-from ...programs.ir import Buffer, Stmt
-from ...programs.linear import Ranges
-from ...programs.program import Program
-from ..tails import is_static
-from .arrays import padded
-from .emitter import emit
+from tilewright.programs import ir
+from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.dtypes import numpy_type
+from tilewright.programs.ir import Buffer, Stmt
+from tilewright.programs.program import Program
+
+from ..passes.tails import is_static
+from .codegen.emitter import emit
+from .codegen.memory import LANES
+from .codegen.values import register_type
 from .lowering import Lowered
-from .memory import LANES
-from .plan import Pipeline, Plan
 from .profile import Profile
+from .runtime.arrays import padded
+from .runtime.dispatch_plan import Pipeline, Plan
 from .shader import AXES, Shader, extents
-from .values import register_type
 
 
 def _bytes(buffer: Buffer) -> int:

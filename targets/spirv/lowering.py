@@ -9,18 +9,19 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...programs import ir
-from ...programs.dataflow import Dataflow
-from ...programs.errors import TargetError
-from ...programs.ir import Buffer, Expr, Func, Loop, Stmt, Var
-from ...programs.linear import Ranges
-from ...programs.opening import IMPLEMENTATION, flatten, open_blocks, shrink
-from .folding import Folder
-from .placement import Placer
+from tilewright.programs import ir
+from tilewright.programs.analysis.dataflow import Dataflow
+from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.errors import TargetError
+from tilewright.programs.ir import Buffer, Expr, Func, Loop, Stmt, Var
+from tilewright.programs.lowering.block_lowering import IMPLEMENTATION, flatten, open_blocks, shrink
+
+from .passes.cross_thread_reduction import Folder
+from .passes.storage_classes import Placer
+from .passes.unrolled_code import straighten
+from .passes.workgroups import is_group_loop, is_thread_loop, settle_threads, spread
 from .profile import Profile
 from .shader import MATRIX, Shader
-from .straightening import straighten
-from .workgroups import is_group_loop, is_thread_loop, settle_threads, spread
 
 MOST_DISPATCHES = 20_000
 

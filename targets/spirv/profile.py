@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ...programs.errors import TargetError, unknown_name
-from .words import FEATURES
+from tilewright.programs.errors import TargetError, unknown_name
+
+from .codegen.opcodes import FEATURES
 
 SHIPPED = Path(__file__).parent / "profiles"
 KINDS = ("gpu", "cpu")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ...programs import ir
-from ...programs.ir import Buffer, Expr, Stmt, Var
-from ...programs.linear import Ranges
+from tilewright.programs import ir
+from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.ir import Buffer, Expr, Stmt, Var
 
 AXES = "xyz"
 SUBGROUP_ID, SUBGROUP_COUNT = tirx.Var("subgroup", "int32"), tirx.Var("subgroups", "int32")

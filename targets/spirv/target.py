@@ -6,23 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from ...programs.dtypes import SUPPORTED
-from ...programs.errors import TargetError, unknown_name
-from ...programs.ir import Func
-from ...programs.loading import parse
-from ...programs.program import Program, specialize
-from ...programs.statements import size_variables
+from tilewright.programs.analysis.statements import size_variables
+from tilewright.programs.dtypes import SUPPORTED
+from tilewright.programs.errors import TargetError, unknown_name
+from tilewright.programs.frontends.loading import parse
+from tilewright.programs.ir import Func
+from tilewright.programs.program import Program, specialize
+
 from ..base import Target
-from ..cpu.cores import usable_cores
 from ..cpu.machine import this_machine
-from ..kernel import Kernel
-from . import driver
-from .arrays import DeviceArray, upload
+from ..cpu.runtime.cores import usable_cores
+from ..runtime.kernel import Kernel
 from .building import most_iterations, plan_of
-from .kernel import SymbolicKernel, VulkanKernel
 from .lowering import lower
-from .plan import Plan
 from .profile import LIMITS, Profile, load_profile
+from .runtime import driver
+from .runtime.arrays import DeviceArray, upload
+from .runtime.dispatch_plan import Plan
+from .runtime.kernel import SymbolicKernel, VulkanKernel
 
 _OPTIONS = ("device", "profile", "remote")
 SURE_ITERATIONS = 65_535

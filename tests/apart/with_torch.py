@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.programs.libraries import LIBRARIES
-from tilewright.programs.reference import Reference
+from tilewright.programs.catalogue.library_calls import LIBRARIES
+from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.sweeps.baselines import checked_baselines
 
 sys.path.append(str(Path(__file__).parent.parent))

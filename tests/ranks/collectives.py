@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.targets.mpi import runtime
+from tilewright.targets.mpi.runtime import transport
 
 OPERATIONS = {"sum": np.sum, "product": np.prod, "max": np.max, "min": np.min}
 
@@ -104,7 +104,7 @@ def main(shape):
         grid.shift(gathered, grid_axes=[0])
         assert list(grid._channel._groups.values()) == made
     assert made
-    assert all(comm == runtime.binding().COMM_NULL for comm in made)
+    assert all(comm == transport.binding().COMM_NULL for comm in made)
     with pytest.raises(tw.TargetError, match="closed"):
         grid.shift(gathered)
     assert "tvm" not in sys.modules

@@ -1,0 +1,1 @@
+"""The PyTorch integration. Importing this package imports neither PyTorch nor TVM."""

@@ -1,0 +1,1 @@
+"""The CPU's cost model: features, an analytic estimate, and the pretrained correction."""

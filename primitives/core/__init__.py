@@ -1,0 +1,1 @@
+"""What all primitives build on: schedule state, traces, proofs and the bridge to TVM."""

@@ -1,0 +1,104 @@
+"""From a user's function of indices to a formula, and from that to TVM's expressions."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tilewright.programs import ir
+from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.errors import ScheduleError
+from tilewright.programs.ir import Expr
+
+from .cursor import Site
+from .formulas import Formula
+
+_OPERATORS: dict[str, tuple[Any, Callable[..., Any]]] = {
+    "+": (tirx.Add, operator.add),
+    "-": (tirx.Sub, operator.sub),
+    "*": (tirx.Mul, operator.mul),
+    "//": (tirx.FloorDiv, operator.floordiv),
+    "%": (tirx.FloorMod, operator.mod),
+    "^": (tirx.BitwiseXor, operator.xor),
+    "&": (tirx.BitwiseAnd, operator.and_),
+    "|": (tirx.BitwiseOr, operator.or_),
+    "<<": (tirx.LShift, operator.lshift),
+    ">>": (tirx.RShift, operator.rshift),
+    "T.min": (tirx.Min, tirx.min),
+    "T.max": (tirx.Max, tirx.max),
+}
+_SYMBOLS = {node: symbol for symbol, (node, _) in _OPERATORS.items()}
+
+
+class IndexMap(Formula):
+    @classmethod
+    def of(cls, function: Any, inputs: int) -> "IndexMap":
+        if isinstance(function, Formula):
+            return cls(function.inputs, function.result)
+        if isinstance(function, tirx.IndexMap):
+            variables, result = list(function.initial_indices), list(function.final_indices)
+        else:
+            variables = [tirx.Var(f"x{n}", "int32") for n in range(inputs)]
+            try:
+                result = function(*variables)
+            except Exception as error:
+                problem = f"got a function that fails on {inputs} indices: {error}."
+                raise ScheduleError(problem) from None
+        return cls(len(variables), _encode(result, variables))
+
+    def __call__(self, *indices: Any) -> Any:
+        if len(indices) != self.inputs:
+            raise ScheduleError(f"got a function of {self.inputs} indices, not of {len(indices)}.")
+        return _decode(self.result, indices)
+
+    def index_map(self, site: Site) -> Any:
+        """TVM's form of the function, in the index type of a block."""
+        dtype = next((ir.dtype_of(axis.var) for axis in site.block.iter_vars), "int32")
+        cell = [tirx.Var(f"i{n}", dtype) for n in range(self.inputs)]
+        return tirx.IndexMap(cell, [ir.cast(part, dtype) for part in self.indices(cell)], None)
+
+    def indices(self, cell: Sequence[Expr]) -> list[Expr]:
+        result = self(*cell)
+        parts = result if isinstance(result, list) else [result]
+        return [ir.cast(part, "int32") if isinstance(part, int) else part for part in parts]
+
+    def shape_after(self, shape: Sequence[Expr]) -> list[Expr]:
+        """The smallest shape that holds the image of another."""
+        cell, ranges = [tirx.Var("c", ir.dtype_of(size)) for size in shape], Ranges()
+        if not all(map(ir.constant, shape)):
+            return list(tirx.IndexMap(cell, self.indices(cell), None).map_shape(list(shape)))
+        for var, size in zip(cell, shape, strict=True):
+            ranges.bind(var, size)
+        spans = [ranges.bounds(ranges.linear(index)) for index in self.indices(cell)]
+        if any(low < 0 for low, _ in spans) or math.prod(high + 1 for _, high in spans) >= 2**31:
+            raise ScheduleError("got an index map that gives negative indices, or too many cells.")
+        return [high + 1 for _, high in spans]
+
+
+def _encode(term: Any, variables: list[Any]) -> Any:
+    if isinstance(term, list | tuple | tvm.ir.Array):
+        return ["tuple", *(_encode(part, variables) for part in term)]
+    if isinstance(term, int | float):
+        return term
+    if isinstance(term, tirx.IntImm | tirx.FloatImm):
+        return term.value
+    if isinstance(term, tirx.Cast) and not ir.is_float(ir.dtype_of(term)):
+        return _encode(term.value, variables)
+    for n, var in enumerate(variables):
+        if isinstance(term, tirx.Var) and term.same_as(var):
+            return ["x", n]
+    if type(term) not in _SYMBOLS:
+        raise ScheduleError(f"got a function that gives {term}, not arithmetic on its indices.")
+    return [_SYMBOLS[type(term)], _encode(term.a, variables), _encode(term.b, variables)]
+
+
+def _decode(term: Any, indices: tuple[Any, ...]) -> Any:
+    if not isinstance(term, list):
+        return term
+    if term[0] == "x":
+        return indices[term[1]]
+    operands = [_decode(part, indices) for part in term[1:]]
+    return operands if term[0] == "tuple" else _OPERATORS[term[0]][1](*operands)

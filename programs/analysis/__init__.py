@@ -1,0 +1,1 @@
+"""What a function reads and writes: index expressions, integer sets and dataflow."""

@@ -1,0 +1,143 @@
+"""The bridge to isl: printing index expressions in its syntax, and limiting its effort."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import islpy as isl
+from tvm import tirx
+
+from .. import ir
+from ..ir import Expr, Var
+
+Relation: TypeAlias = Any
+Points: TypeAlias = Any
+
+IN, OUT, SET = isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set
+_MOST_OPERATIONS = 3_000_000
+_INFIX = {
+    tirx.Add: "+",
+    tirx.Sub: "-",
+    tirx.LT: "<",
+    tirx.LE: "<=",
+    tirx.GT: ">",
+    tirx.GE: ">=",
+    tirx.EQ: "=",
+    tirx.NE: "!=",
+}
+_OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "=": "!=", "!=": "="}
+
+
+def isl_name(prefix: str, name: str) -> str:
+    return prefix + re.sub(r"[^A-Za-z0-9]", lambda found: f"_{ord(found[0]):x}_", name)
+
+
+class _NotAffineError(Exception):
+    pass
+
+
+class Texts:
+    """Prints integer expressions for isl, given the text of each variable in scope."""
+
+    def __init__(self, known: dict[Var, str | None]) -> None:
+        self.known = known
+
+    def value(self, expr: Expr) -> str | None:
+        try:
+            return self._value(expr)
+        except _NotAffineError:
+            return None
+
+    def _value(self, expr: Expr) -> str:
+        if isinstance(expr, tirx.Var):
+            if (text := self.known.get(expr)) is None:
+                raise _NotAffineError
+            return text
+        if isinstance(expr, tirx.IntImm):
+            return f"({expr.value})"
+        if ir.dtype_of(expr) not in ("int32", "int64"):
+            raise _NotAffineError
+        if isinstance(expr, tirx.Cast):
+            return self._value(expr.value)
+        if isinstance(expr, tirx.Add | tirx.Sub):
+            return f"({self._value(expr.a)} {_INFIX[type(expr)]} {self._value(expr.b)})"
+        if isinstance(expr, tirx.Min | tirx.Max):
+            return f"{type(expr).__name__.lower()}({self._value(expr.a)}, {self._value(expr.b)})"
+        if isinstance(expr, tirx.Mul):
+            for factor, other in ((expr.b, expr.a), (expr.a, expr.b)):
+                if (number := ir.constant(factor)) is not None:
+                    return f"({number} * {self._value(other)})"
+        if isinstance(expr, tirx.FloorDiv | tirx.FloorMod) and (ir.constant(expr.b) or 0) > 0:
+            dividend, divisor = self._value(expr.a), expr.b.value
+            if isinstance(expr, tirx.FloorDiv):
+                return f"floor({dividend}/{divisor})"
+            return f"({dividend} mod {divisor})"
+        raise _NotAffineError
+
+    def condition(self, expr: Expr, holds: bool = True) -> tuple[str, bool]:
+        """A condition that is implied by ``expr == holds``, and whether it is equivalent."""
+        if isinstance(expr, tirx.IntImm):
+            return ("0 = 0" if bool(expr.value) == holds else "0 = 1"), True
+        if isinstance(expr, tirx.Not):
+            return self.condition(expr.a, not holds)
+        if ir.call_name(expr) == "likely":
+            return self.condition(expr.args[0], holds)
+        if isinstance(expr, tirx.And | tirx.Or):
+            (a, a_exact), (b, b_exact) = (self.condition(e, holds) for e in (expr.a, expr.b))
+            word = "and" if isinstance(expr, tirx.And) == holds else "or"
+            return f"(({a}) {word} ({b}))", a_exact and b_exact
+        if (sign := _INFIX.get(type(expr))) in _OPPOSITE:
+            left, right = self.value(expr.a), self.value(expr.b)
+            if left is not None and right is not None:
+                return f"{left} {sign if holds else _OPPOSITE[sign]} {right}", True
+        return "0 = 0", False
+
+
+class TooComplexError(Exception):
+    """isl used up its allowance of operations before it reached an answer."""
+
+
+@contextmanager
+def bounded_effort() -> Iterator[None]:
+    """Limit the work of the analyses inside. It counts operations, so answers are repeatable."""
+    context: Any = isl.DEFAULT_CONTEXT
+    outer_limit = context.get_max_operations()
+    if not outer_limit:
+        context.reset_operations()
+        context.set_max_operations(_MOST_OPERATIONS)
+    try:
+        yield
+    except isl.Error as error:
+        raise TooComplexError(str(error)) from None
+    finally:
+        context.set_max_operations(outer_limit)
+
+
+@lru_cache(maxsize=4096)
+def relation(text: str) -> Relation:
+    return isl.Map(text)
+
+
+def union(relations: Any) -> Relation:
+    """Relations between any tuples, as one."""
+    total = isl.UnionMap("{ }")
+    for part in relations:
+        total = total.union(part)
+    return total
+
+
+def maps_of(whole: Relation) -> list[Relation]:
+    found: list[Relation] = []
+    whole.foreach_map(found.append)
+    return found
+
+
+def sample_point(points: Points) -> list[int]:
+    point = points.sample_point()
+    return [point.get_coordinate_val(SET, dim).to_python() for dim in range(points.dim(SET))]
+
+
+def tuple_of(name: str, letter: str, count: int) -> str:
+    return f"{name}[{', '.join(f'{letter}{n}' for n in range(count))}]"

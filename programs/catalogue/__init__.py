@@ -1,0 +1,1 @@
+"""The built-in workloads, and how NumPy and PyTorch compute each of them."""

@@ -1,0 +1,98 @@
+"""Getting a :class:`Program` from a file, a string or a TVM object."""
+
+import os
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from ..errors import ProgramError, unknown_name
+from ..program import Program
+from .normalize import normalize
+from .tvmscript import members_of, parse_class
+from .user_scripts import blamed_on, read_script, run_script
+
+
+def load(source: Any, entry: str | None = None) -> Program:
+    """The program in a TVMScript file, or in a TVM ``PrimFunc`` or ``IRModule``.
+
+    The entry is ``entry``, else ``main``, else the only function. A file is Python, and is
+    trusted like any script.
+    """
+    if isinstance(source, Program):
+        return source
+    if isinstance(source, str) and "\n" in source:
+        raise ProgramError("this is text, not a file name. Use tw.parse(text).")
+    if isinstance(source, str | os.PathLike):
+        return _from_text(read_script(source), str(source), entry)
+    if isinstance(source, type) and members_of(source):
+        source = parse_class(source, members_of(source)[0].__globals__)
+    if not isinstance(source, tirx.PrimFunc | tvm.IRModule):
+        raise ProgramError(
+            "a program is a Program, a file name, a TVM PrimFunc or an IRModule, "
+            f"not {type(source).__name__}."
+        )
+    name = str(source.attrs.get("global_symbol", "main")) if _is_function(source) else "main"
+    with blamed_on("the program"):
+        return _select(_functions({name: source}), entry, "the module")
+
+
+def is_file_name(text: str) -> bool:
+    """As opposed to a name such as ``numpy`` or ``matmul:m=64``."""
+    head = Path(text.partition(":")[0])
+    return bool(head.suffix) or len(head.parts) > 1
+
+
+def parse(text: str, entry: str | None = None) -> Program:
+    """The program in a string of TVMScript. See :func:`load`."""
+    if not isinstance(text, str):
+        raise ProgramError(f"tw.parse takes a string, not {type(text).__name__}.")
+    return _from_text(textwrap.dedent(text.removeprefix("\ufeff")), "<program>", entry)
+
+
+def _from_text(text: str, file: str, entry: str | None) -> Program:
+    names = run_script(text, file)
+    with blamed_on(file):
+        found = {
+            name: parse_class(value, names) if isinstance(value, type) else value
+            for name, value in list(names.items())
+            if not isinstance(value, type) or members_of(value)
+        }
+        return _select(_functions(found), entry, file)
+
+
+def _is_function(value: Any) -> bool:
+    return isinstance(value, tirx.PrimFunc)
+
+
+def _functions(values: Mapping[str, Any]) -> dict[str, tuple[Any, dict[str, Any]]]:
+    """Each function by name, with the functions that it may call."""
+    found: dict[str, tuple[Any, dict[str, Any]]] = {}
+    for name, value in values.items():
+        if isinstance(value, Program):
+            found[name] = value.func, {}
+        elif _is_function(value):
+            found[name] = value, {}
+        elif isinstance(value, tvm.IRModule):
+            module = {
+                str(var.name_hint): f for var, f in value.functions_items() if _is_function(f)
+            }
+            for member, function in module.items():
+                found[f"{name}.{member}" if member in found else member] = function, module
+    return found
+
+
+def _select(functions: Mapping[str, tuple[Any, Any]], entry: str | None, where: str) -> Program:
+    if not functions:
+        raise ProgramError(f"{where} has no TIR function. Mark one with @T.prim_func.")
+    if entry is None:
+        if "main" not in functions and len(functions) > 1:
+            listed = ", ".join(functions)
+            raise ProgramError(f"{where} has no main. Choose an entry from: {listed}.")
+        entry = "main" if "main" in functions else next(iter(functions))
+    if entry not in functions:
+        raise ProgramError(f"{where}: {unknown_name('entry', entry, functions)}")
+    return Program(normalize(*functions[entry]), entry)

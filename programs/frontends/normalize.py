@@ -1,0 +1,139 @@
+"""The one form in which the rest of Tilewright sees a function.
+
+A root block allocates every temporary. Below it are only loops from zero, conditions, blocks
+and stores. Each store is in a block, and a block sees outer loops through its axes alone. Blocks
+and buffers have unique names, and declared regions are the real ones.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import tvm
+from tvm import s_tir, tirx
+
+from .. import ir
+from ..analysis.linear import Ranges
+from ..analysis.reductions import as_update
+from ..encodings import copy_tags
+from ..errors import ProgramError
+from ..ir import Buffer, Func, Loop, Realize, Stmt
+from ..limits import MOST_BLOCKS, MOST_NESTED_LOOPS
+from .inlining import Inliner
+
+
+def normalize(func: Func, module: Mapping[str, Func]) -> Func:
+    inliner = Inliner(module)
+    body = inliner.body_of(func)
+    if body is None:
+        raise ProgramError("the program writes nothing.")
+    _check_size(body)
+    body = _in_blocks(ir.transform(body, _merge_branches), ())
+    params, taken = [], {str(p.name) for p in func.params}
+    for param in func.params:
+        params.append(_plain_parameter(param))
+        if tirx.is_buffer_var(param):
+            body = ir.redirect(body, param, params[-1])
+    temporaries = []
+    for buffer in inliner.temporaries:
+        if ir.accesses(body, buffer):
+            name = ir.unique_name(str(buffer.name), taken)
+            taken.add(name)
+            temporaries.append(
+                ir.new_buffer(name, buffer.shape, ir.dtype_of(buffer), buffer.scope())
+            )
+            body = ir.redirect(body, buffer, temporaries[-1])
+    root = s_tir.SBlock([], [], [], "root", _finish_blocks(body), None, temporaries)
+    plain = tirx.PrimFunc(params, ir.BlockRealize([], True, root))
+    plain = plain.with_attr({"global_symbol": "main", "s_tir": True, "tirx.noalias": True})
+    return copy_tags(func, plain)
+
+
+def _check_size(body: Stmt) -> None:
+    stores = [path for path in ir.walk(body) if isinstance(path[-1], tirx.BufferStore)]
+    if len(stores) > MOST_BLOCKS:
+        raise ProgramError(f"the program has {len(stores)} stores; the limit is {MOST_BLOCKS}.")
+    depth = max(len(ir.loops_on(path)) for path in stores)
+    if depth > MOST_NESTED_LOOPS:
+        raise ProgramError(f"the program nests {depth} loops; the limit is {MOST_NESTED_LOOPS}.")
+
+
+def _plain_parameter(param: Buffer) -> Buffer:
+    if not tirx.is_buffer_var(param):
+        if not isinstance(param.ty, tvm.ir.PrimType):
+            raise ProgramError(f"argument {param.name} is a handle with no T.match_buffer.")
+        return param
+    sizes = [ir.constant(size) or 0 for size in param.shape]
+    dense = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
+    if list(map(ir.constant, param.strides)) not in ([], dense) or ir.constant(param.elem_offset):
+        raise ProgramError(
+            f"argument {param.name} declares strides or an offset; it must be dense."
+        )
+    return ir.new_buffer(param.name, param.shape, ir.dtype_of(param))
+
+
+def _merge_branches(stmt: Stmt) -> Stmt:
+    """Two branches that store to one cell become one store, which is then certain to happen."""
+    if isinstance(stmt, tirx.IfThenElse):
+        yes, no = stmt.then_case, stmt.else_case
+        if (
+            isinstance(yes, tirx.BufferStore)
+            and isinstance(no, tirx.BufferStore)
+            and yes.buffer.same_as(no.buffer)
+            and ir.same(yes.indices, no.indices)
+        ):
+            return ir.replace(yes, value=tirx.if_then_else(stmt.condition, yes.value, no.value))
+    return stmt
+
+
+def with_axes(realize: Realize, loops: Sequence[Loop], outer: Sequence[Loop], kind: int) -> Realize:
+    """A block with one more axis for each of the loops, which its body then uses instead."""
+    if not loops:
+        return realize
+    ranges, block = Ranges(outer), realize.block
+    fresh = {
+        loop.loop_var: tirx.Var(f"v{loop.loop_var.name}", ir.dtype_of(loop.loop_var))
+        for loop in loops
+    }
+    axes = []
+    for loop in loops:
+        varies = ir.uses(loop.extent, {other.loop_var for other in outer})
+        extent = ranges.bounds(ranges.linear(loop.extent))[1] if varies else loop.extent
+        axes.append(ir.new_axis(fresh[loop.loop_var], extent, kind))
+    block = ir.replace(ir.substitute(block, fresh), iter_vars=[*block.iter_vars, *axes])
+    return ir.BlockRealize([*realize.iter_values, *fresh], realize.predicate, block)
+
+
+def _in_blocks(stmt: Stmt, loops: tuple[Loop, ...]) -> Stmt:
+    """Wrap bare stores in blocks, and give blocks axes for the loops that they use directly."""
+    has_blocks = bool(ir.blocks_in(stmt))
+    if isinstance(stmt, ir.BlockRealize):
+        if len(ir.blocks_in(stmt)) > 1:
+            stmt = ir.map_children(stmt, lambda child: _in_blocks(child, ()))
+        used = ir.variables([stmt.block.body, stmt.block.init])
+        return with_axes(stmt, [o for o in loops if o.loop_var in used], loops, ir.OPAQUE)
+    if isinstance(stmt, tirx.For) and (has_blocks or not ir.collect(stmt.extent, ir.Load)):
+        return ir.replace(stmt, body=_in_blocks(stmt.body, (*loops, stmt)))
+    if has_blocks or isinstance(stmt, tirx.SeqStmt):
+        return ir.map_children(stmt, lambda child: _in_blocks(child, loops))
+    stores = ir.collect(stmt, tirx.BufferStore)
+    if not stores:
+        return stmt
+    realize = ir.BlockRealize([], True, s_tir.SBlock([], [], [], stores[0].buffer.name, stmt))
+    others = ir.REDUCE if len(stores) == 1 and as_update(stores[0]) else ir.OPAQUE
+    for loop in loops:
+        is_spatial = all(ir.uses(store.indices, {loop.loop_var}) for store in stores)
+        realize = with_axes(realize, [loop], loops, ir.SPATIAL if is_spatial else others)
+    return realize
+
+
+def _finish_blocks(body: Stmt) -> Stmt:
+    taken = {"root"}
+
+    def finish(stmt: Stmt) -> Stmt:
+        if not isinstance(stmt, ir.BlockRealize):
+            return stmt
+        name = ir.unique_name(ir.name_of(stmt) or "block", taken)
+        taken.add(name)
+        return ir.replace(stmt, block=ir.with_regions(ir.replace(stmt.block, name_hint=name)))
+
+    return ir.transform(body, finish)

@@ -1,0 +1,145 @@
+"""``tw.T``: TVMScript in both its current and its older spelling, parsed by TVM's parser."""
+
+import inspect
+import re
+import sys
+import textwrap
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+import tvm
+from tvm.script import ir as module_script
+from tvm.script import tirx as script
+from tvm.script.parser._core import dispatch, doc, parse
+
+from ..errors import ProgramError
+
+_TOKEN = "tilewright"
+_RENAMED = {"block": "sblock", "block_attr": "sblock_attr"}
+
+
+def _parse_as_block_function(parser: Any, node: Any) -> None:
+    # TVM reads `s_tir=True` from the decorator's text, and the older spelling lacks it.
+    at = (node.lineno, 0, node.lineno, 0)
+    keywords = [doc.keyword("s_tir", doc.Constant(True, None, *at))]
+    name = doc.Attribute(doc.Name("T", doc.Load(), *at), "prim_func", doc.Load(), *at)
+    node.decorator_list = [doc.Call(name, [], keywords, *at)]
+    dispatch.get("tirx", "FunctionDef")(parser, node)
+
+
+dispatch.register(_TOKEN, "FunctionDef")(_parse_as_block_function)
+for _hook in ("tvm_declare_function", "enter_token", "exit_token"):
+    dispatch.register(_TOKEN, _hook)(dispatch.get("tirx", _hook))
+
+
+def _parse(functions: Sequence[Any], names: Mapping[str, Any], class_name: str | None) -> Any:
+    """Parse functions from text in which each keeps its line numbers, so that errors do too."""
+    file = functions[0].__code__.co_filename
+    lines = [f"class {class_name}:\n"] if class_name else []
+    for function in functions:
+        try:
+            source, first = inspect.getsourcelines(function)
+        except OSError:
+            message = f"the source of {function.__name__} cannot be read. Use tw.parse(text)."
+            raise ProgramError(message) from None
+        margin = len(source[0]) - len(source[0].lstrip())
+        lines += ["\n"] * (first - 1 - len(lines))
+        for line in source:
+            kept = line[margin:] if line[:margin].isspace() else line
+            lines.append(textwrap.indent(kept.rstrip(), " " if class_name else "") + "\n")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return parse("".join(lines), dict(names), check_well_formed=False)
+    except tvm.error.DiagnosticError as error:
+        found = re.match(r"error: (.*?)\n --> [^\n]*:(\d+):\d+\n", str(error), re.DOTALL)
+        if found is None:
+            raise ProgramError(f"{file}: {error}") from None
+        number = int(found[2])
+        cause = re.sub(r"^.*Check failed: .*? is false: ", "", found[1].strip(), flags=re.DOTALL)
+        raise ProgramError(
+            f"{file}, line {number}: {cause}\n    {lines[number - 1].strip()}"
+        ) from None
+
+
+def _names_in(frame: FrameType) -> dict[str, Any]:
+    return {**frame.f_globals, **frame.f_locals}
+
+
+def prim_func(function: Any = None, **_options: Any) -> Any:
+    """Parse a function as a TIR block function. In a class, that waits for ``ir_module``."""
+
+    def decorate(function: Any, depth: int = 1) -> Any:
+        scopes = function.__qualname__.split(".")
+        if len(scopes) > 1 and scopes[-2] != "<locals>":
+            function.is_prim_func = True
+            return function
+        closure = inspect.getclosurevars(function).nonlocals
+        return _parse([function], {**_names_in(sys._getframe(depth)), **closure}, None)
+
+    return _with_token(decorate) if function is None else decorate(function, depth=2)
+
+
+def _with_token(decorator: Callable[..., Any]) -> Callable[..., Any]:
+    decorator.dispatch_token = _TOKEN  # type: ignore[attr-defined]
+    return decorator
+
+
+_with_token(prim_func)
+
+
+def members_of(cls: type) -> list[Any]:
+    return [member for member in vars(cls).values() if getattr(member, "is_prim_func", False)]
+
+
+def parse_class(cls: type, names: Mapping[str, Any]) -> Any:
+    """The IRModule of a class whose functions are marked with ``T.prim_func``."""
+    if not members_of(cls):
+        raise ProgramError(f"class {cls.__name__} has no function marked with @T.prim_func.")
+    return _parse(members_of(cls), names, cls.__name__)
+
+
+def ir_module(cls: type | None = None, **_options: Any) -> Any:
+    names = _names_in(sys._getframe(1))
+    return (lambda cls: parse_class(cls, names)) if cls is None else parse_class(cls, names)
+
+
+class _Namespace:
+    """One of TVM's script modules, with some names replaced."""
+
+    def __init__(self, module: Any, **own: Any) -> None:
+        self._module = module
+        vars(self).update(own)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, _RENAMED.get(name, name))
+
+
+T: Any = _Namespace(script, prim_func=prim_func)
+I: Any = _Namespace(module_script, ir_module=ir_module)  # noqa: E741
+_script = _Namespace(tvm.script, tir=T, tirx=T, ir=I, ir_module=ir_module)
+_script.parser = _script  # type: ignore[attr-defined]
+_tvm = _Namespace(tvm, script=_script, tir=tvm.tirx)
+_MODULES = {
+    "tvm": _tvm,
+    "tvm.tir": tvm.tirx,
+    **{f"tvm.script{part}": _script for part in ("", ".parser")},
+    **{f"tvm.script{part}.{name}": T for part in ("", ".parser") for name in ("tir", "tirx")},
+    **{f"tvm.script{part}.ir": I for part in ("", ".parser")},
+}
+
+
+def _import(
+    name: str, scope: Any = None, local: Any = None, names: Any = (), level: int = 0
+) -> Any:
+    if level == 0 and name in _MODULES:
+        return _MODULES[name] if names else _tvm
+    module = __import__(name, scope, local, names, level)
+    return _tvm if module is tvm else module
+
+
+def script_globals() -> dict[str, Any]:
+    """The globals of a program or schedule file: imports are optional, in either spelling."""
+    builtins = {**vars(sys.modules["builtins"]), "__import__": _import}
+    return {"__builtins__": builtins, "__name__": "program", "T": T, "I": I, "tvm": _tvm}

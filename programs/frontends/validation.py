@@ -1,0 +1,89 @@
+"""Refusing programs that no kernel could compute safely."""
+
+import math
+
+from tvm import tirx
+
+from .. import ir
+from ..analysis.dataflow import Dataflow, cell_text
+from ..analysis.integer_sets import sample_point
+from ..analysis.statements import size_variables
+from ..dtypes import SUPPORTED, numpy_type
+from ..errors import ProgramError
+from ..ir import Func
+from ..limits import MOST_BYTES, MOST_ELEMENTS
+
+MATH_FUNCTIONS = frozenset(
+    """
+    acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf exp exp10 exp2 fabs floor
+    fma fmod hypot log log10 log1p log2 nearbyint pow round rsqrt sigmoid sin sinh sqrt tan tanh
+    trunc
+    """.split()
+)
+_OTHER_FUNCTIONS = frozenset(
+    """
+    if_then_else likely isnan isinf isfinite reinterpret popcount clz q_multiply_shift
+    """.split()
+)
+
+
+def check_types(func: Func) -> None:
+    """Refuse what analysis cannot read: unknown types, functions and variables."""
+    known, total = {*func.params, *size_variables(func)}, 0
+    for buffer in (*func.params, *ir.temporaries(func)):
+        if ir.dtype_of(buffer) not in SUPPORTED:
+            listed = ", ".join(SUPPORTED)
+            raise ProgramError(
+                f"{buffer.name} has type {ir.dtype_of(buffer)}. Supported: {listed}."
+            )
+        if tirx.is_buffer_var(buffer):
+            sizes = [n for n in map(ir.constant, buffer.shape) if n is not None]
+            if min(sizes, default=1) < 1:
+                raise ProgramError(f"{buffer.name} has shape {buffer.shape}; sizes start at 1.")
+            if math.prod(sizes) > MOST_ELEMENTS:
+                count = f"{math.prod(sizes):,} elements"
+                raise ProgramError(f"{buffer.name} has {count}; the limit is {MOST_ELEMENTS:,}.")
+            total += math.prod(sizes) * numpy_type(ir.dtype_of(buffer)).itemsize
+            if not ir.variables(buffer.shape) <= known:
+                raise ProgramError(f"the shape of {buffer.name} must depend on arguments alone.")
+    if total > MOST_BYTES:
+        raise ProgramError(f"the buffers have {total:,} bytes; the limit is {MOST_BYTES:,}.")
+    if ir.collect(func.body, (tirx.Ramp, tirx.Broadcast, tirx.Shuffle)):
+        raise ProgramError("vector expressions are not supported. Write a loop and vectorize it.")
+    for call in ir.collect(func.body, ir.Call):
+        if ir.call_name(call) not in MATH_FUNCTIONS | _OTHER_FUNCTIONS:
+            name = ir.call_name(call) or call.op.name_hint
+            raise ProgramError(f"T.{name} is not supported: its result could not be checked.")
+    known |= {loop.loop_var for loop in ir.collect(func.body, tirx.For)}
+    known |= {axis.var for axis in ir.collect(func.body, tirx.IterVar)}
+    for var in ir.variables(func.body) - known - set(ir.temporaries(func)):
+        raise ProgramError(f"{var.name} is used but is no argument, size, loop or axis.")
+
+
+def check_dataflow(dataflow: Dataflow) -> None:
+    """Refuse stray accesses, reads of unwritten temporaries, and races."""
+    for statement in dataflow.statements:
+        if stray := dataflow.out_of_bounds(statement):
+            raise ProgramError(
+                f'block "{statement.block}" touches {cell_text(*stray)}, '
+                f"outside the shape {tuple(stray[0].shape)}."
+            )
+    for buffer in ir.temporaries(dataflow.func):
+        unwritten = dataflow.unwritten_reads(buffer)
+        for statement in dataflow.users(buffer):
+            reads = [r for r in statement.reads if r.is_exact and r.buffer.same_as(buffer)]
+            if reads and statement.name in unwritten:
+                cells = unwritten[statement.name].intersect(
+                    dataflow.cells(statement, reads).range()
+                )
+                if not cells.is_empty():
+                    raise ProgramError(
+                        f'block "{statement.block}" reads '
+                        f"{cell_text(buffer, sample_point(cells))}, "
+                        "which nothing has initialised. A reduction needs `with T.init():`."
+                    )
+    for loop in ir.collect(dataflow.func.body, tirx.For):
+        if loop.kind not in (ir.SERIAL, ir.UNROLLED) and (race := dataflow.race(loop)):
+            raise ProgramError(
+                f"loop {loop.loop_var.name} cannot run its iterations at once: {race}"
+            )

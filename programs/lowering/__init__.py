@@ -1,0 +1,1 @@
+"""The lowering that the targets share with the compiled reference."""

@@ -1,0 +1,1 @@
+"""The results that every kernel is compared with, and the inputs that it is tried on."""

@@ -1,0 +1,1 @@
+"""The tuning database, and the trials that it holds."""

@@ -1,0 +1,1 @@
+"""Search spaces: the candidate schedules of a program on each kind of target."""

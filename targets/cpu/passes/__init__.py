@@ -1,0 +1,1 @@
+"""The CPU's own lowering passes, in particular those that select instructions."""

@@ -1,0 +1,1 @@
+"""Calling CPU kernels: arguments, threads, and exported libraries."""

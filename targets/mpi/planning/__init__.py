@@ -1,0 +1,1 @@
+"""From a sharded function to the operations and local programs of each rank."""

@@ -1,0 +1,1 @@
+"""Starting ranks, moving data between them, and running their operations."""

@@ -1,0 +1,205 @@
+"""Ranks that a plain script starts once, and keeps. Each has a socket to the script."""
+
+import contextlib
+import importlib.util
+import json
+import math
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+import time
+import weakref
+from functools import cache
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from tilewright.programs.errors import LostDeviceError, TargetError
+
+from ...cpu.runtime.cores import usable_cores
+from .rank_group import Crew
+from .transport import missing_mpi
+
+MOST_SPAWNED_RANKS = 256
+_SECONDS_TO_START = 300.0
+_SECONDS_TO_STOP = 3.0
+_BOOTSTRAP = """
+import json, sys
+sys.path[:] = json.loads(sys.argv[1])
+sys.modules["torch"] = None
+from tilewright.targets.mpi.runtime.rank_main import serve
+serve(sys.argv[2])
+"""
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    # Open MPI would refuse more ranks than cores, and would bind each rank to one core.
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
+
+
+class RankTimeoutError(LostDeviceError):
+    """The ranks did not answer in time, and were stopped."""
+
+
+def launcher() -> str:
+    """The one beside Python belongs to the MPI that mpi4py finds first."""
+    folders = [sysconfig.get_path("scripts"), os.environ.get("PATH", "")]
+    found = shutil.which("mpiexec", path=os.pathsep.join(folders))
+    if found is None or importlib.util.find_spec("mpi4py") is None:
+        raise missing_mpi("mpi4py was not found" if found else "mpiexec was not found")
+    return found
+
+
+def _stop(
+    process: subprocess.Popen[bytes], handles: list[int], files: list[Any], owner: int
+) -> None:
+    if os.getpid() != owner:
+        return
+    for handle in handles:
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(handle, signal.SIGKILL)
+    process.terminate()
+    try:
+        process.wait(_SECONDS_TO_STOP)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    for handle in handles:
+        select.select([handle], [], [], _SECONDS_TO_STOP)
+        os.close(handle)
+    for file in files:
+        file.close()
+
+
+class _Job:
+    def __init__(self, count: int) -> None:
+        self._log, self._hangups = tempfile.TemporaryFile(), select.epoll()  # noqa: SIM115
+        self._links: dict[int, Connection] = {}
+        handles, files = list[int](), [self._log, self._hangups]
+        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as door:
+            door.bind(address := str(Path(folder, "ranks")))
+            door.listen(count)
+            python = [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(sys.path), address]
+            self._process = subprocess.Popen(
+                [launcher(), "-n", str(count), *python],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                env={**_ENVIRONMENT, **os.environ},
+                start_new_session=True,
+            )
+            self.stop = weakref.finalize(self, _stop, self._process, handles, files, os.getpid())
+            try:
+                deadline, silent = time.monotonic() + _SECONDS_TO_START, list[Any]()
+                while len(self._links) < count:
+                    if self._process.poll() is not None or time.monotonic() > deadline:
+                        raise TargetError(f"the ranks could not start: {self._last_words()}")
+                    watched: list[Any] = [door, *silent]
+                    for ready in select.select(watched, [], [], 0.1)[0]:
+                        if ready is door:
+                            silent.append(Connection(door.accept()[0].detach()))
+                            files.append(silent[-1])
+                            continue
+                        silent.remove(ready)
+                        with contextlib.suppress(EOFError):  # The launcher will say why.
+                            rank, size, pid = ready.recv()
+                            handles.append(os.pidfd_open(pid))
+                            self._admit(ready, rank, size, count)
+            except BaseException:
+                self.stop()
+                raise
+
+    def _admit(self, link: Connection, rank: int, size: int, count: int) -> None:
+        if size != count:
+            raise TargetError(f"{launcher()} belongs to another MPI than the one mpi4py loads.")
+        self._links[rank] = link
+        self._hangups.register(link, select.EPOLLRDHUP)
+
+    def _last_words(self) -> str:
+        self._log.seek(0)
+        return " ".join(self._log.read().decode(errors="replace").split())[-400:] or "no message"
+
+    def _loss(self) -> LostDeviceError | None:
+        """The launcher kills the rest once one rank ends, but epoll lists hang-ups in order."""
+        for descriptor, _ in self._hangups.poll(0):
+            rank = next(r for r, link in self._links.items() if link.fileno() == descriptor)
+            return LostDeviceError(f"rank {rank} was killed or crashed.")
+        return None
+
+    def order(self, orders: list[Any], seconds: float) -> list[Any]:
+        answers, deadline = {}, time.monotonic() + seconds
+        try:
+            for rank, order in enumerate(orders):
+                self._links[rank].send(order)
+            while waiting := {link: r for r, link in self._links.items() if r not in answers}:
+                patience = None if seconds == math.inf else max(deadline - time.monotonic(), 0)
+                ready: list[Any] = wait(list(self._links.values()), patience)
+                if not ready:
+                    raise RankTimeoutError(f"rank {min(waiting.values())} did not answer in time.")
+                for link in ready:
+                    failure, answer = link.recv()
+                    if failure:
+                        raise self._loss() or LostDeviceError(failure)
+                    answers[waiting[link]] = answer
+        except (EOFError, OSError) as error:
+            raise self._loss() or LostDeviceError(f"a rank was lost: {error}.") from None
+        return [answers[rank] for rank in range(len(orders))]
+
+
+class SpawnedCrew(Crew):
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self._job: _Job | None = None
+        self._lock, self._owner = threading.RLock(), os.getpid()
+
+    @property
+    def cores_each(self) -> int:
+        return max(1, usable_cores() // self.count)
+
+    @property
+    def placement(self) -> str:
+        return f"1 hosts, {usable_cores() / self.count:.3g} cores a rank"
+
+    def check(self) -> None:
+        if self.count > MOST_SPAWNED_RANKS:
+            raise TargetError(
+                f"a script starts at most {MOST_SPAWNED_RANKS} ranks itself, not {self.count:,}. "
+                "Run it under mpiexec or srun, or use tw.simulate."
+            )
+        if os.getpid() != self._owner:
+            raise TargetError("ranks cannot be used after a fork. Start the process with spawn.")
+        launcher()
+
+    def _order(self, orders: list[Any], seconds: float) -> list[Any]:
+        with self._lock:
+            if self._job is None or os.getpid() != self._owner:
+                self.check()
+                self._job = _Job(self.count)
+            try:
+                return self._job.order(orders, seconds)
+            except BaseException:
+                # Even after Ctrl-C, they are in the middle of a step that cannot be resumed.
+                self.close()
+                raise
+
+    def close(self) -> None:
+        with self._lock:
+            if self._job is not None:
+                self._job.stop()
+            self._job = None
+            self.kept.clear()
+
+
+@cache
+def spawned_crew(count: int) -> SpawnedCrew:
+    return SpawnedCrew(count)

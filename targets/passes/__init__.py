@@ -1,0 +1,1 @@
+"""Lowering passes that the CPU and Vulkan share."""

@@ -1,0 +1,1 @@
+"""Emitting a SPIR-V module from a lowered shader."""

@@ -1,0 +1,1 @@
+"""The passes that turn loops bound to threads into the code of one invocation."""

@@ -1,0 +1,1 @@
+"""Running SPIR-V modules on a Vulkan device. Nothing here imports TVM."""

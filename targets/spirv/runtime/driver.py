@@ -1,0 +1,278 @@
+"""Finding Vulkan devices, and opening one. Only this module imports the binding."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property
+from typing import Any
+
+from tilewright.programs.errors import LostDeviceError, TargetError
+
+from ..profile import Profile
+
+_HOW_TO_INSTALL = (
+    "Install your GPU's Vulkan driver, or the software driver lavapipe: conda-forge's "
+    "mesa-lavapipe and libvulkan-loader, or Debian's mesa-vulkan-drivers."
+)
+_VERSION_1_1, _VERSION_1_2, _VERSION_1_3 = (1 << 22 | minor << 12 for minor in (1, 2, 3))
+_FEATURES = {
+    "storage_16bit": ("16BitStorageFeatures", "storageBuffer16BitAccess", None),
+    "storage_8bit": ("8BitStorageFeatures", "storageBuffer8BitAccess", "VK_KHR_8bit_storage"),
+    "float16": ("ShaderFloat16Int8Features", "shaderFloat16", "VK_KHR_shader_float16_int8"),
+    "int8": ("ShaderFloat16Int8Features", "shaderInt8", "VK_KHR_shader_float16_int8"),
+    "memory_model": (
+        "VulkanMemoryModelFeatures",
+        "vulkanMemoryModel",
+        "VK_KHR_vulkan_memory_model",
+    ),
+    "cooperative_matrix": (
+        "CooperativeMatrixFeaturesKHR",
+        "cooperativeMatrix",
+        "VK_KHR_cooperative_matrix",
+    ),
+}
+"""Each one's structure, its field, and the extension that has it."""
+_FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
+_COMPONENTS = {0: "float16", 1: "float32", 3: "int8", 5: "int32", 7: "uint8", 9: "uint32"}
+_PREFERENCE = {2: 0, 1: 1, 3: 2}
+"""By VkPhysicalDeviceType: discrete, integrated, virtual, and then software."""
+
+
+@cache
+def binding() -> Any:
+    try:
+        import vulkan
+    except ImportError:
+        raise TargetError("Vulkan needs its binding: pip install 'tilewright[vulkan]'.") from None
+    except OSError:
+        raise TargetError(
+            f"the Vulkan loader, libvulkan, was not found. {_HOW_TO_INSTALL}"
+        ) from None
+    return vulkan
+
+
+@contextmanager
+def explained(doing: str) -> Iterator[None]:
+    vk = binding()
+    try:
+        yield
+    except vk.VkErrorDeviceLost:
+        raise LostDeviceError(f"the Vulkan device was lost while {doing}.") from None
+    except (vk.VkError, vk.VkException) as error:
+        raise TargetError(f"Vulkan failed while {doing}: {type(error).__name__}.") from None
+
+
+def _destroy(undo: list[Callable[[], Any]], process: int) -> None:
+    # A forked child shares its parent's handles, and must leave them alone.
+    while undo and os.getpid() == process:
+        undo.pop()()
+
+
+class Owner:
+    """Destroys what it made, last first, when it is collected or the process exits."""
+
+    def __init__(self, parent: "Owner | None") -> None:
+        self._parent = parent
+        self._undo: list[Callable[[], Any]] = []
+        weakref.finalize(self, _destroy, self._undo, os.getpid())
+
+    def own(self, handle: Any, destroy: Callable[..., Any], *before: Any) -> Any:
+        self._undo.append(lambda: destroy(*before, handle, None))
+        return handle
+
+
+class _Instance(Owner):
+    def __init__(self) -> None:
+        super().__init__(None)
+        vk = binding()
+        application = vk.VkApplicationInfo(pApplicationName="tilewright", apiVersion=_VERSION_1_3)
+        made = vk.vkCreateInstance(vk.VkInstanceCreateInfo(pApplicationInfo=application), None)
+        self.handle = self.own(made, vk.vkDestroyInstance)
+
+
+@cache
+def devices() -> list["Device"]:
+    """Those of Vulkan 1.1 or later, GPUs first."""
+    vk = binding()
+    try:
+        instance = _Instance()
+        found = [
+            (p, vk.vkGetPhysicalDeviceProperties(p))
+            for p in vk.vkEnumeratePhysicalDevices(instance.handle)
+        ]
+    except (vk.VkErrorIncompatibleDriver, vk.VkErrorInitializationFailed):
+        found = []
+    found.sort(key=lambda entry: _PREFERENCE.get(entry[1].deviceType, 3))
+    usable = [Device(instance, *entry) for entry in found if entry[1].apiVersion >= _VERSION_1_1]
+    if not usable:
+        raise TargetError(f"no Vulkan 1.1 device was found. {_HOW_TO_INSTALL}")
+    return usable
+
+
+def covering(needs: Profile, index: int | None) -> "Device":
+    """The device with an index, or the first that meets some needs."""
+    if index is not None and not 0 <= index < len(devices()):
+        known = ", ".join(f"{n} ({device.profile.name})" for n, device in enumerate(devices()))
+        raise TargetError(f"vulkan: there is no device {index}. Known: {known}.")
+    candidates = devices() if index is None else [devices()[index]]
+    for device in candidates:
+        if not any(device.profile.shortfalls(needs)):
+            return device
+    lacks = "; ".join(candidates[0].profile.shortfalls(needs))
+    raise TargetError(f"no local device covers {needs.name}: it {lacks}.")
+
+
+class Device(Owner):
+    def __init__(self, instance: _Instance, physical: Any, properties: Any) -> None:
+        super().__init__(instance)
+        vk = binding()
+        self._instance, self._physical, self._properties = instance, physical, properties
+        self.lock = threading.RLock()
+        self._process = os.getpid()
+        listed = vk.vkEnumerateDeviceExtensionProperties(physical, None)
+        self._extensions = {extension.extensionName for extension in listed}
+        self._features = self._query_features()
+        families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)
+        self.family = next(
+            n for n, f in enumerate(families) if f.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
+        )
+        self.timestamp_bits = int(families[self.family].timestampValidBits)
+        self.seconds_per_tick = properties.limits.timestampPeriod * 1e-9
+        self.identity = f"{properties.deviceName}, driver {properties.driverVersion}"
+        self.profile = self._query_profile()
+
+    def _chain(self, enabled: dict[str, int]) -> tuple[Any, dict[str, Any]]:
+        """A chain of feature structures with the given values, and each structure by name."""
+        vk, structures, last = binding(), dict[str, Any](), None
+        for name, (structure, field, _) in _FEATURES.items():
+            if name in enabled:
+                if structure not in structures:
+                    last = structures[structure] = getattr(vk, f"VkPhysicalDevice{structure}")(
+                        pNext=last
+                    )
+                setattr(structures[structure], field, enabled[name])
+        return last, structures
+
+    def _query_features(self) -> set[str]:
+        vk = binding()
+        known = [name for name, entry in _FEATURES.items() if entry[2] in (None, *self._extensions)]
+        chain, structures = self._chain(dict.fromkeys(known, 0))
+        features = vk.VkPhysicalDeviceFeatures2(pNext=chain)
+        vk.vkGetPhysicalDeviceFeatures2(self._physical, features)
+        found = {
+            name for name in known if getattr(structures[_FEATURES[name][0]], _FEATURES[name][1])
+        }
+        core = {"float64": features.features.shaderFloat64, "int64": features.features.shaderInt64}
+        if "memory_model" not in found:
+            found.discard("cooperative_matrix")
+        return found | {name for name, is_present in core.items() if is_present}
+
+    def _query_matrices(self) -> tuple[tuple[Any, ...], ...]:
+        vk = binding()
+        if "cooperative_matrix" not in self._features:
+            return ()
+        name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+        query = vk.ffi.cast(
+            f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(self._instance.handle, name.encode())
+        )
+        count = vk.ffi.new("uint32_t *")
+        query(self._physical, count, vk.ffi.NULL)
+        listed = vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", count[0])
+        for entry in listed:
+            entry.sType = vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR
+        query(self._physical, count, listed)
+        shapes = (
+            (m.MSize, m.NSize, m.KSize, _COMPONENTS.get(m.AType), _COMPONENTS.get(m.CType))
+            for m in listed
+            if (m.AType, m.CType, m.scope, m.saturatingAccumulation)
+            == (m.BType, m.ResultType, vk.VK_SCOPE_SUBGROUP_KHR, 0)
+        )
+        return tuple(dict.fromkeys(shape for shape in shapes if None not in shape))
+
+    def _query_profile(self) -> Profile:
+        vk, properties = binding(), self._properties
+        subgroups, limits = vk.VkPhysicalDeviceSubgroupProperties(), properties.limits
+        floats = vk.VkPhysicalDeviceFloatControlsProperties()
+        for asked in (subgroups, *[floats] * (_FLOAT_CONTROLS in self._extensions)):
+            wanted = vk.VkPhysicalDeviceProperties2(pNext=asked)
+            vk.vkGetPhysicalDeviceProperties2(self._physical, wanted)
+        features = self._features - {"memory_model"}
+        if floats.shaderSignedZeroInfNanPreserveFloat32 and (
+            floats.shaderSignedZeroInfNanPreserveFloat64 or "float64" not in features
+        ):
+            features |= {"inf_nan_preserve"}
+        if subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT:
+            features |= {"subgroup_arithmetic"}
+        minor = (
+            3
+            if properties.apiVersion < _VERSION_1_2
+            else 5 + (properties.apiVersion >= _VERSION_1_3)
+        )
+        return Profile(
+            name=str(properties.deviceName),
+            kind="cpu" if properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU else "gpu",
+            spirv_version=(1, minor),
+            subgroup_size=subgroups.subgroupSize,
+            features=tuple(sorted(features)),
+            matrices=self._query_matrices(),
+            limits={
+                "invocations": limits.maxComputeWorkGroupInvocations,
+                **{
+                    f"workgroup_{a}": limits.maxComputeWorkGroupSize[n] for n, a in enumerate("xyz")
+                },
+                **{f"groups_{a}": limits.maxComputeWorkGroupCount[n] for n, a in enumerate("xyz")},
+                "shared_bytes": limits.maxComputeSharedMemorySize,
+                "storage_bytes": limits.maxStorageBufferRange,
+                "uniform_bytes": limits.maxUniformBufferRange,
+                "storage_buffers": limits.maxPerStageDescriptorStorageBuffers,
+                "uniform_buffers": limits.maxPerStageDescriptorUniformBuffers,
+            },
+        )
+
+    @cached_property
+    def handle(self) -> Any:
+        """The logical device, with every feature of its profile enabled."""
+        vk, features = binding(), self._features
+        chain, _alive = self._chain(dict.fromkeys(features, 1))
+        extensions = sorted({e for name, (*_, e) in _FEATURES.items() if e and name in features})
+        extensions += self._extensions & {_FLOAT_CONTROLS}
+        core = vk.VkPhysicalDeviceFeatures(
+            shaderFloat64="float64" in features, shaderInt64="int64" in features
+        )
+        queue = vk.VkDeviceQueueCreateInfo(
+            queueFamilyIndex=self.family, queueCount=1, pQueuePriorities=[1.0]
+        )
+        wanted = vk.VkDeviceCreateInfo(
+            pNext=chain,
+            pQueueCreateInfos=[queue],
+            ppEnabledExtensionNames=extensions,
+            pEnabledFeatures=core,
+        )
+        with explained(f"opening {self.profile.name}"):
+            return self.own(vk.vkCreateDevice(self._physical, wanted, None), vk.vkDestroyDevice)
+
+    @cached_property
+    def _queue(self) -> Any:
+        return binding().vkGetDeviceQueue(self.handle, self.family, 0)
+
+    def memory_type(self, allowed: int, *preferences: int) -> int:
+        """The first allowed type that has all the flags of a preference, trying them in order."""
+        memory = binding().vkGetPhysicalDeviceMemoryProperties(self._physical)
+        types = [n for n in range(memory.memoryTypeCount) if allowed >> n & 1]
+        return next(
+            n
+            for flags in preferences
+            for n in types
+            if memory.memoryTypes[n].propertyFlags & flags == flags
+        )
+
+    def run(self, submission: Any) -> None:
+        """Submit recorded commands, and wait for them."""
+        if os.getpid() != self._process:
+            raise TargetError("Vulkan cannot be used after a fork. Start the process with spawn.")
+        vk = binding()
+        with self.lock, explained("running a kernel"):
+            vk.vkQueueSubmit(self._queue, 1, submission, None)
+            vk.vkQueueWaitIdle(self._queue)
