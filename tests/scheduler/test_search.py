@@ -2,8 +2,8 @@
 
 import catalogue
 import numpy as np
-import oddities
 import pytest
+import unusual_programs
 from support import assert_right, program, random_inputs
 
 import tilewright as tw
@@ -28,11 +28,11 @@ def test_candidates_of_each_workload_match_numpy(spec):
         catalogue.assert_matches_numpy(spec, kernel, random_inputs(workload))
 
 
-@pytest.mark.parametrize("name", oddities.ODD)
+@pytest.mark.parametrize("name", unusual_programs.ODD)
 def test_candidates_of_odd_programs_match_numpy(name):
-    odd = tw.parse(oddities.ODD[name][0])
+    odd = tw.parse(unusual_programs.ODD[name][0])
     for sch in candidates(odd, 3):
-        oddities.assert_matches_numpy(name, assert_right(sch), random_inputs(odd))
+        unusual_programs.assert_matches_numpy(name, assert_right(sch), random_inputs(odd))
 
 
 def test_candidates_keep_an_in_out_buffers_contents():

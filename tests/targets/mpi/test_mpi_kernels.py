@@ -12,12 +12,12 @@ from pathlib import Path
 
 import catalogue
 import numpy as np
-import oddities
 import pytest
-from fuzzing.sharding import failure_of
+import unusual_programs
 from support import assert_right, chain, is_alive, program, random_inputs
 
 import tilewright as tw
+from benchmarks.correctness.schedule_fuzzing.sharding import failure_of
 from tilewright.targets import registry
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -37,10 +37,10 @@ def test_workload(spec):
     catalogue.assert_matches_numpy(spec, tw.compile(workload, "mpi:2x3"), random_inputs(workload))
 
 
-@pytest.mark.parametrize("name", oddities.ODD)
+@pytest.mark.parametrize("name", unusual_programs.ODD)
 def test_odd_program(name):
-    odd = tw.parse(oddities.ODD[name][0])
-    oddities.assert_matches_numpy(name, tw.compile(odd, "mpi:2"), random_inputs(odd))
+    odd = tw.parse(unusual_programs.ODD[name][0])
+    unusual_programs.assert_matches_numpy(name, tw.compile(odd, "mpi:2"), random_inputs(odd))
 
 
 @pytest.mark.parametrize("first", range(0, 40, 10))

@@ -4,12 +4,12 @@ import ast
 import tomllib
 
 import pytest
-from fuzzing.sequences import SEQUENCES_PER_PROGRAM, failure_of
 from support import ROOT, assert_right
 
 import tilewright as tw
+from benchmarks.correctness.schedule_fuzzing.sequences import SEQUENCES_PER_PROGRAM, failure_of
 
-CASES = sorted((ROOT / "tests" / "cases").glob("*.toml"))
+CASES = sorted((ROOT / "tests/primitives/cases").glob("*.toml"))
 
 
 def test_no_case_is_missing():

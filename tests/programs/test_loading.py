@@ -15,7 +15,7 @@ COPY = script("X[4] Y[4]", "", ("copy", "i=4", "Y[i] = X[i]"))
 
 
 def sample(name):
-    return (ROOT / "tests" / "programs" / f"{name}.txt").read_text()
+    return (ROOT / "tests/programs/spellings" / f"{name}.txt").read_text()
 
 
 @pytest.mark.parametrize("name", SAMPLES)

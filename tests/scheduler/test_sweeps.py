@@ -116,7 +116,7 @@ def test_the_report_in_a_browser(swept, extras, tmp_path):
             connection.execute(f"UPDATE {table} SET machine = ?", [hostile])
         connection.execute("UPDATE programs SET name = ?", [hostile])
     tw.report(page := tmp_path / "report.html", db=db)
-    browser = [sys.executable, ROOT / "tests/apart/in_a_browser.py", page]
+    browser = [sys.executable, ROOT / "tests/scheduler/in_a_browser.py", page]
     seen = json.loads(subprocess.check_output(browser, env=extras, timeout=120))
     assert (seen["events"], seen["foreign"], seen["overflows"]) == ([page.as_uri()], 0, False)
     assert len({name for name, _ in seen["figures"]}) == 6

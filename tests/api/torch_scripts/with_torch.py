@@ -12,7 +12,7 @@ from tilewright.programs.catalogue.library_calls import LIBRARIES
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.sweeps.baselines import checked_baselines
 
-sys.path.append(str(Path(__file__).parent.parent))
+sys.path.append(str(Path(__file__).parents[2]))
 from support import program
 
 SYMBOLIC = """

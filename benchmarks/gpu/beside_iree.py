@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 from iree import compiler, runtime
-from iree_programs import module_for
 
 import tilewright as tw
+from benchmarks.gpu.iree_programs import module_for
 from tilewright.primitives.schedule import function_of
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring.timing import contest, format_seconds

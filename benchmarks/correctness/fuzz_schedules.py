@@ -17,8 +17,10 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from fuzzing import stock
-from fuzzing.sequences import (
+
+import tilewright as tw
+from benchmarks.correctness.schedule_fuzzing import stock_tvm
+from benchmarks.correctness.schedule_fuzzing.sequences import (
     SEQUENCES_PER_PROGRAM,
     Attempt,
     attempts,
@@ -26,8 +28,6 @@ from fuzzing.sequences import (
     program_for,
     reference_for,
 )
-
-import tilewright as tw
 
 SECONDS_UNTIL_A_HANG = 30
 SEQUENCES_PER_PROCESS = 5 * SEQUENCES_PER_PROGRAM
@@ -81,12 +81,12 @@ def verdicts_of(seed: int) -> list[tuple[str, bool, str, str]]:
     number = seed // SEQUENCES_PER_PROGRAM
     reference = reference_for(number)
     steps = list(attempts(tw.Schedule(program_for(number)), seed))
-    steps = [step for step in steps if hasattr(stock.tvm.s_tir.Schedule, step.primitive)]
+    steps = [step for step in steps if hasattr(stock_tvm.tvm.s_tir.Schedule, step.primitive)]
 
     def judged(rest: list[Attempt]) -> Iterator[str]:
         for step in rest:
-            verdict = stock.verdict(step.before, step.call, reference)
-            if verdict == "wrong" and not stock.is_right(step.before, reference):
+            verdict = stock_tvm.verdict(step.before, step.call, reference)
+            if verdict == "wrong" and not stock_tvm.is_right(step.before, reference):
                 verdict = "no verdict"
             yield verdict
 

@@ -2,11 +2,11 @@
 
 import pytest
 from catalogue import RAGGED
-from oddities import ODD
-from rank_cases import chain_of_gathers, lower_bound
 from support import chain, program, refusal
+from unusual_programs import ODD
 
 import tilewright as tw
+from benchmarks.mpi.rank_cases import chain_of_gathers, lower_bound
 from tilewright.cli import main
 from tilewright.cost_model.mpi import Rates, price
 from tilewright.scheduler.spaces.mpi.space import MpiSpace

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from search_efficiency import GOAL, Timings, at_random, guided, trials_to
 
+from benchmarks.search.search_efficiency import GOAL, Timings, at_random, guided, trials_to
 from tilewright.scheduler.measuring.timing import side_by_side
 from tilewright.scheduler.search.evolution import Search
 

@@ -2,12 +2,12 @@
 
 import catalogue
 import numpy as np
-import oddities
 import pytest
-from fuzzing.sequences import failure_of
+import unusual_programs
 from support import assert_right, chain, program, random_inputs
 
 import tilewright as tw
+from benchmarks.correctness.schedule_fuzzing.sequences import failure_of
 from tilewright.primitives.schedule import function_of
 from tilewright.scheduler.search.evolution import Search
 from tilewright.scheduler.spaces.rules import space_for
@@ -39,10 +39,10 @@ def test_each_workload_matches_numpy(spec, knobs):
     catalogue.assert_matches_numpy(spec, kernel, random_inputs(workload))
 
 
-@pytest.mark.parametrize("name", oddities.ODD)
+@pytest.mark.parametrize("name", unusual_programs.ODD)
 def test_odd_programs_match_numpy(name):
-    odd = tw.parse(oddities.ODD[name][0])
-    oddities.assert_matches_numpy(name, tw.compile(odd, "vulkan"), random_inputs(odd))
+    odd = tw.parse(unusual_programs.ODD[name][0])
+    unusual_programs.assert_matches_numpy(name, tw.compile(odd, "vulkan"), random_inputs(odd))
 
 
 @pytest.mark.parametrize("seed", range(100, 130))

@@ -21,9 +21,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from training_programs import KINDS
-
 import tilewright as tw
+from benchmarks.search.training_programs import KINDS
 from tilewright.primitives.schedule import function_of
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring import local_workers

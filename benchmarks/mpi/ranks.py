@@ -21,10 +21,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from fuzzing.sharding import AXES, failure_of
-from rank_cases import chain_of_gathers, lower_bound
 
 import tilewright as tw
+from benchmarks.correctness.schedule_fuzzing.sharding import AXES, failure_of
+from benchmarks.mpi.rank_cases import chain_of_gathers, lower_bound
 from tilewright.primitives.schedule import function_of
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring import timing

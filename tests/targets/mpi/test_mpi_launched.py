@@ -19,13 +19,13 @@ def mpiexec(count, *arguments):
 
 @pytest.mark.parametrize(("grid", "count"), [("5", 5), ("2x1x3", 6)])
 def test_collectives_match_numpy(grid, count):
-    done = mpiexec(count, ROOT / "tests/ranks/collectives.py", grid)
+    done = mpiexec(count, ROOT / "tests/targets/mpi/ranks/collectives.py", grid)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout == f"gathered (3, {4 * count})\n" * count
 
 
 def test_every_rank_gets_the_kernel_and_the_errors(db):
-    done = mpiexec(2, ROOT / "tests/ranks/launched.py", db)
+    done = mpiexec(2, ROOT / "tests/targets/mpi/ranks/launched.py", db)
     assert (done.returncode, done.stderr, done.stdout) == (0, "", "done\n" * 2)
 
 
@@ -33,7 +33,7 @@ def test_every_rank_gets_the_kernel_and_the_errors(db):
     ("how", "message"), [("raises", "as asked"), ("exits", "rank 1 has ended"), ("killed", "")]
 )
 def test_a_rank_that_ends_ends_the_job(how, message):
-    done = mpiexec(3, ROOT / "tests/ranks/failing.py", how)
+    done = mpiexec(3, ROOT / "tests/targets/mpi/ranks/failing.py", how)
     assert done.returncode != 0
     assert message in done.stderr
     assert time.time() - float(done.stdout.split()[0]) < 10

@@ -29,11 +29,11 @@ if "cpu:isa=avx2" in sys.argv:
     os.environ.update(OPENBLAS_CORETYPE="Haswell", ATEN_CPU_CAPABILITY="avx2")
     os.environ.update(MKL_ENABLE_INSTRUCTIONS="AVX2", ONEDNN_MAX_CPU_ISA="AVX2")
 
-import beside_metaschedule
 import numpy as np
 import torch
 
 import tilewright as tw
+from benchmarks.cpu import beside_metaschedule
 from tilewright.programs.catalogue.library_calls import LIBRARIES
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring.timing import contest, format_seconds

@@ -9,11 +9,14 @@ import tilewright as tw
 
 
 def test_custom_ops_and_baselines(extras):
-    assert output_of(sys.executable, ROOT / "tests/apart/with_torch.py", env=extras) == "done\n"
+    assert (
+        output_of(sys.executable, ROOT / "tests/api/torch_scripts/with_torch.py", env=extras)
+        == "done\n"
+    )
 
 
 def test_pytorchs_threads_wait_while_a_kernel_runs(extras):
-    out = output_of(sys.executable, ROOT / "tests/apart/with_openmp.py", env=extras)
+    out = output_of(sys.executable, ROOT / "tests/api/torch_scripts/with_openmp.py", env=extras)
     assert out == "[1, 2] 0\n"
 
 
