@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .cpu.features import Features, along
-from .loop_nest import Array, Nest, Work
+from .loop_nest import Array, LoopNest, Work
 
 TILES, THREADS, MATRICES = range(3)
 """How a reduction runs: within each thread, across a workgroup, or on cooperative matrices."""
@@ -53,7 +53,7 @@ def ceil_to(size: Array, tile: Array) -> Array:
     return np.asarray(np.ceil(size / tile) * tile)
 
 
-def shared_bytes(nest: Nest, m: Mappings) -> Array:
+def shared_bytes(nest: LoopNest, m: Mappings) -> Array:
     total = np.zeros(len(m.mode), np.int64)
     for n, operand in enumerate(nest.operands):
         across = np.where(along(operand.uses, m.x_axis, 0), m.threads_x * m.columns, 1)
@@ -68,7 +68,7 @@ def shared_bytes(nest: Nest, m: Mappings) -> Array:
     return total
 
 
-def _accesses(nest: Nest, m: Mappings, gpu: Gpu) -> Features:
+def _accesses(nest: LoopNest, m: Mappings, gpu: Gpu) -> Features:
     """What one thread loads in one step, and what its workgroup takes from memory."""
     names = (
         "loads direct_loads divergent_loads uniform_loads shared_broadcasts copies traffic useful"
@@ -108,7 +108,7 @@ def _accesses(nest: Nest, m: Mappings, gpu: Gpu) -> Features:
     return f
 
 
-def describe(nest: Nest, m: Mappings, gpu: Gpu) -> Features:
+def describe(nest: LoopNest, m: Mappings, gpu: Gpu) -> Features:
     extents = np.array(nest.extents, float)
     is_across = m.mode == THREADS
     width, height = along(extents, m.x_axis, 1), along(extents, m.y_axis, 1)
@@ -166,7 +166,7 @@ def _instructions(work: Work) -> float:
     return work.operations + _CALL * work.calls
 
 
-def cycles(nest: Nest, f: Features, gpu: Gpu) -> Array:
+def cycles(nest: LoopNest, f: Features, gpu: Gpu) -> Array:
     """It only has to rank. A software driver runs each subgroup as one CPU thread's vectors."""
     arithmetic, is_matrix = f["tile"] * _instructions(nest.work), f["mode"] == MATRICES
     outputs = np.where(f["mode"] == THREADS, f["rows"], f["tile"]) * (

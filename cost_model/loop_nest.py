@@ -54,7 +54,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Nest:
+class LoopNest:
     """Axes that are independent come first. The rest are steps, which keep their order."""
 
     extents: tuple[int, ...]
@@ -85,7 +85,7 @@ class Tilings:
     repeats: Array
     """How many shares a fused group has; 1 for a nest on its own."""
 
-    def pack_ranks(self, operand: int, nest: Nest) -> Array:
+    def pack_ranks(self, operand: int, nest: LoopNest) -> Array:
         """The rank of the innermost loop around the copy of an operand; -1 if there is none."""
         used = nest.operands[operand].uses[: nest.independent]
         block = self.ranks[:, OUTER].max(axis=1, initial=-1)

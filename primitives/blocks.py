@@ -12,7 +12,7 @@ from tilewright.programs.frontends.normalize import with_axes
 from tilewright.programs.ir import Func, Stmt
 
 from .core import tvm_bridge
-from .core.cursor import Site, blocks_of, new_block_name
+from .core.cursor import Cursor, blocks_of, new_block_name
 from .core.handles import Block, Loop
 from .core.state import Core, primitive
 from .core.trace import map_values
@@ -21,7 +21,7 @@ from .intrinsics import INTRINSIC
 _RESERVED = ("tilewright.", "pragma_import_")
 
 
-def _wrapped(name: str, body: Stmt, loops: Sequence[ir.Loop], members: Sequence[Site]) -> Stmt:
+def _wrapped(name: str, body: Stmt, loops: Sequence[ir.Loop], members: Sequence[Cursor]) -> Stmt:
     """A block around statements, with an axis for each outer loop that they use."""
     realize = ir.BlockRealize([], True, s_tir.SBlock([], [], [], name, body))
     reducing = set().union(*(member.loops_feeding(ir.REDUCE) for member in members))
@@ -32,7 +32,7 @@ def _wrapped(name: str, body: Stmt, loops: Sequence[ir.Loop], members: Sequence[
     return ir.replace(realize, block=ir.with_regions(realize.block))
 
 
-def _grouped(sites: Sequence[Site]) -> tuple[Func, str]:
+def _grouped(sites: Sequence[Cursor]) -> tuple[Func, str]:
     first = sites[0]
     shared = max(
         depth
@@ -41,10 +41,10 @@ def _grouped(sites: Sequence[Site]) -> tuple[Func, str]:
             len(s.path) > depth and s.path[depth - 1].same_as(first.path[depth - 1]) for s in sites
         )
     )
-    parent = Site(first.func, first.path[:shared])
+    parent = Cursor(first.func, first.path[:shared])
     if len(sites) == 1 or not isinstance(parent.node, tirx.SeqStmt):
-        parent = Site(first.func, first.path[: shared + 1])
-    parts = ir.parts_of(parent.node)
+        parent = Cursor(first.func, first.path[: shared + 1])
+    parts = ir.statements_of(parent.node)
     held = [
         n
         for n, part in enumerate(parts)
@@ -72,12 +72,12 @@ def _grouped(sites: Sequence[Site]) -> tuple[Func, str]:
     return parent.replaced_by(*parts[: held[0]], block, *parts[held[-1] + 1 :]), name
 
 
-def _annotations(site: Site) -> dict[str, Any]:
+def _annotations(site: Cursor) -> dict[str, Any]:
     holder = site.node if isinstance(site.node, tirx.For) else site.block
     return {str(key): value for key, value in holder.annotations.items()}
 
 
-def _annotated(site: Site, annotations: dict[str, Any]) -> Func:
+def _annotated(site: Cursor, annotations: dict[str, Any]) -> Func:
     if isinstance(site.node, tirx.For):
         return site.replaced_by(ir.replace(site.node, annotations=annotations))
     node = ir.replace_block(site.node, annotations=annotations)
@@ -202,7 +202,7 @@ class Blocks(Core):
             _annotated(site, {key: value for key, value in notes.items() if key != ann_key})
         )
 
-    def _declared(self, site: Site, buf_type: str, index: int) -> int:
+    def _declared(self, site: Cursor, buf_type: str, index: int) -> int:
         if buf_type not in ("read", "write"):
             raise ScheduleError(
                 f"names an {unknown_name('kind of access', buf_type, ['read', 'write'])}"

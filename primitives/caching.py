@@ -10,10 +10,10 @@ from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.errors import ScheduleError, unknown_name
 from tilewright.programs.ir import Buffer, Expr, Func, Stmt
-from tilewright.programs.lowering.block_lowering import open_blocks
+from tilewright.programs.lowering.block_lowering import lower_blocks
 
 from .core import tvm_bridge
-from .core.cursor import Site, allocating, new_block_name, new_temporary, refind, refreshed
+from .core.cursor import Cursor, allocating, new_block_name, new_temporary, refind, refreshed
 from .core.handles import Block, Loop
 from .core.legality import check_races
 from .core.loop_alignment import inside
@@ -39,13 +39,13 @@ def copy_nest(
 ) -> Stmt:
     """A nest that copies a buffer, or the box of it that a statement touches in either."""
     ranges, touched = Ranges(outer), []
-    if within is not None and (opened := open_blocks(within, ranges, {})) is not None:
+    if within is not None and (opened := lower_blocks(within, ranges, {})) is not None:
         touched = [a.indices for buffer in (source, target) for a in ir.accesses(opened, buffer)]
     own = {loop.loop_var for loop in ir.collect(within, tirx.For)} if touched else set()
     loops, axes, values = [], [], []
     for dim, size in enumerate(source.shape):
         start: Expr = 0
-        extent, limit = size, ir.constant(size)
+        extent, limit = size, ir.constant_int(size)
         window = ranges.window([indices[dim] for indices in touched], own)
         if window is not None and limit and not window[0].terms:
             start = max(window[0].offset, 0)
@@ -64,8 +64,8 @@ def copy_nest(
 
 
 def _staged(
-    around: Site,
-    users: Sequence[Site],
+    around: Cursor,
+    users: Sequence[Cursor],
     buffer: Buffer,
     scope: str,
     copies_in: bool,
@@ -102,7 +102,7 @@ class Caching(Placement):
 
     def _stagings(
         self,
-        users: Sequence[Site],
+        users: Sequence[Cursor],
         buffer: Buffer,
         scope: str,
         copies_out: bool,
@@ -110,7 +110,7 @@ class Caching(Placement):
     ) -> Iterator[_Way]:
         """Ways to cache a buffer for some blocks, from around their nest inwards."""
 
-        def stage(around: Site, moved: Sequence[Site], copies_in: bool) -> list[Block]:
+        def stage(around: Cursor, moved: Sequence[Cursor], copies_in: bool) -> list[Block]:
             func, names = _staged(around, moved, buffer, scope, copies_in, copies_out)
             self._commit(func)
             return [self._block_handle(name) for name in names]
@@ -118,7 +118,7 @@ class Caching(Placement):
         first = users[0]
         nest = first.outermost_below(first.scope)
         if not all(user.is_within(nest) for user in users):
-            nest = Site(first.func, (*first.scope.path, first.scope.block.body))
+            nest = Cursor(first.func, (*first.scope.path, first.scope.block.body))
         must_fill = always_fills or not copies_out or first.builds_on(buffer)
         fills = (True,) if must_fill else (False, True)
         # A reduction's initial value may come from another block of the nest.
@@ -287,14 +287,16 @@ class Caching(Placement):
             func = reader.replaced_by(
                 refreshed(_looking_up(reader.node, index, table[tuple(cell)]))
             )
-            body = ir.sequence([ir.renew(ir.grid(loops, fill)), func.body.block.body])
+            body = ir.sequence(
+                [ir.with_fresh_variables(ir.grid(loops, fill)), func.body.block.body]
+            )
             func = ir.with_root(func, body, [*ir.temporaries(func), table])
         check_races(Version(func).meaning)
         self._accept(func)
         return [self._block_handle(name) for name in names]
 
 
-def _worth_a_table(site: Site, threshold: int) -> list[Expr]:
+def _worth_a_table(site: Cursor, threshold: int) -> list[Expr]:
     """The indices of a block's operands that divide, or that it repeats often enough."""
     own, written = {axis.var for axis in site.block.iter_vars}, set(site.written)
     loads = [load for load in ir.collect(site.block.body, ir.Load) if load.source not in written]

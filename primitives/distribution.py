@@ -11,7 +11,7 @@ from tilewright.programs.errors import ScheduleError, unknown_name
 from tilewright.programs.grid_axes import as_written, grid_axes_from
 from tilewright.programs.sharding import GRID_AXES, IS_SPREAD, PANELS, check_sharding
 
-from .core.cursor import Site, refind, root_of
+from .core.cursor import Cursor, refind, root_of
 from .core.handles import Loop
 from .core.state import Core, primitive, whole_number
 from .loops import in_copies
@@ -19,11 +19,11 @@ from .loops import in_copies
 MOST_PANELS = 256
 
 
-def _in_a_nest_of_its_own(site: Site) -> ir.Func:
+def _in_a_nest_of_its_own(site: Cursor) -> ir.Func:
     """The statements beside a loop, and beside those around it, get copies of the outer loops."""
     loops, before, after = site.all_loops, [], []
     for depth, (outer, inner) in enumerate(zip(loops, [*loops[1:], site.node], strict=False), 1):
-        parts = ir.parts_of(outer.body)
+        parts = ir.statements_of(outer.body)
         place = next((n for n, part in enumerate(parts) if part.same_as(inner)), None)
         if place is None:
             raise ScheduleError(f"needs only loops around {site.name}, and no block or `if`.")
@@ -38,7 +38,7 @@ def _in_a_nest_of_its_own(site: Site) -> ir.Func:
 
 
 class Distribution(Core):
-    def _note_on(self, site: Site, key: str, value: Any) -> None:
+    def _note_on(self, site: Cursor, key: str, value: Any) -> None:
         if key in site.node.annotations:
             raise ScheduleError(f"has already been applied to {site.name}.")
         if not (apart := _in_a_nest_of_its_own(site)).same_as(self._func):
@@ -49,7 +49,7 @@ class Distribution(Core):
         check_sharding(func)
         self._accept(func.with_attr(IS_SPREAD, True))
 
-    def _loops_near(self, site: Site) -> list[Site]:
+    def _loops_near(self, site: Cursor) -> list[Cursor]:
         nest = site.outermost_below(root_of(self._func))
         return [other for other in nest.inside() if isinstance(other.node, tirx.For)]
 

@@ -12,7 +12,15 @@ from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Buffer, Expr, Func, Stmt
 
 from .core import tvm_bridge
-from .core.cursor import Site, allocating, blocks_of, leaf_blocks, new_block_name, refind, refreshed
+from .core.cursor import (
+    Cursor,
+    allocating,
+    blocks_of,
+    leaf_blocks,
+    new_block_name,
+    refind,
+    refreshed,
+)
 from .core.handles import Block
 from .core.loop_alignment import in_step_with, latest_first, solve
 from .core.state import Core, primitive
@@ -21,28 +29,28 @@ EPILOGUE_OF = "tilewright.epilogue_of"
 """The annotation of a fused epilogue: the name of its reduction."""
 
 
-def _only_store(site: Site) -> Stmt:
+def _only_store(site: Cursor) -> Stmt:
     body = site.block.body
     if not isinstance(body, tirx.BufferStore):
         raise ScheduleError(f'needs the body of "{site.name}" to be one store.')
     return body
 
 
-def _is_reduction(site: Site) -> bool:
+def _is_reduction(site: Cursor) -> bool:
     return bool(site.axes(ir.REDUCE))
 
 
-def _others_using(buffer: Buffer, *known: Site) -> list[Site]:
+def _others_using(buffer: Buffer, *known: Cursor) -> list[Cursor]:
     names = {site.name for site in known}
     leaves = [site for site in leaf_blocks(known[0].func) if site.name not in names]
     return [site for site in leaves if ir.accesses(site.node, buffer)]
 
 
-def _loads_of(site: Site, buffer: Buffer) -> list[Expr]:
+def _loads_of(site: Cursor, buffer: Buffer) -> list[Expr]:
     return latest_first([x for x in ir.accesses(site.node, buffer) if isinstance(x, ir.Load)])
 
 
-def inlined(producer: Site, readers: list[Site]) -> Func:
+def inlined(producer: Cursor, readers: list[Cursor]) -> Func:
     """The function with the producer's value in place of each load by the readers."""
     store = _only_store(producer)
 
@@ -64,10 +72,10 @@ def inlined(producer: Site, readers: list[Site]) -> Func:
     return func
 
 
-def _with_operands_first(producer: Site, consumer: Site) -> Func:
+def _with_operands_first(producer: Cursor, consumer: Cursor) -> Func:
     """Move the nests that lie between the two, and that the consumer needs, before the producer."""
     scope = producer.scope
-    parts = ir.parts_of(scope.block.body)
+    parts = ir.statements_of(scope.block.body)
     nests = [site.outermost_below(scope).node for site in (producer, consumer)]
     held = [n for n, part in enumerate(parts) if any(map(part.same_as, nests))]
     if len(held) < 2:
@@ -85,7 +93,7 @@ def _with_operands_first(producer: Site, consumer: Site) -> Func:
     if not early:
         return producer.func
     body = ir.sequence([*parts[:first], *early, parts[first], *late, *parts[last:]])
-    return Site(scope.func, (*scope.path, scope.block.body)).replaced_by(body)
+    return Cursor(scope.func, (*scope.path, scope.block.body)).replaced_by(body)
 
 
 class Fusion(Core):
@@ -208,7 +216,7 @@ class Fusion(Core):
             attempts = [partial(self._join, first, second, load) for load in loads[:2]]
         self._first_legal(attempts)
 
-    def _last_link(self, producer: Site, consumer: Site) -> Site:
+    def _last_link(self, producer: Cursor, consumer: Cursor) -> Cursor:
         """The block whose values the consumer reads: the producer, its update or its epilogue."""
         if producer.name == consumer.name:
             raise ScheduleError("got the same block twice.")
@@ -234,12 +242,12 @@ class Fusion(Core):
             f"Its producers: {', '.join(n for n in names if n != consumer.name) or 'none'}."
         )
 
-    def _absorb(self, func: Func, producer: Site, consumer: Site) -> None:
+    def _absorb(self, func: Func, producer: Cursor, consumer: Cursor) -> None:
         starters = _others_using(producer.written[0], producer, consumer)
         self._commit(func, rewritten=[site.name for site in (producer, *starters)])
         self._retarget(consumer.name, producer.name)
 
-    def _attach(self, producer: Site, consumer: Site, load: Expr) -> None:
+    def _attach(self, producer: Cursor, consumer: Cursor, load: Expr) -> None:
         """Run the consumer right after the producer's outermost reduction loop."""
         feeding = producer.loops_feeding(ir.REDUCE)
         loops = producer.loops
@@ -257,7 +265,7 @@ class Fusion(Core):
         name = new_block_name(func, f"{producer.name}_epilogue")
         self._rename(consumer, name, **{EPILOGUE_OF: producer.name})
 
-    def _join(self, producer: Site, consumer: Site, load: Expr) -> None:
+    def _join(self, producer: Cursor, consumer: Cursor, load: Expr) -> None:
         """Run the consumer right after each store of an elementwise producer, and inline that."""
         follower = in_step_with(producer, len(producer.loops), consumer, load)
         func = refind(consumer.replaced_by(), producer).followed_by(follower)
@@ -272,7 +280,7 @@ class Fusion(Core):
         self._rename(second, first.name, **first.block.annotations)
 
 
-def _folded(producer: Site, consumer: Site, load: Expr) -> Func | None:
+def _folded(producer: Cursor, consumer: Cursor, load: Expr) -> Func | None:
     """The function in which a reduction runs in the consumer's own output, if that is possible.
 
     It is for a consumer that copies the result, or that adds something to a sum.
@@ -304,7 +312,7 @@ def _folded(producer: Site, consumer: Site, load: Expr) -> Func | None:
     probe = [tirx.Var("c", "int32") for _ in temporary.shape]
     solution = solve(consumer.block, load.indices, probe, temporary.shape)
     if solution.conditions or len(solution.values) < sum(
-        ir.constant(a.dom.extent) != 1 for a in consumer.block.iter_vars
+        ir.constant_int(a.dom.extent) != 1 for a in consumer.block.iter_vars
     ):
         return None
 

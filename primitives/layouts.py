@@ -23,7 +23,7 @@ from tilewright.programs.ir import Buffer, Expr
 from .caching import checked_scope, copy_nest
 from .core import tvm_bridge
 from .core.cursor import (
-    Site,
+    Cursor,
     allocating,
     leaf_blocks,
     new_block_name,
@@ -47,7 +47,7 @@ def _check_injective(formula: IndexMap, buffer: Buffer) -> None:
             "needs an index map made of +, -, and of *, // and % by constants, "
             "since it could not prove another injective."
         )
-    bounds = [f"0 <= c{d} < {ir.constant(n) or 2**31}" for d, n in enumerate(buffer.shape)]
+    bounds = [f"0 <= c{d} < {ir.constant_int(n) or 2**31}" for d, n in enumerate(buffer.shape)]
     places = [f"m{dim} = {image}" for dim, image in enumerate(images)]
     ends = tuple_of("", "c", len(cell)), tuple_of("", "m", len(images))
     forward = relation(
@@ -64,7 +64,7 @@ def _check_injective(formula: IndexMap, buffer: Buffer) -> None:
 
 
 class Layouts(Core):
-    def _temporary(self, block: Block | str, index: int | str) -> tuple[Site, int, Buffer]:
+    def _temporary(self, block: Block | str, index: int | str) -> tuple[Cursor, int, Buffer]:
         site = self._inner_block(block)
         _, number, buffer = self._buffer(site, index, "write")
         if buffer in set(self._func.params):

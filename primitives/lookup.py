@@ -5,24 +5,24 @@ from typing import Any
 from tilewright.programs import ir
 from tilewright.programs.errors import ScheduleError, unknown_name
 
-from .core.cursor import Site, blocks_of
+from .core.cursor import Cursor, blocks_of
 from .core.handles import Block, Loop
 from .core.state import Core, primitive
 
 
-def _siblings(site: Site) -> tuple[list[Site], list[Site]]:
+def _siblings(site: Cursor) -> tuple[list[Cursor], list[Cursor]]:
     """The blocks of the same scope that come before a block, and those after it."""
     peers = [other for other in blocks_of(site.scope) if other.scope.name == site.scope.name]
     place = [other.name for other in peers].index(site.name)
     return peers[:place], peers[place + 1 :]
 
 
-def producers_of(site: Site) -> list[Site]:
+def producers_of(site: Cursor) -> list[Cursor]:
     touched = {*site.read, *site.written}
     return [other for other in _siblings(site)[0] if not touched.isdisjoint(other.written)]
 
 
-def consumers_of(site: Site) -> list[Site]:
+def consumers_of(site: Cursor) -> list[Cursor]:
     written = set(site.written)
     later = _siblings(site)[1]
     return [other for other in later if not written.isdisjoint((*other.read, *other.written))]

@@ -8,7 +8,7 @@ from tvm import tirx
 from tilewright.programs import ir
 from tilewright.programs.errors import ScheduleError, unknown_name
 
-from .core.cursor import Site
+from .core.cursor import Cursor
 from .core.handles import Loop
 from .core.legality import check_races
 from .core.state import Core, Version, primitive
@@ -17,14 +17,14 @@ MOST_UNROLLED_COPIES = 4096
 _THREAD_AXES = [f"{kind}.{dim}" for kind in ("blockIdx", "threadIdx", "vthread") for dim in "xyz"]
 
 
-def _relatives(site: Site) -> list[Site]:
+def _relatives(site: Cursor) -> list[Cursor]:
     """The loops around and inside a loop."""
     inner = [other for other in site.inside() if isinstance(other.node, tirx.For)]
     return [*map(site.at, site.all_loops), *inner]
 
 
 class LoopKinds(Core):
-    def _run_at_once(self, site: Site, kind: int, thread: Any = None) -> None:
+    def _run_at_once(self, site: Cursor, kind: int, thread: Any = None) -> None:
         version = Version(site.replaced_by(ir.replace(site.node, kind=kind, thread_binding=thread)))
         if self._proves:
             check_races(version.meaning)
@@ -104,7 +104,7 @@ class LoopKinds(Core):
             Y[1] = X[1]
         """
         site = self._loop(loop)
-        if ir.constant(site.node.extent) is None:
+        if ir.constant_int(site.node.extent) is None:
             raise ScheduleError(
                 f"needs a constant extent, and {site.name} has {site.node.extent}. "
                 "Split it, and unroll the inner loop."

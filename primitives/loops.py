@@ -14,7 +14,7 @@ from tilewright.programs.ir import Func, Stmt
 from tilewright.programs.lowering.llvm import row_major
 from tilewright.programs.sharding import GRID_AXES, PANELS
 
-from .core.cursor import Site, new_block_name, refind
+from .core.cursor import Cursor, new_block_name, refind
 from .core.handles import Block, Loop
 from .core.rebinding import rebound
 from .core.state import Core, primitive, whole_number
@@ -22,7 +22,7 @@ from .core.state import Core, primitive, whole_number
 _MOST_ITERATIONS = 2**31 - 1
 
 
-def _need_plain(site: Site, but_for: Sequence[str] = ()) -> None:
+def _need_plain(site: Cursor, but_for: Sequence[str] = ()) -> None:
     """As in TVM, a parallel, vectorized or unrolled loop can be reshaped, into serial loops."""
     notes = {str(key) for key in site.node.annotations}.difference(but_for)
     if site.node.kind == ir.THREAD_BINDING or notes:
@@ -31,7 +31,7 @@ def _need_plain(site: Site, but_for: Sequence[str] = ()) -> None:
         raise ScheduleError(f"needs a plain loop, and {site.name} is {state}. Reshape it first.")
 
 
-def _need_distinct(sites: Sequence[Site]) -> None:
+def _need_distinct(sites: Sequence[Cursor]) -> None:
     seen = set()
     for site in sites:
         if site.node.loop_var in seen:
@@ -48,7 +48,7 @@ def _factors(factors: Sequence[Any], fewest: int) -> list[int | None]:
     return checked
 
 
-def _reordered(chain: list[Site], order: list[ir.Loop]) -> Stmt:
+def _reordered(chain: list[Cursor], order: list[ir.Loop]) -> Stmt:
     """A nest in a new order. Statements beside its loops get copies of the loops they leave."""
     before: list[list[Stmt]] = [[] for _ in order]
     after: list[list[Stmt]] = [[] for _ in order]
@@ -56,7 +56,7 @@ def _reordered(chain: list[Site], order: list[ir.Loop]) -> Stmt:
         enclosing = {site.node.loop_var for site in chain[: depth + 1]}
         level = next(n for n, loop in enumerate(order) if loop.loop_var not in enclosing)
         left = [loop for loop in order[level:] if loop.loop_var in enclosing]
-        parts = ir.parts_of(outer.node.body)
+        parts = ir.statements_of(outer.node.body)
         place = next((n for n, part in enumerate(parts) if part.same_as(inner.node)), None)
         if place is None:
             raise ScheduleError(f"would cross the `if` between {outer.name} and {inner.name}.")
@@ -112,7 +112,7 @@ class LoopShapes(Core):
         site, sizes = self._loop(loop), _factors(factors, 1)
         notes = site.node.annotations
         _need_plain(site, but_for=(GRID_AXES, PANELS))
-        extent, product = ir.constant(site.node.extent), math.prod(s or 1 for s in sizes)
+        extent, product = ir.constant_int(site.node.extent), math.prod(s or 1 for s in sizes)
         if None not in sizes and (extent is None or product < extent):
             raise ScheduleError(
                 f"covers {product} of the {site.node.extent} iterations of {site.name}. "
@@ -158,7 +158,7 @@ class LoopShapes(Core):
                 raise ScheduleError(
                     f"needs {inner.name} to be alone inside {outer.name}. Reorder them first."
                 )
-        if math.prod(ir.constant(site.node.extent) or 1 for site in sites) > _MOST_ITERATIONS:
+        if math.prod(ir.constant_int(site.node.extent) or 1 for site in sites) > _MOST_ITERATIONS:
             raise ScheduleError(f"would count past {_MOST_ITERATIONS:,}, the limit of one loop.")
         variables = [site.node.loop_var for site in sites]
         for site in sites:
@@ -269,7 +269,7 @@ class LoopShapes(Core):
             [(v, o.extent) for v, o in zip(fresh, nests[0], strict=True)], ir.sequence(bodies)
         )
 
-        def merge_at(host: Site) -> None:
+        def merge_at(host: Cursor) -> None:
             func = host.replaced_by(merged)
             for top in tops:
                 if top is not host:
@@ -296,7 +296,7 @@ class LoopShapes(Core):
         """
         site, sizes = self._loop(loop), _factors(factors, 1)
         _need_plain(site)
-        extent, covered = ir.constant(site.node.extent), sum(size or 0 for size in sizes)
+        extent, covered = ir.constant_int(site.node.extent), sum(size or 0 for size in sizes)
         if extent is None:
             raise ScheduleError(
                 f"needs a loop of constant extent, and {site.name} has {site.node.extent}."
@@ -308,7 +308,9 @@ class LoopShapes(Core):
         parts, start = [], 0
         for number, size in enumerate(size or extent - covered for size in sizes):
             var = tirx.Var(f"{site.name}{number}", ir.dtype_of(site.node.loop_var))
-            body = ir.substitute(ir.renew(site.node.body), {site.node.loop_var: var + start})
+            body = ir.substitute(
+                ir.with_fresh_variables(site.node.body), {site.node.loop_var: var + start}
+            )
             parts.append(ir.loop(var, size, _renamed_blocks(self._func, body, var.name)))
             start += size
         self._accept(site.replaced_by(*parts))

@@ -7,7 +7,7 @@ from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Expr
 
-from .core.cursor import Site, allocating, new_block_name, new_temporary, refind, refreshed
+from .core.cursor import Cursor, allocating, new_block_name, new_temporary, refind, refreshed
 from .core.handles import Block, Loop
 from .core.loop_alignment import copies_of, storing_block
 from .core.state import Core, primitive
@@ -19,13 +19,13 @@ _WIDER = {
 }
 
 
-def _layout(site: Site, axes: list[Expr], inner: list[ir.Loop]) -> list[tuple[Expr, Expr]]:
+def _layout(site: Cursor, axes: list[Expr], inner: list[ir.Loop]) -> list[tuple[Expr, Expr]]:
     """Each dimension of the packed buffer: its index, in terms of the block's axes, and its size.
 
     An axis is cut into digits where its loops cut it. Digits of inner loops come last, in order.
     """
     ranges, bindings = Ranges(site.all_loops), ir.bindings(site.node)
-    extents = {loop.loop_var: ir.constant(loop.extent) for loop in inner}
+    extents = {loop.loop_var: ir.constant_int(loop.extent) for loop in inner}
     outer, digits = [], {}
     for axis in axes:
         moving, _ = ranges.linear(bindings[axis.var]).split(extents)
@@ -47,7 +47,7 @@ def _layout(site: Site, axes: list[Expr], inner: list[ir.Loop]) -> list[tuple[Ex
             digits[var] = axis.var // step % extents[var], extents[var]
             reached = step * (extents[var] or 1)
         tiles = ranges.analyzer.simplify(tirx.ceildiv(axis.dom.min + axis.dom.extent, reached))
-        if ir.constant(tiles) != 1:
+        if ir.constant_int(tiles) != 1:
             outer.append((axis.var // reached, tiles))
     return [*outer, *(digits[loop.loop_var] for loop in inner if loop.loop_var in digits)]
 

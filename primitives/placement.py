@@ -10,7 +10,7 @@ from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Func
 
 from .core import tvm_bridge
-from .core.cursor import Site, blocks_of, refind
+from .core.cursor import Cursor, blocks_of, refind
 from .core.handles import Block, Loop
 from .core.loop_alignment import covering, in_step_with, latest_first, over_axes
 from .core.state import primitive, whole_number
@@ -20,7 +20,7 @@ INLINE, AS_IT_IS = "inline", "root"
 """What a sampled place can be, if it is no loop."""
 
 
-def readers_in(loop: Site, producer: Site) -> list[Site]:
+def readers_in(loop: Cursor, producer: Cursor) -> list[Cursor]:
     written = set(producer.written)
     leaves = [
         site for site in blocks_of(loop) if not blocks_of(site) and not site.is_within(producer)
@@ -28,7 +28,7 @@ def readers_in(loop: Site, producer: Site) -> list[Site]:
     return [site for site in leaves if not written.isdisjoint(site.read)]
 
 
-def _writers_in(loop: Site, consumer: Site) -> list[Site]:
+def _writers_in(loop: Cursor, consumer: Cursor) -> list[Cursor]:
     read = set(consumer.read)
     peers = [site for site in blocks_of(loop) if site.scope.name == loop.scope.name]
     return [
@@ -36,7 +36,7 @@ def _writers_in(loop: Site, consumer: Site) -> list[Site]:
     ]
 
 
-def _moved(block: Site, loop: Site, anchor: Site, stmt: ir.Stmt, is_before: bool) -> Func:
+def _moved(block: Cursor, loop: Cursor, anchor: Cursor, stmt: ir.Stmt, is_before: bool) -> Func:
     """The function without the block, and with a statement in the loop, beside the anchor."""
     func = block.replaced_by()
     beside = refind(func, anchor).outermost_below(refind(func, loop))
@@ -44,10 +44,12 @@ def _moved(block: Site, loop: Site, anchor: Site, stmt: ir.Stmt, is_before: bool
 
 
 class Placement(Fusion):
-    def _places_for(self, block: Site, partners: Callable[[Site, Site], list[Site]]) -> list[Site]:
+    def _places_for(
+        self, block: Cursor, partners: Callable[[Cursor, Cursor], list[Cursor]]
+    ) -> list[Cursor]:
         return [loop for loop in self._all_loops() if partners(loop, block)]
 
-    def _check_place(self, block: Site, loop: Site, partners: list[Site], role: str) -> None:
+    def _check_place(self, block: Cursor, loop: Cursor, partners: list[Cursor], role: str) -> None:
         if loop.is_within(block):
             raise ScheduleError(f'got {loop.name}, a loop inside "{block.name}" itself.')
         if not partners:
@@ -149,7 +151,7 @@ class Placement(Fusion):
             arguments = site, target, preserve_unit_loops, index
             self._commit(tvm_bridge.run(self._func, "reverse_compute_at", *arguments)[0])
 
-        def by_cells(leader: Site, load: ir.Expr) -> None:
+        def by_cells(leader: Cursor, load: ir.Expr) -> None:
             nest = in_step_with(leader, len(target.loops) + 1, site, load)
             self._commit(_moved(site, target, writers[-1], nest, False))
 

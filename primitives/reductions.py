@@ -12,7 +12,7 @@ from tilewright.programs.ir import Expr, Func, Stmt, Var
 
 from .core import tvm_bridge
 from .core.cursor import (
-    Site,
+    Cursor,
     allocating,
     blocks_of,
     new_block_name,
@@ -25,7 +25,7 @@ from .core.loop_alignment import cells_once
 from .core.state import Core, primitive, whole_number
 
 
-def _update_of(site: Site) -> Update:
+def _update_of(site: Cursor) -> Update:
     body = site.block.body
     update = as_update(body) if isinstance(body, tirx.BufferStore) else None
     if update is None or not site.axes(ir.REDUCE):
@@ -36,18 +36,20 @@ def _update_of(site: Site) -> Update:
     return update
 
 
-def _initial_nest(site: Site, depth: int, name: str) -> Stmt:
+def _initial_nest(site: Cursor, depth: int, name: str) -> Stmt:
     """Loops that run a block's ``init`` for the cells that it updates inside its first loops."""
     loops, conditions, bindings = cells_once(site, depth)
     analyzer = Ranges(site.all_loops).analyzer
-    conditions += [analyzer.simplify(ir.substitute(c, bindings)) for c in ir.first_step(site.block)]
+    conditions += [
+        analyzer.simplify(ir.substitute(c, bindings)) for c in ir.init_conditions(site.block)
+    ]
     axes = [axis for axis in site.block.iter_vars if axis.iter_type != ir.REDUCE]
     body = ir.substitute(site.block.init, {a.var: a.dom.min for a in site.axes(ir.REDUCE)})
     block = ir.new_block(name, axes, [bindings[axis.var] for axis in axes], body, conditions)
-    return ir.renew(ir.nest(loops, block), "_init")
+    return ir.with_fresh_variables(ir.nest(loops, block), "_init")
 
 
-def _factored(site: Site, lanes: ir.Loop, axis: int) -> tuple[Func, str]:
+def _factored(site: Cursor, lanes: ir.Loop, axis: int) -> tuple[Func, str]:
     """The function with one partial result for each iteration of a reduction loop."""
     update, store, bindings = _update_of(site), site.block.body, ir.bindings(site.node)
     reducing = site.loops_feeding(ir.REDUCE)
@@ -108,13 +110,13 @@ def _factored(site: Site, lanes: ir.Loop, axis: int) -> tuple[Func, str]:
             f'needs "{site.name}" to start with its loops, as its `init` would be lost.'
         )
     kept = [loop for loop in chain if loop.loop_var not in at_first]
-    nests = ir.renew(ir.nest(chain, factored)), ir.nest(kept, merged)
+    nests = ir.with_fresh_variables(ir.nest(chain, factored)), ir.nest(kept, merged)
     return allocating(site.at(chain[0]).replaced_by(*nests), partials), name
 
 
-def _starts_together(site: Site, reducing: set[Var]) -> bool:
+def _starts_together(site: Cursor, reducing: set[Var]) -> bool:
     """Whether the ``init`` runs when this scope's reduction loops are all at zero."""
-    firsts = ir.substitute(ir.all_of(ir.first_step(site.block)), ir.bindings(site.node))
+    firsts = ir.substitute(ir.all_of(ir.init_conditions(site.block)), ir.bindings(site.node))
     return bool(
         Ranges(site.all_loops).analyzer.can_prove(ir.substitute(firsts, dict.fromkeys(reducing, 0)))
     )
@@ -137,7 +139,7 @@ def _vanishes(term: Expr, axis: Var) -> bool:
     )
 
 
-def _masked(before: Site, after: Site, trusts_zeros: bool) -> Func:
+def _masked(before: Cursor, after: Cursor, trusts_zeros: bool) -> Func:
     """Make the terms that padding adds to a reduction its identity, unless zeros do that."""
     grown = [
         (new, old.dom.extent)

@@ -11,13 +11,13 @@ from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Buffer, Expr, Stmt
 
 from .caching import checked_scope
-from .core.cursor import Site, allocating, new_block_name, new_temporary, refind, refreshed
+from .core.cursor import Cursor, allocating, new_block_name, new_temporary, refind, refreshed
 from .core.handles import Block
 from .core.loop_alignment import copies_of, inside, over_axes, storing_block
 from .core.state import Core, primitive
 
 
-def _only_access(site: Site, buffer: Buffer, role: str) -> Any:
+def _only_access(site: Cursor, buffer: Buffer, role: str) -> Any:
     accesses = ir.accesses(site.node, buffer)
     if role == "read":
         accesses = [access for access in accesses if isinstance(access, ir.Load)]
@@ -31,7 +31,7 @@ def _only_access(site: Site, buffer: Buffer, role: str) -> Any:
     return accesses[0]
 
 
-def _copy_nest(site: Site, name: str, store: Stmt, depth: int | None) -> Stmt:
+def _copy_nest(site: Cursor, name: str, store: Stmt, depth: int | None) -> Stmt:
     """Loops that run a store for a block's points: all, or those inside its first loops."""
     # The block may read under a test, as padding does, which the copy does not have.
     ranges, conditions = Ranges(site.all_loops), list[Expr]()
@@ -42,13 +42,19 @@ def _copy_nest(site: Site, name: str, store: Stmt, depth: int | None) -> Stmt:
         )
     kept, copy = storing_block(site, name, store, site.loops[depth or 0 :], conditions)
     if depth is None:
-        return over_axes(Site(site.func, (*site.path[:-1], copy)), {}, [])
+        return over_axes(Cursor(site.func, (*site.path[:-1], copy)), {}, [])
     return copies_of(kept, copy)
 
 
 class Reindexing(Core):
     def _reindexed(
-        self, site: Site, role: str, access: Any, cache: Buffer, cell: list[Expr], depths: list[Any]
+        self,
+        site: Cursor,
+        role: str,
+        access: Any,
+        cache: Buffer,
+        cell: list[Expr],
+        depths: list[Any],
     ) -> Block:
         """Send a block's accesses to a cell of a cache, copied at the first depth that is legal."""
         buffer = ir.buffer_of(access)

@@ -48,7 +48,7 @@ class Sampling(Core):
         self, loop: Loop, n: int, allows: Callable[[tuple[int, ...]], bool], decision: Any
     ) -> list[Sample]:
         site = self._loop(loop)
-        extent = ir.constant(site.node.extent)
+        extent = ir.constant_int(site.node.extent)
         if extent is None:
             raise ScheduleError(
                 f"needs a loop of constant extent, and {site.name} has {site.node.extent}."

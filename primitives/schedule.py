@@ -10,7 +10,7 @@ from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.encodings import SHARDINGS, encodings_of, tags, with_tags
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Buffer, Expr, Func
-from tilewright.programs.lowering.block_lowering import open_blocks, window_of
+from tilewright.programs.lowering.block_lowering import lower_blocks, window_of
 from tilewright.programs.program import Program
 
 from .blocks import Blocks
@@ -42,7 +42,7 @@ def _with_accumulators_shrunk(version: Version) -> Func:
     for old in ir.temporaries(func):
         if old in fused & reduced:
             ranges, home = Ranges(), version.meaning.dataflow.home(old)
-            shape = window_of(old, open_blocks(version.func.body, ranges, {}), home, ranges).shape
+            shape = window_of(old, lower_blocks(version.func.body, ranges, {}), home, ranges).shape
             new = ir.new_buffer(old.name, shape, ir.dtype_of(old), old.scope())
 
             def fold(cell: list[Expr], old: Buffer = old, new: Buffer = new) -> list[Expr]:

@@ -1,8 +1,11 @@
 """The element types that programs may use."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
 
 SUPPORTED = (
     *("float16", "bfloat16", "float32", "float64"),

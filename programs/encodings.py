@@ -84,7 +84,7 @@ def placed(func: Func, hook: Hook, own: set[str]) -> Func:
         raise Error(f"memory_space= takes a function of shape, dtype and encoding, not {hook!r}.")
     encodings, spaces = encodings_of(func), {}
     for buffer in buffers_of(func):
-        name, shape = str(buffer.name), tuple(ir.constant(n) or str(n) for n in buffer.shape)
+        name, shape = str(buffer.name), tuple(ir.constant_int(n) or str(n) for n in buffer.shape)
         space = hook(shape, ir.dtype_of(buffer), encodings.get(name))
         if not isinstance(space, str | None):
             raise TargetError(f"memory_space gave {name} {space!r}, not a text or None.")

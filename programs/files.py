@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from .errors import Error
 
 FileName: TypeAlias = str | os.PathLike[str]
+JsonObject: TypeAlias = dict[str, Any]
 
 
 def cause_of(error: Exception) -> str:

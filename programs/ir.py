@@ -8,14 +8,19 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-# TVM's nodes get their fields by reflection, which a type checker cannot see.
-Expr: TypeAlias = Any
-Stmt: TypeAlias = Any
-Var: TypeAlias = Any
-Buffer: TypeAlias = Any
-Func: TypeAlias = Any
-Loop: TypeAlias = Any
-Realize: TypeAlias = Any
+# Editors follow these aliases into TVM. Mypy does not, because TVM adds fields by reflection.
+Node: TypeAlias = tvm_ffi.Object
+Expr: TypeAlias = tvm.ir.Expr
+Stmt: TypeAlias = tirx.Stmt
+Var: TypeAlias = tirx.Var
+Buffer: TypeAlias = tirx.Buffer
+Func: TypeAlias = tirx.PrimFunc
+Loop: TypeAlias = tirx.For
+Realize: TypeAlias = s_tir.SBlockRealize
+SBlock: TypeAlias = s_tir.SBlock
+IterVar: TypeAlias = tirx.IterVar
+Store: TypeAlias = tirx.BufferStore
+LoadOrStore: TypeAlias = tvm.ir.TensorLoad | tirx.BufferStore
 
 Load = tvm.ir.TensorLoad
 Call = tvm.ir.Call
@@ -64,7 +69,7 @@ def is_float(dtype: str) -> bool:
     return "float" in dtype
 
 
-def constant(expr: Expr) -> int | None:
+def constant_int(expr: Expr) -> int | None:
     if isinstance(expr, int):
         return expr
     return int(expr.value) if isinstance(expr, tirx.IntImm) else None
@@ -114,7 +119,7 @@ def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
     return tirx.Cast(dtype_of(expr), *new) if isinstance(expr, tirx.Cast) else type(expr)(*new)
 
 
-def choice(expr: Expr) -> list[Expr] | None:
+def select_operands(expr: Expr) -> list[Expr] | None:
     """The condition and both values of a ``Select`` or an ``if_then_else``."""
     if isinstance(expr, tirx.Select) or call_name(expr) == "if_then_else":
         return operands(expr)
@@ -130,7 +135,7 @@ def conjuncts(condition: Expr) -> list[Expr]:
         return conjuncts(condition.a) + conjuncts(condition.b)
     if call_name(condition) == "likely":
         return conjuncts(condition.args[0])
-    return [] if constant(condition) else [condition]
+    return [] if constant_int(condition) else [condition]
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
@@ -205,13 +210,13 @@ def unique_name(wanted: str, taken: Collection[str]) -> str:
 
 def sequence(stmts: Iterable[Stmt | None]) -> Stmt | None:
     """Statements in a row, flattened; None when there is none."""
-    flat = [part for stmt in stmts if stmt is not None for part in parts_of(stmt)]
+    flat = [part for stmt in stmts if stmt is not None for part in statements_of(stmt)]
     if not flat:
         return None
     return flat[0] if len(flat) == 1 else tirx.SeqStmt(flat)
 
 
-def parts_of(stmt: Stmt) -> list[Stmt]:
+def statements_of(stmt: Stmt) -> list[Stmt]:
     return list(stmt.seq) if isinstance(stmt, tirx.SeqStmt) else [stmt]
 
 
@@ -240,10 +245,10 @@ def grid(ranges: Sequence[tuple[Var, Expr]], body: Stmt) -> Stmt:
 
 def guarded(conditions: Iterable[Expr], body: Stmt) -> Stmt:
     condition = all_of(conditions)
-    return body if constant(condition) else tirx.IfThenElse(condition, body, None)
+    return body if constant_int(condition) else tirx.IfThenElse(condition, body, None)
 
 
-def nothing() -> Stmt:
+def no_op() -> Stmt:
     return tirx.Evaluate(tirx.const(0, "int32"))
 
 
@@ -271,7 +276,7 @@ def map_children(stmt: Stmt, change: Callable[[Stmt], Stmt | None]) -> Stmt | No
     if isinstance(stmt, tirx.SeqStmt):
         return sequence(new)
     if isinstance(stmt, BlockRealize):
-        body = nothing() if new[-1] is None else new[-1]
+        body = no_op() if new[-1] is None else new[-1]
         return replace_block(stmt, init=new[0] if len(new) == 2 else None, body=body)
     if isinstance(stmt, tirx.IfThenElse):
         if new[0] is None:
@@ -311,7 +316,7 @@ def bindings(realize: Realize) -> dict[Var, Expr]:
     return {axis.var: value for axis, value in pairs}
 
 
-def first_step(block: Any) -> list[Expr]:
+def init_conditions(block: Any) -> list[Expr]:
     """The conditions under which a block runs its ``init``."""
     return [tirx.EQ(a.var, a.dom.min) for a in block.iter_vars if a.iter_type == REDUCE]
 
@@ -343,7 +348,7 @@ def new_block(
     return BlockRealize(typed, all_of(conditions), block)
 
 
-def renew(stmt: Stmt, suffix: str = "") -> Stmt:
+def with_fresh_variables(stmt: Stmt, suffix: str = "") -> Stmt:
     """A copy with new loop and block variables, so that it can stand beside the original."""
     defined = [node.loop_var for node in collect(stmt, tirx.For)]
     fresh = {var: tirx.Var(var.name + suffix, dtype_of(var)) for var in defined}
@@ -358,7 +363,7 @@ def temporaries(func: Func) -> list[Buffer]:
 
 def with_root(func: Func, body: Stmt | None, allocated: Sequence[Buffer] | None = None) -> Func:
     """A function with another body under its root block. Unused temporaries are dropped."""
-    body = nothing() if body is None else body
+    body = no_op() if body is None else body
     used = set(map(buffer_of, accesses(body)))
     kept = [b for b in (temporaries(func) if allocated is None else allocated) if b in used]
     return func.with_body(replace_block(func.body, body=body, alloc_buffers=kept))
@@ -366,4 +371,6 @@ def with_root(func: Func, body: Stmt | None, allocated: Sequence[Buffer] | None 
 
 def may_divide_by_zero(node: Any) -> bool:
     """Only integers count, since they trap."""
-    return any(not is_float(dtype_of(e)) and not constant(e.b) for e in collect(node, DIVISIONS))
+    return any(
+        not is_float(dtype_of(e)) and not constant_int(e.b) for e in collect(node, DIVISIONS)
+    )

@@ -102,7 +102,7 @@ class Program:
     @property
     def extents(self) -> list[int]:
         """Of its loops. They tell apart the programs of a family."""
-        return [ir.constant(loop.extent) or 1 for loop in ir.collect(self.func.body, tirx.For)]
+        return [ir.constant_int(loop.extent) or 1 for loop in ir.collect(self.func.body, tirx.For)]
 
     @property
     def names(self) -> list[str]:
@@ -123,7 +123,7 @@ def operations_in(stmt: ir.Stmt, least: int = 0) -> int:
         if isinstance(path[-1], tirx.BufferStore):
             blocks = [outer.block for outer in path if isinstance(outer, ir.BlockRealize)]
             if not any(b.init is not None and b.init.same_as(path[-1]) for b in blocks):
-                trips = math.prod(ir.constant(o.extent) or 1 for o in ir.loops_on(path))
+                trips = math.prod(ir.constant_int(o.extent) or 1 for o in ir.loops_on(path))
                 total += trips * max(count_operations(path[-1].value), least)
     return total
 
@@ -131,7 +131,7 @@ def operations_in(stmt: ir.Stmt, least: int = 0) -> int:
 def count_operations(expr: Expr) -> int:
     if isinstance(expr, ir.Load) or not ir.collect(expr, ir.Load):
         return 0
-    is_free = isinstance(expr, tirx.Cast) or ir.choice(expr) is not None
+    is_free = isinstance(expr, tirx.Cast) or ir.select_operands(expr) is not None
     return (not is_free) + sum(map(count_operations, ir.operands(expr)))
 
 

@@ -1,11 +1,16 @@
 """What a program takes and gives, as plain data. Importing this module does not import TVM."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from .dtypes import numpy_type
 
+ArgumentValue: TypeAlias = Any
+"""What a call takes: a NumPy array, a DLPack tensor, a device array or a Python scalar."""
+Inputs: TypeAlias = Mapping[str, ArgumentValue] | Sequence[ArgumentValue]
+"""The ``inputs=`` option: values by argument name, or in the order of the arguments."""
 Role: TypeAlias = Literal["input", "output", "inout", "scalar"]
 
 

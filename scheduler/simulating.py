@@ -9,7 +9,7 @@ from tilewright.cost_model.mpi import Rates, price
 from tilewright.primitives.schedule import Schedule, function_of, with_pinned_layouts
 from tilewright.programs.errors import Error
 from tilewright.programs.frontends.loading import load
-from tilewright.targets.mpi.planning.sharded_program import Plan
+from tilewright.targets.mpi.planning.sharded_program import ShardedProgram
 from tilewright.targets.mpi.target import bytes_from, grid_from
 
 from .measuring.timing import format_seconds
@@ -69,7 +69,7 @@ def simulate(
     if not isinstance(sch, Schedule):
         limit = None if memory is None else bytes_from(str(memory))
         sch = MpiSpace(load(program), ranks, limit, rates).likeliest()
-    plan, count = Plan(sch.program, function_of(sch), ranks), ranks.count
+    plan, count = ShardedProgram(sch.program, function_of(sch), ranks), ranks.count
     sample = {(count - 1) * n // (_RANKS_PRICED - 1) for n in range(_RANKS_PRICED)}
     scripts = list(map(plan.script, sample))
     seconds = max(price(script, rates).seconds for script in scripts)

@@ -23,14 +23,14 @@ from .compiling import fallbacks, first_correct, with_memory_spaces
 from .measuring import timing
 from .records.database import Database
 from .search.job import Job
-from .search.tuning_run import Budget, Run
+from .search.tuning_run import Budget, TuningRun
 from .spaces.rules import RULES, with_records
 
 _SECONDS_WORTH_A_ROOFLINE = 15
 
 
 @dataclass(frozen=True)
-class Result:
+class TuningResult:
     """What ``tw.tune`` found."""
 
     kernel: Kernel
@@ -57,7 +57,7 @@ def tune(
     memory_space: Hook | None = None,
     progress: bool = True,
     executor: Executor | None = None,
-) -> Result:
+) -> TuningResult:
     """Search for a program's fastest schedule, and give its checked kernel.
 
     The search ends when ``trials`` or ``seconds`` runs out; with neither, after 60 s. Ctrl-C ends
@@ -88,7 +88,7 @@ def tune(
     return target.together(partial(_tuned, job), program)
 
 
-def _tuned(job: Job) -> Result:
+def _tuned(job: Job) -> TuningResult:
     run, target = RULES[job.target.kind].tune(job), job.target
     if job.function is not None and not run.winners:
         raise _no_candidate_works(run)
@@ -98,7 +98,7 @@ def _tuned(job: Job) -> Result:
     failures = {status: count for status, count in run.statuses.items() if status != "ok"}
     if job.budget.elapsed > _SECONDS_WORTH_A_ROOFLINE:
         record_roofline(target, job.db)
-    return Result(kernel, sch, latency, run.statuses.total(), failures)
+    return TuningResult(kernel, sch, latency, run.statuses.total(), failures)
 
 
 def record_roofline(target: Target, db: Any) -> None:
@@ -114,7 +114,7 @@ def record_roofline(target: Target, db: Any) -> None:
             database.insert("rooflines", row)
 
 
-def _no_candidate_works(run: Run) -> Error:
+def _no_candidate_works(run: TuningRun) -> Error:
     failed = [entry.trial.outcome for entry in run.standings.values()]
     if run.refusal and not failed:
         return run.refusal

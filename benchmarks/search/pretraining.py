@@ -100,13 +100,13 @@ def retime(numbers: list[int]) -> None:
             TIMINGS.write_bytes(lzma.compress(json.dumps(known).encode()))
 
 
-def pools(are_held_out: bool, cpu: str = "") -> Iterator[training.Pool]:
+def pools(are_held_out: bool, cpu: str = "") -> Iterator[training.TrialSet]:
     for number, entry in enumerate(entries(), 1):
         if (number % HELD_OUT_EVERY == 0) == are_held_out and cpu in entry["machine"]:
             trials = [
                 (dict(zip(entry["names"], row, strict=True)), t) for row, t in entry["trials"]
             ]
-            if pool := training.Pool.of(program_of(entry["source"]), entry["machine"], trials):
+            if pool := training.TrialSet.of(program_of(entry["source"]), entry["machine"], trials):
                 yield pool
 
 

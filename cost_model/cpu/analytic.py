@@ -5,7 +5,7 @@ It only has to rank. It picks the first candidates, and the learned model correc
 
 import numpy as np
 
-from ..loop_nest import Array, Hardware, Nest, Work
+from ..loop_nest import Array, Hardware, LoopNest, Work
 from .features import Features
 
 _ARITHMETIC_PORTS = _LOAD_PORTS = 2
@@ -28,7 +28,7 @@ def _per_vector(work: Work, lanes: int) -> float:
     return operations / _ARITHMETIC_PORTS + work.scalar_calls * lanes * _CALL
 
 
-def _terms(nest: Nest, f: Features) -> Features:
+def _terms(nest: LoopNest, f: Features) -> Features:
     """The cycles that one share of the nest spends on each thing."""
     has_steps = nest.independent < len(nest.extents)
     arithmetic = f["accumulators"] * _per_vector(nest.work, nest.lanes)
@@ -65,7 +65,7 @@ def _terms(nest: Nest, f: Features) -> Features:
     }
 
 
-def portable(nest: Nest, f: Features, hardware: Hardware) -> tuple[Features, Array]:
+def portable(nest: LoopNest, f: Features, hardware: Hardware) -> tuple[Features, Array]:
     """Features that mean the same for any program and CPU, and the cycles of the whole nest."""
     terms = _terms(nest, f)
     compute, memory, packing = (sum(list(terms.values())[n : n + 3]) for n in (0, 3, 6))

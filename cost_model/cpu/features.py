@@ -10,7 +10,7 @@ from ..loop_nest import (
     UNPACKED,
     Array,
     Hardware,
-    Nest,
+    LoopNest,
     Operand,
     Surroundings,
     Tilings,
@@ -48,7 +48,7 @@ def footprint(operand: Operand, tiles: Array, is_packed: Array | bool = False) -
     return spans[..., :-1].prod(axis=-1) * np.where(is_dense, row, row + _LINE - operand.itemsize)
 
 
-def _register_tile(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features:
+def _register_tile(nest: LoopNest, tilings: Tilings, hardware: Hardware) -> Features:
     """What one step of the innermost loop does, on average over whole and ragged tiles."""
     vector, row, inner = tilings.vector_axis, tilings.row_axis, tilings.sizes[:, INNER]
     width, height = along(tilings.extents, vector, 1), along(tilings.extents, row, 1)
@@ -103,7 +103,7 @@ def _register_tile(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features
     }
 
 
-def _memory(nest: Nest, tilings: Tilings, hardware: Hardware, around: Surroundings) -> Features:
+def _memory(nest: LoopNest, tilings: Tilings, hardware: Hardware, around: Surroundings) -> Features:
     """Footprints at the levels of the tiling, and the bytes that miss each cache."""
     count, axes = len(tilings.sizes), len(nest.extents)
     order = np.argsort(tilings.ranks.reshape(count, -1), axis=1)
@@ -155,7 +155,7 @@ def _memory(nest: Nest, tilings: Tilings, hardware: Hardware, around: Surroundin
     return features
 
 
-def _parallelism(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features:
+def _parallelism(nest: LoopNest, tilings: Tilings, hardware: Hardware) -> Features:
     free = slice(nest.independent)
     tasks = tilings.sizes[:, OUTER, free].prod(axis=1)
     block = np.minimum(tilings.sizes[:, MIDDLE] * tilings.sizes[:, INNER], tilings.extents)
@@ -178,7 +178,9 @@ def _parallelism(nest: Nest, tilings: Tilings, hardware: Hardware) -> Features:
     }
 
 
-def describe(nest: Nest, tilings: Tilings, hardware: Hardware, around: Surroundings) -> Features:
+def describe(
+    nest: LoopNest, tilings: Tilings, hardware: Hardware, around: Surroundings
+) -> Features:
     """Counts are for one share of the nest; ``repeats`` says how many shares there are."""
     steps = slice(nest.independent, None)
     depth_blocks = tilings.sizes[:, OUTER, steps].prod(axis=1)

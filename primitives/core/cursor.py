@@ -11,7 +11,7 @@ from tilewright.programs.ir import Buffer, Expr, Func, Loop, Stmt, Var
 
 
 @dataclass(frozen=True)
-class Site:
+class Cursor:
     """A block or a loop, with the statements that lead to it from the root block."""
 
     func: Func
@@ -41,10 +41,10 @@ class Site:
         return ir.loops_on(self.path[len(self.scope.path) : -1])
 
     @property
-    def scope(self) -> "Site":
+    def scope(self) -> "Cursor":
         """The block that encloses it."""
         ends = [n + 1 for n, stmt in enumerate(self.path[:-1]) if isinstance(stmt, ir.BlockRealize)]
-        return Site(self.func, self.path[: max(ends, default=1)])
+        return Cursor(self.func, self.path[: max(ends, default=1)])
 
     @property
     def stores(self) -> list[Stmt]:
@@ -70,20 +70,20 @@ class Site:
         values = ir.bindings(self.node)
         return ir.variables([values[axis.var] for axis in self.axes(kind)])
 
-    def at(self, ancestor: Stmt) -> "Site":
+    def at(self, ancestor: Stmt) -> "Cursor":
         depth = next(n for n, stmt in enumerate(self.path) if stmt.same_as(ancestor))
-        return Site(self.func, self.path[: depth + 1])
+        return Cursor(self.func, self.path[: depth + 1])
 
-    def is_within(self, other: "Site") -> bool:
+    def is_within(self, other: "Cursor") -> bool:
         return any(stmt.same_as(other.node) for stmt in self.path)
 
-    def outermost_below(self, outer: "Site") -> "Site":
+    def outermost_below(self, outer: "Cursor") -> "Cursor":
         """The statement in the body of an enclosing loop or block that holds this site."""
         depth = len(outer.path) + isinstance(self.path[len(outer.path)], tirx.SeqStmt)
-        return Site(self.func, self.path[: depth + 1])
+        return Cursor(self.func, self.path[: depth + 1])
 
-    def inside(self) -> Iterator["Site"]:
-        return (Site(self.func, path) for path in ir.walk(self.node, self.path[:-1]))
+    def inside(self) -> Iterator["Cursor"]:
+        return (Cursor(self.func, path) for path in ir.walk(self.node, self.path[:-1]))
 
     def replaced_by(self, *stmts: Stmt | None) -> Func:
         """The function with other statements here. Loops and blocks left empty are removed."""
@@ -96,7 +96,7 @@ class Site:
             )
             if isinstance(new, ir.BlockRealize):
                 new = ir.replace(new, block=ir.with_regions(new.block))
-        return self.func.with_body(ir.replace_block(self.path[0], body=new or ir.nothing()))
+        return self.func.with_body(ir.replace_block(self.path[0], body=new or ir.no_op()))
 
     def preceded_by(self, stmt: Stmt) -> Func:
         return self.replaced_by(stmt, self.node)
@@ -105,36 +105,36 @@ class Site:
         return self.replaced_by(self.node, stmt)
 
 
-def root_of(func: Func) -> Site:
-    return Site(func, (func.body,))
+def root_of(func: Func) -> Cursor:
+    return Cursor(func, (func.body,))
 
 
-def blocks_of(site: Site) -> list[Site]:
+def blocks_of(site: Cursor) -> list[Cursor]:
     """The blocks strictly inside a site, in program order."""
     return [s for s in site.inside() if isinstance(s.node, ir.BlockRealize)][
         isinstance(site.node, ir.BlockRealize) :
     ]
 
 
-def leaf_blocks(func: Func) -> list[Site]:
+def leaf_blocks(func: Func) -> list[Cursor]:
     return [site for site in blocks_of(root_of(func)) if not blocks_of(site)]
 
 
-def find_block(func: Func, name: str) -> Site | None:
+def find_block(func: Func, name: str) -> Cursor | None:
     for path in ir.walk(func.body):
         if isinstance(path[-1], ir.BlockRealize) and ir.name_of(path[-1]) == name:
-            return Site(func, path)
+            return Cursor(func, path)
     return None
 
 
-def find_loop(func: Func, var: Var) -> Site | None:
+def find_loop(func: Func, var: Var) -> Cursor | None:
     for path in ir.walk(func.body):
         if isinstance(path[-1], tirx.For) and path[-1].loop_var.same_as(var):
-            return Site(func, path)
+            return Cursor(func, path)
     return None
 
 
-def refind(func: Func, site: Site) -> Site:
+def refind(func: Func, site: Cursor) -> Cursor:
     """The same block or loop in a rewritten function."""
     node = site.node
     found = (

@@ -13,7 +13,7 @@ from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Expr
 
-from .cursor import Site
+from .cursor import Cursor
 from .formulas import Formula
 
 _OPERATORS: dict[str, tuple[Any, Callable[..., Any]]] = {
@@ -54,7 +54,7 @@ class IndexMap(Formula):
             raise ScheduleError(f"got a function of {self.inputs} indices, not of {len(indices)}.")
         return _decode(self.result, indices)
 
-    def index_map(self, site: Site) -> Any:
+    def index_map(self, site: Cursor) -> Any:
         """TVM's form of the function, in the index type of a block."""
         dtype = next((ir.dtype_of(axis.var) for axis in site.block.iter_vars), "int32")
         cell = [tirx.Var(f"i{n}", dtype) for n in range(self.inputs)]
@@ -68,7 +68,7 @@ class IndexMap(Formula):
     def shape_after(self, shape: Sequence[Expr]) -> list[Expr]:
         """The smallest shape that holds the image of another."""
         cell, ranges = [tirx.Var("c", ir.dtype_of(size)) for size in shape], Ranges()
-        if not all(map(ir.constant, shape)):
+        if not all(map(ir.constant_int, shape)):
             return list(tirx.IndexMap(cell, self.indices(cell), None).map_shape(list(shape)))
         for var, size in zip(cell, shape, strict=True):
             ranges.bind(var, size)

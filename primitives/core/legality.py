@@ -22,12 +22,12 @@ from tilewright.programs.analysis.integer_sets import (
 )
 from tilewright.programs.errors import ScheduleError
 
-from .value_flow import JUNK, Meaning
+from .value_flow import JUNK, ValueFlow
 
 _LONGEST_CHAIN = 12
 
 
-def prove(before: Meaning, after: Meaning, rewritten: Collection[str] = ()) -> None:
+def prove(before: ValueFlow, after: ValueFlow, rewritten: Collection[str] = ()) -> None:
     """Raise ``ScheduleError`` unless the two functions compute the same results.
 
     Statements that only one of them has, such as copies and inlined producers, are seen through:
@@ -55,7 +55,7 @@ def prove(before: Meaning, after: Meaning, rewritten: Collection[str] = ()) -> N
     check_races(after)
 
 
-def _check_bounds(before: Meaning, after: Meaning) -> None:
+def _check_bounds(before: ValueFlow, after: ValueFlow) -> None:
     for name, statement in after.statements.items():
         old = before.statements.get(name)
         if (
@@ -71,7 +71,7 @@ def _check_bounds(before: Meaning, after: Meaning) -> None:
             )
 
 
-def check_races(meaning: Meaning) -> None:
+def check_races(meaning: ValueFlow) -> None:
     for loop in ir.collect(meaning.dataflow.func.body, tirx.For):
         if loop.kind not in (ir.SERIAL, ir.UNROLLED) and (race := meaning.dataflow.race(loop)):
             raise ScheduleError(
@@ -79,7 +79,7 @@ def check_races(meaning: Meaning) -> None:
             )
 
 
-def _is_unchanged(name: str, before: Meaning, after: Meaning, kept: Collection[str]) -> bool:
+def _is_unchanged(name: str, before: ValueFlow, after: ValueFlow, kept: Collection[str]) -> bool:
     # Which of several executions counts depends on its readers, which may have changed.
     statement = after.statements.get(name)
     if statement is not None and not reaching_writes.runs_once(after.dataflow.placement(statement)):
@@ -97,7 +97,7 @@ def _is_unchanged(name: str, before: Meaning, after: Meaning, kept: Collection[s
     )
 
 
-def _sources(meaning: Meaning, name: str, kept: Collection[str]) -> Relation:
+def _sources(meaning: ValueFlow, name: str, kept: Collection[str]) -> Relation:
     """What a statement consumes, seen through the statements that are not kept."""
     done, pending = union([]), meaning.sources(name)
     for _ in range(_LONGEST_CHAIN):
@@ -116,7 +116,7 @@ def _sources(meaning: Meaning, name: str, kept: Collection[str]) -> Relation:
     raise ScheduleError(f'cannot rewrite "{block}", whose results feed back into it.')
 
 
-def _that_matter(meaning: Meaning, suspects: Points) -> Points:
+def _that_matter(meaning: ValueFlow, suspects: Points) -> Points:
     """Those of some instances whose values may reach a result."""
     consumers = union(meaning.sources(name) for name in (*meaning.statements, *meaning.results))
     reached = suspects.identity()
@@ -130,7 +130,7 @@ def _that_matter(meaning: Meaning, suspects: Points) -> Points:
     return reached.domain()
 
 
-def _pick(values: Points, meaning: Meaning) -> tuple[str, str | None] | None:
+def _pick(values: Points, meaning: ValueFlow) -> tuple[str, str | None] | None:
     """One of some values: the cell that holds it, and the statement that writes it, if any."""
     sets: list[Points] = []
     values.foreach_set(sets.append)
@@ -143,7 +143,7 @@ def _pick(values: Points, meaning: Meaning) -> tuple[str, str | None] | None:
     return None
 
 
-def _explain(before: Meaning, after: Meaning, name: str, missing: Points, extra: Points) -> str:
+def _explain(before: ValueFlow, after: ValueFlow, name: str, missing: Points, extra: Points) -> str:
     lost, gained = _pick(missing, before), _pick(extra, after)
     lost_writer = before.statements[lost[1]] if lost and lost[1] else None
     gained_writer = after.statements[gained[1]] if gained and gained[1] else None

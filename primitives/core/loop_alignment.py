@@ -12,7 +12,7 @@ from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Expr, Loop, Stmt, Var
 
-from .cursor import Site
+from .cursor import Cursor
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def solve(
     )
 
 
-def _own_conditions(site: Site, values: dict[Var, Expr]) -> list[Expr]:
+def _own_conditions(site: Cursor, values: dict[Var, Expr]) -> list[Expr]:
     """What limits a block to part of its axes, for when it gets new loops over all of them."""
     direct = {
         v: values[axis] for axis, v in ir.bindings(site.node).items() if isinstance(v, tirx.Var)
@@ -90,7 +90,7 @@ def _own_conditions(site: Site, values: dict[Var, Expr]) -> list[Expr]:
     return [ir.substitute(condition, direct) for condition in (*kept, *limits)]
 
 
-def over_axes(site: Site, known: dict[Var, Expr], conditions: Sequence[Expr]) -> Stmt:
+def over_axes(site: Cursor, known: dict[Var, Expr], conditions: Sequence[Expr]) -> Stmt:
     """A block with some of its axes bound, in new loops over the others."""
     values = dict(known)
     free: list[tuple[Var, Expr]] = []
@@ -120,7 +120,7 @@ def copies_of(loops: Sequence[Loop], body: Stmt, suffix: str = "") -> Stmt:
     return ir.substitute(ir.grid([(o.loop_var, o.extent) for o in loops], body), fresh)
 
 
-def cells_once(leader: Site, depth: int) -> tuple[list[Loop], list[Expr], dict[Var, Expr]]:
+def cells_once(leader: Cursor, depth: int) -> tuple[list[Loop], list[Expr], dict[Var, Expr]]:
     """How to visit once each cell that a block writes inside the first loops around it.
 
     Gives the inner loops that are needed, the conditions within them, and the block's bindings.
@@ -131,7 +131,7 @@ def cells_once(leader: Site, depth: int) -> tuple[list[Loop], list[Expr], dict[V
     kept = [loop for loop in inner if loop.loop_var in spatial]
     conditions = ir.conjuncts(leader.node.predicate)
     if leader.loops_feeding(ir.REDUCE) & {loop.loop_var for loop in kept}:
-        conditions += [ir.substitute(first, bindings) for first in ir.first_step(leader.block)]
+        conditions += [ir.substitute(first, bindings) for first in ir.init_conditions(leader.block)]
     analyzer = Ranges(leader.all_loops).analyzer
     conditions = [
         analyzer.simplify(ir.substitute(c, dropped)) if ir.uses(c, dropped) else c
@@ -140,7 +140,7 @@ def cells_once(leader: Site, depth: int) -> tuple[list[Loop], list[Expr], dict[V
     return kept, conditions, {var: ir.substitute(value, dropped) for var, value in bindings.items()}
 
 
-def in_step_with(leader: Site, depth: int, follower: Site, access: Any) -> Stmt:
+def in_step_with(leader: Cursor, depth: int, follower: Cursor, access: Any) -> Stmt:
     """Loops that run the follower on the cells that the leader writes inside its first loops.
 
     The access is the follower's own load or store of those cells.
@@ -166,7 +166,7 @@ def inside(cell: Sequence[Expr], shape: Sequence[Expr], ranges: Ranges) -> list[
     return [test for test in tests if not ranges.analyzer.can_prove(test)]
 
 
-def covering(producer: Site, readers: Sequence[Site], loop: Site) -> Stmt:
+def covering(producer: Cursor, readers: Sequence[Cursor], loop: Cursor) -> Stmt:
     """Loops that run a producer on the box of cells that its readers need in one iteration."""
     store = producer.stores[-1]
     ranges, inner, reads = Ranges(loop.all_loops), set(), []
@@ -194,13 +194,13 @@ def covering(producer: Site, readers: Sequence[Site], loop: Site) -> Stmt:
     cell, conditions = [], []
     for dim, size in enumerate(store.buffer.shape):
         window = ranges.window([indices[dim] for indices in reads], inner)
-        is_whole = window is None or window[1] >= (ir.constant(size) or 2**30)
+        is_whole = window is None or window[1] >= (ir.constant_int(size) or 2**30)
         start, extent = (
             (ir.cast(0, "int32"), size)
             if window is None or is_whole
             else (window[0].expr(), window[1])
         )
-        if ir.constant(extent) == 1:
+        if ir.constant_int(extent) == 1:
             cell.append(start)
         else:
             box.append((tirx.Var(f"ax{len(box)}", "int32"), extent))
@@ -212,7 +212,7 @@ def covering(producer: Site, readers: Sequence[Site], loop: Site) -> Stmt:
 
 
 def storing_block(
-    site: Site, name: str, store: Stmt, inner: Sequence[Loop], conditions: Sequence[Expr] = ()
+    site: Cursor, name: str, store: Stmt, inner: Sequence[Loop], conditions: Sequence[Expr] = ()
 ) -> tuple[list[Loop], Stmt]:
     """A block that runs a store for a site's points, and which inner loops it needs."""
     used = [axis for axis in site.block.iter_vars if ir.uses(store, {axis.var})]
@@ -221,4 +221,6 @@ def storing_block(
     kept = [loop for loop in inner if ir.uses(values, {loop.loop_var})]
     dropped = {loop.loop_var for loop in inner} - {loop.loop_var for loop in kept}
     own = [c for c in ir.conjuncts(site.node.predicate) if not ir.uses(c, dropped)]
-    return kept, ir.renew(ir.new_block(name, axes, values, store, [*own, *conditions]))
+    return kept, ir.with_fresh_variables(
+        ir.new_block(name, axes, values, store, [*own, *conditions])
+    )

@@ -8,11 +8,11 @@ from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.ir import Expr, Stmt, Var
 
-from .cursor import Site
+from .cursor import Cursor
 
 
 def rebound(
-    site: Site,
+    site: Cursor,
     loops: Sequence[tuple[Var, Expr]],
     values: Mapping[Var, Expr],
     body: Stmt,
@@ -24,7 +24,7 @@ def rebound(
 
     def enter(var: Var, extent: Expr) -> None:
         # A variable with no known range is never simplified away.
-        if ir.constant(extent) != 1 or not preserve_unit_iters:
+        if ir.constant_int(extent) != 1 or not preserve_unit_iters:
             ranges.bind(var, extent)
 
     def rebind(expr: Expr) -> Expr:

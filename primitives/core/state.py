@@ -24,14 +24,14 @@ from tilewright.programs.ir import Buffer, Func, Var
 from tilewright.programs.sharding import IS_SPREAD, check_sharding_kept
 
 from ..intrinsics import for_targets
-from .cursor import Site, blocks_of, find_block, find_loop, refind, root_of
+from .cursor import Cursor, blocks_of, find_block, find_loop, refind, root_of
 from .formulas import Formula
 from .handles import Block, Loop, Sample
 from .index_maps import IndexMap
 from .legality import prove
-from .trace import PRIMITIVES, Result, Step, Trace, map_values
+from .trace import PRIMITIVES, Step, StepResult, Trace, map_values
 from .tvm_bridge import StockRefusalError
-from .value_flow import AmbiguityError, Meaning
+from .value_flow import AmbiguityError, ValueFlow
 
 _Arguments = ParamSpec("_Arguments")
 _Returned = TypeVar("_Returned")
@@ -45,8 +45,8 @@ class Version:
     func: Func
 
     @cached_property
-    def meaning(self) -> Meaning:
-        return Meaning(self.func)
+    def meaning(self) -> ValueFlow:
+        return ValueFlow(self.func)
 
     @cached_property
     def for_targets(self) -> Func:
@@ -210,9 +210,9 @@ class Core:
         numbers = {id(result): n for n, result in enumerate(start.results)}
         results = list(start.results)
 
-        def reference(value: Block | Loop | Sample) -> Result:
+        def reference(value: Block | Loop | Sample) -> StepResult:
             letter = "b" if isinstance(value, Block) else "l" if isinstance(value, Loop) else "v"
-            return Result(f"{letter}{numbers[id(value)]}")
+            return StepResult(f"{letter}{numbers[id(value)]}")
 
         def given(value: Any) -> Any:
             if isinstance(value, Block | Loop | Sample) and id(value) in numbers:
@@ -227,7 +227,7 @@ class Core:
                 raise ScheduleError(f"got {value!r}, which a trace cannot hold.")
             return int(value) if isinstance(value, Integral) else float(value)
 
-        def made(value: Any) -> Result | None:
+        def made(value: Any) -> StepResult | None:
             if value is None:
                 return None
             numbers[id(value)] = len(results)
@@ -273,7 +273,7 @@ class Core:
         moved = {h: new for h, place in places.items() if place in {old}}
         self._state = replace(self._state, places={**places, **moved})
 
-    def _rename(self, site: Site, name: str, **annotations: Any) -> None:
+    def _rename(self, site: Cursor, name: str, **annotations: Any) -> None:
         """Rename a block, perhaps with more annotations. Its handles stay valid."""
         site = refind(self._func, site)
         notes = {**site.block.annotations, **annotations}
@@ -289,7 +289,7 @@ class Core:
             )
         return self._state.places[handle]
 
-    def _block(self, block: Block | str) -> Site:
+    def _block(self, block: Block | str) -> Cursor:
         if not isinstance(block, Block | str):
             raise ScheduleError(f"needs a block or a block's name, not {_kind(block)}.")
         name = block if isinstance(block, str) else self._place(block)
@@ -303,7 +303,7 @@ class Core:
             raise ScheduleError(f"names an {unknown_name('block', name, known)}")
         return site
 
-    def _loop(self, loop: Loop) -> Site:
+    def _loop(self, loop: Loop) -> Cursor:
         if not isinstance(loop, Loop):
             raise ScheduleError(f"needs a loop from get_loops, not {_kind(loop)}.")
         if isinstance(self._place(loop), str):
@@ -314,19 +314,21 @@ class Core:
             raise ScheduleError(f"got {loop!r}, which an earlier step replaced. Loops: {known}.")
         return site
 
-    def _all_loops(self) -> list[Site]:
+    def _all_loops(self) -> list[Cursor]:
         return [site for site in root_of(self._func).inside() if isinstance(site.node, tirx.For)]
 
-    def _block_or_loop(self, target: Block | Loop | str) -> Site:
+    def _block_or_loop(self, target: Block | Loop | str) -> Cursor:
         return self._loop(target) if isinstance(target, Loop) else self._block(target)
 
-    def _inner_block(self, block: Block | str) -> Site:
+    def _inner_block(self, block: Block | str) -> Cursor:
         site = self._block(block)
         if len(site.path) == 1:
             raise ScheduleError("does not apply to the root block.")
         return site
 
-    def _buffer(self, site: Site, buffer: Any, role: str | None = None) -> tuple[str, int, Buffer]:
+    def _buffer(
+        self, site: Cursor, buffer: Any, role: str | None = None
+    ) -> tuple[str, int, Buffer]:
         """One of a block's buffers, by name, by index or as ``("read", index)``."""
         regions = {"read": site.block.reads, "write": site.block.writes}
         known = [
@@ -370,7 +372,7 @@ class Core:
 
     @contextmanager
     def _offering(
-        self, label: str, options: Iterable[Site], attempt: Callable[[Self, Loop], Any]
+        self, label: str, options: Iterable[Cursor], attempt: Callable[[Self, Loop], Any]
     ) -> Iterator[None]:
         """On a refusal, list the loops at which the same step would have been legal."""
         start = self.copy()

@@ -17,7 +17,7 @@ PRIMITIVES: set[str] = set()
 
 
 @dataclass(frozen=True)
-class Result:
+class StepResult:
     """Stands for a handle or a sample that an earlier step gave."""
 
     name: str
@@ -39,7 +39,7 @@ class Step:
         call = f"sch.{self.primitive}({', '.join(listed)})"
         if not self.results:
             return call
-        if isinstance(self.results, Result):
+        if isinstance(self.results, StepResult):
             return f"{self.results} = {call}"
         names = ", ".join(map(repr, self.results))
         return f"{names} = {call}" if len(self.results) > 1 else f"({names},) = {call}"
@@ -63,7 +63,7 @@ def _source(value: Any) -> str:
 
 
 def _to_data(value: Any) -> Any:
-    if isinstance(value, Result):
+    if isinstance(value, StepResult):
         return {"result": value.name}
     if isinstance(value, Formula):
         return {"inputs": value.inputs, "formula": value.result}
@@ -84,7 +84,7 @@ def _from_data(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
     if "result" in data:
-        return Result(_identifier(data["result"]))
+        return StepResult(_identifier(data["result"]))
     if "formula" in data:
         return Formula(int(data["inputs"]), data["formula"])
     return {key: _from_data(item) for key, item in data["dict"].items()}
@@ -157,9 +157,9 @@ class Trace:
         known: dict[str, Any] = {}
 
         def resolve(value: Any) -> Any:
-            if isinstance(value, Result) and value.name not in known:
+            if isinstance(value, StepResult) and value.name not in known:
                 raise ScheduleError(f"the trace uses {value} before any step gives it.")
-            return known[value.name] if isinstance(value, Result) else value
+            return known[value.name] if isinstance(value, StepResult) else value
 
         for number, step in enumerate(self.steps, 1):
             if step.primitive not in PRIMITIVES:
@@ -173,7 +173,7 @@ class Trace:
                     f"where the trace expects {len(wanted)}."
                 )
             known.update(
-                {n.name: g for n, g in zip(wanted, got, strict=True) if isinstance(n, Result)}
+                {n.name: g for n, g in zip(wanted, got, strict=True) if isinstance(n, StepResult)}
             )
             yield step
 

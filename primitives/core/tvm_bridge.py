@@ -11,7 +11,7 @@ from tilewright.programs import ir
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Func, Stmt
 
-from .cursor import Site, blocks_of, refreshed
+from .cursor import Cursor, blocks_of, refreshed
 
 
 class StockRefusalError(ScheduleError):
@@ -21,7 +21,7 @@ class StockRefusalError(ScheduleError):
 def _handle(sch: Any, site: Any) -> Any:
     if isinstance(site, list):
         return [_handle(sch, item) for item in site]
-    if not isinstance(site, Site):
+    if not isinstance(site, Cursor):
         return site
     if isinstance(site.node, ir.BlockRealize):
         return sch.get_sblock(site.name)

@@ -20,7 +20,7 @@ from tilewright.programs.analysis.integer_sets import (
     sample_point,
     union,
 )
-from tilewright.programs.analysis.reaching_writes import Use
+from tilewright.programs.analysis.reaching_writes import BufferUse
 from tilewright.programs.analysis.statements import Statement
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Buffer, Func
@@ -41,7 +41,7 @@ def from_named(whole: Relation, name: str) -> Relation:
     return union(part for part in maps_of(whole) if part.get_tuple_name(IN) == name)
 
 
-class Meaning:
+class ValueFlow:
     def __init__(self, func: Func) -> None:
         self.dataflow = Dataflow(func)
         self.statements = {statement.name: statement for statement in self.dataflow.statements}
@@ -84,7 +84,7 @@ class Meaning:
         junk = isl.UnionSet(f"{{ {JUNK}[] }}")
         return isl.UnionMap.from_domain_and_range(cells.domain(), junk)
 
-    def _seen_by(self, reader: Use, buffer: Buffer) -> Relation:
+    def _seen_by(self, reader: BufferUse, buffer: Buffer) -> Relation:
         """The sources of one reader, from the exact flow between executions."""
         uses = self.dataflow.uses(buffer)
         flow, placement = reaching_writes.execution_flow(uses), union([relation(reader.placement)])
@@ -108,7 +108,7 @@ class Meaning:
             )
         return seen
 
-    def _check_counted_once(self, update: Use, writers: Relation) -> None:
+    def _check_counted_once(self, update: BufferUse, writers: Relation) -> None:
         placement = relation(update.placement)
         for seen in maps_of(writers):
             if seen.get_tuple_name(OUT) == update.name:

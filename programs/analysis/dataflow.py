@@ -23,7 +23,7 @@ from .integer_sets import (
     sample_point,
     tuple_of,
 )
-from .reaching_writes import Use
+from .reaching_writes import BufferUse
 from .statements import Access, Statement, assumptions, flatten, symbols
 
 
@@ -65,7 +65,7 @@ class Dataflow:
         self.arguments = {param for param in func.params if tirx.is_buffer_var(param)}
         self._symbols = symbols(func)
         self._parameters = f"[{', '.join(map(str, self._symbols.values()))}] -> "
-        self._uses: dict[Buffer, tuple[Use, ...]] = {}
+        self._uses: dict[Buffer, tuple[BufferUse, ...]] = {}
 
     @cached_property
     def written(self) -> list[Buffer]:
@@ -107,12 +107,12 @@ class Dataflow:
             if any(access.buffer.same_as(buffer) for access in (statement.write, *statement.reads))
         ]
 
-    def uses(self, buffer: Buffer) -> tuple[Use, ...]:
+    def uses(self, buffer: Buffer) -> tuple[BufferUse, ...]:
         if buffer not in self._uses:
             self._uses[buffer] = tuple(self._list_uses(buffer))
         return self._uses[buffer]
 
-    def _list_uses(self, buffer: Buffer) -> list[Use]:
+    def _list_uses(self, buffer: Buffer) -> list[BufferUse]:
         uses = []
         ranks: dict[tuple[int, ...], int] = {}
         for statement in self.users(buffer):
@@ -121,16 +121,16 @@ class Dataflow:
             position = tuple(ranks.setdefault(prefix, len(ranks)) for prefix in prefixes)
             place = statement.name, position, self.placement(statement)
             if reads := [read for read in statement.reads if read.buffer.same_as(buffer)]:
-                uses.append(Use("read", *place, self.access(statement, reads)))
+                uses.append(BufferUse("read", *place, self.access(statement, reads)))
             if statement.write.buffer.same_as(buffer):
                 access = self.access(statement, [statement.write])
-                uses.append(Use("update" if statement.reducer else "write", *place, access))
+                uses.append(BufferUse("update" if statement.reducer else "write", *place, access))
         if buffer in self.arguments:
             name = result_name(buffer)
             position = (len(ranks),) + (0,) * len(buffer.shape)
             placement = self._each_cell(buffer, name, name)
             access = self._each_cell(buffer, name, cells_name(buffer))
-            uses.append(Use("read", name, position, placement, access))
+            uses.append(BufferUse("read", name, position, placement, access))
         return uses
 
     def unwritten_reads(self, buffer: Buffer) -> dict[str, Points]:

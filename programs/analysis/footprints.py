@@ -11,7 +11,7 @@ from tvm import tirx
 
 from .. import ir
 from ..ir import Buffer, Func, Loop, Stmt
-from ..lowering.block_lowering import open_blocks
+from ..lowering.block_lowering import lower_blocks
 from ..program import operations_in
 from .dataflow import Dataflow
 from .linear import Ranges
@@ -30,7 +30,7 @@ class Reach:
 
 
 @dataclass(frozen=True)
-class Use:
+class BufferFootprint:
     """How a nest touches one buffer. One with no dimension counts as having one of size 1."""
 
     name: str
@@ -54,7 +54,7 @@ class Footprint:
     roles: tuple[str, ...]
     obstacles: tuple[str, ...]
     """Why each loop's iterations cannot go to different ranks; empty if they can."""
-    uses: dict[str, Use]
+    uses: dict[str, BufferFootprint]
     update: Update | None
     has_init: bool
     is_plain: bool
@@ -66,7 +66,7 @@ class Footprint:
 
 def outer_loops(stmt: Stmt) -> list[Loop]:
     loops = []
-    while isinstance(stmt, tirx.For) and ir.constant(stmt.extent) is not None:
+    while isinstance(stmt, tirx.For) and ir.constant_int(stmt.extent) is not None:
         loops.append(stmt)
         stmt = stmt.body
     return loops
@@ -83,7 +83,7 @@ def _reach(access: Any, loops: Sequence[Loop], ranges: Ranges) -> Reach:
     return Reach(steps, *bounds.T)
 
 
-def _keeps_to_a_slab(use: Use, level: int, extents: Sequence[int]) -> bool:
+def _keeps_to_a_slab(use: BufferFootprint, level: int, extents: Sequence[int]) -> bool:
     """Whether each iteration of a loop has a slab of the buffer to itself."""
     others = np.where(np.arange(len(extents)) == level, 0, np.array(extents) - 1)
     low = np.min([r.low + np.minimum(r.steps, 0) @ others for r in use.reaches], axis=0)
@@ -128,7 +128,7 @@ def _plain_block(stmt: Stmt, loops: Sequence[Loop]) -> ir.Realize | None:
         return None
     values = [value for value in node.iter_values if not isinstance(value, tirx.IntImm)]
     is_plain = len(values) == len(loops) and set(values) == {loop.loop_var for loop in loops}
-    return node if is_plain and ir.constant(node.predicate) else None
+    return node if is_plain and ir.constant_int(node.predicate) else None
 
 
 def _overwrites(realize: ir.Realize, buffer: Buffer) -> bool:
@@ -157,15 +157,15 @@ def _is_uniform(realize: ir.Realize, ranges: Ranges) -> bool:
 def _footprint(stmt: Stmt, private: dict[str, int]) -> Footprint:
     """``private`` says how many outer loops carry no value of each of the nest's own buffers."""
     ranges, loops, first = Ranges(), outer_loops(stmt), ir.blocks_in(stmt)[0]
-    accesses = ir.accesses(open_blocks(stmt, ranges, {}) or ir.nothing())
+    accesses = ir.accesses(lower_blocks(stmt, ranges, {}) or ir.no_op())
     plain, update = _plain_block(stmt, loops), _reduction_in(stmt)
     uses, extents = {}, tuple(int(loop.extent) for loop in loops)
     for buffer in dict.fromkeys(map(ir.buffer_of, accesses)):
         own = [(a, _reach(a, loops, ranges)) for a in accesses if ir.buffer_of(a).same_as(buffer)]
         count = len(ir.accesses(stmt, buffer))
-        uses[str(buffer.name)] = Use(
+        uses[str(buffer.name)] = BufferFootprint(
             str(buffer.name),
-            tuple(ir.constant(size) or 2**31 for size in buffer.shape) or (1,),
+            tuple(ir.constant_int(size) or 2**31 for size in buffer.shape) or (1,),
             ir.dtype_of(buffer),
             tuple(reach for _, reach in own),
             tuple(reach for access, reach in own if not isinstance(access, ir.Load)),
@@ -209,7 +209,7 @@ def _footprint(stmt: Stmt, private: dict[str, int]) -> Footprint:
 
 
 def footprints_of(func: Func) -> list[Footprint]:
-    nests = [stmt for stmt in ir.parts_of(func.body.block.body) if ir.blocks_in(stmt)]
+    nests = [stmt for stmt in ir.statements_of(func.body.block.body) if ir.blocks_in(stmt)]
     counts = Counter(b for stmt in nests for b in set(map(ir.buffer_of, ir.accesses(stmt))))
     local = [buffer for buffer in ir.temporaries(func) if counts[buffer] == 1]
     dataflow = Dataflow(func) if local else None

@@ -67,9 +67,9 @@ class Texts:
             return f"{type(expr).__name__.lower()}({self._value(expr.a)}, {self._value(expr.b)})"
         if isinstance(expr, tirx.Mul):
             for factor, other in ((expr.b, expr.a), (expr.a, expr.b)):
-                if (number := ir.constant(factor)) is not None:
+                if (number := ir.constant_int(factor)) is not None:
                     return f"({number} * {self._value(other)})"
-        if isinstance(expr, tirx.FloorDiv | tirx.FloorMod) and (ir.constant(expr.b) or 0) > 0:
+        if isinstance(expr, tirx.FloorDiv | tirx.FloorMod) and (ir.constant_int(expr.b) or 0) > 0:
             dividend, divisor = self._value(expr.a), expr.b.value
             if isinstance(expr, tirx.FloorDiv):
                 return f"floor({dividend}/{divisor})"

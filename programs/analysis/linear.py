@@ -111,7 +111,7 @@ class Ranges:
         if isinstance(expr, tirx.Var):
             known = self._bounds.get(expr)
             return Linear({}, known[0]) if known and known[0] == known[1] else Linear({expr: 1})
-        if (value := ir.constant(expr)) is not None:
+        if (value := ir.constant_int(expr)) is not None:
             return Linear({}, value)
         if ir.dtype_of(expr) not in ("int32", "int64"):
             return _opaque(expr)
@@ -127,7 +127,7 @@ class Ranges:
             inner = self.linear(expr.value)
             if ir.dtype_of(expr) == "int64" or not ir.collect(expr, ir.Load):
                 return inner
-        if isinstance(expr, tirx.FloorDiv | tirx.FloorMod) and (ir.constant(expr.b) or 0) > 0:
+        if isinstance(expr, tirx.FloorDiv | tirx.FloorMod) and (ir.constant_int(expr.b) or 0) > 0:
             quotient, remainder = self.divide(self.linear(expr.a), int(expr.b))
             return quotient if isinstance(expr, tirx.FloorDiv) else remainder
         return _opaque(expr)

@@ -16,7 +16,7 @@ from .integer_sets import IN, OUT, Points, Relation, relation, tuple_of, union
 
 
 @dataclass(frozen=True)
-class Use:
+class BufferUse:
     """One statement's reads, writes or updates of a buffer."""
 
     role: Literal["read", "write", "update"]
@@ -58,11 +58,11 @@ def touched(placement: str, access: str) -> Relation:
     return relation(placement).apply_range(relation(access))
 
 
-def _cells(use: Use) -> Relation:
+def _cells(use: BufferUse) -> Relation:
     return relation(use.access).intersect_domain(instances(use.placement))
 
 
-def shared_depth(uses: Sequence[Use]) -> int:
+def shared_depth(uses: Sequence[BufferUse]) -> int:
     """How many loops enclose all the uses."""
     depth = 0
     while all(u.depth > depth and u.position[depth] == uses[0].position[depth] for u in uses):
@@ -70,7 +70,9 @@ def shared_depth(uses: Sequence[Use]) -> int:
     return depth
 
 
-def _can_precede(pairs: Relation, first: Use, second: Use, depth: int, at_once: bool) -> bool:
+def _can_precede(
+    pairs: Relation, first: BufferUse, second: BufferUse, depth: int, at_once: bool
+) -> bool:
     """Whether in some pair the first execution comes first, within an iteration of outer loops."""
     shared = shared_depth([first, second])
     for level in range(shared):
@@ -81,7 +83,7 @@ def _can_precede(pairs: Relation, first: Use, second: Use, depth: int, at_once: 
     return ahead and not pairs.is_empty()
 
 
-def _meets_before(first: Use, second: Use, depth: int) -> bool:
+def _meets_before(first: BufferUse, second: BufferUse, depth: int) -> bool:
     one, other = (touched(use.placement, use.access) for use in (first, second))
     pairs = one.apply_range(other.reverse())
     return _can_precede(pairs, first, second, depth, at_once=first.role == "read")
@@ -99,7 +101,7 @@ def runs_once(placement: str, depth: int = 0) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def regular_flow(uses: tuple[Use, ...]) -> Flow | None:
+def regular_flow(uses: tuple[BufferUse, ...]) -> Flow | None:
     """The flow between instances, if the buffer is used in the usual way; else None.
 
     Usual means that each cell has one value. Within an iteration of the loops that enclose all
@@ -136,7 +138,7 @@ def regular_flow(uses: tuple[Use, ...]) -> Flow | None:
     return Flow(union(seen), union(initial))
 
 
-def _order(entries: Sequence[Use], level: int) -> str:
+def _order(entries: Sequence[BufferUse], level: int) -> str:
     """The part of an isl schedule tree that runs the uses in program order."""
     branches = []
     for _, members in groupby(entries, key=lambda use: use.position[level]):
@@ -154,7 +156,7 @@ def _order(entries: Sequence[Use], level: int) -> str:
 
 
 @lru_cache(maxsize=256)
-def execution_flow(uses: tuple[Use, ...]) -> Flow:
+def execution_flow(uses: tuple[BufferUse, ...]) -> Flow:
     """The flow between executions, however the buffer is used."""
     reads, writes, updates = (
         union(touched(use.placement, use.access) for use in uses if use.role == role)

@@ -88,7 +88,7 @@ def _access(node: Any, texts: Texts, guards: Sequence[str], is_exact: bool) -> A
 def _reads(
     expr: Expr, texts: Texts, exact: bool, store: Stmt = None, guards: tuple[str, ...] = ()
 ) -> Iterator[Access]:
-    if branches := ir.choice(expr):
+    if branches := ir.select_operands(expr):
         yield from _reads(branches[0], texts, exact, store, guards)
         for value, holds in ((branches[1], True), (branches[2], False)):
             text, is_exact = texts.condition(branches[0], holds)
@@ -159,7 +159,7 @@ class _Flattener:
             spatial += [] if axis.iter_type == ir.REDUCE else coordinates
         scope = replace(scope, block=str(block.name_hint), own_loops=(), tested=tuple(tested))
         if block.init is not None:
-            first = self._given(scope, ir.all_of(ir.first_step(block)))
+            first = self._given(scope, ir.all_of(ir.init_conditions(block)))
             self.visit(block.init, replace(first, part="init", axes=(*scope.axes, *spatial)))
         reduces = scope.reduces or any(a.iter_type == ir.REDUCE for a in block.iter_vars)
         inner = replace(scope, part="body", axes=(*scope.axes, *axes), reduces=reduces)

@@ -36,7 +36,7 @@ def _alias(body: Stmt, view: Buffer, pointer: Expr) -> Stmt:
         pairs = zip(view.shape, target.shape, strict=True)
         if all(isinstance(a, tirx.Var) or ir.same(ir.cast(a, ir.dtype_of(b)), b) for a, b in pairs):
             return _move(body, view, target, list)
-    sizes = [[ir.constant(size) or 0 for size in buffer.shape] for buffer in (view, target)]
+    sizes = [[ir.constant_int(size) or 0 for size in buffer.shape] for buffer in (view, target)]
     if not 0 < math.prod(sizes[0]) <= math.prod(sizes[1]):
         raise ProgramError(f"{view.name}{view.shape} does not fit in {target.name}{target.shape}.")
 
@@ -98,18 +98,18 @@ class Inliner:
 
     def _statement(self, stmt: Stmt) -> Stmt | None:
         if isinstance(stmt, tirx.SeqStmt | tirx.AllocBuffer | tirx.DeclBuffer | tirx.Bind):
-            return self._sequence(ir.parts_of(stmt))
+            return self._sequence(ir.statements_of(stmt))
         if isinstance(stmt, ir.BlockRealize):
             block, own = stmt.block, self._allocate(stmt.block)
             init = None if block.init is None else self._block_part(block.init, block, own)
             body = self._block_part(block.body, block, own)
             if body is None and init is None:
                 return None
-            body = ir.nothing() if body is None else body
+            body = ir.no_op() if body is None else body
             return ir.replace_block(stmt, init=init, body=body, alloc_buffers=[], match_buffers=[])
         if isinstance(stmt, tirx.BufferStore):
             return ir.rewrite(stmt, (ir.Call, tirx.Let), self._expression)
-        if isinstance(stmt, tirx.For) and (ir.constant(stmt.min) != 0 or stmt.step is not None):
+        if isinstance(stmt, tirx.For) and (ir.constant_int(stmt.min) != 0 or stmt.step is not None):
             step = 1 if stmt.step is None else stmt.step
             body = ir.substitute(stmt.body, {stmt.loop_var: stmt.loop_var * step + stmt.min})
             trips = tvm.sym.Analyzer().simplify(tirx.ceildiv(stmt.extent, step))
@@ -136,7 +136,7 @@ class Inliner:
             if not isinstance(head, tirx.AllocBuffer | tirx.DeclBuffer | tirx.Bind):
                 done.append(self._statement(head))
             elif rest:
-                rest = ir.parts_of(self._resolve(head, ir.sequence(rest)))
+                rest = ir.statements_of(self._resolve(head, ir.sequence(rest)))
         return ir.sequence(done)
 
     def _resolve(self, head: Stmt, scope: Stmt) -> Stmt:
@@ -145,10 +145,10 @@ class Inliner:
             return _alias(scope, head.buffer, head.data)
         if isinstance(head, tirx.Bind):
             return self._let(head.var, head.value, scope)
-        buffer, (first, *later) = head.buffer, ir.parts_of(scope)
+        buffer, (first, *later) = head.buffer, ir.statements_of(scope)
         stores = [a for a in ir.accesses(scope, buffer) if isinstance(a, tirx.BufferStore)]
         # The parser turns `x = value` into a one-element buffer; in the older spelling it is a let.
-        is_scalar = [ir.constant(size) for size in buffer.shape] == [1]
+        is_scalar = [ir.constant_int(size) for size in buffer.shape] == [1]
         if is_scalar and later and len(stores) == 1 and stores[0].same_as(first):
             var = tirx.Var(buffer.name, ir.dtype_of(buffer))
             named = ir.rewrite(
@@ -161,7 +161,7 @@ class Inliner:
         if not tvm.ir.is_prim_expr(value):
             return ir.rewrite(scope, tirx.Var, lambda v: value if v.same_as(var) else v)
         loaded = {load.source for load in ir.collect(value, ir.Load)}
-        *earlier, last = ir.parts_of(scope)
+        *earlier, last = ir.statements_of(scope)
         watched = earlier if isinstance(last, tirx.BufferStore) else scope
         is_stable = loaded.isdisjoint(s.buffer for s in ir.collect(watched, tirx.BufferStore))
         if is_stable and len(ir.collect(value, tvm.ir.Expr)) <= _LARGEST_INLINED_LET:
@@ -186,7 +186,7 @@ class Inliner:
         if isinstance(callee.body, tirx.Return):
             body = tirx.Evaluate(ir.rewrite(callee.body.value, ir.Call, self._expression))
         else:
-            body = ir.renew(self.body_of(callee) or ir.nothing())
+            body = ir.with_fresh_variables(self.body_of(callee) or ir.no_op())
         self._callers.pop()
         pairs = list(zip(callee.params, call.args, strict=True))
         sizes = {p: a for p, a in pairs if not tirx.is_buffer_var(p)}

@@ -4,19 +4,23 @@ import os
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 from tvm import tirx
 
 from ..errors import ProgramError, unknown_name
+from ..files import FileName
 from ..program import Program
 from .normalize import normalize
 from .tvmscript import members_of, parse_class
 from .user_scripts import blamed_on, read_script, run_script
 
+ProgramLike: TypeAlias = Program | FileName | tirx.PrimFunc | tvm.IRModule | type
+"""Whatever ``load`` takes. A class is one whose methods are marked with ``T.prim_func``."""
 
-def load(source: Any, entry: str | None = None) -> Program:
+
+def load(source: ProgramLike, entry: str | None = None) -> Program:
     """The program in a TVMScript file, or in a TVM ``PrimFunc`` or ``IRModule``.
 
     The entry is ``entry``, else ``main``, else the only function. A file is Python, and is

@@ -62,9 +62,11 @@ def _plain_parameter(param: Buffer) -> Buffer:
         if not isinstance(param.ty, tvm.ir.PrimType):
             raise ProgramError(f"argument {param.name} is a handle with no T.match_buffer.")
         return param
-    sizes = [ir.constant(size) or 0 for size in param.shape]
+    sizes = [ir.constant_int(size) or 0 for size in param.shape]
     dense = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
-    if list(map(ir.constant, param.strides)) not in ([], dense) or ir.constant(param.elem_offset):
+    if list(map(ir.constant_int, param.strides)) not in ([], dense) or ir.constant_int(
+        param.elem_offset
+    ):
         raise ProgramError(
             f"argument {param.name} declares strides or an offset; it must be dense."
         )

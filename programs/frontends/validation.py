@@ -37,7 +37,7 @@ def check_types(func: Func) -> None:
                 f"{buffer.name} has type {ir.dtype_of(buffer)}. Supported: {listed}."
             )
         if tirx.is_buffer_var(buffer):
-            sizes = [n for n in map(ir.constant, buffer.shape) if n is not None]
+            sizes = [n for n in map(ir.constant_int, buffer.shape) if n is not None]
             if min(sizes, default=1) < 1:
                 raise ProgramError(f"{buffer.name} has shape {buffer.shape}; sizes start at 1.")
             if math.prod(sizes) > MOST_ELEMENTS:

@@ -39,14 +39,14 @@ def branch(
     if any(condition is False for condition in conditions):
         return no
     test = ir.all_of(condition for condition in conditions if condition is not True)
-    if ir.constant(test) or (yes is None and no is None):
+    if ir.constant_int(test) or (yes is None and no is None):
         return yes
     return (
         tirx.IfThenElse(tirx.Not(test), no, None) if yes is None else tirx.IfThenElse(test, yes, no)
     )
 
 
-def open_blocks(stmt: Stmt, ranges: Ranges, values: Mapping[Var, Expr]) -> Stmt | None:
+def lower_blocks(stmt: Stmt, ranges: Ranges, values: Mapping[Var, Expr]) -> Stmt | None:
     """A statement without blocks: predicates and ``init`` become conditions on loop variables."""
 
     def conditions(condition: Expr, known: Mapping[Var, Expr]) -> list[Expr | bool]:
@@ -56,16 +56,16 @@ def open_blocks(stmt: Stmt, ranges: Ranges, values: Mapping[Var, Expr]) -> Stmt 
         block = stmt.block
         own = {var: ir.substitute(value, values) for var, value in ir.bindings(stmt).items()}
         inner = {**values, **own}
-        init = None if block.init is None else open_blocks(block.init, ranges, inner)
-        first = branch(conditions(ir.all_of(ir.first_step(block)), inner), init)
-        body = ir.sequence([first, open_blocks(block.body, ranges, inner)])
+        init = None if block.init is None else lower_blocks(block.init, ranges, inner)
+        first = branch(conditions(ir.all_of(ir.init_conditions(block)), inner), init)
+        body = ir.sequence([first, lower_blocks(block.body, ranges, inner)])
         return branch(conditions(stmt.predicate, values), body)
     if isinstance(stmt, tirx.IfThenElse):
-        branches = [open_blocks(child, ranges, values) for child in ir.children(stmt)]
+        branches = [lower_blocks(child, ranges, values) for child in ir.children(stmt)]
         return branch(conditions(stmt.condition, values), *branches)
     if isinstance(stmt, tirx.For):
         start, extent = ir.substitute([stmt.min, stmt.extent], values)
-        if ir.constant(start) != 0:
+        if ir.constant_int(start) != 0:
             values = {**values, stmt.loop_var: stmt.loop_var + start}
         stmt = ir.replace(stmt, min=ir.cast(0, ir.dtype_of(stmt.loop_var)), extent=extent)
         ranges.enter(stmt)
@@ -73,7 +73,7 @@ def open_blocks(stmt: Stmt, ranges: Ranges, values: Mapping[Var, Expr]) -> Stmt 
         stmt = ir.replace(stmt, condition=ir.substitute(stmt.condition, values))
     elif not isinstance(stmt, tirx.SeqStmt):
         return ir.substitute(stmt, values)
-    return ir.map_children(stmt, lambda child: open_blocks(child, ranges, values))
+    return ir.map_children(stmt, lambda child: lower_blocks(child, ranges, values))
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def window_of(
     starts, shape = [], []
     for dim, size in enumerate(buffer.shape):
         found = ranges.window([indices[dim] for indices in touched], inner)
-        if found is None or found[1] >= (ir.constant(size) or _UNBOUNDED_WINDOW):
+        if found is None or found[1] >= (ir.constant_int(size) or _UNBOUNDED_WINDOW):
             starts.append(Linear())
             shape.append(size)
         else:
@@ -109,7 +109,7 @@ def aligned(window: Window, buffer: Buffer, func: Func) -> Window:
     for realize in ir.blocks_in(func.body):
         writes = realize.block.writes
         for index, dim, factor, offset in realize.block.annotations.get("buffer_dim_align", ()):
-            sizes = [ir.constant(size) or 0 for size in shape[dim + 1 :]]
+            sizes = [ir.constant_int(size) or 0 for size in shape[dim + 1 :]]
             if (
                 index < len(writes)
                 and writes[index].source.same_as(buffer)

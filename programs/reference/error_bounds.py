@@ -97,7 +97,7 @@ class Evaluator:
     def body(self, emit: Callable[[], None]) -> Stmt:
         with self.scope() as emitted:
             emit()
-        return ir.sequence(emitted) or ir.nothing()
+        return ir.sequence(emitted) or ir.no_op()
 
     def name(self, expr: Expr) -> Expr:
         """An expression that is cheap to repeat, for the value that another has now."""
@@ -143,7 +143,7 @@ class Evaluator:
             return Bounded(wide(float(numpy_type(ir.dtype_of(expr)).type(expr.value))))
         if isinstance(expr, ir.Load):
             return self._load(expr)
-        if branches := ir.choice(expr):
+        if branches := ir.select_operands(expr):
             return self._choose(ir.dtype_of(expr), *branches)
         operands = [self.evaluate(operand) for operand in ir.operands(expr)]
         if isinstance(expr, tirx.Cast):
@@ -224,7 +224,7 @@ class Evaluator:
         dtype, kind = ir.dtype_of(expr), type(expr)
         a, b = operands[0], operands[-1]
         values = [operand.value for operand in operands]
-        if kind in ir.DIVISIONS and not ir.is_float(dtype) and not ir.constant(b.value):
+        if kind in ir.DIVISIONS and not ir.is_float(dtype) and not ir.constant_int(b.value):
             is_safe = b.value != tirx.const(0, dtype)
             self._require(
                 is_safe if b.error is None else tirx.any(is_safe, b.error != ZERO), BAD_DIVISOR

@@ -50,7 +50,7 @@ class Evaluated:
 
 
 def _trips(loops: Sequence[Loop]) -> int:
-    return math.prod(ir.constant(loop.extent) or 1 for loop in loops)
+    return math.prod(ir.constant_int(loop.extent) or 1 for loop in loops)
 
 
 def _on_sampled_line(indices: Sequence[Expr], shape: Sequence[Expr], share: float) -> Expr:
@@ -93,7 +93,7 @@ class _Translator:
             with evaluator.scope() as emitted:
                 self._bind_axes(stmt)
                 if stmt.block.init is not None:
-                    self._visit(ir.guarded(ir.first_step(stmt.block), stmt.block.init))
+                    self._visit(ir.guarded(ir.init_conditions(stmt.block), stmt.block.init))
                 self._visit(stmt.block.body)
             evaluator.emit(
                 ir.guarded([evaluator.evaluate(stmt.predicate).value], ir.sequence(emitted))
@@ -139,7 +139,7 @@ class _Translator:
         evaluator.emit(tirx.IfThenElse(test.value, branches[0], (*branches, None)[1]))
         if test.error is not None:
             # The other branch might have been taken, so what it writes is in doubt too.
-            stores = [s for child in ir.children(stmt) for s in ir.parts_of(child)]
+            stores = [s for child in ir.children(stmt) for s in ir.statements_of(child)]
             with evaluator.scope() as emitted:
                 for store in stores:
                     if isinstance(store, tirx.BufferStore):
@@ -169,7 +169,7 @@ class _Translator:
         is_plain = len(ir.accesses(store, store.buffer)) == 2 and not ir.collect(
             placed.indices, ir.Load
         )
-        if not (inner and is_plain and all(ir.constant(loop.extent) for loop in loops)):
+        if not (inner and is_plain and all(ir.constant_int(loop.extent) for loop in loops)):
             return False
         self.is_sampled = True
         evaluator, share = self._evaluator, _MOST_STEPS_PER_REDUCTION / work

@@ -25,7 +25,7 @@ from tilewright.programs.reference.checking import Reference
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 
-from .local_workers import Measurer, Workers
+from .local_workers import LocalWorkers, Measurer
 from .outcome import Outcome
 from .processes import OutOfTimeError
 
@@ -55,7 +55,7 @@ def _trial(
             target = registry.target(text)
             target.check_runnable()
             _state.other = "" if target.machine == machine else target.machine
-            _state.workers, _state.run = Workers(program, target, math.inf, most=1), run
+            _state.workers, _state.run = LocalWorkers(program, target, math.inf, most=1), run
             _state.workers.check_against(reference)
         workers = _state.workers
         # The pacer's latency, and the best so far, hold only for the tuner's own kind of machine.
@@ -71,7 +71,7 @@ def _forget(run: str) -> None:
         vars(_state).clear()
 
 
-class Pool(Measurer):
+class ExecutorWorkers(Measurer):
     def __init__(
         self, executor: Executor, program: Program, target: Target, deadline: float
     ) -> None:

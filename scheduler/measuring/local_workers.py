@@ -76,7 +76,7 @@ class Measurer(ABC):
     def retime(self, key: str, func: Func, best_so_far: float) -> Outcome: ...
 
 
-class Workers(Measurer):
+class LocalWorkers(Measurer):
     def __init__(
         self, program: Program, target: Target, deadline: float, most: int = _MOST_WORKERS
     ) -> None:

@@ -41,7 +41,7 @@ def trial_latency(timer: Timer, best_so_far: float = math.inf) -> float:
     return fastest_call(timer, _SECONDS_FOR_A_TRIAL, 4, _HOPELESS * best_so_far)
 
 
-class Pacer:
+class ReferenceKernel:
     """One fixed kernel, in turns with which the others are timed.
 
     On a shared machine, speed drifts by tens of percent within seconds. The ratio does not.

@@ -24,14 +24,14 @@ class Bench:
         self._specimen = reference.specimen()
         self._kernels: dict[str, Kernel] = {}
         """Those about to be measured, and the latest that may be timed again; oldest first."""
-        self._pacer: timing.Pacer | None = None
+        self._pacer: timing.ReferenceKernel | None = None
 
     def _timer(self, kernel: Kernel) -> timing.Timer:
         return partial(self._target.time, kernel, self._specimen.values)
 
     def pace_by(self, func: Func, latency: float) -> None:
         """From now on, time candidates in turns with this one, whose latency is taken as known."""
-        self._pacer = timing.Pacer(self._timer(self._built(func)), latency)
+        self._pacer = timing.ReferenceKernel(self._timer(self._built(func)), latency)
 
     def _built(self, func: Func) -> Kernel:
         kernel = self._target.build(self._program, func)

@@ -16,13 +16,13 @@ from tilewright.programs.reference.checking import Reference
 from tilewright.targets.base import Target
 
 from ..measuring import timing
-from ..measuring.executor_workers import Pool
-from ..measuring.local_workers import Measurer, Workers
+from ..measuring.executor_workers import ExecutorWorkers
+from ..measuring.local_workers import LocalWorkers, Measurer
 from ..measuring.processes import OutOfTimeError
 from ..records.trials import Records
 from ..spaces.base import Space
 from ..spaces.user_space import UserSpace
-from .tuning_run import Budget, Run
+from .tuning_run import Budget, TuningRun
 
 SECONDS_OF_GRACE = 2
 
@@ -45,23 +45,23 @@ class Job:
     def reference(self) -> Reference:
         return Reference(self.program, self.inputs, self.tolerance)
 
-    def search(self, space: Callable[[], Space], measurer: Measurer | None = None) -> Run:
+    def search(self, space: Callable[[], Space], measurer: Measurer | None = None) -> TuningRun:
         """With no measurer, candidates run in worker processes, here or through the executor."""
         where = self.program, self.target, self.budget.deadline + SECONDS_OF_GRACE
         with Records(self.db, self.program, self.target.machine, writes=True) as records:
             measurer = measurer or (
-                Pool(self.executor, *where) if self.executor else Workers(*where)
+                ExecutorWorkers(self.executor, *where) if self.executor else LocalWorkers(*where)
             )
             with measurer:
                 measurer.check_against(self.reference)
                 searched = UserSpace(self.program, self.function) if self.function else space()
-                run = Run(self.program, searched, self.seed, records, self.budget)
+                run = TuningRun(self.program, searched, self.seed, records, self.budget)
                 _run_to_the_end(run, measurer, self.progress)
             run.finish()
         return run
 
 
-def _show(run: Run, bar: Any) -> None:
+def _show(run: TuningRun, bar: Any) -> None:
     best, budget, speed = run.standings.best, run.budget, "none yet"
     if best < math.inf:
         speed = f"{timing.format_seconds(best)}, {run.program.operations / best / 1e9:.1f} GFLOP/s"
@@ -71,7 +71,7 @@ def _show(run: Run, bar: Any) -> None:
     bar.update(progress - bar.n)
 
 
-def _run_to_the_end(run: Run, measurer: Measurer, progress: bool) -> None:
+def _run_to_the_end(run: TuningRun, measurer: Measurer, progress: bool) -> None:
     name, layout = run.program.name, "{desc} {percentage:3.0f}%|{bar}|{postfix}"
     with tqdm(
         total=1, desc=name, bar_format=layout, file=sys.stderr, disable=not progress, miniters=0

@@ -28,7 +28,7 @@ class Entry:
         return statistics.median_high(self.timings or [math.inf])
 
 
-class Standings(dict[int, Entry]):
+class Leaderboard(dict[int, Entry]):
     """Entries by trial id.
 
     The fastest of many noisy timings is mostly the luckiest. So the leaders are timed again and

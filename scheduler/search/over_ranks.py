@@ -18,7 +18,7 @@ from tilewright.programs.errors import LostDeviceError, ProgramError, ScheduleEr
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
-from tilewright.targets.mpi.planning.sharded_program import Plan
+from tilewright.targets.mpi.planning.sharded_program import ShardedProgram
 from tilewright.targets.mpi.runtime.spawned import RankTimeoutError
 from tilewright.targets.mpi.target import MpiTarget
 
@@ -31,7 +31,7 @@ from ..measuring.worker import Bench
 from ..spaces.cpu.space import CpuSpace
 from ..spaces.mpi.space import MpiSpace
 from .job import SECONDS_OF_GRACE, Job
-from .tuning_run import Budget, Run
+from .tuning_run import Budget, TuningRun
 
 _FIRST_KERNELS, _PLANS = 0.4, 0.55
 """Their shares of what is left of the budget. The winner's kernels get the rest."""
@@ -115,7 +115,7 @@ class Campaign:
             None if trials == math.inf else int(trials), None if seconds == math.inf else seconds
         )
 
-    def _count(self, run: Run) -> Run:
+    def _count(self, run: TuningRun) -> TuningRun:
         self.statuses += run.statuses
         self._is_interrupted |= run.is_interrupted
         return run
@@ -126,7 +126,7 @@ class Campaign:
         Of a family only the first is tuned. The rest are near enough to take its decisions.
         """
         job, grid, cpu = self._job, self._target.grid, self._target.cpu
-        plan = Plan(job.program, function_of(sch), grid)
+        plan = ShardedProgram(job.program, function_of(sch), grid)
         weights, programs = Counter[str](), dict[str, Program]()
         for program in (p for rank in (0, grid.count - 1) for p in plan.shares(rank).values()):
             sizes = [round(math.log2(extent)) for extent in program.extents]
@@ -158,14 +158,14 @@ class Campaign:
         space.set_rates(replace(rates, flops=float(flops)))
         return space
 
-    def race_plans(self, space: MpiSpace | None) -> Run:
+    def race_plans(self, space: MpiSpace | None) -> TuningRun:
         budget = self._part(_PLANS) or Budget(1, None)
         job = replace(self._job, budget=budget)
         vars(job)["reference"] = self._job.reference
         return self._count(job.search(lambda: space, _OnRanks(job, self._target)))  # type: ignore[arg-type, return-value]
 
 
-def tune_plans(job: Job) -> Run:
+def tune_plans(job: Job) -> TuningRun:
     target: Any = job.target
     campaign = Campaign(job, target)
     run = campaign.race_plans(None if job.function else campaign.calibrated_space())

@@ -23,7 +23,7 @@ _PICKS = (1, 5)
 
 
 @dataclass(frozen=True)
-class Pool:
+class TrialSet:
     """The timed candidates of one program on one machine."""
 
     stages: Stages
@@ -32,7 +32,7 @@ class Pool:
     @classmethod
     def of(
         cls, program: Program, machine: str, trials: Iterable[tuple[Any, float]]
-    ) -> "Pool | None":
+    ) -> "TrialSet | None":
         """From each trial's decisions and latency. Those outside today's space are left out."""
         space = CpuSpace(program, CpuTarget.as_on(machine), is_pretrained=False)
         known = [(v, t) for decisions, t in trials if (v := space.vector_of(decisions)) is not None]
@@ -64,9 +64,9 @@ def timings_in(database: Database) -> Iterator[tuple[Program, str, list[tuple[An
         yield program, machine, [(database.parsed(row[4]), row[5]) for row in rows]
 
 
-def pools_in(db: Any) -> list[Pool]:
+def pools_in(db: Any) -> list[TrialSet]:
     with Database(db, writes=False) as database:
-        pools = [Pool.of(*recorded) for recorded in timings_in(database)]
+        pools = [TrialSet.of(*recorded) for recorded in timings_in(database)]
         if not any(pools):
             raise Error(
                 f"the database {database.path} has no program with {_FEWEST_TRIALS} or more timed "
@@ -75,7 +75,7 @@ def pools_in(db: Any) -> list[Pool]:
     return list(filter(None, pools))
 
 
-def train(pools: Sequence[Pool]) -> Model:
+def train(pools: Sequence[TrialSet]) -> Model:
     counts = [len(pool.latencies) for pool in pools]
     starts = np.cumsum([0, *counts])
     stages = [
@@ -85,19 +85,19 @@ def train(pools: Sequence[Pool]) -> Model:
     return Model.trained(Stages.joined(stages), latencies, np.repeat(range(len(pools)), counts))
 
 
-def _ranked(pool: Pool, model: Model | None, picks: int) -> float:
+def _ranked(pool: TrialSet, model: Model | None, picks: int) -> float:
     first = np.argsort(pool.estimates(model), kind="stable")[:picks]
     return float(pool.latencies.min() / pool.latencies[first].min())
 
 
-def _at_random(pool: Pool, picks: int) -> float:
+def _at_random(pool: TrialSet, picks: int) -> float:
     """The expected value: each candidate, by the chance that it is the best of those picked."""
     ordered, count = np.sort(pool.latencies), len(pool.latencies)
     chances = [math.comb(count - 1 - n, picks - 1) / math.comb(count, picks) for n in range(count)]
     return float(ordered[0] / ordered @ chances)
 
 
-def evaluate(pools: Sequence[Pool], model: Model | None) -> dict[str, dict[int, float]]:
+def evaluate(pools: Sequence[TrialSet], model: Model | None) -> dict[str, dict[int, float]]:
     """The best latency over the best among the first picks, as a mean over the pools."""
     ways = {
         "model": lambda pool, picks: _ranked(pool, model, picks),

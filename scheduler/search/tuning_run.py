@@ -20,7 +20,7 @@ from ..measuring.local_workers import Measurer
 from ..records.trials import Records, Trial
 from ..spaces.base import Space
 from .evolution import Search
-from .leaderboard import Entry, Standings
+from .leaderboard import Entry, Leaderboard
 
 _DEFAULT_SECONDS = 60
 _RECORDS_IN_THE_RACE = 4
@@ -52,13 +52,13 @@ class Budget:
         return max(trials / self.trials, self.elapsed / (self.seconds * (1 - _SHARE_FOR_FINAL)))
 
 
-class Run:
+class TuningRun:
     def __init__(
         self, program: Program, space: Space, seed: int, records: Records, budget: Budget
     ) -> None:
         self.program, self.budget = program, budget
         self._space, self._search, self._records = space, Search(space, seed), records
-        self.standings = Standings()
+        self.standings = Leaderboard()
         self.statuses: Counter[str] = Counter()
         self.refusal: ScheduleError | None = None
         self.winners: list[Trace] = []

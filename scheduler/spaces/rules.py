@@ -9,20 +9,20 @@ from tilewright.targets.base import Target
 
 from ..search import over_ranks as mpi
 from ..search.job import Job
-from ..search.tuning_run import Run
+from ..search.tuning_run import TuningRun
 from .base import Space
 from .cpu.space import CpuSpace
 from .gpu.space import GpuSpace
 
 
-def _one_search(job: Job) -> Run:
+def _one_search(job: Job) -> TuningRun:
     return job.search(lambda: space_for(job.program, job.target))
 
 
 @dataclass(frozen=True)
 class Rules:
     space: Callable[[Program, Any], Space]
-    tune: Callable[[Job], Run] = _one_search
+    tune: Callable[[Job], TuningRun] = _one_search
     with_records: Callable[[Any, Any], Target] = lambda target, db: target
     """For a target whose kernels are made of other kernels, which come from a database."""
 

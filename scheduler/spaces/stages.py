@@ -9,7 +9,7 @@ import numpy as np
 from tvm import tirx
 
 from tilewright.cost_model.loop_nest import Operand, Work
-from tilewright.primitives.core.cursor import Site, blocks_of, leaf_blocks, root_of
+from tilewright.primitives.core.cursor import Cursor, blocks_of, leaf_blocks, root_of
 from tilewright.primitives.fusion import EPILOGUE_OF
 from tilewright.primitives.schedule import Schedule, function_of
 from tilewright.programs import ir
@@ -63,17 +63,17 @@ def attempt(sch: Schedule, steps: Callable[[Schedule], Any]) -> Schedule | None:
     return trial
 
 
-def nests_of(sch: Schedule) -> list[Site]:
+def nests_of(sch: Schedule) -> list[Cursor]:
     root = root_of(function_of(sch))
     tops = [site.outermost_below(root) for site in leaf_blocks(root.func)]
     return [top for n, top in enumerate(tops) if not n or not top.node.same_as(tops[n - 1].node)]
 
 
-def members_of(nest: Site) -> list[Site]:
+def members_of(nest: Cursor) -> list[Cursor]:
     return [site for site in nest.inside() if isinstance(site.node, ir.BlockRealize)]
 
 
-def _is_plain(site: Site) -> bool:
+def _is_plain(site: Cursor) -> bool:
     """Whether a block is all there is in its loops, one for each of its axes."""
     loops, between = site.loops, site.path[1:-1]
     variables = [loop.loop_var for loop in loops]
@@ -81,7 +81,9 @@ def _is_plain(site: Site) -> bool:
         sum(not isinstance(stmt, tirx.For) for stmt in between)
         == isinstance(site.path[1], tirx.SeqStmt)
         and not blocks_of(site)
-        and all(o.kind == ir.SERIAL and not o.annotations and ir.constant(o.extent) for o in loops)
+        and all(
+            o.kind == ir.SERIAL and not o.annotations and ir.constant_int(o.extent) for o in loops
+        )
         and all(isinstance(v, tirx.Var | tirx.IntImm) for v in site.node.iter_values)
         and ir.variables(site.node.iter_values) == set(variables)
     )
@@ -96,17 +98,17 @@ def separated(sch: Schedule) -> Schedule:
     return sch
 
 
-def _compute_all_at_root(sites: list[Site], sch: Schedule) -> None:
+def _compute_all_at_root(sites: list[Cursor], sch: Schedule) -> None:
     for site in sites:
         sch.compute_root(site.name)
 
 
-def plain_blocks(sch: Schedule) -> list[Site]:
+def plain_blocks(sch: Schedule) -> list[Cursor]:
     alone = (members_of(nest) for nest in nests_of(sch))
     return [members[0] for members in alone if len(members) == 1 and _is_plain(members[0])]
 
 
-def independent_first(sch: Schedule, site: Site) -> tuple[Schedule, int]:
+def spatial_axes_first(sch: Schedule, site: Cursor) -> tuple[Schedule, int]:
     """Move outwards the loops whose iterations share no written cell, and count them."""
     store = site.block.body
     if isinstance(store, tirx.BufferStore) and _owns_its_cells(site):
@@ -123,7 +125,7 @@ def independent_first(sch: Schedule, site: Site) -> tuple[Schedule, int]:
     return (sch, 0) if moved is None else (moved, len(free))
 
 
-def _owns_its_cells(site: Site) -> bool:
+def _owns_its_cells(site: Cursor) -> bool:
     store = site.block.body
     return all(isinstance(index, tirx.Var | tirx.IntImm) for index in store.indices) and all(
         ir.same(access.indices, store.indices) and ir.buffer_of(access).same_as(store.buffer)
@@ -140,7 +142,7 @@ def _outermost_in_parallel(block: str, position: int) -> Callable[[Schedule], No
     return steps
 
 
-def work_of(site: Site) -> Work:
+def work_of(site: Cursor) -> Work:
     values = [store.value for store in ir.collect(site.block.body, tirx.BufferStore)]
     calls = [c for c in ir.collect(values, ir.Call) if ir.call_name(c) not in _SINGLE_INSTRUCTIONS]
     fused = sum(
@@ -161,7 +163,7 @@ def work_of(site: Site) -> Work:
     return Work(max(operations, 1), len(calls), has_branches, expanded.count(0), sum(expanded))
 
 
-def _operand(access: Expr, site: Site, is_written: bool) -> Operand:
+def _operand(access: Expr, site: Cursor, is_written: bool) -> Operand:
     buffer, ranges = ir.buffer_of(access), Ranges()
     variables = [loop.loop_var for loop in site.loops]
     steps = np.zeros((len(buffer.shape), len(variables)), np.int64)
@@ -176,7 +178,7 @@ def _operand(access: Expr, site: Site, is_written: bool) -> Operand:
     )
 
 
-def stage_of(site: Site, independent: int, epilogue: Site | None) -> Stage:
+def stage_of(site: Cursor, independent: int, epilogue: Cursor | None) -> Stage:
     body, written = site.block.body, set(site.written)
     stores = ir.collect(body, tirx.BufferStore)
     loads: list[Expr] = []
@@ -185,7 +187,7 @@ def stage_of(site: Site, independent: int, epilogue: Site | None) -> Stage:
             loads.append(load)
     is_update = isinstance(body, tirx.BufferStore) and as_update(body) is not None
     is_straight = isinstance(body, tirx.BufferStore) and not any(
-        map(ir.choice, ir.collect(body, (ir.Call, tirx.Select)))
+        map(ir.select_operands, ir.collect(body, (ir.Call, tirx.Select)))
     )
     operands = [
         *(_operand(load, site, False) for load in loads),
@@ -219,5 +221,5 @@ def stage_of(site: Site, independent: int, epilogue: Site | None) -> Stage:
     )
 
 
-def is_epilogue(site: Site) -> bool:
+def is_epilogue(site: Cursor) -> bool:
     return EPILOGUE_OF in site.block.annotations

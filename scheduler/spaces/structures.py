@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from tvm import tirx
 
-from tilewright.primitives.core.cursor import Site, find_block, leaf_blocks
+from tilewright.primitives.core.cursor import Cursor, find_block, leaf_blocks
 from tilewright.primitives.schedule import Schedule, function_of
 from tilewright.programs import ir
 from tilewright.programs.program import Program
@@ -15,12 +15,12 @@ from tilewright.programs.program import Program
 from .stages import (
     Stage,
     attempt,
-    independent_first,
     is_epilogue,
     members_of,
     nests_of,
     plain_blocks,
     separated,
+    spatial_axes_first,
     stage_of,
     work_of,
 )
@@ -44,17 +44,17 @@ class Structure:
     """Producers that run inside their consumer's outer loop."""
 
 
-def _readers(sch: Schedule, producer: Site) -> list[Site]:
+def _readers(sch: Schedule, producer: Cursor) -> list[Cursor]:
     written = set(producer.written)
     sites = leaf_blocks(function_of(sch))
     return [s for s in sites if s.name != producer.name and not written.isdisjoint(s.read)]
 
 
-def _points(site: Site) -> int:
-    return math.prod(ir.constant(loop.extent) or 1 for loop in site.all_loops)
+def _points(site: Cursor) -> int:
+    return math.prod(ir.constant_int(loop.extent) or 1 for loop in site.all_loops)
 
 
-def _is_worth_inlining(sch: Schedule, site: Site, is_eager: bool) -> bool:
+def _is_worth_inlining(sch: Schedule, site: Cursor, is_eager: bool) -> bool:
     readers, buffer = _readers(sch, site), site.written[0]
     loads = [(reader, len(ir.accesses(reader.node, buffer))) for reader in readers]
     size = len(ir.collect(site.block.body, (ir.Load, tirx.Add, tirx.Mul, ir.Call)))
@@ -76,7 +76,7 @@ def _inlined(sch: Schedule, is_eager: bool) -> Schedule:
 def structure_of(name: str, sch: Schedule, fuses: bool) -> Structure:
     independent = {}
     for plain in plain_blocks(sch):
-        sch, independent[plain.name] = independent_first(sch, plain)
+        sch, independent[plain.name] = spatial_axes_first(sch, plain)
     for block in list(independent) if fuses else ():
         site = find_block(function_of(sch), block)
         readers = [] if site is None or not site.axes(ir.REDUCE) else _readers(sch, site)

@@ -18,7 +18,7 @@ from tilewright.programs.lowering.block_lowering import (
     IMPLEMENTATION,
     aligned,
     flatten,
-    open_blocks,
+    lower_blocks,
     shrink,
     window_of,
 )
@@ -36,17 +36,17 @@ _LARGEST_ON_STACK = 4096
 
 
 @dataclass(frozen=True)
-class Lowered:
+class LoweredFunction:
     params: list[Buffer | Var]
     """The program's arguments, then its symbolic sizes."""
     body: Stmt
     is_parallel: bool
 
 
-def lower(func: Func, isa: InstructionSet, threads: int) -> Lowered:
+def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     dataflow, ranges = Dataflow(func), Ranges()
     code = func.attrs.get(IMPLEMENTATION, func.body)
-    body = open_blocks(code, ranges, {}) or ir.nothing()
+    body = lower_blocks(code, ranges, {}) or ir.no_op()
     # An intrinsic may take addresses, and rely on the strides that it was matched with.
     keeps_shapes = not code.same_as(func.body)
     homes: dict[Buffer, set[Var]] = {}
@@ -74,7 +74,7 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> Lowered:
     body, stored = narrow_floats.widen(flatten(body, flat, ranges), [*params, *flat.values()])
     owned = {stored[flat[buffer]]: homes.get(buffer) for buffer in (*homes, *registers)}
     tiles, flipped = list[Buffer](), set[Buffer]()
-    body = with_dot_products(peel(body) or ir.nothing(), isa, tiles, flipped)
+    body = with_dot_products(peel(body) or ir.no_op(), isa, tiles, flipped)
     body = with_shuffles(body, isa.vector_bytes, tiles, Ranges())
     body = stored_flipped(body, set() if keeps_shapes else flipped & owned.keys())
     body = with_vector_functions(llvm.with_wrapping(body))
@@ -86,12 +86,12 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> Lowered:
             )
     sizes = [var for var in size_variables(func) if var not in set(func.params)]
     is_parallel = any(loop.kind == ir.PARALLEL for loop in ir.collect(body, tirx.For))
-    return Lowered([*(stored[param] for param in params), *sizes], body, is_parallel)
+    return LoweredFunction([*(stored[param] for param in params), *sizes], body, is_parallel)
 
 
 def _flat_temporary(buffer: Buffer, is_register: bool) -> Buffer:
     size, dtype = math.prod(buffer.shape), ir.dtype_of(buffer)
-    is_small = (ir.constant(size) or math.inf) * numpy_type(dtype).itemsize <= _LARGEST_ON_STACK
+    is_small = (ir.constant_int(size) or math.inf) * numpy_type(dtype).itemsize <= _LARGEST_ON_STACK
     return ir.new_buffer(
         buffer.name, [size], dtype, "local" if is_small or is_register else "global"
     )
@@ -103,7 +103,7 @@ def _can_run_both(condition: Expr, branches: list[Expr], ranges: Ranges) -> bool
 
     def is_safe(load: Expr) -> bool:
         spans = [ranges.bounds(ranges.linear(index)) for index in load.indices]
-        sizes = [ir.constant(size) or 0 for size in load.source.shape]
+        sizes = [ir.constant_int(size) or 0 for size in load.source.shape]
         is_inside = all(low >= 0 and high < n for (low, high), n in zip(spans, sizes, strict=True))
         return is_inside or (
             not ir.collect(condition, ir.Call) and any(ir.same(load, x) for x in tested)
@@ -114,7 +114,7 @@ def _can_run_both(condition: Expr, branches: list[Expr], ranges: Ranges) -> bool
 
 def _with_eager_choices(body: Stmt, ranges: Ranges) -> Stmt:
     def rule(expr: Expr) -> Expr:
-        if not (parts := ir.choice(expr)) or "x" in ir.dtype_of(expr):
+        if not (parts := ir.select_operands(expr)) or "x" in ir.dtype_of(expr):
             return expr
         is_eager = _can_run_both(parts[0], parts[1:], ranges)
         return tirx.Select(*parts) if is_eager else tirx.if_then_else(*parts)

@@ -20,10 +20,10 @@ from ..cpu.runtime.cores import usable_cores
 from ..cpu.target import CpuTarget
 from ..runtime.kernel import Kernel
 from .planning.regions import RankGrid
-from .planning.sharded_program import LocalSchedules, Plan
+from .planning.sharded_program import LocalSchedules, ShardedProgram
 from .runtime.kernel import MpiKernel
 from .runtime.launched import launched_crew
-from .runtime.rank_group import Crew
+from .runtime.rank_group import RankGroup
 from .runtime.spawned import SpawnedCrew, launcher, spawned_crew
 from .runtime.transport import binding, is_launched
 
@@ -64,7 +64,7 @@ class MpiTarget(Target):
             raise TargetError(
                 f"mpi:{self.grid} needs {self.grid.count} ranks, and the launcher started {given}."
             )
-        self.crew: Crew = launched_crew() if given else spawned_crew(self.grid.count)
+        self.crew: RankGroup = launched_crew() if given else spawned_crew(self.grid.count)
         self._cpu_options = {"threads": str(self.crew.cores_each)}
         self._cpu_options |= {name: options[name] for name in ("threads", "isa") if name in options}
         self.cpu = CpuTarget(self._cpu_options)
@@ -136,7 +136,7 @@ class MpiTarget(Target):
         self.crew.close()
 
     def build(self, program: Program, func: Func) -> MpiKernel:
-        plan = Plan(program, func, self.grid)
+        plan = ShardedProgram(program, func, self.grid)
         for rank in range(self.grid.count) if self.memory is not None else ():
             if (peak := plan.script(rank).peak_bytes) > (self.memory or 0):
                 raise TargetError(

@@ -33,7 +33,7 @@ _LARGEST_TILE = 1024
 
 
 @dataclass(frozen=True)
-class Nest:
+class ReductionNest:
     """Perfectly nested loops around one store, with its guards and its ``init``."""
 
     loops: list[Loop]
@@ -60,7 +60,7 @@ def hold_in_registers(stmt: Stmt, ranges: Ranges, made: list[Buffer]) -> Stmt:
     return ir.map_children(stmt, lambda child: hold_in_registers(child, ranges, made))
 
 
-def nest_at(top: Loop, ranges: Ranges) -> Nest | None:
+def nest_at(top: Loop, ranges: Ranges) -> ReductionNest | None:
     loops, guards, node = [], [], top
     while isinstance(node, tirx.For) or (
         isinstance(node, tirx.IfThenElse) and node.else_case is None
@@ -70,7 +70,7 @@ def nest_at(top: Loop, ranges: Ranges) -> Nest | None:
         else:
             guards += ir.conjuncts(node.condition)
         node = ir.children(node)[0]
-    *first, store = ir.parts_of(node)
+    *first, store = ir.statements_of(node)
     if not isinstance(store, tirx.BufferStore) or ir.uses(store.indices, {top.loop_var}):
         return None
     init = first[0] if first else None
@@ -81,7 +81,10 @@ def nest_at(top: Loop, ranges: Ranges) -> Nest | None:
         and isinstance(init.then_case, tirx.BufferStore)
     ):
         return None
-    nest, own = Nest(loops, guards, init, store), tirx.BufferLoad(store.buffer, store.indices)
+    nest, own = (
+        ReductionNest(loops, guards, init, store),
+        tirx.BufferLoad(store.buffer, store.indices),
+    )
     variables = {loop.loop_var for loop in loops}
     is_plain = (
         all(loop.kind != ir.PARALLEL and not ir.uses(loop.extent, variables) for loop in loops)
@@ -96,7 +99,7 @@ def nest_at(top: Loop, ranges: Ranges) -> Nest | None:
     return nest if is_plain else None
 
 
-def _has_distinct_cells(nest: Nest, ranges: Ranges) -> bool:
+def _has_distinct_cells(nest: ReductionNest, ranges: Ranges) -> bool:
     extents = {loop.loop_var: int(loop.extent) for loop in nest.tile}
     told_apart = {var for var, extent in extents.items() if extent == 1}
     for index in nest.store.indices:
@@ -112,10 +115,10 @@ def _has_distinct_cells(nest: Nest, ranges: Ranges) -> bool:
     return len(told_apart) == len(extents)
 
 
-def tile_guards(nest: Nest, ranges: Ranges) -> list[Expr | bool] | None:
+def tile_guards(nest: ReductionNest, ranges: Ranges) -> list[Expr | bool] | None:
     """When a cell gets any update at all. That must be so at the first step, or at none."""
     steps = nest.steps
-    guards = [loop.extent > 0 for loop in nest.loops if ir.constant(loop.extent) is None]
+    guards = [loop.extent > 0 for loop in nest.loops if ir.constant_int(loop.extent) is None]
     for guard in nest.guards:
         if ir.uses(guard, steps):
             form = ranges.below_zero(guard)
@@ -126,9 +129,9 @@ def tile_guards(nest: Nest, ranges: Ranges) -> list[Expr | bool] | None:
     return [decide(guard, ranges) for guard in guards]
 
 
-def starts_at_first_step(nest: Nest, ranges: Ranges) -> bool:
+def starts_at_first_step(nest: ReductionNest, ranges: Ranges) -> bool:
     """Whether the ``init`` can only run when every loop over the steps is at zero."""
-    pinned = {loop.loop_var for loop in nest.loops if ir.constant(loop.extent) == 1}
+    pinned = {loop.loop_var for loop in nest.loops if ir.constant_int(loop.extent) == 1}
     for condition in ir.conjuncts(nest.init.condition) if nest.init is not None else ():
         if isinstance(condition, tirx.EQ):
             gap = ranges.linear(condition.a) - ranges.linear(condition.b)
@@ -137,7 +140,7 @@ def starts_at_first_step(nest: Nest, ranges: Ranges) -> bool:
     return nest.init is None or pinned >= nest.steps.keys()
 
 
-def _lanes_of(nest: Nest) -> list[Loop]:
+def _lanes_of(nest: ReductionNest) -> list[Loop]:
     """A vectorized loop over the steps, and the unrolled one around it: each keeps a partial."""
     last = nest.loops[-1]
     if last.kind != ir.VECTORIZED or last.loop_var not in nest.steps or not is_static(last):
@@ -146,7 +149,7 @@ def _lanes_of(nest: Nest) -> list[Loop]:
     return [*(o for o in unrolled[-1:] if int(o.extent) <= 8), last]
 
 
-def _rewritten(nest: Nest, ranges: Ranges, made: list[Buffer]) -> Stmt | None:
+def _rewritten(nest: ReductionNest, ranges: Ranges, made: list[Buffer]) -> Stmt | None:
     guards, store, tile = tile_guards(nest, ranges), nest.store, nest.tile
     if guards is None:
         return None

@@ -24,7 +24,7 @@ _FOREVER = 2**62
 
 def is_static(loop: Loop) -> bool:
     """Whether a loop's iterations all become straight-line code."""
-    return loop.kind in (ir.VECTORIZED, ir.UNROLLED) and ir.constant(loop.extent) is not None
+    return loop.kind in (ir.VECTORIZED, ir.UNROLLED) and ir.constant_int(loop.extent) is not None
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _Peeler:
             return branch(tests, *(self.visit(child, copies) for child in ir.children(stmt)))
         if not isinstance(stmt, tirx.For):
             return ir.map_children(stmt, lambda child: self.visit(child, copies))
-        if ir.constant(stmt.extent) == 1:
+        if ir.constant_int(stmt.extent) == 1:
             return self.visit(ir.substitute(stmt.body, {stmt.loop_var: stmt.min}), copies)
         if not ir.collect(stmt.body, tirx.IfThenElse):
             return stmt
@@ -152,7 +152,7 @@ class _Peeler:
 
 
 def _part(loop: Loop, start: Expr, stop: Expr, body: Stmt | None) -> Loop | None:
-    first, last = ir.constant(start), ir.constant(stop)
+    first, last = ir.constant_int(start), ir.constant_int(stop)
     if body is None:
         return None
     if first is None or last is None:

@@ -15,10 +15,10 @@ from ..passes.tails import is_static
 from .codegen.emitter import emit
 from .codegen.memory import LANES
 from .codegen.values import register_type
-from .lowering import Lowered
+from .lowering import LoweredShaders
 from .profile import Profile
 from .runtime.arrays import padded
-from .runtime.dispatch_plan import Pipeline, Plan
+from .runtime.dispatch_plan import DispatchPlan, Pipeline
 from .shader import AXES, Shader, extents
 
 
@@ -56,11 +56,11 @@ def _iterations(stmt: Stmt, ranges: Ranges) -> int:
     return trips * (inside + (not is_static(stmt)))
 
 
-def most_iterations(lowered: Lowered) -> int:
+def most_iterations(lowered: LoweredShaders) -> int:
     return max(_iterations(shader.body, shader.ranges) for shader in lowered.shaders)
 
 
-def plan_of(program: Program, lowered: Lowered, profile: Profile) -> Plan:
+def plan_of(program: Program, lowered: LoweredShaders, profile: Profile) -> DispatchPlan:
     numbers = {buffer: n for n, buffer in enumerate(lowered.buffers)}
     pipelines, features, limits, matrices = (
         [],
@@ -83,7 +83,7 @@ def plan_of(program: Program, lowered: Lowered, profile: Profile) -> Plan:
         limits=limits,
     )
     temporaries = tuple(map(_bytes, lowered.buffers[len(program.arguments) :]))
-    return Plan(
+    return DispatchPlan(
         program.name,
         program.arguments,
         temporaries,

@@ -14,7 +14,12 @@ from tilewright.programs.analysis.dataflow import Dataflow
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.errors import TargetError
 from tilewright.programs.ir import Buffer, Expr, Func, Loop, Stmt, Var
-from tilewright.programs.lowering.block_lowering import IMPLEMENTATION, flatten, open_blocks, shrink
+from tilewright.programs.lowering.block_lowering import (
+    IMPLEMENTATION,
+    flatten,
+    lower_blocks,
+    shrink,
+)
 
 from .passes.cross_thread_reduction import Folder
 from .passes.storage_classes import Placer
@@ -27,7 +32,7 @@ MOST_DISPATCHES = 20_000
 
 
 @dataclass(frozen=True)
-class Lowered:
+class LoweredShaders:
     buffers: list[Buffer]
     """Flat: one for each argument, and then the temporaries in storage memory."""
     shaders: list[Shader]
@@ -52,7 +57,7 @@ def _nests(
     if isinstance(stmt, tirx.SeqStmt):
         for part in stmt.seq:
             yield from _nests(part, hosts, tests)
-    elif is_plain_loop and _has_groups(stmt) and ir.constant(stmt.extent):
+    elif is_plain_loop and _has_groups(stmt) and ir.constant_int(stmt.extent):
         yield from _nests(stmt.body, (*hosts, stmt), tests)
     elif (
         isinstance(stmt, tirx.IfThenElse)
@@ -91,7 +96,7 @@ def _in_order(nests: Sequence[_Nest]) -> list[tuple[int, tuple[int, ...]]]:
 def _without_groups(stmt: Stmt, groups: dict[str, tuple[Var, int]], profile: Profile) -> Stmt:
     """Take out the outermost ``blockIdx`` loops, and list them. A parallel loop serves as one."""
     if isinstance(stmt, tirx.For):
-        extent = ir.constant(stmt.extent) or 0
+        extent = ir.constant_int(stmt.extent) or 0
         is_parallel = stmt.kind == ir.PARALLEL and not groups and not _has_groups(stmt)
         axis = "x" if is_parallel and extent <= profile.limits["groups_x"] else ""
         axis = ir.thread_axis(stmt)[-1] if is_group_loop(stmt) else axis
@@ -104,7 +109,7 @@ def _without_groups(stmt: Stmt, groups: dict[str, tuple[Var, int]], profile: Pro
     if is_test or (
         isinstance(stmt, tirx.For)
         and not is_group_loop(stmt)
-        and (is_thread_loop(stmt) or ir.constant(stmt.extent) == 1)
+        and (is_thread_loop(stmt) or ir.constant_int(stmt.extent) == 1)
     ):
         return ir.map_children(stmt, lambda child: _without_groups(child, groups, profile))
     loop = next(filter(is_group_loop, reversed(ir.collect(stmt, tirx.For))))
@@ -132,13 +137,13 @@ def _flat(buffer: Buffer) -> Buffer:
     return ir.new_buffer(buffer.name, [math.prod(map(int, shape))], ir.dtype_of(buffer))
 
 
-def lower(func: Func, profile: Profile) -> Lowered:
+def lower(func: Func, profile: Profile) -> LoweredShaders:
     if IMPLEMENTATION in func.attrs:
         raise TargetError(
             f"tensor intrinsics run on the CPU alone. Annotate a loop with {MATRIX!r}."
         )
     dataflow, ranges = Dataflow(func), Ranges()
-    opened = open_blocks(func.body, ranges, {}) or ir.nothing()
+    opened = lower_blocks(func.body, ranges, {}) or ir.no_op()
     nests = list(_nests(opened))
     placer = Placer(func, dataflow, ranges, [nest.body for nest in nests])
     flat = {param: _flat(param) for param in func.params}
@@ -176,4 +181,4 @@ def lower(func: Func, profile: Profile) -> Lowered:
         shaders.append(
             Shader(body, ranges, groups, threads, constants, spaces, scalars, speculative)
         )
-    return Lowered(shared, shaders, _in_order(nests))
+    return LoweredShaders(shared, shaders, _in_order(nests))

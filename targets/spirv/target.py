@@ -22,7 +22,7 @@ from .lowering import lower
 from .profile import LIMITS, Profile, load_profile
 from .runtime import driver
 from .runtime.arrays import DeviceArray, upload
-from .runtime.dispatch_plan import Plan
+from .runtime.dispatch_plan import DispatchPlan
 from .runtime.kernel import SymbolicKernel, VulkanKernel
 
 _OPTIONS = ("device", "profile", "remote")
@@ -141,7 +141,7 @@ class VulkanTarget(Target):
         fixed = program.specialize(**{str(var.name): n for var, n in values.items()})
         return self._fixed(fixed, specialize(func, values))
 
-    def plan(self, program: Program, func: Func) -> tuple[Plan, int]:
+    def plan(self, program: Program, func: Func) -> tuple[DispatchPlan, int]:
         """A plan within the limits, and the most loop iterations of one of its invocations."""
         lowered = lower(func, self.profile)
         plan = plan_of(program, lowered, self.profile)

@@ -103,7 +103,7 @@ def test_a_pacer_cancels_drift_but_its_own_bad_moment_makes_no_leader():
     def timer(name, seconds):
         return lambda count: seconds * slowdown[name]
 
-    pacer = timing.Pacer(timer("pacer", 4), latency=1)
+    pacer = timing.ReferenceKernel(timer("pacer", 4), latency=1)
     assert pacer.latency_of(timer("candidate", 3), best_so_far=1) == 0.75
     slowdown.update(candidate=2, pacer=2)
     assert pacer.latency_of(timer("candidate", 36), best_so_far=1) == 9
@@ -116,4 +116,7 @@ def test_a_pacer_cancels_drift_but_its_own_bad_moment_makes_no_leader():
 def test_one_interruption_does_not_condemn_a_candidate(monkeypatch):
     monkeypatch.setattr(timing, "_SECONDS_FOR_A_PACED_TURN", 0)
     times = iter([5])
-    assert timing.Pacer(lambda _: 1, 1).latency_of(lambda _: next(times, 1), best_so_far=1) == 1
+    assert (
+        timing.ReferenceKernel(lambda _: 1, 1).latency_of(lambda _: next(times, 1), best_so_far=1)
+        == 1
+    )

@@ -19,7 +19,7 @@ from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring import local_workers
 from tilewright.scheduler.measuring.outcome import Outcome
 from tilewright.scheduler.records.trials import Records, Trial
-from tilewright.scheduler.search.leaderboard import Standings
+from tilewright.scheduler.search.leaderboard import Leaderboard
 from tilewright.targets.cpu.target import CpuTarget
 
 SCRIPT = """
@@ -93,7 +93,9 @@ def test_each_failure_has_its_class_and_costs_one_trial(monkeypatch):
     monkeypatch.setattr(local_workers, "SECONDS_FOR_A_FIRST_RUN", 3)
     workload, faults = chain(), ["ok", "compile", "crash", "ok", "wrong", "timeout", "ok"]
     jobs = {str(n): workload.func.with_attr("fault", fault) for n, fault in enumerate(faults)}
-    with local_workers.Workers(workload, Faulty({}), deadline=time.monotonic() + 300) as workers:
+    with local_workers.LocalWorkers(
+        workload, Faulty({}), deadline=time.monotonic() + 300
+    ) as workers:
         workers.check_against(Reference(workload))
         outcomes = dict(workers.measure(jobs.items(), best_so_far=1))
     assert [outcomes[key].status for key in jobs] == faults
@@ -101,7 +103,7 @@ def test_each_failure_has_its_class_and_costs_one_trial(monkeypatch):
 
 
 def test_one_lucky_timing_does_not_win():
-    standings, truth = Standings(), {1: 1.0, 2: 1.1, 3: 5.0}
+    standings, truth = Leaderboard(), {1: 1.0, 2: 1.1, 3: 5.0}
     for number, first in {1: 1.0, 2: 0.9, 3: 5.0}.items():
         standings.enter(Trial(number, "", {}, Outcome("ok", first)), None)
     while entry := standings.most_in_doubt():

@@ -2,7 +2,7 @@
 
 import random
 
-from tilewright.primitives.core.cursor import Site, blocks_of, root_of
+from tilewright.primitives.core.cursor import Cursor, blocks_of, root_of
 from tilewright.programs import ir
 
 WEIGHTS = {
@@ -55,15 +55,15 @@ class _Arguments:
     def __init__(self, rng: random.Random, func: ir.Func) -> None:
         self.rng, self.blocks = rng, blocks_of(root_of(func))
 
-    def block(self, wanted=lambda site: True) -> Site:
+    def block(self, wanted=lambda site: True) -> Cursor:
         fitting = [site for site in self.blocks if wanted(site)]
         return self.rng.choice(fitting if fitting and self.rng.random() < 0.95 else self.blocks)
 
-    def loop(self, site: Site, position: int | None = None) -> str:
+    def loop(self, site: Cursor, position: int | None = None) -> str:
         position = self.rng.randrange(len(site.loops)) if position is None else position
         return f'loop("{site.name}", {position})'
 
-    def pair(self) -> tuple[Site, Site]:
+    def pair(self) -> tuple[Cursor, Cursor]:
         pairs = [
             (first, second)
             for n, first in enumerate(self.blocks)
@@ -123,7 +123,9 @@ class _Arguments:
             case "pad_einsum":
                 return [reducer, [rng.choice((1, 2, 4)) for _ in reducer.block.iter_vars]]
             case "decompose_padding":
-                padder = self.block(lambda s: any(map(ir.choice, ir.collect(s.node, ir.Call))))
+                padder = self.block(
+                    lambda s: any(map(ir.select_operands, ir.collect(s.node, ir.Call)))
+                )
                 return [padder, self.loop(padder)]
             case "cache_inplace":
                 return [self.block(lambda s: set(s.read) & set(s.written)), 0, scope]
@@ -171,7 +173,7 @@ def random_step(rng: random.Random, func: ir.Func) -> tuple[str, str]:
             arguments = _Arguments(rng, func).of(primitive)
         except (ValueError, IndexError):
             continue  # There was nothing to choose from, such as no loop.
-        texts = (f'block("{a.name}")' if isinstance(a, Site) else str(a) for a in arguments)
+        texts = (f'block("{a.name}")' if isinstance(a, Cursor) else str(a) for a in arguments)
         return primitive, f"sch.{primitive}({', '.join(texts)})"
 
 

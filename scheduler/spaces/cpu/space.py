@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.cost_model.cpu import analytic, features
 from tilewright.cost_model.cpu.features import Features
 from tilewright.cost_model.cpu.pretrained import Stages
-from tilewright.cost_model.loop_nest import MIDDLE, Array, Hardware, Nest, Surroundings, Tilings
+from tilewright.cost_model.loop_nest import MIDDLE, Array, Hardware, LoopNest, Surroundings, Tilings
 from tilewright.primitives.schedule import Schedule, unproved
 from tilewright.programs.program import Program
 from tilewright.targets.cpu.passes.dot_products import group_for
@@ -114,7 +114,7 @@ class CpuSpace(StagedSpace[StageKnobs]):
                 columns += [sizes, order, t.vector_axis, t.packing, t.is_parallel]
         return columns
 
-    def _features(self, number: int, vectors: Array) -> list[tuple[Nest, Features]]:
+    def _features(self, number: int, vectors: Array) -> list[tuple[LoopNest, Features]]:
         described = []
         tilings, prints, seen = self._tilings(number, vectors), dict[str, Array](), set[str]()
         for knobs, tiling in tilings:
@@ -133,7 +133,7 @@ class CpuSpace(StagedSpace[StageKnobs]):
             )
         return described
 
-    def _portable(self, described: list[tuple[Nest, Features]], rows: Array) -> list[Stages]:
+    def _portable(self, described: list[tuple[LoopNest, Features]], rows: Array) -> list[Stages]:
         return [Stages(*analytic.portable(*each, self._hardware), rows) for each in described]
 
     def stages(self, vectors: Array) -> Stages | None:

@@ -17,7 +17,7 @@ from tilewright.cost_model.loop_nest import (
     UNPACKED,
     Array,
     Hardware,
-    Nest,
+    LoopNest,
     Tilings,
     Work,
 )
@@ -56,7 +56,7 @@ class StageKnobs:
         ]
         group = group if self._steps and stage.extents[self._steps[-1]] >= group else 1
         work = stage.work if group == 1 else Work(1)
-        self.nest = Nest(
+        self.nest = LoopNest(
             stage.extents,
             stage.independent,
             stage.operands,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewright.cost_model.gpu import MATRICES, THREADS, Mappings
-from tilewright.primitives.core.cursor import Site, find_block
+from tilewright.primitives.core.cursor import Cursor, find_block
 from tilewright.primitives.core.handles import Block, Loop
 from tilewright.primitives.schedule import Schedule, function_of
 from tilewright.programs import ir
@@ -22,7 +22,7 @@ from .mapping import StageMapper
 _MOST_UNROLLED_COPIES = 8
 
 
-def site_of(sch: Schedule, block: str) -> Site:
+def site_of(sch: Schedule, block: str) -> Cursor:
     site = find_block(function_of(sch), block)
     assert site is not None
     return site

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.cost_model.cpu.features import along
 from tilewright.cost_model.gpu import MATRICES, THREADS, TILES, Mappings, shared_bytes
-from tilewright.cost_model.loop_nest import Array, Nest, Work
+from tilewright.cost_model.loop_nest import Array, LoopNest, Work
 from tilewright.targets.spirv.profile import Profile
 
 from ..base import Knob
@@ -45,7 +45,7 @@ class StageMapper:
     ) -> None:
         """``matrix`` is the M, N and K of a cooperative matrix product that fits the stage."""
         self.stage, self.matrix, self._limits, self._prefix = stage, matrix, profile.limits, prefix
-        self.nest = Nest(
+        self.nest = LoopNest(
             stage.extents, stage.independent, stage.operands, stage.work, stage.epilogue_work, 1
         )
         self._most_multiplies = _MULTIPLIES_FOR_EACH_UNROLLED * _LONGEST_UNROLL[profile.kind]

@@ -18,7 +18,7 @@ from tilewright.programs.errors import TargetError
 from tilewright.programs.grid_axes import as_written
 from tilewright.programs.program import Program
 from tilewright.programs.sharding import pinned_layouts
-from tilewright.targets.mpi.planning.global_plan import Outline
+from tilewright.targets.mpi.planning.global_plan import GlobalPlan
 from tilewright.targets.mpi.planning.mapping import Spread
 from tilewright.targets.mpi.planning.rank_scripts import script_of
 from tilewright.targets.mpi.planning.regions import RankGrid
@@ -37,7 +37,7 @@ _SHALLOWEST_PANEL = 32
 @dataclass(frozen=True)
 class Candidate:
     spreads: tuple[Spread, ...]
-    outline: Outline
+    outline: GlobalPlan
 
     @cached_property
     def scripts(self) -> list[Script]:
@@ -93,7 +93,7 @@ class MpiSpace(Space):
     def _candidate(self, spreads: tuple[Spread, ...]) -> Candidate:
         arguments = self._program.arguments
         return Candidate(
-            spreads, Outline(arguments, self._nests, spreads, self._pinned, self._grid)
+            spreads, GlobalPlan(arguments, self._nests, spreads, self._pinned, self._grid)
         )
 
     def unevenness(self, candidate: Candidate) -> float:

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tilewright.primitives.core.cursor import leaf_blocks
 from tilewright.primitives.core.legality import prove
-from tilewright.primitives.core.value_flow import Meaning
+from tilewright.primitives.core.value_flow import ValueFlow
 from tilewright.programs import ir
 from tilewright.programs.analysis.integer_sets import TooComplexError, bounded_effort
 from tilewright.programs.errors import ScheduleError
@@ -60,11 +60,11 @@ def halves_of(func: Func, names: Collection[str]) -> Halves | None:
             prepared += site.written
     if not early or IMPLEMENTATION in func.attrs:
         return None
-    once = ir.renew(ir.transform(_only(func, early), _in_order))
+    once = ir.with_fresh_variables(ir.transform(_only(func, early), _in_order))
     rest = _only(func, {site.name for site in sites} - early)
     try:
         with bounded_effort():
-            prove(Meaning(func), Meaning(ir.with_root(func, ir.sequence([once, rest]))))
+            prove(ValueFlow(func), ValueFlow(ir.with_root(func, ir.sequence([once, rest]))))
     except (ScheduleError, TooComplexError):
         return None
 

@@ -169,7 +169,7 @@ def _in_pairs(dot: _Dot) -> Stmt:
 def _in_quads_by_rows(dot: _Dot, around: list[Loop], flipped: set[Buffer]) -> Stmt | None:
     """Flips the factor that has lanes. The excess is then a row's sum, taken in whole vectors."""
     row, column = sorted(dot.factors, key=lambda factor: factor.has_lanes)
-    width, size = QUADS * dot.lanes, QUADS * sum(ir.constant(o.extent) or 0 for o in around)
+    width, size = QUADS * dot.lanes, QUADS * sum(ir.constant_int(o.extent) or 0 for o in around)
     if not 0 < size <= _MOST_VECTORS_IN_A_ROW * width or row.has_lanes == column.has_lanes:
         return None
     moving, start = row.start.split({steps := around[0].loop_var})
@@ -233,7 +233,7 @@ def _in_quads(dot: _Dot, around: list[Loop], made: list[Buffer]) -> Stmt:
 def _apart(stmt: Stmt) -> list[Stmt]:
     """A nest for each vector of a ragged tile. Sums of integers may run in any order."""
     loops, body = perfect_nest(stmt)
-    parts = ir.parts_of(body)
+    parts = ir.statements_of(body)
     factors = [narrow_factors(perfect_nest(part)[1]) for part in parts]
     # Factors are narrower than sums, so with plain indices no part reads what another writes.
     are_apart = all(factors) and len(ir.collect(stmt, ir.Load)) == 3 * len(parts)

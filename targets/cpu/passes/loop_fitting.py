@@ -49,7 +49,7 @@ def fit_loops(
         return ir.map_children(
             stmt, lambda c: fit_loops(c, ranges, vector_bytes, may_fork, private)
         )
-    if ir.constant(stmt.extent) == 1:
+    if ir.constant_int(stmt.extent) == 1:
         body = ir.substitute(stmt.body, {stmt.loop_var: 0})
         return fit_loops(body, ranges, vector_bytes, may_fork, private)
     kind = _kind(stmt, may_fork, private)
@@ -57,7 +57,7 @@ def fit_loops(
     body = fit_loops(stmt.body, ranges, vector_bytes, still_may_fork, private)
     if kind != ir.VECTORIZED:
         return ir.loop(stmt.loop_var, stmt.extent, body, kind)
-    lanes, extent = lanes_for(body, vector_bytes), ir.constant(stmt.extent)
+    lanes, extent = lanes_for(body, vector_bytes), ir.constant_int(stmt.extent)
     # Its iterations are independent, so the loop can go innermost, where its tile can be held.
     inner = []
     while isinstance(body, tirx.For):
@@ -105,7 +105,7 @@ def in_one_region(body: Stmt) -> Stmt:
         return isinstance(stmt, tirx.For) and stmt.kind == ir.PARALLEL
 
     parts = []
-    for are_parallel, group in groupby(ir.parts_of(body), is_parallel):
+    for are_parallel, group in groupby(ir.statements_of(body), is_parallel):
         *first, last = group
         if are_parallel and first:
             loops = [*(marked("barrier_when_finish", loop) for loop in first), last]

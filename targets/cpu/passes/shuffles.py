@@ -30,7 +30,7 @@ class _Axis:
 
     @property
     def size(self) -> int:
-        return ir.constant(self.extent) or 0
+        return ir.constant_int(self.extent) or 0
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,8 @@ def _writes_each_cell_once(axes: list[_Axis], ranges: Ranges) -> bool:
 def _in_pieces(axis: _Axis, size: int) -> tuple[_Axis, Linear, _Axis | None]:
     """A loop over whole pieces, and the start and the loop of what is left."""
     count, left = axis.extent // size, axis.extent % size
-    kind = ir.UNROLLED if 0 < (ir.constant(count) or 0) <= _MOST_UNROLLED else ir.SERIAL
-    rest = None if ir.constant(left) == 0 else replace(axis, extent=left, kind=ir.SERIAL)
+    kind = ir.UNROLLED if 0 < (ir.constant_int(count) or 0) <= _MOST_UNROLLED else ir.SERIAL
+    rest = None if ir.constant_int(left) == 0 else replace(axis, extent=left, kind=ir.SERIAL)
     return (
         _Axis(count, axis.source * size, axis.target * size, kind),
         Ranges().linear(count) * size,
@@ -201,7 +201,7 @@ def _copy_at(stmt: Stmt, ranges: Ranges) -> tuple[_Copy, list[_Axis]] | None:
     copy, axes = _Copy(store, loads[0].source, source, target), []
     for loop in loops:
         read, written = (form.terms.get(loop.loop_var, 0) for form in (reading, writing))
-        extent = ir.constant(loop.extent) or tirx.max(ir.cast(loop.extent, "int32"), 0)
+        extent = ir.constant_int(loop.extent) or tirx.max(ir.cast(loop.extent, "int32"), 0)
         axes.append(_Axis(extent, read, written, int(loop.kind)))
         copy = copy.moved(axes[-1], ranges.linear(loop.min))
     is_plain = reading.is_affine and writing.is_affine and axes[-1].size

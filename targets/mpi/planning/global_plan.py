@@ -13,12 +13,12 @@ import numpy as np
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.analysis.footprints import INDEPENDENT, REDUCES, Footprint, Use
+from tilewright.programs.analysis.footprints import INDEPENDENT, REDUCES, BufferFootprint, Footprint
 from tilewright.programs.grid_axes import Axes, GridAxis
 from tilewright.programs.signature import Argument
 
 from .mapping import Cuts, Spread, cut_further, layouts_for, touched
-from .regions import Array, Boxes, RankGrid, shape_of
+from .regions import Array, RankGrid, Regions, shape_of
 
 OWN_START, NEUTRAL_START, NO_START = range(3)
 """How a rank begins a reduction: from its ``init``, from the identity, or from what is there."""
@@ -41,7 +41,7 @@ class Slot:
 
     name: str
     dtype: str
-    boxes: Boxes
+    boxes: Regions
     is_argument: bool = False
     home: "Slot | None" = None
     """The argument in which it may lie, to save the last copy."""
@@ -52,7 +52,7 @@ class Layer:
     """Current values of a buffer, in boxes that do not overlap along some axes of the grid."""
 
     slot: Slot
-    boxes: Boxes
+    boxes: Regions
     axes: Axes
     """The ranks along these are a team, and each team has all the values."""
 
@@ -61,7 +61,7 @@ class Layer:
 class Move:
     source: Layer
     target: Slot
-    wanted: Boxes
+    wanted: Regions
     may_share: bool = False
     """Whether a rank that holds all that it wants may use that in place."""
     combine: str | None = None
@@ -89,7 +89,7 @@ class Compute:
     """Nests that run as one kernel."""
 
     nests: tuple[Footprint, ...]
-    ranges: tuple[Boxes, ...]
+    ranges: tuple[Regions, ...]
     slots: dict[str, Slot]
     scratch: dict[str, Slot]
     """Buffers that live only within the kernel."""
@@ -108,12 +108,12 @@ Step: TypeAlias = Move | Arrival | Neutral | Compute
 class _Group:
     """Successive nests between which nothing has to move."""
 
-    members: list[tuple[Footprint, Spread, Boxes]] = field(default_factory=list)
-    reach: dict[str, Boxes] = field(default_factory=dict)
-    written: dict[str, tuple[Boxes, Axes]] = field(default_factory=dict)
-    first_uses: dict[str, Use] = field(default_factory=dict)
+    members: list[tuple[Footprint, Spread, Regions]] = field(default_factory=list)
+    reach: dict[str, Regions] = field(default_factory=dict)
+    written: dict[str, tuple[Regions, Axes]] = field(default_factory=dict)
+    first_uses: dict[str, BufferFootprint] = field(default_factory=dict)
 
-    def admits(self, nest: Footprint, ranges: Boxes, axes: Axes) -> bool:
+    def admits(self, nest: Footprint, ranges: Regions, axes: Axes) -> bool:
         for name in nest.uses.keys() & self.reach.keys():
             use, earlier = nest.uses[name], self.reach[name]
             reach = touched(use, ranges)
@@ -129,7 +129,7 @@ class _Group:
                 return False
         return True
 
-    def add(self, nest: Footprint, spread: Spread, ranges: Boxes, axes: Axes) -> None:
+    def add(self, nest: Footprint, spread: Spread, ranges: Regions, axes: Axes) -> None:
         self.members.append((nest, spread, ranges))
         for name, use in nest.uses.items():
             reach = touched(use, ranges)
@@ -139,7 +139,7 @@ class _Group:
                 self.written.setdefault(name, (touched(use, ranges, True), axes))
 
 
-class Outline:
+class GlobalPlan:
     def __init__(
         self,
         arguments: Sequence[Argument],
@@ -193,13 +193,13 @@ class Outline:
         """Arguments keep their order, so that a share has the records of a program like it."""
         return {name: slots[name] for name in self.arguments if name in slots} | slots
 
-    def _moves(self, slot: Slot, wanted: Boxes, may_share: bool = True) -> Iterator[Move]:
+    def _moves(self, slot: Slot, wanted: Regions, may_share: bool = True) -> Iterator[Move]:
         layers = self._layers.get(slot.name, [])
         for layer in (layer for layer in layers if layer.slot is not slot):
             source = yield from self._first_rounds(layer, wanted)
             yield Move(source, slot, wanted, may_share and len(layers) == 1)
 
-    def _first_rounds(self, layer: Layer, wanted: Boxes) -> Generator[Move, None, Layer]:
+    def _first_rounds(self, layer: Layer, wanted: Regions) -> Generator[Move, None, Layer]:
         """Neighbours pool their boxes until few enough hold what a rank wants."""
         grid, axes = self.grid, list(self.grid.in_rounds(layer.axes))
         for axis in axes[::-1]:
@@ -254,7 +254,7 @@ class Outline:
         for name in (name for name in group.written if name in slots):
             self._publish(Layer(slots[name], *group.written[name]))
 
-    def _panels(self, nest: Footprint, spread: Spread, ranges: Boxes) -> list[Boxes]:
+    def _panels(self, nest: Footprint, spread: Spread, ranges: Regions) -> list[Regions]:
         """Each rank starts at another panel, its own if it has one, so no holder is swamped."""
         if spread.streamed is None:
             return [ranges]
@@ -269,7 +269,7 @@ class Outline:
                 shares //= self.grid.size(axis)
         return [ranges.cut(spread.streamed, count, (turn + n) % count) for n in range(count)]
 
-    def _run_reduction(self, nest: Footprint, spread: Spread, ranges: Boxes) -> None:
+    def _run_reduction(self, nest: Footprint, spread: Spread, ranges: Regions) -> None:
         """In panels, or shared among ranks. Only the first of those counts the initial value."""
         assert nest.update is not None
         grid, sharing = self.grid, spread.axes(nest, REDUCES)
@@ -302,7 +302,7 @@ class Outline:
         """Each of the ranks that share a reduction ends with one piece of its result."""
         grid, axes = self.grid, self.grid.in_rounds(partial.axes)
         first = grid.teams(axes)
-        boxes = Boxes(partial.boxes.low[first], partial.boxes.high[first])
+        boxes = Regions(partial.boxes.low[first], partial.boxes.high[first])
         for axis in axes:
             boxes = grid.cut(boxes, cut_further(boxes.sizes[0].tolist(), (axis,), grid, ()))
             slot = Slot(partial.slot.name, partial.slot.dtype, boxes)

@@ -24,7 +24,9 @@ def _shifted_block(realize: ir.Realize, spans: Mapping[Var, tuple[int, int]]) ->
     block, axes, values, moved = realize.block, [], [], {}
     shifts = {var: var + start for var, (start, _) in spans.items()}
     for axis, value in zip(block.iter_vars, realize.iter_values, strict=True):
-        is_loop = isinstance(value, tirx.Var) and value in spans and ir.constant(axis.dom.min) == 0
+        is_loop = (
+            isinstance(value, tirx.Var) and value in spans and ir.constant_int(axis.dom.min) == 0
+        )
         is_loop = is_loop and not (axis.iter_type == ir.REDUCE and _indexes_a_store(block, axis))
         if is_loop:
             start, end = spans[value]

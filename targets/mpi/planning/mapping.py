@@ -7,11 +7,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tilewright.programs.analysis.footprints import ORDERED, REDUCES, Footprint, Use
+from tilewright.programs.analysis.footprints import ORDERED, REDUCES, BufferFootprint, Footprint
 from tilewright.programs.grid_axes import Axes, reused_axis
 from tilewright.programs.signature import Argument
 
-from .regions import Boxes, RankGrid, joined
+from .regions import RankGrid, Regions, joined
 
 Cuts: TypeAlias = tuple[Axes, ...]
 """The grid axes of each loop of a nest, or of each dimension of a buffer."""
@@ -34,7 +34,7 @@ class Spread:
         return tuple(axis for axes, own in pairs if role in (None, own) for axis in axes)
 
 
-def touched(use: Use, ranges: Boxes, only_writes: bool = False) -> Boxes:
+def touched(use: BufferFootprint, ranges: Regions, only_writes: bool = False) -> Regions:
     """The cells of a buffer that ranges of a nest's outer loops may touch."""
     first, last, boxes = ranges.low, ranges.high - 1, []
     for reach in use.writes if only_writes else use.reaches:
@@ -43,11 +43,11 @@ def touched(use: Use, ranges: Boxes, only_writes: bool = False) -> Boxes:
         high = reach.high + last @ rising + first @ falling + 1
         # A guarded access may reach past the buffer. Its code still needs a cell to point at.
         shape, least = np.array(use.shape), int(not only_writes)
-        boxes.append(Boxes(np.clip(low, 0, shape - least), np.clip(high, least, shape)))
+        boxes.append(Regions(np.clip(low, 0, shape - least), np.clip(high, least, shape)))
     return joined(boxes).only(ranges.exist)
 
 
-def links(nest: Footprint, use: Use) -> Iterator[tuple[int, int]]:
+def links(nest: Footprint, use: BufferFootprint) -> Iterator[tuple[int, int]]:
     """Each dimension of a buffer with the loop that walks along it, where one does."""
     steps = np.array([reach.steps for reach in use.reaches])
     spans = np.where((steps == steps[0]).all(axis=0), steps[0], 0) * (np.array(nest.extents) - 1)
@@ -56,7 +56,7 @@ def links(nest: Footprint, use: Use) -> Iterator[tuple[int, int]]:
             yield dim, int(span.argmax())
 
 
-def _carried(nest: Footprint, cuts: Cuts, use: Use) -> Cuts:
+def _carried(nest: Footprint, cuts: Cuts, use: BufferFootprint) -> Cuts:
     dims: list[Axes] = [()] * len(use.shape)
     for dim, level in links(nest, use):
         dims[dim] = () if reused_axis([*dims, cuts[level]]) else cuts[level]

@@ -16,8 +16,8 @@ from ..runtime.operations import (
     Wait,
     views_of,
 )
-from .global_plan import Arrival, Compute, Move, Neutral, Outline, Slot
-from .regions import Box, Boxes
+from .global_plan import Arrival, Compute, GlobalPlan, Move, Neutral, Slot
+from .regions import Box, Regions
 
 _CACHE_LINE = 64
 
@@ -27,7 +27,7 @@ def _collective(move: Move) -> str:
     held, wanted = move.source.boxes, move.wanted
     if move.combine:
         return "reduce-scatter"
-    common = Boxes(np.maximum(held.low, wanted.low), np.minimum(held.high, wanted.high))
+    common = Regions(np.maximum(held.low, wanted.low), np.minimum(held.high, wanted.high))
     if (wanted.volumes < 2 * common.volumes)[wanted.exist].all():
         return "halo exchange"
     if wanted.hold(held):
@@ -36,7 +36,7 @@ def _collective(move: Move) -> str:
 
 
 class _Scripter:
-    def __init__(self, outline: Outline, rank: int) -> None:
+    def __init__(self, outline: GlobalPlan, rank: int) -> None:
         self._rank, self._grid, self.steps = rank, outline.grid, list[RankStep]()
         self._blocks = {
             slot: Block(name, slot.dtype, slot.boxes[rank], is_argument=True)
@@ -57,7 +57,7 @@ class _Scripter:
             self._blocks[slot] = view.block
         return slot in self._blocks
 
-    def _overlaps(self, move: Move, boxes: Boxes, own: Boxes) -> dict[int, Box]:
+    def _overlaps(self, move: Move, boxes: Regions, own: Regions) -> dict[int, Box]:
         """Where the boxes of the rank's team meet its own."""
         teams, common = self._grid.teams(move.source.axes), boxes.within(own[self._rank])
         peers = np.flatnonzero(common.exist & (teams == teams[self._rank]))
@@ -131,7 +131,7 @@ def _place(steps: Sequence[RankStep]) -> int:
     return int(placed[:, 3].max(initial=0))
 
 
-def script_of(outline: Outline, rank: int) -> Script:
+def script_of(outline: GlobalPlan, rank: int) -> Script:
     scripter, number = _Scripter(outline, rank), 0
     for step in outline.steps:
         match step:

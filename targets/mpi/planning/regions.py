@@ -28,13 +28,13 @@ def stretch(extent: Any, count: Any, place: Any) -> tuple[Any, Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class Boxes:
+class Regions:
     low: Array
     high: Array
     """Both ``[rank, dimension]``; the end is exclusive."""
 
     @classmethod
-    def whole(cls, shape: Sequence[int], ranks: int) -> "Boxes":
+    def whole(cls, shape: Sequence[int], ranks: int) -> "Regions":
         high = np.tile(np.array(shape, np.int64), (ranks, 1))
         return cls(np.zeros_like(high), high)
 
@@ -53,33 +53,33 @@ class Boxes:
     def exist(self) -> Array:
         return np.asarray(self.volumes > 0)
 
-    def only(self, ranks: Array) -> "Boxes":
-        return Boxes(self.low, np.where(ranks[:, None], self.high, self.low))
+    def only(self, ranks: Array) -> "Regions":
+        return Regions(self.low, np.where(ranks[:, None], self.high, self.low))
 
-    def cut(self, dim: int, count: int, places: Array) -> "Boxes":
+    def cut(self, dim: int, count: int, places: Array) -> "Regions":
         low, high = self.low.copy(), self.high.copy()
         start, size = stretch(self.sizes[:, dim], count, places)
         low[:, dim] += start
         high[:, dim] = low[:, dim] + size
-        return Boxes(low, high)
+        return Regions(low, high)
 
-    def within(self, box: Box) -> "Boxes":
+    def within(self, box: Box) -> "Regions":
         low, high = np.array(box).T
-        return Boxes(np.maximum(self.low, low), np.minimum(self.high, high))
+        return Regions(np.maximum(self.low, low), np.minimum(self.high, high))
 
-    def joined(self, other: "Boxes") -> "Boxes":
+    def joined(self, other: "Regions") -> "Regions":
         """The least boxes that hold both."""
         mine, theirs = self.exist[:, None], other.exist[:, None]
 
         def pick(both: Array, own: Array, others: Array) -> Array:
             return np.where(mine & theirs, both, np.where(mine, own, others))
 
-        return Boxes(
+        return Regions(
             pick(np.minimum(self.low, other.low), self.low, other.low),
             pick(np.maximum(self.high, other.high), self.high, other.high),
         )
 
-    def hold(self, other: "Boxes") -> bool:
+    def hold(self, other: "Regions") -> bool:
         """Whether each rank's box holds its other one."""
         return bool((self.joined(other).volumes == self.volumes).all())
 
@@ -89,8 +89,8 @@ class Boxes:
         return tuple(zip(low.tolist(), high.tolist(), strict=True))
 
 
-def joined(boxes: Iterable[Boxes]) -> Boxes:
-    return reduce(Boxes.joined, boxes)
+def joined(boxes: Iterable[Regions]) -> Regions:
+    return reduce(Regions.joined, boxes)
 
 
 class RankGrid:
@@ -141,11 +141,11 @@ class RankGrid:
                 factors.append(self.factor(axis.axis, size, axis.stride * left))
         return tuple(factors)
 
-    def joined_along(self, boxes: Boxes, axis: GridAxis) -> Boxes | None:
+    def joined_along(self, boxes: Regions, axis: GridAxis) -> Regions | None:
         """What the ranks along an axis hold between them, if that is a box."""
         teams, size = self.teams([axis]), self.size(axis)
         members = (teams + n * self._stride(axis) for n in range(size))
-        whole = joined(Boxes(boxes.low[ranks], boxes.high[ranks]) for ranks in members)
+        whole = joined(Regions(boxes.low[ranks], boxes.high[ranks]) for ranks in members)
         return whole if (np.bincount(teams, boxes.volumes)[teams] == whole.volumes).all() else None
 
     def besides(self, axes: Sequence[GridAxis]) -> Axes:
@@ -159,12 +159,12 @@ class RankGrid:
             rest += [self.factor(number, top, 1)] * (top > 1)
         return tuple(rest)
 
-    def cut(self, boxes: Boxes, dims: Sequence[Axes]) -> Boxes:
+    def cut(self, boxes: Regions, dims: Sequence[Axes]) -> Regions:
         """Each dimension is cut along its first grid axis, each piece along the next, and so on."""
         for dim, axes in enumerate(dims):
             for axis in axes:
                 boxes = boxes.cut(dim, self.size(axis), self.places(axis))
         return boxes
 
-    def shares(self, shape: Sequence[int], dims: Sequence[Axes]) -> Boxes:
-        return self.cut(Boxes.whole(shape, self.count), dims)
+    def shares(self, shape: Sequence[int], dims: Sequence[Axes]) -> Regions:
+        return self.cut(Regions.whole(shape, self.count), dims)

@@ -20,7 +20,7 @@ from tilewright.programs.signature import Argument
 
 from ..runtime.layout import Layout
 from ..runtime.operations import Run, Script
-from .global_plan import Outline
+from .global_plan import GlobalPlan
 from .local_programs import likeness, share_of
 from .mapping import Cuts, Spread, propagated
 from .rank_scripts import script_of
@@ -65,7 +65,7 @@ def _says_how(program: Program, func: Func) -> bool:
     return not ir.same(*(ir.transform(f.body, bare) for f in (program.func, func)))
 
 
-class Plan:
+class ShardedProgram:
     def __init__(self, program: Program, func: Func, grid: RankGrid) -> None:
         if program.sizes:
             raise TargetError(
@@ -80,12 +80,12 @@ class Plan:
             raise TargetError(f"{program.name} {error}") from None
         self.program, self._func, self.grid = program, func, grid
         nests, pinned = footprints_of(func), pinned_layouts(func)
-        self.outline = Outline(program.arguments, nests, _spreads(nests, pinned), pinned, grid)
+        self.outline = GlobalPlan(program.arguments, nests, _spreads(nests, pinned), pinned, grid)
         self._scripts: dict[int, Script] = {}
         self._shares: dict[Hashable, Program] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Plan, (self.program, self._func, self.grid)
+        return ShardedProgram, (self.program, self._func, self.grid)
 
     @cached_property
     def layout(self) -> dict[str, Layout]:

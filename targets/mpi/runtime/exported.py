@@ -12,7 +12,7 @@ from tilewright.programs.errors import TargetError
 
 from ...cpu.runtime.library import LibraryKernel
 from ...runtime.manifest import Export, arguments_from
-from ..planning.regions import Boxes
+from ..planning.regions import Regions
 from .executor import Executor
 from .layout import Layout
 from .operations import Block, Copy, Fill, Run, Script, Transfer, View, Wait
@@ -69,7 +69,7 @@ def layout_as_data(layout: Layout) -> dict[str, Any]:
 
 def _layout_from(data: Mapping[str, Any]) -> Layout:
     shape, grid_axes = (_nested_tuples(data[name]) for name in ("shape", "grid_axes"))
-    boxes = Boxes(*(np.array(data[end], np.int64) for end in ("low", "high")))
+    boxes = Regions(*(np.array(data[end], np.int64) for end in ("low", "high")))
     return Layout(shape, data["dtype"], grid_axes, data["encoding"], boxes)
 
 

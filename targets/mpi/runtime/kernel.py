@@ -16,19 +16,19 @@ from tilewright.programs.program import Program
 from ...cpu.target import CpuTarget
 from ...runtime.kernel import Kernel
 from ...runtime.manifest import as_data, write_export
-from ..planning.sharded_program import Part, Plan
+from ..planning.sharded_program import Part, ShardedProgram
 from .exported import layout_as_data, script_as_json
 from .launched import LaunchedCrew, launched_crew
 from .layout import Layout
 from .peers import PeerKernel, ShardedKernel
-from .rank_group import Crew
+from .rank_group import RankGroup
 from .rank_server import CpuOptions, Held
 
 
 class Shards:
     """An array that lies on the ranks of a plain script. ``kernel.shard`` makes one."""
 
-    def __init__(self, crew: Crew, layout: Layout) -> None:
+    def __init__(self, crew: RankGroup, layout: Layout) -> None:
         self.shape, self.dtype, self.layout = layout.shape, np.dtype(layout.dtype), layout
         self._crew, self._key = crew, uuid.uuid4().hex
         weakref.finalize(self, crew.drop, self._key)
@@ -51,7 +51,11 @@ class Shards:
 
 class MpiKernel(ShardedKernel):
     def __init__(
-        self, plan: Plan, crew: Crew, cpu: CpuOptions, parts: Callable[[], list[Part]] | list[Part]
+        self,
+        plan: ShardedProgram,
+        crew: RankGroup,
+        cpu: CpuOptions,
+        parts: Callable[[], list[Part]] | list[Part],
     ) -> None:
         super().__init__(plan.program.name, plan.program.arguments)
         self.plan, self._crew, self._cpu, self._make_parts = plan, crew, cpu, parts
@@ -162,7 +166,7 @@ class MpiKernel(ShardedKernel):
         return [[Held(v._key) if isinstance(v, Shards) else v for v in values]] * self._crew.count
 
 
-def _adopted(plan: Plan, cpu: CpuOptions, parts: list[Part]) -> MpiKernel:
+def _adopted(plan: ShardedProgram, cpu: CpuOptions, parts: list[Part]) -> MpiKernel:
     return MpiKernel(plan, launched_crew(), cpu, parts)
 
 

@@ -8,14 +8,14 @@ from tilewright.programs.errors import Error, TargetError
 
 from ...cpu.runtime.cores import allowed_cpus, usable_cores
 from .peers import or_abort
-from .rank_group import Crew
+from .rank_group import RankGroup
 from .rank_server import Host
 from .transport import Channel, binding
 
 _Result = TypeVar("_Result")
 
 
-class LaunchedCrew(Crew):
+class LaunchedCrew(RankGroup):
     def __init__(self) -> None:
         mpi = binding()
         super().__init__(mpi.COMM_WORLD.size)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.programs.errors import TargetError
 
-from ..planning.regions import Boxes
+from ..planning.regions import Regions
 from .transport import binding, is_launched
 
 
@@ -19,7 +19,7 @@ class Layout:
     grid_axes: tuple[tuple[Any, ...], ...]
     """For each dimension, the grid axes along which it is cut, as ``np.array_split`` does."""
     encoding: Any
-    boxes: Boxes = field(repr=False, compare=False)
+    boxes: Regions = field(repr=False, compare=False)
 
     def slices(self, rank: int | None = None) -> tuple[slice, ...]:
         """The index of a rank's shard in the whole array."""

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 _Result = TypeVar("_Result")
 
 
-class Crew(ABC):
+class RankGroup(ABC):
     def __init__(self, count: int) -> None:
         self.count = count
         self.kept: set[str] = set()

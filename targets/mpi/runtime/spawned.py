@@ -24,7 +24,7 @@ from typing import Any
 from tilewright.programs.errors import LostDeviceError, TargetError
 
 from ...cpu.runtime.cores import usable_cores
-from .rank_group import Crew
+from .rank_group import RankGroup
 from .transport import missing_mpi
 
 MOST_SPAWNED_RANKS = 256
@@ -156,7 +156,7 @@ class _Job:
         return [answers[rank] for rank in range(len(orders))]
 
 
-class SpawnedCrew(Crew):
+class SpawnedCrew(RankGroup):
     def __init__(self, count: int) -> None:
         super().__init__(count)
         self._job: _Job | None = None

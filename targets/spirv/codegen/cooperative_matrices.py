@@ -112,7 +112,11 @@ def _parts(
     steps = outer[: len(outer) - len(tiles)]
     if not all(map(is_static, tiles)) or ir.uses(store.indices, {loop.loop_var for loop in steps}):
         raise _refusal(top, "their loops over tiles unrolled, inside those over steps")
-    shape = (*(ir.constant(o.extent) for o in (i, j, k)), ir.dtype_of(a), ir.dtype_of(store.buffer))
+    shape = (
+        *(ir.constant_int(o.extent) for o in (i, j, k)),
+        ir.dtype_of(a),
+        ir.dtype_of(store.buffer),
+    )
     if shape not in profile.matrices or ir.dtype_of(a) != ir.dtype_of(b):
         known = ", ".join(map(str, profile.matrices)) or "none"
         raise _refusal(top, f"the shape and types {shape}; {profile.name} has {known}")

@@ -225,7 +225,7 @@ class _Emitter:
 
     def _barrier(self, call: ir.Expr) -> _Run:
         module, semantics = self._module, Semantics.AcquireRelease | Semantics.WorkgroupMemory
-        if ir.constant(call.args[1]):
+        if ir.constant_int(call.args[1]):
             semantics |= Semantics.UniformMemory
         if Capability.VulkanMemoryModel in module.capabilities:
             semantics |= Semantics.MakeAvailable | Semantics.MakeVisible

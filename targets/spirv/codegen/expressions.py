@@ -93,7 +93,7 @@ class Expressions:
             slot = self.slot(term)
             return lambda: slot[0]
         expr = term.key
-        if isinstance(expr, tirx.FloorDiv | tirx.FloorMod) and (ir.constant(expr.b) or 0) > 0:
+        if isinstance(expr, tirx.FloorDiv | tirx.FloorMod) and (ir.constant_int(expr.b) or 0) > 0:
             form, divisor = self.ranges.linear(expr.a), int(expr.b)
             if self._is_small(form):
                 dividend, is_quotient = self.index(form), isinstance(expr, tirx.FloorDiv)
@@ -176,7 +176,7 @@ class Expressions:
             )
         if isinstance(expr, ir.Load):
             return self._load(expr)
-        if parts := ir.choice(expr):
+        if parts := ir.select_operands(expr):
             return self._choice(*parts)
         if isinstance(expr, ir.Call):
             return self._call(expr)

@@ -9,7 +9,7 @@ from tilewright.programs.analysis.reductions import as_update
 from tilewright.programs.ir import Expr, Loop, Stmt
 from tilewright.programs.lowering.block_lowering import branch, decide
 
-from ...passes.accumulators import Nest, nest_at, starts_at_first_step, tile_guards
+from ...passes.accumulators import ReductionNest, nest_at, starts_at_first_step, tile_guards
 from ..profile import Profile
 from ..shader import IS_ELECTED, SUBGROUP_COUNT, SUBGROUP_ID, subgroup_total
 from .storage_classes import Placer
@@ -45,7 +45,7 @@ class Folder:
         return ir.map_children(stmt, lambda child: self._visit(child, outer))
 
     def _uses_subgroups(
-        self, lanes: Loop, nest: Nest, operator: type, outer: tuple[Loop, ...]
+        self, lanes: Loop, nest: ReductionNest, operator: type, outer: tuple[Loop, ...]
     ) -> bool:
         """Vulkan does not say which threads form a subgroup, so all must share the reduction."""
         is_whole = not any(map(is_thread_loop, outer)) and all(
@@ -62,14 +62,14 @@ class Folder:
     def _new_loop(self, extent: Expr, like: Loop | None = None, kind: int = ir.SERIAL) -> Loop:
         var = tirx.Var("lane", "int32")
         self._ranges.bind(var, extent)
-        loop = ir.loop(var, extent, ir.nothing(), kind)
+        loop = ir.loop(var, extent, ir.no_op(), kind)
         return (
             loop
             if like is None
             else ir.replace(loop, kind=like.kind, thread_binding=like.thread_binding)
         )
 
-    def _combined(self, nest: Nest, outer: tuple[Loop, ...]) -> Stmt | None:
+    def _combined(self, nest: ReductionNest, outer: tuple[Loop, ...]) -> Stmt | None:
         ranges, store, tile = self._ranges, nest.store, nest.tile
         lanes = next((loop for loop in nest.loops if loop.loop_var in self._folded), None)
         update, guards = as_update(store), tile_guards(nest, ranges)
@@ -124,7 +124,7 @@ class Folder:
             stmts.append(
                 ir.nest(
                     [thread, *tile, turn],
-                    branch([decide(other < width, ranges)], fold) or ir.nothing(),
+                    branch([decide(other < width, ranges)], fold) or ir.no_op(),
                 )
             )
             width = count
@@ -141,5 +141,5 @@ class Folder:
                 branch([decide(c, ranges) for c in ir.conjuncts(first.condition)], first.then_case),
             )
         return ir.sequence(
-            [*stmts, ir.nest(tile, branch(guards, ir.sequence(finish)) or ir.nothing())]
+            [*stmts, ir.nest(tile, branch(guards, ir.sequence(finish)) or ir.no_op())]
         )

@@ -214,7 +214,7 @@ class Placer:
         return (
             [ir.loop(tirx.Var("any", "int32"), 2, body)]
             if ir.collect(indices, ir.Load)
-            else [o for o in loops if o.loop_var in moving and ir.constant(o.extent) != 1]
+            else [o for o in loops if o.loop_var in moving and ir.constant_int(o.extent) != 1]
         )
 
     def _tile(self, buffer: Buffer, body: Stmt, window: Window) -> Window:

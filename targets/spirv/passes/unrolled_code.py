@@ -14,7 +14,7 @@ _LONGEST_VECTOR = 16
 
 
 def _shortened(loop: Loop, ranges: Ranges) -> Loop:
-    extent = ir.constant(loop.extent)
+    extent = ir.constant_int(loop.extent)
     if loop.kind != ir.VECTORIZED or (extent is not None and extent <= _LONGEST_VECTOR):
         return loop
     if extent is None or extent % LANES:

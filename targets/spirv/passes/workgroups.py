@@ -49,7 +49,7 @@ def settle_threads(
     is_divergent = is_divergent or diverges(stmt, {loop.loop_var for loop in outer})
     if isinstance(stmt, tirx.For) and stmt.kind in (ir.THREAD_BINDING, ir.PARALLEL):
         is_free = ir.thread_axis(stmt) not in map(ir.thread_axis, outer)
-        if is_thread_loop(stmt) and is_free and ir.constant(stmt.extent) and not is_divergent:
+        if is_thread_loop(stmt) and is_free and ir.constant_int(stmt.extent) and not is_divergent:
             outer = (*outer, stmt)
         else:
             stmt = serial(stmt)

@@ -18,7 +18,7 @@ class Pipeline:
 
 
 @dataclass(frozen=True)
-class Plan:
+class DispatchPlan:
     name: str
     arguments: tuple[Argument, ...]
     temporaries: tuple[int, ...]
@@ -43,12 +43,12 @@ class Plan:
         )
 
 
-def read_plan(export: Export) -> Plan:
+def read_plan(export: Export) -> DispatchPlan:
     pipelines = tuple(
         Pipeline(export.file(f"{n}.spv"), tuple(map(tuple, p["bindings"])), tuple(p["groups"]))
         for n, p in enumerate(export["pipelines"])
     )
-    return Plan(
+    return DispatchPlan(
         export["name"],
         arguments_from(export["arguments"]),
         tuple(export["temporaries"]),

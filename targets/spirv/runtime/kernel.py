@@ -15,14 +15,14 @@ from ...runtime.manifest import Export
 from ..codegen.disassembly import disassemble
 from . import driver
 from .arrays import DeviceArray, Recycler, memory_of, upload
-from .dispatch_plan import Plan, read_plan
+from .dispatch_plan import DispatchPlan, read_plan
 from .runner import Runner
 
 _SHAPES_KEPT = 16
 
 
 class VulkanKernel(Kernel):
-    def __init__(self, plan: Plan, find_device: Callable[[], driver.Device]) -> None:
+    def __init__(self, plan: DispatchPlan, find_device: Callable[[], driver.Device]) -> None:
         super().__init__(plan.name, plan.arguments)
         self.plan, self._find_device = plan, find_device
         self._recyclers: dict[int, Recycler] = {}

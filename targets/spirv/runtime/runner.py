@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .arrays import Commands, Memory
-from .dispatch_plan import Pipeline, Plan
+from .dispatch_plan import DispatchPlan, Pipeline
 from .driver import Device, Owner, binding, explained
 
 
@@ -86,7 +86,7 @@ class _Stage(Owner):
 
 
 class Runner(Owner):
-    def __init__(self, device: Device, plan: Plan) -> None:
+    def __init__(self, device: Device, plan: DispatchPlan) -> None:
         vk, self.device, self._plan, handle = binding(), device, plan, device.handle
         super().__init__(device)
         constants = {number: len(values) for number, values in plan.dispatches}

@@ -115,7 +115,7 @@ def test_integers_wrap_around(dtype):
 def test_ragged_sizes_leave_no_guard_in_the_hot_loop():
     sch = tiled()
     body = lower(function_of(sch), INSTRUCTION_SETS["avx2"], 1).body
-    steps = [o for o in ir.collect(body, tvm.tirx.For) if ir.constant(o.extent) == 30]
+    steps = [o for o in ir.collect(body, tvm.tirx.For) if ir.constant_int(o.extent) == 30]
     assert len(steps) == 4, "whole tiles, and three kinds of edge"
     assert not ir.collect(steps, tvm.tirx.IfThenElse)
     assert_right(sch)

@@ -72,7 +72,9 @@ class Losing(VulkanTarget):
 def test_a_lost_device_costs_one_trial():
     workload = chain()
     jobs = {"a": workload.func, "b": workload.func.with_attr("loses", 1), "c": workload.func}
-    with local_workers.Workers(workload, Losing({}), time.monotonic() + 300, most=1) as workers:
+    with local_workers.LocalWorkers(
+        workload, Losing({}), time.monotonic() + 300, most=1
+    ) as workers:
         workers.check_against(Reference(workload))
         outcomes = dict(workers.measure(jobs.items(), best_so_far=1))
     assert [outcomes[key].status for key in jobs] == ["ok", "crash", "ok"]
