@@ -1,8 +1,10 @@
-"""Random sequences of primitives on random programs.
+"""Applies random sequences of schedule primitives to random programs.
 
-python benchmarks/fuzz.py check         compare every result with the reference
-python benchmarks/fuzz.py acceptance    the share of steps accepted, beside stock TVM's
-python benchmarks/fuzz.py times         the time of one step, at small and at large extents
+    python -m benchmarks.correctness.fuzz_schedules MODE
+
+check         compares every kernel's results with those of the unscheduled program
+acceptance    counts the steps that we accept, and those that TVM's own Schedule accepts
+times         measures the time of one step, at small and at large extents
 """
 
 import argparse
@@ -14,16 +16,16 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 import tilewright as tw
-from benchmarks.correctness.schedule_fuzzing import stock_tvm
+from benchmarks.correctness.schedule_fuzzing import tvm_schedule
 from benchmarks.correctness.schedule_fuzzing.sequences import (
     SEQUENCES_PER_PROGRAM,
-    Attempt,
-    attempts,
+    AttemptedStep,
+    attempt_steps,
     failure_of,
     program_for,
     reference_for,
@@ -32,31 +34,33 @@ from benchmarks.correctness.schedule_fuzzing.sequences import (
 SECONDS_UNTIL_A_HANG = 30
 SEQUENCES_PER_PROCESS = 5 * SEQUENCES_PER_PROGRAM
 FORK = multiprocessing.get_context("fork")
+_Result = TypeVar("_Result")
 
 
-def in_a_child(work: Iterable[Any]) -> list[Any]:
-    """What a lazy iterable gives, up to where it crashes or hangs."""
-    ours, theirs = FORK.Pipe(duplex=False)
+def run_in_child(work: Iterable[_Result]) -> list[_Result]:
+    """Runs a lazy iterable in a forked process. Returns its items up to any crash or hang."""
+    receiver, sender = FORK.Pipe(duplex=False)
     if (child := os.fork()) == 0:
         try:
             signal.alarm(SECONDS_UNTIL_A_HANG)
             for result in work:
-                theirs.send(result)
+                sender.send(result)
                 signal.alarm(SECONDS_UNTIL_A_HANG)
         except Exception:
             sys.excepthook(*sys.exc_info())
         os._exit(0)
-    theirs.close()
+    sender.close()
     results = []
     with suppress(EOFError):
         while True:
-            results.append(ours.recv())
+            results.append(receiver.recv())
     os.waitpid(child, 0)
     return results
 
 
 def failures_in(seeds: range) -> list[str]:
-    found = in_a_child(map(failure_of, seeds))
+    """Returns a report for each sequence that fails. A new process takes over after a crash."""
+    found = run_in_child(map(failure_of, seeds))
     if len(found) < len(seeds):
         found += [f"sequence {seeds[len(found)]}: crashed or hung"]
         found += failures_in(seeds[len(found) :])
@@ -64,12 +68,12 @@ def failures_in(seeds: range) -> list[str]:
 
 
 def check(seeds: range, jobs: int) -> None:
-    shares = [
+    chunks = [
         seeds[n:][:SEQUENCES_PER_PROCESS] for n in range(0, len(seeds), SEQUENCES_PER_PROCESS)
     ]
     count = 0
     with FORK.Pool(jobs) as pool:
-        for failures in pool.imap(failures_in, shares):
+        for failures in pool.imap(failures_in, chunks):
             count += len(failures)
             print("".join(f"{failure}\n\n" for failure in failures), end="", flush=True)
     print(f"{len(seeds):,} sequences, {count} failures")
@@ -77,22 +81,27 @@ def check(seeds: range, jobs: int) -> None:
 
 
 def verdicts_of(seed: int) -> list[tuple[str, bool, str, str]]:
-    """Both get the same function. A step is left out if TVM miscompiles that one already."""
+    """Applies each step of one sequence with our ``Schedule`` and TVM's, to the same function.
+
+    Returns, for each step, its primitive, whether we accept it, the verdict on TVM's result, and
+    our reason for refusing. A step is left out if TVM miscompiles the function even without it.
+    """
     number = seed // SEQUENCES_PER_PROGRAM
     reference = reference_for(number)
-    steps = list(attempts(tw.Schedule(program_for(number)), seed))
-    steps = [step for step in steps if hasattr(stock_tvm.tvm.s_tir.Schedule, step.primitive)]
+    steps = list(attempt_steps(tw.Schedule(program_for(number)), seed))
+    steps = [step for step in steps if hasattr(tvm_schedule.tvm.s_tir.Schedule, step.primitive)]
 
-    def judged(rest: list[Attempt]) -> Iterator[str]:
+    def judged(rest: list[AttemptedStep]) -> Iterator[str]:
         for step in rest:
-            verdict = stock_tvm.verdict(step.before, step.call, reference)
-            if verdict == "wrong" and not stock_tvm.is_right(step.before, reference):
+            verdict = tvm_schedule.verdict(step.before, step.call, reference)
+            if verdict == "wrong" and not tvm_schedule.is_right(step.before, reference):
                 verdict = "no verdict"
             yield verdict
 
     verdicts: list[str] = []
     while len(verdicts) < len(steps):
-        verdicts += in_a_child(judged(steps[len(verdicts) :]))
+        verdicts += run_in_child(judged(steps[len(verdicts) :]))
+        # If the child stopped early, TVM crashed or hung on the next step.
         verdicts += ["wrong"] * (len(verdicts) < len(steps))
     return [
         (step.primitive, not step.refusal, verdict, f"{seed}: {step.refusal and step.refusal.args}")
@@ -112,24 +121,24 @@ def acceptance(seeds: range, jobs: int) -> None:
                     print(f"Only TVM: {reason}", file=sys.stderr)
     print("| Primitive | Steps | Ours | TVM, right | TVM, wrong |\n" + "|---" * 5 + "|")
     for name, count in sorted(counts.items(), key=lambda item: (item[0] == "all", item[0])):
-        shares = [f"{count[kind] / count['steps']:.0%}" for kind in ("ours", "right", "wrong")]
-        print(f"| `{name}` | {count['steps']} | {' | '.join(shares)} |")
+        rates = [f"{count[kind] / count['steps']:.0%}" for kind in ("ours", "right", "wrong")]
+        print(f"| `{name}` | {count['steps']} | {' | '.join(rates)} |")
 
 
 def times(seeds: range, _jobs: int) -> None:
-    gc.freeze()  # Else Python's collector now and then spends 100 ms on TVM's modules.
+    gc.freeze()  # Otherwise the garbage collector sometimes spends 100 ms on TVM's modules.
     print("| Extents up to | Steps | Median | 99th percentile | Longest | Under 50 ms |")
     print("|---" * 6 + "|")
     for scale in (1, 30):
-        taken = np.array(
+        ms = np.array(
             [
                 step.seconds * 1e3
                 for seed in seeds
-                for step in attempts(tw.Schedule(program_for(seed, scale)), seed)
+                for step in attempt_steps(tw.Schedule(program_for(seed, scale)), seed)
             ]
         )
-        marks = " | ".join(f"{ms:.1f} ms" for ms in np.percentile(taken, (50, 99, 100)))
-        print(f"| {17 * scale} | {len(taken):,} | {marks} | {(taken < 50).mean():.2%} |")
+        percentiles = " | ".join(f"{t:.1f} ms" for t in np.percentile(ms, (50, 99, 100)))
+        print(f"| {17 * scale} | {len(ms):,} | {percentiles} | {(ms < 50).mean():.2%} |")
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
-"""Compile and tune the twelve workloads on some targets, at the suite's shapes and at ragged ones.
+"""Compiles and tunes the twelve workloads on some targets, at their default and at ragged shapes.
 
-Each kernel is compared with the unscheduled program; a wrong one ends the run with an error.
-Over ranks, it also gives the arithmetic of the busiest as a multiple of an even share.
+Each kernel is compared with the unscheduled program, and a wrong one ends the run with an error.
+For MPI targets, the table also has the busiest rank's arithmetic, as a multiple of an even share.
 """
 
 import argparse
@@ -29,19 +29,20 @@ RAGGED = [
 
 
 def verdict(kernel: tw.Kernel) -> str:
+    """Returns the table entry for a kernel, with the load imbalance of an MPI one."""
     if not kernel.is_checked:
         return "unchecked"
     if not isinstance(kernel, MpiKernel):
         return "correct"
     plan = kernel.plan
-    shares = [sum(p.operations for p in plan.shares(r).values()) for r in range(plan.grid.count)]
-    return f"correct, busiest rank {max(shares) * len(shares) / plan.program.operations:.2f}"
+    loads = [sum(p.operations for p in plan.shares(r).values()) for r in range(plan.grid.count)]
+    return f"correct, busiest rank {max(loads) * len(loads) / plan.program.operations:.2f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="+")
-    parser.add_argument("--trials", type=int, default=8, help="0 for untuned kernels alone")
+    parser.add_argument("--trials", type=int, default=8, help="0 checks only the untuned kernels")
     options = parser.parse_args()
     print("| Target | Workload | Untuned | Failed trials |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:

@@ -1,7 +1,8 @@
-"""TVM's MetaSchedule as a rival in suite.py. As a script, it tunes WORKLOAD into FOLDER.
+"""TVM's MetaSchedule as a baseline for suite.py, which runs this file with WORKLOAD and FOLDER.
 
-It runs with its defaults for 256 trials. Its time leaves out every import of TVM's intrinsics,
-which takes most of a minute, and its kernel gets aligned inputs and a ready output.
+MetaSchedule runs with its defaults for 256 trials. Its tuning time leaves out the import of TVM's
+tensor intrinsics, which takes most of a minute. Its kernel gets aligned inputs and a preallocated
+output.
 """
 
 import json
@@ -13,26 +14,30 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 import tvm
 
 import tilewright as tw
+from tilewright.programs.dtypes import Array
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring.timing import contest
 from tilewright.scheduler.records.trials import Records
+from tilewright.targets.base import Target
 from tilewright.targets.cpu.runtime.threads import use_threads
 
 TRIALS = 256
 
 
-class Rival:
+class MetaScheduleBaseline:
+    """The kernel that MetaSchedule left in a folder, and the seconds that its tuning took."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.seconds = json.loads((folder / "seconds.json").read_text())
 
-    def call(self, inputs: list[Any], reference: Reference) -> Callable[[], None]:
+    def checked_call(self, inputs: list[Array], reference: Reference) -> Callable[[], None]:
+        """Returns a call of the kernel on ``inputs``. Exits if its results are wrong."""
         function = tvm.runtime.load_module(str(self._folder / "kernel.so"))["main"]
         output, threads = reference.arguments[-1], tw.target("cpu").threads
         tensors = list(map(tvm.runtime.tensor, [*inputs, np.zeros(output.shape, output.dtype)]))
@@ -47,8 +52,11 @@ class Rival:
         return call
 
 
-def tuned(spec: str, folder: Path) -> Rival | None:
-    """None where MetaSchedule stops with an error, so that the other rows are still measured."""
+def tuned_baseline(spec: str, folder: Path) -> MetaScheduleBaseline | None:
+    """Tunes a workload in a new process, unless the folder already has its kernel.
+
+    Returns None if MetaSchedule stops with an error, so that the other rows are still measured.
+    """
     folder /= spec
     if not (folder / "seconds.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
@@ -57,11 +65,16 @@ def tuned(spec: str, folder: Path) -> Rival | None:
             if subprocess.run(command, stdout=log, stderr=log, check=False).returncode:
                 print(f"MetaSchedule failed on {spec}: see {log.name}", file=sys.stderr)
                 return None
-    return Rival(folder)
+    return MetaScheduleBaseline(folder)
 
 
-def seconds_to_reach(rival: Any, program: tw.Program, target: Any, db: Path, inputs: Any) -> float:
-    """From the start of our tuning to its first leader that is as fast, timed side by side."""
+def seconds_to_reach(
+    baseline: Callable[[], None], program: tw.Program, target: Target, db: Path, inputs: list[Array]
+) -> float:
+    """Returns how long our tuning took to find a kernel as fast as ``baseline``.
+
+    Each trial that was the best so far is compiled again, and timed side by side with it.
+    """
     seconds, best = 0.0, math.inf
     with Records(db, program, target.machine, writes=False) as records:
         for row in list(records.rows("SELECT * FROM trials ORDER BY id")):
@@ -69,7 +82,7 @@ def seconds_to_reach(rival: Any, program: tw.Program, target: Any, db: Path, inp
             if (row["latency"] or math.inf) < best:
                 best, trace = row["latency"], tw.Trace.from_json(row["trace"])
                 kernel = tw.compile(tw.Schedule.from_trace(program, trace), target)
-                ours, theirs = contest([lambda: kernel(*inputs), rival])  # noqa: B023
+                ours, theirs = contest([lambda: kernel(*inputs), baseline])  # noqa: B023
                 if ours <= theirs:
                     return seconds
     return math.inf
@@ -79,7 +92,7 @@ def tune(spec: str, folder: Path) -> None:
     from tvm.s_tir import meta_schedule
 
     cpu = tw.target("cpu")
-    if cpu.isa == "avx2":  # It has no intrinsic for this, so the import would only cost time.
+    if cpu.isa == "avx2":  # TVM has no tensor intrinsic for AVX2, so the slow import is skipped.
         sys.modules["tvm.s_tir.tensor_intrin"] = ModuleType("unused")
     __import__("tvm.s_tir.tensor_intrin")
     os.environ["TVM_NUM_THREADS"] = str(cpu.threads)
@@ -87,16 +100,14 @@ def tune(spec: str, folder: Path) -> None:
         {"kind": "llvm", "mcpu": cpu.host.llvm_cpu, "num-cores": cpu.threads}
     )
 
-    def build(module: Any, target: Any, _: Any) -> Any:
-        import tvm
+    def build(module: tvm.IRModule, target: tvm.target.Target, _: object) -> tvm.runtime.Module:
+        import tvm  # MetaSchedule sends this function to its builder processes.
 
         plain = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(module)
         return tvm.compile(plain, target=target).mod
 
-    func, start = (
-        tw.workloads.from_spec(spec).func.with_attr("global_symbol", "main"),
-        time.monotonic(),
-    )
+    func = tw.workloads.from_spec(spec).func.with_attr("global_symbol", "main")
+    start = time.monotonic()
     builder = meta_schedule.builder.LocalBuilder(max_workers=cpu.cores, f_build=build)
     database = meta_schedule.tune_tir(
         func, target, str(folder), TRIALS, builder=builder, num_tuning_cores=cpu.cores, seed=0

@@ -1,4 +1,4 @@
-"""Exported CPU kernels beside the same kernels in the tuner's process, and the time to load one."""
+"""Times CPU kernels as compiled in this process and as exported, and times loading an export."""
 
 import argparse
 import statistics
@@ -14,7 +14,7 @@ from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring.timing import format_seconds, turns
 
 WORKLOADS = ["matmul:m=64,n=64,k=64", "matmul_prime", "conv_relu", "layer_norm", "attention"]
-LOADING = """
+LOADING_SCRIPT = """
 import sys, time
 start = time.perf_counter()
 import tilewright
@@ -27,22 +27,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS)
     specs = parser.parse_args().workloads
-    print(
-        "| Workload | In the tuner | Exported ÷ that | Imports and loading |\n" + "|---" * 4 + "|"
-    )
+    print("| Workload | Compiled | Exported ÷ compiled | Imports and loading |\n|---|---|---|---|")
     for spec in specs:
         program = tw.workloads.from_spec(spec)
         with tempfile.TemporaryDirectory() as folder:
             kernel = tw.compile(program)
             kernel.export(folder)
-            command = [sys.executable, "-c", LOADING, folder]
+            command = [sys.executable, "-c", LOADING_SCRIPT, folder]
             loading = statistics.median(float(subprocess.check_output(command)) for _ in range(3))
             values = Reference(program).specimen().values
             calls = [partial(k, *values) for k in (kernel, tw.load_kernel(folder))]
-        own, exported = np.array(turns(calls, 41, 0.02))
+        compiled, exported = np.array(turns(calls, 41, 0.02))
         times = (
-            format_seconds(np.median(own)),
-            f"{np.median(exported / own):.3f}",
+            format_seconds(np.median(compiled)),
+            f"{np.median(exported / compiled):.3f}",
             f"{loading:.2f} s",
         )
         print(f"| `{spec}` | {' | '.join(times)} |", flush=True)

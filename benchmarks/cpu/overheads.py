@@ -1,10 +1,10 @@
-"""What tuning and calling cost, apart from the kernels themselves. Linux only."""
+"""Measures the time and memory of tuning, and the overhead of a call. Linux only."""
 
+import argparse
 import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import timeit
 from pathlib import Path
@@ -12,37 +12,21 @@ from pathlib import Path
 import numpy as np
 
 import tilewright as tw
+from benchmarks.memory import sampled_memory
 from tilewright.scheduler.search.evolution import Search
 from tilewright.scheduler.spaces.rules import space_for
 
 
-def resident_bytes(process: Path) -> int:
-    """The memory of a process and its descendants."""
-    try:
-        pages = int((process / "statm").read_text().split()[1])
-        lists = [file.read_text() for file in process.glob("task/*/children")]
-    except OSError:
-        return 0
-    return pages * 4096 + sum(resident_bytes(Path("/proc", c)) for c in " ".join(lists).split())
-
-
-def tuning(program: tw.Program, seconds: float) -> tuple[int, float, int]:
-    """The trials, the seconds taken and the peak memory of one run."""
-    samples, done = [], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.25):
-            samples.append(resident_bytes(Path("/proc/self")))
-
-    threading.Thread(target=watch, daemon=True).start()
-    with tempfile.TemporaryDirectory() as folder:
+def tuning_costs(program: tw.Program, seconds: float) -> tuple[int, float, int]:
+    """Tunes a program, and returns the trial count, the seconds taken and the peak memory."""
+    with tempfile.TemporaryDirectory() as folder, sampled_memory() as samples:
         start = time.monotonic()
         result = tw.tune(program, seconds=seconds, db=Path(folder, "tuning.db"), progress=False)
-        done.set()
         return result.trials, time.monotonic() - start, max(samples)
 
 
 def ranked_per_second(program: tw.Program) -> float:
+    """Returns how many candidates the cost model ranks a second, after 200 made-up trials."""
     space, rng = space_for(program, tw.target()), np.random.default_rng(0)
     search = Search(space, 0)
     for vector in space.sample(rng, 200):
@@ -51,22 +35,22 @@ def ranked_per_second(program: tw.Program) -> float:
     return 384 / min(timeit.repeat(lambda: search.scores(space.sample(rng, 384)), number=1))
 
 
-def call_overhead(threads: bool) -> float:
+def call_overhead(is_parallel: bool) -> float:
+    """Returns the seconds of one call to a kernel that does almost nothing."""
     sch = tw.Schedule(tw.workloads.matmul(2, 2, 2))
-    if threads:
+    if is_parallel:
         sch.parallel(sch.get_loops("matmul")[0])
     kernel, arrays = tw.compile(sch), [np.ones((2, 2), np.float32) for _ in range(3)]
     return statistics.median(timeit.repeat(lambda: kernel(*arrays), number=10_000)) / 10_000
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     command = [Path(sys.executable).with_name("tilewright"), "--help"]
-    helps = timeit.repeat(
-        lambda: subprocess.run(command, capture_output=True, check=True), number=1
-    )
+    help_times = timeit.repeat(lambda: subprocess.check_output(command), number=1)
     cube = tw.workloads.matmul(512, 512, 512)
-    trials, spent, _ = tuning(cube, 30)
-    _, short, memory = tuning(tw.workloads.matmul(), 10)
+    trials, spent, _ = tuning_costs(cube, 30)
+    _, short, memory = tuning_costs(tw.workloads.matmul(), 10)
     rows = {
         "Trials per second, matmul 512³, start-up included": f"{trials / spent:.1f}",
         "Candidates ranked per second, matmul": f"{ranked_per_second(cube):,.0f}",
@@ -74,7 +58,7 @@ def main() -> None:
         "Peak memory tuning matmul 1024³, workers included": f"{memory / 1e9:.2f} GB",
         "One call of a 2³ matmul": f"{call_overhead(False) * 1e6:.1f} µs",
         "The same with a parallel loop": f"{call_overhead(True) * 1e6:.1f} µs",
-        "`tilewright --help`": f"{statistics.median(helps):.2f} s",
+        "`tilewright --help`": f"{statistics.median(help_times):.2f} s",
         "Time taken for `seconds=30`, and for `seconds=10`": f"{spent:.1f} s, {short:.1f} s",
     }
     print(f"{tw.target().machine}\n\n| Measure | Result |\n|---|---|")

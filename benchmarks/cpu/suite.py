@@ -1,30 +1,32 @@
-"""Tune workloads, and time each kernel beside the fastest library.
+"""Tunes workloads on the CPU, and times each kernel beside the fastest library.
 
-    python benchmarks/suite.py twelve         the twelve workloads
-    python benchmarks/suite.py ragged         the same kinds of work, at shapes that no tile divides
-    python benchmarks/suite.py matmuls        six matrix products
-    python benchmarks/suite.py tenfold        three workloads, and each at ten times the work
-    python benchmarks/suite.py gemv:m=1000    any workloads
+    python -m benchmarks.cpu.suite WORKLOAD ...
+
+A WORKLOAD is one such as gemv:m=1000, or one of these groups:
+
+twelve     the twelve workloads at their default shapes
+ragged     the same workloads, at shapes that no tile size divides
+matmuls    six matrix products
+tenfold    three workloads, and each again at ten times the work
 
 ``--metaschedule FOLDER`` adds TVM's MetaSchedule, whose kernels are kept there for the next run.
 
-Needs PyTorch: ``pip install '.[bench]'``. Nothing else should run meanwhile.
+It needs PyTorch (``pip install '.[bench]'``) and an otherwise idle machine.
 """
 
 import argparse
-import contextlib
 import os
 import statistics
 import sys
 import tempfile
-import threading
 import time
 from functools import partial
 from pathlib import Path
 
-# These make OpenBLAS use slower code than the CPU can run.
+# If these are set, OpenBLAS may use slower code than the CPU can run.
 os.environ.pop("OPENBLAS_L2_SIZE", None)
 os.environ.pop("OPENBLAS_CORETYPE", None)
+# The libraries read these on import, so they are set before the arguments are parsed.
 if "cpu:isa=avx2" in sys.argv:
     os.environ.update(OPENBLAS_CORETYPE="Haswell", ATEN_CPU_CAPABILITY="avx2")
     os.environ.update(MKL_ENABLE_INSTRUCTIONS="AVX2", ONEDNN_MAX_CPU_ISA="AVX2")
@@ -33,7 +35,8 @@ import numpy as np
 import torch
 
 import tilewright as tw
-from benchmarks.cpu import beside_metaschedule
+from benchmarks.cpu.beside_metaschedule import seconds_to_reach, tuned_baseline
+from benchmarks.memory import sampled_memory
 from tilewright.programs.catalogue.library_calls import LIBRARIES
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring.timing import contest, format_seconds
@@ -76,48 +79,31 @@ GROUPS = {
 }
 
 
-def tuning_memory() -> int:
-    """The bytes of this process and its children."""
-    family = [os.getpid(), *Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()]
-    pages = 0
-    for process in family:
-        with contextlib.suppress(OSError):
-            pages += int(Path(f"/proc/{process}/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE")
-
-
 def kernel_for(
     program: tw.Program, options: argparse.Namespace, db: Path
-) -> tuple[tw.Kernel, dict]:
-    start, peak, is_done = time.monotonic(), [0], threading.Event()
+) -> tuple[tw.Kernel, dict[str, str]]:
+    """Returns a kernel, tuned unless ``db`` exists, and table columns on what getting it cost."""
+    start = time.monotonic()
     if db.exists():
         return tw.compile(program, options.target, db=db), {}
     if not options.seconds:
         kernel = tw.compile(program, options.target, db=db)
         return kernel, {"Compiling and checking": f"{time.monotonic() - start:.1f} s"}
-
-    def watch() -> None:
-        while not is_done.wait(0.25):
-            peak.append(tuning_memory())
-
-    threading.Thread(target=watch, daemon=True).start()
-    result = tw.tune(program, options.target, seconds=options.seconds, db=db, progress=False)
-    is_done.set()
-    cells = {"Trials": str(result.trials)}
+    with sampled_memory() as samples:
+        result = tw.tune(program, options.target, seconds=options.seconds, db=db, progress=False)
+    columns = {"Trials": str(result.trials)}
     if options.memory:
         buffers = sum(argument.size for argument in program.arguments)
-        cells |= {
-            "Arguments": f"{buffers / 1e6:.1f} MB",
-            "Peak memory": f"{max(peak) / 1e6:,.0f} MB",
-        }
-    return result.kernel, cells
+        columns["Arguments"] = f"{buffers / 1e6:.1f} MB"
+        columns["Peak memory"] = f"{max(samples) / 1e6:,.0f} MB"
+    return result.kernel, columns
 
 
 def measure(spec: str, options: argparse.Namespace, db: Path) -> tuple[dict, dict]:
-    """The cells of a row, and its ratios."""
+    """Returns a workload's row of the table, by column, and its ratios for the summary."""
     program, target = tw.workloads.from_spec(spec), tw.target(options.target)
-    rival = options.metaschedule and beside_metaschedule.tuned(spec, options.metaschedule)
-    (kernel, cells), reference = kernel_for(program, options, db), Reference(program)
+    metaschedule = options.metaschedule and tuned_baseline(spec, options.metaschedule)
+    (kernel, columns), reference = kernel_for(program, options, db), Reference(program)
     inputs = [np.array(reference.inputs[a.name]) for a in program.arguments if a.role == "input"]
     ours, output = kernel(*inputs), program.arguments[-1]
     if fault := reference.compare({output.name: ours}):
@@ -125,40 +111,45 @@ def measure(spec: str, options: argparse.Namespace, db: Path) -> tuple[dict, dic
     workload = tw.workloads.parsed_spec(spec)
     libraries = checked_baselines(LIBRARIES, program, workload, inputs, [ours])[0]
     size = sum(argument.size for argument in program.arguments)
-    (peak, operations), (stream, streamed) = (
-        roofline_probes.arithmetic(target),
-        roofline_probes.reading(target, size),
-    )
+    peak, operations = roofline_probes.arithmetic(target)
+    stream, streamed = roofline_probes.reading(target, size)
     calls = {"ours": lambda: kernel(*inputs), **libraries, "peak": peak, "stream": stream}
-    if weights := [n for n, a in enumerate(program.arguments) if n and a.name in ("B", "W")]:
-        (n,) = weights
+    for n in (n for n, a in enumerate(program.arguments) if n and a.name in ("B", "W")):
         bound = kernel.bind(**{program.arguments[n].name: inputs[n]})
         calls["bound"] = partial(bound, *inputs[:n], *inputs[n + 1 :])
-    if rival:
-        calls["rival"] = rival.call(inputs, reference)
+    if metaschedule:
+        calls["metaschedule"] = metaschedule.checked_call(inputs, reference)
     seconds = dict(zip(calls, contest(list(calls.values()), rounds=9, turn=0.1), strict=True))
     own, library = seconds["ours"], min(libraries, key=seconds.get)
     rates = operations / seconds["peak"], [size], [streamed / seconds["stream"]]
     roofline = Roofline(*rates, target.instructions.byte_dot_factor)
-    least = roofline.seconds(program.operations, size, program.arguments[0].dtype)
+    roofline_seconds = roofline.seconds(program.operations, size, program.arguments[0].dtype)
     ratios = {"library": seconds[library] / own}
     row = {
         "Workload": f"`{spec}`",
         "Ours": format_seconds(own),
         "GFLOP/s": f"{program.operations / own / 1e9:.0f}",
-        "Of the roofline": f"{least / own:.0%}",
+        "Share of roofline": f"{roofline_seconds / own:.0%}",
         "Fastest library": f"{format_seconds(seconds[library])} ({library})",
         "Speed ratio": f"{ratios['library']:.2f}",
-        "With `bind`": f"{seconds[library] / seconds['bound']:.2f}" if weights else "",
-        **cells,
+        "With `bind`": f"{seconds[library] / seconds['bound']:.2f}" if "bound" in calls else "",
+        **columns,
     }
     if options.metaschedule:
-        row |= {"÷ MetaSchedule": "It failed", "Its tuning": "", "Ours to match it": ""}
-    if rival:
-        reached = beside_metaschedule.seconds_to_reach(calls["rival"], program, target, db, inputs)
-        ratios |= {"MetaSchedule": seconds["rival"] / own, "time": reached / rival.seconds}
-        row |= {"÷ MetaSchedule": f"{ratios['MetaSchedule']:.2f}"}
-        row |= {"Its tuning": f"{rival.seconds:.0f} s", "Ours to match it": f"{reached:.1f} s"}
+        row |= {
+            "Speed ÷ MetaSchedule's": "It failed",
+            "Its tuning time": "",
+            "Our time to match it": "",
+        }
+    if metaschedule:
+        reached = seconds_to_reach(calls["metaschedule"], program, target, db, inputs)
+        speedup, time_share = seconds["metaschedule"] / own, reached / metaschedule.seconds
+        ratios |= {"MetaSchedule": speedup, "time": time_share}
+        row |= {
+            "Speed ÷ MetaSchedule's": f"{speedup:.2f}",
+            "Its tuning time": f"{metaschedule.seconds:.0f} s",
+            "Our time to match it": f"{reached:.1f} s",
+        }
     return row, ratios
 
 
@@ -178,7 +169,7 @@ def main() -> None:
     specs, found = [spec for name in options.workloads for spec in GROUPS.get(name, [name])], []
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         for spec in specs:
-            # A database each, so that no workload starts from another's winner.
+            # Each workload has its own database, so that none starts from another's winner.
             row, ratios = measure(spec, options, Path(options.keep or folder, f"{spec}.db"))
             if not found:
                 print(f"| {' | '.join(row)} |\n{'|---' * len(row)}|")
@@ -186,11 +177,9 @@ def main() -> None:
             found.append(ratios)
     for name in max(found, key=len):
         each = [ratios[name] for ratios in found if name in ratios]
-        mean = (
-            f"÷ {name}, {len(each)} workloads: geometric mean {statistics.geometric_mean(each):.2f}"
-        )
+        mean = f"geometric mean {statistics.geometric_mean(each):.2f}, lowest {min(each):.2f}"
         share = f"Median time to match MetaSchedule: {statistics.median(each):.3f} of its own"
-        print(f"\n{share}" if name == "time" else f"\n{mean}, lowest {min(each):.2f}")
+        print(f"\n{share}" if name == "time" else f"\n÷ {name}, {len(each)} workloads: {mean}")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
-"""Tune on an NVIDIA GPU by batches, and time the best kernels beside PyTorch with TF32 off.
+"""Tunes on an NVIDIA GPU in batches, and times the best kernels beside PyTorch with TF32 off.
 
-    python beside_cublas.py write FOLDER [WORKLOAD ...]   the next candidates; needs TVM
-    python beside_cublas.py run FOLDER                    needs the GPU and PyTorch, and no TVM
-    python beside_cublas.py read FOLDER                   record the timings; needs TVM
-    python beside_cublas.py all FOLDER [WORKLOAD ...]     four rounds of these on one machine
+    python -m benchmarks.gpu.beside_cublas COMMAND FOLDER [WORKLOAD ...]
+
+write    writes the next candidates of each workload; needs TVM
+run      checks and times them; needs the GPU, PyTorch and the Vulkan binding, but not TVM
+read     records the timings; needs TVM
+all      does four rounds of these three on one machine
 
 Every candidate is compared with PyTorch's result in float64. Both sides work on arrays that stay on
-the device, and are timed by its clock; PyTorch's calls are replayed from a CUDA graph.
+the device, and are timed by its clock. PyTorch's calls are replayed from a CUDA graph.
 """
 
 import argparse
@@ -16,7 +18,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -25,10 +26,11 @@ import tilewright as tw
 TARGET = f"vulkan:profile={Path(__file__).with_name('nvidia.toml')},remote=nvidia"
 MATMUL = "matmul:m=4096,n=4096,k=4096"
 TOLERANCES = {"float32": 2e-5, "float64": 1e-12, "int32": 0}
-"""Of the largest result."""
+"""The error allowed for each output type, as a fraction of the largest expected value."""
 
 
 def write(folder: Path, specs: list[str], options: argparse.Namespace) -> None:
+    """Writes each workload's next candidates, and exports its best kernel so far beside them."""
     from tilewright.scheduler.batches import write_candidates
 
     for spec in specs:
@@ -44,7 +46,8 @@ def read(folder: Path, db: Path) -> None:
         print(spec, tw.read_batch(tw.workloads.from_spec(spec), results.parent, db=db))
 
 
-def library_timer(call: Callable[[], Any]) -> Callable[[], float]:
+def library_timer(call: Callable[[], object]) -> Callable[[], float]:
+    """Returns a function that times a PyTorch call by the GPU's clock, in seconds."""
     import torch
 
     graph, calls = torch.cuda.CUDAGraph(), 5
@@ -65,6 +68,7 @@ def library_timer(call: Callable[[], Any]) -> Callable[[], float]:
 
 
 def run_batch(folder: Path) -> None:
+    """Checks and times one workload's candidates, writes results.json, and prints a table row."""
     import torch
 
     from tilewright.programs.catalogue.library_calls import calls_of
@@ -75,7 +79,7 @@ def run_batch(folder: Path) -> None:
     torch.backends.cudnn.benchmark = True
     batch, device = json.loads((folder / "batch.json").read_text()), driver.devices()[0]
     kernels = [tw.load_kernel(folder / "best")]
-    with ThreadPoolExecutor() as pool:  # The driver compiles for up to a second.
+    with ThreadPoolExecutor() as pool:  # The driver takes up to a second to compile each.
         kernels += pool.map(
             tw.load_kernel, (folder / str(n) for n in range(len(batch["candidates"])))
         )
@@ -89,7 +93,8 @@ def run_batch(folder: Path) -> None:
     expected = library([t.double() if t.is_floating_point() else t for t in tensors])["torch"]()
     resident = [upload(device, array) for array in arrays]
 
-    def timer_of(kernel: Any) -> Callable[[], float] | None:
+    def timer_of(kernel: tw.Kernel) -> Callable[[], float] | None:
+        """Returns a function that times the kernel, or None if its result is wrong."""
         poison = np.full(output.shape, -1 if "int" in output.dtype else np.nan, output.dtype)
         kernel(*resident, result := upload(device, poison))
         error = (torch.as_tensor(result.numpy()).cuda() - expected).abs().max()

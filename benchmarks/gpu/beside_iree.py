@@ -1,7 +1,7 @@
-"""Tune workloads on Vulkan, and time each kernel beside IREE's on the same device.
+"""Tunes workloads on Vulkan, and times each kernel beside IREE's on the same device.
 
 Both sides take arrays that are already on the device, allocate their output, and are timed through
-their Python call. Needs ``pip install '.[vulkan,bench]'``. Nothing else should run meanwhile.
+their Python call. It needs ``pip install '.[vulkan,bench]'`` and an otherwise idle machine.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from iree import compiler, runtime
@@ -20,8 +19,10 @@ from iree import compiler, runtime
 import tilewright as tw
 from benchmarks.gpu.iree_programs import module_for
 from tilewright.primitives.schedule import function_of
+from tilewright.programs.dtypes import Array
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring.timing import contest, format_seconds
+from tilewright.targets.spirv.target import VulkanTarget
 
 SHAPES = [
     "matmul:m=512,n=512,k=512",
@@ -37,10 +38,11 @@ SHAPES = [
     "layer_norm",
     "attention:heads=4,length=128",
 ]
-"""Smaller than the suite's where a software driver would take too long."""
+"""The twelve workloads, made smaller where a software driver would take too long."""
 
 
-def iree_call(program: tw.Program, inputs: list[Any]) -> Callable[[], Any]:
+def iree_call(program: tw.Program, inputs: list[Array]) -> Callable[[], runtime.DeviceArray]:
+    """Compiles a workload with IREE, and returns a call of it on device copies of ``inputs``."""
     flags = ["--iree-hal-target-device=vulkan"]
     if any(array.dtype in (np.float64, np.int8) for array in inputs):
         flags += ["--iree-input-demote-f64-to-f32=false", "--iree-vulkan-target=ampere"]
@@ -53,8 +55,8 @@ def iree_call(program: tw.Program, inputs: list[Any]) -> Callable[[], Any]:
     return lambda: context.modules.module["main"](*resident)
 
 
-def to_host(array: Any) -> Any:
-    """Through a staging buffer: IREE's own ``to_host`` fails on Vulkan's alignment."""
+def to_host(array: runtime.DeviceArray) -> Array:
+    """Copies through a staging buffer, since IREE's own ``to_host`` fails on Vulkan's alignment."""
     device, view = array._device, array._buffer_view
     source, usage = view.get_buffer(), runtime.BufferUsage
     staging = device.allocator.allocate_buffer(
@@ -69,7 +71,8 @@ def to_host(array: Any) -> Any:
     return np.array(staging.map().asarray(view.shape, array.dtype))
 
 
-def measure(spec: str, target: Any, seconds: float, db: Path) -> float | None:
+def measure(spec: str, target: VulkanTarget, seconds: float, db: Path) -> float | None:
+    """Prints a workload's row. Returns IREE's time divided by ours, or None if IREE fails."""
     program = tw.workloads.from_spec(spec)
     reference, output = Reference(program), program.arguments[-1].name
     inputs = [np.array(reference.inputs[a.name]) for a in program.arguments if a.role == "input"]
@@ -78,7 +81,9 @@ def measure(spec: str, target: Any, seconds: float, db: Path) -> float | None:
     if fault := reference.compare({output: result.kernel(*resident).numpy()}):
         raise SystemExit(f"{spec}: {fault}")
     emit = partial(target.plan, program, function_of(result.schedule))
-    emitted = statistics.median(timeit.repeat(emit, "gc.enable()", number=1, globals={"gc": gc}))
+    emit_seconds = statistics.median(
+        timeit.repeat(emit, "gc.enable()", number=1, globals={"gc": gc})
+    )
     calls, ratio, theirs = [lambda: result.kernel(*resident)], None, "does not compile"
     try:
         calls.append(iree_call(program, inputs))
@@ -91,12 +96,10 @@ def measure(spec: str, target: Any, seconds: float, db: Path) -> float | None:
     own, *other = contest(calls, rounds=5, turn=0.1)
     if other:
         ratio, theirs = other[0] / own, format_seconds(other[0])
-    cells = [f"`{spec}`", format_seconds(own), theirs, f"{ratio:.2f}" if ratio else ""]
-    cells += [
-        f"{result.trials}{f' {result.failures}' * bool(result.failures)}",
-        f"{emitted * 1e3:.0f} ms",
-    ]
-    print(f"| {' | '.join(cells)} |", flush=True)
+    columns = [f"`{spec}`", format_seconds(own), theirs, f"{ratio:.2f}" if ratio else ""]
+    failures = f" {result.failures}" if result.failures else ""
+    columns += [f"{result.trials}{failures}", f"{emit_seconds * 1e3:.0f} ms"]
+    print(f"| {' | '.join(columns)} |", flush=True)
     return ratio
 
 
@@ -106,17 +109,14 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--db", type=Path, help="keep the records here; by default they are new")
     options, target = parser.parse_args(), tw.target("vulkan")
-    print(
-        f"{target.machine}\n\n| Workload | Ours | IREE | Speed ratio | Trials | To SPIR-V |\n"
-        + "|---" * 6
-        + "|"
-    )
+    headings = "| Workload | Ours | IREE | Speed ratio | Trials | To SPIR-V |"
+    print(f"{target.machine}\n\n{headings}\n{'|---' * 6}|")
     with tempfile.TemporaryDirectory() as folder:
         db = options.db or Path(folder, "tuning.db")
         ratios = [measure(spec, target, options.seconds, db) for spec in options.workloads]
     found = list(filter(None, ratios))
-    print(f"\nGeometric mean {statistics.geometric_mean(found):.2f}", end=", ")
-    print(f"median {statistics.median(found):.2f}")
+    mean, median = statistics.geometric_mean(found), statistics.median(found)
+    print(f"\nGeometric mean {mean:.2f}, median {median:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,31 +1,33 @@
-"""Whether memory stays flat over many calls, and over many kernels made and dropped. Linux only."""
+"""Looks for leaks on Vulkan, over many calls and over many short-lived kernels. Linux only."""
 
+import argparse
 import gc
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
-from overheads import resident_bytes
 
 import tilewright as tw
+from benchmarks.memory import resident_bytes
 
 
-def growth(name: str, action: Callable[[], object], count: int) -> None:
-    marks = []
+def print_memory_growth(name: str, action: Callable[[], object], count: int) -> None:
+    """Repeats an action ``count`` times, and prints the resident memory after each fifth."""
+    megabytes = []
     for _ in range(5):
         for _ in range(count // 5):
             action()
         gc.collect()
-        marks.append(f"{resident_bytes(Path('/proc/self')) / 1e6:.1f}")
-    print(f"| {count:,} {name} | {', '.join(marks)} |", flush=True)
+        megabytes.append(f"{resident_bytes() / 1e6:.1f}")
+    print(f"| {count:,} {name} | {', '.join(megabytes)} |", flush=True)
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     sch, target = tw.Schedule(tw.workloads.matmul(4, 4, 4)), tw.target("vulkan")
     kernel, x = tw.compile(sch, target), np.ones((4, 4), np.float32)
     print(f"{target.machine}\n\n| What | MB resident after each fifth |\n|---|---|")
-    growth("calls", lambda: kernel(x, x), 10_000)
-    growth("kernels", lambda: tw.compile(sch, target, check=False)(x, x), 1000)
+    print_memory_growth("calls", lambda: kernel(x, x), 10_000)
+    print_memory_growth("kernels", lambda: tw.compile(sch, target, check=False)(x, x), 1000)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""What each part of the search adds, on recorded timings.
+"""Measures what each part of the search adds, by switching it off, on recorded timings.
 
-The timings are in searches/, so a rerun is quick and gives the same table. A candidate that is not
-there, as after a change to the search, is timed and added; nothing else should run meanwhile.
+The timings are in searches/, so a rerun is quick and prints the same table. A candidate that is not
+there, as after a change to the search, is timed and added, which needs an otherwise idle machine.
 
-A search sees single timings, with their noise. It is judged by a second timing of its leaders, all
-side by side, so that a lucky one earns nothing.
+A search sees one noisy timing of each candidate. Its leaders (each best candidate so far) are timed
+again, all side by side, and the table uses these second timings, so that a lucky one earns nothing.
 """
 
 import argparse
@@ -14,11 +14,17 @@ import statistics
 from functools import partial
 from itertools import accumulate, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from benchmarks.search.search_efficiency import GOAL, Timings, at_random, guided, trials_to
+from benchmarks.search.search_efficiency import (
+    GOAL,
+    CandidateTimings,
+    guided_search,
+    random_search,
+    trials_to,
+)
+from tilewright.programs.dtypes import Array
 from tilewright.scheduler.measuring.timing import side_by_side
 from tilewright.scheduler.search.evolution import Search
 
@@ -27,42 +33,42 @@ WORKLOADS = {
     "convolution": "conv_relu:height=30,width=26,channels=40,filters=56",
     "layer_norm": "layer_norm:rows=700,cols=520",
 }
-BUDGET, MARKS, SEEDS = 64, (1, 8, 32, 64), range(3)
+BUDGET, TRIAL_COUNTS, SEEDS = 64, (1, 8, 32, 64), range(3)
 
 
-class WithDescent(Search):
-    """Spends the last quarter on candidates that differ from the best in a single knob."""
+class SearchWithDescent(Search):
+    """A search that spends its last quarter on candidates one knob away from the best."""
 
-    def propose(self, count: int, progress: float = 0.0) -> list[Any]:
-        chosen: list[Any] = []
+    def propose(self, count: int, progress: float = 0.0) -> list[Array]:
+        chosen: list[Array] = []
         if progress >= 0.75:
             self._learn()
             best, sizes = self._elite()[0], enumerate(self._space.sizes)
             moves = [(knob, index) for knob, size in sizes for index in range(size)]
-            around = np.tile(best, (len(moves) + 1, 1))
+            neighbours = np.tile(best, (len(moves) + 1, 1))
             for row, (knob, index) in enumerate(moves):
-                around[row, knob] = index
-            self._take(chosen, around[np.argsort(-self.scores(around))], count)
+                neighbours[row, knob] = index
+            self._take(chosen, neighbours[np.argsort(-self.scores(neighbours))], count)
         left = count - len(chosen)
         return chosen + (super().propose(left, progress) if left else [])
 
 
 STRATEGIES = {
-    "The search": guided,
-    "With coordinate descent at the end": partial(guided, kind=WithDescent),
-    "No online learning": partial(guided, kind=partial(Search, learns=False)),
-    "No pretrained model": partial(guided, is_pretrained=False),
-    "No analytic seeds either": partial(guided, kind=partial(Search, estimates=False)),
-    "Random search": at_random,
+    "The search": guided_search,
+    "With coordinate descent at the end": partial(guided_search, kind=SearchWithDescent),
+    "No online learning": partial(guided_search, kind=partial(Search, learns=False)),
+    "No pretrained model": partial(guided_search, is_pretrained=False),
+    "No analytic seeds either": partial(guided_search, kind=partial(Search, estimates=False)),
+    "Random search": random_search,
 }
 
 
-def curves_of(name: str, spec: str) -> dict[str, list[list[float]]]:
-    """For each strategy and seed, the speed of the leader so far, as a share of the best's."""
+def speed_curves(name: str, spec: str) -> dict[str, list[list[float]]]:
+    """Returns, by strategy and seed, the leader's speed after each trial, over the best known."""
     file, retimed = (
         Path(__file__).parent / f"searches/{name}{end}.json" for end in ("", "-leaders")
     )
-    timings, runs = Timings(spec, "cpu", file), {}
+    timings, runs = CandidateTimings(spec, "cpu", file), {}
     for label, strategy in STRATEGIES.items():
         tried = (islice(strategy(timings, seed, BUDGET), BUDGET) for seed in SEEDS)
         runs[label] = [list(accumulate(run, partial(min, key=timings.of))) for run in tried]
@@ -83,16 +89,15 @@ def curves_of(name: str, spec: str) -> dict[str, list[list[float]]]:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    results = [curves_of(*entry) for entry in WORKLOADS.items()]
-    headings = ["Search", *(f"After {mark}" for mark in MARKS), f"Trials to {GOAL:.0%}"]
+    results = [speed_curves(*entry) for entry in WORKLOADS.items()]
+    headings = ["Search", *(f"After {n}" for n in TRIAL_COUNTS), f"Trials to {GOAL:.0%}"]
     print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for label in STRATEGIES:
         curves = [curve for result in results for curve in result[label]]
-        cells = [f"{statistics.mean(c[:mark][-1] for c in curves):.3f}" for mark in MARKS]
+        speeds = [f"{statistics.mean(c[:n][-1] for c in curves):.3f}" for n in TRIAL_COUNTS]
         count = statistics.median_high(trials_to(-GOAL, (-s for s in c), BUDGET) for c in curves)
-        print(
-            f"| {' | '.join([label, *cells, f'over {BUDGET}' if count > BUDGET else str(count)])} |"
-        )
+        trials = f"over {BUDGET}" if count > BUDGET else count
+        print(f"| {label} | {' | '.join(speeds)} | {trials} |")
 
 
 if __name__ == "__main__":

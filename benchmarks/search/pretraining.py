@@ -1,12 +1,15 @@
-"""The package's pretrained model, and the timings that it learns from.
+"""Trains and evaluates the package's pretrained CPU model, and collects the timings it learns from.
 
-python pretraining.py measure    tune more programs, and add their trials to timings.json.xz
-python pretraining.py retime     time the held-out programs' trials again, with care
-python pretraining.py train      write cost_model/cpu.ubj from all but the held-out programs
-python pretraining.py eval       rank the held-out programs
-python pretraining.py transfer   train on one CPU alone, and rank the other's held-out programs
+    python -m benchmarks.search.pretraining COMMAND
 
-No shape is one of the suite's, or of its ragged set. Nothing else should run while it measures.
+measure     tunes more programs, and adds their trials to timings.json.xz
+retime      times the held-out programs' trials again, more precisely
+train       writes cost_model/cpu/cpu.ubj from all but the held-out programs
+eval        ranks the held-out programs' trials
+transfer    trains on one CPU alone, and ranks the other CPU's held-out programs
+
+Every seventh program is held out. No shape is among the default or ragged shapes of the CPU suite.
+Measuring and retiming need an otherwise idle machine.
 """
 
 import argparse
@@ -15,15 +18,17 @@ import lzma
 import multiprocessing
 import random
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import tilewright as tw
 from benchmarks.search.training_programs import KINDS
 from tilewright.primitives.schedule import function_of
+from tilewright.programs.files import JsonObject
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring import local_workers
 from tilewright.scheduler.measuring.timing import fastest_call
@@ -42,11 +47,13 @@ def program_of(source: str) -> tw.Program:
     return tw.parse(source) if "\n" in source else tw.workloads.from_spec(source)
 
 
-def entries() -> list[dict]:
+def entries() -> list[JsonObject]:
+    """Returns each recorded program's source, machine, knob names and timed trials."""
     return json.loads(lzma.decompress(TIMINGS.read_bytes())) if TIMINGS.exists() else []
 
 
 def measure(minutes: float) -> None:
+    """Tunes new random programs for some minutes, and appends their trials to the file."""
     known, deadline = entries(), time.monotonic() + 60 * minutes
     local_workers.keep_workers()
     while time.monotonic() < deadline:
@@ -54,7 +61,7 @@ def measure(minutes: float) -> None:
         source = KINDS[number % len(KINDS)](random.Random(number))
         with tempfile.TemporaryDirectory() as folder:
             db, target = Path(folder, "tuning.db"), TARGETS[number % len(TARGETS)]
-            # Judging needs large pools, and training many programs.
+            # Evaluation needs many trials of a program, whereas training needs many programs.
             count = TRIALS // 2 if (number + 1) % HELD_OUT_EVERY else TRIALS
             result = tw.tune(program_of(source), target, trials=count, db=db, progress=False)
             with Database(db, writes=False) as database:
@@ -66,8 +73,14 @@ def measure(minutes: float) -> None:
         print(number, repr(source[:70]), len(trials), result.failures or "", flush=True)
 
 
-def retimed(entry: dict, turn: Any, all_compiled: Any) -> dict:
-    """A search gives a slow candidate a moment or two. Here all take turns in shuffled passes."""
+def retimed(
+    entry: JsonObject, lock: AbstractContextManager[object], barrier: threading.Barrier
+) -> JsonObject:
+    """Returns an entry with its trials timed again, in several passes in random order.
+
+    The search times slow candidates only briefly, which is too noisy to evaluate a model on. Two
+    processes compile at once. The barrier and the lock let only one run while it takes timings.
+    """
     program, target = program_of(entry["source"]), CpuTarget.as_on(entry["machine"])
     space, values = CpuSpace(program, target), Reference(program).specimen().values
     vectors = [
@@ -75,12 +88,12 @@ def retimed(entry: dict, turn: Any, all_compiled: Any) -> dict:
     ]
     kernels = [target.build(program, function_of(space.build(vector))) for vector in vectors]
     times, rng = [[] for _ in kernels], random.Random(0)
-    all_compiled.wait()
-    with turn:
+    barrier.wait()
+    with lock:
         for _ in range(PASSES):
             for n in rng.sample(range(len(kernels)), len(kernels)):
                 times[n].append(fastest_call(partial(target.time, kernels[n], values), 0.001, 2))
-    all_compiled.wait()
+    barrier.wait()
     pairs = zip(entry["trials"], times, strict=True)
     return entry | {
         "trials": [[row, float(f"{sorted(t)[PASSES // 4]:.4g}")] for (row, _), t in pairs]
@@ -92,32 +105,42 @@ def retime(numbers: list[int]) -> None:
     numbers = numbers or list(range(HELD_OUT_EVERY - 1, len(known), HELD_OUT_EVERY))
     with context.Manager() as manager, context.Pool(2) as pool:
         for pair in (numbers[n : n + 2] for n in range(0, len(numbers), 2)):
-            work = partial(retimed, turn=manager.Lock(), all_compiled=manager.Barrier(len(pair)))
-            for number, entry in zip(
-                pair, pool.map(work, [known[n] for n in pair], 1), strict=True
-            ):
+            work = partial(retimed, lock=manager.Lock(), barrier=manager.Barrier(len(pair)))
+            results = pool.map(work, [known[n] for n in pair], 1)
+            for number, entry in zip(pair, results, strict=True):
                 known[number] = entry
             TIMINGS.write_bytes(lzma.compress(json.dumps(known).encode()))
 
 
-def pools(are_held_out: bool, cpu: str = "") -> Iterator[training.TrialSet]:
+def trial_sets(are_held_out: bool, cpu: str = "") -> Iterator[training.TrialSet]:
+    """Yields the trials of each held-out program, or each training one, on matching CPUs."""
     for number, entry in enumerate(entries(), 1):
         if (number % HELD_OUT_EVERY == 0) == are_held_out and cpu in entry["machine"]:
             trials = [
                 (dict(zip(entry["names"], row, strict=True)), t) for row, t in entry["trials"]
             ]
-            if pool := training.TrialSet.of(program_of(entry["source"]), entry["machine"], trials):
-                yield pool
+            if found := training.TrialSet.of(program_of(entry["source"]), entry["machine"], trials):
+                yield found
 
 
 def transfer(source: str, destination: str) -> None:
-    held_out = list(pools(are_held_out=True, cpu=destination))
+    """Prints how well a model trained on one CPU ranks the held-out programs of another."""
+    held_out = list(trial_sets(are_held_out=True, cpu=destination))
     for name, model in (
-        (f"{source} alone", training.train(list(pools(are_held_out=False, cpu=source)))),
+        (f"{source} alone", training.train(list(trial_sets(are_held_out=False, cpu=source)))),
         ("both", training.Model.read(model_files.SHIPPED)),
     ):
         print(f"{len(held_out)} programs on {destination}, by a model trained on {name}\n")
         print(training.table(training.evaluate(held_out, model)), end="\n\n")
+
+
+def evaluate(retrain: bool) -> None:
+    """Prints how the model ranks the held-out programs, or, once retrained, the training ones."""
+    chosen = list(trial_sets(are_held_out=not retrain))
+    print(f"{sum(len(each.latencies) for each in chosen):,} trials of {len(chosen)} programs\n")
+    if retrain:
+        training.train(chosen).write(model_files.SHIPPED)
+    print(training.table(training.evaluate(chosen, training.Model.read(model_files.SHIPPED))))
 
 
 def main() -> None:
@@ -125,23 +148,17 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("command", choices=("measure", "retime", "train", "eval", "transfer"))
-    parser.add_argument("numbers", nargs="*", type=int, help="other programs to retime")
-    parser.add_argument("--minutes", type=float, default=60, help="for measuring")
+    parser.add_argument("numbers", nargs="*", type=int, help="programs to retime, not the held-out")
+    parser.add_argument("--minutes", type=float, default=60, help="how long to measure")
     options = parser.parse_args()
     if options.command == "measure":
         measure(options.minutes)
-        return
-    if options.command == "retime":
+    elif options.command == "retime":
         retime(options.numbers)
-        return
-    if options.command == "transfer":
+    elif options.command == "transfer":
         transfer("znver3", "znver4")
-        return
-    chosen = list(pools(are_held_out=options.command == "eval"))
-    print(f"{sum(len(pool.latencies) for pool in chosen):,} trials of {len(chosen)} programs\n")
-    if options.command == "train":
-        training.train(chosen).write(model_files.SHIPPED)
-    print(training.table(training.evaluate(chosen, training.Model.read(model_files.SHIPPED))))
+    else:
+        evaluate(retrain=options.command == "train")
 
 
 if __name__ == "__main__":

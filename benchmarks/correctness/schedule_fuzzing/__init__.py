@@ -1,1 +1,1 @@
-"""Random schedules of random programs. The tests run a slice, and ``fuzz.py`` runs many."""
+"""Random schedules of random programs. The tests run a few, and ``fuzz_schedules.py`` many."""

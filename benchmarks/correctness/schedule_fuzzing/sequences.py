@@ -1,4 +1,4 @@
-"""Running one random sequence of steps, and judging what comes of it."""
+"""Runs one random sequence of steps, and checks the kernel that results."""
 
 import random
 import time
@@ -15,12 +15,14 @@ from tilewright.scheduler.compiling import fault_of
 from .programs import random_program
 from .steps import apply, random_step
 
-MOST_STEPS = 12
+MAX_STEPS = 12
 SEQUENCES_PER_PROGRAM = 10
 
 
 @dataclass(frozen=True)
-class Attempt:
+class AttemptedStep:
+    """One random step: its source text, the function it was applied to, and how it went."""
+
     primitive: str
     call: str
     before: ir.Func
@@ -38,9 +40,10 @@ def reference_for(number: int) -> Reference:
     return Reference(program_for(number))
 
 
-def attempts(sch: tw.Schedule, seed: int) -> Iterator[Attempt]:
+def attempt_steps(sch: tw.Schedule, seed: int) -> Iterator[AttemptedStep]:
+    """Applies random steps to ``sch``, and yields each one, accepted or refused."""
     rng = random.Random(seed)
-    for _ in range(rng.choice((MOST_STEPS, rng.randint(1, MOST_STEPS)))):
+    for _ in range(rng.choice((MAX_STEPS, rng.randint(1, MAX_STEPS)))):
         before, refusal = function_of(sch), None
         primitive, call = random_step(rng, before)
         start = time.process_time()
@@ -48,16 +51,17 @@ def attempts(sch: tw.Schedule, seed: int) -> Iterator[Attempt]:
             apply(sch, call)
         except tw.ScheduleError as error:
             refusal = error
-        yield Attempt(primitive, call, before, refusal, time.process_time() - start)
+        yield AttemptedStep(primitive, call, before, refusal, time.process_time() - start)
 
 
 def failure_of(seed: int, target: str = "cpu") -> str | None:
-    """What went wrong in one sequence, with the program and the steps that show it."""
-    number, taken = seed // SEQUENCES_PER_PROGRAM, []
+    """Runs one sequence. Returns None, or what went wrong with the program and the steps."""
+    number, accepted = seed // SEQUENCES_PER_PROGRAM, []
     sch, fault = tw.Schedule(program_for(number)), None
-    for attempt in attempts(sch, seed):
+    for attempt in attempt_steps(sch, seed):
         if attempt.refusal is None:
-            taken.append(attempt.call)
+            accepted.append(attempt.call)
+        # A refusal that stems from an unexpected exception names that exception in a note.
         elif notes := getattr(attempt.refusal, "__notes__", None):
             fault = f"internal error in {attempt.call}: {notes[0]}"
             break
@@ -68,4 +72,4 @@ def failure_of(seed: int, target: str = "cpu") -> str | None:
         fault = fault or fault_of(tw.compile(sch, target, check=False), reference_for(number))
     except tw.Error as error:
         fault = str(error)
-    return fault and "\n".join([f"sequence {seed}: {fault}", random_program(number), *taken])
+    return fault and "\n".join([f"sequence {seed}: {fault}", random_program(number), *accepted])

@@ -1,11 +1,12 @@
-"""Random steps, as source text that runs on our ``Schedule`` and on TVM's alike."""
+"""Draws random steps, as source text that runs on both our ``Schedule`` and TVM's."""
 
 import random
+from collections.abc import Callable
 
 from tilewright.primitives.core.cursor import Cursor, blocks_of, root_of
 from tilewright.programs import ir
 
-WEIGHTS = {
+PRIMITIVE_WEIGHTS = {
     "split": 10,
     "reorder": 8,
     "compute_at": 8,
@@ -39,6 +40,7 @@ WEIGHTS = {
 
 
 def _index_map(rng: random.Random, rank: int) -> str:
+    """Returns the source of a random index map, which is not always injective."""
     names = [f"x{n}" for n in range(rank)]
     parts = rng.sample(names, rank)
     if parts:
@@ -49,21 +51,24 @@ def _index_map(rng: random.Random, rank: int) -> str:
     return f"lambda {', '.join(names)}: ({''.join(f'{part}, ' for part in parts)})"
 
 
-class _Arguments:
-    """Arguments that mostly make sense for a primitive, with no regard for its legality."""
+class _RandomArguments:
+    """Draws arguments of the right kinds for a primitive, whether or not the step is legal."""
 
     def __init__(self, rng: random.Random, func: ir.Func) -> None:
         self.rng, self.blocks = rng, blocks_of(root_of(func))
 
-    def block(self, wanted=lambda site: True) -> Cursor:
-        fitting = [site for site in self.blocks if wanted(site)]
+    def block(self, wanted: Callable[[Cursor], object] = lambda _: True) -> Cursor:
+        """Returns a random block, which is nearly always one that ``wanted`` accepts."""
+        fitting = [cursor for cursor in self.blocks if wanted(cursor)]
         return self.rng.choice(fitting if fitting and self.rng.random() < 0.95 else self.blocks)
 
-    def loop(self, site: Cursor, position: int | None = None) -> str:
-        position = self.rng.randrange(len(site.loops)) if position is None else position
-        return f'loop("{site.name}", {position})'
+    def loop(self, cursor: Cursor, position: int | None = None) -> str:
+        """Returns source text that names a loop around a block, by default a random one."""
+        position = self.rng.randrange(len(cursor.loops)) if position is None else position
+        return f'loop("{cursor.name}", {position})'
 
-    def pair(self) -> tuple[Cursor, Cursor]:
+    def block_pair(self) -> tuple[Cursor, Cursor]:
+        """Returns two blocks, nearly always a producer and one of its consumers."""
         pairs = [
             (first, second)
             for n, first in enumerate(self.blocks)
@@ -73,37 +78,39 @@ class _Arguments:
         is_related = pairs and self.rng.random() < 0.95
         return self.rng.choice(pairs) if is_related else (self.block(), self.block())
 
-    def of(self, primitive: str) -> list:
-        rng, site = self.rng, self.block(lambda site: site.loops)
-        (producer, consumer), reducer = self.pair(), self.block(lambda s: s.axes(ir.REDUCE))
-        count, rank = len(site.loops), len(site.block.iter_vars)
+    def draw(self, primitive: str) -> list[object]:
+        rng, cursor = self.rng, self.block(lambda cursor: cursor.loops)
+        (producer, consumer), reducer = self.block_pair(), self.block(lambda s: s.axes(ir.REDUCE))
+        count, rank = len(cursor.loops), len(cursor.block.iter_vars)
         scope = repr(rng.choice(("global", "local")))
         role = rng.choice(("read", "write"))
-        regions = site.block.reads if role == "read" else site.block.writes
-        read = rng.randrange(max(len(site.block.reads), 1))
+        regions = cursor.block.reads if role == "read" else cursor.block.writes
+        read = rng.randrange(max(len(cursor.block.reads), 1))
         match primitive:
             case "split":
                 factor, other = rng.choice((1, 2, 3, 4, 5, 8)), rng.choice((2, 3))
                 forms = ([None, factor], [None, factor], [factor, None], [None, other, factor])
-                return [self.loop(site), rng.choice(forms)]
+                return [self.loop(cursor), rng.choice(forms)]
             case "reorder":
-                return [self.loop(site, n) for n in rng.sample(range(count), rng.randint(2, count))]
+                return [
+                    self.loop(cursor, n) for n in rng.sample(range(count), rng.randint(2, count))
+                ]
             case "fuse":
                 first = rng.randrange(count - 1)
-                return [self.loop(site, first), self.loop(site, first + 1)]
+                return [self.loop(cursor, first), self.loop(cursor, first + 1)]
             case "merge":
                 depth = rng.randrange(min(len(producer.loops), len(consumer.loops)))
                 return [self.loop(producer, depth), self.loop(consumer, depth)]
             case "loop_partition":
-                return [self.loop(site), [rng.choice((1, 2, 4)), None]]
+                return [self.loop(cursor), [rng.choice((1, 2, 4)), None]]
             case "parallel" | "unroll" | "add_unit_loop":
-                return [self.loop(site)]
+                return [self.loop(cursor)]
             case "vectorize":
-                return [self.loop(site, range(count)[-1] if rng.random() < 0.7 else None)]
+                return [self.loop(cursor, range(count)[-1] if rng.random() < 0.7 else None)]
             case "bind":
-                return [self.loop(site), repr(rng.choice(("blockIdx.x", "threadIdx.x")))]
+                return [self.loop(cursor), repr(rng.choice(("blockIdx.x", "threadIdx.x")))]
             case "annotate":
-                return [rng.choice((site, self.loop(site))), '"note"', 1]
+                return [rng.choice((cursor, self.loop(cursor))), '"note"', 1]
             case "compute_at":
                 return [producer, self.loop(consumer), rng.random() < 0.2]
             case "reverse_compute_at":
@@ -118,8 +125,8 @@ class _Arguments:
                 return [reducer, self.loop(reducer)]
             case "rfactor":
                 feeding = reducer.loops_feeding(ir.REDUCE)
-                steps = [n for n, o in enumerate(reducer.loops) if o.loop_var in feeding]
-                return [self.loop(reducer, rng.choice(steps)), rng.choice((0, -1))]
+                positions = [n for n, o in enumerate(reducer.loops) if o.loop_var in feeding]
+                return [self.loop(reducer, rng.choice(positions)), rng.choice((0, -1))]
             case "pad_einsum":
                 return [reducer, [rng.choice((1, 2, 4)) for _ in reducer.block.iter_vars]]
             case "decompose_padding":
@@ -130,54 +137,56 @@ class _Arguments:
             case "cache_inplace":
                 return [self.block(lambda s: set(s.read) & set(s.written)), 0, scope]
             case "cache_read":
-                return [site, read, scope, *[f'[block("{site.name}")]'] * (rng.random() < 0.2)]
+                return [cursor, read, scope, *[f'[block("{cursor.name}")]'] * (rng.random() < 0.2)]
             case "cache_write":
                 if rng.random() < 0.2:
                     return [producer, 0, scope, f'[block("{consumer.name}")]']
-                return [site, 0, scope]
+                return [cursor, 0, scope]
             case "set_scope":
                 return [producer, 0, scope]
             case "cache_index":
-                return [site, '"global"']
+                return [cursor, '"global"']
             case "read_at" | "write_at":
-                return [self.loop(site), site, read * (primitive == "read_at"), scope]
+                return [self.loop(cursor), cursor, read * (primitive == "read_at"), scope]
             case "pack":
-                return [site, read, self.loop(site)]
+                return [cursor, read, self.loop(cursor)]
             case "reindex":
-                return [site, (role, rng.randrange(len(regions)))]
+                return [cursor, (role, rng.randrange(len(regions)))]
             case "reindex_cache_read" | "reindex_cache_write":
-                return [site, read * primitive.endswith("read"), scope, _index_map(rng, rank)]
+                return [cursor, read * primitive.endswith("read"), scope, _index_map(rng, rank)]
             case "transform_layout":
                 index = rng.randrange(len(regions))
                 layout = _index_map(rng, len(regions[index].source.shape))
-                return [site, (role, index), layout, rng.choice((None, None, 0))]
+                return [cursor, (role, index), layout, rng.choice((None, None, 0))]
             case "transform_block_layout":
-                return [site, _index_map(rng, rank)]
+                return [cursor, _index_map(rng, rank)]
             case "reorder_block_iter_var":
-                return [site, rng.sample(range(rank), rank)]
+                return [cursor, rng.sample(range(rank), rank)]
             case "rolling_buffer":
                 return [producer, 0]
             case "storage_align":
                 return [producer, 0, 0, 8, rng.choice((0, 3))]
             case "blockize":
                 both = f'[block("{producer.name}"), block("{consumer.name}")]'
-                return [both if rng.random() < 0.4 else self.loop(site)]
+                return [both if rng.random() < 0.4 else self.loop(cursor)]
         raise LookupError(primitive)
 
 
 def random_step(rng: random.Random, func: ir.Func) -> tuple[str, str]:
-    """A primitive's name, and a call of it."""
+    """Returns the name of a random primitive, and the source text of a call to it."""
     while True:
-        primitive = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
+        primitive = rng.choices(list(PRIMITIVE_WEIGHTS), list(PRIMITIVE_WEIGHTS.values()))[0]
         try:
-            arguments = _Arguments(rng, func).of(primitive)
+            arguments = _RandomArguments(rng, func).draw(primitive)
         except (ValueError, IndexError):
-            continue  # There was nothing to choose from, such as no loop.
+            continue  # The function lacks what the primitive takes, such as a loop.
         texts = (f'block("{a.name}")' if isinstance(a, Cursor) else str(a) for a in arguments)
         return primitive, f"sch.{primitive}({', '.join(texts)})"
 
 
 def apply(sch, call: str) -> None:
+    """Runs a step's source text on a schedule, which may be ours or TVM's."""
+
     def loop(name: str, position: int):
         return sch.get_loops(sch.get_sblock(name))[position]
 

@@ -1,4 +1,4 @@
-"""The same steps on TVM's own ``Schedule``, compiled by its own pipeline."""
+"""Applies the fuzzer's steps with TVM's own ``Schedule``, and compiles with TVM's pipeline."""
 
 import numpy as np
 import tvm
@@ -10,6 +10,7 @@ from .steps import apply
 
 
 def is_right(func: ir.Func, reference: Reference) -> bool:
+    """Returns whether TVM compiles the function, and its kernel matches the reference."""
     specimen = reference.specimen()
     tensors = [tvm.runtime.tensor(value) for value in specimen.values]
     try:
@@ -22,7 +23,10 @@ def is_right(func: ir.Func, reference: Reference) -> bool:
 
 
 def verdict(func: ir.Func, call: str, reference: Reference) -> str:
-    """``refused``, ``right``, or ``wrong``, which includes a step that then does not compile."""
+    """Applies one step with TVM, and returns ``"refused"``, ``"right"`` or ``"wrong"``.
+
+    A step that TVM accepts but then cannot compile counts as wrong.
+    """
     try:
         sch = tvm.s_tir.Schedule(func)
         apply(sch, call)
