@@ -1,4 +1,4 @@
-# Each target sets up .venv first, if need be.
+# Each target first sets up .venv, if it is missing or out of date.
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := $(sort $(shell find api scheduler cost_model targets primitives programs -name '*.py'))
@@ -11,8 +11,9 @@ demo: setup
 test: setup .vulkan/ready
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-# For the tests of PyTorch, of the T4 schema, and in a browser, which otherwise skip. They lie apart,
-# since TVM would import PyTorch in every test's process. Chromium must be on PATH.
+# Installs what the PyTorch, T4 schema and browser tests need. Without it, those tests skip, and the
+# browser test also needs Chromium on PATH. The packages get a folder of their own, because TVM
+# imports PyTorch if it can find it, which would slow down every test process.
 extras: setup
 	$(BIN)/pip install --quiet --upgrade --target .venv/extras torch==2.13.0 playwright
 	$(BIN)/pip install --quiet --upgrade --target .venv/extras --no-deps kernel_tuner==1.5.0
@@ -24,7 +25,8 @@ lint: setup
 
 setup: .venv/installed
 
-# mypy and editors follow only a strict editable install, which links each file on its own.
+# mypy and editors can follow only a strict editable install. That links each source file on its own,
+# so it is redone whenever the list of source files, kept in .venv/sources, changes.
 .venv/installed: setup.cfg .venv/sources
 	$(BIN)/pip install --quiet -e '.[dev,mpi,vulkan]' --config-settings editable_mode=strict
 	@touch $@
@@ -35,7 +37,8 @@ setup: .venv/installed
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-# Mesa's software driver, the Khronos validation layer and spirv-val. The tests find them here.
+# Installs Mesa's software Vulkan driver, the Khronos validation layer and spirv-val into .vulkan,
+# where the tests look for them.
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 .vulkan/ready:
 	@test -n "$(CONDA)" || { echo "The Vulkan tests need micromamba, mamba or conda."; exit 1; }

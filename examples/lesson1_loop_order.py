@@ -20,7 +20,8 @@ def matmul(A: T.Buffer((N, N)), B: T.Buffer((N, N)), C: T.Buffer((N, N))):
 
 naive = tw.Schedule(matmul)
 
-# The innermost loop walks down a column of B. With j innermost, it walks along rows, in vectors.
+# With k innermost, the loop walks down a column of B. With j innermost, it walks along a row, which
+# is contiguous and can be vectorized.
 sch = naive.copy()
 i, j, k = sch.get_loops("dot")
 sch.reorder(k, j)

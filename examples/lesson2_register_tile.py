@@ -9,8 +9,8 @@ i, j, k = rows.get_loops("matmul")
 rows.reorder(k, j)
 rows.vectorize(j)
 
-# Unrolled and vectorized loops inside the reduction's loop make the tile. Six rows of 16 floats
-# take 12 of AVX2's 16 registers. Neither 6 nor 16 divides 500: the edges get code of their own.
+# Unrolled and vectorized loops inside the reduction loop form the tile. Six rows of 16 floats take
+# 12 of AVX2's 16 registers. Neither 6 nor 16 divides 500, so the edges get code of their own.
 sch = tw.Schedule(program)
 i, j, k = sch.get_loops("matmul")
 i_tile, i_row = sch.split(i, [None, 6])

@@ -9,18 +9,19 @@ j_tile, j_lane = sch.split(j, [None, 16])
 sch.reorder(j_tile, i_tile, k, i_row, j_lane)
 sch.unroll(i_row)
 sch.vectorize(j_lane)
-stages = {"register tile": sch.copy()}
+versions = {"register tile": sch.copy()}
 
-# The rows of B lie 4 KiB apart, and fight over one cache set. Packed, a panel is contiguous.
+# The rows of B lie 4 KiB apart, so they map to the same cache set and evict each other. pack copies
+# the 16 columns that a tile reads into one contiguous panel.
 panel = sch.pack("matmul", "B", j_tile)
 sch.vectorize(sch.get_loops(panel)[-1])
-stages["packed"] = sch.copy()
+versions["packed"] = sch.copy()
 
-# A step that would change the result is refused, with the places where it would be legal.
+# A step that would change the result is refused. The error says where it would be legal.
 try:
     sch.parallel(k)
 except tw.ScheduleError as error:
     print(error)
 sch.parallel(j_tile)
 
-print(tw.compare({**stages, "parallel": sch}))
+print(tw.compare({**versions, "parallel": sch}))

@@ -1,4 +1,4 @@
-"""Lesson 4: apply a bias and a relu to each tile as it ends, with no whole temporary."""
+"""Lesson 4: apply a bias and a relu to each finished tile, with no full-size temporary."""
 
 import tilewright as tw
 
@@ -28,12 +28,13 @@ sch.vectorize(sch.get_loops(sch.pack("dot", "W"))[-1])
 sch.unroll(i_row)
 sch.vectorize(j_lane)
 sch.parallel(i_tile)
-apart = sch.copy()
+unfused = sch.copy()
 
-# The handle follows its block, which becomes "dot_epilogue". S shrinks to one tile.
+# Fusing renames the block "relu" to "dot_epilogue", but a handle to it stays valid. The temporary
+# S shrinks to the size of one tile.
 relu = sch.get_block("relu")
 sch.fuse_blocks("dot", relu)
 sch.vectorize(sch.get_loops(relu)[-1])
 
 print(sch)
-print(tw.compare({"two blocks": apart, "fused": sch}))
+print(tw.compare({"two blocks": unfused, "fused": sch}))

@@ -1,4 +1,4 @@
-"""SUMMA by hand, on shards that stay put. Run it with: mpiexec -n 4 python mpi_shards.py"""
+"""SUMMA by hand, on shards that stay on their ranks: mpiexec -n 4 python mpi_shards.py"""
 
 import numpy as np
 

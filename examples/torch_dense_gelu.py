@@ -1,4 +1,7 @@
-"""Swap a tuned dense+gelu into a small PyTorch model, and time both. It takes the seconds."""
+"""Swap a tuned dense+gelu into a small PyTorch model, and time both versions.
+
+The optional argument is the tuning time in seconds, 30 by default.
+"""
 
 import sys
 

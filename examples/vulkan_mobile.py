@@ -1,4 +1,4 @@
-"""A matmul within a phone's limits, from program to result, on any device that covers them."""
+"""Compile a matmul within a phone's limits, and run it on any local device that meets them."""
 
 import numpy as np
 

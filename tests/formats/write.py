@@ -1,7 +1,8 @@
-"""Store one of everything in FOLDER, for test_formats.py. Do so whenever a format's version rises.
+"""Writes a sample of every stored format to FOLDER, for test_formats.py to read back.
 
-The folders that are here already stand for users' files, and never change. Their
-kernels need no more than SSE2, so that the tests pass on any x86-64 CPU.
+Run ``python tests/formats/write.py FOLDER`` whenever a format's version rises. The existing folders
+stand for files that users already have, so they must never change. Their kernels need no more than
+SSE2, so that the tests pass on any x86-64 CPU.
 """
 
 import json
@@ -29,6 +30,7 @@ def baseline(x, w, bias):
 
 
 def write(folder, scratch):
+    """Writes the samples to ``folder``. The files needed only to make them go to ``scratch``."""
     program, db = tw.workloads.from_spec(SPEC), folder / "tuning.db"
     (scratch / "stored.toml").write_text(SWEEP)
     (scratch / "mine.py").write_text(BASELINE)
