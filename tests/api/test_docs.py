@@ -1,3 +1,5 @@
+"""The manual's examples run, its links resolve, and it covers every public name."""
+
 import re
 
 import pytest
@@ -6,13 +8,13 @@ from support import ROOT
 import tilewright as tw
 from tilewright.primitives.core.trace import PRIMITIVES
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
-def test_a_pages_examples_give_a_checked_kernel(page, tmp_path, monkeypatch):
+def test_each_pages_examples_run_and_produce_a_checked_kernel(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     for sweep in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL):
@@ -30,8 +32,8 @@ def test_every_public_name_and_primitive_is_documented():
     assert [name for name in PRIMITIVES - {"enter_postproc"} if f"`{name}`" not in guide] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
-def test_links_lead_somewhere(page):
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: str(p.relative_to(ROOT)))
+def test_links_point_to_existing_files_and_headings(page):
     for file, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
         assert (page.parent / file).exists()
         if anchor:
