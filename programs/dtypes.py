@@ -1,5 +1,6 @@
 """The element types that programs may use."""
 
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,19 +14,14 @@ SUPPORTED = (
 )
 
 
-def _ml_dtypes() -> Any:
-    """Imported late, since exported kernels run where there is NumPy alone."""
-    import ml_dtypes
-
-    return ml_dtypes
+def numpy_type(dtype: str) -> np.dtype:
+    # ml_dtypes is imported on first use, because exported kernels must run with NumPy alone.
+    return np.dtype(import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype)
 
 
-def numpy_type(dtype: str) -> np.dtype[Any]:
-    return np.dtype(_ml_dtypes().bfloat16 if dtype == "bfloat16" else dtype)
-
-
-def float_limits(dtype: str) -> Any:
-    return _ml_dtypes().finfo(numpy_type(dtype))
+def float_limits(dtype: str) -> "np.finfo[np.floating]":
+    """Returns the ``finfo`` of a float type, bfloat16 included."""
+    return import_module("ml_dtypes").finfo(numpy_type(dtype))
 
 
 def roundoff(dtype: str) -> float:

@@ -1,4 +1,8 @@
-"""What is noted on buffers, as a function's attributes: users' tags, memory spaces and layouts."""
+"""Tags on buffers: encodings, memory spaces and shardings. An encoding is any JSON value that a
+user attaches to a buffer.
+
+Each kind of tag is one attribute of the function, which maps buffer names to strings.
+"""
 
 import json
 from collections.abc import Callable, Mapping
@@ -8,32 +12,37 @@ from tvm import tirx
 
 from . import ir
 from .errors import Error, ProgramError, TargetError
+from .files import JsonObject
 from .ir import Buffer, Func
 
 ENCODINGS, MEMORY_SPACES = "tilewright.encodings", "tilewright.memory_spaces"
 SHARDINGS = "tilewright.shardings"
 TAGS = (ENCODINGS, MEMORY_SPACES, SHARDINGS)
 Hook: TypeAlias = Callable[[tuple[Any, ...], str, Any], str | None]
-"""From a buffer's shape, type and encoding to a memory space, or None for the default."""
+"""The ``memory_space=`` option: maps a buffer's shape, dtype and encoding to a memory space.
+
+It returns None for the default space.
+"""
 
 
 def buffers_of(func: Func) -> list[Buffer]:
+    """Returns a function's buffer arguments, then its temporaries."""
     return [*filter(tirx.is_buffer_var, func.params), *ir.temporaries(func)]
 
 
 def tags(func: Func, attribute: str) -> dict[str, str]:
-    """The texts of one attribute, by buffer name."""
+    """Returns the tags of one kind, by buffer name."""
     return {str(name): str(text) for name, text in (func.attrs or {}).get(attribute, {}).items()}
 
 
 def with_tags(func: Func, attribute: str, texts: Mapping[str, str]) -> Func:
-    """Only the tags of the function's own buffers are kept."""
+    """Returns the function with new tags of one kind. Names of no buffer in it are dropped."""
     names = [str(buffer.name) for buffer in buffers_of(func)]
     kept = {name: texts[name] for name in names if name in texts}
     return func.with_attr(attribute, kept) if kept else func.without_attr(attribute)
 
 
-def encodings_of(func: Func) -> dict[str, Any]:
+def encodings_of(func: Func) -> JsonObject:
     try:
         return {name: json.loads(text) for name, text in tags(func, ENCODINGS).items()}
     except ValueError:
@@ -44,7 +53,7 @@ def memory_spaces_of(func: Func) -> dict[str, str]:
     return tags(func, MEMORY_SPACES)
 
 
-def as_text(encoding: Any) -> str:
+def encoding_as_json(encoding: object) -> str:
     try:
         return json.dumps(encoding, sort_keys=True, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
@@ -54,32 +63,36 @@ def as_text(encoding: Any) -> str:
 
 
 def copy_tags(source: Func, func: Func) -> Func:
-    """A normalised function with the tags of the one that it came from."""
+    """Returns ``func`` with the tags of ``source``, the function that it was normalized from."""
     for attribute in TAGS:
         texts = tags(source, attribute)
         # TVM prints a buffer whose name it reserves, such as R, with a suffix.
-        func = with_tags(
-            func, attribute, {**{f"{n}_1": t for n, t in texts.items() if n in "RTI"}, **texts}
-        )
+        renamed = {f"{name}_1": text for name, text in texts.items() if name in "RTI"}
+        func = with_tags(func, attribute, renamed | texts)
     return func
 
 
 def inherited(before: Func, after: Func) -> Func:
-    """Pass encodings on to the buffers that a step made. Each is named after its origin."""
+    """Returns ``after`` with each buffer that a step made given the encoding of its origin.
+
+    A step names a new buffer after its origin, such as ``A_shared`` for a cache of ``A``.
+    """
     texts, old = tags(before, ENCODINGS), [str(buffer.name) for buffer in buffers_of(before)]
     if not texts:
         return after
     for name in (str(buffer.name) for buffer in buffers_of(after)):
-        origin = max(
-            (stem for stem in old if f"{name}_".startswith(f"{stem}_")), key=len, default=""
-        )
-        if origin in texts:
+        prefixes = (stem for stem in old if f"{name}_".startswith(f"{stem}_"))
+        if (origin := max(prefixes, key=len, default="")) in texts:
             texts[name] = texts[origin]
     return with_tags(after, ENCODINGS, texts)
 
 
-def placed(func: Func, hook: Hook, own: set[str]) -> Func:
-    """The function with a hook's choices. A copy, which is not among ``own``, is never uniform."""
+def placed(func: Func, hook: Hook, originals: set[str]) -> Func:
+    """Returns the function with each buffer tagged with the memory space that the hook chooses.
+
+    ``originals`` names the buffers of the unscheduled program. The others are copies that the
+    kernel writes, so they cannot be in read-only ``uniform`` memory and keep the default instead.
+    """
     if not callable(hook):
         raise Error(f"memory_space= takes a function of shape, dtype and encoding, not {hook!r}.")
     encodings, spaces = encodings_of(func), {}
@@ -88,6 +101,6 @@ def placed(func: Func, hook: Hook, own: set[str]) -> Func:
         space = hook(shape, ir.dtype_of(buffer), encodings.get(name))
         if not isinstance(space, str | None):
             raise TargetError(f"memory_space gave {name} {space!r}, not a text or None.")
-        if space is not None and (name in own or space != "uniform"):
+        if space is not None and (name in originals or space != "uniform"):
             spaces[name] = space
     return with_tags(func, MEMORY_SPACES, spaces)

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-_MOST_NAMES_LISTED = 30
+_MAX_NAMES_LISTED = 30
 
 
 class Error(Exception):
@@ -31,16 +31,16 @@ class TargetError(Error):
 
 
 class LostDeviceError(TargetError):
-    """A device or a rank is gone, with all that it held."""
+    """A Vulkan device or an MPI rank stopped working, and the data that it held is lost."""
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
-    """The message for a name that is not known: its near matches, then the known names."""
+    """Returns the message for an unknown name, with near matches and a list of the known names."""
     names = list(known)
     near = difflib.get_close_matches(str(name).lower(), names, n=3, cutoff=0.6)
     suggestion = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
-    listed = ", ".join(names[:_MOST_NAMES_LISTED]) or "none"
-    more = ", ..." if len(names) > _MOST_NAMES_LISTED else ""
+    listed = ", ".join(names[:_MAX_NAMES_LISTED]) or "none"
+    more = ", ..." if len(names) > _MAX_NAMES_LISTED else ""
     return f"unknown {kind} {name!r}.{suggestion} Known: {listed}{more}."
 
 

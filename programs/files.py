@@ -1,4 +1,4 @@
-"""Reading and writing our own files. Importing this module does not import TVM."""
+"""Reading and writing Tilewright's own files. Importing this module does not import TVM."""
 
 import json
 import os
@@ -14,42 +14,50 @@ JsonObject: TypeAlias = dict[str, Any]
 
 
 def cause_of(error: Exception) -> str:
+    """Returns an error's text for use within a sentence: no error number and no full stop."""
     return str(getattr(error, "strerror", None) or error).rstrip(".")
 
 
 def write_whole(files: Mapping[Path, bytes], kind: type[Error] = Error) -> None:
-    """The old files stay as they are unless all the new ones could be written."""
-    drafts: dict[Path, Path] = {}
+    """Write several files, replacing the old ones only once all the new contents are on disk.
+
+    A failure is raised as an error of class ``kind``.
+    """
+    staged: dict[Path, Path] = {}
     try:
         for path, content in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            drafts[path] = path.parent / f".{path.name}.{os.getpid()}.new"
-            drafts[path].write_bytes(content)
-        for path, draft in drafts.items():
-            draft.replace(path)
+            staged[path] = path.parent / f".{path.name}.{os.getpid()}.new"
+            staged[path].write_bytes(content)
+        for path, temporary in staged.items():
+            temporary.replace(path)
     except OSError as error:
         raise kind(f"{path} cannot be written: {cause_of(error)}.") from None
     finally:
-        for draft in drafts.values():
+        for temporary in staged.values():
             with suppress(OSError):
-                draft.unlink()
+                temporary.unlink()
 
 
 def too_new(what: object, found: object, newest: int) -> str:
+    """Returns the message for stored data whose format version this release cannot read."""
     return (
         f"{what} has format {found!r}, and this Tilewright reads formats up to {newest}. "
         "Upgrade Tilewright."
     )
 
 
-def read_json(file: Path, form: str, newest: int, kind: type[Error] = Error) -> dict[str, Any]:
-    """A file that names its format and its version."""
+def read_json(file: Path, format_name: str, newest: int, kind: type[Error] = Error) -> JsonObject:
+    """Returns the object in a JSON file, after checking its ``format`` and ``version`` keys.
+
+    Versions 1 to ``newest`` are accepted. A failure is raised as an error of class ``kind``.
+    """
     try:
         data = json.loads(file.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise kind(f"{file} cannot be read: {cause_of(error)}.") from None
-    if not isinstance(data, dict) or data.get("format") != form:
-        raise kind(f"{file} is no {form} file.")
+    if not isinstance(data, dict) or data.get("format") != format_name:
+        raise kind(f"{file} is no {format_name} file.")
     if data.get("version") not in range(1, newest + 1):
         raise kind(too_new(file, data.get("version"), newest))
     return data

@@ -13,21 +13,26 @@ MOST_GRID_AXES = 16
 
 @dataclass(frozen=True)
 class GridAxis:
-    """A rank's place along it is ``coordinate // stride % size``. No size means the whole axis."""
+    """One axis of a grid of ranks, or a factor of it.
+
+    A rank whose coordinate on ``axis`` is ``c`` has the position ``c // stride % size``. A ``size``
+    of None stands for the whole axis.
+    """
 
     axis: int
     size: int | None = None
     stride: int = 1
 
     @property
-    def written(self) -> int | tuple[int, int, int]:
+    def plain(self) -> int | tuple[int, int, int]:
+        """The form in which users write it: the axis's number, or ``(axis, size, stride)``."""
         return self.axis if self.size is None else (self.axis, self.size, self.stride)
 
     def __repr__(self) -> str:
-        return repr(self.written)
+        return repr(self.plain)
 
-    def clashes(self, other: "GridAxis") -> bool:
-        """Whether a rank's places along the two are not independent."""
+    def overlaps(self, other: "GridAxis") -> bool:
+        """Whether a rank's position along one of the two constrains that along the other."""
         if self.axis != other.axis:
             return False
         low, high = sorted((self, other), key=lambda factor: factor.stride)
@@ -37,12 +42,12 @@ class GridAxis:
 Axes: TypeAlias = tuple[GridAxis, ...]
 
 
-def _is_within(value: Any, least: int, most: int) -> bool:
+def _is_within(value: object, least: int, most: int) -> bool:
     return isinstance(value, Integral) and type(value) is not bool and least <= int(value) <= most
 
 
 def grid_axes_from(listed: Any) -> Axes:
-    """From a list whose entries are an axis's number, or ``(number, size, stride)``."""
+    """Parses a ``grid_axes`` argument: a list of axis numbers and ``(axis, size, stride)``."""
     axes = []
     for entry in listed if isinstance(listed, list | tuple) else [listed]:
         is_factor = isinstance(entry, list | tuple) and len(entry) == 3
@@ -58,11 +63,16 @@ def grid_axes_from(listed: Any) -> Axes:
     return tuple(axes)
 
 
-def as_written(axes: Iterable[GridAxis]) -> list[Any]:
-    return [axis.written for axis in axes]
+def as_written(axes: Iterable[GridAxis]) -> list[int | tuple[int, int, int]]:
+    """Returns grid axes as the numbers and tuples that ``grid_axes_from`` reads."""
+    return [axis.plain for axis in axes]
 
 
 def reused_axis(groups: Iterable[Sequence[GridAxis]]) -> GridAxis | None:
-    """A grid axis that splits two things at once, which would leave some shares to nobody."""
+    """Returns a grid axis that overlaps an earlier one in any of the groups, or None.
+
+    If two loops or dimensions were split over the same axis, no rank would get the off-diagonal
+    parts.
+    """
     axes = [axis for group in groups for axis in group]
-    return next((a for n, a in enumerate(axes) if any(map(a.clashes, axes[:n]))), None)
+    return next((a for n, a in enumerate(axes) if any(map(a.overlaps, axes[:n]))), None)

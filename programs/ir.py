@@ -1,8 +1,9 @@
 """Small helpers for reading and rebuilding TVM's immutable IR nodes."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tvm
 import tvm_ffi
@@ -21,6 +22,12 @@ SBlock: TypeAlias = s_tir.SBlock
 IterVar: TypeAlias = tirx.IterVar
 Store: TypeAlias = tirx.BufferStore
 LoadOrStore: TypeAlias = tvm.ir.TensorLoad | tirx.BufferStore
+Tree: TypeAlias = Node | Sequence[Node]
+"""What a traversal takes: one node, or several."""
+NodeKind: TypeAlias = type | tuple[type, ...]
+"""A node class or a tuple of them, as for ``isinstance``."""
+Reindex: TypeAlias = Callable[[list[Expr]], Sequence[Expr]]
+"""Maps the indices of an access to its new indices."""
 
 Load = tvm.ir.TensorLoad
 Call = tvm.ir.Call
@@ -37,26 +44,21 @@ _FIELDS = {
     tirx.BufferStore: ("buffer", "value", "indices"),
     s_tir.SBlockRealize: ("iter_values", "predicate", "block"),
     s_tir.SBlock: (
-        "iter_vars",
-        "reads",
-        "writes",
-        "name_hint",
-        "body",
-        "init",
-        "alloc_buffers",
-        "match_buffers",
-        "annotations",
+        *("iter_vars", "reads", "writes", "name_hint", "body", "init"),
+        *("alloc_buffers", "match_buffers", "annotations"),
     ),
 }
+"""The arguments of each statement's constructor, in order."""
 
 
-def replace(node: Stmt, **changes: Any) -> Stmt:
+def replace(node: Stmt, **changes: object) -> Stmt:
     """A copy of a statement with some fields changed."""
     kind = type(node)
     return kind(*(changes[f] if f in changes else getattr(node, f) for f in _FIELDS[kind]))
 
 
-def replace_block(realize: Realize, **changes: Any) -> Realize:
+def replace_block(realize: Realize, **changes: object) -> Realize:
+    """Returns a copy of a block realize with some fields of its block changed."""
     return replace(realize, block=replace(realize.block, **changes))
 
 
@@ -70,12 +72,14 @@ def is_float(dtype: str) -> bool:
 
 
 def constant_int(expr: Expr) -> int | None:
+    """Returns the value of an integer or boolean constant, or None for any other expression."""
     if isinstance(expr, int):
         return expr
     return int(expr.value) if isinstance(expr, tirx.IntImm) else None
 
 
 def cast(expr: Expr, dtype: str) -> Expr:
+    """Returns an expression or a Python number as ``dtype``, with a ``Cast`` only where needed."""
     if isinstance(expr, int | float):
         return tirx.const(expr, dtype)
     if dtype_of(expr) == dtype:
@@ -109,7 +113,7 @@ def operands(expr: Expr) -> list[Expr]:
 
 
 def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
-    """An expression with other operands of the same types."""
+    """Returns the same operation on new operands, which have the types of the old ones."""
     if all(a.same_as(b) for a, b in zip(operands(expr), new, strict=True)):
         return expr
     if isinstance(expr, Load):
@@ -120,17 +124,19 @@ def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
 
 
 def select_operands(expr: Expr) -> list[Expr] | None:
-    """The condition and both values of a ``Select`` or an ``if_then_else``."""
+    """Returns the condition and both values of a ``Select`` or ``if_then_else``, else None."""
     if isinstance(expr, tirx.Select) or call_name(expr) == "if_then_else":
         return operands(expr)
     return None
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: Tree, b: Tree) -> bool:
+    """Whether two nodes are structurally equal."""
     return bool(tvm_ffi.structural_equal(a, b))
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
+    """Returns the operands of a chain of ``and``, without ``likely`` and without true constants."""
     if isinstance(condition, tirx.And):
         return conjuncts(condition.a) + conjuncts(condition.b)
     if call_name(condition) == "likely":
@@ -139,43 +145,44 @@ def conjuncts(condition: Expr) -> list[Expr]:
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
+    """Returns the conjunction of the conditions, which is true if there are none."""
     parts = [part for condition in conditions for part in conjuncts(condition)]
     return reduce(tirx.And, parts) if parts else TRUE
 
 
-def collect(node: Any, kind: Any) -> list[Any]:
+def collect(node: Tree, kind: NodeKind) -> list[Node]:
     """Every node of a type, innermost first."""
-    found: list[Any] = []
+    found: list[Node] = []
     tvm_ffi.structural_walk(node, (kind, found.append))
     return found
 
 
-def variables(node: Any) -> set[Var]:
+def variables(node: Tree) -> set[Var]:
     return set(collect(node, tirx.Var))
 
 
-def uses(node: Any, wanted: Collection[Var]) -> bool:
+def uses(node: Tree, wanted: Collection[Var]) -> bool:
+    """Whether any of the wanted variables occurs in a node."""
     return not variables(node).isdisjoint(wanted)
 
 
-def rewrite(node: Any, kind: Any, rule: Callable[[Any], Any]) -> Any:
+def rewrite(node: Tree, kind: NodeKind, rule: Callable[[Node], Node]) -> Node:
     """Apply a rule to every node of a type, innermost first."""
     return tvm_ffi.structural_map(node, (kind, rule))
 
 
-def substitute(node: Any, values: Mapping[Var, Expr]) -> Any:
+def substitute(node: Tree, values: Mapping[Var, Expr]) -> Node:
+    """Replace variables by values, each cast to the type of its variable."""
     if not values:
         return node
     typed = {var: cast(value, dtype_of(var)) for var, value in values.items()}
     return rewrite(node, tirx.Var, lambda var: typed.get(var, var))
 
 
-def redirect(
-    node: Any, old: Buffer, new: Buffer, reindex: Callable[[list[Expr]], Sequence[Expr]] = list
-) -> Any:
+def redirect(node: Tree, old: Buffer, new: Buffer, reindex: Reindex = list) -> Node:
     """Send the loads and stores of one buffer to another. Block regions are not updated."""
 
-    def move(access: Any) -> Any:
+    def move(access: LoadOrStore) -> LoadOrStore:
         if not buffer_of(access).same_as(old):
             return access
         indices = list(reindex(list(access.indices)))
@@ -186,11 +193,11 @@ def redirect(
     return rewrite(node, (Load, tirx.BufferStore), move)
 
 
-def buffer_of(access: Any) -> Buffer:
+def buffer_of(access: LoadOrStore) -> Buffer:
     return access.source if isinstance(access, Load) else access.buffer
 
 
-def accesses(node: Any, buffer: Buffer | None = None) -> list[Any]:
+def accesses(node: Tree, buffer: Buffer | None = None) -> list[LoadOrStore]:
     """The loads and stores in a node, or those of one buffer."""
     found = collect(node, (Load, tirx.BufferStore))
     return found if buffer is None else [a for a in found if buffer_of(a).same_as(buffer)]
@@ -201,6 +208,7 @@ def new_buffer(name: str, shape: Sequence[Expr], dtype: str, scope: str = "globa
 
 
 def unique_name(wanted: str, taken: Collection[str]) -> str:
+    """Returns the first of ``wanted``, ``wanted_1``, ``wanted_2``, ... that is not taken."""
     name, count = wanted, 0
     while name in taken:
         count += 1
@@ -209,7 +217,7 @@ def unique_name(wanted: str, taken: Collection[str]) -> str:
 
 
 def sequence(stmts: Iterable[Stmt | None]) -> Stmt | None:
-    """Statements in a row, flattened; None when there is none."""
+    """Joins statements into one flat sequence, skipping None. Returns None if none is left."""
     flat = [part for stmt in stmts if stmt is not None for part in statements_of(stmt)]
     if not flat:
         return None
@@ -217,33 +225,37 @@ def sequence(stmts: Iterable[Stmt | None]) -> Stmt | None:
 
 
 def statements_of(stmt: Stmt) -> list[Stmt]:
+    """Returns the members of a sequence, or a list of the statement itself if it is not one."""
     return list(stmt.seq) if isinstance(stmt, tirx.SeqStmt) else [stmt]
 
 
 def loop(var: Var, extent: Expr, body: Stmt, kind: int = SERIAL) -> Loop:
+    """Returns a loop from 0 to ``extent``."""
     dtype = dtype_of(var)
     return tirx.For(var, tirx.const(0, dtype), cast(extent, dtype), kind, body)
 
 
 def thread_axis(loop: Loop) -> str:
-    """The axis that a loop is bound to, such as ``threadIdx.x``, or an empty text."""
+    """The axis that a loop is bound to, such as ``threadIdx.x``, or an empty string."""
     return "" if loop.kind != THREAD_BINDING else str(loop.thread_binding.thread_tag)
 
 
 def nest(loops: Sequence[Loop], body: Stmt) -> Stmt:
-    """The given loops, outermost first, around another body."""
+    """Returns copies of the given loops, outermost first, around a new body."""
     for outer in reversed(loops):
         body = replace(outer, body=body)
     return body
 
 
 def grid(ranges: Sequence[tuple[Var, Expr]], body: Stmt) -> Stmt:
+    """Returns serial loops around a body, one for each ``(variable, extent)``, outermost first."""
     for var, extent in reversed(ranges):
         body = loop(var, extent, body)
     return body
 
 
 def guarded(conditions: Iterable[Expr], body: Stmt) -> Stmt:
+    """Returns the body under an ``if`` of all the conditions, or bare if they are constant true."""
     condition = all_of(conditions)
     return body if constant_int(condition) else tirx.IfThenElse(condition, body, None)
 
@@ -253,6 +265,7 @@ def no_op() -> Stmt:
 
 
 def children(stmt: Stmt) -> list[Stmt]:
+    """Returns the statements directly inside a statement. A block's ``init`` precedes its body."""
     if isinstance(stmt, tirx.For | tirx.While):
         return [stmt.body]
     if isinstance(stmt, tirx.SeqStmt):
@@ -266,7 +279,10 @@ def children(stmt: Stmt) -> list[Stmt]:
 
 
 def map_children(stmt: Stmt, change: Callable[[Stmt], Stmt | None]) -> Stmt | None:
-    """Rebuild a statement from its changed children. None removes a child, and empty parents."""
+    """Rebuild a statement with ``change`` applied to each of its children.
+
+    A child for which ``change`` returns None is removed. If all are removed, the result is None.
+    """
     old = children(stmt)
     new = [change(child) for child in old]
     if all(b is not None and a.same_as(b) for a, b in zip(old, new, strict=True)):
@@ -292,7 +308,7 @@ def transform(stmt: Stmt, rule: Callable[[Stmt], Stmt | None]) -> Stmt | None:
 
 
 def walk(stmt: Stmt, above: tuple[Stmt, ...] = ()) -> Iterator[tuple[Stmt, ...]]:
-    """The path to every statement, outermost first and in program order."""
+    """Yields the path from the top down to each statement, parents first and in program order."""
     path = (*above, stmt)
     yield path
     for child in children(stmt):
@@ -303,7 +319,13 @@ def loops_on(path: Iterable[Stmt]) -> list[Loop]:
     return [stmt for stmt in path if isinstance(stmt, tirx.For)]
 
 
+def trip_count(loops: Iterable[Loop]) -> int:
+    """Returns the product of the loops' extents. One that is not constant counts as 1."""
+    return math.prod(constant_int(loop.extent) or 1 for loop in loops)
+
+
 def blocks_in(stmt: Stmt) -> list[Realize]:
+    """Returns every block in a statement, the statement itself included, in program order."""
     return [path[-1] for path in walk(stmt) if isinstance(path[-1], BlockRealize)]
 
 
@@ -312,23 +334,25 @@ def name_of(realize: Realize) -> str:
 
 
 def bindings(realize: Realize) -> dict[Var, Expr]:
+    """Maps each of a block's axis variables to the value that it is bound to."""
     pairs = zip(realize.block.iter_vars, realize.iter_values, strict=True)
     return {axis.var: value for axis, value in pairs}
 
 
-def init_conditions(block: Any) -> list[Expr]:
+def init_conditions(block: SBlock) -> list[Expr]:
     """The conditions under which a block runs its ``init``."""
     return [tirx.EQ(a.var, a.dom.min) for a in block.iter_vars if a.iter_type == REDUCE]
 
 
-def new_axis(var: Var, extent: Expr, kind: int = SPATIAL) -> Any:
+def new_axis(var: Var, extent: Expr, kind: int = SPATIAL) -> IterVar:
+    """Returns a block axis that ranges from 0 to ``extent``."""
     dtype = dtype_of(var)
     domain = tvm.ir.Range.from_min_extent(tirx.const(0, dtype), cast(extent, dtype))
     return tirx.IterVar(domain, var, kind)
 
 
-def with_regions(block: Any) -> Any:
-    """A block whose declared reads and writes are those of its body."""
+def with_regions(block: SBlock) -> SBlock:
+    """Returns the block with its declared read and write regions recomputed from its body."""
     buffers = {buffer: buffer for buffer in map(buffer_of, accesses(block))}
     bare = replace(block, reads=[], writes=[])
     reads, writes = s_tir.analysis.get_sblock_read_write_region(bare, buffers)
@@ -337,12 +361,13 @@ def with_regions(block: Any) -> Any:
 
 def new_block(
     name: str,
-    axes: Sequence[Any],
+    axes: Sequence[IterVar],
     values: Sequence[Expr],
     body: Stmt,
     conditions: Iterable[Expr] = (),
     init: Stmt | None = None,
 ) -> Realize:
+    """Returns a block whose axes are bound to ``values``, with ``conditions`` as its predicate."""
     block = with_regions(s_tir.SBlock(list(axes), [], [], name, body, init))
     typed = [cast(value, dtype_of(axis.var)) for axis, value in zip(axes, values, strict=True)]
     return BlockRealize(typed, all_of(conditions), block)
@@ -358,6 +383,7 @@ def with_fresh_variables(stmt: Stmt, suffix: str = "") -> Stmt:
 
 
 def temporaries(func: Func) -> list[Buffer]:
+    """Returns the buffers that a normalized function allocates, all of them in its root block."""
     return list(func.body.block.alloc_buffers)
 
 
@@ -369,8 +395,8 @@ def with_root(func: Func, body: Stmt | None, allocated: Sequence[Buffer] | None 
     return func.with_body(replace_block(func.body, body=body, alloc_buffers=kept))
 
 
-def may_divide_by_zero(node: Any) -> bool:
-    """Only integers count, since they trap."""
+def may_divide_by_zero(node: Tree) -> bool:
+    """Whether a node has an integer division that could trap. Float divisions never do."""
     return any(
         not is_float(dtype_of(e)) and not constant_int(e.b) for e in collect(node, DIVISIONS)
     )

@@ -1,21 +1,21 @@
-"""Limits on a program or a sweep, well above real use. Past one, loading refuses at once."""
+"""Limits on the size of a program or a sweep, well above real use. Loading checks them first."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
 
 MOST_SOURCE_BYTES = 1 << 20
-MOST_BLOCKS = 500
-MOST_NESTED_LOOPS = 48
-MOST_ELEMENTS = 2**31 - 1
-"""In one buffer, because kernels index with 32 bits."""
-MOST_BYTES = 1 << 36
-"""In all of a program's buffers."""
+MAX_BLOCKS = 500
+MAX_NESTED_LOOPS = 48
+MAX_ELEMENTS = 2**31 - 1
+"""The limit for one buffer, because kernels index with 32 bits."""
+MAX_BYTES = 1 << 36
+"""The limit for all of a program's buffers together."""
 MOST_SWEEP_POINTS = 10_000
 
 
 def usable_memory() -> int:
-    """The machine's bytes, or the container's under cgroup v1 or v2."""
+    """Returns the machine's memory in bytes, or the cgroup (v1 or v2) limit if that is lower."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):

@@ -1,11 +1,10 @@
-"""A checked, normalised tensor program."""
+"""``Program``, a normalized and validated tensor program, and the keys that identify it."""
 
 import hashlib
-import math
 from functools import cached_property
 from numbers import Integral
-from typing import Any
 
+import tvm
 from tvm import tirx
 
 from . import encodings, ir
@@ -15,9 +14,10 @@ from .analysis.linear import Ranges
 from .analysis.statements import size_variables
 from .encodings import ENCODINGS, TAGS
 from .errors import ProgramError, unknown_name
+from .files import JsonObject
 from .frontends.normalize import normalize
 from .frontends.validation import check_dataflow, check_types
-from .ir import Buffer, Expr, Func
+from .ir import Buffer, Expr, Func, Node, Var
 from .signature import Argument, Role, Size
 
 
@@ -28,12 +28,12 @@ class Program:
         self.func = func
         self.name = name
         check_types(func)
-        encodings.encodings_of(func)
+        encodings.encodings_of(func)  # Raises if a tag is not valid JSON.
         try:
             with bounded_effort():
                 dataflow = Dataflow(func)
                 check_dataflow(dataflow)
-                self.arguments = tuple(_argument(param, dataflow) for param in func.params)
+                self.arguments = tuple(_argument_of(param, dataflow) for param in func.params)
         except TooComplexError:
             raise ProgramError(f"the indices of {name} are too intricate to analyse.") from None
         if not any(argument.is_written for argument in self.arguments):
@@ -67,41 +67,42 @@ class Program:
         return Program(normalize(specialize(self.func, values), {}), self.name)
 
     @property
-    def encodings(self) -> dict[str, Any]:
+    def encodings(self) -> JsonObject:
         """The tag of each buffer that has one, by name."""
         return encodings.encodings_of(self.func)
 
-    def with_encoding(self, buffer: str, value: Any) -> "Program":
+    def with_encoding(self, buffer: str, value: object) -> "Program":
         """The program with a tag on a buffer: anything that JSON can hold. None removes it."""
         names = [str(known.name) for known in encodings.buffers_of(self.func)]
         if buffer not in names:
             raise ProgramError(unknown_name("buffer", buffer, names))
-        texts = {**encodings.tags(self.func, ENCODINGS), buffer: encodings.as_text(value)}
+        texts = {**encodings.tags(self.func, ENCODINGS), buffer: encodings.encoding_as_json(value)}
         texts = {name: text for name, text in texts.items() if text != "null"}
         return Program(encodings.with_tags(self.func, ENCODINGS, texts), self.name)
 
     @cached_property
     def key(self) -> str:
         """A digest of the structure and the tags: equal for programs that differ in names alone."""
-        numbers: dict[Any, int] = {}
+        numbers: dict[Var, int] = {}
         described = [_describe(param, numbers) for param in self.func.params]
         described.append(_describe(self.func.body.block.body, numbers))
         for attribute in TAGS:
             if texts := encodings.tags(self.func, attribute):
-                described.append(
-                    [attribute, *(texts.get(str(b.name)) for b in encodings.buffers_of(self.func))]
-                )
+                buffers = encodings.buffers_of(self.func)
+                described.append([attribute, *(texts.get(str(b.name)) for b in buffers)])
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
     @cached_property
     def family(self) -> str:
         """Like ``key``, but equal for programs that differ in sizes, constants or an ``init``."""
-        described = _describe(self.func.body.block.body, {}, is_loose=True)
+        described = _describe(self.func.body.block.body, {}, for_family=True)
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
     @property
     def extents(self) -> list[int]:
-        """Of its loops. They tell apart the programs of a family."""
+        """The extent of each loop, or 1 if it is not constant. These tell a family's programs
+        apart.
+        """
         return [ir.constant_int(loop.extent) or 1 for loop in ir.collect(self.func.body, tirx.For)]
 
     @property
@@ -116,56 +117,61 @@ class Program:
         return operations_in(self.func.body)
 
 
-def operations_in(stmt: ir.Stmt, least: int = 0) -> int:
-    """``least`` is what a store counts for even if it only copies."""
+def operations_in(stmt: ir.Stmt, min_per_store: int = 0) -> int:
+    """Returns how many arithmetic operations on data a statement runs, apart from ``init``.
+
+    Each execution of a store counts for at least ``min_per_store``, even if it only copies.
+    """
     total = 0
     for path in ir.walk(stmt):
         if isinstance(path[-1], tirx.BufferStore):
             blocks = [outer.block for outer in path if isinstance(outer, ir.BlockRealize)]
             if not any(b.init is not None and b.init.same_as(path[-1]) for b in blocks):
-                trips = math.prod(ir.constant_int(o.extent) or 1 for o in ir.loops_on(path))
-                total += trips * max(count_operations(path[-1].value), least)
+                per_store = max(count_operations(path[-1].value), min_per_store)
+                total += ir.trip_count(ir.loops_on(path)) * per_store
     return total
 
 
 def count_operations(expr: Expr) -> int:
+    """Returns the operations on loaded data in an expression. Casts and selects are free."""
     if isinstance(expr, ir.Load) or not ir.collect(expr, ir.Load):
         return 0
     is_free = isinstance(expr, tirx.Cast) or ir.select_operands(expr) is not None
     return (not is_free) + sum(map(count_operations, ir.operands(expr)))
 
 
-def specialize(func: Func, values: dict[Any, int]) -> Func:
+def specialize(func: Func, values: dict[Var, int]) -> Func:
     """A function with some of its size variables, or scalar arguments, replaced by numbers."""
     analyzer = Ranges().analyzer
     body, sized = func.body.block.body, {}
-    for buffer in (*filter(tirx.is_buffer_var, func.params), *ir.temporaries(func)):
+    for buffer in encodings.buffers_of(func):
         shape = [analyzer.simplify(size) for size in ir.substitute(buffer.shape, values)]
         sized[buffer] = ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer), buffer.scope())
         body = ir.redirect(body, buffer, sized[buffer])
 
-    def fold(stmt: ir.Stmt) -> ir.Stmt:
+    def simplify_extents(stmt: ir.Stmt) -> ir.Stmt:
         if isinstance(stmt, tirx.For):
             return ir.replace(stmt, extent=analyzer.simplify(stmt.extent))
         if isinstance(stmt, ir.BlockRealize):
             axes = [
-                tirx.IterVar(_simplified(a.dom, analyzer), a.var, a.iter_type)
+                tirx.IterVar(_simplified_range(a.dom, analyzer), a.var, a.iter_type)
                 for a in stmt.block.iter_vars
             ]
             return ir.replace(stmt, block=ir.with_regions(ir.replace(stmt.block, iter_vars=axes)))
         return stmt
 
-    body = ir.transform(ir.substitute(body, values), fold)
+    body = ir.transform(ir.substitute(body, values), simplify_extents)
     params = [sized.get(param, param) for param in func.params if param not in values]
-    plain = tirx.PrimFunc(params, func.body, attrs=func.attrs)
-    return ir.with_root(plain, body, [sized[buffer] for buffer in ir.temporaries(func)])
+    specialized = tirx.PrimFunc(params, func.body, attrs=func.attrs)
+    return ir.with_root(specialized, body, [sized[buffer] for buffer in ir.temporaries(func)])
 
 
-def _simplified(span: Any, analyzer: Any) -> Any:
+def _simplified_range(span: tvm.ir.Range, analyzer: tvm.sym.Analyzer) -> tvm.ir.Range:
     return type(span).from_min_extent(analyzer.simplify(span.min), analyzer.simplify(span.extent))
 
 
-def _size(expr: Expr, buffer: Buffer) -> int | Size:
+def _size_of(expr: Expr, buffer: Buffer) -> int | Size:
+    """Returns one dimension of a buffer as plain data: a number, or a linear symbolic size."""
     form = Ranges().linear(expr)
     if not form.is_affine:
         raise ProgramError(f"the size {expr} of {buffer.name} is not linear in its variables.")
@@ -173,21 +179,26 @@ def _size(expr: Expr, buffer: Buffer) -> int | Size:
     return Size(terms, form.offset) if terms else form.offset
 
 
-def _argument(param: Buffer, dataflow: Dataflow) -> Argument:
+def _argument_of(param: Buffer, dataflow: Dataflow) -> Argument:
+    """Returns the description of a parameter, with the role that follows from the dataflow."""
     if not tirx.is_buffer_var(param):
         return Argument(str(param.name), (), ir.dtype_of(param), "scalar")
     role: Role = "input"
     if param in set(dataflow.written):
         role = "inout" if dataflow.unwritten_reads(param) else "output"
-    shape = tuple(_size(size, param) for size in param.shape)
+    shape = tuple(_size_of(size, param) for size in param.shape)
     return Argument(str(param.name), shape, ir.dtype_of(param), role)
 
 
-def _describe(node: Any, numbers: dict[Any, int], is_loose: bool = False) -> Any:
-    """A node as nested lists, with variables numbered. TVM's own hash changes between releases."""
+def _describe(node: Node, numbers: dict[Var, int], for_family: bool = False) -> object:
+    """Returns a node as nested lists for hashing, with variables numbered instead of named.
 
-    def each(*nodes: Any) -> list[Any]:
-        return [_describe(part, numbers, is_loose) for part in nodes]
+    Records are stored under these hashes, and TVM's structural hash changes between its releases.
+    ``for_family`` leaves out the values of constants and the ``init`` of blocks.
+    """
+
+    def each(*nodes: Node) -> list[object]:
+        return [_describe(part, numbers, for_family) for part in nodes]
 
     if isinstance(node, tirx.Var):
         if node in numbers:
@@ -195,12 +206,12 @@ def _describe(node: Any, numbers: dict[Any, int], is_loose: bool = False) -> Any
         numbers[node] = len(numbers)
         return [ir.dtype_of(node), *(each(*node.shape) if tirx.is_buffer_var(node) else ["scalar"])]
     if isinstance(node, tirx.IntImm | tirx.FloatImm):
-        return [ir.dtype_of(node), None if is_loose else node.value]
+        return [ir.dtype_of(node), None if for_family else node.value]
     if isinstance(node, ir.Load):
         return ["load", *each(node.source, *node.indices)]
     if isinstance(node, tirx.BufferStore):
         return ["store", *each(node.buffer, node.value, *node.indices)]
-    fields: list[Any]
+    fields: list[object] = []
     if isinstance(node, tirx.For):
         fields = [int(node.kind), *each(node.loop_var, node.extent)]
     elif isinstance(node, ir.BlockRealize):
@@ -210,11 +221,9 @@ def _describe(node: Any, numbers: dict[Any, int], is_loose: bool = False) -> Any
         fields = [*axes, *each(*node.iter_values, node.predicate)]
     elif isinstance(node, tirx.IfThenElse | tirx.While):
         fields = each(node.condition)
-    elif isinstance(node, tirx.Stmt):
-        fields = []
-    else:
+    elif not isinstance(node, tirx.Stmt):
         operation = ir.call_name(node) or type(node).__name__
         return [operation, ir.dtype_of(node), *each(*ir.operands(node))]
     kind = "block" if isinstance(node, ir.BlockRealize) else type(node).__name__
-    children = ir.children(node)
-    return [kind, *fields, *each(*(children[-1:] if is_loose and kind == "block" else children))]
+    children = [node.block.body] if for_family and kind == "block" else ir.children(node)
+    return [kind, *fields, *each(*children)]

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import islpy as isl
 from tvm import tirx
@@ -23,36 +22,42 @@ from .integer_sets import (
     sample_point,
     tuple_of,
 )
-from .reaching_writes import BufferUse
-from .statements import Access, Statement, assumptions, flatten, symbols
+from .reaching_writes import BufferUse, touched_elements
+from .statements import Access, Statement, assumptions, isl_parameters, list_statements
 
 
 def cells_name(buffer: Buffer) -> str:
+    """Returns the name of the isl tuple whose points are a buffer's elements."""
     return isl_name("B", buffer.name)
 
 
-def cell_text(buffer: Buffer, cell: Sequence[int]) -> str:
-    return f"{buffer.name}[{', '.join(map(str, cell)) or '()'}]"
+def cell_text(buffer: Buffer, element: Sequence[int]) -> str:
+    """Returns an element as messages show it, such as ``A[3, 0]``."""
+    return f"{buffer.name}[{', '.join(map(str, element)) or '()'}]"
 
 
 def result_name(argument: Buffer) -> str:
-    """The statement that stands for the caller, who reads an argument when the function ends."""
+    """Returns the name of a made-up last statement, the caller's read of a whole argument."""
     return isl_name("R", argument.name)
 
 
-def _with_roles(statements: list[Statement]) -> list[Statement]:
-    """Updates commute only with those of the same operator; each buffer's first one is taken."""
-    reducers: dict[Buffer, Any] = {}
+def _classify_updates(statements: list[Statement]) -> list[Statement]:
+    """Settle which statements count as reduction updates, and adjust their reads to match.
+
+    Updates commute only with those of the same operator, so for each buffer only the operator of
+    its first update counts. An update's read of its own element is implied, and is dropped.
+    """
+    reducers: dict[Buffer, type] = {}
     result = []
     for statement in statements:
         write, reducer = statement.write, statement.reducer
         if reducer is not None and reducers.setdefault(write.buffer, reducer) is reducer:
-            reads = tuple(read for read in statement.reads if not read.is_own_cell)
+            reads = tuple(read for read in statement.reads if not read.is_own_element)
             result.append(replace(statement, reads=reads))
         else:
             # A write that may not happen passes the old value on, as if it had read it.
-            kept = () if write.is_exact else (write,)
-            result.append(replace(statement, reducer=None, reads=statement.reads + kept))
+            old_value = () if write.is_exact else (write,)
+            result.append(replace(statement, reducer=None, reads=statement.reads + old_value))
     return result
 
 
@@ -61,46 +66,49 @@ class Dataflow:
 
     def __init__(self, func: Func) -> None:
         self.func = func
-        self.statements = _with_roles(flatten(func))
+        self.statements = _classify_updates(list_statements(func))
         self.arguments = {param for param in func.params if tirx.is_buffer_var(param)}
-        self._symbols = symbols(func)
-        self._parameters = f"[{', '.join(map(str, self._symbols.values()))}] -> "
+        self._isl_parameters = isl_parameters(func)
+        self._prefix = f"[{', '.join(map(str, self._isl_parameters.values()))}] -> "
         self._uses: dict[Buffer, tuple[BufferUse, ...]] = {}
 
     @cached_property
     def written(self) -> list[Buffer]:
+        """The buffers that the function writes, in program order."""
         return list(dict.fromkeys(statement.write.buffer for statement in self.statements))
 
     def placement(self, statement: Statement) -> str:
-        """From executions to instances."""
+        """Returns the map from a statement's executions to its instances, as isl text."""
         execution = tuple_of(statement.name, "l", len(statement.loops))
-        instance = tuple_of(statement.name, "x", statement.rank)
-        return f"{self._parameters}{{ {execution} -> {instance} : {statement.constraints} }}"
+        instance = tuple_of(statement.name, "x", statement.num_axes)
+        return f"{self._prefix}{{ {execution} -> {instance} : {statement.constraints} }}"
 
     def access(self, statement: Statement, accesses: Sequence[Access]) -> str:
-        """From instances to cells, for accesses of one buffer."""
+        """Returns the map from instances to elements for accesses of one buffer, as isl text."""
         buffer = accesses[0].buffer
-        instance = tuple_of(statement.name, "x", statement.rank)
-        cell = tuple_of(cells_name(buffer), "c", len(buffer.shape))
+        instance = tuple_of(statement.name, "x", statement.num_axes)
+        element = tuple_of(cells_name(buffer), "c", len(buffer.shape))
         where = " or ".join(dict.fromkeys(f"({access.constraints})" for access in accesses))
-        return f"{self._parameters}{{ {instance} -> {cell} : {where} }}"
+        return f"{self._prefix}{{ {instance} -> {element} : {where} }}"
 
-    def cells(self, statement: Statement, accesses: Sequence[Access]) -> Relation:
-        """From the instances that run to the cells that they touch."""
+    def elements(self, statement: Statement, accesses: Sequence[Access]) -> Relation:
+        """Maps the instances that run to the elements that they touch."""
         running = reaching_writes.instances(self.placement(statement))
         return relation(self.access(statement, accesses)).intersect_domain(running)
 
-    def _each_cell(self, buffer: Buffer, source: str, target: str) -> str:
-        sizes = [Texts(self._symbols).value(size) for size in buffer.shape]
+    def _identity_map(self, buffer: Buffer, source: str, target: str) -> str:
+        """Returns the identity on a buffer's index space between two tuple names, as isl text."""
+        sizes = [Texts(self._isl_parameters).value(size) for size in buffer.shape]
         bounds = [f"0 <= c{d}" + (f" < {size}" if size else "") for d, size in enumerate(sizes)]
         where = " and ".join((*bounds, *assumptions(self.func)))
         one, other = (tuple_of(name, "c", len(sizes)) for name in (source, target))
-        return f"{self._parameters}{{ {one} -> {other} : {where} }}"
+        return f"{self._prefix}{{ {one} -> {other} : {where} }}"
 
-    def all_cells(self, buffer: Buffer) -> Points:
-        return relation(self._each_cell(buffer, cells_name(buffer), cells_name(buffer))).range()
+    def all_elements(self, buffer: Buffer) -> Points:
+        return relation(self._identity_map(buffer, cells_name(buffer), cells_name(buffer))).range()
 
     def users(self, buffer: Buffer) -> list[Statement]:
+        """Returns the statements that read or write a buffer."""
         return [
             statement
             for statement in self.statements
@@ -108,17 +116,19 @@ class Dataflow:
         ]
 
     def uses(self, buffer: Buffer) -> tuple[BufferUse, ...]:
+        """Returns a buffer's reads, writes and updates. An argument ends with the caller's read."""
         if buffer not in self._uses:
             self._uses[buffer] = tuple(self._list_uses(buffer))
         return self._uses[buffer]
 
     def _list_uses(self, buffer: Buffer) -> list[BufferUse]:
         uses = []
-        ranks: dict[tuple[int, ...], int] = {}
+        numbers: dict[tuple[int, ...], int] = {}
         for statement in self.users(buffer):
-            # Renumbered, so that statements elsewhere do not change the key of a cached flow.
+            # Positions are renumbered among this buffer's users, so that a change to another
+            # statement does not miss the caches in `reaching_writes`.
             prefixes = (statement.position[: n + 1] for n in range(len(statement.position)))
-            position = tuple(ranks.setdefault(prefix, len(ranks)) for prefix in prefixes)
+            position = tuple(numbers.setdefault(prefix, len(numbers)) for prefix in prefixes)
             place = statement.name, position, self.placement(statement)
             if reads := [read for read in statement.reads if read.buffer.same_as(buffer)]:
                 uses.append(BufferUse("read", *place, self.access(statement, reads)))
@@ -127,31 +137,35 @@ class Dataflow:
                 uses.append(BufferUse("update" if statement.reducer else "write", *place, access))
         if buffer in self.arguments:
             name = result_name(buffer)
-            position = (len(ranks),) + (0,) * len(buffer.shape)
-            placement = self._each_cell(buffer, name, name)
-            access = self._each_cell(buffer, name, cells_name(buffer))
+            position = (len(numbers),) + (0,) * len(buffer.shape)
+            placement = self._identity_map(buffer, name, name)
+            access = self._identity_map(buffer, name, cells_name(buffer))
             uses.append(BufferUse("read", name, position, placement, access))
         return uses
 
     def unwritten_reads(self, buffer: Buffer) -> dict[str, Points]:
-        """For each statement, by name, the cells that it reads before anything writes them."""
+        """For each statement, by name, the elements that it reads before anything writes them."""
         uses = self.uses(buffer)
         flow = reaching_writes.regular_flow(uses) or reaching_writes.execution_flow(uses)
         found = [part for part in maps_of(flow.initial) if not part.is_empty()]
         return {part.get_tuple_name(IN): part.range() for part in found}
 
     def out_of_bounds(self, statement: Statement) -> tuple[Buffer, list[int]] | None:
-        """A buffer that the statement certainly overruns, and a cell outside it that it touches."""
+        """Returns a buffer that the statement surely overruns and an index outside it, or None."""
         for access in (statement.write, *statement.reads):
             if access.is_exact:
-                cells = self.cells(statement, [access]).range()
-                outside = cells.subtract(self.all_cells(access.buffer))
+                elements = self.elements(statement, [access]).range()
+                outside = elements.subtract(self.all_elements(access.buffer))
                 if not outside.is_empty():
                     return access.buffer, sample_point(outside)
         return None
 
     def home(self, temporary: Buffer) -> tuple[Loop, ...]:
-        """The loops that carry none of a temporary's values: each iteration can have its own."""
+        """Returns the loops inside which a temporary can be allocated, outermost first.
+
+        They enclose all its uses, and no value in it passes from one of their iterations to
+        another.
+        """
         uses = self.uses(temporary)
         loops = self.users(temporary)[0].loops[: reaching_writes.shared_depth(uses)]
         is_regular = not loops or reaching_writes.regular_flow(uses) is not None
@@ -163,54 +177,55 @@ class Dataflow:
         return loops
 
     def race(self, loop: Loop) -> str | None:
-        """Why a loop's iterations cannot run at once, if they touch a cell that one writes."""
+        """Returns why a loop's iterations cannot run in parallel, or None if they can.
+
+        A reduction over vector lanes or threads is no race, because lowering gives each a partial
+        result.
+        """
         inside = [s for s in self.statements if any(loop.same_as(other) for other in s.loops)]
-        can_fold = loop.kind == ir.VECTORIZED or ir.thread_axis(loop).startswith("threadIdx")
-        if can_fold and _folds_lanes(inside):
+        can_reduce = loop.kind == ir.VECTORIZED or ir.thread_axis(loop).startswith("threadIdx")
+        if can_reduce and _is_one_reduction(inside):
             # A loop that repeats a whole reduction has no partial results to combine.
             level = next(n for n, other in enumerate(inside[0].loops) if other.same_as(loop))
-            if all(
-                reaching_writes.runs_once(self.placement(statement), level) for statement in inside
-            ):
+            if all(reaching_writes.runs_once(self.placement(s), level) for s in inside):
                 return None
-        return self._clash(loop, inside)
+        return self._find_conflict(loop, inside)
 
     def is_folded(self, var: ir.Var) -> bool:
-        """Whether a loop's iterations update the same cells, so their results must be combined."""
+        """Whether a loop is that of a reduction, so that parallel iterations must be combined."""
         pairs = [
-            (s, o)
-            for s in self.statements
-            for o in s.loops
-            if var.same_as(getattr(o, "loop_var", None))
+            (statement, loop)
+            for statement in self.statements
+            for loop in statement.loops
+            if var.same_as(getattr(loop, "loop_var", None))
         ]
         inside = [statement for statement, _ in pairs]
-        return _folds_lanes(inside) and self._clash(pairs[0][1], inside) is not None
+        return _is_one_reduction(inside) and self._find_conflict(pairs[0][1], inside) is not None
 
-    def _clash(self, loop: Loop, inside: Sequence[Statement]) -> str | None:
+    def _find_conflict(self, loop: Loop, inside: Sequence[Statement]) -> str | None:
+        """Describes an element that one iteration writes and another touches, or returns None."""
         for writer in inside:
             buffer = writer.write.buffer
             level = next(n for n, other in enumerate(writer.loops) if other.same_as(loop))
             if buffer not in self.arguments and len(self.home(buffer)) > level:
                 continue
-            written = reaching_writes.touched(
-                self.placement(writer), self.access(writer, [writer.write])
-            )
+            written = touched_elements(self.placement(writer), self.access(writer, [writer.write]))
             for other in inside:
                 accesses = [a for a in (other.write, *other.reads) if a.buffer.same_as(buffer)]
                 if not accesses:
                     continue
-                met = reaching_writes.touched(self.placement(other), self.access(other, accesses))
-                if (cell := _shared_cell(written, met, level)) is not None:
+                touched = touched_elements(self.placement(other), self.access(other, accesses))
+                if (element := _conflicting_element(written, touched, level)) is not None:
                     who = "" if other.block == writer.block else f' that "{other.block}" uses'
                     return (
-                        f'"{writer.block}" writes {cell_text(buffer, cell)}{who}, '
+                        f'"{writer.block}" writes {cell_text(buffer, element)}{who}, '
                         "and so depends on another iteration."
                     )
         return None
 
 
-def _folds_lanes(statements: Sequence[Statement]) -> bool:
-    """Whether the statements are one reduction. Lowering gives each lane a partial result."""
+def _is_one_reduction(statements: Sequence[Statement]) -> bool:
+    """Whether the statements are one update, with any ``init``, and none reads the result."""
     updates = [statement for statement in statements if not statement.part.startswith("init")]
     if len(updates) != 1 or updates[0].reducer is None:
         return False
@@ -218,14 +233,17 @@ def _folds_lanes(statements: Sequence[Statement]) -> bool:
     return not any(read.buffer.same_as(buffer) for s in statements for read in s.reads)
 
 
-def _shared_cell(written: Relation, met: Relation, level: int) -> list[int] | None:
-    """A cell that two executions touch which first differ in the loop at the given level."""
-    pairs = written.apply_range(met.reverse())
+def _conflicting_element(written: Relation, touched: Relation, level: int) -> list[int] | None:
+    """Returns an element that is written and touched in different iterations of a loop, or None.
+
+    ``level`` is the loop's depth. Both executions are in the same iteration of the loops around it.
+    """
+    pairs = written.apply_range(touched.reverse())
     for outer in range(level):
         pairs = pairs.equate(IN, outer, OUT, outer)
     for order in (pairs.order_lt, pairs.order_gt):
-        clash = order(IN, level, OUT, level)
-        if not clash.is_empty():
-            pair = isl.Set.from_point(clash.wrap().sample_point()).unwrap()
-            return sample_point(pair.domain().apply(written).intersect(pair.range().apply(met)))
+        conflicts = order(IN, level, OUT, level)
+        if not conflicts.is_empty():
+            pair = isl.Set.from_point(conflicts.wrap().sample_point()).unwrap()
+            return sample_point(pair.domain().apply(written).intersect(pair.range().apply(touched)))
     return None

@@ -1,16 +1,18 @@
-"""Each nest at the top of a function, as the boxes that a range of its outer loops touches."""
+"""For each top-level loop nest, the buffer regions that a range of its outer loops touches.
+
+Distribution over ranks is checked and planned from these footprints alone.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from tvm import tirx
 
 from .. import ir
-from ..ir import Buffer, Func, Loop, Stmt
+from ..ir import Buffer, Func, LoadOrStore, Loop, Stmt
 from ..lowering.block_lowering import lower_blocks
 from ..program import operations_in
 from .dataflow import Dataflow
@@ -18,11 +20,17 @@ from .linear import Ranges
 from .reductions import Update, as_update, reads_own_cell
 
 INDEPENDENT, REDUCES, ORDERED = "independent", "reduces", "ordered"
+"""The roles of an outer loop: its iterations write separate regions, or add terms to one reduction,
+or must run in order.
+"""
 
 
 @dataclass(frozen=True)
 class Reach:
-    """An access's index lies from ``low`` to ``high``, inclusive, plus ``steps @ outer loops``."""
+    """The bounds of one access's indices, as a function of the nest's outer loop variables.
+
+    In each dimension the index lies from ``low`` to ``high``, inclusive, plus ``strides @ loops``.
+    """
 
     steps: NDArray[np.int64]
     low: NDArray[np.int64]
@@ -31,23 +39,27 @@ class Reach:
 
 @dataclass(frozen=True)
 class BufferFootprint:
-    """How a nest touches one buffer. One with no dimension counts as having one of size 1."""
+    """How a nest touches one buffer. A buffer with no dimensions is given one of size 1."""
 
     name: str
     shape: tuple[int, ...]
     dtype: str
     reaches: tuple[Reach, ...]
+    """The bounds of every load and store."""
     writes: tuple[Reach, ...]
     overwrites: bool
-    """Whether it fills the box that it writes, with no regard for the old values."""
+    """Whether the nest fills the whole region that it writes, without reading the old values."""
     is_only_initial: bool
-    """Whether only a reduction's ``init`` reads it."""
+    """Whether only a reduction's ``init`` touches the buffer."""
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """One top-level loop nest: its outer loops, and what they do to each buffer."""
+
     stmt: Stmt
     block: str
+    """The name of the nest's first block."""
     loops: tuple[Loop, ...]
     """The outer loops that have a constant extent and hold the whole nest."""
     extents: tuple[int, ...]
@@ -55,16 +67,22 @@ class Footprint:
     obstacles: tuple[str, ...]
     """Why each loop's iterations cannot go to different ranks; empty if they can."""
     uses: dict[str, BufferFootprint]
+    """By buffer name."""
     update: Update | None
+    """The reduction's update, if the nest is a single reduction."""
     has_init: bool
     is_plain: bool
-    """Whether it is one block, unguarded, whose axes are the outer loops themselves."""
+    """Whether the nest is one unguarded store in one block, whose axes are the outer loops."""
     is_uniform: bool
-    """Whether it is plain, and its axes do nothing but step through buffers."""
+    """Whether it is a single block that uses its axes only in affine indices.
+
+    Then equal-sized ranges of the outer loops run the same code on shifted regions.
+    """
     operations: int
 
 
 def outer_loops(stmt: Stmt) -> list[Loop]:
+    """Returns the perfectly nested loops of constant extent at the top of a statement."""
     loops = []
     while isinstance(stmt, tirx.For) and ir.constant_int(stmt.extent) is not None:
         loops.append(stmt)
@@ -72,28 +90,28 @@ def outer_loops(stmt: Stmt) -> list[Loop]:
     return loops
 
 
-def _reach(access: Any, loops: Sequence[Loop], ranges: Ranges) -> Reach:
+def _bounds_of(access: LoadOrStore, loops: Sequence[Loop], ranges: Ranges) -> Reach:
     variables, dims = [loop.loop_var for loop in loops], max(len(access.indices), 1)
-    steps, bounds = np.zeros((dims, len(loops)), np.int64), np.zeros((dims, 2), np.int64)
+    strides, bounds = np.zeros((dims, len(loops)), np.int64), np.zeros((dims, 2), np.int64)
     for dim, index in enumerate(access.indices):
         form = ranges.linear(index)
-        steps[dim] = [form.terms.get(var, 0) for var in variables]
+        strides[dim] = [form.terms.get(var, 0) for var in variables]
         rest = {t: c for t, c in form.terms.items() if t not in set(variables)}
         bounds[dim] = np.clip(ranges.bounds(type(form)(rest, form.offset)), -(2**40), 2**40)
-    return Reach(steps, *bounds.T)
+    return Reach(strides, *bounds.T)
 
 
-def _keeps_to_a_slab(use: BufferFootprint, level: int, extents: Sequence[int]) -> bool:
-    """Whether each iteration of a loop has a slab of the buffer to itself."""
+def _has_disjoint_slabs(use: BufferFootprint, level: int, extents: Sequence[int]) -> bool:
+    """Whether a loop's iterations touch disjoint ranges of some dimension of the buffer."""
     others = np.where(np.arange(len(extents)) == level, 0, np.array(extents) - 1)
     low = np.min([r.low + np.minimum(r.steps, 0) @ others for r in use.reaches], axis=0)
     high = np.max([r.high + np.maximum(r.steps, 0) @ others for r in use.reaches], axis=0)
-    steps = np.array([reach.steps[:, level] for reach in use.reaches])
-    return bool(((steps == steps[0]).all(axis=0) & (high - low < np.abs(steps[0]))).any())
+    strides = np.array([r.steps[:, level] for r in use.reaches])
+    return bool(((strides == strides[0]).all(axis=0) & (high - low < np.abs(strides[0]))).any())
 
 
 def _reduction_in(stmt: Stmt) -> Update | None:
-    """The update of a nest that is one reduction, with nothing else that reads its result."""
+    """Returns the update of a nest that is one reduction whose result nothing else in it reads."""
     realize, *others = ir.blocks_in(stmt)
     store, init = realize.block.body, realize.block.init
     if others or not isinstance(store, tirx.BufferStore):
@@ -108,68 +126,75 @@ def _reduction_in(stmt: Stmt) -> Update | None:
 
 
 def _starts_at_zero(realize: ir.Realize, loop: Loop, ranges: Ranges) -> bool:
-    """Whether a loop only counts a reduction's steps, the first of which is its own first."""
-    fed = [
+    """Whether a loop feeds only reduction axes, so that ``init`` runs in its first iteration."""
+    bound_axes = [
         (axis, value)
         for axis, value in zip(realize.block.iter_vars, realize.iter_values, strict=True)
         if ir.uses(value, {loop.loop_var})
     ]
-    for axis, value in fed:
+    for axis, value in bound_axes:
         form = ranges.linear(value) - ranges.linear(axis.dom.min)
         is_rising = form.terms.get(loop.loop_var, 0) > 0 and ranges.bounds(form)[0] == 0
         if axis.iter_type != ir.REDUCE or not (is_rising and form.is_affine):
             return False
-    return bool(fed)
+    return bool(bound_axes)
 
 
-def _plain_block(stmt: Stmt, loops: Sequence[Loop]) -> ir.Realize | None:
+def _single_block(stmt: Stmt, loops: Sequence[Loop]) -> ir.Realize | None:
+    """Returns the nest's block if ``Footprint.is_single_block`` holds, else None."""
     node = loops[-1].body if loops else stmt
     if not isinstance(node, ir.BlockRealize) or not isinstance(node.block.body, tirx.BufferStore):
         return None
     values = [value for value in node.iter_values if not isinstance(value, tirx.IntImm)]
-    is_plain = len(values) == len(loops) and set(values) == {loop.loop_var for loop in loops}
-    return node if is_plain and ir.constant_int(node.predicate) else None
+    is_direct = len(values) == len(loops) and set(values) == {loop.loop_var for loop in loops}
+    return node if is_direct and ir.constant_int(node.predicate) else None
 
 
 def _overwrites(realize: ir.Realize, buffer: Buffer) -> bool:
     store, init = realize.block.body, realize.block.init
-    moving = [index for index in store.indices if not isinstance(index, tirx.IntImm)]
+    varying = [index for index in store.indices if not isinstance(index, tirx.IntImm)]
     first = store if init is None else init
     return bool(
         isinstance(first, tirx.BufferStore)
         and first.buffer.same_as(buffer)
-        and set(moving) <= ir.bindings(realize).keys()
-        and len(set(moving)) == len(moving)
+        and set(varying) <= ir.bindings(realize).keys()
+        and len(set(varying)) == len(varying)
         and len(ir.accesses(first, buffer)) == 1
         and all(ir.same(a.indices, store.indices) for a in ir.accesses(realize, buffer))
     )
 
 
-def _is_uniform(realize: ir.Realize, ranges: Ranges) -> bool:
+def _is_shift_invariant(realize: ir.Realize, ranges: Ranges) -> bool:
     bodies = ir.children(realize)
     indices = [index for access in ir.accesses(bodies) for index in access.indices]
-    blank = ir.rewrite(bodies, ir.Load, lambda load: tirx.Var("cell", ir.dtype_of(load)))
-    values = [store.value for store in ir.collect(blank, tirx.BufferStore)]
+    without_loads = ir.rewrite(bodies, ir.Load, lambda load: tirx.Var("element", ir.dtype_of(load)))
+    values = [store.value for store in ir.collect(without_loads, tirx.BufferStore)]
     is_affine = all(ranges.linear(index).is_affine for index in indices)
     return is_affine and not ir.uses(values, ir.bindings(realize))
 
 
-def _footprint(stmt: Stmt, private: dict[str, int]) -> Footprint:
-    """``private`` says how many outer loops carry no value of each of the nest's own buffers."""
+def _footprint(stmt: Stmt, private_depths: dict[str, int]) -> Footprint:
+    """Returns the footprint of one nest.
+
+    ``private_depths`` has, for each temporary that only one nest uses, the number of outer loops
+    whose iterations can each have their own copy of it.
+    """
     ranges, loops, first = Ranges(), outer_loops(stmt), ir.blocks_in(stmt)[0]
     accesses = ir.accesses(lower_blocks(stmt, ranges, {}) or ir.no_op())
-    plain, update = _plain_block(stmt, loops), _reduction_in(stmt)
+    single, update = _single_block(stmt, loops), _reduction_in(stmt)
     uses, extents = {}, tuple(int(loop.extent) for loop in loops)
     for buffer in dict.fromkeys(map(ir.buffer_of, accesses)):
-        own = [(a, _reach(a, loops, ranges)) for a in accesses if ir.buffer_of(a).same_as(buffer)]
+        own = [
+            (a, _bounds_of(a, loops, ranges)) for a in accesses if ir.buffer_of(a).same_as(buffer)
+        ]
         count = len(ir.accesses(stmt, buffer))
         uses[str(buffer.name)] = BufferFootprint(
             str(buffer.name),
             tuple(ir.constant_int(size) or 2**31 for size in buffer.shape) or (1,),
             ir.dtype_of(buffer),
-            tuple(reach for _, reach in own),
-            tuple(reach for access, reach in own if not isinstance(access, ir.Load)),
-            plain is not None and _overwrites(plain, buffer),
+            tuple(bounds for _, bounds in own),
+            tuple(bounds for access, bounds in own if not isinstance(access, ir.Load)),
+            single is not None and _overwrites(single, buffer),
             update is not None and len(ir.accesses([first.block.init], buffer)) == count,
         )
     roles, obstacles = [], []
@@ -177,8 +202,8 @@ def _footprint(stmt: Stmt, private: dict[str, int]) -> Footprint:
         shared = [
             use
             for use in uses.values()
-            if use.writes and private.get(use.name, 0) <= level
-            if extents[level] > 1 and not _keeps_to_a_slab(use, level, extents)
+            if use.writes and private_depths.get(use.name, 0) <= level
+            if extents[level] > 1 and not _has_disjoint_slabs(use, level, extents)
         ]
         reduces = (
             update is not None
@@ -187,8 +212,8 @@ def _footprint(stmt: Stmt, private: dict[str, int]) -> Footprint:
         )
         roles.append(INDEPENDENT if not shared else REDUCES if reduces else ORDERED)
         obstacles.append(
-            f"its iterations do not each keep to a slab of {shared[0].name} of their own, "
-            "and it is no loop of a lone reduction."
+            f"its iterations do not each have a separate slab of {shared[0].name}, "
+            "and it is not a reduction loop in a nest that has only that reduction."
             if roles[-1] == ORDERED
             else ""
         )
@@ -202,16 +227,17 @@ def _footprint(stmt: Stmt, private: dict[str, int]) -> Footprint:
         uses=uses,
         update=update,
         has_init=first.block.init is not None,
-        is_plain=plain is not None,
-        is_uniform=plain is not None and _is_uniform(plain, ranges),
-        operations=operations_in(stmt, least=1),
+        is_plain=single is not None,
+        is_uniform=single is not None and _is_shift_invariant(single, ranges),
+        operations=operations_in(stmt, min_per_store=1),
     )
 
 
 def footprints_of(func: Func) -> list[Footprint]:
+    """Returns the footprint of each top-level nest of a function, in program order."""
     nests = [stmt for stmt in ir.statements_of(func.body.block.body) if ir.blocks_in(stmt)]
     counts = Counter(b for stmt in nests for b in set(map(ir.buffer_of, ir.accesses(stmt))))
     local = [buffer for buffer in ir.temporaries(func) if counts[buffer] == 1]
     dataflow = Dataflow(func) if local else None
-    private = {str(b.name): len(dataflow.home(b)) for b in local if dataflow}
-    return [_footprint(stmt, private) for stmt in nests]
+    private_depths = {str(b.name): len(dataflow.home(b)) for b in local if dataflow}
+    return [_footprint(stmt, private_depths) for stmt in nests]

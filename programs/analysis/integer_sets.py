@@ -1,10 +1,10 @@
 """The bridge to isl: printing index expressions in its syntax, and limiting its effort."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
-from typing import Any, TypeAlias
+from functools import lru_cache, reduce
+from typing import TypeAlias
 
 import islpy as isl
 from tvm import tirx
@@ -12,11 +12,11 @@ from tvm import tirx
 from .. import ir
 from ..ir import Expr, Var
 
-Relation: TypeAlias = Any
-Points: TypeAlias = Any
+Relation: TypeAlias = isl.Map | isl.UnionMap
+Points: TypeAlias = isl.Set
 
 IN, OUT, SET = isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set
-_MOST_OPERATIONS = 3_000_000
+_MAX_OPERATIONS = 3_000_000
 _INFIX = {
     tirx.Add: "+",
     tirx.Sub: "-",
@@ -31,20 +31,25 @@ _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "=": "!=", "!=": "="}
 
 
 def isl_name(prefix: str, name: str) -> str:
+    """Returns an isl identifier for any name. Characters that isl refuses become hex escapes."""
     return prefix + re.sub(r"[^A-Za-z0-9]", lambda found: f"_{ord(found[0]):x}_", name)
 
 
 class _NotAffineError(Exception):
-    pass
+    """An expression cannot be written in isl's syntax."""
 
 
 class Texts:
-    """Prints integer expressions for isl, given the text of each variable in scope."""
+    """Prints integer expressions in isl's syntax.
+
+    ``known`` has the text of each variable in scope, or None if the variable's value is not affine.
+    """
 
     def __init__(self, known: dict[Var, str | None]) -> None:
         self.known = known
 
     def value(self, expr: Expr) -> str | None:
+        """Returns the text of an integer expression, or None if it is not quasi-affine."""
         try:
             return self._value(expr)
         except _NotAffineError:
@@ -77,7 +82,10 @@ class Texts:
         raise _NotAffineError
 
     def condition(self, expr: Expr, holds: bool = True) -> tuple[str, bool]:
-        """A condition that is implied by ``expr == holds``, and whether it is equivalent."""
+        """Returns a constraint that ``expr == holds`` implies, and whether the two are equivalent.
+
+        A part that is not affine becomes ``0 = 0``, which is always true.
+        """
         if isinstance(expr, tirx.IntImm):
             return ("0 = 0" if bool(expr.value) == holds else "0 = 1"), True
         if isinstance(expr, tirx.Not):
@@ -101,12 +109,15 @@ class TooComplexError(Exception):
 
 @contextmanager
 def bounded_effort() -> Iterator[None]:
-    """Limit the work of the analyses inside. It counts operations, so answers are repeatable."""
-    context: Any = isl.DEFAULT_CONTEXT
+    """Limit isl's work in a ``with`` block, and raise ``TooComplexError`` past the limit.
+
+    The limit counts operations rather than seconds, so that the outcome is the same on every run.
+    """
+    context = isl.DEFAULT_CONTEXT
     outer_limit = context.get_max_operations()
     if not outer_limit:
         context.reset_operations()
-        context.set_max_operations(_MOST_OPERATIONS)
+        context.set_max_operations(_MAX_OPERATIONS)
     try:
         yield
     except isl.Error as error:
@@ -117,27 +128,28 @@ def bounded_effort() -> Iterator[None]:
 
 @lru_cache(maxsize=4096)
 def relation(text: str) -> Relation:
+    """Parses a map in isl's syntax."""
     return isl.Map(text)
 
 
-def union(relations: Any) -> Relation:
-    """Relations between any tuples, as one."""
-    total = isl.UnionMap("{ }")
-    for part in relations:
-        total = total.union(part)
-    return total
+def union(relations: Iterable[Relation]) -> Relation:
+    """Returns the union of relations, which may be between different tuples."""
+    return reduce(isl.UnionMap.union, relations, isl.UnionMap("{ }"))
 
 
 def maps_of(whole: Relation) -> list[Relation]:
+    """Splits a union into one map for each pair of tuples."""
     found: list[Relation] = []
     whole.foreach_map(found.append)
     return found
 
 
 def sample_point(points: Points) -> list[int]:
+    """Returns the coordinates of some point of a set that is not empty."""
     point = points.sample_point()
     return [point.get_coordinate_val(SET, dim).to_python() for dim in range(points.dim(SET))]
 
 
 def tuple_of(name: str, letter: str, count: int) -> str:
+    """Returns the text of an isl tuple: ``tuple_of("S", "x", 2)`` is ``S[x0, x1]``."""
     return f"{name}[{', '.join(f'{letter}{n}' for n in range(count))}]"

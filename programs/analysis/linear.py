@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias
 
 import tvm
 import tvm_ffi
@@ -12,6 +12,9 @@ from tvm import tirx
 from .. import ir
 from ..ir import Expr, Loop, Var
 
+Term: TypeAlias = Var | tvm_ffi.StructuralKey
+"""A variable, or a non-linear expression wrapped so that equal expressions are one dict key."""
+
 _UNBOUNDED = 2**31 - 1
 
 
@@ -19,7 +22,7 @@ _UNBOUNDED = 2**31 - 1
 class Linear:
     """``offset + sum(coefficient * term)``. A term is a variable or an opaque expression."""
 
-    terms: dict[Any, int] = field(default_factory=dict)
+    terms: dict[Term, int] = field(default_factory=dict)
     offset: int = 0
 
     def __add__(self, other: "Linear | int") -> "Linear":
@@ -38,13 +41,14 @@ class Linear:
         return Linear(terms, self.offset * factor)
 
     def split(self, inner: Collection[Var]) -> tuple["Linear", "Linear"]:
-        """The terms that use any of the variables, and the rest with the offset."""
+        """Returns two forms: the terms that use any ``inner`` variable, and all the rest."""
         used = {t: c for t, c in self.terms.items() if _uses(t, inner)}
         rest = {t: c for t, c in self.terms.items() if t not in used}
         return Linear(used), Linear(rest, self.offset)
 
     @property
     def is_affine(self) -> bool:
+        """Whether every term is a variable."""
         return all(isinstance(term, tirx.Var) for term in self.terms)
 
     def expr(self, dtype: str = "int32") -> Expr:
@@ -57,19 +61,18 @@ class Linear:
             if total is None:
                 total = value * coefficient
             else:
-                total = (
-                    total + value * coefficient if coefficient > 0 else total - value * -coefficient
-                )
+                product = value * abs(coefficient)
+                total = total + product if coefficient > 0 else total - product
         if total is None:
             return tirx.const(self.offset, dtype)
         return total + self.offset if self.offset >= 0 else total - -self.offset
 
 
-def _expr_of(term: Any) -> Expr:
+def _expr_of(term: Term) -> Expr:
     return term if isinstance(term, tirx.Var) else term.key
 
 
-def _uses(term: Any, wanted: Collection[Var]) -> bool:
+def _uses(term: Term, wanted: Collection[Var]) -> bool:
     return term in wanted if isinstance(term, tirx.Var) else ir.uses(term.key, wanted)
 
 
@@ -82,21 +85,23 @@ class Ranges:
 
     def __init__(self, loops: Iterable[Loop] = ()) -> None:
         self.analyzer = tvm.sym.Analyzer()
-        self._bounds: dict[Any, tuple[int, int]] = {}
+        self._bounds: dict[Term, tuple[int, int]] = {}
         for loop in loops:
             self.enter(loop)
 
     def enter(self, loop: Loop) -> None:
+        """Record the range of a loop's variable."""
         self.bind(loop.loop_var, loop.extent, loop.min)
 
     def bind(self, var: Var, extent: Expr, start: Expr = 0) -> None:
+        """Record that a variable takes ``extent`` values from ``start`` on."""
         first = self.linear(start)
         low, high = self.bounds(first)[0], self.bounds(first + self.linear(extent))[1] - 1
         self._bounds[var] = (low, max(low, high))
         self.analyzer.update(var, tvm.sym.ConstIntBound(low, max(low, high)), True)
 
     def bounds(self, form: Linear) -> tuple[int, int]:
-        """The least and the greatest value, both inclusive."""
+        """Returns a lower and an upper bound of a form, both inclusive."""
         low = high = form.offset
         for term, coefficient in form.terms.items():
             known = self._bounds.get(term)
@@ -108,6 +113,7 @@ class Ranges:
         return low, high
 
     def linear(self, expr: Expr) -> Linear:
+        """Returns an expression's linear form. A variable with one value becomes that value."""
         if isinstance(expr, tirx.Var):
             known = self._bounds.get(expr)
             return Linear({}, known[0]) if known and known[0] == known[1] else Linear({expr: 1})
@@ -133,40 +139,44 @@ class Ranges:
         return _opaque(expr)
 
     def divide(self, form: Linear, divisor: int) -> tuple[Linear, Linear]:
-        """The floor quotient and the remainder."""
-        whole = {t: c // divisor for t, c in form.terms.items() if c % divisor == 0}
-        rest = Linear({t: c for t, c in form.terms.items() if t not in whole}, form.offset)
+        """Returns the floor quotient and the remainder, each as linear as the ranges allow."""
+        divisible = {t: c // divisor for t, c in form.terms.items() if c % divisor == 0}
+        rest = Linear({t: c for t, c in form.terms.items() if t not in divisible}, form.offset)
         low, high = self.bounds(rest)
         if low // divisor == high // divisor:
-            return Linear(whole, low // divisor), rest - low // divisor * divisor
-        # Low digits that cannot carry stay outside the division, where vectors can be seen.
+            return Linear(divisible, low // divisor), rest - low // divisor * divisor
+        # Terms that sum to less than a factor of the divisor cannot carry, so they stay outside
+        # it. If j < 4, then (4*i + j) % 8 is 4*(i % 2) + j, which is visibly contiguous in j.
         for unit in sorted({math.gcd(c, divisor) for c in rest.terms.values()} - {1}, reverse=True):
-            digits = Linear({t: c for t, c in rest.terms.items() if c % unit}, rest.offset % unit)
-            if digits.terms and self.bounds(digits)[0] >= 0 and self.bounds(digits)[1] < unit:
-                upper = rest - digits
+            lower = Linear({t: c for t, c in rest.terms.items() if c % unit}, rest.offset % unit)
+            if lower.terms and self.bounds(lower)[0] >= 0 and self.bounds(lower)[1] < unit:
+                upper = rest - lower
                 upper = Linear({t: c // unit for t, c in upper.terms.items()}, upper.offset // unit)
                 quotient, remainder = self.divide(upper, divisor // unit)
-                return Linear(whole) + quotient, remainder * unit + digits
+                return Linear(divisible) + quotient, remainder * unit + lower
         dividend = rest.expr()
-        return Linear(whole) + _opaque(dividend // divisor), _opaque(dividend % divisor)
+        return Linear(divisible) + _opaque(dividend // divisor), _opaque(dividend % divisor)
 
     def simplify(self, expr: Expr) -> Expr:
         """An integer expression in its linear form."""
         return ir.cast(self.linear(expr).expr(ir.dtype_of(expr)), ir.dtype_of(expr))
 
     def below_zero(self, condition: Expr) -> Linear | None:
-        """The form ``f`` for which an integer inequality means ``f < 0``."""
+        """Returns the form ``f`` for which an inequality of indices means ``f < 0``, else None."""
         if not isinstance(condition, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
             return None
         if ir.dtype_of(condition.a) not in ("int32", "int64") or ir.collect(condition, ir.Load):
             return None
-        gap = self.linear(condition.a) - self.linear(condition.b)
+        difference = self.linear(condition.a) - self.linear(condition.b)
         if isinstance(condition, tirx.GT | tirx.GE):
-            gap = gap * -1
-        return gap - 1 if isinstance(condition, tirx.LE | tirx.GE) else gap
+            difference = difference * -1
+        return difference - 1 if isinstance(condition, tirx.LE | tirx.GE) else difference
 
     def window(self, indices: Iterable[Expr], inner: Collection[Var]) -> tuple[Linear, int] | None:
-        """The start and size of the interval that indices sweep as the inner variables vary."""
+        """Returns the start and size of the interval that indices cover as ``inner`` varies.
+
+        Returns None if an index depends on data, or if the indices differ in their outer terms.
+        """
         start: Linear | None = None
         spans = []
         for index in indices:
@@ -184,6 +194,6 @@ class Ranges:
 
 
 def is_negative(form: Linear) -> Expr:
-    """The condition ``form < 0``, with the offset on the right."""
+    """Returns the condition ``form < 0``, written as ``terms < -offset``."""
     value = Linear(form.terms).expr()
     return tirx.LT(value, tirx.const(-form.offset, ir.dtype_of(value)))

@@ -1,13 +1,16 @@
 """Which writes the reads of one buffer see, computed exactly and at any extents by isl.
 
-The updates of a reduction commute, so a read of their cell sees the last plain write and the
-*set* of updates since, in no order. Any other read sees the one last write.
+The updates of a reduction commute, so a read of their element sees the last plain write and the
+*set* of updates since, in no order. Every other read sees the one last write.
+
+See ``statements.py`` for what an execution and an instance are. Maps are passed as isl text, which
+is hashable, so that results can be cached across the steps of a schedule.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import combinations_with_replacement, groupby, product
+from itertools import combinations, groupby, product
 from typing import Literal
 
 import islpy as isl
@@ -21,44 +24,51 @@ class BufferUse:
 
     role: Literal["read", "write", "update"]
     name: str
+    """The name of the statement's isl tuples."""
     position: tuple[int, ...]
+    """The statement's place in program order, as in ``Statement.position``."""
     placement: str
-    """From executions to instances."""
+    """The map from the statement's executions to its instances."""
     access: str
-    """From instances to cells."""
+    """The map from the statement's instances to the elements that they touch."""
 
     @property
     def depth(self) -> int:
+        """The number of loops around the statement."""
         return len(self.position) - 1
 
 
 @dataclass(frozen=True)
-class Flow:
-    """From readers to the writers that they see, and to the cells that they find unwritten."""
+class FlowDependences:
+    """Where the values that are read from one buffer come from."""
 
     writers: Relation
+    """The map from each reader to the writers whose values it sees."""
     initial: Relation
+    """The map from each reader to the elements that it reads before anything has written them."""
 
 
 @lru_cache(maxsize=2048)
 def instances_at(placement: str, depth: int) -> Relation:
-    """From an iteration of the outermost loops to the instances that run within it."""
-    placed = relation(placement)
-    inner = placed.dim(IN) - depth
-    return placed.project_out(IN, depth, inner).reset_tuple_id(IN).compute_divs().coalesce()
+    """Maps an iteration of the ``depth`` outermost loops to the instances that run within it."""
+    mapping = relation(placement)
+    inner = mapping.dim(IN) - depth
+    return mapping.project_out(IN, depth, inner).reset_tuple_id(IN).compute_divs().coalesce()
 
 
 def instances(placement: str) -> Points:
+    """Returns the instances that run at all."""
     return instances_at(placement, 0).range()
 
 
 @lru_cache(maxsize=2048)
-def touched(placement: str, access: str) -> Relation:
-    """From executions to cells."""
+def touched_elements(placement: str, access: str) -> Relation:
+    """Maps a statement's executions to the elements that they touch."""
     return relation(placement).apply_range(relation(access))
 
 
-def _cells(use: BufferUse) -> Relation:
+def _elements_of(use: BufferUse) -> Relation:
+    """Maps the instances that run to the elements that they touch."""
     return relation(use.access).intersect_domain(instances(use.placement))
 
 
@@ -71,27 +81,32 @@ def shared_depth(uses: Sequence[BufferUse]) -> int:
 
 
 def _can_precede(
-    pairs: Relation, first: BufferUse, second: BufferUse, depth: int, at_once: bool
+    pairs: Relation, first: BufferUse, second: BufferUse, depth: int, ties_count: bool
 ) -> bool:
-    """Whether in some pair the first execution comes first, within an iteration of outer loops."""
+    """Whether in some pair of executions, that of ``first`` runs before that of ``second``.
+
+    Only pairs within one iteration of the ``depth`` outermost loops count. With ``ties_count``, an
+    execution precedes itself, as a statement's read precedes its write.
+    """
     shared = shared_depth([first, second])
     for level in range(shared):
         if level >= depth and not pairs.order_lt(IN, level, OUT, level).is_empty():
             return True
         pairs = pairs.equate(IN, level, OUT, level)
-    ahead = first.position < second.position or (at_once and first.position == second.position)
+    ahead = first.position < second.position or (ties_count and first.position == second.position)
     return ahead and not pairs.is_empty()
 
 
-def _meets_before(first: BufferUse, second: BufferUse, depth: int) -> bool:
-    one, other = (touched(use.placement, use.access) for use in (first, second))
+def _accesses_before(first: BufferUse, second: BufferUse, depth: int) -> bool:
+    """Whether ``first`` can touch an element before ``second`` does, in one outer iteration."""
+    one, other = (touched_elements(use.placement, use.access) for use in (first, second))
     pairs = one.apply_range(other.reverse())
-    return _can_precede(pairs, first, second, depth, at_once=first.role == "read")
+    return _can_precede(pairs, first, second, depth, ties_count=first.role == "read")
 
 
 @lru_cache(maxsize=2048)
 def runs_once(placement: str, depth: int = 0) -> bool:
-    """Whether no instance runs twice within one iteration of the outermost loops."""
+    """Whether no instance runs twice within one iteration of the ``depth`` outermost loops."""
     pairs = relation(placement).apply_range(relation(placement).reverse())
     for level in range(pairs.dim(IN)):
         if level >= depth and not pairs.order_lt(IN, level, OUT, level).is_empty():
@@ -101,45 +116,45 @@ def runs_once(placement: str, depth: int = 0) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def regular_flow(uses: tuple[BufferUse, ...]) -> Flow | None:
-    """The flow between instances, if the buffer is used in the usual way; else None.
+def regular_flow(uses: tuple[BufferUse, ...]) -> FlowDependences | None:
+    """Returns the dependences between instances if the buffer's use is regular, else None.
 
-    Usual means that each cell has one value. Within an iteration of the loops that enclose all
-    uses, a cell that is read has had its one write, then each of its updates once. Testing that
-    needs no search for the last write, which is what makes :func:`execution_flow` slow.
+    Regular means that each element has one final value: within an iteration of the loops that
+    enclose all uses, an element that is read has had its one write, then each of its updates once.
+    Testing that needs no search for the last write, which is what makes :func:`execution_flow`
+    slow.
     """
     reads, writes, updates = (
         [use for use in uses if use.role == role] for role in ("read", "write", "update")
     )
     writers, depth = writes + updates, shared_depth(uses)
-    for one, other in combinations_with_replacement(writes, 2):
-        if one is other:
-            if not _cells(one).is_injective():
-                return None
-        elif not _cells(one).range().is_disjoint(_cells(other).range()):
-            return None
+    written = list(map(_elements_of, writes))
+    if not all(elements.is_injective() for elements in written):
+        return None
+    if not all(a.range().is_disjoint(b.range()) for a, b in combinations(written, 2)):
+        return None
     if not all(runs_once(use.placement, depth) for use in writers):
         return None
     too_early = (*product(updates, writes), *product(reads, writers))
-    if any(_meets_before(first, second, depth) for first, second in too_early):
+    if any(_accesses_before(first, second, depth) for first, second in too_early):
         return None
-    seen, initial = [], []
+    sources, initial = [], []
     for read in reads:
-        unwritten = _cells(read)
+        unwritten = _elements_of(read)
         for writer in writers:
-            seen.append(_cells(read).apply_range(_cells(writer).reverse()))
+            sources.append(_elements_of(read).apply_range(_elements_of(writer).reverse()))
             if depth:
-                needed = instances_at(read.placement, depth).apply_range(seen[-1])
+                needed = instances_at(read.placement, depth).apply_range(sources[-1])
                 if not needed.is_subset(instances_at(writer.placement, depth)):
                     return None
             if writer.role == "write":
-                unwritten = unwritten.subtract_range(_cells(writer).range())
+                unwritten = unwritten.subtract_range(_elements_of(writer).range())
         initial.append(unwritten)
-    return Flow(union(seen), union(initial))
+    return FlowDependences(union(sources), union(initial))
 
 
-def _order(entries: Sequence[BufferUse], level: int) -> str:
-    """The part of an isl schedule tree that runs the uses in program order."""
+def _schedule_tree(entries: Sequence[BufferUse], level: int) -> str:
+    """Returns the text of the isl schedule subtree that runs the uses in program order."""
     branches = []
     for _, members in groupby(entries, key=lambda use: use.position[level]):
         group = list(members)
@@ -147,7 +162,7 @@ def _order(entries: Sequence[BufferUse], level: int) -> str:
         child = ""
         if group[0].depth > level:
             times = "; ".join(f"{point} -> [(l{level})]" for point in points)
-            child = f', child: {{ schedule: "[{{ {times} }}]"{_order(group, level + 1)} }}'
+            child = f', child: {{ schedule: "[{{ {times} }}]"{_schedule_tree(group, level + 1)} }}'
         branches.append((f'filter: "{{ {"; ".join(points)} }}"', child))
     if len(branches) == 1:
         return branches[0][1]
@@ -156,15 +171,15 @@ def _order(entries: Sequence[BufferUse], level: int) -> str:
 
 
 @lru_cache(maxsize=256)
-def execution_flow(uses: tuple[BufferUse, ...]) -> Flow:
-    """The flow between executions, however the buffer is used."""
+def execution_flow(uses: tuple[BufferUse, ...]) -> FlowDependences:
+    """Returns the dependences between executions, for any use of the buffer, regular or not."""
     reads, writes, updates = (
-        union(touched(use.placement, use.access) for use in uses if use.role == role)
+        union(touched_elements(use.placement, use.access) for use in uses if use.role == role)
         for role in ("read", "write", "update")
     )
     statements = sorted({use.name: use for use in uses}.values(), key=lambda use: use.position)
     domain = "; ".join(tuple_of(use.name, "l", use.depth) for use in statements)
-    order = isl.Schedule(f'{{ domain: "{{ {domain} }}"{_order(statements, 0)} }}')
-    question = isl.UnionAccessInfo.from_sink(reads).set_must_source(writes).set_may_source(updates)
-    answer = question.set_schedule(order).compute_flow()
-    return Flow(answer.get_may_dependence().reverse(), answer.get_may_no_source())
+    order = isl.Schedule(f'{{ domain: "{{ {domain} }}"{_schedule_tree(statements, 0)} }}')
+    accesses = isl.UnionAccessInfo.from_sink(reads).set_must_source(writes).set_may_source(updates)
+    flow = accesses.set_schedule(order).compute_flow()
+    return FlowDependences(flow.get_may_dependence().reverse(), flow.get_may_no_source())

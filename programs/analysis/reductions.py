@@ -1,36 +1,29 @@
-"""Recognising a store that folds a term into its own cell with a commutative operator."""
+"""Recognizing the update of a reduction: a store such as ``C[i] = C[i] + term``."""
 
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 from tvm import tirx
 
 from .. import ir
-from ..ir import Expr, Stmt
+from ..ir import Expr, Store
 
 _OPERATORS = (
-    tirx.Add,
-    tirx.Mul,
-    tirx.Max,
-    tirx.Min,
-    tirx.And,
-    tirx.Or,
-    tirx.BitwiseAnd,
-    tirx.BitwiseOr,
-    tirx.BitwiseXor,
+    *(tirx.Add, tirx.Mul, tirx.Max, tirx.Min, tirx.And, tirx.Or),
+    *(tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor),
 )
 
 
 @dataclass(frozen=True)
 class Update:
-    """``cell = operator(cell, term)``, where the order of the terms does not matter."""
+    """``element = operator(element, term)``, where the order of the terms does not matter."""
 
-    operator: Any
+    operator: type[Expr]
     term: Expr
 
     @property
     def identity(self) -> Expr:
+        """The value that the operator leaves a term unchanged with, such as 0 for a sum."""
         dtype = ir.dtype_of(self.term)
         if self.operator in (tirx.Max, tirx.Min):
             lowest = self.operator is tirx.Max
@@ -51,6 +44,7 @@ def summands(expr: Expr) -> list[tuple[int, Expr]]:
 
 
 def signed_sum(terms: list[tuple[int, Expr]]) -> Expr:
+    """Returns the expression that adds up signed terms. The inverse of ``summands``."""
     sign, total = terms[0]
     if sign < 0:
         total = tirx.Sub(tirx.const(0, ir.dtype_of(total)), total)
@@ -59,13 +53,15 @@ def signed_sum(terms: list[tuple[int, Expr]]) -> Expr:
     return total
 
 
-def _chain(expr: Expr, operator: Any) -> list[Expr]:
+def _chain(expr: Expr, operator: type[Expr]) -> list[Expr]:
+    """Returns the operands of a chain of one operator, such as ``a * b * c``."""
     if isinstance(expr, operator):
         return _chain(expr.a, operator) + _chain(expr.b, operator)
     return [expr]
 
 
-def reads_own_cell(expr: Expr, store: Stmt) -> bool:
+def reads_own_cell(expr: Expr, store: Store) -> bool:
+    """Whether an expression is a load of the very element that the store writes."""
     return (
         isinstance(expr, ir.Load)
         and expr.source.same_as(store.buffer)
@@ -73,8 +69,8 @@ def reads_own_cell(expr: Expr, store: Stmt) -> bool:
     )
 
 
-def as_update(store: Stmt) -> Update | None:
-    """The update that a store makes, if it is one."""
+def as_update(store: Store) -> Update | None:
+    """Returns the reduction update that a store makes, or None if it is not one."""
     value = store.value
     operator = tirx.Add if isinstance(value, tirx.Sub) else type(value)
     if operator not in _OPERATORS:
@@ -85,6 +81,5 @@ def as_update(store: Stmt) -> Update | None:
     others = [(sign, e) for sign, e in parts if sign < 0 or not reads_own_cell(e, store)]
     if len(others) == len(parts):
         return None
-    if operator is tirx.Add:
-        return Update(operator, signed_sum(others))
-    return Update(operator, reduce(operator, (e for _, e in others)))
+    term = signed_sum(others) if operator is tirx.Add else reduce(operator, (e for _, e in others))
+    return Update(operator, term)

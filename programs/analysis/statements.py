@@ -1,22 +1,21 @@
 """A function as a flat list of stores, each with its loops, guards and accesses as integer sets.
 
-An *execution* of a store is a point ``l0, l1, ...`` of its loops. An *instance* is a point
-``x0, x1, ...`` of its block's axes. A schedule changes the executions and keeps the instances.
+An *execution* of a store is a point ``l0, l1, ...`` of its loops. An *instance* is a point ``x0,
+x1, ...`` of its block's axes. A schedule changes the executions and keeps the instances.
 
 The sets are text in isl's syntax, so that equal statements share cached analyses. What is not
-affine is over-approximated: such an index can be any cell, and such a guard can hold or not.
+affine is over-approximated: such an index can be any element, and such a guard can hold or not.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from tvm import tirx
 
 from .. import ir
 from ..errors import ScheduleError
-from ..ir import Buffer, Expr, Func, Stmt, Var
+from ..ir import Buffer, Expr, Func, LoadOrStore, Loop, Realize, Stmt, Store, Var
 from .integer_sets import Texts, isl_name
 from .reductions import as_update, reads_own_cell
 
@@ -25,60 +24,76 @@ _UNKNOWN_SIZE = 2**31
 
 @dataclass(frozen=True)
 class Access:
-    """The cells ``c0, c1, ...`` that an instance touches."""
+    """One load or store, as constraints on the elements ``c0, c1, ...`` an instance touches."""
 
     buffer: Buffer
     constraints: str
     is_exact: bool
-    is_own_cell: bool = False
+    """False if the constraints over-approximate, so that an element may not really be touched."""
+    is_own_element: bool = False
+    """Whether this is a read of the element that its statement writes."""
 
 
 @dataclass(frozen=True)
 class Statement:
+    """One store, with the loops around it and all that it reads."""
+
     block: str
     part: str
-    loops: tuple[Any, ...]
+    """Which of its block's stores it is: ``init0``, ``body0``, ``body1`` and so on."""
+    loops: tuple[Loop, ...]
+    """The ``for`` and ``while`` loops around it, outermost first."""
     position: tuple[int, ...]
     """Its place in the body of the function, then in the body of each of its loops."""
     constraints: str
     """Which executions there are, and the instance of each."""
-    rank: int
-    store: Stmt
+    num_axes: int
+    """The number of coordinates of an instance."""
+    store: Store
     write: Access
     reads: tuple[Access, ...]
-    reducer: Any
+    reducer: type | None
     """The operator, if the store is the update of a reduction."""
 
     @property
     def name(self) -> str:
+        """The name of its isl tuples, which stays the same as its loops are rescheduled."""
         return isl_name("S", f"{self.block}.{self.part}")
 
 
 @dataclass(frozen=True)
 class _Scope:
+    """What the loops, blocks and conditions around a statement say about it."""
+
     block: str = "root"
     part: str = "body"
-    loops: tuple[Any, ...] = ()
+    loops: tuple[Loop, ...] = ()
     position: tuple[int, ...] = ()
     domain: tuple[str, ...] = ()
+    """The constraints on executions."""
     is_exact: bool = True
     axes: tuple[tuple[Var, str], ...] = ()
+    """The instance coordinates so far: each one's variable, if any, and its value in isl text."""
     own_loops: tuple[tuple[Var, str], ...] = ()
+    """The loops inside the innermost block. They are instance coordinates too."""
     reduces: bool = False
-    tested: tuple[Expr, ...] = ()
-    places: list[int] = field(default_factory=lambda: [0])
+    """Whether an enclosing block has a reduction axis."""
+    opaque: tuple[Expr, ...] = ()
+    """The enclosing conditions, bounds and bindings that are not affine, and may load data."""
+    counter: list[int] = field(default_factory=lambda: [0])
+    """The number of statements seen in the innermost loop, shared by all scopes within it."""
 
     def next_position(self) -> tuple[int, ...]:
-        self.places[0] += 1
-        return (*self.position, self.places[0])
+        self.counter[0] += 1
+        return (*self.position, self.counter[0])
 
 
-def _access(node: Any, texts: Texts, guards: Sequence[str], is_exact: bool) -> Access:
+def _access(node: LoadOrStore, printer: Texts, guards: Sequence[str], is_exact: bool) -> Access:
     buffer = ir.buffer_of(node)
     constraints = list(guards)
     for dim, index in enumerate(node.indices):
-        if (text := texts.value(index)) is None:
-            constraints.append(f"0 <= c{dim} < {texts.value(buffer.shape[dim]) or _UNKNOWN_SIZE}")
+        if (text := printer.value(index)) is None:
+            constraints.append(f"0 <= c{dim} < {printer.value(buffer.shape[dim]) or _UNKNOWN_SIZE}")
             is_exact = False
         else:
             constraints.append(f"c{dim} = {text}")
@@ -86,26 +101,33 @@ def _access(node: Any, texts: Texts, guards: Sequence[str], is_exact: bool) -> A
 
 
 def _reads(
-    expr: Expr, texts: Texts, exact: bool, store: Stmt = None, guards: tuple[str, ...] = ()
+    expr: Expr,
+    printer: Texts,
+    exact: bool,
+    store: Store | None = None,
+    guards: tuple[str, ...] = (),
 ) -> Iterator[Access]:
+    """Yields the loads in an expression, each guarded by the selects around it."""
     if branches := ir.select_operands(expr):
-        yield from _reads(branches[0], texts, exact, store, guards)
+        yield from _reads(branches[0], printer, exact, store, guards)
         for value, holds in ((branches[1], True), (branches[2], False)):
-            text, is_exact = texts.condition(branches[0], holds)
-            yield from _reads(value, texts, exact and is_exact, store, (*guards, f"({text})"))
+            text, is_exact = printer.condition(branches[0], holds)
+            yield from _reads(value, printer, exact and is_exact, store, (*guards, f"({text})"))
         return
     if isinstance(expr, ir.Load):
-        is_own_cell = store is not None and reads_own_cell(expr, store)
-        yield replace(_access(expr, texts, guards, exact), is_own_cell=is_own_cell)
+        is_own_element = store is not None and reads_own_cell(expr, store)
+        yield replace(_access(expr, printer, guards, exact), is_own_element=is_own_element)
     for operand in ir.operands(expr):
-        yield from _reads(operand, texts, exact, store, guards)
+        yield from _reads(operand, printer, exact, store, guards)
 
 
-class _Flattener:
+class _StatementCollector:
+    """Walks a function and makes a ``Statement`` of each store."""
+
     def __init__(self, func: Func) -> None:
         self.statements: list[Statement] = []
-        self._symbols, self._params = symbols(func), set(func.params)
-        self._placed = Texts(dict(self._symbols))
+        self._isl_parameters, self._params = isl_parameters(func), set(func.params)
+        self._loop_printer = Texts(dict(self._isl_parameters))
         self._counts: Counter[tuple[str, str]] = Counter()
 
     def visit(self, stmt: Stmt, scope: _Scope) -> None:
@@ -117,69 +139,72 @@ class _Flattener:
             self._block(stmt, scope)
         elif isinstance(stmt, tirx.IfThenElse):
             for branch, holds in zip(ir.children(stmt), (True, False), strict=False):
-                self.visit(branch, self._given(scope, stmt.condition, holds))
+                self.visit(branch, self._assuming(scope, stmt.condition, holds))
         else:
             for child in ir.children(stmt):
                 self.visit(child, scope)
 
-    def _given(self, scope: _Scope, condition: Expr, holds: bool = True) -> _Scope:
-        text, exact = self._placed.condition(condition, holds)
+    def _assuming(self, scope: _Scope, condition: Expr, holds: bool = True) -> _Scope:
+        """Returns the scope within which a condition has the given truth value."""
+        text, exact = self._loop_printer.condition(condition, holds)
         scope = replace(scope, domain=(*scope.domain, f"({text})"))
-        return scope if exact else replace(scope, is_exact=False, tested=(*scope.tested, condition))
+        return scope if exact else replace(scope, is_exact=False, opaque=(*scope.opaque, condition))
 
     def _loop(self, stmt: Stmt, scope: _Scope) -> None:
         name = f"l{len(scope.loops)}"
         bounds = [stmt.min, stmt.extent] if isinstance(stmt, tirx.For) else [stmt.condition]
-        texts = [self._placed.value(bound) for bound in bounds]
+        texts = [self._loop_printer.value(bound) for bound in bounds]
         inner = replace(scope, loops=(*scope.loops, stmt), position=scope.next_position())
         if isinstance(stmt, tirx.For) and None not in texts:
-            self._placed.known[stmt.loop_var] = name
-            trips = f"{texts[0]} <= {name} < {texts[0]} + {texts[1]}"
+            self._loop_printer.known[stmt.loop_var] = name
+            iterations = f"{texts[0]} <= {name} < {texts[0]} + {texts[1]}"
             inner = replace(inner, own_loops=(*scope.own_loops, (stmt.loop_var, name)))
         else:
-            # The trips are unknown, so they are only numbered, and the variable stays opaque.
-            trips = f"0 <= {name} < {_UNKNOWN_SIZE}"
-            axes, tested = (*scope.axes, (None, name)), (*scope.tested, *bounds)
-            inner = replace(inner, is_exact=False, axes=axes, tested=tested)
-        self.visit(stmt.body, replace(inner, domain=(*scope.domain, trips), places=[0]))
+            # The bounds are not affine, so the iterations are only numbered, and the loop
+            # variable's value stays unknown.
+            iterations = f"0 <= {name} < {_UNKNOWN_SIZE}"
+            axes, opaque = (*scope.axes, (None, name)), (*scope.opaque, *bounds)
+            inner = replace(inner, is_exact=False, axes=axes, opaque=opaque)
+        self.visit(stmt.body, replace(inner, domain=(*scope.domain, iterations), counter=[0]))
 
-    def _block(self, realize: Stmt, scope: _Scope) -> None:
+    def _block(self, realize: Realize, scope: _Scope) -> None:
         block = realize.block
-        scope = self._given(scope, realize.predicate)
-        axes, spatial, tested = [], [], list(scope.tested)
+        scope = self._assuming(scope, realize.predicate)
+        axes, spatial, opaque = [], [], list(scope.opaque)
         for axis, value in zip(block.iter_vars, realize.iter_values, strict=True):
-            text = self._placed.known[axis.var] = self._placed.value(value)
+            text = self._loop_printer.known[axis.var] = self._loop_printer.value(value)
             if text is None:
                 self._check_defined(value, scope)
-                tested.append(value)
+                opaque.append(value)
                 coordinates = [(None, name) for _, name in scope.own_loops]
             else:
                 coordinates = [(axis.var, text)]
             axes += coordinates
             spatial += [] if axis.iter_type == ir.REDUCE else coordinates
-        scope = replace(scope, block=str(block.name_hint), own_loops=(), tested=tuple(tested))
+        scope = replace(scope, block=str(block.name_hint), own_loops=(), opaque=tuple(opaque))
         if block.init is not None:
-            first = self._given(scope, ir.all_of(ir.init_conditions(block)))
+            first = self._assuming(scope, ir.all_of(ir.init_conditions(block)))
             self.visit(block.init, replace(first, part="init", axes=(*scope.axes, *spatial)))
         reduces = scope.reduces or any(a.iter_type == ir.REDUCE for a in block.iter_vars)
         inner = replace(scope, part="body", axes=(*scope.axes, *axes), reduces=reduces)
         self.visit(block.body, inner)
         for axis in block.iter_vars:
-            self._placed.known.pop(axis.var, None)
+            self._loop_printer.known.pop(axis.var, None)
 
     def _check_defined(self, expr: Expr, scope: _Scope) -> None:
+        """Refuse a binding that uses a variable out of scope, as a faulty step can leave behind."""
         loops = {loop.loop_var for loop in scope.loops if isinstance(loop, tirx.For)}
-        for var in ir.variables(expr) - loops - self._placed.known.keys() - self._params:
+        for var in ir.variables(expr) - loops - self._loop_printer.known.keys() - self._params:
             if not tirx.is_buffer_var(var):
                 raise ScheduleError(f"would use {var.name} outside the loop or block that has it.")
 
-    def _store(self, store: Stmt, scope: _Scope) -> None:
+    def _store(self, store: Store, scope: _Scope) -> None:
         coordinates = list(enumerate((*scope.axes, *scope.own_loops)))
         named = {var: f"x{n}" for n, (var, _) in coordinates if var is not None}
-        texts = Texts({**self._symbols, **named})
-        reads = list(_reads(store.value, texts, scope.is_exact, store))
-        reads += [read for index in store.indices for read in _reads(index, texts, scope.is_exact)]
-        reads += [read for expr in scope.tested for read in _reads(expr, texts, False)]
+        printer = Texts({**self._isl_parameters, **named})
+        reads = list(_reads(store.value, printer, scope.is_exact, store))
+        reads += [r for index in store.indices for r in _reads(index, printer, scope.is_exact)]
+        reads += [read for expr in scope.opaque for read in _reads(expr, printer, False)]
         update = as_update(store) if scope.reduces and scope.part == "body" else None
         instance = [f"x{n} = {text}" for n, (_, text) in coordinates]
         self.statements.append(
@@ -189,9 +214,9 @@ class _Flattener:
                 loops=scope.loops,
                 position=scope.next_position(),
                 constraints=" and ".join((*scope.domain, *instance)),
-                rank=len(coordinates),
+                num_axes=len(coordinates),
                 store=store,
-                write=_access(store, texts, (), scope.is_exact),
+                write=_access(store, printer, (), scope.is_exact),
                 reads=tuple(reads),
                 reducer=None if update is None else update.operator,
             )
@@ -205,7 +230,7 @@ def size_variables(func: Func) -> list[Var]:
     return list(dict.fromkeys(ir.collect(shapes, tirx.Var)))
 
 
-def symbols(func: Func) -> dict[Var, str | None]:
+def isl_parameters(func: Func) -> dict[Var, str | None]:
     """The isl parameter for each size variable and each integer argument."""
     scalars = [p for p in func.params if not tirx.is_buffer_var(p)]
     integers = [p for p in scalars if ir.dtype_of(p) in ("int32", "int64")]
@@ -213,11 +238,12 @@ def symbols(func: Func) -> dict[Var, str | None]:
 
 
 def assumptions(func: Func) -> list[str]:
-    """Kernels refuse empty arrays, so every size is positive."""
+    """Returns the constraints on isl's parameters: sizes are positive, as no array is empty."""
     return ["0 = 0", *(f"{isl_name('P', var.name)} >= 1" for var in size_variables(func))]
 
 
-def flatten(func: Func) -> list[Statement]:
-    flattener = _Flattener(func)
-    flattener.visit(func.body, _Scope(domain=tuple(assumptions(func))))
-    return flattener.statements
+def list_statements(func: Func) -> list[Statement]:
+    """Returns a function's stores in program order."""
+    collector = _StatementCollector(func)
+    collector.visit(func.body, _Scope(domain=tuple(assumptions(func))))
+    return collector.statements

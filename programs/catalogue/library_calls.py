@@ -1,27 +1,32 @@
 """Each workload as a skilled user would call it in NumPy and PyTorch. This does not import TVM.
 
-A function takes the inputs and the workload's options, and gives each way to compute it.
+These calls are the baselines that kernels are timed beside.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from ..dtypes import numpy_type
+from ..dtypes import Array, numpy_type
+from ..signature import ArgumentValue
 
-Calls: TypeAlias = dict[str, Callable[[], Any]]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Calls: TypeAlias = dict[str, Callable[[], ArgumentValue]]
+"""The ways in which a library computes a workload on given inputs, by label."""
 LIBRARIES = ("numpy", "torch")
 
 
-def _numpy_softmax(x: Any) -> Any:
+def _numpy_softmax(x: Array) -> Array:
     powers = x - x.max(-1, keepdims=True)
     np.exp(powers, out=powers)
     powers /= powers.sum(-1, keepdims=True)
     return powers
 
 
-def _numpy_product(a: Any, b: Any) -> Any:
+def _numpy_product(a: Array, b: Array) -> Array:
     if a.dtype.kind == "f":
         return a @ b
     # BLAS is many times faster than NumPy's integer loop, and exact while the sums are short.
@@ -30,14 +35,13 @@ def _numpy_product(a: Any, b: Any) -> Any:
     return np.matmul(a, b, dtype=a.dtype if a.itemsize >= 4 else np.int32)
 
 
-def _in_numpy(workload: str, a: Any, *rest: Any) -> Calls:
-    def layer_norm() -> Any:
+def _numpy_calls(workload: str, a: Array, *rest: Array) -> Calls:
+    def layer_norm() -> Array:
         centred = a - a.mean(-1, keepdims=True)
-        return (
-            centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + 1e-5) * rest[0] + rest[1]
-        )
+        variance = np.square(centred).mean(-1, keepdims=True)
+        return centred / np.sqrt(variance + 1e-5) * rest[0] + rest[1]
 
-    ways: Calls = {
+    calls: Calls = {
         "matmul": lambda: _numpy_product(a, rest[0]),
         "int8_matmul_add": lambda: _numpy_product(a, rest[0].T) + rest[1],
         "batch_matmul": lambda: _numpy_product(a, rest[0].mT),
@@ -45,10 +49,12 @@ def _in_numpy(workload: str, a: Any, *rest: Any) -> Calls:
         "layer_norm": layer_norm,
         "attention": lambda: _numpy_softmax(a @ rest[0].mT * a.shape[-1] ** -0.5) @ rest[1],
     }
-    return {"numpy": ways[workload]} if workload in ways else {}
+    return {"numpy": calls[workload]} if workload in calls else {}
 
 
-def _in_torch(workload: str, options: Mapping[str, Any], a: Any, *rest: Any) -> Calls:
+def _torch_calls(
+    workload: str, options: Mapping[str, object], a: "Tensor", *rest: "Tensor"
+) -> Calls:
     import torch
 
     functional, fused = torch.nn.functional, torch.ops.mkldnn
@@ -68,7 +74,7 @@ def _in_torch(workload: str, options: Mapping[str, Any], a: Any, *rest: Any) -> 
             }
         case "conv_relu":
             operands = a.permute(0, 3, 1, 2), rest[0].permute(0, 3, 1, 2), rest[1]
-            window: Any = padding, stride, dilation, 1, "relu", [], ""
+            window: tuple[object, ...] = padding, stride, dilation, 1, "relu", [], ""
             return {
                 "torch": lambda: (
                     functional.conv2d(*operands, stride, padding, dilation).relu_().movedim(1, 3)
@@ -90,8 +96,8 @@ def _in_torch(workload: str, options: Mapping[str, Any], a: Any, *rest: Any) -> 
     return {}
 
 
-def as_tensor(array: Any) -> Any:
-    """With no copy. PyTorch does not know NumPy's bfloat16."""
+def as_tensor(array: Array) -> "Tensor":
+    """Returns a tensor that shares an array's memory. PyTorch does not know NumPy's bfloat16."""
     import torch
 
     if str(array.dtype) == "bfloat16":
@@ -99,8 +105,8 @@ def as_tensor(array: Any) -> Any:
     return torch.as_tensor(array)
 
 
-def as_array(tensor: Any) -> Any:
-    """With no copy."""
+def as_array(tensor: "Tensor") -> Array:
+    """Returns an array that shares a tensor's memory."""
     import torch
 
     if tensor.dtype == torch.bfloat16:
@@ -108,9 +114,11 @@ def as_array(tensor: Any) -> Any:
     return tensor.detach().numpy()
 
 
-def calls_of(library: str, workload: str, options: Mapping[str, Any], inputs: Any) -> Calls:
-    """None at all if the library has no such operation."""
+def calls_of(
+    library: str, workload: str, options: Mapping[str, object], inputs: Sequence[Array]
+) -> Calls:
+    """Returns a library's calls for a workload. There are none if it has no such operation."""
     workload = "matmul" if workload in ("matmul_prime", "matmul_f64", "gemv") else workload
     if library == "numpy":
-        return _in_numpy(workload, *inputs)
-    return _in_torch(workload, options, *map(as_tensor, inputs))
+        return _numpy_calls(workload, *inputs)
+    return _torch_calls(workload, options, *map(as_tensor, inputs))

@@ -1,41 +1,47 @@
-"""Removing indirection from a function: calls, views of buffers, allocations and ``let``."""
+"""Removing indirection from a function: calls, views of buffers, allocations and ``let``.
+
+P = T.alloc_buffer((4,))              # P is now among the function's temporaries
+Module.twice(X, P)             ->     for i in range(4):
+for i in range(1, 4):                     P[i] = X[i] * 2
+    t = P[i]                          for i in range(3):
+    Y[i] = t * t                          Y[i + 1] = P[i + 1] * P[i + 1]
+"""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import tvm
-from tvm import tirx
+from tvm import s_tir, tirx
 
 from .. import ir
 from ..errors import ProgramError
-from ..ir import Buffer, Expr, Func, Stmt
+from ..ir import Buffer, Expr, Func, Reindex, SBlock, Stmt, Var
 
 _LARGEST_INLINED_LET = 400
-_IGNORED_CALLS = ("assume",)
+"""In expression nodes. Substituting larger values could make the program grow exponentially."""
 
 
 def _is_function_call(expr: Expr) -> bool:
     return isinstance(expr, ir.Call) and isinstance(expr.op, tvm.ir.GlobalVar)
 
 
-def _buffer_behind(pointer: Expr) -> Buffer | None:
+def _buffer_behind(pointer: Expr, view: Buffer) -> Buffer:
+    """Returns the buffer that a view's data pointer points to, which must have the view's type."""
     if ir.call_name(pointer) == "buffer_data":
         pointer = pointer.args[0]
-    return pointer if tirx.is_buffer_var(pointer) else None
-
-
-def _alias(body: Stmt, view: Buffer, pointer: Expr) -> Stmt:
-    """Send the accesses of a view to the buffer whose memory it shares."""
-    target = _buffer_behind(pointer)
-    if target is None or ir.dtype_of(target) != ir.dtype_of(view):
+    if not tirx.is_buffer_var(pointer) or ir.dtype_of(pointer) != ir.dtype_of(view):
         raise ProgramError(f"{view.name} must be a whole buffer of type {ir.dtype_of(view)}.")
-    pairs = zip(view.shape, target.shape, strict=False)
+    return pointer
+
+
+def _inline_view(body: Stmt, view: Buffer, pointer: Expr) -> Stmt:
+    """Send the accesses of a view to the buffer whose memory it shares."""
+    target = _buffer_behind(pointer, view)
     if len(view.shape) == len(target.shape):
+        pairs = list(zip(view.shape, target.shape, strict=True))
         body = ir.substitute(body, {a: b for a, b in pairs if isinstance(a, tirx.Var)})
-        pairs = zip(view.shape, target.shape, strict=True)
         if all(isinstance(a, tirx.Var) or ir.same(ir.cast(a, ir.dtype_of(b)), b) for a, b in pairs):
-            return _move(body, view, target, list)
+            return _replace_buffer(body, view, target, list)
     sizes = [[ir.constant_int(size) or 0 for size in buffer.shape] for buffer in (view, target)]
     if not 0 < math.prod(sizes[0]) <= math.prod(sizes[1]):
         raise ProgramError(f"{view.name}{view.shape} does not fit in {target.name}{target.shape}.")
@@ -44,18 +50,20 @@ def _alias(body: Stmt, view: Buffer, pointer: Expr) -> Stmt:
         flat = sum(index * math.prod(sizes[0][d + 1 :]) for d, index in enumerate(indices))
         return [flat // math.prod(sizes[1][d + 1 :]) % size for d, size in enumerate(sizes[1])]
 
-    return _move(body, view, target, reshape)
+    return _replace_buffer(body, view, target, reshape)
 
 
-def _move(body: Stmt, view: Buffer, target: Buffer, reindex: Any) -> Stmt:
-    def repoint(var: Any) -> Any:
+def _replace_buffer(body: Stmt, view: Buffer, target: Buffer, reindex: Reindex) -> Stmt:
+    """Send the loads and stores of ``view``, and the calls that pass it, to ``target``."""
+
+    def repoint(var: Var) -> Var:
         return target if var.same_as(view) else var
 
     moved = ir.redirect(body, view, target, reindex)
     return ir.rewrite(moved, ir.Call, lambda call: ir.rewrite(call, tirx.Var, repoint))
 
 
-def _window(body: Stmt, match: Any) -> Stmt:
+def _inline_match_buffer(body: Stmt, match: s_tir.MatchBufferRegion) -> Stmt:
     """Send the accesses of a block's ``match_buffer`` to the region that it stands for."""
     starts = [span.min for span in match.source.region]
     skipped = len(starts) - len(match.buffer.shape)
@@ -75,25 +83,30 @@ class Inliner:
         self._callers: list[str] = []
 
     def body_of(self, func: Func) -> Stmt | None:
+        """Returns a function's rewritten body, or None if it does nothing."""
         body = func.body
         if isinstance(body, ir.BlockRealize) and ir.name_of(body) == "root":
             return self._block_part(body.block.body, body.block, self._allocate(body.block))
         return self._statement(body)
 
-    def _fresh(self, buffer: Buffer) -> Buffer:
+    def _new_temporary(self, buffer: Buffer) -> Buffer:
         made = ir.new_buffer(buffer.name, buffer.shape, ir.dtype_of(buffer), buffer.scope())
         self.temporaries.append(made)
         return made
 
-    def _allocate(self, block: Any) -> dict[Buffer, Buffer]:
-        return {buffer: self._fresh(buffer) for buffer in block.alloc_buffers}
+    def _allocate(self, block: SBlock) -> dict[Buffer, Buffer]:
+        """Maps each buffer that a block allocates to a new temporary of the whole function."""
+        return {buffer: self._new_temporary(buffer) for buffer in block.alloc_buffers}
 
-    def _block_part(self, body: Stmt, block: Any, own: Mapping[Buffer, Buffer]) -> Stmt | None:
+    def _block_part(self, body: Stmt, block: SBlock, own: Mapping[Buffer, Buffer]) -> Stmt | None:
+        """Rewrites a block's body or ``init``. ``own`` is what ``_allocate`` returned for the
+        block.
+        """
         for buffer, fresh in own.items():
-            body = _move(body, buffer, fresh, list)
+            body = _replace_buffer(body, buffer, fresh, list)
         plain = self._statement(body)
         for match in reversed(block.match_buffers):
-            plain = None if plain is None else _window(plain, match)
+            plain = None if plain is None else _inline_match_buffer(plain, match)
         return plain
 
     def _statement(self, stmt: Stmt) -> Stmt | None:
@@ -110,17 +123,18 @@ class Inliner:
         if isinstance(stmt, tirx.BufferStore):
             return ir.rewrite(stmt, (ir.Call, tirx.Let), self._expression)
         if isinstance(stmt, tirx.For) and (ir.constant_int(stmt.min) != 0 or stmt.step is not None):
-            step = 1 if stmt.step is None else stmt.step
-            body = ir.substitute(stmt.body, {stmt.loop_var: stmt.loop_var * step + stmt.min})
-            trips = tvm.sym.Analyzer().simplify(tirx.ceildiv(stmt.extent, step))
+            stride = 1 if stmt.step is None else stmt.step
+            body = ir.substitute(stmt.body, {stmt.loop_var: stmt.loop_var * stride + stmt.min})
+            trips = tvm.sym.Analyzer().simplify(tirx.ceildiv(stmt.extent, stride))
             zero = ir.cast(0, ir.dtype_of(stmt.loop_var))
             return self._statement(ir.replace(stmt, min=zero, extent=trips, body=body))
         if isinstance(stmt, tirx.For | tirx.While | tirx.IfThenElse):
             return ir.map_children(stmt, self._statement)
         if isinstance(stmt, tirx.Evaluate):
             if _is_function_call(stmt.value):
-                return self._call(stmt.value)
-            if not isinstance(stmt.value, ir.Call) or ir.call_name(stmt.value) in _IGNORED_CALLS:
+                body = self._callee(stmt.value)
+                return None if isinstance(body, tirx.Evaluate) else body
+            if not isinstance(stmt.value, ir.Call) or ir.call_name(stmt.value) == "assume":
                 return None
         first_line = str(stmt).strip().splitlines()[-1 if isinstance(stmt, tirx.Evaluate) else 0]
         raise ProgramError(
@@ -128,9 +142,9 @@ class Inliner:
             "stores and calls to its module's functions."
         )
 
-    def _sequence(self, parts: Sequence[Stmt]) -> Stmt | None:
+    def _sequence(self, rest: list[Stmt]) -> Stmt | None:
+        """Rewrites consecutive statements, taking them off the list, and resolves declarations."""
         done: list[Stmt | None] = []
-        rest = list(parts)
         while rest:
             head = rest.pop(0)
             if not isinstance(head, tirx.AllocBuffer | tirx.DeclBuffer | tirx.Bind):
@@ -142,12 +156,13 @@ class Inliner:
     def _resolve(self, head: Stmt, scope: Stmt) -> Stmt:
         """The statements after a declaration, rewritten so that they do not need it."""
         if isinstance(head, tirx.DeclBuffer):
-            return _alias(scope, head.buffer, head.data)
+            return _inline_view(scope, head.buffer, head.data)
         if isinstance(head, tirx.Bind):
             return self._let(head.var, head.value, scope)
         buffer, (first, *later) = head.buffer, ir.statements_of(scope)
         stores = [a for a in ir.accesses(scope, buffer) if isinstance(a, tirx.BufferStore)]
-        # The parser turns `x = value` into a one-element buffer; in the older spelling it is a let.
+        # TVM's parser turns `x = value` into a one-element buffer. Older TVMScript meant a let by
+        # it, so it becomes one again if nothing else stores to it.
         is_scalar = [ir.constant_int(size) for size in buffer.shape] == [1]
         if is_scalar and later and len(stores) == 1 and stores[0].same_as(first):
             var = tirx.Var(buffer.name, ir.dtype_of(buffer))
@@ -155,23 +170,31 @@ class Inliner:
                 ir.sequence(later), ir.Load, lambda x: var if x.source.same_as(buffer) else x
             )
             return self._let(var, first.value, named)
-        return _move(scope, buffer, self._fresh(buffer), list)
+        return _replace_buffer(scope, buffer, self._new_temporary(buffer), list)
 
-    def _let(self, var: Any, value: Expr, scope: Stmt) -> Stmt:
+    def _let(self, var: Var, value: Expr, scope: Stmt) -> Stmt:
+        """Substitutes a value for its variable, or stores it in a new temporary.
+
+        It is stored if it is large, or if what it loads may be overwritten before the variable is
+        used.
+        """
         if not tvm.ir.is_prim_expr(value):
             return ir.rewrite(scope, tirx.Var, lambda v: value if v.same_as(var) else v)
         loaded = {load.source for load in ir.collect(value, ir.Load)}
         *earlier, last = ir.statements_of(scope)
-        watched = earlier if isinstance(last, tirx.BufferStore) else scope
-        is_stable = loaded.isdisjoint(s.buffer for s in ir.collect(watched, tirx.BufferStore))
+        before_use = earlier if isinstance(last, tirx.BufferStore) else scope
+        is_stable = loaded.isdisjoint(s.buffer for s in ir.collect(before_use, tirx.BufferStore))
         if is_stable and len(ir.collect(value, tvm.ir.Expr)) <= _LARGEST_INLINED_LET:
             return ir.substitute(scope, {var: value})
-        cell = self._fresh(ir.new_buffer(var.name, [], ir.dtype_of(var)))
-        kept = ir.substitute(scope, {var: tirx.BufferLoad(cell, [])})
-        return ir.sequence([tirx.BufferStore(cell, value, []), kept])
+        scalar = self._new_temporary(ir.new_buffer(var.name, [], ir.dtype_of(var)))
+        kept = ir.substitute(scope, {var: tirx.BufferLoad(scalar, [])})
+        return ir.sequence([tirx.BufferStore(scalar, value, []), kept])
 
     def _callee(self, call: Expr) -> Stmt:
-        """The body of a called function, on the call's arguments."""
+        """Returns a called function's body with the call's arguments in place of its parameters.
+
+        For a function that is a single ``return``, the result is an ``Evaluate`` of the value.
+        """
         name = str(call.op.name_hint)
         callee = self._module.get(name)
         if callee is None or name in self._callers:
@@ -192,21 +215,18 @@ class Inliner:
         sizes = {p: a for p, a in pairs if not tirx.is_buffer_var(p)}
         for param, argument in pairs:
             if tirx.is_buffer_var(param):
-                body = _alias(body, param, argument)
-                given = zip(param.shape, _buffer_behind(argument).shape, strict=False)  # type: ignore[union-attr]
+                body = _inline_view(body, param, argument)
+                given = zip(param.shape, _buffer_behind(argument, param).shape, strict=False)
                 sizes.update({a: b for a, b in given if isinstance(a, tirx.Var)})
         for buffer in self.temporaries[known:]:
             if ir.uses(buffer.shape, sizes):
                 shape = ir.substitute(buffer.shape, sizes)
-                sized = self._fresh(ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer)))
+                sized = self._new_temporary(ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer)))
                 body = ir.redirect(body, buffer, sized)
         return ir.substitute(body, sizes)
 
-    def _call(self, call: Expr) -> Stmt | None:
-        body = self._callee(call)
-        return None if isinstance(body, tirx.Evaluate) else body
-
     def _expression(self, expr: Expr) -> Expr:
+        """Inlines a ``let`` expression, or a call of a function that returns a value."""
         if isinstance(expr, tirx.Let):
             return ir.substitute(expr.body, {expr.var: expr.value})
         if not _is_function_call(expr):

@@ -4,20 +4,23 @@ import os
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tvm
 from tvm import tirx
 
 from ..errors import ProgramError, unknown_name
 from ..files import FileName
+from ..ir import Func
 from ..program import Program
 from .normalize import normalize
-from .tvmscript import members_of, parse_class
+from .tvmscript import parse_class, prim_funcs_of
 from .user_scripts import blamed_on, read_script, run_script
 
 ProgramLike: TypeAlias = Program | FileName | tirx.PrimFunc | tvm.IRModule | type
 """Whatever ``load`` takes. A class is one whose methods are marked with ``T.prim_func``."""
+_Entries: TypeAlias = dict[str, tuple[Func, dict[str, Func]]]
+"""The functions that could be the entry, by name, each with the functions that it may call."""
 
 
 def load(source: ProgramLike, entry: str | None = None) -> Program:
@@ -32,20 +35,20 @@ def load(source: ProgramLike, entry: str | None = None) -> Program:
         raise ProgramError("this is text, not a file name. Use tw.parse(text).")
     if isinstance(source, str | os.PathLike):
         return _from_text(read_script(source), str(source), entry)
-    if isinstance(source, type) and members_of(source):
-        source = parse_class(source, members_of(source)[0].__globals__)
+    if isinstance(source, type) and prim_funcs_of(source):
+        source = parse_class(source, prim_funcs_of(source)[0].__globals__)
     if not isinstance(source, tirx.PrimFunc | tvm.IRModule):
         raise ProgramError(
             "a program is a Program, a file name, a TVM PrimFunc or an IRModule, "
             f"not {type(source).__name__}."
         )
-    name = str(source.attrs.get("global_symbol", "main")) if _is_function(source) else "main"
+    name = str(source.attrs.get("global_symbol", "main"))
     with blamed_on("the program"):
-        return _select(_functions({name: source}), entry, "the module")
+        return _load_entry(_find_entries({name: source}), entry, "the module")
 
 
 def is_file_name(text: str) -> bool:
-    """As opposed to a name such as ``numpy`` or ``matmul:m=64``."""
+    """Whether a text names a file, as opposed to a name such as ``numpy`` or ``matmul:m=64``."""
     head = Path(text.partition(":")[0])
     return bool(head.suffix) or len(head.parts) > 1
 
@@ -63,33 +66,32 @@ def _from_text(text: str, file: str, entry: str | None) -> Program:
         found = {
             name: parse_class(value, names) if isinstance(value, type) else value
             for name, value in list(names.items())
-            if not isinstance(value, type) or members_of(value)
+            if not isinstance(value, type) or prim_funcs_of(value)
         }
-        return _select(_functions(found), entry, file)
+        return _load_entry(_find_entries(found), entry, file)
 
 
-def _is_function(value: Any) -> bool:
-    return isinstance(value, tirx.PrimFunc)
-
-
-def _functions(values: Mapping[str, Any]) -> dict[str, tuple[Any, dict[str, Any]]]:
-    """Each function by name, with the functions that it may call."""
-    found: dict[str, tuple[Any, dict[str, Any]]] = {}
+def _find_entries(values: Mapping[str, object]) -> _Entries:
+    """Returns the functions among a script's values, those inside modules included."""
+    found: _Entries = {}
     for name, value in values.items():
         if isinstance(value, Program):
             found[name] = value.func, {}
-        elif _is_function(value):
+        elif isinstance(value, tirx.PrimFunc):
             found[name] = value, {}
         elif isinstance(value, tvm.IRModule):
             module = {
-                str(var.name_hint): f for var, f in value.functions_items() if _is_function(f)
+                str(v.name_hint): f
+                for v, f in value.functions_items()
+                if isinstance(f, tirx.PrimFunc)
             }
             for member, function in module.items():
                 found[f"{name}.{member}" if member in found else member] = function, module
     return found
 
 
-def _select(functions: Mapping[str, tuple[Any, Any]], entry: str | None, where: str) -> Program:
+def _load_entry(functions: _Entries, entry: str | None, where: str) -> Program:
+    """Chooses the entry, and returns it as a program. ``where`` names the source in errors."""
     if not functions:
         raise ProgramError(f"{where} has no TIR function. Mark one with @T.prim_func.")
     if entry is None:

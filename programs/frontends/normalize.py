@@ -1,8 +1,13 @@
-"""The one form in which the rest of Tilewright sees a function.
+"""Bringing a function into the one form in which the rest of Tilewright sees it.
 
-A root block allocates every temporary. Below it are only loops from zero, conditions, blocks
-and stores. Each store is in a block, and a block sees outer loops through its axes alone. Blocks
-and buffers have unique names, and declared regions are the real ones.
+    for i, k in T.grid(4, 8):             for i, k in T.grid(4, 8):
+        Y[i] += X[i, k]            ->         with T.sblock("Y"):
+                                                  vi, vk = T.axis.remap("SR", [i, k])
+                                                  Y[vi] += X[vi, vk]
+
+A root block allocates every temporary. Below it are only loops from zero, conditions, blocks and
+stores. Each store is in a block, and a block sees outer loops through its axes alone. Blocks and
+buffers have unique names, and declared regions are the real ones.
 """
 
 import math
@@ -17,20 +22,21 @@ from ..analysis.reductions import as_update
 from ..encodings import copy_tags
 from ..errors import ProgramError
 from ..ir import Buffer, Func, Loop, Realize, Stmt
-from ..limits import MOST_BLOCKS, MOST_NESTED_LOOPS
+from ..limits import MAX_BLOCKS, MAX_NESTED_LOOPS
 from .inlining import Inliner
 
 
 def normalize(func: Func, module: Mapping[str, Func]) -> Func:
+    """Returns a function in normal form. ``module`` has the functions that it may call."""
     inliner = Inliner(module)
     body = inliner.body_of(func)
     if body is None:
         raise ProgramError("the program writes nothing.")
     _check_size(body)
-    body = _in_blocks(ir.transform(body, _merge_branches), ())
+    body = _wrap_in_blocks(ir.transform(body, _merge_branches), ())
     params, taken = [], {str(p.name) for p in func.params}
     for param in func.params:
-        params.append(_plain_parameter(param))
+        params.append(_dense_parameter(param))
         if tirx.is_buffer_var(param):
             body = ir.redirect(body, param, params[-1])
     temporaries = []
@@ -38,35 +44,34 @@ def normalize(func: Func, module: Mapping[str, Func]) -> Func:
         if ir.accesses(body, buffer):
             name = ir.unique_name(str(buffer.name), taken)
             taken.add(name)
-            temporaries.append(
-                ir.new_buffer(name, buffer.shape, ir.dtype_of(buffer), buffer.scope())
-            )
-            body = ir.redirect(body, buffer, temporaries[-1])
+            renamed = ir.new_buffer(name, buffer.shape, ir.dtype_of(buffer), buffer.scope())
+            temporaries.append(renamed)
+            body = ir.redirect(body, buffer, renamed)
     root = s_tir.SBlock([], [], [], "root", _finish_blocks(body), None, temporaries)
-    plain = tirx.PrimFunc(params, ir.BlockRealize([], True, root))
-    plain = plain.with_attr({"global_symbol": "main", "s_tir": True, "tirx.noalias": True})
-    return copy_tags(func, plain)
+    normalized = tirx.PrimFunc(params, ir.BlockRealize([], True, root))
+    attributes = {"global_symbol": "main", "s_tir": True, "tirx.noalias": True}
+    return copy_tags(func, normalized.with_attr(attributes))
 
 
 def _check_size(body: Stmt) -> None:
     stores = [path for path in ir.walk(body) if isinstance(path[-1], tirx.BufferStore)]
-    if len(stores) > MOST_BLOCKS:
-        raise ProgramError(f"the program has {len(stores)} stores; the limit is {MOST_BLOCKS}.")
+    if len(stores) > MAX_BLOCKS:
+        raise ProgramError(f"the program has {len(stores)} stores; the limit is {MAX_BLOCKS}.")
     depth = max(len(ir.loops_on(path)) for path in stores)
-    if depth > MOST_NESTED_LOOPS:
-        raise ProgramError(f"the program nests {depth} loops; the limit is {MOST_NESTED_LOOPS}.")
+    if depth > MAX_NESTED_LOOPS:
+        raise ProgramError(f"the program nests {depth} loops; the limit is {MAX_NESTED_LOOPS}.")
 
 
-def _plain_parameter(param: Buffer) -> Buffer:
+def _dense_parameter(param: Buffer) -> Buffer:
+    """Returns a parameter with only its name, shape and type. It must be dense and row-major."""
     if not tirx.is_buffer_var(param):
         if not isinstance(param.ty, tvm.ir.PrimType):
             raise ProgramError(f"argument {param.name} is a handle with no T.match_buffer.")
         return param
     sizes = [ir.constant_int(size) or 0 for size in param.shape]
     dense = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
-    if list(map(ir.constant_int, param.strides)) not in ([], dense) or ir.constant_int(
-        param.elem_offset
-    ):
+    strides = list(map(ir.constant_int, param.strides))
+    if strides not in ([], dense) or ir.constant_int(param.elem_offset):
         raise ProgramError(
             f"argument {param.name} declares strides or an offset; it must be dense."
         )
@@ -74,7 +79,10 @@ def _plain_parameter(param: Buffer) -> Buffer:
 
 
 def _merge_branches(stmt: Stmt) -> Stmt:
-    """Two branches that store to one cell become one store, which is then certain to happen."""
+    """Turn an ``if`` whose branches store to one element into one store of ``if_then_else``.
+
+    The dataflow analysis then knows that the element is written, whatever the condition.
+    """
     if isinstance(stmt, tirx.IfThenElse):
         yes, no = stmt.then_case, stmt.else_case
         if (
@@ -88,7 +96,10 @@ def _merge_branches(stmt: Stmt) -> Stmt:
 
 
 def with_axes(realize: Realize, loops: Sequence[Loop], outer: Sequence[Loop], kind: int) -> Realize:
-    """A block with one more axis for each of the loops, which its body then uses instead."""
+    """Returns a block with a new axis of ``kind`` for each of ``loops``, used in the loop's place.
+
+    ``outer`` has all the loops around the block. They bound the extents that are not constant.
+    """
     if not loops:
         return realize
     ranges, block = Ranges(outer), realize.block
@@ -105,30 +116,31 @@ def with_axes(realize: Realize, loops: Sequence[Loop], outer: Sequence[Loop], ki
     return ir.BlockRealize([*realize.iter_values, *fresh], realize.predicate, block)
 
 
-def _in_blocks(stmt: Stmt, loops: tuple[Loop, ...]) -> Stmt:
+def _wrap_in_blocks(stmt: Stmt, loops: tuple[Loop, ...]) -> Stmt:
     """Wrap bare stores in blocks, and give blocks axes for the loops that they use directly."""
     has_blocks = bool(ir.blocks_in(stmt))
     if isinstance(stmt, ir.BlockRealize):
         if len(ir.blocks_in(stmt)) > 1:
-            stmt = ir.map_children(stmt, lambda child: _in_blocks(child, ()))
+            stmt = ir.map_children(stmt, lambda child: _wrap_in_blocks(child, ()))
         used = ir.variables([stmt.block.body, stmt.block.init])
         return with_axes(stmt, [o for o in loops if o.loop_var in used], loops, ir.OPAQUE)
     if isinstance(stmt, tirx.For) and (has_blocks or not ir.collect(stmt.extent, ir.Load)):
-        return ir.replace(stmt, body=_in_blocks(stmt.body, (*loops, stmt)))
+        return ir.replace(stmt, body=_wrap_in_blocks(stmt.body, (*loops, stmt)))
     if has_blocks or isinstance(stmt, tirx.SeqStmt):
-        return ir.map_children(stmt, lambda child: _in_blocks(child, loops))
+        return ir.map_children(stmt, lambda child: _wrap_in_blocks(child, loops))
     stores = ir.collect(stmt, tirx.BufferStore)
     if not stores:
         return stmt
     realize = ir.BlockRealize([], True, s_tir.SBlock([], [], [], stores[0].buffer.name, stmt))
-    others = ir.REDUCE if len(stores) == 1 and as_update(stores[0]) else ir.OPAQUE
+    other_kind = ir.REDUCE if len(stores) == 1 and as_update(stores[0]) else ir.OPAQUE
     for loop in loops:
         is_spatial = all(ir.uses(store.indices, {loop.loop_var}) for store in stores)
-        realize = with_axes(realize, [loop], loops, ir.SPATIAL if is_spatial else others)
+        realize = with_axes(realize, [loop], loops, ir.SPATIAL if is_spatial else other_kind)
     return realize
 
 
 def _finish_blocks(body: Stmt) -> Stmt:
+    """Give each block a unique name, and recompute the regions that it declares."""
     taken = {"root"}
 
     def finish(stmt: Stmt) -> Stmt:

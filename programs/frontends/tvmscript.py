@@ -1,27 +1,37 @@
-"""``tw.T``: TVMScript in both its current and its older spelling, parsed by TVM's parser."""
+"""``tw.T`` and ``tw.I``: TVMScript in both its current and its older syntax.
+
+Older TVMScript writes ``T.block`` for ``T.sblock``, imports ``tvm.script.tir``, and has no
+``s_tir=True`` in its decorator. This module maps those to today's names, and TVM's own parser does
+the rest.
+"""
 
 import inspect
 import re
 import sys
 import textwrap
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from types import FrameType
-from typing import Any
+from collections.abc import Mapping, Sequence
+from types import FrameType, ModuleType
+from typing import Any, TypeAlias
 
 import tvm
 from tvm.script import ir as module_script
 from tvm.script import tirx as script
-from tvm.script.parser._core import dispatch, doc, parse
+from tvm.script.parser._core import Parser, dispatch, doc, parse
 
 from ..errors import ProgramError
+from ..ir import Func
+
+_PythonFunction: TypeAlias = Any
+"""A Python function, on which this module and TVM's parser set attributes of their own."""
 
 _TOKEN = "tilewright"
+"""The dispatch token under which TVM's parser finds the hooks below."""
 _RENAMED = {"block": "sblock", "block_attr": "sblock_attr"}
 
 
-def _parse_as_block_function(parser: Any, node: Any) -> None:
-    # TVM reads `s_tir=True` from the decorator's text, and the older spelling lacks it.
+def _parse_as_block_function(parser: Parser, node: doc.FunctionDef) -> None:
+    # TVM reads `s_tir=True` from the decorator's text, and older TVMScript does not write it.
     at = (node.lineno, 0, node.lineno, 0)
     keywords = [doc.keyword("s_tir", doc.Constant(True, None, *at))]
     name = doc.Attribute(doc.Name("T", doc.Load(), *at), "prim_func", doc.Load(), *at)
@@ -34,8 +44,13 @@ for _hook in ("tvm_declare_function", "enter_token", "exit_token"):
     dispatch.register(_TOKEN, _hook)(dispatch.get("tirx", _hook))
 
 
-def _parse(functions: Sequence[Any], names: Mapping[str, Any], class_name: str | None) -> Any:
-    """Parse functions from text in which each keeps its line numbers, so that errors do too."""
+def _parse(
+    functions: Sequence[_PythonFunction], names: Mapping[str, object], class_name: str | None
+) -> Func | tvm.IRModule:
+    """Parse one function, or several as the methods of a class named ``class_name``.
+
+    The source is padded so that each function keeps its line numbers, which errors then report.
+    """
     file = functions[0].__code__.co_filename
     lines = [f"class {class_name}:\n"] if class_name else []
     for function in functions:
@@ -63,14 +78,17 @@ def _parse(functions: Sequence[Any], names: Mapping[str, Any], class_name: str |
         ) from None
 
 
-def _names_in(frame: FrameType) -> dict[str, Any]:
+def _names_in(frame: FrameType) -> dict[str, object]:
     return {**frame.f_globals, **frame.f_locals}
 
 
-def prim_func(function: Any = None, **_options: Any) -> Any:
-    """Parse a function as a TIR block function. In a class, that waits for ``ir_module``."""
+def prim_func(function: _PythonFunction = None, **_options: object) -> Func:
+    """Parse a function as a TIR block function.
 
-    def decorate(function: Any, depth: int = 1) -> Any:
+    A method is only marked, and is parsed with the rest of its class by ``ir_module``.
+    """
+
+    def decorate(function: _PythonFunction, depth: int = 1) -> Func:
         scopes = function.__qualname__.split(".")
         if len(scopes) > 1 and scopes[-2] != "<locals>":
             function.is_prim_func = True
@@ -81,26 +99,29 @@ def prim_func(function: Any = None, **_options: Any) -> Any:
     return _with_token(decorate) if function is None else decorate(function, depth=2)
 
 
-def _with_token(decorator: Callable[..., Any]) -> Callable[..., Any]:
-    decorator.dispatch_token = _TOKEN  # type: ignore[attr-defined]
+def _with_token(decorator: _PythonFunction) -> _PythonFunction:
+    """Marks a decorator so that TVM's parser hands the functions under it to this module."""
+    decorator.dispatch_token = _TOKEN
     return decorator
 
 
 _with_token(prim_func)
 
 
-def members_of(cls: type) -> list[Any]:
+def prim_funcs_of(cls: type) -> list[_PythonFunction]:
+    """Returns the methods of a class that are marked with ``T.prim_func``."""
     return [member for member in vars(cls).values() if getattr(member, "is_prim_func", False)]
 
 
-def parse_class(cls: type, names: Mapping[str, Any]) -> Any:
+def parse_class(cls: type, names: Mapping[str, object]) -> tvm.IRModule:
     """The IRModule of a class whose functions are marked with ``T.prim_func``."""
-    if not members_of(cls):
+    if not prim_funcs_of(cls):
         raise ProgramError(f"class {cls.__name__} has no function marked with @T.prim_func.")
-    return _parse(members_of(cls), names, cls.__name__)
+    return _parse(prim_funcs_of(cls), names, cls.__name__)
 
 
-def ir_module(cls: type | None = None, **_options: Any) -> Any:
+def ir_module(cls: type | None = None, **_options: object) -> tvm.IRModule:
+    """Parse a class as an IRModule."""
     names = _names_in(sys._getframe(1))
     return (lambda cls: parse_class(cls, names)) if cls is None else parse_class(cls, names)
 
@@ -108,11 +129,11 @@ def ir_module(cls: type | None = None, **_options: Any) -> Any:
 class _Namespace:
     """One of TVM's script modules, with some names replaced."""
 
-    def __init__(self, module: Any, **own: Any) -> None:
+    def __init__(self, module: ModuleType, **replaced: object) -> None:
         self._module = module
-        vars(self).update(own)
+        vars(self).update(replaced)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._module, _RENAMED.get(name, name))
 
 
@@ -128,18 +149,20 @@ _MODULES = {
     **{f"tvm.script{part}.{name}": T for part in ("", ".parser") for name in ("tir", "tirx")},
     **{f"tvm.script{part}.ir": I for part in ("", ".parser")},
 }
+"""What each of these imports returns in a user's script."""
 
 
 def _import(
     name: str, scope: Any = None, local: Any = None, names: Any = (), level: int = 0
-) -> Any:
+) -> object:
+    """The ``__import__`` of a user's script. It serves TVM's old module paths and the new alike."""
     if level == 0 and name in _MODULES:
         return _MODULES[name] if names else _tvm
     module = __import__(name, scope, local, names, level)
     return _tvm if module is tvm else module
 
 
-def script_globals() -> dict[str, Any]:
-    """The globals of a program or schedule file: imports are optional, in either spelling."""
+def script_globals() -> dict[str, object]:
+    """Returns the globals of a program or schedule file, in which importing ``T`` is optional."""
     builtins = {**vars(sys.modules["builtins"]), "__import__": _import}
     return {"__builtins__": builtins, "__name__": "program", "T": T, "I": I, "tvm": _tvm}

@@ -3,20 +3,20 @@
 import __future__
 
 import linecache
-import os
 import tokenize
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from ..errors import Error, ProgramError, unknown_name
+from ..files import FileName
 from ..limits import MOST_SOURCE_BYTES
 from .tvmscript import script_globals
 
 
-def read_script(path: str | os.PathLike[str]) -> str:
+def read_script(path: FileName) -> str:
+    """Returns the text of a Python file, decoded as Python would decode it."""
     file = Path(path)
     try:
         _check_size(file.stat().st_size, str(file))
@@ -56,8 +56,8 @@ def blamed_on(file: str, kind: type[Error] = ProgramError) -> Iterator[None]:
         raise kind(f"{place}: {cause}{quote}") from None
 
 
-def run_script(text: str, file: str, kind: type[Error] = ProgramError) -> dict[str, Any]:
-    """The names that a script defines."""
+def run_script(text: str, file: str, kind: type[Error] = ProgramError) -> dict[str, object]:
+    """Runs a script and returns its globals. A failure is raised as an error of class ``kind``."""
     _check_size(len(text), file)
     lines = [line + "\n" for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n")]
     # TVM's parser reads a function's source, which it finds here.

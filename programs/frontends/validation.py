@@ -11,7 +11,7 @@ from ..analysis.statements import size_variables
 from ..dtypes import SUPPORTED, numpy_type
 from ..errors import ProgramError
 from ..ir import Func
-from ..limits import MOST_BYTES, MOST_ELEMENTS
+from ..limits import MAX_BYTES, MAX_ELEMENTS
 
 MATH_FUNCTIONS = frozenset(
     """
@@ -28,7 +28,7 @@ _OTHER_FUNCTIONS = frozenset(
 
 
 def check_types(func: Func) -> None:
-    """Refuse what analysis cannot read: unknown types, functions and variables."""
+    """Refuse unsupported types, sizes and functions, and variables that nothing defines."""
     known, total = {*func.params, *size_variables(func)}, 0
     for buffer in (*func.params, *ir.temporaries(func)):
         if ir.dtype_of(buffer) not in SUPPORTED:
@@ -40,14 +40,14 @@ def check_types(func: Func) -> None:
             sizes = [n for n in map(ir.constant_int, buffer.shape) if n is not None]
             if min(sizes, default=1) < 1:
                 raise ProgramError(f"{buffer.name} has shape {buffer.shape}; sizes start at 1.")
-            if math.prod(sizes) > MOST_ELEMENTS:
+            if math.prod(sizes) > MAX_ELEMENTS:
                 count = f"{math.prod(sizes):,} elements"
-                raise ProgramError(f"{buffer.name} has {count}; the limit is {MOST_ELEMENTS:,}.")
+                raise ProgramError(f"{buffer.name} has {count}; the limit is {MAX_ELEMENTS:,}.")
             total += math.prod(sizes) * numpy_type(ir.dtype_of(buffer)).itemsize
             if not ir.variables(buffer.shape) <= known:
                 raise ProgramError(f"the shape of {buffer.name} must depend on arguments alone.")
-    if total > MOST_BYTES:
-        raise ProgramError(f"the buffers have {total:,} bytes; the limit is {MOST_BYTES:,}.")
+    if total > MAX_BYTES:
+        raise ProgramError(f"the buffers have {total:,} bytes; the limit is {MAX_BYTES:,}.")
     if ir.collect(func.body, (tirx.Ramp, tirx.Broadcast, tirx.Shuffle)):
         raise ProgramError("vector expressions are not supported. Write a loop and vectorize it.")
     for call in ir.collect(func.body, ir.Call):
@@ -57,29 +57,28 @@ def check_types(func: Func) -> None:
     known |= {loop.loop_var for loop in ir.collect(func.body, tirx.For)}
     known |= {axis.var for axis in ir.collect(func.body, tirx.IterVar)}
     for var in ir.variables(func.body) - known - set(ir.temporaries(func)):
-        raise ProgramError(f"{var.name} is used but is no argument, size, loop or axis.")
+        raise ProgramError(f"{var.name} is used but is not an argument, size, loop or axis.")
 
 
 def check_dataflow(dataflow: Dataflow) -> None:
-    """Refuse stray accesses, reads of unwritten temporaries, and races."""
+    """Refuse out-of-bounds accesses, reads of unwritten temporaries, and races."""
     for statement in dataflow.statements:
-        if stray := dataflow.out_of_bounds(statement):
+        if overrun := dataflow.out_of_bounds(statement):
             raise ProgramError(
-                f'block "{statement.block}" touches {cell_text(*stray)}, '
-                f"outside the shape {tuple(stray[0].shape)}."
+                f'block "{statement.block}" touches {cell_text(*overrun)}, '
+                f"outside the shape {tuple(overrun[0].shape)}."
             )
     for buffer in ir.temporaries(dataflow.func):
         unwritten = dataflow.unwritten_reads(buffer)
         for statement in dataflow.users(buffer):
             reads = [r for r in statement.reads if r.is_exact and r.buffer.same_as(buffer)]
             if reads and statement.name in unwritten:
-                cells = unwritten[statement.name].intersect(
-                    dataflow.cells(statement, reads).range()
-                )
-                if not cells.is_empty():
+                read = dataflow.elements(statement, reads).range()
+                elements = unwritten[statement.name].intersect(read)
+                if not elements.is_empty():
                     raise ProgramError(
                         f'block "{statement.block}" reads '
-                        f"{cell_text(buffer, sample_point(cells))}, "
+                        f"{cell_text(buffer, sample_point(elements))}, "
                         "which nothing has initialised. A reduction needs `with T.init():`."
                     )
     for loop in ir.collect(dataflow.func.body, tirx.For):

@@ -1,26 +1,42 @@
-"""The first steps of lowering on any target: blocks are opened and temporaries shrunk."""
+"""The first lowering passes of every target: remove blocks, compact temporaries, flatten buffers.
+
+S: (4,), X: (4, 8)                            S: (1,), X: (32,)
+for i in range(4):                            for i in range(4):
+    for k in range(8):                            for k in range(8):
+        with T.sblock("sum"):          ->             if k == 0:
+            with T.init():                                S[0] = 0
+                S[vi] = 0                             S[0] += X[i * 8 + k]
+            S[vi] += X[vi, vk]                    Y[i] = S[0]
+    with T.sblock("copy"):
+        Y[vi] = S[vi]
+"""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import tirx
 
 from .. import ir
 from ..analysis.linear import Linear, Ranges, is_negative
-from ..ir import Buffer, Expr, Func, Loop, Stmt, Var
+from ..ir import Buffer, Expr, Func, Loop, Node, Stmt, Var
 from . import llvm
 
 IMPLEMENTATION = "tilewright.implementation"
-"""A function's attribute: its body with tensor intrinsics in place, which is what gets compiled."""
+"""The attribute that holds a function's body with its tensor intrinsics in place.
+
+If a function has it, that body is compiled instead of the function's own.
+"""
 
 _UNBOUNDED_WINDOW = 2**30
-_MOST_PADDING = 4096
+_MAX_PADDING = 4096
 
 
 def decide(condition: Expr, ranges: Ranges) -> Expr | bool:
-    """A comparison of indices in its linear form, or its truth if the ranges settle that."""
+    """Returns True or False if the ranges settle a condition, else the condition itself.
+
+    A comparison of indices is returned in its linear form.
+    """
     if isinstance(condition, tirx.IntImm):
         return bool(condition.value)
     if isinstance(condition, tirx.EQ) and ir.dtype_of(condition.a) in ("int32", "int64"):
@@ -35,7 +51,7 @@ def decide(condition: Expr, ranges: Ranges) -> Expr | bool:
 def branch(
     conditions: Sequence[Expr | bool], yes: Stmt | None, no: Stmt | None = None
 ) -> Stmt | None:
-    """An ``if``, or the one branch that is taken when the conditions are settled."""
+    """Returns an ``if`` on all the conditions, or only the branch taken if they are settled."""
     if any(condition is False for condition in conditions):
         return no
     test = ir.all_of(condition for condition in conditions if condition is not True)
@@ -47,7 +63,10 @@ def branch(
 
 
 def lower_blocks(stmt: Stmt, ranges: Ranges, values: Mapping[Var, Expr]) -> Stmt | None:
-    """A statement without blocks: predicates and ``init`` become conditions on loop variables."""
+    """Returns a statement without blocks, in which predicates and ``init`` have become ``if``.
+
+    ``values`` has the bindings of the enclosing blocks' axes. Each loop is entered in ``ranges``.
+    """
 
     def conditions(condition: Expr, known: Mapping[Var, Expr]) -> list[Expr | bool]:
         return [decide(part, ranges) for part in ir.conjuncts(ir.substitute(condition, known))]
@@ -78,19 +97,27 @@ def lower_blocks(stmt: Stmt, ranges: Ranges, values: Mapping[Var, Expr]) -> Stmt
 
 @dataclass(frozen=True)
 class Window:
-    """The box of a temporary that one iteration of its home loop touches."""
+    """The region of a temporary that one iteration of the loops around its allocation touches."""
 
     starts: list[Linear]
     shape: list[Expr]
 
 
 def window_of(
-    buffer: Buffer, opened: Stmt, home: Sequence[Loop], ranges: Ranges, around: Collection[Var] = ()
+    buffer: Buffer,
+    lowered: Stmt,
+    outer_loops: Sequence[Loop],
+    ranges: Ranges,
+    around: Collection[Var] = (),
 ) -> Window:
-    """``around`` has the variables of any loops around the statement."""
-    outer = {loop.loop_var for loop in home}
-    inner = {*around, *(loop.loop_var for loop in ir.collect(opened, tirx.For))} - outer
-    touched = [list(access.indices) for access in ir.accesses(opened, buffer)]
+    """Returns the window of a buffer that is allocated inside ``outer_loops``.
+
+    ``lowered`` is a statement without blocks, and ``around`` has the variables of any loops around
+    it. A dimension whose range cannot be narrowed keeps its full size.
+    """
+    outer = {loop.loop_var for loop in outer_loops}
+    inner = {*around, *(loop.loop_var for loop in ir.collect(lowered, tirx.For))} - outer
+    touched = [list(access.indices) for access in ir.accesses(lowered, buffer)]
     starts, shape = [], []
     for dim, size in enumerate(buffer.shape):
         found = ranges.window([indices[dim] for indices in touched], inner)
@@ -104,34 +131,34 @@ def window_of(
 
 
 def aligned(window: Window, buffer: Buffer, func: Func) -> Window:
-    """A window with the padding that ``storage_align`` asked for."""
+    """Returns a window with the padding that ``storage_align`` asked for."""
     shape = list(window.shape)
     for realize in ir.blocks_in(func.body):
         writes = realize.block.writes
         for index, dim, factor, offset in realize.block.annotations.get("buffer_dim_align", ()):
             sizes = [ir.constant_int(size) or 0 for size in shape[dim + 1 :]]
-            if (
-                index < len(writes)
-                and writes[index].source.same_as(buffer)
-                and sizes
-                and all(sizes)
-            ):
-                longer = range(sizes[0], sizes[0] + min(factor, _MOST_PADDING))
+            is_for_buffer = index < len(writes) and writes[index].source.same_as(buffer)
+            if is_for_buffer and sizes and all(sizes):
+                longer = range(sizes[0], sizes[0] + min(factor, _MAX_PADDING))
                 fits = (n for n in longer if n * math.prod(sizes[1:]) % factor == offset % factor)
                 shape[dim + 1] = ir.cast(next(fits, sizes[0]), "int32")
     return Window(window.starts, shape)
 
 
 def shrink(
-    opened: Stmt,
+    lowered: Stmt,
     buffer: Buffer,
     window: Window,
     ranges: Ranges,
     copies: Sequence[tuple[Expr, int]] = (),
 ) -> tuple[Stmt, Buffer]:
-    """Keep a temporary at the size of its window, with a copy for each value of some indices."""
+    """Replace a temporary by one the size of its window. Returns the new statement and buffer.
+
+    Each ``(index, count)`` in ``copies`` adds a leading dimension, so that each value of the index,
+    such as a thread's number, has its own copy.
+    """
     shape = [*(count for _, count in copies), *window.shape]
-    small = ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer), buffer.scope())
+    compact = ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer), buffer.scope())
 
     def shift(indices: list[Expr]) -> list[Expr]:
         return [at for at, _ in copies] + [
@@ -139,13 +166,13 @@ def shrink(
             for i, start in zip(indices, window.starts, strict=True)
         ]
 
-    return ir.redirect(opened, buffer, small, shift), small
+    return ir.redirect(lowered, buffer, compact, shift), compact
 
 
 def flatten(body: Stmt, flat: Mapping[Buffer, Buffer], ranges: Ranges) -> Stmt:
-    """Send each access to a buffer of one dimension."""
+    """Send each access to the buffer's one-dimensional version in ``flat``, in row-major order."""
 
-    def move(node: Any) -> Any:
+    def move(node: Node) -> Node:
         if isinstance(node, ir.Call):
             is_pointer = ir.call_name(node) == "buffer_data" and node.args[0] in flat
             return tirx.buffer_data(flat[node.args[0]]) if is_pointer else node
@@ -153,9 +180,9 @@ def flatten(body: Stmt, flat: Mapping[Buffer, Buffer], ranges: Ranges) -> Stmt:
             return node
         index = llvm.row_major(node.indices, buffer.shape)
         is_vector = "x" in ir.dtype_of(index)
-        cell = [ranges.analyzer.simplify(index) if is_vector else ranges.linear(index).expr()]
+        index = ranges.analyzer.simplify(index) if is_vector else ranges.linear(index).expr()
         if isinstance(node, ir.Load):
-            return tirx.BufferLoad(flat[buffer], cell)
-        return tirx.BufferStore(flat[buffer], node.value, cell)
+            return tirx.BufferLoad(flat[buffer], [index])
+        return tirx.BufferStore(flat[buffer], node.value, [index])
 
     return ir.rewrite(body, (ir.Load, tirx.BufferStore, ir.Call), move)

@@ -1,8 +1,7 @@
-"""The result that every kernel of a program is compared with."""
+"""The reference results of a program, and the check of a kernel's outputs against them."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -10,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import ir
-from ..dtypes import numpy_type, roundoff
+from ..dtypes import Array, numpy_type, roundoff
 from ..errors import ProgramError
 from ..limits import usable_memory
 from ..program import Program
-from .evaluation import BadDataError, Evaluated, evaluate
+from ..signature import ArgumentValue, Inputs
+from .evaluation import BadDataError, Evaluation, evaluate
 from .inputs import candidate_inputs, named_inputs, sizes_for
 
 _POISON_BYTE = 0xA5
@@ -24,64 +24,66 @@ _POISON_NAN = {
     "float32": 0x7FDA5A5A,
     "float64": 0x7FFA5A5A5A5A5A5A,
 }
+"""Outputs are filled with these NaNs beforehand, to tell an unwritten element from a computed NaN.
+"""
 _GUARD_BYTES = 4096
 _CACHE_LINE = 64
-_ENOUGH_INFORMATIVE = 0.9
+_MIN_FINITE_FRACTION = 0.9
 
 
-def _bits(array: NDArray[Any]) -> NDArray[Any]:
+def _bits(array: Array) -> Array:
+    """Returns a view of an array as unsigned integers of the same width."""
     return array.view(f"u{array.itemsize}")
 
 
-def _check_room(program: Program) -> None:
-    """Running out of memory would end the process with no message."""
-    held = [(a.size // numpy_type(a.dtype).itemsize, a) for a in program.arguments]
-    need = sum(
-        2 * a.size + cells * (32 if a.is_written else 8 * ir.is_float(a.dtype)) for cells, a in held
-    )
-    need += sum(16 * math.prod(map(int, b.shape)) for b in ir.temporaries(program.func))
-    if need > (there := usable_memory()):
+def _check_memory(program: Program) -> None:
+    """Refuse a check that would not fit in memory, which would kill the process with no message."""
+    need = sum(16 * math.prod(map(int, b.shape)) for b in ir.temporaries(program.func))
+    for argument in program.arguments:
+        # Besides two copies of each argument, usable are float64 values, bounds and limits.
+        extra = 32 if argument.is_written else 8 * ir.is_float(argument.dtype)
+        need += 2 * argument.size + extra * (argument.size // numpy_type(argument.dtype).itemsize)
+    if need > (usable := usable_memory()):
         raise ProgramError(
             f"checking {program.name} takes about {need / 1e9:,.1f} GB, and this process may use "
-            f"{there / 1e9:,.1f} GB. Take a smaller shape, or compile with check=False."
+            f"{usable / 1e9:,.1f} GB. Take a smaller shape, or compile with check=False."
         )
 
 
-@dataclass
 class _Expected:
-    """One written argument: its values, and how far each may be off. Infinity means any value."""
+    """One written argument's values, and the margin by which each may be off.
 
-    dtype: str
-    values: NDArray[Any]
-    slack: NDArray[np.float64]
+    An infinite margin accepts any value.
+    """
 
-    def __post_init__(self) -> None:
-        self._narrow()
+    def __init__(self, dtype: str, values: Array, margin: NDArray[np.float64]) -> None:
+        self.dtype, self.values = dtype, values
+        self.set_margin(margin)
 
-    def _narrow(self) -> None:
-        """Keep the limits in the argument's own type, which makes the usual comparison quick."""
+    def set_margin(self, margin: NDArray[np.float64]) -> None:
+        """Sets ``low`` and ``high`` too, in the argument's own type, so that comparing is quick."""
+        self.margin = np.asarray(margin)
         dtype = numpy_type(self.dtype)
         with np.errstate(all="ignore"):
             if ir.is_float(self.dtype):
-                self.low = np.asarray(self.values - self.slack).astype(dtype)
-                self.high = np.asarray(self.values + self.slack).astype(dtype)
+                self.low = np.asarray(self.values - self.margin).astype(dtype)
+                self.high = np.asarray(self.values + self.margin).astype(dtype)
             else:
                 self.low = self.high = self.values
 
-    def change_slack(self, slack: NDArray[np.float64]) -> None:
-        self.slack = np.asarray(slack)
-        self._narrow()
-
-    def wrong_cells(self, got: NDArray[Any]) -> NDArray[np.intp]:
+    def wrong_elements(self, got: Array) -> NDArray[np.intp]:
+        """Returns the flat indices of the elements that are outside their margins."""
         with np.errstate(all="ignore"):
             suspects = np.flatnonzero(~((got >= self.low) & (got <= self.high)))
-            found, values, slack = (a.reshape(-1)[suspects] for a in (got, self.values, self.slack))
+            found, values, margin = (
+                a.reshape(-1)[suspects] for a in (got, self.values, self.margin)
+            )
             if ir.is_float(self.dtype):
-                excused = np.isinf(slack) | (np.isnan(values) & np.isnan(found))
-                excused &= _bits(found) != _POISON_NAN[self.dtype]
+                accepted = np.isinf(margin) | (np.isnan(values) & np.isnan(found))
+                accepted &= _bits(found) != _POISON_NAN[self.dtype]
             else:
-                excused = (slack > 0) & (np.abs(found - values.astype(np.float64)) <= slack)
-        return suspects[~excused]
+                accepted = (margin > 0) & (np.abs(found - values.astype(np.float64)) <= margin)
+        return suspects[~accepted]
 
 
 class Reference:
@@ -94,7 +96,7 @@ class Reference:
     def __init__(
         self,
         program: Program,
-        inputs: Mapping[str, Any] | Sequence[Any] | None = None,
+        inputs: Inputs | None = None,
         tolerance: float | None = None,
     ) -> None:
         if tolerance is not None and not (
@@ -106,13 +108,13 @@ class Reference:
         self.arguments = program.arguments
         fixed = program.specialize(**self.sizes) if self.sizes else program
         self._func = fixed.func
-        _check_room(fixed)
-        self.inputs, result = self._informative_run(fixed, given)
+        _check_memory(fixed)
+        self.inputs, result = self._most_finite_run(fixed, given)
         self._is_sampled = result.is_sampled
         self._is_calibrated = tolerance is not None
         self._expected = {
             a.name: _Expected(
-                a.dtype, result.values[a.name], _slack(result, a.name, a.dtype, tolerance)
+                a.dtype, result.values[a.name], _margin(result, a.name, a.dtype, tolerance)
             )
             for a in self.arguments
             if a.is_written
@@ -120,10 +122,13 @@ class Reference:
         if tolerance is None and any(map(self._is_loose, self._expected.values())):
             self._calibrate()
 
-    def _informative_run(
-        self, program: Program, given: dict[str, Any]
-    ) -> tuple[dict[str, Any], Evaluated]:
-        """A run whose results are mostly finite, as NaN would hide a wrong kernel."""
+    def _most_finite_run(
+        self, program: Program, given: dict[str, Array]
+    ) -> tuple[dict[str, Array], Evaluation]:
+        """Returns inputs and their evaluation, preferring finite results.
+
+        Where the reference is NaN, a wrong kernel would go unnoticed.
+        """
         runs, failure = [], None
         for inputs in candidate_inputs(program, given):
             try:
@@ -134,105 +139,116 @@ class Reference:
             except BadDataError as error:
                 failure = error
                 continue
-            share = min(float(np.isfinite(values).mean()) for values in result.values.values())
-            runs.append((share, inputs, result))
-            if share >= _ENOUGH_INFORMATIVE:
+            finite = min(float(np.isfinite(values).mean()) for values in result.values.values())
+            runs.append((finite, inputs, result))
+            if finite >= _MIN_FINITE_FRACTION:
                 break
         if not runs:
             raise ProgramError(f"{failure} Pass inputs= with data that meets its constraints.")
         return max(runs, key=lambda run: run[0])[1:]
 
     def _is_loose(self, expected: _Expected) -> bool:
-        """Whether the bound has grown so wide, over many steps, that it would pass anything."""
+        """Whether most margins have grown so wide, over many operations, that anything passes."""
         known = np.isfinite(expected.values)
         if self._is_sampled:
-            known &= np.isfinite(expected.slack)
+            known &= np.isfinite(expected.margin)
         if not ir.is_float(expected.dtype) or not known.any():
             return False
         limit = math.sqrt(roundoff(expected.dtype)) * np.abs(expected.values[known]).mean()
-        return bool((expected.slack[known] > limit).mean() > 0.5)
+        return bool((expected.margin[known] > limit).mean() > 0.5)
 
     def _calibrate(self) -> None:
-        """Fit the bounds to the error that the program itself makes in its own precision."""
+        """Fit the margins to the error that the program itself makes in its own precision.
+
+        Loose margins are capped, and margins that the unscheduled program would miss are widened.
+        This takes a second evaluation, so it waits until it is needed.
+        """
         self._is_calibrated = True
-        plain = evaluate(self._func, self.inputs, may_sample=self._is_sampled, rounds=True)
+        rounded = evaluate(self._func, self.inputs, may_sample=self._is_sampled, rounds=True)
         for name, expected in self._expected.items():
             if not ir.is_float(expected.dtype):
                 continue
             with np.errstate(all="ignore"):
-                missed = np.abs(plain.values[name] - expected.values)
-                is_unknown = np.isinf(expected.slack) & self._is_sampled
-                usable = np.isfinite(missed) & ~is_unknown
+                error = np.abs(rounded.values[name] - expected.values)
+                is_unknown = np.isinf(expected.margin) & self._is_sampled
+                usable = np.isfinite(error) & ~is_unknown
                 if not usable.any():
                     continue
                 if self._is_loose(expected):
-                    sizes = np.abs(expected.values) + np.abs(expected.values[usable]).mean()
-                    floor = min(
-                        math.sqrt(roundoff(expected.dtype)), 4096 * roundoff(expected.dtype)
-                    )
-                    cap = np.fmax(4 * missed[usable].max(), floor * sizes)
-                    expected.change_slack(
-                        np.where(is_unknown, np.inf, np.fmin(expected.slack, cap))
-                    )
-                excess = np.nan_to_num(missed[usable] / expected.slack[usable], posinf=0).max()
-                expected.change_slack(expected.slack * max(1, 2 * excess))
+                    magnitudes = np.abs(expected.values) + np.abs(expected.values[usable]).mean()
+                    unit = roundoff(expected.dtype)
+                    floor = min(math.sqrt(unit), 4096 * unit)
+                    cap = np.fmax(4 * error[usable].max(), floor * magnitudes)
+                    capped = np.fmin(expected.margin, cap)
+                    expected.set_margin(np.where(is_unknown, np.inf, capped))
+                excess = np.nan_to_num(error[usable] / expected.margin[usable], posinf=0).max()
+                expected.set_margin(expected.margin * max(1, 2 * excess))
 
     def specimen(self) -> "Specimen":
+        """Returns new arrays to call a kernel with, which can then tell what it did wrong."""
         return Specimen(self)
 
-    def limits(self, name: str) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.bool_]]:
-        """For a check elsewhere: each cell's least and greatest value, and whether it has none."""
+    def limits(self, name: str) -> tuple[Array, Array, NDArray[np.bool_]]:
+        """Returns each element's least and greatest accepted value, and whether it goes unchecked.
+
+        A batch stores these, so that another machine can check results without TVM.
+        """
         if not self._is_calibrated:
             self._calibrate()
         expected = self._expected[name]
-        is_free = expected.slack > 0
+        is_unchecked = expected.margin > 0
         if ir.is_float(expected.dtype):
-            is_free = np.isinf(expected.slack) | np.isnan(expected.values)
-        return expected.low, expected.high, np.asarray(is_free)
+            is_unchecked = np.isinf(expected.margin) | np.isnan(expected.values)
+        return expected.low, expected.high, np.asarray(is_unchecked)
 
-    def compare(self, results: Mapping[str, NDArray[Any]]) -> str | None:
-        """What is wrong with the written arguments, or None."""
+    def compare(self, results: Mapping[str, Array]) -> str | None:
+        """Describes the first wrong element among the written arguments, or returns None."""
         for name, expected in self._expected.items():
             got = results[name]
-            wrong = expected.wrong_cells(got)
+            wrong = expected.wrong_elements(got)
             if wrong.size and not self._is_calibrated:
                 self._calibrate()
-                wrong = expected.wrong_cells(got)
+                wrong = expected.wrong_elements(got)
             if wrong.size:
-                cell = tuple(map(int, np.unravel_index(wrong[0], got.shape)))
-                slack = (
-                    f" ± {expected.slack[cell]:.2g}" if 0 < expected.slack[cell] < np.inf else ""
-                )
+                index = tuple(map(int, np.unravel_index(wrong[0], got.shape)))
+                value, margin = expected.values[index], expected.margin[index]
+                within = f" ± {margin:.2g}" if 0 < margin < np.inf else ""
                 return (
-                    f"{name}{list(cell)} is {got[cell]} instead of {expected.values[cell]}{slack} "
-                    f"({wrong.size:,} of {got.size:,} cells differ)"
+                    f"{name}{list(index)} is {got[index]} instead of {value}{within} "
+                    f"({wrong.size:,} of {got.size:,} elements differ)"
                 )
         return None
 
 
-def _slack(
-    result: Evaluated, name: str, dtype: str, tolerance: float | None
+def _margin(
+    result: Evaluation, name: str, dtype: str, tolerance: float | None
 ) -> NDArray[np.float64]:
+    """Returns how far each element of a written argument may be from its reference value."""
     errors = np.nan_to_num(result.errors[name], nan=np.inf, posinf=np.inf, copy=False)
     if not ir.is_float(dtype):
         return errors
-    sizes = np.nan_to_num(np.abs(result.values[name]), nan=0, posinf=0)
+    magnitudes = np.nan_to_num(np.abs(result.values[name]), nan=0, posinf=0)
     if tolerance is not None:
-        return np.where(np.isinf(errors), np.inf, tolerance * (1 + sizes))
-    # A schedule may start a sum from an addend, so the result's own size counts at every step.
-    reassociated = 2 * (math.sqrt(result.longest_sum) - 1) * roundoff(dtype) * sizes
+        return np.where(np.isinf(errors), np.inf, tolerance * (1 + magnitudes))
+    # A schedule may start a sum from an addend, so each term may be rounded at the size of the
+    # final result.
+    reassociated = 2 * (math.sqrt(result.longest_sum) - 1) * roundoff(dtype) * magnitudes
     return np.asarray(
         errors * (2 if dtype == "float64" else 1) + np.minimum(reassociated, errors * 64)
     )
 
 
 class Specimen:
-    """Arguments for a kernel: the reference's inputs and poisoned outputs, between guard zones."""
+    """Arguments for a kernel: the reference's inputs, and outputs filled with a poison value.
+
+    Each array lies between two guard zones of known bytes, which reveal writes out of bounds.
+    ``values`` has the arguments in the order of the call.
+    """
 
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
         self._guards: dict[str, tuple[NDArray[np.uint8], ...]] = {}
-        self.values: list[Any] = []
+        self.values: list[ArgumentValue] = []
         for argument in reference.arguments:
             if argument.role == "scalar":
                 value = reference.sizes.get(argument.name) or reference.inputs[argument.name].item()
@@ -242,15 +258,19 @@ class Specimen:
             dtype = numpy_type(argument.dtype)
             size = math.prod(shape) * dtype.itemsize
             memory = np.empty(size + 2 * _GUARD_BYTES + _CACHE_LINE, np.uint8)
-            # Inputs lie as NumPy lays them, off a cache line; kernels allocate aligned outputs.
-            wanted = 0 if argument.role == "output" else 16
-            start = _GUARD_BYTES + (wanted - memory.ctypes.data) % _CACHE_LINE
+            # As in real calls, inputs are 16 bytes past a cache line, which is typical of NumPy,
+            # and outputs are aligned, because kernels allocate them so.
+            misalignment = 0 if argument.role == "output" else 16
+            start = _GUARD_BYTES + (misalignment - memory.ctypes.data) % _CACHE_LINE
             self._guards[argument.name] = memory[:start], memory[start + size :]
             self.values.append(memory[start : start + size].view(dtype).reshape(shape))
         self.reset(everything=True)
 
     def reset(self, everything: bool = False) -> None:
-        """Poison the outputs and restore the in-out arguments."""
+        """Poison the outputs and restore the in-out arguments.
+
+        With ``everything``, restore the inputs and the guard zones too.
+        """
         for argument, array in zip(self._reference.arguments, self.values, strict=True):
             if argument.role == "output":
                 poison = int.from_bytes(bytes([_POISON_BYTE]) * array.itemsize)
@@ -265,12 +285,10 @@ class Specimen:
                     zone.fill(_POISON_BYTE)
 
     def fault(self) -> str | None:
-        """What a kernel did wrong since the last reset, or None."""
-        written = {}
-        for argument, array in zip(self._reference.arguments, self.values, strict=True):
+        """Describes what a kernel did wrong since the last reset, or returns None."""
+        pairs = list(zip(self._reference.arguments, self.values, strict=True))
+        for argument, array in pairs:
             name = argument.name
-            if argument.is_written:
-                written[name] = array
             if any((zone != _POISON_BYTE).any() for zone in self._guards.get(name, ())):
                 self.reset(everything=True)
                 return f"the kernel wrote outside {name}"
@@ -279,4 +297,4 @@ class Specimen:
             ):
                 self.reset(everything=True)
                 return f"the kernel changed its input {name}"
-        return self._reference.compare(written)
+        return self._reference.compare({a.name: array for a, array in pairs if a.is_written})

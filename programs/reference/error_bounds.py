@@ -1,14 +1,14 @@
-"""Expressions evaluated in float64, beside a bound on how far their own type may stray.
+"""Generating code that evaluates expressions in float64, each with a bound on its error.
 
-Each operation adds its rounding error to the errors of its operands. An infinite bound means
-that the value says nothing: it was not computed, or it hangs on a comparison too close to call.
+The bound says how far the value could be off if it were computed in the program's own types. Each
+operation adds its rounding error to the errors of its operands. An infinite bound means that the
+value is unknown: it was not computed, or it depends on a comparison that rounding could flip.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 from tvm import tirx
 
@@ -18,9 +18,11 @@ from ..ir import Buffer, Expr, Stmt, Var
 from ..lowering import llvm
 
 BAD_INDEX, BAD_DIVISOR = 1, 2
+"""The codes that the generated code stores in its fault buffer."""
 
-_WIDE = "float64"
+_F64 = "float64"
 _FUNCTION_ULPS = 8
+"""The error allowed to a math function, as a multiple of one rounding's."""
 _NO_CANCELLATION = frozenset(
     """
     exp exp2 exp10 sqrt rsqrt pow fabs floor ceil trunc round nearbyint copysign hypot
@@ -30,19 +32,22 @@ _EXACT_FUNCTIONS = frozenset(["fabs", "floor", "ceil", "trunc", "round", "nearby
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 
 
-def wide(number: float) -> Expr:
-    return tirx.const(float(number), _WIDE)
+def f64(number: float) -> Expr:
+    return tirx.const(float(number), _F64)
 
 
-ZERO, UNKNOWN = wide(0), wide(float("inf"))
+ZERO, UNKNOWN = f64(0), f64(float("inf"))
 
 
 def storage_type(dtype: str) -> str:
-    return _WIDE if ir.is_float(dtype) else dtype
+    """Returns the type in which values of a type are evaluated: float64 for every float."""
+    return _F64 if ir.is_float(dtype) else dtype
 
 
 @dataclass(frozen=True)
 class Bounded:
+    """The expressions for a value and for a bound on its absolute error."""
+
     value: Expr
     error: Expr | None = None
     """None where the value is exact."""
@@ -56,17 +61,20 @@ class Storage:
     errors: Buffer | None
 
 
-def total(*errors: Expr | None) -> Expr | None:
+def error_sum(*errors: Expr | None) -> Expr | None:
+    """Returns the sum of error bounds, or None if all of them are None, which means exact."""
     present = [error for error in errors if error is not None]
     return reduce(tirx.Add, present) if present else None
 
 
-def size_of(value: Expr) -> Expr:
-    return tirx.abs(ir.cast(value, _WIDE))
+def magnitude(value: Expr) -> Expr:
+    return tirx.abs(ir.cast(value, _F64))
 
 
-def doubt(error: Expr | None) -> Expr | None:
-    """No error if the given one is zero, else an unknown one."""
+def unknown_unless_exact(error: Expr | None) -> Expr | None:
+    """Returns the bound for a result that jumps with its operand: 0 if that is exact, else
+    infinite.
+    """
     return None if error is None else tirx.Select(tirx.EQ(error, ZERO), ZERO, UNKNOWN)
 
 
@@ -75,7 +83,10 @@ def _scaled(error: Expr | None, factor: Expr) -> Expr | None:
 
 
 class Evaluator:
-    """Emits the statements that evaluate expressions. ``rounds`` imitates the program's types."""
+    """Emits the statements that evaluate expressions and their error bounds.
+
+    With ``rounds``, each result is rounded to the program's own type, as a kernel's is.
+    """
 
     def __init__(self, storage: Mapping[Buffer, Storage], fault: Buffer, rounds: bool) -> None:
         self.storage = storage
@@ -95,56 +106,60 @@ class Evaluator:
         self._emitted = outer
 
     def body(self, emit: Callable[[], None]) -> Stmt:
+        """Calls ``emit``, and returns what it emitted as one statement."""
         with self.scope() as emitted:
             emit()
         return ir.sequence(emitted) or ir.no_op()
 
-    def name(self, expr: Expr) -> Expr:
-        """An expression that is cheap to repeat, for the value that another has now."""
-        is_named = isinstance(expr, ir.Load) and expr.source.scope() == "local"
-        if is_named or isinstance(expr, tirx.Var | tirx.IntImm | tirx.FloatImm):
+    def bind(self, expr: Expr) -> Expr:
+        """Emits code that saves an expression's value now. Returns a cheap expression for it."""
+        is_bound = isinstance(expr, ir.Load) and expr.source.scope() == "local"
+        if is_bound or isinstance(expr, tirx.Var | tirx.IntImm | tirx.FloatImm):
             return expr
         # Not a `let`: TVM's analyser expands those, which takes exponential time on a long chain.
-        cell = ir.new_buffer("t", [1], ir.dtype_of(expr), "local")
-        self.emit(llvm.allocation(cell))
-        self.emit(tirx.BufferStore(cell, expr, [0]))
-        return cell[0]
+        scalar = ir.new_buffer("t", [1], ir.dtype_of(expr), "local")
+        self.emit(llvm.allocation(scalar))
+        self.emit(tirx.BufferStore(scalar, expr, [0]))
+        return scalar[0]
 
-    def _require(self, condition: Expr, code: int) -> None:
+    def _require(self, condition: Expr, operand: Bounded, code: int) -> None:
+        """Emits a check that stores a fault code if a condition on an exact operand fails."""
+        if operand.error is not None:
+            condition = tirx.any(condition, operand.error != ZERO)
         report = tirx.BufferStore(self._fault, tirx.const(code, "int32"), [0])
         self.emit(tirx.IfThenElse(tirx.Not(condition), report, None))
 
-    def cell(self, buffer: Buffer, indices: Sequence[Expr], reports: bool = True) -> Bounded:
-        """The flat index of a cell. Indices are checked, so that bad data cannot crash the run."""
+    def flat_index(self, buffer: Buffer, indices: Sequence[Expr], reports: bool = True) -> Bounded:
+        """Returns an element's row-major index.
+
+        An index out of bounds becomes 0, so that bad data cannot crash the run. With ``reports``,
+        it also stores a fault code.
+        """
         safe, errors = [], []
         for index, size in zip(indices, buffer.shape, strict=True):
             at = self.evaluate(index)
-            value = self.name(ir.cast(at.value, "int64"))
+            value = self.bind(ir.cast(at.value, "int64"))
             inside = tirx.all(value >= 0, value < ir.cast(size, "int64"))
             if reports:
-                self._require(
-                    inside if at.error is None else tirx.any(inside, at.error != ZERO), BAD_INDEX
-                )
+                self._require(inside, at, BAD_INDEX)
             safe.append(tirx.Select(inside, value, tirx.const(0, "int64")))
-            errors.append(doubt(at.error))
-        return Bounded(self.name(llvm.row_major(safe, buffer.shape)), total(*errors))
+            errors.append(unknown_unless_exact(at.error))
+        return Bounded(self.bind(llvm.row_major(safe, buffer.shape)), error_sum(*errors))
 
     def evaluate(self, expr: Expr) -> Bounded:
         result = self._evaluate(expr)
-        error = None if result.error is None else self.name(result.error)
-        return Bounded(self.name(result.value), error)
+        error = None if result.error is None else self.bind(result.error)
+        return Bounded(self.bind(result.value), error)
 
     def _evaluate(self, expr: Expr) -> Bounded:
-        if isinstance(expr, tirx.Var):
+        if isinstance(expr, tirx.Var | tirx.IntImm):
             return self.variables.get(expr) or Bounded(expr)
-        if isinstance(expr, tirx.IntImm):
-            return Bounded(expr)
         if isinstance(expr, tirx.FloatImm):
-            return Bounded(wide(float(numpy_type(ir.dtype_of(expr)).type(expr.value))))
+            return Bounded(f64(float(numpy_type(ir.dtype_of(expr)).type(expr.value))))
         if isinstance(expr, ir.Load):
             return self._load(expr)
         if branches := ir.select_operands(expr):
-            return self._choose(ir.dtype_of(expr), *branches)
+            return self._select(ir.dtype_of(expr), *branches)
         operands = [self.evaluate(operand) for operand in ir.operands(expr)]
         if isinstance(expr, tirx.Cast):
             return self._cast(expr, operands[0])
@@ -155,44 +170,48 @@ class Evaluator:
         return self._arithmetic(expr, operands)
 
     def _load(self, load: Expr) -> Bounded:
-        storage, at = self.storage[load.source], self.cell(load.source, load.indices)
+        storage, at = self.storage[load.source], self.flat_index(load.source, load.indices)
         value = ir.cast(storage.values[at.value], storage_type(ir.dtype_of(load)))
         stored = None if storage.errors is None else storage.errors[at.value]
-        return Bounded(value, total(stored, at.error))
+        return Bounded(value, error_sum(stored, at.error))
 
-    def _choose(self, dtype: str, condition: Expr, yes: Expr, no: Expr) -> Bounded:
+    def _select(self, dtype: str, condition: Expr, yes: Expr, no: Expr) -> Bounded:
+        """Evaluates only the chosen branch, because the other may index out of bounds."""
         test = self.evaluate(condition)
         value = ir.new_buffer("chosen", [1], storage_type(dtype), "local")
-        error = ir.new_buffer("chosen_error", [1], _WIDE, "local")
+        error = ir.new_buffer("chosen_error", [1], _F64, "local")
         branches = []
         for expr in (yes, no):
             with self.scope() as emitted:
                 result = self.evaluate(expr)
                 self.emit(tirx.BufferStore(value, result.value, [0]))
-                self.emit(tirx.BufferStore(error, total(result.error, ZERO), [0]))
+                self.emit(tirx.BufferStore(error, error_sum(result.error, ZERO), [0]))
             branches.append(ir.sequence(emitted))
-        for stmt in (llvm.allocation(value), llvm.allocation(error)):
-            self.emit(stmt)
+        self.emit(llvm.allocation(value))
+        self.emit(llvm.allocation(error))
         self.emit(tirx.IfThenElse(test.value, *branches))
-        return Bounded(value[0], total(error[0], doubt(test.error)))
+        return Bounded(value[0], error_sum(error[0], unknown_unless_exact(test.error)))
 
-    def narrow(self, value: Expr, dtype: str) -> Expr:
-        """A value as the program's own type would hold it, if that is being imitated."""
+    def round_to(self, value: Expr, dtype: str) -> Expr:
+        """Returns a value rounded to ``dtype`` if rounding is imitated, else the value itself."""
         if not self._rounds or not ir.is_float(dtype):
             return value
         if dtype == "bfloat16":
-            return ir.cast(llvm.from_bfloat16(llvm.to_bfloat16(ir.cast(value, "float32"))), _WIDE)
-        return ir.cast(ir.cast(value, dtype), _WIDE)
+            return ir.cast(llvm.from_bfloat16(llvm.to_bfloat16(ir.cast(value, "float32"))), _F64)
+        return ir.cast(ir.cast(value, dtype), _F64)
 
     def _rounded(self, value: Expr, error: Expr | None, dtype: str, ulps: float = 1) -> Bounded:
-        """The result of a float operation. An infinity or a NaN is exact, unless it is unknown."""
+        """Returns a float operation's result with its own rounding added to ``error``.
+
+        A result too large for ``dtype`` becomes an infinity. Infinities and NaNs count as exact.
+        """
         limits = float_limits(dtype)
-        value = self.name(self.narrow(value, dtype))
-        size = self.name(size_of(value))
-        rounding = size * wide(ulps * roundoff(dtype)) + wide(float(limits.smallest_normal))
-        fits = size <= wide(float(limits.max))
+        value = self.bind(self.round_to(value, dtype))
+        size = self.bind(magnitude(value))
+        rounding = size * f64(ulps * roundoff(dtype)) + f64(float(limits.smallest_normal))
+        fits = size <= f64(float(limits.max))
         value = tirx.Select(fits, value, value * UNKNOWN)
-        return Bounded(value, tirx.Select(fits, total(error, rounding), ZERO))
+        return Bounded(value, tirx.Select(fits, error_sum(error, rounding), ZERO))
 
     def _cast(self, expr: Expr, operand: Bounded) -> Bounded:
         source, dtype = ir.dtype_of(expr.value), ir.dtype_of(expr)
@@ -200,25 +219,26 @@ class Evaluator:
         if ir.is_float(dtype):
             if ir.is_float(source) and roundoff(dtype) < roundoff(source):
                 return Bounded(value, error)
-            return self._known_if(self._rounded(value, error, dtype), [operand])
+            return self._propagate_unknown(self._rounded(value, error, dtype), [operand])
         if ir.is_float(source) and error is not None and dtype != "bool":
-            return Bounded(
-                value, tirx.trunc(operand.value + error) - tirx.trunc(operand.value - error)
-            )
-        return Bounded(value, doubt(error) if dtype == "bool" else error)
+            width = tirx.trunc(operand.value + error) - tirx.trunc(operand.value - error)
+            return Bounded(value, width)
+        return Bounded(value, unknown_unless_exact(error) if dtype == "bool" else error)
 
-    def _known_if(self, result: Bounded, operands: Sequence[Bounded]) -> Bounded:
-        incoming = total(*(operand.error for operand in operands))
+    def _propagate_unknown(self, result: Bounded, operands: Sequence[Bounded]) -> Bounded:
+        """Returns the result, marked unknown wherever one of its operands is."""
+        incoming = error_sum(*(operand.error for operand in operands))
         if incoming is None:
             return result
         return Bounded(result.value, tirx.Select(incoming < UNKNOWN, result.error, UNKNOWN))
 
     def _compare(self, expr: Expr, a: Bounded, b: Bounded) -> Bounded:
-        value, slack = type(expr)(a.value, b.value), total(a.error, b.error)
-        if slack is None:
+        """Returns a comparison, whose bound is 1 if the operands' errors could flip it, else 0."""
+        value, error = type(expr)(a.value, b.value), error_sum(a.error, b.error)
+        if error is None:
             return Bounded(value)
-        gap = size_of(ir.cast(a.value, _WIDE) - ir.cast(b.value, _WIDE))
-        return Bounded(value, tirx.Select(tirx.any(slack == ZERO, gap > slack), ZERO, wide(1)))
+        gap = magnitude(ir.cast(a.value, _F64) - ir.cast(b.value, _F64))
+        return Bounded(value, tirx.Select(tirx.any(error == ZERO, gap > error), ZERO, f64(1)))
 
     def _arithmetic(self, expr: Expr, operands: list[Bounded]) -> Bounded:
         dtype, kind = ir.dtype_of(expr), type(expr)
@@ -226,55 +246,51 @@ class Evaluator:
         values = [operand.value for operand in operands]
         if kind in ir.DIVISIONS and not ir.is_float(dtype) and not ir.constant_int(b.value):
             is_safe = b.value != tirx.const(0, dtype)
-            self._require(
-                is_safe if b.error is None else tirx.any(is_safe, b.error != ZERO), BAD_DIVISOR
-            )
+            self._require(is_safe, b, BAD_DIVISOR)
             values[1] = tirx.Select(is_safe, b.value, tirx.const(1, dtype))
-        value, error = self.name(llvm.wrapped(kind(*values))), total(a.error, b.error)
+        value, error = self.bind(llvm.wrapped(kind(*values))), error_sum(a.error, b.error)
         if kind in (tirx.Min, tirx.Max):
             if a.error is not None and b.error is not None:
                 error = tirx.Select(error < UNKNOWN, tirx.Max(a.error, b.error), UNKNOWN)
             return Bounded(value, error)
         if kind is tirx.Mul:
-            widest = total(size_of(b.value), b.error)
-            error = total(_scaled(a.error, widest), _scaled(b.error, size_of(a.value)))
+            largest = error_sum(magnitude(b.value), b.error)
+            error = error_sum(_scaled(a.error, largest), _scaled(b.error, magnitude(a.value)))
         elif kind is tirx.Div and ir.is_float(dtype):
-            error = total(a.error, _scaled(b.error, size_of(value)))
-            least = size_of(b.value) - total(b.error, ZERO)
+            error = error_sum(a.error, _scaled(b.error, magnitude(value)))
+            least = magnitude(b.value) - error_sum(b.error, ZERO)
             error = None if error is None else tirx.Select(least > ZERO, error / least, UNKNOWN)
-        elif kind in (tirx.And, tirx.Or, tirx.Not):
-            return Bounded(value, error)
-        elif kind not in (tirx.Add, tirx.Sub):
-            error = doubt(error)
+        elif kind not in (tirx.Add, tirx.Sub, tirx.And, tirx.Or, tirx.Not):
+            error = unknown_unless_exact(error)
         if not ir.is_float(dtype):
             return Bounded(value, error)
-        return self._known_if(self._rounded(value, error, dtype), operands)
+        return self._propagate_unknown(self._rounded(value, error, dtype), operands)
 
     def _call(self, call: Expr, operands: list[Bounded]) -> Bounded:
+        """Evaluates an intrinsic. An operand's error is measured by calling it at both extremes."""
         name, dtype = ir.call_name(call), ir.dtype_of(call)
         values = [operand.value for operand in operands]
-        incoming = total(*(operand.error for operand in operands))
+        incoming = error_sum(*(operand.error for operand in operands))
 
-        def apply(arguments: Sequence[Any]) -> Expr:
+        def apply(arguments: Sequence[Expr]) -> Expr:
             return ir.Call(call.op, list(arguments), ret_ty=storage_type(dtype))
 
         if name == "reinterpret":
             bits = tirx.reinterpret(dtype, ir.cast(values[0], ir.dtype_of(call.args[0])))
-            return Bounded(ir.cast(bits, storage_type(dtype)), doubt(incoming))
+            return Bounded(ir.cast(bits, storage_type(dtype)), unknown_unless_exact(incoming))
         if name in ("isnan", "isinf", "isfinite") and incoming is not None:
-            return self._known_if(Bounded(apply(values), ZERO), operands)
+            return self._propagate_unknown(Bounded(apply(values), ZERO), operands)
         if not ir.is_float(dtype):
-            return Bounded(apply(values), doubt(incoming))
-        value = self.name(apply(values))
-        # Implementations of the others reach a small result as a difference of numbers near 1.
-        error = None if name in _NO_CANCELLATION else wide(_FUNCTION_ULPS * roundoff(dtype))
+            return Bounded(apply(values), unknown_unless_exact(incoming))
+        value = self.bind(apply(values))
+        # Other functions may compute a small result as a difference of numbers near 1, so their
+        # error has an absolute part besides the relative one.
+        error = None if name in _NO_CANCELLATION else f64(_FUNCTION_ULPS * roundoff(dtype))
         for n, operand in enumerate(operands):
             if operand.error is not None:
-                for step in (tirx.Add, tirx.Sub):
-                    moved = apply(
-                        [*values[:n], step(operand.value, operand.error), *values[n + 1 :]]
-                    )
-                    error = total(error, size_of(moved - value))
+                for end in (tirx.Add, tirx.Sub):
+                    moved = apply([*values[:n], end(values[n], operand.error), *values[n + 1 :]])
+                    error = error_sum(error, magnitude(moved - value))
         if name in _EXACT_FUNCTIONS:
             return Bounded(value, error)
-        return self._known_if(self._rounded(value, error, dtype, _FUNCTION_ULPS), operands)
+        return self._propagate_unknown(self._rounded(value, error, dtype, _FUNCTION_ULPS), operands)

@@ -1,10 +1,12 @@
-"""Running a program as it is written, with floats in float64 and a bound on each value's error."""
+"""Running an unscheduled program with its floats in float64, and a bound on each value's error.
+
+The program is translated to one that computes both, which is compiled with LLVM and run.
+"""
 
 import ctypes
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tvm
@@ -13,9 +15,10 @@ from tvm import tirx
 
 from .. import ir
 from ..analysis.reductions import as_update, reads_own_cell
-from ..dtypes import numpy_type, roundoff
+from ..dtypes import Array, numpy_type, roundoff
+from ..encodings import buffers_of
 from ..errors import ProgramError
-from ..ir import Buffer, Expr, Func, Loop, Stmt
+from ..ir import Buffer, Expr, Func, Loop, Stmt, Store
 from ..lowering import llvm
 from .error_bounds import (
     BAD_INDEX,
@@ -24,14 +27,15 @@ from .error_bounds import (
     Bounded,
     Evaluator,
     Storage,
-    doubt,
-    size_of,
+    error_sum,
+    f64,
+    magnitude,
     storage_type,
-    total,
-    wide,
+    unknown_unless_exact,
 )
 
-_MOST_STEPS_PER_REDUCTION = 60_000_000
+_MAX_TERMS = 60_000_000
+"""Of a reduction with more terms in all than this, only a sample of the results is computed."""
 _DEVIATIONS = 4
 """Roundings in a sum mostly cancel: n of them are taken to add up to this many times sqrt(n)."""
 _HASH_RANGE = 1 << 16
@@ -42,24 +46,26 @@ class BadDataError(ProgramError):
 
 
 @dataclass(frozen=True)
-class Evaluated:
-    values: dict[str, NDArray[Any]]
+class Evaluation:
+    """The values of the written arguments and the bounds on their errors, by argument name."""
+
+    values: dict[str, Array]
     errors: dict[str, NDArray[np.float64]]
     is_sampled: bool
+    """Whether some elements were skipped. Their bounds are infinite."""
     longest_sum: int
+    """The most terms in any float sum."""
 
 
-def _trips(loops: Sequence[Loop]) -> int:
-    return math.prod(ir.constant_int(loop.extent) or 1 for loop in loops)
+def _on_sampled_line(indices: Sequence[Expr], shape: Sequence[Expr], fraction: float) -> Expr:
+    """Returns the condition under which an element is computed, true for about ``fraction``.
 
-
-def _on_sampled_line(indices: Sequence[Expr], shape: Sequence[Expr], share: float) -> Expr:
-    """Whether all of a cell's indices but one are sampled. The first and last always are.
-
-    So every edge is computed, and so are whole rows and columns, which later blocks may reduce.
+    A hash picks some indices of each dimension, always with the first and the last. An element is
+    computed if at most one of its indices is not picked. So every edge is computed, and so are
+    whole rows and columns, which later blocks may reduce.
     """
-    rank = sum(int(size) > 1 for size in shape)
-    chance = (share / rank) ** (1 / (rank - 1)) if rank > 1 else 1.0
+    dims = sum(int(size) > 1 for size in shape)
+    chance = (fraction / dims) ** (1 / (dims - 1)) if dims > 1 else 1.0
     misses = tirx.const(0, "int32")
     for index, size in zip(indices, shape, strict=True):
         at = ir.cast(index, "int64")
@@ -77,7 +83,7 @@ class _Translator:
         self._evaluator = evaluator
         self._may_sample = may_sample
         self._loops: list[Loop] = []
-        self._doubts: list[Expr | None] = []
+        self._condition_errors: list[Expr | None] = []
 
     def body(self, stmt: Stmt) -> Stmt:
         return self._evaluator.body(lambda: self._visit(stmt))
@@ -91,36 +97,32 @@ class _Translator:
                 self._nest([stmt], lambda: self._visit(stmt.body))
         elif isinstance(stmt, ir.BlockRealize):
             with evaluator.scope() as emitted:
-                self._bind_axes(stmt)
+                for var, value in ir.bindings(stmt).items():
+                    evaluator.variables[var] = evaluator.evaluate(value)
                 if stmt.block.init is not None:
                     self._visit(ir.guarded(ir.init_conditions(stmt.block), stmt.block.init))
                 self._visit(stmt.block.body)
-            evaluator.emit(
-                ir.guarded([evaluator.evaluate(stmt.predicate).value], ir.sequence(emitted))
-            )
+            predicate = evaluator.evaluate(stmt.predicate).value
+            evaluator.emit(ir.guarded([predicate], ir.sequence(emitted)))
         elif isinstance(stmt, tirx.IfThenElse):
             self._branch(stmt)
         elif isinstance(stmt, tirx.While):
-            going = ir.new_buffer("going", [1], "int32", "local")
+            keep_going = ir.new_buffer("going", [1], "int32", "local")
 
             def test() -> None:
                 holds = ir.cast(evaluator.evaluate(stmt.condition).value, "int32")
-                evaluator.emit(tirx.BufferStore(going, holds, [0]))
+                evaluator.emit(tirx.BufferStore(keep_going, holds, [0]))
 
-            evaluator.emit(llvm.allocation(going))
+            evaluator.emit(llvm.allocation(keep_going))
             test()
-            evaluator.emit(
-                tirx.While(going[0] != 0, ir.sequence([self.body(stmt.body), evaluator.body(test)]))
-            )
+            body = ir.sequence([self.body(stmt.body), evaluator.body(test)])
+            evaluator.emit(tirx.While(keep_going[0] != 0, body))
         else:
             for child in ir.children(stmt):
                 self._visit(child)
 
-    def _bind_axes(self, realize: Stmt) -> None:
-        for var, value in ir.bindings(realize).items():
-            self._evaluator.variables[var] = self._evaluator.evaluate(value)
-
-    def _nest(self, loops: Sequence[Loop], inside: Any) -> None:
+    def _nest(self, loops: Sequence[Loop], inside: Callable[[], None]) -> None:
+        """Emits serial copies of the loops around what ``inside`` emits."""
         if not loops:
             inside()
             return
@@ -133,102 +135,110 @@ class _Translator:
     def _branch(self, stmt: Stmt) -> None:
         evaluator = self._evaluator
         test = evaluator.evaluate(stmt.condition)
-        self._doubts.append(doubt(test.error))
+        self._condition_errors.append(unknown_unless_exact(test.error))
         branches = [self.body(child) for child in ir.children(stmt)]
-        self._doubts.pop()
+        self._condition_errors.pop()
         evaluator.emit(tirx.IfThenElse(test.value, branches[0], (*branches, None)[1]))
         if test.error is not None:
-            # The other branch might have been taken, so what it writes is in doubt too.
+            # A kernel might take the other branch, so what either branch writes is unknown.
             stores = [s for child in ir.children(stmt) for s in ir.statements_of(child)]
             with evaluator.scope() as emitted:
                 for store in stores:
                     if isinstance(store, tirx.BufferStore):
-                        self._forget(store)
+                        self._mark_unknown(store)
             if emitted:
                 evaluator.emit(ir.guarded([test.error != ZERO], ir.sequence(emitted)))
 
-    def _forget(self, store: Stmt) -> None:
-        at = self._evaluator.cell(store.buffer, store.indices, reports=False).value
+    def _mark_unknown(self, store: Store) -> None:
+        """Emits code that sets the bound of the element that a store writes to infinity."""
+        at = self._evaluator.flat_index(store.buffer, store.indices, reports=False).value
         errors = self._evaluator.storage[store.buffer].errors
         self._evaluator.emit(tirx.BufferStore(errors, UNKNOWN, [at]))
 
     def _sample(self, first: Loop) -> bool:
-        """Compute only some cells of a large reduction, if the loop starts one."""
+        """If a loop starts a large reduction, emits code for a sample of it and returns True."""
         loops = [first]
         while isinstance(loops[-1].body, tirx.For):
             loops.append(loops[-1].body)
-        realize, work = loops[-1].body, _trips([*self._loops, *loops])
-        if work <= _MOST_STEPS_PER_REDUCTION or not isinstance(realize, ir.BlockRealize):
+        realize, work = loops[-1].body, ir.trip_count([*self._loops, *loops])
+        if work <= _MAX_TERMS or not isinstance(realize, ir.BlockRealize):
             return False
         store = realize.block.body
         if not isinstance(store, tirx.BufferStore) or as_update(store) is None:
             return False
-        placed = ir.substitute(store, ir.bindings(realize))
-        outer = [loop for loop in loops if ir.uses(placed.indices, {loop.loop_var})]
-        inner = [loop for loop in loops if not ir.uses(placed.indices, {loop.loop_var})]
-        is_plain = len(ir.accesses(store, store.buffer)) == 2 and not ir.collect(
-            placed.indices, ir.Load
-        )
-        if not (inner and is_plain and all(ir.constant_int(loop.extent) for loop in loops)):
+        bound = ir.substitute(store, ir.bindings(realize))
+        spatial = [loop for loop in loops if ir.uses(bound.indices, {loop.loop_var})]
+        reducing = [loop for loop in loops if not ir.uses(bound.indices, {loop.loop_var})]
+        is_scatter = bool(ir.collect(bound.indices, ir.Load))
+        is_plain = len(ir.accesses(store, store.buffer)) == 2 and not is_scatter
+        if not (reducing and is_plain and all(ir.constant_int(loop.extent) for loop in loops)):
             return False
         self.is_sampled = True
-        evaluator, share = self._evaluator, _MOST_STEPS_PER_REDUCTION / work
+        evaluator, fraction = self._evaluator, _MAX_TERMS / work
 
-        def one_cell() -> None:
-            indices = [evaluator.evaluate(index).value for index in placed.indices]
-            computed = evaluator.body(lambda: self._nest(inner, lambda: self._visit(realize)))
-            skipped = evaluator.body(lambda: self._forget(placed))
-            chosen = _on_sampled_line(indices, store.buffer.shape, share)
+        def one_element() -> None:
+            indices = [evaluator.evaluate(index).value for index in bound.indices]
+            computed = evaluator.body(lambda: self._nest(reducing, lambda: self._visit(realize)))
+            skipped = evaluator.body(lambda: self._mark_unknown(bound))
+            chosen = _on_sampled_line(indices, store.buffer.shape, fraction)
             evaluator.emit(tirx.IfThenElse(chosen, computed, skipped))
 
-        self._nest(outer, one_cell)
+        self._nest(spatial, one_element)
         return True
 
-    def _store(self, store: Stmt) -> None:
+    def _store(self, store: Store) -> None:
         evaluator, dtype = self._evaluator, ir.dtype_of(store.buffer)
-        storage, at = evaluator.storage[store.buffer], evaluator.cell(store.buffer, store.indices)
+        storage = evaluator.storage[store.buffer]
+        at = evaluator.flat_index(store.buffer, store.indices)
         update = as_update(store)
         if update is not None and update.operator is tirx.Add and ir.is_float(dtype):
             result = self._accumulate(store, update.term, dtype)
         else:
             result = evaluator.evaluate(store.value)
-        error = total(ZERO, result.error, at.error, *self._doubts)
+        error = error_sum(ZERO, result.error, at.error, *self._condition_errors)
         evaluator.emit(tirx.BufferStore(storage.values, result.value, [at.value]))
         evaluator.emit(tirx.BufferStore(storage.errors, error, [at.value]))
 
-    def _accumulate(self, store: Stmt, term: Expr, dtype: str) -> Bounded:
-        """One step of a float sum, with a bound that holds for any order of its terms."""
+    def _accumulate(self, store: Store, term: Expr, dtype: str) -> Bounded:
+        """Adds one term to a float sum, with a bound that holds for any order of the terms."""
         evaluator = self._evaluator
         own = next(e for e in ir.collect(store.value, ir.Load) if reads_own_cell(e, store))
-        length = max(1, _trips(self._loops) // math.prod(map(int, store.buffer.shape)))
+        length = max(1, ir.trip_count(self._loops) // math.prod(map(int, store.buffer.shape)))
         self.longest_sum = max(self.longest_sum, length)
-        weight, unit = wide(min(1, _DEVIATIONS / math.sqrt(length))), wide(roundoff(dtype))
+        weight, unit = f64(min(1, _DEVIATIONS / math.sqrt(length))), f64(roundoff(dtype))
         before, added = evaluator.evaluate(own), evaluator.evaluate(term)
-        value = evaluator.name(evaluator.narrow(before.value + added.value, dtype))
-        rounding = unit * (weight * size_of(value) + wide(2) * size_of(added.value))
+        value = evaluator.bind(evaluator.round_to(before.value + added.value, dtype))
+        rounding = unit * (weight * magnitude(value) + f64(2) * magnitude(added.value))
         rounding = tirx.Select(rounding < UNKNOWN, rounding, ZERO)
         inherited = None if added.error is None else weight * added.error
-        return Bounded(value, tirx.Add(before.error, total(rounding, inherited)))
+        return Bounded(value, tirx.Add(before.error, error_sum(rounding, inherited)))
 
 
 def evaluate(
-    func: Func, inputs: Mapping[str, Any], *, may_sample: bool = True, rounds: bool = False
-) -> Evaluated:
-    """Run a function of fixed sizes. ``rounds`` keeps to the precision of the program's types."""
+    func: Func,
+    inputs: Mapping[str, Array],
+    *,
+    may_sample: bool = True,
+    rounds: bool = False,
+) -> Evaluation:
+    """Run a function of fixed sizes on the inputs.
+
+    With ``rounds``, the values are those that the program's own precision produces.
+    """
     written = {store.buffer for store in ir.collect(func.body, tirx.BufferStore)}
     fault = llvm.flat_argument("fault", 1, "int32")
-    arrays: dict[Buffer, NDArray[Any]] = {fault: np.zeros(1, np.int32)}
+    arrays: dict[Buffer, Array] = {fault: np.zeros(1, np.int32)}
     storage: dict[Buffer, Storage] = {}
-    for buffer in (*filter(tirx.is_buffer_var, func.params), *ir.temporaries(func)):
+    for buffer in buffers_of(func):
         dtype, shape = ir.dtype_of(buffer), tuple(map(int, buffer.shape))
-        held = "float32" if dtype in ("float16", "bfloat16") else dtype
-        held = storage_type(dtype) if buffer in written else held
-        values, errors = llvm.flat_argument(buffer.name, math.prod(shape), held), None
+        stored_type = "float32" if dtype in ("float16", "bfloat16") else dtype
+        stored_type = storage_type(dtype) if buffer in written else stored_type
+        values, errors = llvm.flat_argument(buffer.name, math.prod(shape), stored_type), None
         given = inputs.get(str(buffer.name))
         arrays[values] = (
-            np.zeros(shape, held)
+            np.zeros(shape, stored_type)
             if given is None
-            else np.array(given, held, order="C", copy=buffer in written or None)
+            else np.array(given, stored_type, order="C", copy=buffer in written or None)
         )
         if buffer in written:
             errors = llvm.flat_argument(f"{buffer.name}_error", math.prod(shape), "float64")
@@ -247,7 +257,7 @@ def evaluate(
         problem = "indexes outside a buffer" if code == BAD_INDEX else "divides an integer by zero"
         raise BadDataError(f"on the inputs used to check it, the program {problem}.")
     results = {str(p.name): storage[p] for p in func.params if p in written}
-    return Evaluated(
+    return Evaluation(
         values={name: arrays[kept.values] for name, kept in results.items()},
         errors={name: arrays[kept.errors] for name, kept in results.items()},
         is_sampled=translator.is_sampled,

@@ -1,32 +1,33 @@
 """The data on which kernels are checked and timed: the user's, or random."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from .. import ir
-from ..dtypes import numpy_type
+from ..dtypes import Array, numpy_type
 from ..errors import ProgramError, unknown_name
 from ..program import Program
-from ..signature import Argument
+from ..signature import Argument, ArgumentValue, Inputs
 
-_WIDEST_INTEGER = 1000
+_MAX_MAGNITUDE = 1000
 _SIZES_FOR_CHECKING = (37, 21, 13, 19, 11)
 
 
-def named_inputs(
-    program: Program, inputs: Mapping[str, Any] | Sequence[Any] | None
-) -> dict[str, Any]:
-    """``inputs=`` by name. A sequence lists all the arguments, or all but the outputs."""
-    taken = [argument for argument in program.arguments if argument.role != "output"]
+def named_inputs(program: Program, inputs: Inputs | None) -> dict[str, Array]:
+    """Returns the ``inputs=`` option as arrays by name, without any outputs.
+
+    A sequence must list either all the arguments, or all but the outputs.
+    """
+    needed = [argument for argument in program.arguments if argument.role != "output"]
     if inputs is None:
         return {}
     if isinstance(inputs, list | tuple):
-        listed = program.arguments if len(inputs) == len(program.arguments) else taken
+        listed = program.arguments if len(inputs) == len(program.arguments) else needed
         if len(inputs) != len(listed):
-            names = ", ".join(argument.name for argument in taken)
-            raise ProgramError(f"inputs= needs {len(taken)} values ({names}), not {len(inputs)}.")
+            names = ", ".join(argument.name for argument in needed)
+            raise ProgramError(f"inputs= needs {len(needed)} values ({names}), not {len(inputs)}.")
         inputs = {argument.name: value for argument, value in zip(listed, inputs, strict=True)}
     if not isinstance(inputs, Mapping):
         raise ProgramError(
@@ -35,10 +36,10 @@ def named_inputs(
     known = [argument.name for argument in program.arguments]
     for name in inputs.keys() - set(known):
         raise ProgramError(f"inputs=: {unknown_name('argument', name, known)}")
-    return {a.name: _as_array(a, inputs[a.name]) for a in taken if inputs.get(a.name) is not None}
+    return {a.name: _as_array(a, inputs[a.name]) for a in needed if inputs.get(a.name) is not None}
 
 
-def _as_array(argument: Argument, value: Any) -> Any:
+def _as_array(argument: Argument, value: ArgumentValue) -> Array:
     if argument.role == "scalar":
         return np.asarray(value, numpy_type(argument.dtype))
     is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
@@ -48,8 +49,8 @@ def _as_array(argument: Argument, value: Any) -> Any:
     return array
 
 
-def sizes_for(program: Program, given: Mapping[str, Any]) -> dict[str, int]:
-    """A value for each symbolic size: from the given inputs, else small and ragged."""
+def sizes_for(program: Program, given: Mapping[str, Array]) -> dict[str, int]:
+    """Returns a value for each symbolic size: from the inputs, else a small odd one."""
     sizes = {name: int(given[name]) for name in program.sizes if name in given}
     for argument in program.arguments:
         if argument.name in given:
@@ -75,7 +76,8 @@ def _index_limits(func: ir.Func) -> dict[str, int]:
     return limits
 
 
-def _draw(argument: Argument, rng: Any, is_positive: bool, limit: int | None) -> Any:
+def _draw(argument: Argument, rng: Any, is_positive: bool, limit: int | None) -> Array:
+    """Returns random data for an argument. Integers that serve as indices stay below ``limit``."""
     dtype, shape = numpy_type(argument.dtype), argument.shape
     if argument.dtype == "bool":
         return np.asarray(rng.random(shape) < 0.5)
@@ -84,8 +86,8 @@ def _draw(argument: Argument, rng: Any, is_positive: bool, limit: int | None) ->
         drawn *= 0.9 if is_positive else 2
         drawn += 0.1 if is_positive else -1
         return drawn.astype(dtype, copy=False)
-    widest = 3 if argument.role == "scalar" else _WIDEST_INTEGER
-    low, high = max(np.iinfo(dtype).min, -widest), min(np.iinfo(dtype).max, widest)
+    magnitude = 3 if argument.role == "scalar" else _MAX_MAGNITUDE
+    low, high = max(np.iinfo(dtype).min, -magnitude), min(np.iinfo(dtype).max, magnitude)
     if limit is not None:
         low, high = 0, min(np.iinfo(dtype).max, limit - 1)
     elif is_positive or argument.role == "scalar":
@@ -93,8 +95,12 @@ def _draw(argument: Argument, rng: Any, is_positive: bool, limit: int | None) ->
     return np.asarray(rng.integers(low, high, shape, dtype, endpoint=True))
 
 
-def candidate_inputs(program: Program, given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Inputs of either sign, then positive ones, which suit logarithms, roots and divisors."""
+def candidate_inputs(program: Program, given: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
+    """Yields the given inputs completed with random ones, for the reference to try in turn.
+
+    The first set has values of either sign. The second is positive, for logarithms, roots and
+    divisors.
+    """
     limits = _index_limits(program.func)
     missing = [a for a in program.arguments if a.role != "output" and a.name not in given]
     for is_positive in (False, True) if missing else (False,):
