@@ -1,4 +1,4 @@
-"""Each workload at a small ragged shape, with what NumPy computes for it."""
+"""Each workload at a small shape that no tile divides, with what NumPy computes for it."""
 
 import math
 
@@ -49,5 +49,5 @@ RAGGED = {
 def assert_matches_numpy(spec, kernel, inputs):
     expected = RAGGED[spec](*(array.astype(np.float64) for array in inputs))
     got = kernel(*inputs)
-    slack = {"float32": 2e-5, "float64": 1e-12, "int32": 0}[got.dtype.name]
-    np.testing.assert_allclose(got, expected, rtol=slack, atol=slack)
+    tolerance = {"float32": 2e-5, "float64": 1e-12, "int32": 0}[got.dtype.name]
+    np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)

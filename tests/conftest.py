@@ -1,3 +1,5 @@
+"""Fixtures for all tests, and the set-up of the software Vulkan driver."""
+
 import ctypes
 import os
 from pathlib import Path
@@ -9,7 +11,7 @@ EXTRAS = Path(__file__).parent.parent / ".venv/extras"
 
 
 def pytest_configure():
-    """Use the driver and tools that ``make test`` set up, with every check of the layer on."""
+    """Use the Vulkan driver and tools that ``make test`` set up, with the validation layer on."""
     os.environ["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
     os.environ["VK_KHRONOS_VALIDATION_VALIDATE_SYNC"] = "true"
     os.environ["VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "true"
@@ -27,7 +29,7 @@ def pytest_configure():
 
 @pytest.fixture
 def validated(capfd, monkeypatch):
-    """Every module passes spirv-val, and the validation layer has nothing to say."""
+    """Asserts that each shader passes spirv-val, and that the validation layer reports nothing."""
     from support import validation_errors
 
     from tilewright.targets.spirv import building

@@ -1,4 +1,4 @@
-"""Short ways to write programs, and to check schedules without the second net."""
+"""Helpers that many tests share: short ways to write programs, check schedules and run commands."""
 
 import re
 import subprocess
@@ -24,8 +24,11 @@ def _buffers(text):
 
 
 def script(arguments, temporaries, *blocks):
-    """Buffers read ``X[4, 8]:int32``. A block is its name, its axes as in ``i=4, k=8R``, a
-    statement and perhaps an initial one.
+    """Returns the TVMScript of a program, from a short description.
+
+    Buffers are written as ``X[4, 8]:int32``, and are float32 by default. A block is a tuple of its
+    name, its axes, its statement and perhaps an ``init`` statement. Axes are written as ``i=4,
+    k=8R``, where ``R`` marks a reduction axis.
     """
     signature = ", ".join(f"{name}: T.Buffer({rest})" for name, rest in _buffers(arguments))
     lines = ["@T.prim_func", f"def main({signature}):"]
@@ -45,11 +48,12 @@ def script(arguments, temporaries, *blocks):
 
 
 def program(arguments, temporaries, *blocks):
+    """Returns the parsed program that ``script`` describes."""
     return tw.parse(script(arguments, temporaries, *blocks))
 
 
 def chain(m=10, n=14):
-    """Two elementwise blocks."""
+    """Returns a program of two elementwise blocks: "scale" writes P, and "shift" reads it."""
     return program(
         f"X[{m}, {n}] Y[{m}, {n}]",
         f"P[{m}, {n}]",
@@ -59,13 +63,14 @@ def chain(m=10, n=14):
 
 
 def assert_right(sch, target="cpu", **checking):
+    """Compiles a schedule, asserts that it matches the reference, and returns the kernel."""
     kernel = tw.compile(sch, target, check=False)
     assert fault_of(kernel, Reference(sch.program, **checking)) is None
     return kernel
 
 
 def refusal(sch, primitive, *args, **options):
-    """The message of a step that must be refused, cleanly and with no effect."""
+    """Asserts that a step is refused cleanly and changes nothing, and returns the message."""
     before = str(sch), len(sch.trace)
     with pytest.raises(tw.ScheduleError) as caught:
         getattr(sch, primitive)(*args, **options)
@@ -76,6 +81,7 @@ def refusal(sch, primitive, *args, **options):
 
 
 def validation_errors(code):
+    """Returns what spirv-val objects to in a SPIR-V module, or an empty string."""
     environment = "vulkan1.0" if code[5] == 0 else "vulkan1.1"
     command = ["spirv-val", "--target-env", environment, "-"]
     done = subprocess.run(command, input=code, capture_output=True, check=False)
@@ -83,7 +89,7 @@ def validation_errors(code):
 
 
 def run(capsys, *arguments):
-    """A command's status, output and errors."""
+    """Runs the ``tilewright`` command in this process. Returns its status, stdout and stderr."""
     try:
         status = main(list(map(str, arguments)))
     except SystemExit as stop:
@@ -92,6 +98,7 @@ def run(capsys, *arguments):
 
 
 def output_of(*command, **options):
+    """Runs a command, asserts that it succeeds, and returns its stdout."""
     done = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, timeout=300, check=False, **options
     )
@@ -100,10 +107,12 @@ def output_of(*command, **options):
 
 
 def python(code, *arguments, **options):
+    """Runs Python code in a new process, asserts that it succeeds, and returns its stdout."""
     return output_of(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)
 
 
 def is_alive(pid):
+    """Whether a process exists and is not a zombie."""
     try:
         return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
     except OSError:

@@ -4,10 +4,6 @@ import numpy as np
 from support import script
 
 
-def running_sum(x):
-    return np.cumsum(x, 0)
-
-
 def histogram(labels):
     return np.bincount(labels % 7, minlength=7)
 
@@ -53,7 +49,7 @@ def main(X: T.Buffer((), "float32"), Y: T.Buffer((), "float32")):
             ("first", "j=21", "Y[0, j] = X[0, j]"),
             ("rest", "i=18, j=21", "Y[i + 1, j] = Y[i, j] + X[i + 1, j]"),
         ),
-        running_sum,
+        lambda x: np.cumsum(x, 0),
     ),
     "an argmax": (
         script(
@@ -114,6 +110,6 @@ def main(A: T.Buffer((17, 17), "float32"), x: T.Buffer((17,), "float32"), y: T.B
 def assert_matches_numpy(name, kernel, inputs):
     got, expected = kernel(*inputs), ODD[name][1](*inputs)
     pairs = zip(got, expected, strict=True) if isinstance(got, tuple) else [(got, expected)]
-    for ours, theirs in pairs:
-        slack = 1e-4 * (ours.dtype.kind == "f")
-        np.testing.assert_allclose(ours, theirs, rtol=slack, atol=slack)
+    for actual, wanted in pairs:
+        tolerance = 1e-4 * (actual.dtype.kind == "f")
+        np.testing.assert_allclose(actual, wanted, rtol=tolerance, atol=tolerance)

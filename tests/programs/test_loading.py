@@ -1,3 +1,5 @@
+"""Loading programs from text, files and TVM objects, and refusing bad ones."""
+
 import numpy as np
 import pytest
 import tvm
@@ -19,7 +21,7 @@ def sample(name):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_older_spellings_load_and_run(name):
+def test_older_tvmscript_loads_and_runs(name):
     loaded = tw.parse(sample(name))
     inputs = random_inputs(loaded)
     np.testing.assert_allclose(tw.compile(loaded)(*inputs), SAMPLES[name](*inputs), atol=1e-5)
@@ -28,6 +30,7 @@ def test_older_spellings_load_and_run(name):
 
 def test_an_older_alloc_buffer_can_be_inlined():
     sch = tw.Schedule(tw.parse(sample("handle_spelling")))
+    assert "Q[" in str(sch)
     sch.compute_inline("square")
     assert "Q" not in str(sch)
 
@@ -42,7 +45,7 @@ def test_an_older_alloc_buffer_can_be_inlined():
         lambda text: text.replace("\n", "  \n\n").encode(),
     ],
 )
-def test_files_as_editors_save_them(save, tmp_path):
+def test_line_endings_boms_and_whitespace_do_not_matter(save, tmp_path):
     text = sample("tutorial_spelling")
     (tmp_path / "layer.py").write_bytes(save(text))
     assert tw.load(tmp_path / "layer.py").key == tw.parse(text).key
@@ -63,7 +66,7 @@ def test_an_error_points_at_the_users_line(name, tmp_path):
         tw.load(tmp_path / "bad.py")
 
 
-def test_tw_t_serves_in_a_python_file():
+def test_tw_t_works_in_an_ordinary_python_file():
     size = 6
 
     @T.prim_func

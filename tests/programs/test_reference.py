@@ -10,24 +10,24 @@ from tilewright.programs.reference.checking import Reference
 
 
 @pytest.mark.parametrize("spec", catalogue.RAGGED)
-def test_it_agrees_with_numpy_and_notices_one_wrong_cell(spec):
+def test_the_reference_agrees_with_numpy_and_notices_one_wrong_element(spec):
     workload = tw.workloads.from_spec(spec)
     inputs, output = random_inputs(workload), workload.arguments[-1]
     reference = Reference(workload, inputs)
     right = catalogue.RAGGED[spec](*(x.astype("float64") for x in inputs)).astype(output.dtype)
     assert reference.compare({output.name: right}) is None
     right.flat[-1] += 1 if output.dtype == "int32" else 1e-3
-    assert "1 of" in reference.compare({output.name: right})
+    assert "(1 of" in reference.compare({output.name: right})
 
 
 def test_a_sampled_reference_covers_every_edge():
     reference = Reference(tw.workloads.matmul(700, 600, 500))
     right = reference.inputs["A"] @ reference.inputs["B"]
     assert reference.compare({"C": right}) is None
-    for cell in ((0, 301), (699, 17), (345, 0), (123, 599)):
+    for index in ((0, 301), (699, 17), (345, 0), (123, 599)):
         wrong = right.copy()
-        wrong[cell] += 0.01
-        assert reference.compare({"C": wrong}).startswith(f"C{list(cell)}")
+        wrong[index] += 0.01
+        assert reference.compare({"C": wrong}).startswith(f"C{list(index)}")
 
 
 def test_one_dropped_term_of_a_long_sum_is_noticed():
@@ -38,15 +38,15 @@ def test_one_dropped_term_of_a_long_sum_is_noticed():
 
 
 def test_unwritten_outputs_stray_writes_and_changed_inputs_are_noticed():
-    specimen = Reference(tw.workloads.matmul(4, 4, 4)).specimen()
-    a, b, c = specimen.values
-    assert "is nan" in specimen.fault()
+    arguments = Reference(tw.workloads.matmul(4, 4, 4)).specimen()
+    a, b, c = arguments.values
+    assert "is nan" in arguments.fault()
     c[:] = a @ b
-    assert specimen.fault() is None
+    assert arguments.fault() is None
     np.lib.stride_tricks.as_strided(c, (17,), (4,))[16] = 0
-    assert specimen.fault() == "the kernel wrote outside C"
+    assert arguments.fault() == "the kernel wrote outside C"
     a[0, 0] += 1
-    assert specimen.fault() == "the kernel changed its input A"
+    assert arguments.fault() == "the kernel changed its input A"
 
 
 def test_tolerance_replaces_the_bound():
