@@ -1,120 +1,98 @@
-"""A loop nest as the cost model sees it, and many tilings of it as arrays."""
+"""What the CPU and GPU cost models know about a loop nest: its axes, operands and arithmetic.
+
+The models describe many candidates at once, so most values are arrays with a row per candidate.
+A docstring such as ``[candidate, axis]`` names the dimensions of an array.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+from tilewright.programs.dtypes import Array
 
-OUTER, MIDDLE, INNER = range(3)
-UNPACKED, PACKED_WHOLE, PACKED_BLOCK, PACKED_PANEL = range(4)
+Features: TypeAlias = dict[str, Array]
+"""A column of values for each feature name. Trained models store the names."""
 
 
 @dataclass(frozen=True)
 class Operand:
+    """One load or store in a nest."""
+
     shape: tuple[int, ...]
     itemsize: int
-    steps: Array
-    """``[dimension, axis]``: how far one step of an axis moves the index of a dimension."""
+    coefficients: Array
+    """``[dimension, axis]``: the coefficient of each loop variable in each index."""
     is_written: bool
 
     @cached_property
     def uses(self) -> Array:
-        """For each axis, whether it moves the operand at all."""
-        return np.asarray(self.steps.any(axis=0))
-
-    @property
-    def is_deep(self) -> bool:
-        """Whether the last axis walks through neighbouring cells."""
-        return self.strides[-1:].tolist() == [1]
+        """For each axis, whether any index depends on it."""
+        return np.asarray(self.coefficients.any(axis=0))
 
     @cached_property
     def strides(self) -> Array:
-        """For each axis, how many elements one step of it moves."""
+        """For each axis, how many elements the address moves in one iteration."""
         sizes = [int(np.prod(self.shape[dim + 1 :])) for dim in range(len(self.shape))]
-        return np.asarray(sizes, np.int64) @ self.steps
+        return np.asarray(sizes, np.int64) @ self.coefficients
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the nest's last axis, which is usually the reduction axis, has a stride of 1."""
+        return self.strides[-1:].tolist() == [1]
 
 
 @dataclass(frozen=True)
 class Work:
-    """The arithmetic at one point of a nest."""
+    """The arithmetic in one instance of a block."""
 
     operations: float = 0
-    """Instructions, with a multiply and its add as one."""
-    calls: int = 0
-    """Math functions."""
+    """The number of instructions. A multiply-add counts as one."""
+    calls: tuple[str, ...] = ()
+    """The name of each math function call that takes more than one instruction."""
     has_branches: bool = False
-    scalar_calls: int = 0
-    """Those that a CPU runs one lane at a time."""
-    call_operations: int = 0
-    """Its instructions for the others."""
+
+    def instructions(self, per_call: int) -> float:
+        """Returns the total, if each math function adds ``per_call`` instructions."""
+        return self.operations + per_call * len(self.calls)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoopNest:
-    """Axes that are independent come first. The rest are steps, which keep their order."""
+    """A perfect nest whose spatial axes come first.
+
+    All the later axes are called reduction axes here, including those of a scan or of any other
+    loop that carries a dependence.
+    """
 
     extents: tuple[int, ...]
-    independent: int
+    spatial_count: int
     operands: tuple[Operand, ...]
+    """The loads, and then the stores."""
     work: Work
-    epilogue: Work
-    lanes: int
-    group: int = 1
-    """How many steps one instruction takes, where the lanes are independent."""
+    epilogue_work: Work
+    lanes: int = 1
+    """On a CPU, how many iterations fill one vector."""
+    dot_length: int = 1
+    """On a CPU, how many terms an integer dot product instruction adds to each lane."""
+
+    @property
+    def has_reduction(self) -> bool:
+        return self.spatial_count < len(self.extents)
+
+    @cached_property
+    def spatial_axes(self) -> list[int]:
+        """The spatial axes that have more than one iteration."""
+        return [axis for axis in range(self.spatial_count) if self.extents[axis] > 1]
 
 
-@dataclass(frozen=True)
-class Tilings:
-    """Each array has one row for each candidate. An axis index of -1 means none."""
+def at_axis(values: Array, axis: Array, missing: float) -> Array:
+    """Returns each candidate's value at its own ``axis``, or ``missing`` where that axis is -1.
 
-    sizes: Array
-    """``[candidate, level, axis]``: the extent of the loop at OUTER, MIDDLE or INNER."""
-    ranks: Array
-    """``[candidate, level, axis]``: loops nest in the order of their ranks."""
-    vector_axis: Array
-    row_axis: Array
-    packing: Array
-    """``[candidate, operand]``"""
-    is_parallel: Array
-    extents: Array
-    """``[candidate, axis]``: the nest's extents, or those of its share of a fused group."""
-    repeats: Array
-    """How many shares a fused group has; 1 for a nest on its own."""
-
-    def pack_ranks(self, operand: int, nest: LoopNest) -> Array:
-        """The rank of the innermost loop around the copy of an operand; -1 if there is none."""
-        used = nest.operands[operand].uses[: nest.independent]
-        block = self.ranks[:, OUTER].max(axis=1, initial=-1)
-        panel = np.where(used, self.ranks[:, MIDDLE, : nest.independent], -1).max(
-            axis=1, initial=-1
-        )
-        packing = self.packing[:, operand]
-        return np.select(
-            [packing == PACKED_BLOCK, packing == PACKED_PANEL],
-            [block, np.maximum(block, panel)],
-            -1,
-        )
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What the rest of a program does to the caches of one nest."""
-
-    working_set: Array
-    """For each candidate, the bytes of all the nests; in a fused group, of one share of them."""
-    arguments: int
-    """Their bytes."""
-    is_first_use: Array
-    """For each operand, whether it is an argument that no earlier nest has touched."""
-
-
-@dataclass(frozen=True)
-class Hardware:
-    registers: int
-    vector_bytes: int
-    caches: tuple[int, int, int]
-    threads: int
+    ``values`` is either ``[axis]`` or ``[candidate, axis]``.
+    """
+    if values.ndim == 1:
+        return np.append(values, missing)[axis]
+    padded = np.concatenate([values, np.full((len(axis), 1), missing)], axis=1)
+    return padded[np.arange(len(axis)), axis]

@@ -1,16 +1,15 @@
 """Gradient-boosted trees that learn, during a run, to rank candidates by speed."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import xgboost
 
-from .loop_nest import Array
+from tilewright.programs.dtypes import Array
 
 _ROUNDS = 60
 _PRIOR_WEIGHT = 4.0
-"""Score for each factor of e in the analytic estimate. The trees learn corrections to it."""
+"""Scores start at ``-_PRIOR_WEIGHT * log(estimate)``, and the trees learn corrections to that."""
 _PARAMETERS = {
     "objective": "rank:pairwise",
     "lambdarank_pair_method": "mean",
@@ -22,18 +21,20 @@ _PARAMETERS = {
     "colsample_bytree": 0.3,
     "tree_method": "hist",
     "max_bin": 64,
-    # More threads would spin after each call, and disturb the timing that follows.
+    # XGBoost's extra threads would keep spinning after a call, and disturb the next timing.
     "nthread": 1,
 }
 
 
-def _matrix(features: Array, estimate: Array | None) -> Any:
+def _xgboost_input(features: Array, estimate: Array | None) -> xgboost.DMatrix:
     prior = np.zeros(len(features)) if estimate is None else -_PRIOR_WEIGHT * np.log(estimate)
     columns = features if estimate is None else np.column_stack([features, prior])
     return xgboost.DMatrix(columns, base_margin=prior, nthread=1)
 
 
 class Ranker:
+    """A pairwise ranking model, trained on the trials measured so far."""
+
     def __init__(
         self,
         features: Array,
@@ -47,7 +48,7 @@ class Ranker:
         ``trends`` has 1 for each feature of which more is never slower, -1 where it is never
         faster, and 0 for the rest. With few trials, that keeps the trees from fitting noise.
         """
-        measured = _matrix(features, estimate)
+        measured = _xgboost_input(features, estimate)
         measured.set_label(np.nan_to_num(latencies.min() / latencies))
         measured.set_group([len(latencies)])
         constraints = (*trends, *[0] * measured.num_col())[: measured.num_col()]
@@ -55,5 +56,7 @@ class Ranker:
         self._trees = xgboost.train(parameters, measured, _ROUNDS)
 
     def scores(self, features: Array, estimate: Array | None) -> Array:
-        """Higher for candidates that should be faster."""
-        return np.asarray(self._trees.predict(_matrix(features, estimate), output_margin=True))
+        """Returns a score for each candidate. A higher score predicts a faster kernel."""
+        return np.asarray(
+            self._trees.predict(_xgboost_input(features, estimate), output_margin=True)
+        )

@@ -1,204 +1,223 @@
-"""Features of CPU tilings, relative to the machine's vectors and caches. Nothing is lowered."""
+"""Features of CPU tilings, relative to the machine's vectors and caches.
+
+They are computed from the tilings alone, without lowering anything. Trained models store the
+features' names, so the names cannot change. In them, a "step" is an iteration of the reduction,
+"depth" is its first axis, and "group" is the dot product's length or the set of all nests.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..loop_nest import (
-    INNER,
-    MIDDLE,
-    OUTER,
-    PACKED_WHOLE,
-    UNPACKED,
-    Array,
-    Hardware,
-    LoopNest,
-    Operand,
-    Surroundings,
-    Tilings,
-)
+from tilewright.programs.dtypes import Array
 
-_LINE = 64
-_PAGE = 4096
-_USABLE_CACHE = 0.8
+from ..loop_nest import Features, LoopNest, Operand, at_axis
+from .tilings import INNER, MIDDLE, OUTER, PACKED_WHOLE, UNPACKED, Tilings
 
-Features = dict[str, Array]
+CACHE_LINE_BYTES = 64
+_PAGE_BYTES = 4096
+_USABLE_FRACTION = 0.8
+"""A footprint fits in a cache if it takes at most this fraction of it."""
+
 TRENDS = {
     **dict.fromkeys(("reuse", "lanes_used", "balance"), 1),
     **dict.fromkeys(("tail_waste", "gathers", "aliased_rows", "scatters", "steps", "launches"), -1),
-    **dict.fromkeys(
-        ("misses_l1", "misses_l2", "misses_l3", "copied", "transposed", "shuffled"), -1
-    ),
+    **dict.fromkeys(("misses_l1", "misses_l2", "misses_l3"), -1),
+    **dict.fromkeys(("copied", "transposed", "shuffled"), -1),
 }
+"""The features of which more is never slower (1) or never faster (-1)."""
 
 
-def along(values: Array, axis: Array, missing: float) -> Array:
-    """Each candidate's value at its own axis."""
-    if values.ndim == 1:
-        return np.append(values, missing)[axis]
-    padded = np.concatenate([values, np.full((len(axis), 1), missing)], axis=1)
-    return padded[np.arange(len(axis)), axis]
+@dataclass(frozen=True)
+class CpuHardware:
+    """What the cost model needs to know about a CPU."""
+
+    registers: int
+    """The number of vector registers."""
+    vector_bytes: int
+    caches: tuple[int, int, int]
+    """The bytes of L1, L2 and L3."""
+    threads: int
+
+
+@dataclass(frozen=True)
+class CacheContext:
+    """What the rest of the program puts in the caches that one nest uses."""
+
+    working_set: Array
+    """For each candidate, the bytes that one run of every nest touches."""
+    argument_bytes: int
+    is_first_use: Array
+    """For each operand, whether it is an argument that no earlier nest has touched."""
 
 
 def footprint(operand: Operand, tiles: Array, is_packed: Array | bool = False) -> Array:
-    """The bytes of cache that tiles ``[..., axis]`` of an operand take, in whole lines."""
-    spans = np.minimum(1 + (tiles - 1) @ np.abs(operand.steps).T, operand.shape)
+    """Returns the bytes of cache that tiles ``[..., axis]`` of an operand take.
+
+    A row that is not adjacent to the next one is charged for the cache lines that it partly uses.
+    """
+    spans = np.minimum(1 + (tiles - 1) @ np.abs(operand.coefficients).T, operand.shape)
     if not operand.shape:
-        return np.full(tiles.shape[:-1], float(_LINE))
+        return np.full(tiles.shape[:-1], float(CACHE_LINE_BYTES))
     row = spans[..., -1] * operand.itemsize
     is_dense = is_packed | (spans[..., -1] == operand.shape[-1])
-    return spans[..., :-1].prod(axis=-1) * np.where(is_dense, row, row + _LINE - operand.itemsize)
+    return spans[..., :-1].prod(axis=-1) * (row + ~is_dense * (CACHE_LINE_BYTES - operand.itemsize))
 
 
-def _register_tile(nest: LoopNest, tilings: Tilings, hardware: Hardware) -> Features:
-    """What one step of the innermost loop does, on average over whole and ragged tiles."""
+def _register_tile(nest: LoopNest, tilings: Tilings, cpu: CpuHardware) -> Features:
+    """Returns features of one iteration of the innermost loop, averaged over all the tiles."""
     vector, row, inner = tilings.vector_axis, tilings.row_axis, tilings.sizes[:, INNER]
-    width, height = along(tilings.extents, vector, 1), along(tilings.extents, row, 1)
-    tile_width, tile_rows = along(inner, vector, 1), along(inner, row, 1)
+    width, height = at_axis(tilings.extents, vector, 1), at_axis(tilings.extents, row, 1)
+    tile_width, tile_rows = at_axis(inner, vector, 1), at_axis(inner, row, 1)
+    tile_vectors = np.ceil(tile_width / nest.lanes)
     vectors = np.ceil(width / nest.lanes) / np.ceil(width / tile_width)
     rows = height / np.ceil(height / tile_rows)
-    loads, gathers, held_operands, aliased = (np.zeros(len(vector)) for _ in range(4))
+    loads, gathers, operand_registers, aliased = (np.zeros(len(vector)) for _ in range(4))
     for n, operand in enumerate(nest.operands):
-        if operand.is_written and nest.independent < len(nest.extents):
+        if operand.is_written and nest.has_reduction:
             continue
         is_packed = tilings.packing[:, n] != UNPACKED
-        across, down = along(operand.strides, vector, 0), along(operand.strides, row, 0)
-        count = np.where(across != 0, vectors, 1) * np.where(down != 0, rows, 1)
-        is_gathered = (across != 0) & (across != 1) & ~is_packed
-        gathers += np.where(is_gathered, count, 0)
-        # NumPy's arrays start off a cache line, so many of their vectors straddle two.
-        straddling = np.where((across == 1) & ~is_packed, hardware.vector_bytes / _LINE, 0)
+        lane_stride, row_stride = (at_axis(operand.strides, axis, 0) for axis in (vector, row))
+        count = np.where(lane_stride != 0, vectors, 1) * np.where(row_stride != 0, rows, 1)
+        gathers += np.where(is_packed | (lane_stride == 0) | (lane_stride == 1), 0, count)
+        # NumPy does not align arrays to cache lines, so many vector loads straddle two lines.
+        straddling = np.where(
+            (lane_stride == 1) & ~is_packed, cpu.vector_bytes / CACHE_LINE_BYTES, 0
+        )
         loads += count * (1 + straddling)
-        held_operands += np.where(
-            (across != 0) & (down == 0) & (tile_rows > 1), np.ceil(tile_width / nest.lanes), 0
+        # Vectors that every row of the tile uses stay in registers.
+        operand_registers += tile_vectors * (lane_stride != 0) * (row_stride == 0) * (tile_rows > 1)
+        stride_bytes = np.abs(operand.strides[-1:]).sum() * operand.itemsize
+        # Rows that lie whole pages apart compete for one set of the cache.
+        same_set = (
+            tile_rows * (row_stride != 0) * (row_stride * operand.itemsize % _PAGE_BYTES == 0)
         )
-        step_bytes = np.abs(operand.strides[-1:]).sum() * operand.itemsize
-        in_one_set = np.where((down != 0) & (down * operand.itemsize % _PAGE == 0), tile_rows, 0)
-        aliased += np.where(
-            is_packed, 0, in_one_set + (across == 1) * (step_bytes >= _PAGE // 4) * 8
-        )
-    accumulators = tile_rows * np.ceil(tile_width / nest.lanes)
+        has_long_stride = (lane_stride == 1) & (stride_bytes >= _PAGE_BYTES // 4)
+        aliased += np.where(is_packed, 0, same_set + 8 * has_long_stride)
+    accumulators = tile_rows * tile_vectors
     written = next(operand for operand in nest.operands if operand.is_written)
-    group = np.where(vector < nest.independent, nest.group, 1)
+    dot_length = np.where(vector < nest.spatial_count, nest.dot_length, 1)
     return {
-        "group": group,
+        "group": dot_length,
         "rows": rows,
         "vectors": vectors,
         "tile_rows": tile_rows,
-        "tile_vectors": np.ceil(tile_width / nest.lanes),
-        "unrolled": inner.prod(axis=1) / (tile_width * tile_rows * group),
+        "tile_vectors": tile_vectors,
+        "unrolled": inner.prod(axis=1) / (tile_width * tile_rows * dot_length),
         "lanes_used": width / (np.ceil(width / nest.lanes) * nest.lanes),
         "tail_waste": 1 - rows * vectors / accumulators,
-        "register_pressure": (accumulators + held_operands + 1) / hardware.registers,
-        "spilled": np.maximum(accumulators + held_operands + 1 - hardware.registers, 0),
+        "register_pressure": (accumulators + operand_registers + 1) / cpu.registers,
+        "spilled": np.maximum(accumulators + operand_registers + 1 - cpu.registers, 0),
         "accumulators": rows * vectors,
         "loads": loads,
         "gathers": gathers,
         "reuse": rows * vectors / np.maximum(loads + gathers * nest.lanes, 0.5),
         "aliased_rows": aliased,
-        "vector_is_step": vector >= nest.independent,
-        "scatters": ~np.isin(along(written.strides, vector, 0), (0, 1)),
+        "vector_is_step": vector >= nest.spatial_count,
+        "scatters": ~np.isin(at_axis(written.strides, vector, 0), (0, 1)),
         "steps": tilings.extents.prod(axis=1)
-        / (width * height * group)
+        / (width * height * dot_length)
         * np.ceil(width / tile_width)
         * np.ceil(height / tile_rows),
     }
 
 
-def _memory(nest: LoopNest, tilings: Tilings, hardware: Hardware, around: Surroundings) -> Features:
-    """Footprints at the levels of the tiling, and the bytes that miss each cache."""
+def _memory(nest: LoopNest, tilings: Tilings, cpu: CpuHardware, context: CacheContext) -> Features:
+    """Returns the footprint at each level of the tiling, cache misses, and packing volumes."""
     count, axes = len(tilings.sizes), len(nest.extents)
-    order = np.argsort(tilings.ranks.reshape(count, -1), axis=1)
-    ranks = np.take_along_axis(tilings.ranks.reshape(count, -1), order, axis=1)
+    order = np.argsort(tilings.positions.reshape(count, -1), axis=1)
+    positions = np.take_along_axis(tilings.positions.reshape(count, -1), order, axis=1)
     loops = np.take_along_axis(tilings.sizes.reshape(count, -1), order, axis=1).astype(float)
-    # tiles[candidate, n, axis]: what the n-th loop and those inside it cover of an axis.
+    # tiles[candidate, n, axis] is how much of an axis the n-th loop and its inner loops cover.
     factors = np.where((order % max(axes, 1))[..., None] == np.arange(axes), loops[..., None], 1)
     factors = np.concatenate([factors, np.ones((count, 1, axes))], axis=1)
     tiles = np.minimum(np.cumprod(factors[:, ::-1], axis=1)[:, ::-1], tilings.extents[:, None])
     trips = tilings.extents.prod(axis=1)[:, None] / tiles.prod(axis=2)
-    each = np.arange(count)
-    is_packed = tilings.packing != UNPACKED
-    prints = np.stack(
+    candidates, is_packed = np.arange(count), tilings.packing != UNPACKED
+    footprints = np.stack(
         [footprint(o, tiles, is_packed[:, n, None]) for n, o in enumerate(nest.operands)]
     )
-    total = prints.sum(axis=0)
-    features: Features = {}
-    for level, size in enumerate(hardware.caches, 1):
-        # The loop just outside the first one that fits still reuses what its iterations share.
-        fitting = (total > _USABLE_CACHE * size).sum(axis=1).clip(max=total.shape[1] - 1)
-        at = np.maximum(fitting - 1, 0)
-        missed = total[each, at] * trips[each, at]
-        # A nest that fits still misses what the rest of the program has pushed out.
-        arriving = np.where(
-            around.arguments > size, prints[around.is_first_use, :, 0].sum(axis=0), 0
+    total = footprints.sum(axis=0)
+    misses = {}
+    for level, size in enumerate(cpu.caches, 1):
+        # Find the outermost loop whose footprint fits in the cache. The loop just outside it also
+        # fetches each element only once, because its successive iterations find shared data there.
+        fitting = (total > _USABLE_FRACTION * size).sum(axis=1).clip(max=total.shape[1] - 1)
+        loop = np.maximum(fitting - 1, 0)
+        # Even a nest that fits whole misses on data that the rest of the program has evicted.
+        first_reads = np.where(
+            context.argument_bytes > size, footprints[context.is_first_use, :, 0].sum(axis=0), 0
         )
-        cold = np.where(around.working_set > _USABLE_CACHE * size, total[:, 0], arriving)
-        features[f"misses_l{level}"] = np.where(fitting == 0, cold, missed)
-    inside_block = (ranks <= tilings.ranks[:, OUTER].max(axis=1, initial=-1)[:, None]).sum(axis=1)
-    inside_tile = inside_block + nest.independent
-    features["block_in_l2"] = total[each, inside_block] / hardware.caches[1]
-    features["panel_in_l2"] = (
-        total[each, np.minimum(inside_block + 1, inside_tile)] / hardware.caches[1]
+        cold = np.where(context.working_set > _USABLE_FRACTION * size, total[:, 0], first_reads)
+        misses[f"misses_l{level}"] = np.where(fitting == 0, cold, (total * trips)[candidates, loop])
+    inside_block = (positions <= tilings.positions[:, OUTER].max(axis=1, initial=-1)[:, None]).sum(
+        axis=1
     )
-    features["tile_in_l1"] = total[each, inside_tile] / hardware.caches[0]
+    inside_tile = inside_block + nest.spatial_count
     copied, shuffled, transposed, packed_bytes = (np.zeros(count) for _ in range(4))
     for n, operand in enumerate(nest.operands):
-        at = (ranks <= tilings.pack_ranks(n, nest)[:, None]).sum(axis=1)
-        elements = np.where(operand.uses, tiles[each, at], 1).prod(axis=1) * is_packed[:, n]
-        across, moved = along(operand.strides, tilings.vector_axis, 0), elements * trips[each, at]
-        is_deep = operand.is_deep
-        is_contiguous = (across == 1) | ((across == 0) & is_deep)
-        copied += moved * operand.itemsize * (is_contiguous | is_deep)
-        shuffled += moved * (~is_contiguous & is_deep) * operand.itemsize / 4
-        transposed += moved * ~(is_contiguous | is_deep)
+        loop = (positions <= tilings.pack_positions(n, nest)[:, None]).sum(axis=1)
+        elements = np.where(operand.uses, tiles[candidates, loop], 1).prod(axis=1) * is_packed[:, n]
+        lane_stride = at_axis(operand.strides, tilings.vector_axis, 0)
+        moved = elements * trips[candidates, loop]
+        # A copy moves whole vectors if its source is contiguous along the vector axis or along the
+        # last axis. In the second case it may have to transpose them by shuffles.
+        moves_vectors = (lane_stride == 1) | operand.is_contiguous
+        needs_shuffles = (lane_stride != 0) & (lane_stride != 1) & operand.is_contiguous
+        copied += moved * operand.itemsize * moves_vectors
+        shuffled += moved * needs_shuffles * operand.itemsize / 4
+        transposed += moved * ~moves_vectors
         packed_bytes += elements * operand.itemsize
-    features |= {"copied": copied, "shuffled": shuffled, "transposed": transposed}
-    features["packed_in_l2"] = packed_bytes / hardware.caches[1]
-    return features
-
-
-def _parallelism(nest: LoopNest, tilings: Tilings, hardware: Hardware) -> Features:
-    free = slice(nest.independent)
-    tasks = tilings.sizes[:, OUTER, free].prod(axis=1)
-    block = np.minimum(tilings.sizes[:, MIDDLE] * tilings.sizes[:, INNER], tilings.extents)
-    share = (block / tilings.extents)[:, free].prod(axis=1)
-    is_shared = tilings.repeats > 1
-    tasks, share = (
-        np.where(is_shared, tilings.repeats, tasks),
-        np.where(is_shared, 1 / tilings.repeats, share),
-    )
-    threads = np.where(tilings.is_parallel, hardware.threads, 1)
-    # The first thread gets whole blocks; the ragged ones make the others finish early.
-    ragged = 1 / (tasks * share)
-    longest = np.ceil(tasks / threads) * share * np.where(tasks > threads, np.sqrt(ragged), 1)
-    return {
-        "tasks": tasks / hardware.threads,
-        "balance": 1 / (np.clip(longest, 1 / threads, 1) * hardware.threads),
-        "launches": (threads > 1)
-        * ~is_shared
-        * (1 + (tilings.packing == PACKED_WHOLE).sum(axis=1)),
+    return misses | {
+        "block_in_l2": total[candidates, inside_block] / cpu.caches[1],
+        "panel_in_l2": total[candidates, np.minimum(inside_block + 1, inside_tile)] / cpu.caches[1],
+        "tile_in_l1": total[candidates, inside_tile] / cpu.caches[0],
+        "copied": copied,
+        "shuffled": shuffled,
+        "transposed": transposed,
+        "packed_in_l2": packed_bytes / cpu.caches[1],
     }
 
 
-def describe(
-    nest: LoopNest, tilings: Tilings, hardware: Hardware, around: Surroundings
-) -> Features:
-    """Counts are for one share of the nest; ``repeats`` says how many shares there are."""
-    steps = slice(nest.independent, None)
-    depth_blocks = tilings.sizes[:, OUTER, steps].prod(axis=1)
-    first_middle = tilings.ranks[:, MIDDLE].min(axis=1, initial=np.iinfo(np.int64).max)
+def _parallelism(nest: LoopNest, tilings: Tilings, cpu: CpuHardware) -> Features:
+    """Returns the tasks per thread, how evenly they load the threads, and the parallel launches."""
+    spatial, is_shared = slice(nest.spatial_count), tilings.repeats > 1
+    # A task is one iteration of a shared loop, or else one cache block.
+    tasks = np.where(is_shared, tilings.repeats, tilings.sizes[:, OUTER, spatial].prod(axis=1))
+    block = np.minimum(tilings.sizes[:, MIDDLE:].prod(axis=1), tilings.extents) / tilings.extents
+    fraction = np.where(is_shared, 1 / tilings.repeats, block[:, spatial].prod(axis=1))
+    threads = np.where(tilings.is_parallel, cpu.threads, 1)
+    # The slowest thread gets mostly full blocks. Threads with partial blocks finish early.
+    fullness = 1 / (tasks * fraction)
+    slowest = np.ceil(tasks / threads) * fraction * np.where(tasks > threads, np.sqrt(fullness), 1)
+    parallel_loops = 1 + (tilings.packing == PACKED_WHOLE).sum(axis=1)
     return {
-        **_register_tile(nest, tilings, hardware),
-        **_memory(nest, tilings, hardware, around),
-        **_parallelism(nest, tilings, hardware),
-        "depth_blocks": depth_blocks,
-        "tile_steps": tilings.sizes[:, MIDDLE, steps].prod(axis=1),
-        "vector_outside": along(tilings.ranks[:, MIDDLE], tilings.vector_axis, -1) == first_middle,
+        "tasks": tasks / cpu.threads,
+        "balance": 1 / (np.clip(slowest, 1 / threads, 1) * cpu.threads),
+        "launches": (threads > 1) * ~is_shared * parallel_loops,
+    }
+
+
+def describe(nest: LoopNest, tilings: Tilings, cpu: CpuHardware, context: CacheContext) -> Features:
+    """Returns every feature. Counts are for one run of the nest, which runs ``repeats`` times."""
+    reduction = slice(nest.spatial_count, None)
+    reduction_blocks = tilings.sizes[:, OUTER, reduction].prod(axis=1)
+    first_middle = tilings.positions[:, MIDDLE].min(axis=1, initial=np.iinfo(np.int64).max)
+    return {
+        **_register_tile(nest, tilings, cpu),
+        **_memory(nest, tilings, cpu, context),
+        **_parallelism(nest, tilings, cpu),
+        "depth_blocks": reduction_blocks,
+        "tile_steps": tilings.sizes[:, MIDDLE, reduction].prod(axis=1),
+        "vector_outside": at_axis(tilings.positions[:, MIDDLE], tilings.vector_axis, -1)
+        == first_middle,
         "repeats": tilings.repeats,
-        "group_in_l1": around.working_set / hardware.caches[0],
-        "group_in_l2": around.working_set / hardware.caches[1],
-        "arguments_in_l3": np.full(len(depth_blocks), around.arguments / hardware.caches[2]),
+        "group_in_l1": context.working_set / cpu.caches[0],
+        "group_in_l2": context.working_set / cpu.caches[1],
+        "arguments_in_l3": np.full(len(reduction_blocks), context.argument_bytes / cpu.caches[2]),
         "packed": (tilings.packing != UNPACKED).sum(axis=1),
         "packed_whole": (tilings.packing == PACKED_WHOLE).sum(axis=1),
         "is_parallel": tilings.is_parallel,
-        "row_bytes": along(tilings.sizes[:, MIDDLE:].prod(axis=1), tilings.vector_axis, 1)
-        * (hardware.vector_bytes / nest.lanes),
+        "row_bytes": at_axis(tilings.sizes[:, MIDDLE:].prod(axis=1), tilings.vector_axis, 1)
+        * (cpu.vector_bytes / nest.lanes),
     }

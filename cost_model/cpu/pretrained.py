@@ -1,23 +1,23 @@
-"""A model that outlasts one run: it corrects the analytic time of each CPU stage.
+"""The pretrained model, which corrects the analytic time of each CPU stage.
 
-Its features are shares of that time, or are relative to the machine's vectors, registers and
-caches, so that what it learned carries over to other programs, shapes and CPUs.
+Unlike the ranker, it is kept in a file between runs. Its features are fractions of the analytic
+time, or are relative to the machine's vectors, registers and caches, so what it has learned carries
+over to other programs, shapes and CPUs.
 """
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xgboost
 
+from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import Error
 from tilewright.programs.files import too_new, write_whole
 
-from ..loop_nest import Array
-from .features import Features
+from ..loop_nest import Features
 
 FORMAT_VERSION = 1
 _ROUNDS = 500
@@ -34,63 +34,66 @@ _PARAMETERS = {
 
 @dataclass(frozen=True)
 class Stages:
-    """The stages of some candidates, one in each row."""
+    """The model's input: one row for each stage of each of some candidates."""
 
     features: Features
     cycles: Array
-    """By the analytic estimate."""
+    """The analytic estimate of each row."""
     owners: Array
-    """The candidate of each row."""
+    """The index of the candidate to which each row belongs."""
 
     @classmethod
     def joined(cls, parts: Sequence["Stages"]) -> "Stages":
         features = {
             name: np.concatenate([p.features[name] for p in parts]) for name in parts[0].features
         }
-        return cls(
-            features,
-            *(np.concatenate([getattr(p, f) for p in parts]) for f in ("cycles", "owners")),
-        )
+        cycles = np.concatenate([p.cycles for p in parts])
+        return cls(features, cycles, np.concatenate([p.owners for p in parts]))
 
     def matrix(self, names: Sequence[str]) -> Array:
-        """A feature that this release no longer has counts as missing."""
+        """Returns the named features as columns. One that is no longer computed is NaN."""
         missing = np.full(len(self.cycles), np.nan)
         return np.array([self.features.get(name, missing) for name in names], np.float32).T.copy()
 
 
 class Model:
-    def __init__(self, trees: Any) -> None:
-        self._trees, self._names = trees, json.loads(trees.attr("features"))
-        # More threads would spin after each call, and disturb the timing that follows.
+    """Gradient-boosted trees that predict the log of a factor on each stage's analytic time."""
+
+    def __init__(self, trees: xgboost.Booster) -> None:
+        self._trees, self._feature_names = trees, json.loads(trees.attr("features"))
+        # XGBoost's extra threads would keep spinning after a call, and disturb the next timing.
         trees.set_param("nthread", 1)
 
     def corrected(self, stages: Stages) -> Array:
-        """The cycles of each stage."""
-        # Most candidates of a generation differ from another in some other stage alone.
-        matrix = stages.matrix(self._names)
-        rows = matrix.view(f"V{matrix.itemsize * len(self._names)}").ravel()
-        _, firsts, places = np.unique(rows, return_index=True, return_inverse=True)
+        """Returns the predicted cycles of each row."""
+        # Candidates of one generation have many stages in common, so predict each row only once.
+        matrix = stages.matrix(self._feature_names)
+        rows = matrix.view(f"V{matrix.itemsize * len(self._feature_names)}").ravel()
+        _, firsts, inverse = np.unique(rows, return_index=True, return_inverse=True)
         margins = self._trees.inplace_predict(matrix[firsts], predict_type="margin")
-        return np.asarray(stages.cycles * np.exp(margins[places]))
+        return np.asarray(stages.cycles * np.exp(margins[inverse]))
 
     @classmethod
-    def trained(cls, stages: Stages, latencies: Array, pools: Array) -> "Model":
-        """Only the times within one pool are compared: those of one program on one machine.
+    def trained(cls, stages: Stages, latencies: Array, sets: Array) -> "Model":
+        """Trains a model on the measured latencies of candidates.
 
-        A candidate's time is the sum of its stages', so each gets its share of the error. Fast
-        candidates count most, since the search has to tell those apart.
+        ``sets`` holds the number of each candidate's trial set, which is one program on one
+        machine. Only times within a set are compared. A candidate's time is the sum of its stages'
+        times, so each stage takes its fraction of the error. Fast candidates weigh most, because
+        the search has to tell those apart.
         """
-        best = np.full(pools.max() + 1, np.inf)
-        np.minimum.at(best, pools, latencies)
-        weights, owners = (best[pools] / latencies) ** 0.75, stages.owners
+        best = np.full(sets.max() + 1, np.inf)
+        np.minimum.at(best, sets, latencies)
+        weights, owners = (best[sets] / latencies) ** 0.75, stages.owners
 
-        def objective(margins: Array, _: Any) -> tuple[Array, Array]:
-            each = stages.cycles * np.exp(margins)
-            totals = np.bincount(owners, each, len(latencies)) + 1
+        def objective(margins: Array, _: xgboost.DMatrix) -> tuple[Array, Array]:
+            cycles = stages.cycles * np.exp(margins)
+            totals = np.bincount(owners, cycles, len(latencies)) + 1
             errors = np.log(totals / latencies)
-            errors -= (np.bincount(pools, errors * weights) / np.bincount(pools, weights))[pools]
-            shares = each / totals[owners] * weights[owners]
-            return np.clip(errors, -0.5, 0.5)[owners] * shares, shares
+            # Only ranking matters, so the mean error of each trial set is ignored.
+            errors -= (np.bincount(sets, errors * weights) / np.bincount(sets, weights))[sets]
+            fractions = cycles / totals[owners] * weights[owners]
+            return np.clip(errors, -0.5, 0.5)[owners] * fractions, fractions
 
         names = list(stages.features)
         trees = xgboost.train(
@@ -110,7 +113,7 @@ class Model:
         except OSError as error:
             raise Error(f"the model {path} cannot be read: {error.strerror}.") from None
         except (ValueError, TypeError):
-            raise Error(f"{path} is damaged, or is no Tilewright model.") from None
+            raise Error(f"{path} is damaged, or is not a Tilewright model.") from None
         if version > FORMAT_VERSION:
             raise Error(too_new(f"the model {path}", version, FORMAT_VERSION))
         return cls(trees)

@@ -1,75 +1,100 @@
-"""What the search needs of a space. A candidate is a vector with one index for each knob."""
+"""The interface between the search and a space of schedules.
+
+A candidate is a vector that holds, for each knob, the index of the chosen value.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilewright.cost_model.loop_nest import Array
 from tilewright.primitives.schedule import Schedule
+from tilewright.programs.dtypes import Array
+from tilewright.programs.files import JsonObject
+
+KnobValue: TypeAlias = int | str
+Decisions: TypeAlias = Mapping[str, Any]
+"""The value of each knob by its name, as a trial records it."""
 
 
 @dataclass(frozen=True)
 class Knob:
+    """One decision that the search makes, and the values that it can choose from."""
+
     name: str
-    values: tuple[Any, ...]
-    """Neighbours in this order should behave alike."""
-    divides: int | None = None
-    """The extent that it cuts into so many blocks. At another shape, they keep their size."""
+    values: tuple[KnobValue, ...]
+    """Mutation moves to adjacent values, so those should give similar schedules."""
+    divided_extent: int | None = None
+    """For a knob that counts blocks, the extent that they divide. It lets another shape reuse
+    the size of the blocks instead of their number."""
 
 
 class Space(ABC):
+    """The candidate schedules of one program on one target."""
+
     name: str | None
-    """Under this name, records of earlier runs can be read back as vectors."""
+    """The name under which trials are recorded, so that a later run can turn them back into
+    vectors. It is None if a later run could not tell what the decisions mean."""
     knobs: Sequence[Knob]
     trends: Sequence[int] = ()
-    """For each feature, whether more of it is better (1) or worse (-1), where that is known."""
+    """For each feature, whether more of it is better (1), worse (-1), or not known to be (0)."""
 
     @property
     def sizes(self) -> Array:
+        """The number of values of each knob."""
         return np.array([len(knob.values) for knob in self.knobs], dtype=np.int64)
 
     def sample(self, rng: np.random.Generator, count: int) -> Array:
+        """Returns ``count`` random candidates, one in each row."""
         return rng.integers(0, self.sizes, (count, len(self.knobs)))
 
-    def decisions(self, vector: Array) -> dict[str, Any]:
+    def decisions(self, vector: Array) -> JsonObject:
+        """Returns a candidate's knob values by name, and the extents that block counts divide."""
         chosen = {k.name: k.values[index] for k, index in zip(self.knobs, vector, strict=True)}
-        return chosen | {f"{knob.name} of": knob.divides for knob in self.knobs if knob.divides}
+        return chosen | {f"{k.name} of": k.divided_extent for k in self.knobs if k.divided_extent}
 
-    def adapted(self, decisions: Mapping[str, Any], fallback: Array) -> Array:
-        """The closest vector to the decisions that were taken for another shape."""
+    def adapted(self, decisions: Decisions, fallback: Array) -> Array:
+        """Returns the vector closest to decisions that were made for another shape.
+
+        A knob that the decisions do not settle takes its value from ``fallback``.
+        """
         vector = fallback.copy()
         for n, knob in enumerate(self.knobs):
             value, extent = decisions.get(knob.name), decisions.get(f"{knob.name} of")
-            if knob.divides and extent and value and value > 1:
-                # Threads need an even count more than blocks need their old size.
+            if knob.divided_extent and extent and value and value > 1:
+                # Keep the size of the blocks, but do not turn an even count into an odd one,
+                # because threads share an even count better.
                 counts = np.array(knob.values)
-                misses = np.abs(np.log(counts * extent / (value * knob.divides)))
-                vector[n] = np.argmin(misses + (counts % 2 > value % 2))
+                distances = np.abs(np.log(counts * extent / (value * knob.divided_extent)))
+                vector[n] = np.argmin(distances + (counts % 2 > value % 2))
             elif value in knob.values:
                 vector[n] = knob.values.index(value)
         return vector
 
-    def vector_of(self, decisions: Mapping[str, Any]) -> Array | None:
-        """The vector for recorded decisions, if this space still has them all."""
+    def vector_of(self, decisions: Decisions) -> Array | None:
+        """Returns the vector for recorded decisions, or None if this space lacks one of them."""
         if not all(decisions.get(knob.name) in knob.values for knob in self.knobs):
             return None
         return np.array([knob.values.index(decisions[knob.name]) for knob in self.knobs], np.int64)
 
     @abstractmethod
     def identify(self, vectors: Array) -> list[bytes]:
-        """Equal for vectors that give the same schedule."""
+        """Returns a key for each vector. Vectors that build the same schedule have equal keys."""
 
     def families(self, vectors: Array) -> list[bytes]:
-        """Equal for candidates that agree in what matters most. The search keeps several alive."""
+        """Returns a key for each vector that is equal among similar candidates.
+
+        The search keeps candidates of several families, so that one design cannot crowd out the
+        rest.
+        """
         return self.identify(vectors)
 
     @abstractmethod
     def describe(self, vectors: Array) -> tuple[Array, Array | None]:
-        """The features of candidates, and an analytic estimate of their time if there is one."""
+        """Returns the candidates' features, and analytic estimates of their times if it has any."""
 
     @abstractmethod
     def build(self, vector: Array) -> Schedule:
-        """A candidate's schedule. Raises ``ScheduleError`` if it has none."""
+        """Returns a candidate's schedule. Raises ``ScheduleError`` if a step is refused."""

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+from tilewright.programs.files import FileName
 from tilewright.programs.program import Program
 from tilewright.targets.base import Target
 
@@ -14,23 +15,27 @@ from .base import Space
 from .cpu.space import CpuSpace
 from .gpu.space import GpuSpace
 
+_Target = TypeVar("_Target", bound=Target)
 
-def _one_search(job: Job) -> TuningRun:
+
+def _search_default_space(job: Job) -> TuningRun:
     return job.search(lambda: space_for(job.program, job.target))
 
 
 @dataclass(frozen=True)
-class Rules:
-    space: Callable[[Program, Any], Space]
-    tune: Callable[[Job], TuningRun] = _one_search
-    with_records: Callable[[Any, Any], Target] = lambda target, db: target
-    """For a target whose kernels are made of other kernels, which come from a database."""
+class TargetRules(Generic[_Target]):
+    """How one kind of target makes its space and runs its tuning."""
+
+    space: Callable[[Program, _Target], Space]
+    tune: Callable[[Job], TuningRun] = _search_default_space
+    with_records: Callable[[_Target, FileName | None], Target] = lambda target, db: target
+    """Connects a target to a database. MPI needs that to look up its local programs' schedules."""
 
 
-RULES = {
-    "cpu": Rules(CpuSpace),
-    "vulkan": Rules(GpuSpace),
-    "mpi": Rules(mpi.space_of, mpi.tune_plans, mpi.with_records),
+RULES: dict[str, TargetRules[Any]] = {
+    "cpu": TargetRules(CpuSpace),
+    "vulkan": TargetRules(GpuSpace),
+    "mpi": TargetRules(mpi.space_of, mpi.tune_plans, mpi.with_records),
 }
 
 
@@ -38,5 +43,6 @@ def space_for(program: Program, target: Target) -> Space:
     return RULES[target.kind].space(program, target)
 
 
-def with_records(target: Target, db: Any) -> Target:
+def with_records(target: Target, db: FileName | None) -> Target:
+    """Returns the target, connected to ``db`` if it builds kernels from recorded schedules."""
     return RULES[target.kind].with_records(target, db)

@@ -1,29 +1,31 @@
-"""Reading a program as stages: nests whose axes a target's rules may tile in any way."""
+"""Reads a program as stages: perfect loop nests that a target's rules can tile freely.
 
-from collections.abc import Callable
+Nothing here depends on the target.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Concatenate, ParamSpec
 
 import numpy as np
 from tvm import tirx
 
-from tilewright.cost_model.loop_nest import Operand, Work
+from tilewright.cost_model.loop_nest import LoopNest, Operand, Work
 from tilewright.primitives.core.cursor import Cursor, blocks_of, leaf_blocks, root_of
-from tilewright.primitives.fusion import EPILOGUE_OF
+from tilewright.primitives.core.handles import Loop
 from tilewright.primitives.schedule import Schedule, function_of
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.analysis.reductions import as_update
 from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.errors import ScheduleError
-from tilewright.programs.ir import Expr
+from tilewright.programs.ir import LoadOrStore, Stmt
 from tilewright.programs.program import count_operations
-from tilewright.targets.cpu.passes.dot_products import narrow_factors
-from tilewright.targets.cpu.passes.math_functions import INSTRUCTIONS
 
-_GUARD = 6
-"""The instructions of a test around a load, as in padding."""
+_Args = ParamSpec("_Args")
+
+_GUARD_INSTRUCTIONS = 6
+"""The cost of a condition around a load, as in padding."""
 _SINGLE_INSTRUCTIONS = frozenset(
     """
     if_then_else fabs floor ceil trunc nearbyint round sqrt rsqrt fma reinterpret isnan
@@ -31,195 +33,190 @@ _SINGLE_INSTRUCTIONS = frozenset(
 )
 
 
-@dataclass(frozen=True)
-class Stage:
-    """A block alone in a perfect nest, but for a fused epilogue. Independent loops come first."""
+@dataclass(frozen=True, kw_only=True)
+class Stage(LoopNest):
+    """A block that is alone in a perfect nest, apart from a fused epilogue."""
 
     block: str
-    extents: tuple[int, ...]
-    independent: int
+    body: Stmt
     commutes: bool
-    """Whether its other loops are those of a reduction, whose terms may come in any order."""
-    operands: tuple[Operand, ...]
-    sources: tuple[str, ...]
+    """Whether it is a true reduction, whose terms may be combined in any order."""
+    buffers: tuple[str, ...]
     """The name of each operand's buffer."""
     dtypes: tuple[str, ...]
-    is_integer_dot: bool
-    """Whether it sums, in int32, products of two narrow integers."""
-    packable: tuple[int | None, ...]
-    """For each operand, its index among the block's reads, if it can be packed."""
-    work: Work
+    packable: dict[int, int]
+    """For each operand that is worth packing, its index among the block's reads."""
     epilogue: str | None
-    epilogue_work: Work
+    """The name of the fused epilogue's block."""
 
 
-def attempt(sch: Schedule, steps: Callable[[Schedule], Any]) -> Schedule | None:
-    """A copy of a schedule after some steps, or None if one is refused."""
-    trial = sch.copy()
+def try_steps(
+    sch: Schedule,
+    apply: Callable[Concatenate[Schedule, _Args], object],
+    *args: _Args.args,
+    **kwargs: _Args.kwargs,
+) -> Schedule | None:
+    """Returns a copy of a schedule after ``apply(copy, ...)``, or None if a step is refused."""
+    copy = sch.copy()
     try:
-        steps(trial)
+        apply(copy, *args, **kwargs)
     except ScheduleError:
         return None
-    return trial
+    return copy
 
 
-def nests_of(sch: Schedule) -> list[Cursor]:
+def fuse_all(sch: Schedule, loops: Sequence[Loop]) -> Loop:
+    """Fuses one or more loops. A single loop is returned as it is, and adds no step."""
+    return sch.fuse(*loops) if len(loops) > 1 else loops[0]
+
+
+def nests_of(sch: Schedule) -> list[list[Cursor]]:
+    """Returns the blocks in each top-level loop nest, in program order."""
     root = root_of(function_of(sch))
-    tops = [site.outermost_below(root) for site in leaf_blocks(root.func)]
-    return [top for n, top in enumerate(tops) if not n or not top.node.same_as(tops[n - 1].node)]
+    tops = [cursor.outermost_below(root) for cursor in leaf_blocks(root.func)]
+    return [
+        [cursor for cursor in top.inside() if isinstance(cursor.node, ir.BlockRealize)]
+        for n, top in enumerate(tops)
+        if n == 0 or not top.node.same_as(tops[n - 1].node)
+    ]
 
 
-def members_of(nest: Cursor) -> list[Cursor]:
-    return [site for site in nest.inside() if isinstance(site.node, ir.BlockRealize)]
-
-
-def _is_plain(site: Cursor) -> bool:
-    """Whether a block is all there is in its loops, one for each of its axes."""
-    loops, between = site.loops, site.path[1:-1]
-    variables = [loop.loop_var for loop in loops]
+def _is_perfect(nest: list[Cursor]) -> bool:
+    """Whether a nest is one block in serial loops of constant extent, one for each of its axes."""
+    path, loops, bindings = nest[0].path, nest[0].loops, nest[0].node.iter_values
+    # Only loops may lie between the root and the block, apart from the root's list of nests.
+    others = sum(not isinstance(stmt, tirx.For) for stmt in path[1:-1])
     return (
-        sum(not isinstance(stmt, tirx.For) for stmt in between)
-        == isinstance(site.path[1], tirx.SeqStmt)
-        and not blocks_of(site)
+        len(nest) == 1
+        and others == isinstance(path[1], tirx.SeqStmt)
+        and not blocks_of(nest[0])
         and all(
             o.kind == ir.SERIAL and not o.annotations and ir.constant_int(o.extent) for o in loops
         )
-        and all(isinstance(v, tirx.Var | tirx.IntImm) for v in site.node.iter_values)
-        and ir.variables(site.node.iter_values) == set(variables)
+        and all(isinstance(value, tirx.Var | tirx.IntImm) for value in bindings)
+        and ir.variables(bindings) == {loop.loop_var for loop in loops}
     )
 
 
 def separated(sch: Schedule) -> Schedule:
-    """Give each block plain loops of its own, in every nest where that is legal."""
-    for nest in nests_of(sch):
-        members = members_of(nest)
-        if len(members) > 1 or not _is_plain(members[0]):
-            sch = attempt(sch, partial(_compute_all_at_root, members)) or sch
+    """Returns a schedule in which each block has its own perfect nest, wherever that is legal."""
+    for blocks in nests_of(sch):
+        if not _is_perfect(blocks):
+            sch = try_steps(sch, _compute_all_at_root, blocks) or sch
     return sch
 
 
-def _compute_all_at_root(sites: list[Cursor], sch: Schedule) -> None:
-    for site in sites:
-        sch.compute_root(site.name)
+def _compute_all_at_root(sch: Schedule, cursors: list[Cursor]) -> None:
+    for cursor in cursors:
+        sch.compute_root(cursor.name)
 
 
-def plain_blocks(sch: Schedule) -> list[Cursor]:
-    alone = (members_of(nest) for nest in nests_of(sch))
-    return [members[0] for members in alone if len(members) == 1 and _is_plain(members[0])]
+def perfectly_nested_blocks(sch: Schedule) -> list[Cursor]:
+    return [blocks[0] for blocks in nests_of(sch) if _is_perfect(blocks)]
 
 
-def spatial_axes_first(sch: Schedule, site: Cursor) -> tuple[Schedule, int]:
-    """Move outwards the loops whose iterations share no written cell, and count them."""
-    store = site.block.body
-    if isinstance(store, tirx.BufferStore) and _owns_its_cells(site):
-        indexed = ir.variables(ir.substitute(store.indices, ir.bindings(site.node)))
-        free = [n for n, loop in enumerate(site.loops) if loop.loop_var in indexed]
+def spatial_axes_first(sch: Schedule, cursor: Cursor) -> tuple[Schedule, int]:
+    """Moves a block's spatial loops outermost. Returns the schedule and the number of those loops.
+
+    A loop is spatial if its iterations could run in parallel. If the loops cannot be reordered,
+    none counts as spatial.
+    """
+    store, positions = cursor.block.body, range(len(cursor.loops))
+    if isinstance(store, tirx.BufferStore) and _writes_only_own_element(cursor):
+        indexed = ir.variables(ir.substitute(store.indices, ir.bindings(cursor.node)))
+        spatial = [n for n, loop in enumerate(cursor.loops) if loop.loop_var in indexed]
     else:
-        free = [
-            n for n in range(len(site.loops)) if attempt(sch, _outermost_in_parallel(site.name, n))
-        ]
-    order = [*free, *(n for n in range(len(site.loops)) if n not in free)]
+        spatial = [n for n in positions if try_steps(sch, _parallelize_outermost, cursor.name, n)]
+    order = [*spatial, *(n for n in positions if n not in spatial)]
     if order == sorted(order):
-        return sch, len(free)
-    moved = attempt(sch, lambda s: s.reorder(*np.take(np.array(s.get_loops(site.name)), order)))
-    return (sch, 0) if moved is None else (moved, len(free))
+        return sch, len(spatial)
+    moved = try_steps(sch, lambda s: s.reorder(*np.take(np.array(s.get_loops(cursor.name)), order)))
+    return (sch, 0) if moved is None else (moved, len(spatial))
 
 
-def _owns_its_cells(site: Cursor) -> bool:
-    store = site.block.body
+def _writes_only_own_element(cursor: Cursor) -> bool:
+    """Whether a block stores at plain indices, and touches no other element of that buffer."""
+    store = cursor.block.body
     return all(isinstance(index, tirx.Var | tirx.IntImm) for index in store.indices) and all(
         ir.same(access.indices, store.indices) and ir.buffer_of(access).same_as(store.buffer)
-        for access in (*ir.accesses(site.node, store.buffer), *site.stores)
+        for access in (*ir.accesses(cursor.node, store.buffer), *cursor.stores)
     )
 
 
-def _outermost_in_parallel(block: str, position: int) -> Callable[[Schedule], None]:
-    def steps(sch: Schedule) -> None:
-        loops = sch.get_loops(block)
-        sch.reorder(loops[position], *loops[:position])
-        sch.parallel(loops[position])
-
-    return steps
+def _parallelize_outermost(sch: Schedule, block: str, position: int) -> None:
+    loops = sch.get_loops(block)
+    sch.reorder(loops[position], *loops[:position])
+    sch.parallel(loops[position])
 
 
-def work_of(site: Cursor) -> Work:
-    values = [store.value for store in ir.collect(site.block.body, tirx.BufferStore)]
-    calls = [c for c in ir.collect(values, ir.Call) if ir.call_name(c) not in _SINGLE_INSTRUCTIONS]
-    fused = sum(
+def work_of(cursor: Cursor) -> Work:
+    """Estimates the instructions in one instance of a block."""
+    values = [store.value for store in ir.collect(cursor.block.body, tirx.BufferStore)]
+    names = [ir.call_name(call) or "" for call in ir.collect(values, ir.Call)]
+    multiply_adds = sum(
         ir.is_float(ir.dtype_of(add)) and any(isinstance(x, tirx.Mul) for x in (add.a, add.b))
         for add in ir.collect(values, tirx.Add)
     )
+    # Divisions and casts cost extra, unless they only compute indices.
     slow = [e for e in ir.collect(values, (tirx.Div, tirx.Cast)) if ir.collect(e, ir.Load)]
-    operations = (
-        sum(map(count_operations, values))
-        - fused
-        + sum(6 if isinstance(e, tirx.Div) else 0.25 for e in slow)
-    )
-    operations += _GUARD * sum(
-        ir.call_name(c) == "if_then_else" for c in ir.collect(values, ir.Call)
-    )
-    has_branches = bool(ir.collect(site.block.body, (tirx.IfThenElse, tirx.For, tirx.While)))
-    expanded = [INSTRUCTIONS.get(ir.call_name(call) or "", 0) for call in calls]
-    return Work(max(operations, 1), len(calls), has_branches, expanded.count(0), sum(expanded))
+    extra = sum(6 if isinstance(e, tirx.Div) else 0.25 for e in slow)
+    guards = _GUARD_INSTRUCTIONS * names.count("if_then_else")
+    operations = sum(map(count_operations, values)) - multiply_adds + extra + guards
+    calls = tuple(name for name in names if name not in _SINGLE_INSTRUCTIONS)
+    has_branches = bool(ir.collect(cursor.block.body, (tirx.IfThenElse, tirx.For, tirx.While)))
+    return Work(max(operations, 1), calls, has_branches)
 
 
-def _operand(access: Expr, site: Cursor, is_written: bool) -> Operand:
+def _operand(access: LoadOrStore, cursor: Cursor) -> Operand:
     buffer, ranges = ir.buffer_of(access), Ranges()
-    variables = [loop.loop_var for loop in site.loops]
-    steps = np.zeros((len(buffer.shape), len(variables)), np.int64)
-    for dim, index in enumerate(ir.substitute(access.indices, ir.bindings(site.node))):
+    variables = [loop.loop_var for loop in cursor.loops]
+    coefficients = np.zeros((len(buffer.shape), len(variables)), np.int64)
+    for dim, index in enumerate(ir.substitute(access.indices, ir.bindings(cursor.node))):
         form = ranges.linear(index)
         for axis, var in enumerate(variables):
             moving = form.split({var})[0]
-            # An index that is not affine is taken to jump about.
-            steps[dim, axis] = moving.terms.get(var, 0) if moving.is_affine else 2
-    return Operand(
-        tuple(map(int, buffer.shape)), numpy_type(ir.dtype_of(buffer)).itemsize, steps, is_written
-    )
+            # An index that is not affine gets 2, so that it counts as not contiguous.
+            coefficients[dim, axis] = moving.terms.get(var, 0) if moving.is_affine else 2
+    itemsize = numpy_type(ir.dtype_of(buffer)).itemsize
+    is_written = isinstance(access, tirx.BufferStore)
+    return Operand(tuple(map(int, buffer.shape)), itemsize, coefficients, is_written)
 
 
-def stage_of(site: Cursor, independent: int, epilogue: Cursor | None) -> Stage:
-    body, written = site.block.body, set(site.written)
+def stage_of(cursor: Cursor, spatial_count: int, epilogue: Cursor | None) -> Stage:
+    """Describes a block whose first ``spatial_count`` loops are spatial."""
+    body, written = cursor.block.body, set(cursor.written)
     stores = ir.collect(body, tirx.BufferStore)
-    loads: list[Expr] = []
+    loads: list[LoadOrStore] = []
     for load in ir.collect(body, ir.Load):
         if load.source not in written and not any(ir.same(load, other) for other in loads):
             loads.append(load)
     is_update = isinstance(body, tirx.BufferStore) and as_update(body) is not None
-    is_straight = isinstance(body, tirx.BufferStore) and not any(
+    is_unconditional = isinstance(body, tirx.BufferStore) and not any(
         map(ir.select_operands, ir.collect(body, (ir.Call, tirx.Select)))
     )
-    operands = [
-        *(_operand(load, site, False) for load in loads),
-        *(_operand(s, site, True) for s in stores),
-    ]
-    reads = [region.source for region in site.block.reads]
-    packable: list[int | None] = [None] * len(operands)
-    for n, load in enumerate(loads):
-        is_reused = any(
-            e > 1 and not used
-            for e, used in zip((int(o.extent) for o in site.loops), operands[n].uses, strict=True)
-        )
-        is_simple = len(ir.accesses(site.node, load.source)) == 1 and not ir.collect(
-            load.indices, ir.Load
-        )
-        if is_straight and is_simple and is_reused and operands[n].steps[:, independent:].any():
+    accesses, extents = [*loads, *stores], tuple(int(loop.extent) for loop in cursor.loops)
+    operands = [_operand(access, cursor) for access in accesses]
+    reads = [region.source for region in cursor.block.reads]
+    packable = {}
+    for n, load in enumerate(loads if is_unconditional else ()):
+        # Packing pays for an operand that moves with the reduction and is reused along some axis.
+        uses = operands[n].uses
+        is_reused = any(e > 1 and not used for e, used in zip(extents, uses, strict=True))
+        is_only_access = len(ir.accesses(cursor.node, load.source)) == 1
+        is_indirect = bool(ir.collect(load.indices, ir.Load))
+        if is_reused and uses[spatial_count:].any() and is_only_access and not is_indirect:
             packable[n] = next(k for k, buffer in enumerate(reads) if buffer.same_as(load.source))
     return Stage(
-        block=site.name,
-        extents=tuple(int(loop.extent) for loop in site.loops),
-        independent=independent,
-        commutes=is_update and bool(site.axes(ir.REDUCE)) and _owns_its_cells(site),
+        block=cursor.name,
+        body=body,
+        extents=extents,
+        spatial_count=spatial_count,
+        commutes=is_update and bool(cursor.axes(ir.REDUCE)) and _writes_only_own_element(cursor),
         operands=tuple(operands),
-        sources=tuple(str(ir.buffer_of(access).name) for access in (*loads, *stores)),
-        dtypes=tuple(ir.dtype_of(ir.buffer_of(access)) for access in (*loads, *stores)),
-        is_integer_dot=len(loads) == 2 and narrow_factors(body) is not None,
-        packable=tuple(packable),
-        work=work_of(site),
+        buffers=tuple(str(ir.buffer_of(access).name) for access in accesses),
+        dtypes=tuple(ir.dtype_of(ir.buffer_of(access)) for access in accesses),
+        packable=packable,
+        work=work_of(cursor),
         epilogue=None if epilogue is None else epilogue.name,
         epilogue_work=Work() if epilogue is None else work_of(epilogue),
     )
-
-
-def is_epilogue(site: Cursor) -> bool:
-    return EPILOGUE_OF in site.block.annotations

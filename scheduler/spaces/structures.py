@@ -1,32 +1,33 @@
-"""The ways to inline, fuse and place a program's blocks, before any tiling."""
+"""Structures: the ways to inline, fuse and place a program's blocks, before any tiling.
+
+A structure is the first decision of a candidate. Its name is stored with recorded trials.
+"""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 
 from tvm import tirx
 
 from tilewright.primitives.core.cursor import Cursor, find_block, leaf_blocks
+from tilewright.primitives.fusion import EPILOGUE_OF
 from tilewright.primitives.schedule import Schedule, function_of
 from tilewright.programs import ir
 from tilewright.programs.program import Program
 
 from .stages import (
     Stage,
-    attempt,
-    is_epilogue,
-    members_of,
     nests_of,
-    plain_blocks,
+    perfectly_nested_blocks,
     separated,
     spatial_axes_first,
     stage_of,
+    try_steps,
     work_of,
 )
 
-_MOST_BLOCKS_WITH_CHOICES = 16
-_MOST_INLINED_NODES = 400
+_MAX_BLOCKS_WITH_ALTERNATIVES = 16
+_MAX_INLINED_NODES = 400
 
 
 @dataclass(frozen=True)
@@ -36,145 +37,160 @@ class Structure:
     name: str
     schedule: Schedule
     stages: tuple[Stage, ...]
-    others: tuple[str, ...]
-    """The first block of each nest that is no stage."""
+    other_nests: tuple[str, ...]
+    """The name of the first block of each nest that is not a stage, and so cannot be tiled."""
     shared_axes: int = 0
-    """How many leading axes of all the stages are tiled alike, and run in one loop."""
+    """How many leading axes all the stages have in common and run in one shared loop."""
     attached: dict[str, str] = field(default_factory=dict)
-    """Producers that run inside their consumer's outer loop."""
+    """Maps each producer that is computed inside its consumer's outer loop to that consumer."""
 
 
 def _readers(sch: Schedule, producer: Cursor) -> list[Cursor]:
     written = set(producer.written)
-    sites = leaf_blocks(function_of(sch))
-    return [s for s in sites if s.name != producer.name and not written.isdisjoint(s.read)]
+    cursors = leaf_blocks(function_of(sch))
+    return [s for s in cursors if s.name != producer.name and not written.isdisjoint(s.read)]
 
 
-def _points(site: Cursor) -> int:
-    return math.prod(ir.constant_int(loop.extent) or 1 for loop in site.all_loops)
+def _executions(cursor: Cursor) -> int:
+    return math.prod(ir.constant_int(loop.extent) or 1 for loop in cursor.all_loops)
 
 
-def _is_worth_inlining(sch: Schedule, site: Cursor, is_eager: bool) -> bool:
-    readers, buffer = _readers(sch, site), site.written[0]
+def _is_worth_inlining(sch: Schedule, cursor: Cursor, is_eager: bool) -> bool:
+    """Whether inlining a block keeps the code small and recomputes little.
+
+    With ``is_eager``, any amount of recomputation is accepted.
+    """
+    readers, buffer = _readers(sch, cursor), cursor.written[0]
     loads = [(reader, len(ir.accesses(reader.node, buffer))) for reader in readers]
-    size = len(ir.collect(site.block.body, (ir.Load, tirx.Add, tirx.Mul, ir.Call)))
-    if site.axes(ir.REDUCE) or size * sum(count for _, count in loads) > _MOST_INLINED_NODES:
+    size = len(ir.collect(cursor.block.body, (ir.Load, tirx.Add, tirx.Mul, ir.Call)))
+    if cursor.axes(ir.REDUCE) or size * sum(count for _, count in loads) > _MAX_INLINED_NODES:
         return False
-    recomputed = sum(_points(reader) * count for reader, count in loads) / _points(site)
-    return is_eager or recomputed <= 1 or (recomputed <= 4 and not work_of(site).calls)
+    recomputed = sum(_executions(reader) * count for reader, count in loads) / _executions(cursor)
+    return is_eager or recomputed <= 1 or (recomputed <= 4 and not work_of(cursor).calls)
 
 
-def _inlined(sch: Schedule, is_eager: bool) -> Schedule:
+def _inline_producers(sch: Schedule, is_eager: bool) -> Schedule:
     arguments = set(function_of(sch).params)
-    for name in [site.name for site in plain_blocks(sch)]:
-        site = find_block(function_of(sch), name)
-        if site and arguments.isdisjoint(site.written) and _is_worth_inlining(sch, site, is_eager):
-            sch = attempt(sch, lambda s, name=name: s.compute_inline(name)) or sch  # type: ignore[misc]
+    for name in [cursor.name for cursor in perfectly_nested_blocks(sch)]:
+        cursor = find_block(function_of(sch), name)
+        if (
+            cursor
+            and arguments.isdisjoint(cursor.written)
+            and _is_worth_inlining(sch, cursor, is_eager)
+        ):
+            sch = try_steps(sch, Schedule.compute_inline, name) or sch
+    return sch
+
+
+def _fuse_epilogues(sch: Schedule, block: str, spatial_counts: dict[str, int]) -> Schedule:
+    """Fuses a reduction's readers into it, as long as no stage gets more than one epilogue."""
+    cursor = find_block(function_of(sch), block)
+    if cursor is None or not cursor.axes(ir.REDUCE):
+        return sch
+    readers = _readers(sch, cursor)
+    results = math.prod(int(loop.extent) for loop in cursor.loops[: spatial_counts[block]])
+    for reader in readers:
+        if reader.name in spatial_counts and _executions(reader) * len(readers) <= results:
+            fused = try_steps(sch, Schedule.fuse_blocks, block, reader.name)
+            if fused is not None and all(
+                len(blocks) <= 2 or blocks[0].name not in spatial_counts
+                for blocks in nests_of(fused)
+            ):
+                sch = fused
     return sch
 
 
 def structure_of(name: str, sch: Schedule, fuses: bool) -> Structure:
-    independent = {}
-    for plain in plain_blocks(sch):
-        sch, independent[plain.name] = spatial_axes_first(sch, plain)
-    for block in list(independent) if fuses else ():
-        site = find_block(function_of(sch), block)
-        readers = [] if site is None or not site.axes(ir.REDUCE) else _readers(sch, site)
-        for reader in readers:
-            if (
-                site
-                and reader.name in independent
-                and _points(reader) * len(readers)
-                <= math.prod(int(loop.extent) for loop in site.loops[: independent[block]])
-            ):
-                pair = block, reader.name
-                fused = attempt(sch, lambda s, pair=pair: s.fuse_blocks(*pair))  # type: ignore[misc]
-                if fused is not None and all(
-                    len(members_of(nest)) <= 2 or members_of(nest)[0].name not in independent
-                    for nest in nests_of(fused)
-                ):
-                    sch = fused
-    stages, others = [], []
-    for nest in nests_of(sch):
-        first, *rest = members_of(nest)
-        if first.name in independent and all(map(is_epilogue, rest)):
-            stages.append(stage_of(first, independent[first.name], next(iter(rest), None)))
+    """Puts spatial loops first, fuses epilogues if ``fuses`` is set, and reads off the stages."""
+    spatial_counts = {}
+    for cursor in perfectly_nested_blocks(sch):
+        sch, spatial_counts[cursor.name] = spatial_axes_first(sch, cursor)
+    for block in spatial_counts if fuses else ():
+        sch = _fuse_epilogues(sch, block, spatial_counts)
+    stages, other_nests = [], []
+    for first, *rest in nests_of(sch):
+        if first.name in spatial_counts and all(EPILOGUE_OF in c.block.annotations for c in rest):
+            stages.append(stage_of(first, spatial_counts[first.name], next(iter(rest), None)))
         else:
-            others.append(first.name)
-    return Structure(name, sch, tuple(stages), tuple(others))
+            other_nests.append(first.name)
+    return Structure(name, sch, tuple(stages), tuple(other_nests))
 
 
-def _sharing_rows(structure: Structure) -> Structure | None:
-    """All stages in one loop over their common leading axes, so that temporaries stay in cache."""
+def _merge_in_parallel(sch: Schedule, stages: Sequence[Stage], depth: int) -> None:
+    sch.merge(*(sch.get_loops(stage.block)[depth - 1] for stage in stages))
+    for loop in sch.get_loops(stages[0].block)[:depth]:
+        sch.parallel(loop)
+
+
+def _with_shared_rows(structure: Structure) -> Structure | None:
+    """Runs all stages in one loop over their common leading axes, to keep temporaries in cache.
+
+    Returns None if that is not legal. The merge is only tried here; ``build`` applies it.
+    """
     stages = structure.stages
-    if len(stages) < 2 or structure.others:
+    if len(stages) < 2 or structure.other_nests:
         return None
-    for count in range(min(stage.independent for stage in stages), 0, -1):
+    for count in range(min(stage.spatial_count for stage in stages), 0, -1):
         leading = stages[0].extents[:count]
-        if math.prod(leading) > 1 and all(
-            a.extents[:count] == b.extents[:count] for a, b in pairwise(stages)
-        ):
-
-            def merge(sch: Schedule, count: int = count) -> None:
-                sch.merge(*(sch.get_loops(stage.block)[count - 1] for stage in stages))
-                for loop in sch.get_loops(stages[0].block)[:count]:
-                    sch.parallel(loop)
-
-            if attempt(structure.schedule, merge):
-                return replace(structure, name=f"{structure.name}, shared rows", shared_axes=count)
+        are_common = math.prod(leading) > 1 and all(s.extents[:count] == leading for s in stages)
+        if are_common and try_steps(structure.schedule, _merge_in_parallel, stages, count):
+            return replace(structure, name=f"{structure.name}, shared rows", shared_axes=count)
     return None
 
 
-def _attaching_producers(structure: Structure) -> Structure | None:
+def _attach_in_parallel(sch: Schedule, producer: str, consumer: Stage) -> None:
+    loops = sch.get_loops(consumer.block)[: consumer.spatial_count]
+    sch.compute_at(producer, loops[-1])
+    sch.parallel(loops[0])
+
+
+def _with_attached_producers(structure: Structure) -> Structure | None:
+    """Computes each elementwise stage that has one reader inside that reader's outer loop.
+
+    Returns None if no stage qualifies. The move is only tried here; ``build`` applies it.
+    """
     sch = structure.schedule
     attached: dict[str, str] = {}
-    stages = {stage.block: stage for stage in structure.stages}
+    consumers = {stage.block: stage for stage in structure.stages if stage.spatial_count}
     for stage in structure.stages:
-        site = find_block(function_of(sch), stage.block)
-        if (
-            site is None
-            or stage.independent < len(stage.extents)
-            or stage.block in attached.values()
-        ):
+        cursor = find_block(function_of(sch), stage.block)
+        if cursor is None or stage.has_reduction or stage.block in attached.values():
             continue
-        readers = [reader.name for reader in _readers(sch, site)]
-        if len(readers) == 1 and readers[0] in stages and stages[readers[0]].independent:
-            host = stages[readers[0]]
-
-            def attach(sch: Schedule, block: str = stage.block, host: Stage = host) -> None:
-                loops = sch.get_loops(host.block)[: host.independent]
-                sch.compute_at(block, loops[-1])
-                sch.parallel(loops[0])
-
-            if attempt(sch, attach):
-                attached[stage.block] = host.block
-    return (
-        replace(structure, name=f"{structure.name}, attached", attached=attached)
-        if attached
-        else None
-    )
+        readers = _readers(sch, cursor)
+        consumer = consumers.get(readers[0].name) if len(readers) == 1 else None
+        if consumer and try_steps(sch, _attach_in_parallel, stage.block, consumer):
+            attached[stage.block] = consumer.block
+    name = f"{structure.name}, attached"
+    return replace(structure, name=name, attached=attached) if attached else None
 
 
-def inlinings(program: Program) -> tuple[Schedule, Schedule | None]:
-    """With the cheap producers inlined, and with all; a very long program gets only the first."""
-    lean = _inlined(separated(Schedule(program)), is_eager=False)
-    has_choices = len(leaf_blocks(program.func)) <= _MOST_BLOCKS_WITH_CHOICES
-    return lean, _inlined(lean, is_eager=True) if has_choices else None
+def inlined_schedules(program: Program) -> tuple[Schedule, Schedule | None]:
+    """Returns one schedule with the cheap producers inlined, and one with all of them inlined.
+
+    The second is None for a program with many blocks, which then gets a single structure.
+    """
+    cheap_inlined = _inline_producers(separated(Schedule(program)), is_eager=False)
+    is_short = len(leaf_blocks(program.func)) <= _MAX_BLOCKS_WITH_ALTERNATIVES
+    return cheap_inlined, _inline_producers(cheap_inlined, is_eager=True) if is_short else None
 
 
-def distinct(structures: Iterable[Structure | None]) -> list[Structure]:
+def distinct_structures(structures: Iterable[Structure | None]) -> list[Structure]:
+    """Drops each None, and each structure that repeats an earlier one under another name."""
     found: dict[tuple[str, int, bool], Structure] = {}
     for s in filter(None, structures):
         found.setdefault((str(s.schedule.trace), s.shared_axes, bool(s.attached)), s)
     return list(found.values())
 
 
-def structures_of(program: Program) -> list[Structure]:
-    """Those that suit a machine with caches."""
-    lean, eager = inlinings(program)
-    fused = structure_of("fused", lean, fuses=True)
-    if eager is None:
+def cpu_structures(program: Program) -> list[Structure]:
+    """Returns the structures that suit a machine with caches."""
+    cheap_inlined, all_inlined = inlined_schedules(program)
+    fused = structure_of("fused", cheap_inlined, fuses=True)
+    if all_inlined is None:
         return [fused]
-    unfused, inlined = structure_of("unfused", lean, False), structure_of("inlined", eager, True)
-    placed = _sharing_rows(fused), _attaching_producers(fused)
-    return distinct([fused, *placed, unfused, inlined, _sharing_rows(inlined)])
+    unfused, inlined = (
+        structure_of("unfused", cheap_inlined, False),
+        structure_of("inlined", all_inlined, True),
+    )
+    placed = _with_shared_rows(fused), _with_attached_producers(fused)
+    return distinct_structures([fused, *placed, unfused, inlined, _with_shared_rows(inlined)])

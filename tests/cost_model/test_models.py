@@ -1,4 +1,4 @@
-"""Training a model on recorded timings, and what is carried from one shape to another."""
+"""Tests of training the model on recorded timings, and of reusing schedules across shapes."""
 
 import numpy as np
 import pytest
@@ -15,22 +15,22 @@ from tilewright.scheduler.spaces.cpu import model_files
 from tilewright.scheduler.spaces.cpu.space import CpuSpace
 
 
-def record(db, size):
-    """Made-up timings: the analytic estimate, but ten times as long unless a tile has 3 rows."""
+def record_timings(db, size):
+    """Records made-up timings: the analytic estimate, times ten unless a tile has 3 rows."""
     workload, target = tw.workloads.matmul(size, size, size), tw.target("cpu:threads=2")
     space = CpuSpace(workload, target, is_pretrained=False)
     vectors = space.sample(np.random.default_rng(size), 150)
     with Records(db, workload, target.machine, writes=True) as records:
         for n, (vector, cycles) in enumerate(zip(vectors, space.describe(vectors)[1], strict=True)):
-            decided, trace = space.decisions(vector), Trace((Step("unroll", (n,), (), None),))
-            latency = float(cycles) * (1e-9 if decided["block 0: rows"] == 3 else 1e-8)
-            records.add(trace, "cpu", decided, Outcome("ok", latency))
+            decisions, trace = space.decisions(vector), Trace((Step("unroll", (n,), (), None),))
+            latency = float(cycles) * (1e-9 if decisions["block 0: rows"] == 3 else 1e-8)
+            records.add(trace, "cpu", decisions, Outcome("ok", latency))
 
 
-def test_a_model_learns_what_the_estimate_lacks_and_tuning_takes_it_up(tmp_path, db, capsys):
+def test_a_trained_model_corrects_the_estimate_and_tuning_uses_it(tmp_path, db, capsys):
     for size in (64, 100, 200):
-        record(db, size)
-    record(unseen := tmp_path / "unseen.db", 144)
+        record_timings(db, size)
+    record_timings(unseen := tmp_path / "unseen.db", 144)
     assert main(["model", "train", "--db", str(db)]) == 0
     assert "450 trials of 3 programs" in capsys.readouterr().out
     scores = training.evaluate(training.pools_in(unseen), model_files.current_model())
@@ -51,16 +51,16 @@ def test_an_empty_database_or_a_damaged_model_is_explained(tmp_path, db, capsys)
             Model.read(tmp_path / "bad.ubj")
 
 
-def test_a_near_shapes_winner_is_taken_and_a_far_ones_is_not(db):
+def test_the_best_schedule_of_a_similar_shape_is_reused_but_not_that_of_a_distant_one(db):
     workload, target = tw.workloads.matmul(60, 64, 64), tw.target("cpu")
     space = CpuSpace(workload, target)
     vector = space.adapted({"block 0: rows": 7, "block 0: vector axis": 1}, space.sizes * 0)
     with Records(db, workload, target.machine, writes=True) as records:
-        trace, decided = space.build(vector).trace, space.decisions(vector)
-        records.crown(records.add(trace, "cpu", decided, Outcome("ok", 1)), 1)
+        trace, decisions = space.build(vector).trace, space.decisions(vector)
+        records.crown(records.add(trace, "cpu", decisions, Outcome("ok", 1)), 1)
 
-    def steps(*sizes):
+    def chosen_trace(*sizes):
         return str(choose(tw.workloads.matmul(*sizes), target, db, None, None, False)[0].trace)
 
-    assert steps(70, 80, 64) == str(trace)
-    assert steps(700, 800, 64) != str(trace)
+    assert chosen_trace(70, 80, 64) == str(trace)
+    assert chosen_trace(700, 800, 64) != str(trace)

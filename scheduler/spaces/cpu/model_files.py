@@ -1,4 +1,4 @@
-"""Which pretrained model the CPU space ranks with."""
+"""Finds the pretrained model with which the CPU space ranks candidates."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -12,15 +12,17 @@ SHIPPED = Path(pretrained.__file__).with_name("cpu.ubj")
 
 
 def own_model_path() -> Path:
+    """Returns where a model that the user trains is kept: beside the default database."""
     return default_path().with_name("cpu.ubj")
 
 
 @lru_cache(maxsize=2)
-def _read(path: Path, modified: int) -> Model:
+def _read_cached(path: Path, modified_ns: int) -> Model:
+    """The modification time is part of the cache key, so a retrained model is read again."""
     return Model.read(path)
 
 
 def current_model() -> Model | None:
-    """The one that the user trained, else the one in the package."""
+    """Returns the model that the user trained, or else the one in the package."""
     path = next((path for path in (own_model_path(), SHIPPED) if path.exists()), None)
-    return None if path is None else _read(path, path.stat().st_mtime_ns)
+    return None if path is None else _read_cached(path, path.stat().st_mtime_ns)

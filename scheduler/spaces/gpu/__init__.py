@@ -1,1 +1,1 @@
-"""The rules of the Vulkan target."""
+"""The rules that derive a Vulkan search space from a program's axes and accesses."""

@@ -3,129 +3,128 @@
 import math
 from collections.abc import Iterator
 from dataclasses import astuple, replace
-from functools import partial
 
 import numpy as np
 
 from tilewright.cost_model import gpu
-from tilewright.cost_model.cpu.features import Features
-from tilewright.cost_model.gpu import Gpu, Mappings
-from tilewright.cost_model.loop_nest import Array
+from tilewright.cost_model.gpu import GpuHardware, Mappings
+from tilewright.cost_model.loop_nest import Features
 from tilewright.primitives.core.cursor import leaf_blocks
 from tilewright.primitives.schedule import Schedule, function_of, unproved
 from tilewright.programs import ir
+from tilewright.programs.dtypes import Array
 from tilewright.programs.program import Program
+from tilewright.targets.spirv.profile import Profile
 from tilewright.targets.spirv.target import VulkanTarget
 
 from ..staged_space import StagedSpace
-from ..stages import Stage, attempt
-from ..structures import Structure, distinct, inlinings, structure_of
-from .building import bind_groups, build_stage, hold_locally, matrix_for
+from ..stages import Stage, fuse_all, try_steps
+from ..structures import Structure, distinct_structures, inlined_schedules, structure_of
+from .building import add_local_accumulator, bind_workgroups, build_stage
 from .mapping import StageMapper
 
 _FEW_OUTPUTS = 4096
 _LONG_REDUCTION = 1024
-_THREADS_OF_OTHER_NESTS = 64
+_THREADS_FOR_OTHER_NESTS = 64
 
 
-def _steps(stage: Stage) -> int:
-    return math.prod(stage.extents[stage.independent :])
+def _term_count(stage: Stage) -> int:
+    return math.prod(stage.extents[stage.spatial_count :])
 
 
-def _factor(stage: Stage, sch: Schedule) -> None:
-    steps = sch.get_loops(stage.block)[stage.independent :]
-    whole = sch.fuse(*steps) if len(steps) > 1 else steps[0]
-    sch.rfactor(sch.split(whole, [None, math.isqrt(_steps(stage)) // 8 * 32])[0], 0)
+def _split_reduction(sch: Schedule, stage: Stage) -> None:
+    whole = fuse_all(sch, sch.get_loops(stage.block)[stage.spatial_count :])
+    sch.rfactor(sch.split(whole, [None, math.isqrt(_term_count(stage)) // 8 * 32])[0], 0)
 
 
-def _with_reductions_split(plain: Structure) -> Schedule:
-    """Where a long reduction has few results, give its parts to workgroups of their own."""
-    sch = plain.schedule
-    for stage in plain.stages:
-        has_few = math.prod(stage.extents[: stage.independent]) <= _FEW_OUTPUTS
-        if stage.commutes and has_few and _steps(stage) >= _LONG_REDUCTION:
-            sch = attempt(sch, partial(_factor, stage)) or sch
+def _with_reductions_split(unfused: Structure) -> Schedule:
+    """Splits each long reduction that has few outputs, so that more workgroups can share it."""
+    sch = unfused.schedule
+    for stage in unfused.stages:
+        has_few_outputs = math.prod(stage.extents[: stage.spatial_count]) <= _FEW_OUTPUTS
+        if stage.commutes and has_few_outputs and _term_count(stage) >= _LONG_REDUCTION:
+            sch = try_steps(sch, _split_reduction, stage) or sch
     return sch
 
 
-def _with_accumulators(structure: Structure) -> Structure:
+def _bind_outermost(sch: Schedule, block: str, profile: Profile) -> None:
+    for loop in sch.get_loops(block)[:1]:
+        sch.copy().parallel(loop)  # This raises if the iterations depend on one another.
+        groups, threads = sch.split(loop, [None, _THREADS_FOR_OTHER_NESTS])
+        sch.bind(threads, "threadIdx.x")
+        bind_workgroups(sch, [groups], profile)
+
+
+def _prepared(structure: Structure, profile: Profile) -> Structure:
+    """Applies the steps that all the candidates of a structure share, wherever they are legal.
+
+    Each reduction gets a local accumulator, unless fusing its epilogue has already added one. Each
+    nest that is not a stage gets threads on its outermost loop.
+    """
     sch = structure.schedule
     for stage in structure.stages:
-        if stage.commutes and not stage.epilogue and 0 < stage.independent < len(stage.extents):
-            sch = attempt(sch, partial(hold_locally, stage)) or sch
+        if stage.commutes and not stage.epilogue and 0 < stage.spatial_count < len(stage.extents):
+            sch = try_steps(sch, add_local_accumulator, stage) or sch
+    for block in structure.other_nests:
+        sch = try_steps(sch, _bind_outermost, block, profile) or sch
     return replace(structure, schedule=sch)
 
 
-def _structures(program: Program) -> Iterator[Structure]:
-    lean, eager = inlinings(program)
-    yield structure_of("fused", lean, fuses=True)
-    if eager is not None:
-        yield structure_of("inlined", eager, fuses=True)
-        plain = structure_of("unfused", lean, fuses=False)
-        yield plain
-        if (split := _with_reductions_split(plain)) is not plain.schedule:
+def _gpu_structures(program: Program) -> Iterator[Structure]:
+    cheap_inlined, all_inlined = inlined_schedules(program)
+    yield structure_of("fused", cheap_inlined, fuses=True)
+    if all_inlined is not None:
+        yield structure_of("inlined", all_inlined, fuses=True)
+        unfused = structure_of("unfused", cheap_inlined, fuses=False)
+        yield unfused
+        if (split := _with_reductions_split(unfused)) is not unfused.schedule:
             yield structure_of("split", split, fuses=True)
 
 
 class GpuSpace(StagedSpace[StageMapper]):
+    """The Vulkan schedules of a program that are within a profile's limits."""
+
     name = "vulkan"
     _TRENDS = gpu.TRENDS
-    _FAMILY = ("mode", "rows", "columns")
+    _FAMILY_FEATURES = ("mode", "rows", "columns")
 
     def __init__(self, program: Program, target: VulkanTarget) -> None:
         self._profile, timed = target.profile, target.timed_profile
-        self._gpu = Gpu(
-            timed.kind == "cpu",
-            timed.subgroup_size,
-            self._profile.limits["shared_bytes"],
-            target.cores,
+        shared_bytes = self._profile.limits["shared_bytes"]
+        self._gpu = GpuHardware(
+            timed.kind == "cpu", timed.subgroup_size, shared_bytes, target.cores
         )
-        structures = distinct(_structures(program))
-        fitting = [s for s in structures if self._fits(s)] or structures
-        super().__init__([self._with_others_bound(_with_accumulators(s)) for s in fitting])
+        structures = distinct_structures(_gpu_structures(program))
+        fitting = [s for s in structures if self._fits_buffer_limit(s)] or structures
+        super().__init__([_prepared(s, self._profile) for s in fitting])
 
-    def _fits(self, structure: Structure) -> bool:
+    def _fits_buffer_limit(self, structure: Structure) -> bool:
         """Whether no nest binds more buffers than the device allows."""
-        sites = {site.name: site for site in leaf_blocks(function_of(structure.schedule))}
+        cursors = {cursor.name: cursor for cursor in leaf_blocks(function_of(structure.schedule))}
         for stage in structure.stages:
-            nodes = [sites[name].node for name in (stage.block, stage.epilogue) if name]
+            nodes = [cursors[name].node for name in (stage.block, stage.epilogue) if name]
             count = len(set(map(ir.buffer_of, ir.accesses(nodes)))) - bool(stage.epilogue)
             if count > self._profile.limits["storage_buffers"]:
                 return False
         return True
 
-    def _with_others_bound(self, structure: Structure) -> Structure:
-        """A nest that cannot be tiled gets threads on its outermost loop, where that is legal."""
-        sch = structure.schedule
-
-        def spread(block: str, sch: Schedule) -> None:
-            for loop in sch.get_loops(block)[:1]:
-                sch.copy().parallel(loop)
-                groups, threads = sch.split(loop, [None, _THREADS_OF_OTHER_NESTS])
-                sch.bind(threads, "threadIdx.x")
-                bind_groups(sch, [groups], self._profile)
-
-        for block in structure.others:
-            sch = attempt(sch, partial(spread, block)) or sch
-        return replace(structure, schedule=sch)
-
-    def _rules_for(self, structure: Structure, stage: Stage, prefix: str) -> StageMapper:
-        return StageMapper(
-            stage, self._profile, prefix, matrix_for(structure.schedule, stage, self._profile)
-        )
+    def _rules_for(self, stage: Stage, prefix: str) -> StageMapper:
+        return StageMapper(stage, self._profile, prefix)
 
     def _mappings(self, number: int, vectors: Array) -> list[tuple[StageMapper, Mappings]]:
-        value = self._values(number, vectors)
-        return [(mapper, mapper.mappings(value, len(vectors))) for mapper in self._rules[number]]
+        return [
+            (mapper, mapper.mappings(self._knob_reader(number, vectors, mapper.stage.block)))
+            for mapper in self._rules[number]
+        ]
 
-    def _identity(self, number: int, vectors: Array) -> list[Array]:
+    def _key_columns(self, number: int, vectors: Array) -> list[Array]:
         return [column for _, m in self._mappings(number, vectors) for column in astuple(m)]
 
-    def _described(self, number: int, vectors: Array) -> tuple[list[Features], Array]:
+    def _describe_stages(self, number: int, vectors: Array) -> tuple[list[Features], Array]:
         described, estimate = [], np.ones(len(vectors))
         for mapper, mappings in self._mappings(number, vectors):
-            described.append(gpu.describe(mapper.nest, mappings, self._gpu))
-            estimate += gpu.cycles(mapper.nest, described[-1], self._gpu)
+            described.append(gpu.describe(mapper.stage, mappings, self._gpu))
+            estimate += gpu.cycles(mapper.stage, described[-1], self._gpu)
         return described, estimate
 
     def build(self, vector: Array) -> Schedule:
