@@ -1,4 +1,4 @@
-"""Spaces, the cost model and the search, with no worker and no clock."""
+"""Tests of the spaces, the cost model and the search. None starts a worker or times a kernel."""
 
 import catalogue
 import numpy as np
@@ -11,10 +11,11 @@ from tilewright.scheduler.measuring import timing
 from tilewright.scheduler.search.evolution import Search
 from tilewright.scheduler.spaces.cpu.space import CpuSpace
 from tilewright.scheduler.spaces.rules import space_for
+from tilewright.targets.cpu.passes.loop_fitting import lanes_for
 
 
 def candidates(workload, count):
-    """The best by the estimate, then random ones. Each is replayed, so its steps are proved."""
+    """Returns the best schedule by the estimate, then random ones. Replay proves their steps."""
     space = space_for(workload, tw.target("cpu:threads=2"))
     vectors = [*Search(space, 0).propose(1), *space.sample(np.random.default_rng(0), count - 1)]
     return [tw.Schedule.from_trace(workload, space.build(vector).trace) for vector in vectors]
@@ -54,26 +55,42 @@ def test_the_space_follows_structure_and_not_names():
     workload = tw.workloads.matmul(64, 64, 64)
     renamed = tw.parse(workload.script().replace('"matmul"', '"mine"'))
     ours, theirs = (str(candidates(p, 1)[0].trace) for p in (workload, renamed))
+    assert "mine" in theirs
     assert ours.replace("matmul", "mine") == theirs
 
 
-@pytest.mark.parametrize("is_pretrained", [False, True])
-def test_the_first_candidate_is_already_tiled_vectorized_parallel_and_fused(is_pretrained):
+def first_primitives(is_pretrained):
+    """Returns the primitives in the first candidate for a product with an epilogue."""
     target = tw.target("cpu:threads=2")
     space = CpuSpace(tw.workloads.dense_gelu(), target, is_pretrained=is_pretrained)
-    steps = {step.primitive for step in space.build(Search(space, 0).propose(1)[0]).trace}
-    # Whether fusing pays is for measurements to overrule; the estimate takes it that it does.
-    assert steps | ({"fuse_blocks"} if is_pretrained else set()) >= {
-        "fuse_blocks",
-        "pack",
-        "vectorize",
-        "unroll",
-        "parallel",
-    }
+    return {step.primitive for step in space.build(Search(space, 0).propose(1)[0]).trace}
+
+
+@pytest.mark.parametrize("is_pretrained", [False, True])
+def test_the_first_candidate_is_already_packed_vectorized_unrolled_and_parallel(is_pretrained):
+    assert first_primitives(is_pretrained) >= {"pack", "vectorize", "unroll", "parallel"}
+
+
+def test_the_analytic_estimate_prefers_a_fused_epilogue():
+    # The pretrained model has learned from measurements, and may rightly prefer not to fuse.
+    assert "fuse_blocks" in first_primitives(is_pretrained=False)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "lanes"), [("float16", 8), ("bfloat16", 8), ("float32", 8), ("int16", 16)]
+)
+def test_the_search_and_lowering_agree_on_the_lanes_of_a_vector(dtype, lanes):
+    """Half floats are computed in float32, so 8 of them fill a vector of 32 bytes, and not 16."""
+    double = ("double", "i=256", "Y[i] = X[i] + X[i]")
+    workload = program(f"X[256]:{dtype} Y[256]:{dtype}", "", double)
+    space = CpuSpace(workload, tw.target("cpu:isa=avx2"))
+    sch = space.build(space.adapted({"block 0: vectors": 1}, space.sizes * 0))
+    loop = sch.get(sch.get_loops("double")[-1])
+    assert int(loop.extent) == lanes_for(loop.body, 32) == lanes
 
 
 def simulated_search(seed, **switches):
-    """The best latency that a search finds, where the truth is the analytic estimate."""
+    """Returns the best latency that a search finds, when the analytic estimate is the truth."""
     space = space_for(tw.workloads.matmul(512, 512, 512), tw.target("cpu:threads=2,isa=avx2"))
     search, seen = Search(space, seed, estimates=False, **switches), {}
     for _ in range(6):
@@ -86,37 +103,37 @@ def simulated_search(seed, **switches):
 
 
 def test_the_learned_model_guides_the_search():
-    learned, blind = (
+    learned, unguided = (
         np.median([simulated_search(seed, learns=learns) for seed in range(5)])
         for learns in (True, False)
     )
-    assert learned < blind
+    assert learned < unguided
 
 
 def test_a_seed_repeats_its_proposals():
     assert simulated_search(5) == simulated_search(5)
 
 
-def test_a_pacer_cancels_drift_but_its_own_bad_moment_makes_no_leader():
-    slowdown = {"candidate": 1, "pacer": 1}
+def test_the_reference_kernel_cancels_drift_and_its_own_slowdown_makes_no_false_best():
+    slowdown = {"candidate": 1, "reference": 1}
 
     def timer(name, seconds):
         return lambda count: seconds * slowdown[name]
 
-    pacer = timing.ReferenceKernel(timer("pacer", 4), latency=1)
-    assert pacer.latency_of(timer("candidate", 3), best_so_far=1) == 0.75
-    slowdown.update(candidate=2, pacer=2)
-    assert pacer.latency_of(timer("candidate", 36), best_so_far=1) == 9
-    assert pacer.latency_of(timer("candidate", 3), best_so_far=0.5) == 0.75
-    slowdown.update(candidate=1, pacer=4)
-    assert pacer.latency_of(timer("candidate", 5), best_so_far=1) == 1
-    assert pacer.latency_of(timer("candidate", 7), best_so_far=1) > 1
+    reference = timing.ReferenceKernel(timer("reference", 4), latency=1)
+    assert reference.latency_of(timer("candidate", 3), best_so_far=1) == 0.75
+    # When the whole machine slows down, the ratio to the reference kernel stays the same.
+    slowdown.update(candidate=2, reference=2)
+    assert reference.latency_of(timer("candidate", 36), best_so_far=1) == 9
+    assert reference.latency_of(timer("candidate", 3), best_so_far=0.5) == 0.75
+    # When only the reference kernel slows down, a slower candidate can at best tie.
+    slowdown.update(candidate=1, reference=4)
+    assert reference.latency_of(timer("candidate", 5), best_so_far=1) == 1
+    assert reference.latency_of(timer("candidate", 7), best_so_far=1) > 1
 
 
-def test_one_interruption_does_not_condemn_a_candidate(monkeypatch):
+def test_one_interrupted_run_does_not_change_a_candidates_latency(monkeypatch):
     monkeypatch.setattr(timing, "_SECONDS_FOR_A_PACED_TURN", 0)
     times = iter([5])
-    assert (
-        timing.ReferenceKernel(lambda _: 1, 1).latency_of(lambda _: next(times, 1), best_so_far=1)
-        == 1
-    )
+    reference = timing.ReferenceKernel(lambda _: 1, 1)
+    assert reference.latency_of(lambda _: next(times, 1), best_so_far=1) == 1

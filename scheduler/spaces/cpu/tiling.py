@@ -29,6 +29,7 @@ from tilewright.cost_model.loop_nest import Work, at_axis
 from tilewright.programs.dtypes import Array
 from tilewright.targets.cpu.instruction_sets import InstructionSet
 from tilewright.targets.cpu.passes.dot_products import PAIRS, group_for, narrow_factors
+from tilewright.targets.cpu.passes.loop_fitting import lanes_for
 
 from ..base import Knob, KnobValue
 from ..staged_space import KnobReader
@@ -65,8 +66,7 @@ class StageKnobs:
             n for n in range(stage.spatial_count, len(stage.extents)) if stage.extents[n] > 1
         ]
         self._packable = list(stage.packable)[:_MAX_PACKED_OPERANDS]
-        widest = max(operand.itemsize for operand in stage.operands)
-        self.stage = replace(stage, lanes=cpu.vector_bytes // widest)
+        self.stage = replace(stage, lanes=lanes_for(stage.body, cpu.vector_bytes))
         if self._packable == [0, 1] and len(stage.operands) == 3 and narrow_factors(stage.body):
             # An integer dot product handles several terms, with their casts, in one instruction.
             length = group_for(list(stage.dtypes[:2]), isa)
