@@ -1,13 +1,14 @@
-"""What the search and the front end need of any target."""
+"""``Target``: the interface through which the search and the front end use any back end."""
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
+from tilewright.programs.signature import ArgumentValue
 
 from .roofline import Roofline
 from .runtime.kernel import Kernel
@@ -16,21 +17,23 @@ _Result = TypeVar("_Result")
 
 
 class Target(ABC):
+    """A machine, with the means to compile, run and time kernels on it."""
+
     kind: ClassVar[str]
     first_option: ClassVar[str | None] = None
-    """The option whose value may come first with no name, as the grid does in ``mpi:2x2``."""
+    """The option that may be written first and without its name, like the grid in ``mpi:2x2``."""
     text = ""
-    """As the user wrote it. Unlike ``spec``, it leaves each machine its own defaults."""
+    """The target as the user wrote it. Unlike ``spec``, it has no defaults filled in."""
 
     @property
     @abstractmethod
     def spec(self) -> str:
-        """The text that ``tw.target`` turns into this target."""
+        """The text that ``tw.target`` turns into this target, with the defaults filled in."""
 
     @property
     @abstractmethod
     def machine(self) -> str:
-        """What timings depend on. A record serves only where this text is the same."""
+        """A description of all that timings depend on. Records are reused only where it matches."""
 
     @property
     @abstractmethod
@@ -39,66 +42,72 @@ class Target(ABC):
 
     @property
     def host_threads(self) -> int:
-        """How many threads a library needs to have the same share of this host."""
+        """How many threads a baseline library needs to use as much of this host as a kernel."""
         return self.cores
 
-    def roofline(self, seconds_of: Callable[[Callable[[], Any]], float]) -> Roofline | None:
-        """Measured with a function that times a call, where the target knows how."""
+    def roofline(self, seconds_of: Callable[[Callable[[], object]], float]) -> Roofline | None:
+        """Measures the roofline with ``seconds_of``, a timer. Returns None if it cannot."""
         return None
 
     @abstractmethod
     def describe(self) -> dict[str, str]:
-        """Facts for people, by name."""
+        """Returns labelled facts about the target, for display."""
 
     @abstractmethod
     def check_runnable(self) -> None:
-        """Raise ``TargetError`` if this machine cannot run the target's kernels."""
+        """Raises ``TargetError`` if this machine cannot run the target's kernels."""
 
     @property
     def runs_here(self) -> bool:
-        """False for instructions that this machine lacks, which compile only with no check."""
+        """False if this machine lacks the instructions, so that compiling needs check=False."""
         return True
 
     @property
     def can_check(self) -> bool:
-        """False if kernels can be compiled for export, though nothing here can run them."""
+        """Whether results can be checked here. If not, kernels are compiled only for export."""
         self.check_runnable()
         return True
 
     @abstractmethod
     def build(self, program: Program, func: Func) -> Kernel:
-        """Compile a scheduled form of a program."""
+        """Compiles ``func``, which is a scheduled form of the program."""
 
     def together(self, work: Callable[[], _Result], program: Program | None = None) -> _Result:
-        """Where many processes run the user's script, one does the work and all get its result.
+        """Runs ``work`` on the lead process only, and returns its result on every process.
 
-        All must have the same program.
+        This matters under an MPI launcher, where each process runs the user's script. All the
+        processes must pass the same ``program``.
         """
         return work()
 
     @property
     def speaks(self) -> bool:
-        """Whether this process is the one of those that prints."""
+        """Whether this is the process that prints, when several run the user's script."""
         return True
 
-    def resident(self, values: Sequence[Any]) -> Sequence[Any]:
-        """Arguments in the form in which a kernel takes them with no transfer."""
+    def resident(self, values: Sequence[ArgumentValue]) -> Sequence[ArgumentValue]:
+        """Returns the arguments in the form that a kernel takes without a transfer."""
         return values
 
-    def caller(self, kernel: Kernel, values: Sequence[Any], allocates: bool) -> Callable[[], Any]:
-        """A call with no transfer, on all the arguments or on all but the outputs."""
+    def caller(
+        self, kernel: Kernel, values: Sequence[ArgumentValue], allocates: bool
+    ) -> Callable[[], object]:
+        """Returns a function that calls the kernel without transfers, for timing.
+
+        With ``allocates``, the outputs are left out, so that each call allocates its own.
+        """
         pairs = zip(kernel.arguments, self.resident(values), strict=True)
         return partial(kernel, *(v for a, v in pairs if a.role != "output" or not allocates))
 
-    def warm_up(self, kernel: Kernel, values: Sequence[Any]) -> None:  # noqa: B027
-        """Finish any compiling that waits for a first call. The values are left as they are."""
+    def warm_up(self, kernel: Kernel, values: Sequence[ArgumentValue]) -> None:  # noqa: B027
+        """Finishes any compilation that waits for a first call, without changing the values."""
 
-    def run_once(self, kernel: Kernel, values: Sequence[Any]) -> float:
-        """Leave a kernel's results in the values, and give the seconds that one call takes."""
+    def run_once(self, kernel: Kernel, values: Sequence[ArgumentValue]) -> float:
+        """Runs the kernel, leaving its results in ``values``. Returns the seconds of one call."""
         return self.time(kernel, values, 1)
 
-    def time(self, kernel: Kernel, values: Sequence[Any], calls: int) -> float:
-        """The seconds that one call takes, averaged over some."""
+    def time(self, kernel: Kernel, values: Sequence[ArgumentValue], calls: int) -> float:
+        """Returns the mean seconds per call over ``calls`` calls."""
         start = time.perf_counter()
         for _ in range(calls):
             kernel(*values)

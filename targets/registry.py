@@ -1,6 +1,4 @@
-"""From a text such as ``cpu:threads=1`` to a target."""
-
-from typing import Any
+"""``tw.target``: parses a text such as ``cpu:threads=1`` into a target."""
 
 from tilewright.programs.errors import TargetError, unknown_name
 
@@ -9,21 +7,25 @@ from .cpu.target import CpuTarget
 from .mpi.target import MpiTarget
 from .spirv.target import VulkanTarget
 
-KINDS: dict[str, Any] = {"cpu": CpuTarget, "vulkan": VulkanTarget, "mpi": MpiTarget}
+KINDS: dict[str, type[CpuTarget | VulkanTarget | MpiTarget]] = {
+    "cpu": CpuTarget,
+    "vulkan": VulkanTarget,
+    "mpi": MpiTarget,
+}
 
 
 def target(text: str | Target = "cpu") -> Target:
-    """The target that a text names: a kind, then options, as in ``cpu:threads=1``."""
+    """Returns the target that a text names: a kind, then options, as in ``cpu:threads=1``."""
     if isinstance(text, Target):
         return text
     if not isinstance(text, str):
         raise TargetError(f'a target is a text such as "cpu", not {type(text).__name__}.')
-    kind, _, listed = text.partition(":")
+    kind, _, option_list = text.partition(":")
     kind = kind.strip().lower()
     if kind not in KINDS:
         raise TargetError(unknown_name("target", kind, KINDS))
     options: dict[str, str] = {}
-    for item in filter(str.strip, listed.split(",")):
+    for item in filter(str.strip, option_list.split(",")):
         if KINDS[kind].first_option and not options and "=" not in item:
             item = f"{KINDS[kind].first_option}={item}"
         name, equals, value = (part.strip() for part in item.partition("="))
@@ -31,6 +33,6 @@ def target(text: str | Target = "cpu") -> Target:
             problem = "is given twice" if equals else "should have the form name=value"
             raise TargetError(f"{kind}: {name!r} {problem}.")
         options[name.lower()] = value
-    made: Target = KINDS[kind](options)
-    made.text = text
-    return made
+    result = KINDS[kind](options)
+    result.text = text
+    return result

@@ -1,4 +1,4 @@
-"""The most that a machine can compute and stream. Importing this module does not import TVM."""
+"""A machine's peak arithmetic rate and bandwidths. This module does not import TVM."""
 
 from dataclasses import dataclass
 
@@ -7,21 +7,26 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Roofline:
+    """Measured limits of one machine. The field names are stored in the tuning database."""
+
     flops: float
-    """The measured rate of float32 operations."""
+    """Float32 operations per second."""
     sizes: list[int]
+    """The working-set sizes, in bytes, at which the bandwidth was measured."""
     bandwidths: list[float]
-    """Bytes a second in reading arrays of each size again and again."""
+    """Bytes per second when a working set of each size is read repeatedly."""
     byte_dot_factor: float
-    """How many more int8 operations than float32 ones an instruction makes."""
+    """The ratio of int8 operations to float32 operations in one instruction."""
 
     def peak(self, dtype: str) -> float:
+        """Returns the peak operations per second for an element type."""
         factors = {"float64": 0.5, "int8": self.byte_dot_factor, "uint8": self.byte_dot_factor}
         return self.flops * factors.get(dtype, 1)
 
     def bandwidth(self, size: float) -> float:
+        """Returns the bytes per second for a working set, interpolated on a log scale."""
         return float(np.interp(np.log(size), np.log(self.sizes), self.bandwidths))
 
     def seconds(self, operations: float, size: float, dtype: str) -> float:
-        """The least time for some operations on arguments of so many bytes."""
+        """Returns the least time in which ``operations`` can run on ``size`` bytes of arguments."""
         return max(operations / self.peak(dtype), size / self.bandwidth(size))

@@ -1,1 +1,1 @@
-"""The CPU target."""
+"""The CPU target: lowering, instruction selection, calling and export."""

@@ -6,18 +6,21 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class InstructionSet:
+    """The vector width, register count and CPU features of one value of the ``isa`` option."""
+
     architecture: str
     vector_bytes: int
     registers: int
-    needs: tuple[str, ...]
-    """All that a kernel may use beyond its architecture's first CPUs, by LLVM's names."""
-    baseline: str
-    """The LLVM name of the plainest CPU that has it."""
+    features: tuple[str, ...]
+    """LLVM's names of the features that kernels may use beyond the architecture's minimum."""
+    generic_cpu: str
+    """LLVM's name of the generic CPU to compile for, when not tuning for the host's model."""
     has_byte_dots: bool = False
+    """Whether it has VNNI, which sums four products of bytes into each int32 lane."""
 
     @property
     def byte_dot_factor(self) -> int:
-        """Products of bytes in each lane of one multiplying instruction."""
+        """How many products of bytes one multiply instruction computes in each 32-bit lane."""
         return 4 if self.has_byte_dots else 2
 
 
@@ -47,8 +50,8 @@ CPUID = {
     "avx512vl": (7, 0, _EBX, 31, _ZMM),
     "avx512vnni": (7, 0, _ECX, 11, _ZMM),
 }
-"""Each feature's leaf, subleaf, register and bit, and the bits of XCR0 that it needs."""
-ON_EVERY_X86 = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2")
+"""Each feature's CPUID leaf, subleaf, register and bit, and the XCR0 bits that the OS must set."""
+X86_BASE_FEATURES = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2")
 
 _AVX2 = tuple(name for name in CPUID if "512" not in name and "vnni" not in name)
 _AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512cd", "avx512bw", "avx512vl")
@@ -60,6 +63,7 @@ INSTRUCTION_SETS = {
     "sse2": InstructionSet("x86_64", 16, 16, (), "x86-64"),
     "neon": InstructionSet("aarch64", 16, 32, (), "generic"),
 }
+"""Best first: the default is the first one that the host can run."""
 
 
 def this_architecture() -> str:

@@ -1,12 +1,8 @@
 """The CPU target: ``cpu``, ``cpu:threads=1``, ``cpu:isa=avx2``."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.errors import ProgramError, TargetError, last_line, unknown_name
@@ -14,25 +10,27 @@ from tilewright.programs.ir import Func
 from tilewright.programs.lowering import llvm
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
-from tilewright.programs.signature import Argument
+from tilewright.programs.signature import Argument, ArgumentValue
 
 from ..base import Target
 from ..roofline import Roofline
 from ..runtime.kernel import BoundKernel, Kernel
 from . import roofline_probes
-from .instruction_sets import INSTRUCTION_SETS, ON_EVERY_X86
+from .instruction_sets import INSTRUCTION_SETS, X86_BASE_FEATURES
 from .lowering import lower
-from .machine import this_machine
-from .passes.constant_hoisting import halves_of
+from .machine import CpuKey, this_machine
+from .passes.constant_hoisting import hoist_constants
 from .runtime.cores import usable_cores
 from .runtime.kernel import CpuKernel
 
 _OPTIONS = ("threads", "isa")
-_MOST_THREADS = 1024
-_SIZES_STREAMED = (1 << 19, 1 << 22, 1 << 24, 1 << 27)
+_MAX_THREADS = 1024
+_ROOFLINE_SIZES = (1 << 19, 1 << 22, 1 << 24, 1 << 27)
 
 
 class CpuTarget(Target):
+    """This host's CPU, with a choice of instruction set and thread count."""
+
     kind = "cpu"
 
     def __init__(self, options: Mapping[str, str]) -> None:
@@ -45,14 +43,11 @@ class CpuTarget(Target):
         if self.isa not in INSTRUCTION_SETS:
             raise TargetError(f"cpu: {unknown_name('isa', self.isa, INSTRUCTION_SETS)}")
         threads = options.get("threads", str(usable_cores()))
-        if not threads.isdecimal() or len(threads) > 4 or not 1 <= int(threads) <= _MOST_THREADS:
-            raise TargetError(f"cpu: threads must be from 1 to {_MOST_THREADS}, not {threads!r}.")
+        if not threads.isdecimal() or len(threads) > 4 or not 1 <= int(threads) <= _MAX_THREADS:
+            raise TargetError(f"cpu: threads must be from 1 to {_MAX_THREADS}, not {threads!r}.")
         self.threads = int(threads)
-        self.instructions = INSTRUCTION_SETS[self.isa]
-        self.vector_bytes, self.registers = (
-            self.instructions.vector_bytes,
-            self.instructions.registers,
-        )
+        self.instructions = isa = INSTRUCTION_SETS[self.isa]
+        self.vector_bytes, self.registers = isa.vector_bytes, isa.registers
 
     @property
     def spec(self) -> str:
@@ -60,19 +55,18 @@ class CpuTarget(Target):
 
     @property
     def machine(self) -> str:
-        caches = "/".join(f"{size >> 10}K" for size in self.host.caches)
-        threads = f"{self.threads} threads on {min(self.threads, usable_cores())} cores"
-        return f"cpu: {self.host.name}, {self.isa}, caches {caches}, {threads}"
+        cores = min(self.threads, usable_cores())
+        return CpuKey(self.host.name, self.isa, self.host.caches, self.threads, cores).encode()
 
     @classmethod
     def as_on(cls, machine: str) -> "CpuTarget":
-        """The target that a record's ``machine`` describes, for ranking its candidates anew."""
-        found = re.search(r", (\w+), caches (\d+)K/(\d+)K/(\d+)K, (\d+) threads", machine)
-        if not found:
-            raise TargetError(f"{machine!r} does not describe a CPU.")
-        target = cls({"isa": found[1], "threads": found[5]})
-        first, second, third = (int(size) << 10 for size in found.groups()[1:4])
-        target.host = replace(target.host, caches=(first, second, third))
+        """Returns a target with the instructions, threads and caches of a record's ``machine``.
+
+        It is used to compute the features of candidates that were timed on that machine.
+        """
+        key = CpuKey.decode(machine)
+        target = cls({"isa": key.isa, "threads": str(key.threads)})
+        target.host = replace(target.host, caches=key.caches)
         return target
 
     @property
@@ -83,10 +77,10 @@ class CpuTarget(Target):
     def host_threads(self) -> int:
         return self.threads
 
-    def roofline(self, seconds_of: Callable[[Callable[[], Any]], float]) -> Roofline:
+    def roofline(self, seconds_of: Callable[[Callable[[], object]], float]) -> Roofline:
         call, operations = roofline_probes.arithmetic(self)
         flops, sizes, bandwidths = operations / seconds_of(call), [], []
-        for call, size in (roofline_probes.reading(self, size) for size in _SIZES_STREAMED):
+        for call, size in (roofline_probes.reading(self, size) for size in _ROOFLINE_SIZES):
             sizes.append(size)
             bandwidths.append(size / seconds_of(call))
         return Roofline(flops, sizes, bandwidths, self.instructions.byte_dot_factor)
@@ -111,42 +105,45 @@ class CpuTarget(Target):
                 f"It runs: {', '.join(self.host.instruction_sets)}."
             )
 
-    def _llvm_options(self) -> dict[str, Any]:
-        isa = self.instructions
+    def _llvm_options(self) -> dict[str, str | list[str]]:
+        isa, enabled = self.instructions, [f"+{name}" for name in self.instructions.features]
         if self.isa == self.host.instruction_sets[0] and isa.architecture == "x86_64":
-            # Tuned for this model of CPU, but with no more than an exported kernel checks for.
-            others = [f"-{n}" for n, _ in self.host.features if n not in isa.needs + ON_EVERY_X86]
-            return {"mcpu": self.host.llvm_cpu, "mattr": [*others, *(f"+{n}" for n in isa.needs)]}
+            # Tune for this CPU model, but use only the features that an exported kernel checks for.
+            allowed = isa.features + X86_BASE_FEATURES
+            disabled = [f"-{name}" for name, _ in self.host.features if name not in allowed]
+            return {"mcpu": self.host.llvm_cpu, "mattr": disabled + enabled}
         if isa.architecture == self.host.architecture:
-            return {"mcpu": isa.baseline, "mattr": [f"+{name}" for name in isa.needs]}
-        return {"mcpu": isa.baseline, "mtriple": f"{isa.architecture}-linux-gnu"}
+            return {"mcpu": isa.generic_cpu, "mattr": enabled}
+        return {"mcpu": isa.generic_cpu, "mtriple": f"{isa.architecture}-linux-gnu"}
 
     def build(self, program: Program, func: Func) -> CpuKernel:
-        kernel = self._kernel(program.name, program.arguments, func)
-        kernel.prepare = partial(self._prepared, program, func)
+        kernel = self._compile(program.name, program.arguments, func)
+        kernel.bind_hoisted = partial(self._bind_hoisted, program, func)
         return kernel
 
-    def _prepared(
-        self, program: Program, func: Func, constants: dict[str, Any], checks: bool
+    def _bind_hoisted(
+        self, program: Program, func: Func, constants: dict[str, ArgumentValue], check: bool
     ) -> Kernel | None:
-        """A kernel for which the work on some constants, such as packing them, is already done."""
-        if program.sizes or not (halves := halves_of(func, constants)):
+        """Returns a bound kernel whose work on the constants, such as packing, is already done.
+
+        Returns None if nothing can be hoisted, or if ``check`` is set and the new kernel's results
+        cannot be confirmed. ``bind`` then falls back to the original kernel.
+        """
+        if program.sizes or not (split := hoist_constants(func, constants)):
             return None
-        made = [
+        hoisted = [
             Argument(str(b.name), tuple(map(int, b.shape)), ir.dtype_of(b), "output")
-            for b in halves.prepared
+            for b in split.buffers
         ]
-        given = [argument for argument in program.arguments if argument.name in constants]
-        arrays = self._kernel(program.name, [*given, *made], halves.once)(
-            *(constants[a.name] for a in given)
-        )
-        prepared = dict(
-            zip((a.name for a in made), arrays if len(made) > 1 else [arrays], strict=True)
-        )
-        taken = [*program.arguments, *(replace(argument, role="input") for argument in made)]
-        kernel = BoundKernel(self._kernel(program.name, taken, halves.rest), constants | prepared)
+        bound = [argument for argument in program.arguments if argument.name in constants]
+        setup = self._compile(program.name, [*bound, *hoisted], split.setup)
+        results = setup(*(constants[argument.name] for argument in bound))
+        arrays = results if len(hoisted) > 1 else [results]
+        values = constants | {a.name: array for a, array in zip(hoisted, arrays, strict=True)}
+        arguments = [*program.arguments, *(replace(argument, role="input") for argument in hoisted)]
+        kernel = BoundKernel(self._compile(program.name, arguments, split.main), values)
         try:
-            specimen = Reference(program, constants).specimen() if checks else None
+            specimen = Reference(program, constants).specimen() if check else None
         except ProgramError:
             return None
         if specimen:
@@ -154,17 +151,12 @@ class CpuTarget(Target):
             kernel(*(value for argument, value in pairs if argument.name not in constants))
         return None if specimen and specimen.fault() else kernel
 
-    def _kernel(self, name: str, arguments: Sequence[Argument], func: Func) -> CpuKernel:
+    def _compile(self, name: str, arguments: Sequence[Argument], func: Func) -> CpuKernel:
         try:
             lowered = lower(func, self.instructions, self.threads)
             module = llvm.build(lowered.params, lowered.body, self._llvm_options())
-            sizes = [
-                str(p.name) for p in lowered.params[len(func.params) :] if isinstance(p, tirx.Var)
-            ]
+            sizes = [str(var.name) for var in lowered.params[len(func.params) :]]
             threads = self.threads if lowered.is_parallel else 1
-            kernel = CpuKernel(name, arguments, module, sizes, threads, self.isa)
-            if self.runs_here:
-                kernel.load()
+            return CpuKernel(name, arguments, module, sizes, threads, self.isa, self.runs_here)
         except (RuntimeError, ValueError, TypeError) as error:
             raise TargetError(f"{name} does not compile for the CPU: {last_line(error)}") from error
-        return kernel

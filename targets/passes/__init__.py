@@ -1,1 +1,1 @@
-"""Lowering passes that the CPU and Vulkan share."""
+"""Lowering passes and helpers that assume no particular target."""

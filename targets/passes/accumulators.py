@@ -1,4 +1,4 @@
-"""Keeping a reduction's tile in registers while its loops run.
+"""Keeps a reduction's output tile in registers while its reduction loops run.
 
 Before::
 
@@ -16,7 +16,7 @@ After::
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -29,12 +29,12 @@ from tilewright.programs.lowering.block_lowering import branch, decide
 
 from .tails import is_static
 
-_LARGEST_TILE = 1024
+_MAX_TILE_ELEMENTS = 1024
 
 
 @dataclass(frozen=True)
 class ReductionNest:
-    """Perfectly nested loops around one store, with its guards and its ``init``."""
+    """Perfectly nested loops around one reduction update, with its guards and its ``init``."""
 
     loops: list[Loop]
     guards: list[Expr]
@@ -43,24 +43,30 @@ class ReductionNest:
 
     @property
     def tile(self) -> list[Loop]:
+        """The spatial loops: those whose variables index the output."""
         return [loop for loop in self.loops if ir.uses(self.store.indices, {loop.loop_var})]
 
     @property
     def steps(self) -> dict[Var, int]:
-        """The variables of the loops that stay on one cell, each with its first value."""
+        """The variables of the reduction loops, each mapped to its first value, zero."""
         tile = {loop.loop_var for loop in self.tile}
         return {loop.loop_var: 0 for loop in self.loops if loop.loop_var not in tile}
 
 
-def hold_in_registers(stmt: Stmt, ranges: Ranges, made: list[Buffer]) -> Stmt:
-    """Rewrite each nest that allows it. The buffers that stand for registers are listed."""
+def accumulate_in_registers(stmt: Stmt, ranges: Ranges, registers: list[Buffer]) -> Stmt:
+    """Rewrites each nest that allows it. Appends the new local buffers to ``registers``."""
     nest = nest_at(stmt, ranges) if isinstance(stmt, tirx.For) else None
-    if nest is not None and (held := _rewritten(nest, ranges, made)) is not None:
-        return held
-    return ir.map_children(stmt, lambda child: hold_in_registers(child, ranges, made))
+    if nest is not None and (rewritten := _with_accumulator(nest, ranges, registers)) is not None:
+        return rewritten
+    return ir.map_children(stmt, lambda child: accumulate_in_registers(child, ranges, registers))
 
 
 def nest_at(top: Loop, ranges: Ranges) -> ReductionNest | None:
+    """Returns the nest that starts at the reduction loop ``top``, or None if there is none.
+
+    The nest must have no parallel loop, and its spatial loops must be unrolled or vectorized and
+    cover a small tile. It may access no other element of the output than the one that it updates.
+    """
     loops, guards, node = [], [], top
     while isinstance(node, tirx.For) or (
         isinstance(node, tirx.IfThenElse) and node.else_case is None
@@ -81,67 +87,79 @@ def nest_at(top: Loop, ranges: Ranges) -> ReductionNest | None:
         and isinstance(init.then_case, tirx.BufferStore)
     ):
         return None
-    nest, own = (
-        ReductionNest(loops, guards, init, store),
-        tirx.BufferLoad(store.buffer, store.indices),
-    )
+    nest = ReductionNest(loops, guards, init, store)
     variables = {loop.loop_var for loop in loops}
-    is_plain = (
+    is_supported = (
         all(loop.kind != ir.PARALLEL and not ir.uses(loop.extent, variables) for loop in loops)
         and ir.dtype_of(store.value) == ir.dtype_of(store.buffer)
         and all(map(is_static, nest.tile))
-        and math.prod(int(loop.extent) for loop in nest.tile) <= _LARGEST_TILE
+        and math.prod(int(loop.extent) for loop in nest.tile) <= _MAX_TILE_ELEMENTS
         and not ir.collect([store.indices, *guards, *(loop.extent for loop in loops)], ir.Load)
-        and all(ir.same(a.indices, own.indices) for a in ir.accesses(node, store.buffer))
+        and all(ir.same(a.indices, store.indices) for a in ir.accesses(node, store.buffer))
         and (init is None or init.then_case.buffer.same_as(store.buffer))
-        and _has_distinct_cells(nest, ranges)
+        and _tile_is_injective(nest, ranges)
     )
-    return nest if is_plain else None
+    return nest if is_supported else None
 
 
-def _has_distinct_cells(nest: ReductionNest, ranges: Ranges) -> bool:
+def is_injective(loops: Iterable[tuple[int, int]]) -> bool:
+    """Whether loops, as pairs of a stride and an extent, provably never repeat an index.
+
+    That holds if each stride exceeds the whole span of the loops with smaller strides.
+    """
+    span = 0
+    for stride, extent in sorted(loops, key=lambda loop: loop[0]):
+        if stride <= span:
+            return False
+        span += stride * (extent - 1)
+    return True
+
+
+def _tile_is_injective(nest: ReductionNest, ranges: Ranges) -> bool:
+    """Whether the iterations of the spatial loops provably all write different elements."""
     extents = {loop.loop_var: int(loop.extent) for loop in nest.tile}
-    told_apart = {var for var, extent in extents.items() if extent == 1}
+    distinguished = {var for var, extent in extents.items() if extent == 1}
     for index in nest.store.indices:
-        moving, reach = ranges.linear(index).split(extents)[0], 0
-        if not moving.is_affine:
-            continue
-        for var, step in sorted(moving.terms.items(), key=lambda term: abs(term[1])):
-            if abs(step) <= reach:
-                break
-            reach += abs(step) * (extents[var] - 1)
-        else:
-            told_apart |= moving.terms.keys()
-    return len(told_apart) == len(extents)
+        moving = ranges.linear(index).split(extents)[0]
+        if moving.is_affine and is_injective((abs(s), extents[v]) for v, s in moving.terms.items()):
+            distinguished |= moving.terms.keys()
+    return len(distinguished) == len(extents)
 
 
 def tile_guards(nest: ReductionNest, ranges: Ranges) -> list[Expr | bool] | None:
-    """When a cell gets any update at all. That must be so at the first step, or at none."""
-    steps = nest.steps
+    """Returns the conditions under which an element of the tile is updated at all.
+
+    They are the guards at the first iteration of the reduction. Returns None if a guard could fail
+    there and hold later, since the first iteration then does not decide the matter.
+    """
+    reduction_vars = nest.steps
     guards = [loop.extent > 0 for loop in nest.loops if ir.constant_int(loop.extent) is None]
     for guard in nest.guards:
-        if ir.uses(guard, steps):
+        if ir.uses(guard, reduction_vars):
             form = ranges.below_zero(guard)
-            moving = None if form is None else form.split(steps)[0]
+            moving = None if form is None else form.split(reduction_vars)[0]
             if moving is None or not moving.is_affine or min(moving.terms.values(), default=1) < 0:
                 return None
-        guards.append(ir.substitute(guard, steps))
+        guards.append(ir.substitute(guard, reduction_vars))
     return [decide(guard, ranges) for guard in guards]
 
 
 def starts_at_first_step(nest: ReductionNest, ranges: Ranges) -> bool:
-    """Whether the ``init`` can only run when every loop over the steps is at zero."""
-    pinned = {loop.loop_var for loop in nest.loops if ir.constant_int(loop.extent) == 1}
+    """Whether the ``init`` can run only when all the reduction loops are at zero."""
+    at_zero = {loop.loop_var for loop in nest.loops if ir.constant_int(loop.extent) == 1}
     for condition in ir.conjuncts(nest.init.condition) if nest.init is not None else ():
         if isinstance(condition, tirx.EQ):
-            gap = ranges.linear(condition.a) - ranges.linear(condition.b)
-            if ranges.bounds(gap)[0] == 0 and min(gap.terms.values(), default=0) > 0:
-                pinned |= {term for term in gap.terms if isinstance(term, tirx.Var)}
-    return nest.init is None or pinned >= nest.steps.keys()
+            difference = ranges.linear(condition.a) - ranges.linear(condition.b)
+            if ranges.bounds(difference)[0] == 0 and min(difference.terms.values(), default=0) > 0:
+                at_zero |= {term for term in difference.terms if isinstance(term, tirx.Var)}
+    return nest.init is None or at_zero >= nest.steps.keys()
 
 
-def _lanes_of(nest: ReductionNest) -> list[Loop]:
-    """A vectorized loop over the steps, and the unrolled one around it: each keeps a partial."""
+def _partial_loops(nest: ReductionNest) -> list[Loop]:
+    """Returns the reduction loops whose iterations each keep a partial result.
+
+    These are an innermost vectorized reduction loop and, if it is short, the nearest unrolled one.
+    """
     last = nest.loops[-1]
     if last.kind != ir.VECTORIZED or last.loop_var not in nest.steps or not is_static(last):
         return []
@@ -149,60 +167,63 @@ def _lanes_of(nest: ReductionNest) -> list[Loop]:
     return [*(o for o in unrolled[-1:] if int(o.extent) <= 8), last]
 
 
-def _rewritten(nest: ReductionNest, ranges: Ranges, made: list[Buffer]) -> Stmt | None:
+def _with_accumulator(nest: ReductionNest, ranges: Ranges, registers: list[Buffer]) -> Stmt | None:
+    """Returns the nest as three parts: fill the accumulator, reduce into it, and store it."""
     guards, store, tile = tile_guards(nest, ranges), nest.store, nest.tile
     if guards is None:
         return None
     is_hoistable, update = starts_at_first_step(nest, ranges), as_update(store)
-    lanes = _lanes_of(nest) if update is not None and is_hoistable else []
-    held = ir.new_buffer(
-        "held", [o.extent for o in (*tile, *lanes)], ir.dtype_of(store.buffer), "local"
-    )
-    made.append(held)
-    at = [loop.loop_var for loop in (*tile, *lanes)]
+    partials = _partial_loops(nest) if update is not None and is_hoistable else []
+    shape = [loop.extent for loop in (*tile, *partials)]
+    registers.append(acc := ir.new_buffer("held", shape, ir.dtype_of(store.buffer), "local"))
+    at = [loop.loop_var for loop in (*tile, *partials)]
 
     def in_registers(stmt: Stmt) -> Stmt:
-        return ir.redirect(stmt, store.buffer, held, lambda _: at)
+        return ir.redirect(stmt, store.buffer, acc, lambda _: at)
 
-    def each_cell(body: Stmt) -> Stmt | None:
+    def over_tile(body: Stmt) -> Stmt | None:
         guarded = branch(guards, body)
         return None if guarded is None else ir.nest(tile, guarded)
 
-    starts: list[Expr | bool] = [False]
-    start = None
+    # The init that can run before the reduction loops, and the tests that say whether it runs.
+    tests, init = list[Expr | bool]([False]), None
     if nest.init is not None and is_hoistable:
         first = ir.substitute(nest.init, nest.steps)
-        starts, start = [decide(c, ranges) for c in ir.conjuncts(first.condition)], first.then_case
-    step = ir.sequence([None if is_hoistable else nest.init, store])
-    steps = ir.nest(nest.loops, ir.guarded(nest.guards, in_registers(step)))
-    own = tirx.BufferLoad(store.buffer, store.indices)
-    if lanes and update is not None:
-        clear = ir.nest(lanes, tirx.BufferStore(held, update.identity, at))
-        total = tirx.BufferLoad(held, [*at[: len(tile)], *[0] * len(lanes)])
+        tests, init = [decide(c, ranges) for c in ir.conjuncts(first.condition)], first.then_case
+    body = ir.sequence([None if is_hoistable else nest.init, store])
+    reduction = ir.nest(nest.loops, ir.guarded(nest.guards, in_registers(body)))
+    output = tirx.BufferLoad(store.buffer, store.indices)
+    if partials and update is not None:
+        # The partial results start at the identity, and are combined with the output at the end.
+        clear = ir.nest(partials, tirx.BufferStore(acc, update.identity, at))
+        total = tirx.BufferLoad(acc, [*at[: len(tile)], *[0] * len(partials)])
         finish = [
-            *_fold(held, tile, lanes, update),
-            ir.replace(store, value=update.operator(own, total)),
+            *_fold_partials(acc, tile, partials, update),
+            ir.replace(store, value=update.operator(output, total)),
         ]
-        return ir.sequence(
-            [
-                each_cell(ir.sequence([branch(starts, start), clear])),
-                steps,
-                each_cell(ir.sequence(finish)),
-            ]
-        )
-    fetch = tirx.BufferStore(held, own, at)
-    if start is not None and any(reads_own_cell(x, store) for x in ir.collect(start, ir.Load)):
-        load = each_cell(ir.sequence([fetch, branch(starts, in_registers(start))]))
-    elif start is None or ir.uses([s for s in starts if not isinstance(s, bool)], at):
-        load = each_cell(branch(starts, start and in_registers(start), fetch))
+        prologue = over_tile(ir.sequence([branch(tests, init), clear]))
+        return ir.sequence([prologue, reduction, over_tile(ir.sequence(finish))])
+    # The accumulator starts from the init where that runs, and otherwise from the output.
+    fetch = tirx.BufferStore(acc, output, at)
+    if init is not None and any(reads_own_cell(x, store) for x in ir.collect(init, ir.Load)):
+        load = over_tile(ir.sequence([fetch, branch(tests, in_registers(init))]))
+    elif init is None or ir.uses([s for s in tests if not isinstance(s, bool)], at):
+        load = over_tile(branch(tests, init and in_registers(init), fetch))
     else:
-        load = branch(starts, each_cell(in_registers(start)), each_cell(fetch))
-    return ir.sequence([load, steps, each_cell(ir.replace(store, value=tirx.BufferLoad(held, at)))])
+        load = branch(tests, over_tile(in_registers(init)), over_tile(fetch))
+    return ir.sequence(
+        [load, reduction, over_tile(ir.replace(store, value=tirx.BufferLoad(acc, at)))]
+    )
 
 
-def _fold(held: Buffer, tile: Sequence[Loop], lanes: Sequence[Loop], update: Update) -> list[Stmt]:
-    """Combine a cell's partial results into the first: whole vectors, then halves of one."""
-    cell, width = [loop.loop_var for loop in tile], int(lanes[-1].extent)
+def _fold_partials(
+    acc: Buffer, tile: Sequence[Loop], lanes: Sequence[Loop], update: Update
+) -> list[Stmt]:
+    """Returns statements that combine an element's partial results into the first of them.
+
+    Whole vectors are combined first, and then the halves of the one that remains.
+    """
+    element, width = [loop.loop_var for loop in tile], int(lanes[-1].extent)
     vectors = [[n] for n in range(int(lanes[0].extent))] if len(lanes) > 1 else [[]]
     pairs = [(vector, 0, width) for vector in vectors[1:]]
     while width > 1:
@@ -211,7 +232,7 @@ def _fold(held: Buffer, tile: Sequence[Loop], lanes: Sequence[Loop], update: Upd
     stmts = []
     for vector, offset, count in pairs:
         lane = tirx.Var("lane", "int32")
-        into, other = [*cell, *vectors[0], lane], [*cell, *vector, lane + offset]
-        value = update.operator(tirx.BufferLoad(held, into), tirx.BufferLoad(held, other))
-        stmts.append(ir.loop(lane, count, tirx.BufferStore(held, value, into), ir.VECTORIZED))
+        into, other = [*element, *vectors[0], lane], [*element, *vector, lane + offset]
+        value = update.operator(tirx.BufferLoad(acc, into), tirx.BufferLoad(acc, other))
+        stmts.append(ir.loop(lane, count, tirx.BufferStore(acc, value, into), ir.VECTORIZED))
     return stmts

@@ -1,4 +1,4 @@
-"""Polynomials that stand for smooth functions, for the math functions of every target."""
+"""Polynomial approximations, from which every target builds its math functions."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial, chebyshev
 
 LN2_PARTS = (0.693359375, -2.1219444005469057e-4)
-"""The first has so few bits that its multiples are exact."""
+"""Two numbers that sum to ln 2. The first has so few bits that its small multiples are exact."""
 
 
 @cache
@@ -19,25 +19,29 @@ def fit(
     degree: int,
     weight: Callable[[float], float] = lambda _: 1,
 ) -> Chebyshev:
+    """Returns a weighted least-squares fit of ``function`` on ``[low, high]``."""
     points = low + (chebyshev.chebpts1(8 * degree) + 1) * (high - low) / 2
     values, weights = (np.array(list(map(f, points))) for f in (function, weight))
-    # LAPACK's rounding differs between CPUs. Fitting what was missed, in long doubles, removes it.
+    # LAPACK rounds differently on different CPUs. Refitting the residual, computed in long doubles,
+    # makes the coefficients the same everywhere.
     series = Chebyshev(np.zeros(1, np.longdouble), np.array([low, high], np.longdouble))
     for _ in range(3):
-        missed = (values - series(points.astype(np.longdouble))).astype(float)
-        series += Chebyshev.fit(points, missed, degree, [low, high], w=weights)
+        residual = (values - series(points.astype(np.longdouble))).astype(float)
+        series += Chebyshev.fit(points, residual, degree, [low, high], w=weights)
     return series
 
 
 def powers(series: Chebyshev, origin: float = 0, scale: float = 1) -> list[float]:
-    """The coefficients, lowest first, in the variable ``(x - origin) / scale``."""
+    """Returns the coefficients of the powers of ``(x - origin) / scale``, lowest first."""
     variable = Polynomial(np.array([origin, scale], np.longdouble))
     return list(map(float, series(variable).coef))
 
 
 def erf_over_root(square: float) -> float:
+    """Returns ``erf(x) / x`` as a function of ``x * x``, since erf has only odd powers."""
     return math.erf(math.sqrt(square)) / math.sqrt(square)
 
 
 def tanh_over_root(square: float) -> float:
+    """Returns ``tanh(x) / x`` as a function of ``x * x``, since tanh has only odd powers."""
     return math.tanh(math.sqrt(square)) / math.sqrt(square)

@@ -1,14 +1,27 @@
-"""Peeling the ragged ends of tiles, so that whole tiles run with no guard.
+"""Peels the partial tiles off a loop, so that full tiles run without a guard.
+
+Before::
+
+    for i in range(4):
+        for j in unrolled(8):
+            if 8 * i + j < 29: B[8 * i + j] = A[8 * i + j]
+
+After::
+
+    for i in range(3):
+        for j in unrolled(8): B[8 * i + j] = A[8 * i + j]
+    for j in unrolled(5): B[24 + j] = A[24 + j]
 
 A guard has the form ``outer + inner < limit``, where the inner part runs over unrolled and
-vectorized loops. The outer part moves in whole tiles, so a tile is whole, or cut at one of a few
-known places, or empty. Each case gets its own copy of the code, with constant bounds.
+vectorized loops. The outer part advances by whole tiles, so a tile is full, or empty, or partial at
+one of a few known values of the outer part. Each case gets its own copy of the code, with constant
+bounds.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from tvm import tirx
 
@@ -17,9 +30,11 @@ from tilewright.programs.analysis.linear import Linear, Ranges, is_negative
 from tilewright.programs.ir import Expr, Loop, Stmt, Var
 from tilewright.programs.lowering.block_lowering import branch, decide
 
-_MOST_CUTS = 2
-_MOST_COPIES = 32
-_FOREVER = 2**62
+_MAX_PARTIAL_TILES = 2
+"""With more kinds of partial tile than this, they share one copy that keeps its guard."""
+_MAX_COPIES = 32
+"""Peeling stops where a loop body has been copied more often than this."""
+_UNBOUNDED = 2**62
 
 
 def is_static(loop: Loop) -> bool:
@@ -28,23 +43,29 @@ def is_static(loop: Loop) -> bool:
 
 
 @dataclass(frozen=True)
-class _Edge:
-    """Tiles are whole while ``outer < whole``, and empty from ``outer >= empty`` on."""
+class _TileEdge:
+    """A guard's effect: tiles are full while ``outer < full``, empty once ``outer >= empty``."""
 
     outer: Linear
-    whole: int
+    full: int
     empty: int
 
 
 def peel(stmt: Stmt) -> Stmt | None:
-    return _Peeler().visit(stmt, 1)
+    """Returns the statement with its partial tiles peeled off, or None if none of it can run."""
+    return _TailPeeler().visit(stmt, 1)
 
 
-class _Peeler:
+class _TailPeeler:
     def __init__(self) -> None:
         self._ranges = Ranges()
 
-    def visit(self, stmt: Stmt, copies: int, done: tuple[Any, ...] = ()) -> Stmt | None:
+    def visit(self, stmt: Stmt, copies: int, peeled: tuple[object, ...] = ()) -> Stmt | None:
+        """Peels the loops in a statement, outermost first.
+
+        ``copies`` counts the copies of the statement that peeling has made so far. ``peeled`` holds
+        the outer parts for which this loop has already been split.
+        """
         if isinstance(stmt, tirx.IfThenElse):
             tests = [decide(part, self._ranges) for part in ir.conjuncts(stmt.condition)]
             return branch(tests, *(self.visit(child, copies) for child in ir.children(stmt)))
@@ -54,23 +75,20 @@ class _Peeler:
             return self.visit(ir.substitute(stmt.body, {stmt.loop_var: stmt.min}), copies)
         if not ir.collect(stmt.body, tirx.IfThenElse):
             return stmt
-        inner = self._enter(stmt)
-        edges = [edge for edge in self._edges(stmt, inner) if edge.outer.terms not in done]
-        if not edges or copies > _MOST_COPIES:
+        loops = ir.collect(stmt.body, tirx.For)
+        for loop in (stmt, *reversed(loops)):
+            self._ranges.enter(loop)
+        inner = {loop.loop_var: loop for loop in loops}
+        edges = [edge for edge in self._edges(stmt, inner) if edge.outer.terms not in peeled]
+        if not edges or copies > _MAX_COPIES:
             return ir.map_children(stmt, lambda child: self.visit(child, copies))
-        edge = min(edges, key=lambda edge: edge.whole)
-        pieces, count = self._cut(stmt, edge, inner)
-        done = (*done, edge.outer.terms)
-        return ir.sequence(self.visit(piece, copies * count, done) for piece in pieces)
+        edge = min(edges, key=lambda edge: edge.full)
+        pieces, count = self._split_at_edge(stmt, edge, inner)
+        peeled = (*peeled, edge.outer.terms)
+        return ir.sequence(self.visit(piece, copies * count, peeled) for piece in pieces)
 
-    def _enter(self, loop: Loop) -> dict[Var, Loop]:
-        inner = ir.collect(loop.body, tirx.For)
-        for each in (loop, *reversed(inner)):
-            self._ranges.enter(each)
-        return {each.loop_var: each for each in inner}
-
-    def _edges(self, loop: Loop, inner: dict[Var, Loop]) -> Iterator[_Edge]:
-        """The guards that this loop is the last to move, apart from static loops."""
+    def _edges(self, loop: Loop, inner: dict[Var, Loop]) -> Iterator[_TileEdge]:
+        """Yields the guards that depend on this loop, and on no inner loop that stays a loop."""
         for guarded in ir.collect(loop.body, tirx.IfThenElse):
             for condition in ir.conjuncts(guarded.condition):
                 form = (
@@ -84,14 +102,14 @@ class _Peeler:
                 if moving.is_affine and all(is_static(inner[var]) for var in moving.terms):
                     low, high = self._ranges.bounds(moving + fixed.offset)
                     if not is_static(loop) or list(fixed.terms) == [loop.loop_var]:
-                        yield _Edge(Linear(fixed.terms), -high, -low)
+                        yield _TileEdge(Linear(fixed.terms), -high, -low)
 
-    def _given(
-        self, body: Stmt, edge: _Edge, inner: dict[Var, Loop], low: int, high: int
+    def _specialize(
+        self, body: Stmt, edge: _TileEdge, inner: dict[Var, Loop], low: int, high: int
     ) -> Stmt | None:
-        """The body for when the outer part lies between two values, both inclusive."""
+        """Returns the body with its guards simplified for ``low <= edge.outer <= high``."""
 
-        def settle(condition: Expr) -> Expr | bool:
+        def simplify(condition: Expr) -> Expr | bool:
             form = self._ranges.below_zero(condition)
             if form is None:
                 return condition
@@ -106,52 +124,62 @@ class _Peeler:
         def rule(stmt: Stmt) -> Stmt | None:
             if not isinstance(stmt, tirx.IfThenElse):
                 return stmt
-            return branch(list(map(settle, ir.conjuncts(stmt.condition))), *ir.children(stmt))
+            return branch(list(map(simplify, ir.conjuncts(stmt.condition))), *ir.children(stmt))
 
         return ir.transform(body, rule)
 
-    def _cut(self, loop: Loop, edge: _Edge, inner: dict[Var, Loop]) -> tuple[list[Stmt], int]:
-        """Loops that replace one, and how many copies of its body they hold."""
-        least, most = self._ranges.bounds(edge.outer)
-        step = math.gcd(*edge.outer.terms.values())
-        cuts = range(-(-max(edge.whole, least) // step) * step, min(edge.empty, most + 1), step)
+    def _split_at_edge(
+        self, loop: Loop, edge: _TileEdge, inner: dict[Var, Loop]
+    ) -> tuple[list[Stmt], int]:
+        """Returns the loops that replace one, and how many copies of its body they hold.
 
-        def given(low: int, high: int) -> Stmt | None:
-            return self._given(loop.body, edge, inner, low, high)
+        The loop's range is split into the full tiles and the tail. A parallel loop, or one that the
+        outer part does not grow with, stays one loop and picks a copy with an ``if``.
+        """
+        least, most = self._ranges.bounds(edge.outer)
+        stride = math.gcd(*edge.outer.terms.values())
+        # The values of the outer part at which a tile is cut short.
+        cuts = range(
+            -(-max(edge.full, least) // stride) * stride, min(edge.empty, most + 1), stride
+        )
+
+        body_for = partial(self._specialize, loop.body, edge, inner)
 
         def before(limit: int) -> Expr:
             return is_negative(edge.outer - limit)
 
-        whole = given(-_FOREVER, edge.whole - 1) if least < edge.whole else None
-        empty = given(edge.empty, _FOREVER) if most >= edge.empty else None
+        full = body_for(-_UNBOUNDED, edge.full - 1) if least < edge.full else None
+        empty = body_for(edge.empty, _UNBOUNDED) if most >= edge.empty else None
         moving, rest = edge.outer.split({loop.loop_var})
         slope = moving.terms.get(loop.loop_var, 0) if len(moving.terms) == 1 else 0
-        is_cut_in_two = slope > 0 and loop.kind != ir.PARALLEL
-        ragged = empty
-        if len(cuts) > _MOST_CUTS:
-            ragged = loop.body
+        is_split = slope > 0 and loop.kind != ir.PARALLEL
+        tail = empty
+        if len(cuts) > _MAX_PARTIAL_TILES:
+            tail = loop.body
         else:
-            for cut in reversed(cuts):
-                is_last = cut == cuts[-1] and empty is None and (is_cut_in_two or most < edge.empty)
-                ragged = branch([is_last or before(cut + 1)], given(cut, cut), ragged)
-        count = 1 + min(len(cuts), _MOST_CUTS)
-        if not is_cut_in_two:
-            body = branch([least < edge.whole and before(edge.whole)], whole, ragged)
+            for at in reversed(cuts):
+                is_last = at == cuts[-1] and empty is None and (is_split or most < edge.empty)
+                tail = branch([is_last or before(at + 1)], body_for(at, at), tail)
+        count = 1 + min(len(cuts), _MAX_PARTIAL_TILES)
+        if not is_split:
+            body = branch([least < edge.full and before(edge.full)], full, tail)
             return [] if body is None else [ir.replace(loop, body=body)], count
         start, stop = loop.min, loop.min + loop.extent
 
         def first_reaching(limit: int) -> Expr:
-            at = self._ranges.divide(rest * -1 + limit + slope - 1, slope)[0]
-            bounded = tirx.max(start, tirx.min(at.expr(), stop))
+            """Returns the first iteration in which ``edge.outer >= limit``, clamped to the loop."""
+            iteration = self._ranges.divide(rest * -1 + limit + slope - 1, slope)[0]
+            bounded = tirx.max(start, tirx.min(iteration.expr(), stop))
             return ir.cast(bounded, ir.dtype_of(loop.loop_var))
 
-        middle = first_reaching(edge.whole)
+        middle = first_reaching(edge.full)
         end = stop if empty is not None else first_reaching(edge.empty)
-        parts = [_part(loop, start, middle, whole), _part(loop, middle, end, ragged)]
+        parts = [_subloop(loop, start, middle, full), _subloop(loop, middle, end, tail)]
         return [part for part in parts if part is not None], count
 
 
-def _part(loop: Loop, start: Expr, stop: Expr, body: Stmt | None) -> Loop | None:
+def _subloop(loop: Loop, start: Expr, stop: Expr, body: Stmt | None) -> Loop | None:
+    """Returns the loop over ``[start, stop)`` with another body, or None if it does nothing."""
     first, last = ir.constant_int(start), ir.constant_int(stop)
     if body is None:
         return None

@@ -1,4 +1,7 @@
-"""What calling a kernel means on any target. Importing this module does not import TVM."""
+"""``Kernel``: checking arguments, allocating outputs and binding constants, on any target.
+
+Importing this module does not import TVM.
+"""
 
 import itertools
 import math
@@ -9,18 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.programs.dtypes import numpy_type
+from tilewright.programs.dtypes import Array, numpy_type
 from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.files import FileName
-from tilewright.programs.signature import Argument
+from tilewright.programs.signature import Argument, ArgumentValue
 
 _CACHE_LINE = 64
-_LEAST_WORTH_ALIGNING = 1 << 15
+_MIN_BYTES_TO_ALIGN = 1 << 15
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Any:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+    """Like ``np.empty``, but a large array starts on a cache line."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _LEAST_WORTH_ALIGNING:
+    if size < _MIN_BYTES_TO_ALIGN:
         return np.empty(shape, dtype)
     # A vector store that straddles two cache lines takes twice as long.
     memory = np.empty(size + _CACHE_LINE, np.uint8)
@@ -31,7 +35,7 @@ class Kernel(ABC):
     """A compiled program.
 
     ``kernel(a, b, c)`` takes every argument and writes the outputs in place. ``c = kernel(a, b)``
-    takes all but the outputs, allocates them, and gives one, or a tuple of several.
+    takes all but the outputs, allocates them, and returns the one output or a tuple of several.
     """
 
     def __init__(self, name: str, arguments: Sequence[Argument]) -> None:
@@ -46,16 +50,16 @@ class Kernel(ABC):
     def __repr__(self) -> str:
         return f"<Kernel {self.name}({', '.join(argument.name for argument in self.arguments)})>"
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: ArgumentValue) -> ArgumentValue:
         if len(args) == len(self.arguments):
-            self._run(args, self._sizes(args) if self._is_symbolic else {})
+            self._run(args, self._infer_sizes(args) if self._is_symbolic else {})
             return None
         if len(args) + len(self._outputs) != len(self.arguments):
-            raise TargetError(self._wrong_count(len(args)))
+            raise TargetError(self._wrong_count_message(len(args)))
         values = list(args)
         for n in self._outputs:
             values.insert(n, None)
-        sizes = self._sizes(values) if self._is_symbolic else {}
+        sizes = self._infer_sizes(values) if self._is_symbolic else {}
         for n in self._outputs:
             values[n] = self._allocate(n, sizes, args)
         self._run(values, sizes)
@@ -64,50 +68,59 @@ class Kernel(ABC):
         return tuple(values[n] for n in self._outputs)
 
     @abstractmethod
-    def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
-        """Check the arguments, all of which are given, and run."""
+    def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
+        """Checks the arguments and runs the kernel. ``values`` includes the outputs."""
 
     def source(self, form: str) -> str:
-        """The generated code, such as ``"asm"``."""
+        """Returns the generated code in a form such as ``"asm"``."""
         raise TargetError(f"{self.name} has no code of its own.")
 
-    def bind(self, /, **constants: Any) -> "Kernel":
-        """A kernel without these inputs. It keeps a snapshot of them, packed or uploaded once."""
-        places = {a.name: n for n, a in enumerate(self.arguments)}
-        sizes = self._sizes([constants.get(name) for name in places]) if self._is_symbolic else {}
+    def bind(self, /, **constants: ArgumentValue) -> "Kernel":
+        """Returns a kernel that no longer takes these inputs.
+
+        The values are copied now, and packed or uploaded once, so later changes to them have no
+        effect.
+        """
+        positions = {a.name: n for n, a in enumerate(self.arguments)}
+        sizes = (
+            self._infer_sizes([constants.get(name) for name in positions])
+            if self._is_symbolic
+            else {}
+        )
         snapshots = {}
         for name, value in constants.items():
-            if name not in places:
-                raise TargetError(f"{self.name} has an {unknown_name('argument', name, places)}")
-            if (argument := self.arguments[places[name]]).is_written:
+            if name not in positions:
+                raise TargetError(f"{self.name} has an {unknown_name('argument', name, positions)}")
+            if (argument := self.arguments[positions[name]]).is_written:
                 raise TargetError(f"argument {name} is written, so it cannot be bound.")
-            is_scalar = argument.role == "scalar"
             snapshots[name] = (
-                self._scalar(places[name], value)
-                if is_scalar
-                else self._snapshot(places[name], value, sizes)
+                self._scalar(positions[name], value)
+                if argument.role == "scalar"
+                else self._snapshot(positions[name], value, sizes)
             )
-        kernel = self._bound(snapshots)
+        kernel = self._with_constants(snapshots)
         kernel.is_checked = self.is_checked
         return kernel
 
-    def _snapshot(self, n: int, value: Any, sizes: dict[str, int]) -> Any:
+    def _snapshot(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> ArgumentValue:
+        """Returns a checked, private copy of argument ``n``, for ``bind``."""
         self._check_type_and_shape(n, array := self._as_numpy(n, value), sizes)
         copy = aligned_empty(array.shape, array.dtype)
         copy[...] = array
         return copy
 
-    def _bound(self, constants: dict[str, Any]) -> "Kernel":
+    def _with_constants(self, constants: dict[str, ArgumentValue]) -> "Kernel":
+        """Returns the bound kernel. A subclass may precompute what depends on the constants."""
         return BoundKernel(self, constants)
 
     def export(self, folder: FileName, *, name: str | None = None) -> None:
-        """Write it to a folder, from which ``tw.load_kernel`` runs it with no compiler.
+        """Writes the kernel to a folder, from which ``tw.load_kernel`` runs it without a compiler.
 
-        ``name`` replaces the program's. On the CPU, the C function is ``tw_`` and that name.
+        ``name`` replaces the program's name. On the CPU, the C function is ``tw_`` plus that name.
         """
         raise TargetError(f"{self.name} was loaded from an export. Copy that folder instead.")
 
-    def _wrong_count(self, count: int) -> str:
+    def _wrong_count_message(self, count: int) -> str:
         names = [argument.name for argument in self.arguments]
         inputs = [name for n, name in enumerate(names) if n not in self._outputs]
         short = f", or {len(inputs)} ({', '.join(inputs)}) to get its outputs" * bool(self._outputs)
@@ -115,7 +128,8 @@ class Kernel(ABC):
             f"{self.name} takes {len(names)} arguments ({', '.join(names)}){short}; it got {count}."
         )
 
-    def _sizes(self, values: Sequence[Any]) -> dict[str, int]:
+    def _infer_sizes(self, values: Sequence[ArgumentValue]) -> dict[str, int]:
+        """Returns the symbolic sizes that the arguments determine. None marks a missing value."""
         sizes: dict[str, int] = {}
         for n, (argument, value) in enumerate(zip(self.arguments, values, strict=True)):
             if argument.role == "scalar" and self._dtypes[n].kind in "iu" and value is not None:
@@ -125,7 +139,10 @@ class Kernel(ABC):
                 argument.learn_sizes(self._as_numpy(n, value).shape, sizes)
         return sizes
 
-    def _allocate(self, n: int, sizes: dict[str, int], values: Sequence[Any]) -> Any:
+    def _allocate(
+        self, n: int, sizes: dict[str, int], values: Sequence[ArgumentValue]
+    ) -> ArgumentValue:
+        """Returns an array for output ``n``. A subclass may put it where the ``values`` are."""
         argument, dtype = self.arguments[n], self._dtypes[n]
         shape: Any = argument.shape_given(sizes) if self._is_symbolic else argument.shape
         if self._is_symbolic and not all(isinstance(size, int) and size > 0 for size in shape):
@@ -134,7 +151,8 @@ class Kernel(ABC):
             )
         return aligned_empty(shape, dtype)
 
-    def _scalar(self, n: int, value: Any) -> int | float | bool:
+    def _scalar(self, n: int, value: ArgumentValue) -> int | float | bool:
+        """Returns scalar argument ``n`` as a Python number, after checking its type and range."""
         argument, dtype = self.arguments[n], self._dtypes[n]
         if dtype.kind == "b" and isinstance(value, bool | np.bool_):
             return bool(value)
@@ -147,13 +165,12 @@ class Kernel(ABC):
             f"argument {argument.name} must be a number of type {dtype}, not {value!r}."
         )
 
-    def _as_numpy(self, n: int, value: Any) -> Any:
-        """A NumPy view of an array or a DLPack tensor."""
+    def _as_numpy(self, n: int, value: ArgumentValue) -> ArgumentValue:
+        """Returns argument ``n``, an array or a DLPack tensor, as a NumPy array without a copy."""
         if isinstance(value, np.ndarray):
             return value
-        name = self.arguments[n].name
+        name, kind = self.arguments[n].name, type(value).__name__
         if not hasattr(value, "__dlpack__"):
-            kind = type(value).__name__
             raise TargetError(
                 f"argument {name} must be a NumPy array or a DLPack tensor, not {kind}."
             )
@@ -162,7 +179,7 @@ class Kernel(ABC):
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise TargetError(f"argument {name} cannot be shared through DLPack: {error}") from None
 
-    def _check_type_and_shape(self, n: int, array: Any, sizes: dict[str, int]) -> None:
+    def _check_type_and_shape(self, n: int, array: ArgumentValue, sizes: dict[str, int]) -> None:
         argument = self.arguments[n]
         shape, name = argument.shape_given(sizes), argument.name
         if array.dtype != self._dtypes[n]:
@@ -174,21 +191,24 @@ class Kernel(ABC):
         if self._is_symbolic and not 0 < (size := math.prod(array.shape)) < 2**31:
             raise TargetError(f"argument {name} has {size:,} elements, not 1 to {2**31 - 1:,}.")
 
-    def _checked_array(self, n: int, value: Any, sizes: dict[str, int]) -> Any:
+    def _checked_array(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> Array:
+        """Returns argument ``n`` as a NumPy array that machine code can use in place."""
         argument, array = self.arguments[n], self._as_numpy(n, value)
         self._check_type_and_shape(n, array, sizes)
-        name = argument.name
         if not array.flags.c_contiguous:
             raise TargetError(
-                f"argument {name} must be C-contiguous, and has strides {array.strides}. "
+                f"argument {argument.name} must be C-contiguous, and has strides {array.strides}. "
                 "np.ascontiguousarray makes such a copy."
             )
         if argument.is_written and not array.flags.writeable:
-            raise TargetError(f"argument {name} is written, but the array is read-only.")
+            raise TargetError(f"argument {argument.name} is written, but the array is read-only.")
         return array
 
-    def _check_apart(self, values: Sequence[Any]) -> None:
-        """Values are scalars, NumPy arrays, or handles on arrays that lie elsewhere."""
+    def _check_apart(self, values: Sequence[ArgumentValue]) -> None:
+        """Raises ``TargetError`` if a written argument overlaps another one.
+
+        NumPy arrays are compared by their memory, and device arrays and shards by identity.
+        """
         arrays = [n for n, argument in enumerate(self.arguments) if argument.role != "scalar"]
         for n, m in itertools.permutations(arrays, 2):
             written, other = values[n], values[m]
@@ -196,39 +216,41 @@ class Kernel(ABC):
             if self.arguments[n].is_written and (
                 np.may_share_memory(written, other) if on_host else written is other
             ):
-                raise self._overlap(n, m)
+                raise self._overlap_error(n, m)
 
-    def _overlap(self, written: int, other: int) -> TargetError:
+    def _overlap_error(self, written: int, other: int) -> TargetError:
         names = self.arguments[written].name, self.arguments[other].name
         return TargetError("argument {} is written, so it must not overlap {}.".format(*names))
 
 
 class BoundKernel(Kernel):
-    """What ``kernel.bind`` gives."""
+    """The result of ``Kernel.bind``: it inserts the constants and calls the original kernel."""
 
-    def __init__(self, kernel: Kernel, constants: dict[str, Any]) -> None:
+    def __init__(self, kernel: Kernel, constants: dict[str, ArgumentValue]) -> None:
         super().__init__(kernel.name, [a for a in kernel.arguments if a.name not in constants])
         self._kernel, self._constants = kernel, constants
         inputs = [argument for argument in kernel.arguments if argument.role != "output"]
-        self._gaps = {
-            len(taken) - len(constants): [
-                (n, constants[a.name]) for n, a in enumerate(taken) if a.name in constants
+        # A call passes either all the arguments or only the inputs. For each of the two argument
+        # counts, this lists the positions at which the constants are inserted.
+        self._constants_by_count = {
+            len(signature) - len(constants): [
+                (n, constants[a.name]) for n, a in enumerate(signature) if a.name in constants
             ]
-            for taken in (inputs, kernel.arguments)
+            for signature in (inputs, kernel.arguments)
         }
 
-    def __call__(self, *args: Any) -> Any:
-        if len(args) not in self._gaps:
-            raise TargetError(self._wrong_count(len(args)))
+    def __call__(self, *args: ArgumentValue) -> ArgumentValue:
+        if len(args) not in self._constants_by_count:
+            raise TargetError(self._wrong_count_message(len(args)))
         values = list(args)
-        for place, constant in self._gaps[len(args)]:
-            values.insert(place, constant)
+        for position, constant in self._constants_by_count[len(args)]:
+            values.insert(position, constant)
         return self._kernel(*values)
 
-    def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
+    def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
         self(*values)
 
-    def _snapshot(self, n: int, value: Any, sizes: dict[str, int]) -> Any:
+    def _snapshot(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> ArgumentValue:
         return self._kernel._snapshot(self._kernel.arguments.index(self.arguments[n]), value, sizes)
 
     def source(self, form: str) -> str:

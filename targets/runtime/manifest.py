@@ -1,4 +1,7 @@
-"""An exported kernel on disk: some files, and a manifest. This module does not import TVM."""
+"""Writing and reading an export: a folder of files and the manifest that describes them.
+
+Importing this module does not import TVM.
+"""
 
 import hashlib
 import json
@@ -6,48 +9,49 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from tilewright.programs.errors import TargetError
-from tilewright.programs.files import FileName, read_json, write_whole
+from tilewright.programs.files import FileName, JsonObject, read_json, write_whole
 from tilewright.programs.signature import Argument, Size
 
 FORMAT_VERSION = 1
-_FORMAT, _FILE = "tilewright kernel", "manifest.json"
+_FORMAT, _MANIFEST = "tilewright kernel", "manifest.json"
 
 
-def as_data(arguments: Sequence[Argument]) -> list[dict[str, Any]]:
+def as_data(arguments: Sequence[Argument]) -> list[JsonObject]:
     return list(map(asdict, arguments))
 
 
-def arguments_from(data: Sequence[Mapping[str, Any]]) -> tuple[Argument, ...]:
-    def size(entry: Any) -> int | Size:
-        if isinstance(entry, int):
-            return entry
-        return Size(tuple(map(tuple, entry["terms"])), entry["offset"])
+def arguments_from(data: Sequence[JsonObject]) -> tuple[Argument, ...]:
+    def size(s: int | JsonObject) -> int | Size:
+        return s if isinstance(s, int) else Size(tuple(map(tuple, s["terms"])), s["offset"])
 
     return tuple(Argument(**{**a, "shape": tuple(map(size, a["shape"]))}) for a in data)
 
 
-def write_export(folder: FileName, files: Mapping[str, bytes], **facts: Any) -> None:
-    """The facts include ``target``, ``name``, ``checked`` and ``arguments``."""
+def write_export(folder: FileName, files: Mapping[str, bytes], **fields: object) -> None:
+    """Writes the files, and a manifest with their digests and the given fields.
+
+    The fields must include ``target``, ``name``, ``checked`` and ``arguments``.
+    """
     path = Path(folder)
-    if (path / _FILE).exists():
-        Export(path)  # An earlier export is replaced, and nothing else is.
+    if (path / _MANIFEST).exists():
+        Export(path)  # Raises rather than overwrite a manifest that is not a kernel's.
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    manifest = {"format": _FORMAT, "version": FORMAT_VERSION, **facts, "files": digests}
-    contents = {**files, _FILE: json.dumps(manifest, indent=1).encode()}
+    manifest = {"format": _FORMAT, "version": FORMAT_VERSION, **fields, "files": digests}
+    contents = {**files, _MANIFEST: json.dumps(manifest, indent=1).encode()}
     write_whole({path / name: content for name, content in contents.items()}, TargetError)
 
 
-class Export(dict[str, Any]):
-    """The manifest in a folder."""
+class Export(JsonObject):
+    """The contents of an export's ``manifest.json``, with access to the files that it lists."""
 
     def __init__(self, folder: FileName) -> None:
         self._folder = Path(folder)
-        super().__init__(read_json(self._folder / _FILE, _FORMAT, FORMAT_VERSION, TargetError))
+        super().__init__(read_json(self._folder / _MANIFEST, _FORMAT, FORMAT_VERSION, TargetError))
 
     def file(self, name: str) -> bytes:
+        """Returns a file's bytes, after checking them against the manifest's digest."""
         content = (self._folder / name).read_bytes()
         if hashlib.sha256(content).hexdigest() != self["files"][name]:
             raise ValueError(f"{name} is not the file that was exported")
@@ -55,6 +59,7 @@ class Export(dict[str, Any]):
 
     @contextmanager
     def reading(self) -> Iterator[None]:
+        """Turns the errors that a damaged export causes while loading into a ``TargetError``."""
         try:
             yield
         except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:

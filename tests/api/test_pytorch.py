@@ -1,4 +1,8 @@
-"""PyTorch lies apart from the other packages, so each of these runs in a process of its own."""
+"""The PyTorch integration.
+
+PyTorch is installed apart from the other packages, so each test that needs it runs a script in a
+subprocess.
+"""
 
 import sys
 
@@ -7,17 +11,16 @@ from support import ROOT, output_of
 
 import tilewright as tw
 
+SCRIPTS = ROOT / "tests/api/torch_scripts"
+
 
 def test_custom_ops_and_baselines(extras):
-    assert (
-        output_of(sys.executable, ROOT / "tests/api/torch_scripts/with_torch.py", env=extras)
-        == "done\n"
-    )
+    assert output_of(sys.executable, SCRIPTS / "with_torch.py", env=extras) == "done\n"
 
 
 def test_pytorchs_threads_wait_while_a_kernel_runs(extras):
-    out = output_of(sys.executable, ROOT / "tests/api/torch_scripts/with_openmp.py", env=extras)
-    assert out == "[1, 2] 0\n"
+    # The OpenMP team size after a failed call and during a good one, then the child's exit status.
+    assert output_of(sys.executable, SCRIPTS / "with_openmp.py", env=extras) == "[1, 2] 0\n"
 
 
 def test_the_example(extras):

@@ -13,7 +13,7 @@ from tilewright.scheduler.compiling import fault_of
 from tilewright.targets.cpu import instruction_sets
 from tilewright.targets.mpi.runtime.spawned import launcher
 
-SCALED = """
+SCALE_SCRIPT = """
 @T.prim_func
 def main(x: T.handle, y: T.handle, alpha: T.float32, half: T.float16, step: T.int8, on: T.bool):
     n = T.int32()
@@ -24,7 +24,7 @@ def main(x: T.handle, y: T.handle, alpha: T.float32, half: T.float16, step: T.in
             vi, vj = T.axis.remap("SS", [i, j])
             Y[vi, vj] = T.Select(on, X[vi, vj] * alpha + T.float32(half) + T.float32(step), 0.0)
 """
-THREADED = """
+THREADED_CALLER = """
 #include <math.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -38,10 +38,10 @@ THREADED = """
 static void *work(void *seed) {
     float *x = (float *)malloc(N * 4), *y = (float *)malloc(N * 4);
     for (int round = 0; round < 200; round++) {
-        float step = (float)(long)seed + round;
-        for (int n = 0; n < N; n++) x[n] = step, y[n] = NAN;
-        if (tw_first(x, y) || y[0] != 2 * step + 1 || y[N - 1] != y[0]) exit(3);
-        if (tw_second(y, x) || x[0] != 4 * step + 3 || x[N - 1] != x[0]) exit(4);
+        float value = (float)(long)seed + round;
+        for (int n = 0; n < N; n++) x[n] = value, y[n] = NAN;
+        if (tw_first(x, y) || y[0] != 2 * value + 1 || y[N - 1] != y[0]) exit(3);
+        if (tw_second(y, x) || x[0] != 4 * value + 3 || x[N - 1] != x[0]) exit(4);
         if (round % 50 == 0) usleep(3000);
     }
     if (!tw_first(x, x + 1) || !tw_first(NULL, y)) exit(5);
@@ -62,37 +62,37 @@ int main(void) {
 """
 
 
-def built(tmp_path, source, *names, compiler="gcc"):
-    places = [f"{flag}{tmp_path / n}" for n in names for flag in ("-I", "-L", "-Wl,-rpath,")]
-    libraries = [f"-ltw_{name}" for name in names]
-    output_of(
-        compiler, "-Wall", "-Werror", "-pthread", source, *places, *libraries, "-o", tmp_path / "a"
-    )
+def build_executable(tmp_path, source, *names, compiler="gcc"):
+    """Compiles a C program against the exports in the named subfolders of ``tmp_path``."""
+    paths = [f"{flag}{tmp_path / n}" for n in names for flag in ("-I", "-L", "-Wl,-rpath,")]
+    libs = [f"-ltw_{name}" for name in names]
+    output_of(compiler, "-Wall", "-Werror", "-pthread", source, *paths, *libs, "-o", tmp_path / "a")
     return tmp_path / "a"
 
 
-def in_two_parallel_stages():
+def export_twice(folder):
+    """Exports a kernel with two parallel stages, under the names ``first`` and ``second``."""
     sch = tw.Schedule(chain(40, 2000))
     sch.transform_layout("scale", ("write", 0), lambda i, j: (j, i))
     for block in ("scale", "shift"):
         sch.parallel(sch.get_loops(block)[0])
-    return tw.compile(sch, "cpu:threads=2")
+    kernel = tw.compile(sch, "cpu:threads=2")
+    for name in ("first", "second"):
+        kernel.export(folder / name, name=name)
 
 
 def test_the_c_example(tmp_path, capsys):
     status, out, _ = run(capsys, "export", "matmul:m=64,n=48,k=32", "-o", tmp_path / "matmul")
     assert (status, out.endswith(": checked.\n")) == (0, True)
-    executable = built(tmp_path, ROOT / "examples/call_from_c.c", "matmul")
+    executable = build_executable(tmp_path, ROOT / "examples/call_from_c.c", "matmul")
     assert output_of(executable, env={}) == f"{sum(k * k for k in range(32))}\n"
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "g++"])
 def test_two_kernels_share_threads_among_callers_and_after_a_fork(compiler, tmp_path):
-    kernel = in_two_parallel_stages()
-    for name in ("first", "second"):
-        kernel.export(tmp_path / name, name=name)
-    (tmp_path / "a.c").write_text(THREADED)
-    executable = built(tmp_path, tmp_path / "a.c", "first", "second", compiler=compiler)
+    export_twice(tmp_path)
+    (tmp_path / "a.c").write_text(THREADED_CALLER)
+    executable = build_executable(tmp_path, tmp_path / "a.c", "first", "second", compiler=compiler)
     assert output_of(executable) == f"{min(2, tw.target('cpu').cores)} threads"
 
 
@@ -105,7 +105,7 @@ def test_two_kernels_share_threads_among_callers_and_after_a_fork(compiler, tmp_
         "softmax:rows=7,cols=3000,dtype=bfloat16",
     ],
 )
-def test_a_loaded_kernel_gives_the_right_results(spec, tmp_path):
+def test_a_loaded_kernel_matches_the_reference(spec, tmp_path):
     workload = tw.workloads.from_spec(spec)
     tw.compile(workload, "cpu:threads=3").export(tmp_path)
     kernel = tw.load_kernel(tmp_path)
@@ -114,9 +114,7 @@ def test_a_loaded_kernel_gives_the_right_results(spec, tmp_path):
 
 
 def test_loading_imports_no_compiler_and_starts_one_pool(tmp_path):
-    kernel = in_two_parallel_stages()
-    for name in ("first", "second"):
-        kernel.export(tmp_path / name, name=name)
+    export_twice(tmp_path)
     code = """
         import os, sys, numpy as np, tilewright as tw
         count = lambda: len(os.listdir("/proc/self/task"))
@@ -129,7 +127,7 @@ def test_loading_imports_no_compiler_and_starts_one_pool(tmp_path):
 
 
 def test_symbolic_sizes_and_scalars(tmp_path):
-    tw.compile(tw.parse(SCALED)).export(tmp_path)
+    tw.compile(tw.parse(SCALE_SCRIPT)).export(tmp_path)
     kernel, x = tw.load_kernel(tmp_path), np.arange(21, dtype="float32").reshape(3, 7)
     np.testing.assert_array_equal(kernel(x, 0.5, 1.5, -3, True), x * 0.5 - 1.5)
     assert not kernel(x[:1, :3], 1, 1, 1, False).any()
@@ -146,10 +144,10 @@ def test_an_export_replaces_the_last_one_even_in_a_process_that_loaded_it(tmp_pa
         assert tw.load_kernel(tmp_path)(np.ones(4, "float32")).tolist() == [factor] * 4
 
 
-def test_names_stay_out_of_the_c_code(tmp_path):
-    odd = program("int[4] größe[4] grüße[4]", "", ("b", "i=4", "grüße[i] = int[i] + größe[i]"))
-    odd.name = '*/ #error "x"\n'
-    kernel = tw.compile(odd)
+def test_unusual_names_are_sanitized_in_the_c_code(tmp_path):
+    unusual = program("int[4] größe[4] grüße[4]", "", ("b", "i=4", "grüße[i] = int[i] + größe[i]"))
+    unusual.name = '*/ #error "x"\n'
+    kernel = tw.compile(unusual)
     kernel.export(tmp_path)
     output_of("gcc", "-fsyntax-only", tmp_path / "tw_error_x.h")
     assert tw.load_kernel(tmp_path)(*np.ones((2, 4), "float32")).tolist() == [2] * 4
@@ -160,7 +158,7 @@ def test_names_stay_out_of_the_c_code(tmp_path):
 @pytest.mark.skipif(instruction_sets.this_architecture() != "x86_64", reason="CPUID is x86's")
 def test_a_cpu_that_lacks_an_instruction_refuses_to_load(tmp_path, monkeypatch):
     kernel = tw.compile(chain(), "cpu:isa=avx2", check=False)
-    # No CPU that is still made has AVX-512's exponentials.
+    # Point "fma" at the CPUID bit of AVX-512ER, which no current CPU has.
     monkeypatch.setitem(instruction_sets.CPUID, "fma", (7, 0, 1, 27, 0))
     kernel.export(tmp_path)
     with pytest.raises(tw.TargetError, match="needs avx2 instructions, which this CPU lacks"):
@@ -178,7 +176,7 @@ def test_the_library_and_llvm_agree_on_what_this_cpu_runs(isa, tmp_path, capsys)
             tw.load_kernel(tmp_path)
 
 
-def test_a_damaged_export_and_a_missing_compiler_are_named(tmp_path, monkeypatch):
+def test_a_damaged_export_and_a_missing_compiler_are_reported(tmp_path, monkeypatch):
     kernel = tw.compile(chain())
     kernel.export(tmp_path)
     before = {file: file.read_bytes() for file in tmp_path.glob("*.*")}
@@ -197,10 +195,9 @@ def test_a_damaged_export_and_a_missing_compiler_are_named(tmp_path, monkeypatch
 
 @pytest.mark.parametrize("isa", ["sse2", "avx512vnni"])
 def test_an_mpi_kernel_is_exported_for_the_instructions_asked_for(isa, tmp_path):
-    target = tw.target(f"mpi:2,isa={isa}")
-    tw.compile(chain(), target.spec, check=False).export(tmp_path)
-    shares = json.loads((tmp_path / "manifest.json").read_text())["shares"]
-    assert {share["isa"] for share in shares} == {isa}
+    tw.compile(chain(), tw.target(f"mpi:2,isa={isa}").spec, check=False).export(tmp_path)
+    local_programs = json.loads((tmp_path / "manifest.json").read_text())["shares"]
+    assert {local["isa"] for local in local_programs} == {isa}
 
 
 def test_an_mpi_kernel_runs_under_mpiexec_with_no_compiler(tmp_path):
@@ -218,7 +215,9 @@ def test_an_mpi_kernel_runs_under_mpiexec_with_no_compiler(tmp_path):
         "np.testing.assert_allclose(own, (a @ b)[kernel.layout['C'].slices()], atol=1e-5)\n"
         "sys.stdout.write(f\"{kernel.layout['B'].encoding} {'tvm' in sys.modules}\\n\")\n"
     )
-    done = output_of(launcher(), "-n", 3, sys.executable, "use.py", cwd=tmp_path)
-    assert done == "weights False\n" * 3
-    alone = "import tilewright as tw\ntry: tw.load_kernel('out')\nexcept tw.Error as e: print(e)"
-    assert "mpiexec -n 3" in python(alone, cwd=tmp_path)
+    output = output_of(launcher(), "-n", 3, sys.executable, "use.py", cwd=tmp_path)
+    assert output == "weights False\n" * 3
+    without_launcher = (
+        "import tilewright as tw\ntry: tw.load_kernel('out')\nexcept tw.Error as e: print(e)"
+    )
+    assert "mpiexec -n 3" in python(without_launcher, cwd=tmp_path)

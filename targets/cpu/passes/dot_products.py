@@ -1,4 +1,4 @@
-"""Integer dot products: two or four steps of a sum of products in one instruction.
+"""Selects integer dot-product instructions, which add two or four terms of a sum at once.
 
 Before::
 
@@ -9,7 +9,10 @@ After::
 
     held[0:8] += pmaddwd(broadcast(A[k : k + 2]), B[16 * k : 16 * k + 16])
 
-Neither instruction saturates, so results are exact over the whole range of the types.
+``pmaddwd`` takes pairs of int16, and VNNI's ``vpdpbusd`` takes quads of an unsigned and a signed
+byte. If both factors are signed bytes, one is sign-flipped, which adds 128 to it, and the excess
+that this adds to the sum is subtracted. Neither instruction saturates, so results are exact over
+the whole range of the types.
 """
 
 from dataclasses import dataclass, replace
@@ -24,16 +27,21 @@ from tilewright.programs.lowering import llvm
 
 from ...passes.tails import is_static
 from ..instruction_sets import InstructionSet
-from .vector_code import load, perfect_nest, run_of, shuffle
+from .vector_code import load, perfect_nest, ramp, shuffle
 
 PAIRS, QUADS = 2, 4
-_MOST_VECTORS_IN_A_ROW = 64
-"""Its sum is unrolled."""
-_PAIRWISE = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_MAX_ROW_VECTORS = 64
+"""The longest row, in vectors, that ``_quads_with_row_sums`` takes, since it unrolls the sum."""
+_PMADDWD = {
+    4: "llvm.x86.sse2.pmadd.wd",
+    8: "llvm.x86.avx2.pmadd.wd",
+    16: "llvm.x86.avx512.pmaddw.d.512",
+}
+"""LLVM's name of the instruction, by its number of int32 lanes."""
 
 
 def narrow_factors(store: Stmt) -> list[Expr] | None:
-    """The two loads, if a store adds their product to an int32 and both fit in an int16."""
+    """Returns the two loads of ``c += int32(a) * int32(b)`` if both fit in int16, else None."""
     update = as_update(store) if isinstance(store, tirx.BufferStore) else None
     if update is None or update.operator is not tirx.Add or ir.dtype_of(store.buffer) != "int32":
         return None
@@ -44,91 +52,113 @@ def narrow_factors(store: Stmt) -> list[Expr] | None:
 
 
 def group_for(dtypes: list[str], isa: InstructionSet) -> int:
-    """How many steps one instruction can take."""
+    """Returns how many terms one instruction can add for factors of these types: 4, 2 or 1."""
     if isa.has_byte_dots and "int8" in dtypes and "int16" not in dtypes:
         return QUADS
     return PAIRS if isa.architecture == "x86_64" else 1
 
 
 def sum_of_quads(total: Expr, unsigned: Expr, signed: Expr, lanes: int) -> Expr:
+    """Returns ``vpdpbusd``: ``total`` plus, in each lane, four products of bytes."""
     name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
     return tirx.call_llvm_pure_intrin(f"int32x{lanes}", name, total, unsigned, signed)
 
 
-def _flipped(value: Expr) -> Expr:
-    """Signed bytes plus 128, which read as unsigned ones."""
+def _sign_flipped(value: Expr) -> Expr:
+    """Flips the sign bits of int8 values. Read as uint8, they are then the values plus 128."""
     sign, lanes = tirx.const(-128, "int8"), ir.dtype_of(value).partition("x")[2]
     return value ^ (tirx.Broadcast(sign, int(lanes)) if lanes else sign)
 
 
 def _with_zeros(vector: Expr, count: int, is_kept: list[bool]) -> Expr:
-    """A longer vector, from one of ``count`` lanes."""
+    """Extends a vector of ``count`` lanes. Lane n is kept if ``is_kept[n]``, and else zero."""
     zeros = tirx.Broadcast(ir.cast(0, ir.dtype_of(vector).partition("x")[0]), len(is_kept))
     return shuffle([vector, zeros], [n if keeps else count for n, keeps in enumerate(is_kept)])
 
 
 @dataclass(frozen=True)
-class _Factor:
+class _DotFactor:
+    """One of the two loads that a dot product multiplies."""
+
     buffer: Buffer
     start: Linear
     has_lanes: bool
+    """Whether each lane reads its own elements. If not, the factor is broadcast."""
 
 
 @dataclass(frozen=True)
-class _Dot:
+class _DotProduct:
+    """A tile of updates ``accumulator += a * b``, each of which fits one instruction."""
+
     tile: list[Loop]
-    held: Buffer
-    cell: Linear
-    factors: list[_Factor]
+    """The unrolled loops around the instruction."""
+    sums: Buffer
+    """The accumulator."""
+    offset: Linear
+    """The index in the accumulator of the first lane."""
+    factors: list[_DotFactor]
     group: int
-    taken: int
-    """The steps of the group that are there. At a ragged end, zeros stand for the others."""
+    """How many terms the instruction adds in each lane: ``PAIRS`` or ``QUADS``."""
+    terms: int
+    """How many terms of the group exist. At the end of a ragged sum, the others are zeros."""
     used: int
-    """The lanes that hold results."""
+    """How many lanes hold results."""
 
     @property
     def lanes(self) -> int:
+        """The instruction's int32 lanes: ``used``, rounded up to a power of two of at least 4."""
         return max(4, 1 << (self.used - 1).bit_length())
 
-    def _widened(self, vector: Expr, each: int) -> Expr:
-        lanes = [n % (self.used * each) for n in range(self.lanes * each)]
-        return (
-            vector
-            if self.used == self.lanes
-            else shuffle([vector] * -(-self.lanes // self.used), lanes)
-        )
+    def _padded(self, vector: Expr, per_lane: int) -> Expr:
+        """Repeats a vector of ``per_lane`` elements for each used lane, to fill all the lanes."""
+        lanes = [n % (self.used * per_lane) for n in range(self.lanes * per_lane)]
+        repeated = [vector] * -(-self.lanes // self.used)
+        return vector if self.used == self.lanes else shuffle(repeated, lanes)
 
-    def operand(self, factor: _Factor, dtype: str, flips: bool = False) -> Expr:
+    def operand(self, factor: _DotFactor, dtype: str, flip: bool = False) -> Expr:
+        """Loads a factor as the instruction takes it, with the sign bits flipped if ``flip``."""
         count = self.group * (self.used if factor.has_lanes else 1)
-        read = count - self.group + self.taken
+        read = count - self.group + self.terms
         vector = load(factor.buffer, factor.start, read)
         if read < count:
-            vector = _with_zeros(vector, read, [n % self.group < self.taken for n in range(count)])
+            vector = _with_zeros(vector, read, [n % self.group < self.terms for n in range(count)])
         vector = ir.cast(vector, f"int16x{count}") if dtype == "int16" else vector
-        vector = _flipped(vector) if flips else vector
+        vector = _sign_flipped(vector) if flip else vector
         if factor.has_lanes:
-            words = tirx.reinterpret(f"int32x{self.lanes}", self._widened(vector, self.group))
+            words = tirx.reinterpret(f"int32x{self.lanes}", self._padded(vector, self.group))
         else:
             words = tirx.Broadcast(tirx.reinterpret("int32", vector), self.lanes)
         return self.as_type(words, dtype)
 
-    @property
-    def sign_bits(self) -> Expr:
-        return tirx.Broadcast(tirx.const(0x80808080 - 2**32, "int32"), self.lanes)
+    def plus_excess(self, total: Expr, signed: Expr) -> Expr:
+        """Adds 128 times each quad's sum: what flipping the other factor adds to the products."""
+        all_128 = tirx.Broadcast(tirx.const(0x80808080 - 2**32, "int32"), self.lanes)
+        return sum_of_quads(total, self.as_type(all_128, "uint8"), signed, self.lanes)
 
     def as_type(self, words: Expr, dtype: str) -> Expr:
         return tirx.reinterpret(f"{dtype}x{self.lanes * self.group}", words)
 
+    def is_spatial(self, loop: Loop) -> bool:
+        """Whether a loop moves to other elements of the accumulator."""
+        return ir.uses([self.offset.expr()], {loop.loop_var})
+
     @property
     def total(self) -> Expr:
-        return self._widened(load(self.held, self.cell, self.used), 1)
+        """The accumulator's current value."""
+        return self._padded(load(self.sums, self.offset, self.used), 1)
 
-    def stored(self, total: Expr) -> Stmt:
+    def store(self, total: Expr) -> Stmt:
+        """Returns the tile's loops around a store of the used lanes of ``total``."""
         value = total if self.used == self.lanes else shuffle([total], range(self.used))
-        return ir.nest(self.tile, tirx.BufferStore(self.held, value, run_of(self.cell, self.used)))
+        return ir.nest(self.tile, tirx.BufferStore(self.sums, value, ramp(self.offset, self.used)))
 
 
-def _dot_at(stmt: Stmt, isa: InstructionSet) -> _Dot | None:
+def _match_dot(stmt: Stmt, isa: InstructionSet) -> _DotProduct | None:
+    """Returns the dot product that a nest of unrolled and vectorized loops is, or None.
+
+    The lanes must be adjacent in the accumulator, and each factor must either be the same for all
+    lanes or hold each lane's group of terms side by side.
+    """
     loops, store = perfect_nest(stmt)
     if not loops or not all(map(is_static, loops)) or not (loads := narrow_factors(store)):
         return None
@@ -137,145 +167,156 @@ def _dot_at(stmt: Stmt, isa: InstructionSet) -> _Dot | None:
     if lane.kind != ir.VECTORIZED or ir.collect([x.indices for x in (store, *loads)], ir.Load):
         return None
 
-    def steps(loop: Loop) -> list[int | None]:
+    def strides(loop: Loop) -> list[int | None]:
+        """Returns a loop's strides in the accumulator and the two factors; None if not affine."""
         moving = [form.split({loop.loop_var})[0] for form in forms]
         return [m.terms.get(loop.loop_var, 0) if m.is_affine else None for m in moving]
 
     allowed = {PAIRS, group_for(list(map(ir.dtype_of, loads)), isa)}
-    across = steps(lane)
-    group = max(moves or 0 for moves in across[1:])
-    if 1 in allowed or across[0] != 1 or group not in allowed or not {*across[1:]} <= {0, group}:
+    written, *read = strides(lane)
+    group = max(stride or 0 for stride in read)
+    if 1 in allowed or written != 1 or group not in allowed or not {*read} <= {0, group}:
         return None
-    step = [o for o in outer if int(o.extent) <= group and steps(o) == [0, 1, 1]][-1:]
-    cell, *starts = (form.split({o.loop_var for o in (*step, lane)})[1] for form in forms)
+    term_loops = [o for o in outer if int(o.extent) <= group and strides(o) == [0, 1, 1]][-1:]
+    offset, *starts = (form.split({o.loop_var for o in (*term_loops, lane)})[1] for form in forms)
     factors = [
-        _Factor(x.source, start, bool(moves))
-        for x, start, moves in zip(loads, starts, across[1:], strict=True)
+        _DotFactor(x.source, start, bool(stride))
+        for x, start, stride in zip(loads, starts, read, strict=True)
     ]
-    tile = [loop for loop in outer if all(loop is not o for o in step)]
-    taken = int(step[0].extent) if step else 1
-    return _Dot(tile, store.buffer, cell, factors, group, taken, int(lane.extent))
+    tile = [loop for loop in outer if all(loop is not o for o in term_loops)]
+    terms = int(term_loops[0].extent) if term_loops else 1
+    return _DotProduct(tile, store.buffer, offset, factors, group, terms, int(lane.extent))
 
 
-def _in_pairs(dot: _Dot) -> Stmt:
-    name, operands = (
-        f"llvm.x86.{_PAIRWISE[dot.lanes]}",
-        [dot.operand(f, "int16") for f in dot.factors],
-    )
-    products = tirx.call_llvm_pure_intrin(f"int32x{dot.lanes}", name, *operands)
-    return dot.stored(llvm.wrapped(tirx.Add(dot.total, products)))
+def _pairs(dot: _DotProduct) -> Stmt:
+    """Returns the tile's updates as ``pmaddwd``."""
+    operands = [dot.operand(factor, "int16") for factor in dot.factors]
+    products = tirx.call_llvm_pure_intrin(f"int32x{dot.lanes}", _PMADDWD[dot.lanes], *operands)
+    return dot.store(llvm.wrapped(tirx.Add(dot.total, products)))
 
 
-def _in_quads_by_rows(dot: _Dot, around: list[Loop], flipped: set[Buffer]) -> Stmt | None:
-    """Flips the factor that has lanes. The excess is then a row's sum, taken in whole vectors."""
+def _quads_with_row_sums(dot: _DotProduct, around: list[Loop], flipped: set[Buffer]) -> Stmt | None:
+    """Returns int8 updates as ``vpdpbusd``, with the excess subtracted before the loop.
+
+    The factor that varies by lane is flipped. The excess is then 128 times the sum of the other
+    factor's row, which is added up in whole vectors. Returns None unless that row is contiguous and
+    of a small constant length.
+    """
     row, column = sorted(dot.factors, key=lambda factor: factor.has_lanes)
     width, size = QUADS * dot.lanes, QUADS * sum(ir.constant_int(o.extent) or 0 for o in around)
-    if not 0 < size <= _MOST_VECTORS_IN_A_ROW * width or row.has_lanes == column.has_lanes:
+    if not 0 < size <= _MAX_ROW_VECTORS * width or row.has_lanes == column.has_lanes:
         return None
-    moving, start = row.start.split({steps := around[0].loop_var})
+    moving, start = row.start.split({reduction_var := around[0].loop_var})
     are_signed = {ir.dtype_of(factor.buffer) for factor in dot.factors} == {"int8"}
-    are_cells = all(ir.uses([dot.cell.expr()], {loop.loop_var}) for loop in dot.tile)
-    if not (are_signed and are_cells and moving.terms == {steps: QUADS} and dot.taken == QUADS):
+    is_whole_row = moving.terms == {reduction_var: QUADS} and dot.terms == QUADS
+    if not (are_signed and is_whole_row and all(map(dot.is_spatial, dot.tile))):
         return None
     flipped.add(column.buffer)
-    operands = dot.operand(column, "uint8", flips=True), dot.operand(row, "int8")
-    step = dot.stored(sum_of_quads(dot.total, *operands, dot.lanes))
+    operands = dot.operand(column, "uint8", flip=True), dot.operand(row, "int8")
+    update = dot.store(sum_of_quads(dot.total, *operands, dot.lanes))
     sums = tirx.Broadcast(ir.cast(0, "int32"), dot.lanes)
     for first in range(0, size, width):
         count = min(width, size - first)
         piece = load(row.buffer, start + first, count)
         if count < width:
             piece = _with_zeros(piece, count, [n < count for n in range(width)])
-        sums = sum_of_quads(sums, dot.as_type(dot.sign_bits, "uint8"), piece, dot.lanes)
+        sums = dot.plus_excess(sums, piece)
     excess = tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.add", sums)
-    mended = llvm.wrapped(tirx.Sub(dot.total, tirx.Broadcast(excess, dot.lanes)))
-    return ir.sequence([dot.stored(mended), ir.nest(around, step)])
+    corrected = llvm.wrapped(tirx.Sub(dot.total, tirx.Broadcast(excess, dot.lanes)))
+    return ir.sequence([dot.store(corrected), ir.nest(around, update)])
 
 
-def _in_quads(dot: _Dot, around: list[Loop], made: list[Buffer]) -> Stmt:
-    """The instruction wants one factor unsigned. What adding 128 to it adds is taken off after."""
+def _quads(dot: _DotProduct, around: list[Loop], registers: list[Buffer]) -> Stmt:
+    """Returns the updates as ``vpdpbusd``, inside the reduction loops ``around``.
+
+    The instruction needs one unsigned factor. If both are signed, one is flipped, and the excess is
+    accumulated beside the sum and subtracted after the loops.
+    """
     first, second = sorted(
         dot.factors, key=lambda f: (ir.dtype_of(f.buffer) == "int8", f.has_lanes)
     )
-    flips, signed = ir.dtype_of(first.buffer) == "int8", dot.operand(second, "int8")
-    step = dot.stored(
-        sum_of_quads(dot.total, dot.operand(first, "uint8", flips), signed, dot.lanes)
-    )
-    if not flips:
-        return ir.nest(around, step)
-    # One sum serves all the rows that share the second factor.
-    columns = [
-        o
-        for o in dot.tile
-        if ir.uses([dot.cell.expr()], {o.loop_var}) and ir.uses([second.start.expr()], {o.loop_var})
-    ]
-    deeper = [o for o in dot.tile if not ir.uses([dot.cell.expr()], {o.loop_var})]
-    cell, size = Linear(), dot.lanes
+    flip = ir.dtype_of(first.buffer) == "int8"
+    unsigned, signed = dot.operand(first, "uint8", flip), dot.operand(second, "int8")
+    update = dot.store(sum_of_quads(dot.total, unsigned, signed, dot.lanes))
+    if not flip:
+        return ir.nest(around, update)
+    # The excess depends only on the second factor, so the rows that share that factor share it.
+    spatial = list(filter(dot.is_spatial, dot.tile))
+    reductions = [loop for loop in dot.tile if not dot.is_spatial(loop)]
+    columns = [loop for loop in spatial if ir.uses([second.start.expr()], {loop.loop_var})]
+    offset, size = Linear(), dot.lanes
     for loop in columns:
-        cell, size = cell + Linear({loop.loop_var: size}), size * int(loop.extent)
-    made.append(excess := ir.new_buffer("excess", [size], "int32", "local"))
+        offset, size = offset + Linear({loop.loop_var: size}), size * int(loop.extent)
+    registers.append(excess := ir.new_buffer("excess", [size], "int32", "local"))
 
     def set_to(value: Expr) -> Stmt:
-        return tirx.BufferStore(excess, value, run_of(cell, dot.lanes))
+        return tirx.BufferStore(excess, value, ramp(offset, dot.lanes))
 
-    so_far, zero = load(excess, cell, dot.lanes), tirx.Broadcast(ir.cast(0, "int32"), dot.lanes)
-    more = set_to(sum_of_quads(so_far, dot.as_type(dot.sign_bits, "uint8"), signed, dot.lanes))
-    cells = replace(dot, tile=[o for o in dot.tile if all(o is not d for d in deeper)])
-    return ir.sequence(
-        [
-            ir.nest(columns, set_to(zero)),
-            ir.nest(around, ir.sequence([step, ir.nest([*deeper, *columns], more)])),
-            cells.stored(llvm.wrapped(tirx.Sub(dot.total, so_far))),
-        ]
-    )
+    so_far, zero = load(excess, offset, dot.lanes), tirx.Broadcast(ir.cast(0, "int32"), dot.lanes)
+    accumulate = ir.nest([*reductions, *columns], set_to(dot.plus_excess(so_far, signed)))
+    loops = ir.nest(around, ir.sequence([update, accumulate]))
+    correction = replace(dot, tile=spatial).store(llvm.wrapped(tirx.Sub(dot.total, so_far)))
+    return ir.sequence([ir.nest(columns, set_to(zero)), loops, correction])
 
 
-def _apart(stmt: Stmt) -> list[Stmt]:
-    """A nest for each vector of a ragged tile. Sums of integers may run in any order."""
+def _distributed(stmt: Stmt) -> list[Stmt]:
+    """Distributes loops over a sequence of updates, as peeling leaves for a ragged tile.
+
+    Returns one nest for each update, or else the statement alone. Reordering is safe because the
+    sums are of integers.
+    """
     loops, body = perfect_nest(stmt)
     parts = ir.statements_of(body)
     factors = [narrow_factors(perfect_nest(part)[1]) for part in parts]
-    # Factors are narrower than sums, so with plain indices no part reads what another writes.
-    are_apart = all(factors) and len(ir.collect(stmt, ir.Load)) == 3 * len(parts)
-    return [ir.nest(loops, part) for part in parts] if loops and are_apart else [stmt]
+    # The factors are narrower than the sums, so they are other buffers. With only three loads in
+    # each part, no index loads anything, and so no factor depends on what another part writes.
+    are_independent = all(factors) and len(ir.collect(stmt, ir.Load)) == 3 * len(parts)
+    return [ir.nest(loops, part) for part in parts] if loops and are_independent else [stmt]
 
 
-def _sum_at(stmt: Stmt, isa: InstructionSet) -> tuple[_Dot, list[Loop]] | None:
-    """A tile's dot products, and the loop over their steps if there is one."""
-    is_step = isinstance(stmt, tirx.For) and stmt.kind == ir.SERIAL
-    dot = _dot_at(stmt.body if is_step else stmt, isa)
-    if dot is None or (is_step and ir.uses([dot.cell.expr()], {stmt.loop_var})):
+def _match_reduction(stmt: Stmt, isa: InstructionSet) -> tuple[_DotProduct, list[Loop]] | None:
+    """Returns a tile's dot product, with the serial reduction loop around it if there is one."""
+    is_serial = isinstance(stmt, tirx.For) and stmt.kind == ir.SERIAL
+    dot = _match_dot(stmt.body if is_serial else stmt, isa)
+    if dot is None or (is_serial and dot.is_spatial(stmt)):
         return None
-    return dot, [stmt] * is_step
+    return dot, [stmt] * is_serial
 
 
 def with_dot_products(
-    stmt: Stmt, isa: InstructionSet, made: list[Buffer], flipped: set[Buffer]
+    stmt: Stmt, isa: InstructionSet, registers: list[Buffer], flipped: set[Buffer]
 ) -> Stmt:
-    """Lists the buffers that stand for registers, and those that are best stored flipped."""
+    """Rewrites each sum of narrow integer products that matches an instruction.
+
+    Appends new local buffers to ``registers``. Adds to ``flipped`` the buffers that are flipped at
+    each load, and so are better stored flipped.
+    """
 
     def rewritten(part: Stmt) -> Stmt:
-        if (found := _sum_at(part, isa)) is None:
-            return ir.map_children(part, lambda x: with_dot_products(x, isa, made, flipped))
+        if (found := _match_reduction(part, isa)) is None:
+            return ir.map_children(part, lambda x: with_dot_products(x, isa, registers, flipped))
         dot, around = found
         if dot.group == PAIRS:
-            return ir.nest(around, _in_pairs(dot))
-        by_rows = _in_quads_by_rows(dot, around, flipped)
-        return _in_quads(dot, around, made) if by_rows is None else by_rows
+            return ir.nest(around, _pairs(dot))
+        by_rows = _quads_with_row_sums(dot, around, flipped)
+        return _quads(dot, around, registers) if by_rows is None else by_rows
 
-    parts = _apart(stmt)
-    is_split = len(parts) > 1 and any(_sum_at(part, isa) for part in parts)
+    parts = _distributed(stmt)
+    is_split = len(parts) > 1 and any(_match_reduction(part, isa) for part in parts)
     return ir.sequence(map(rewritten, parts)) if is_split else rewritten(stmt)
 
 
-def stored_flipped(body: Stmt, temporaries: set[Buffer]) -> Stmt:
-    """Flip at each store and back at each load. LLVM cancels that against a product's own flip."""
+def store_sign_flipped(body: Stmt, temporaries: set[Buffer]) -> Stmt:
+    """Stores these buffers sign-flipped, and flips them back at each load.
+
+    LLVM cancels the flip at a load against the dot product's own, so the inner loop has neither.
+    """
 
     def at_store(stmt: Stmt) -> Stmt:
-        is_one = isinstance(stmt, tirx.BufferStore) and stmt.buffer in temporaries
-        return ir.replace(stmt, value=_flipped(stmt.value)) if is_one else stmt
+        is_flipped = isinstance(stmt, tirx.BufferStore) and stmt.buffer in temporaries
+        return ir.replace(stmt, value=_sign_flipped(stmt.value)) if is_flipped else stmt
 
     if not temporaries:
         return body
-    body = ir.rewrite(body, ir.Load, lambda x: _flipped(x) if x.source in temporaries else x)
+    body = ir.rewrite(body, ir.Load, lambda x: _sign_flipped(x) if x.source in temporaries else x)
     return ir.transform(body, at_store)

@@ -1,4 +1,4 @@
-"""Reading and writing vector code over flat buffers, for the passes that pick instructions."""
+"""Helpers to match and build vector code over flat buffers, for instruction selection."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from tilewright.programs.ir import Buffer, Expr, Loop, Stmt
 
 
 def perfect_nest(stmt: Stmt) -> tuple[list[Loop], Stmt]:
+    """Returns the directly nested loops that start at a statement, and their innermost body."""
     loops = []
     while isinstance(stmt, tirx.For):
         loops.append(stmt)
@@ -17,16 +18,17 @@ def perfect_nest(stmt: Stmt) -> tuple[list[Loop], Stmt]:
     return loops, stmt
 
 
-def run_of(start: Linear, count: int) -> list[Expr]:
-    """The index of some neighbouring cells."""
+def ramp(start: Linear, count: int) -> list[Expr]:
+    """Returns the indices that access ``count`` consecutive elements of a flat buffer."""
     first = start.expr()
     return [first if count == 1 else tirx.Ramp(first, ir.cast(1, ir.dtype_of(first)), count)]
 
 
 def load(buffer: Buffer, start: Linear, count: int) -> Expr:
-    return tirx.BufferLoad(buffer, run_of(start, count))
+    """Returns a vector load of ``count`` consecutive elements."""
+    return tirx.BufferLoad(buffer, ramp(start, count))
 
 
 def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
-    """Lanes of some vectors, which are numbered as if they were one."""
+    """Returns the given lanes of the concatenation of the vectors."""
     return tirx.Shuffle(list(vectors), [tirx.const(lane, "int32") for lane in lanes])

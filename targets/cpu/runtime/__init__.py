@@ -1,1 +1,1 @@
-"""Calling CPU kernels: arguments, threads, and exported libraries."""
+"""Calling CPU kernels: their arguments, their threads, and exported libraries."""

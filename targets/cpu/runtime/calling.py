@@ -1,4 +1,4 @@
-"""Handing the caller's own arrays to machine code. Importing this module does not import TVM."""
+"""Passes the caller's arrays to machine code without a copy. This does not import TVM."""
 
 import ctypes
 from abc import abstractmethod
@@ -7,20 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.programs.signature import Argument
+from tilewright.programs.signature import Argument, ArgumentValue
 
 from ...runtime.kernel import Kernel
 
 # The data pointer follows the object header in NumPy's array struct, a fixed part of its ABI.
+# Reading it from there is eight times faster than ``array.ctypes``.
 _DATA_OFFSET = object.__basicsize__
 
 
-def address_of(array: Any) -> ctypes.c_void_p:
-    """The address of a NumPy array's data. ``array.ctypes`` takes eight times as long."""
-    return ctypes.c_void_p.from_address(id(array) + _DATA_OFFSET)
-
-
 class NativeKernel(Kernel):
+    """A kernel whose machine code runs in this process, on the addresses of its arrays."""
+
     def __init__(self, name: str, arguments: Sequence[Argument], sizes: Sequence[str]) -> None:
         super().__init__(name, arguments)
         self._size_names = sizes
@@ -30,13 +28,15 @@ class NativeKernel(Kernel):
         ]
         arrays = [n for n, argument in enumerate(arguments) if argument.role != "scalar"]
         written = [n for n in arrays if arguments[n].is_written]
-        self._must_be_apart = [(n, m) for n in written for m in arrays if m < n or m not in written]
+        self._disjoint_pairs = [
+            (n, m) for n in written for m in arrays if m < n or m not in written
+        ]
 
     @abstractmethod
-    def _enter(self, raw: Sequence[Any]) -> None:
-        """Run on an address for each array and a number for each scalar, then on the sizes."""
+    def _invoke(self, raw: Sequence[object]) -> None:
+        """Calls the machine code with the addresses and scalars, then the symbolic sizes."""
 
-    def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
+    def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
         raw: list[Any] = []
         arrays = list(values)
         for n, (dtype, shape, is_written) in enumerate(self._expected):
@@ -44,7 +44,7 @@ class NativeKernel(Kernel):
             if dtype is None:
                 raw.append(self._scalar(n, array))
                 continue
-            # The usual case is tested first and briefly, as it sets the cost of a small call.
+            # A quick test accepts the usual case, since the full check would slow small calls.
             if not (
                 type(array) is np.ndarray
                 and array.dtype is dtype
@@ -52,11 +52,11 @@ class NativeKernel(Kernel):
                 and (array.flags.carray if is_written else array.flags.c_contiguous)
             ):
                 array = arrays[n] = self._checked_array(n, array, sizes)
-            raw.append(address_of(array))
-        for n, m in self._must_be_apart:
-            gap = raw[m].value - raw[n].value
-            if -arrays[m].nbytes < gap < arrays[n].nbytes:
-                raise self._overlap(n, m)
+            raw.append(ctypes.c_void_p.from_address(id(array) + _DATA_OFFSET))
+        for n, m in self._disjoint_pairs:
+            distance = raw[m].value - raw[n].value
+            if -arrays[m].nbytes < distance < arrays[n].nbytes:
+                raise self._overlap_error(n, m)
         if sizes:
             raw += [sizes[name] for name in self._size_names]
-        self._enter(raw)
+        self._invoke(raw)

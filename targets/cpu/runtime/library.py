@@ -2,13 +2,14 @@
 
 import ctypes
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from tilewright.programs.errors import TargetError
+from tilewright.programs.files import JsonObject
+from tilewright.programs.signature import Argument
 
 from ...runtime.manifest import Export, arguments_from
 from ..instruction_sets import INSTRUCTION_SETS, this_architecture
@@ -17,8 +18,11 @@ from .cores import usable_cores
 
 
 @cache
-def _opened(code: bytes) -> ctypes.CDLL:
-    """From a copy. By its path, a library that was exported anew would still be the old one."""
+def _load_library(code: bytes) -> ctypes.CDLL:
+    """Loads a shared library from an in-memory copy of its file.
+
+    ``dlopen`` caches by path, so loading by path would return the old code after a new export.
+    """
     descriptor = os.memfd_create("tilewright")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(code)
@@ -28,39 +32,43 @@ def _opened(code: bytes) -> ctypes.CDLL:
         raise TargetError(f"the exported library cannot be loaded here: {error}.") from None
 
 
-def _scalar_type(dtype: str) -> Any:
-    return np.ctypeslib.as_ctypes_type("float32" if dtype.endswith("float16") else dtype)
+def _ctypes_type(argument: Argument) -> type:
+    """Returns an argument's type in the C function. A 16-bit float scalar is passed as a float."""
+    dtype = "float32" if argument.dtype.endswith("float16") else argument.dtype
+    return np.ctypeslib.as_ctypes_type(dtype) if argument.role == "scalar" else ctypes.c_void_p
 
 
 class LibraryKernel(NativeKernel):
-    def __init__(self, export: Export, facts: Mapping[str, Any]) -> None:
-        """``facts`` are what ``CpuKernel.exported`` gave."""
-        super().__init__(facts["name"], arguments_from(facts["arguments"]), facts["sizes"])
-        symbol, isa = facts["symbol"], facts["isa"]
+    """A kernel in an exported shared library, called through its C interface.
+
+    ``fields`` are the manifest fields that ``CpuKernel.export_contents`` returned for it.
+    """
+
+    def __init__(self, manifest: Export, fields: JsonObject) -> None:
+        super().__init__(fields["name"], arguments_from(fields["arguments"]), fields["sizes"])
+        symbol, isa = fields["symbol"], fields["isa"]
         if (needed := INSTRUCTION_SETS[isa].architecture) != this_architecture():
             raise TargetError(f"{self.name} is for {needed}, and this is {this_architecture()}.")
-        library = _opened(export.file(f"lib{symbol}.so"))
-        self._function, self._explain = library[symbol], library[f"{symbol}_error"]
-        self._explain.restype = ctypes.c_char_p
+        library = _load_library(manifest.file(f"lib{symbol}.so"))
+        self._function, self._status_text = library[symbol], library[f"{symbol}_error"]
+        self._status_text.restype = ctypes.c_char_p
         if self._is_symbolic or any(argument.role == "scalar" for argument in self.arguments):
             self._function.argtypes = [
-                *(
-                    _scalar_type(a.dtype) if a.role == "scalar" else ctypes.c_void_p
-                    for a in self.arguments
-                ),
-                *[ctypes.c_int64] * len(facts["sizes"]),
+                *map(_ctypes_type, self.arguments),
+                *(ctypes.c_int64 for _ in fields["sizes"]),
             ]
         if status := library[f"{symbol}_check"]():
-            raise TargetError(f"{self._cause(status)} Export it for another isa=.")
-        library[f"{symbol}_set_threads"](min(facts["threads"], usable_cores()))
+            raise TargetError(f"{self._error_message(status)} Export it for another isa=.")
+        library[f"{symbol}_set_threads"](min(fields["threads"], usable_cores()))
 
-    def _cause(self, status: int) -> str:
-        return f"{self.name} cannot run: {self._explain(status).decode()}."
+    def _error_message(self, status: int) -> str:
+        return f"{self.name} cannot run: {self._status_text(status).decode()}."
 
-    def _enter(self, raw: Sequence[Any]) -> None:
+    def _invoke(self, raw: Sequence[object]) -> None:
         if status := self._function(*raw):
-            raise TargetError(self._cause(status))
+            raise TargetError(self._error_message(status))
 
 
-def loaded(export: Export) -> LibraryKernel:
-    return LibraryKernel(export, export)
+def loaded(manifest: Export) -> LibraryKernel:
+    """The entry point through which ``load_kernel`` loads a CPU export."""
+    return LibraryKernel(manifest, manifest)

@@ -1,4 +1,6 @@
-/* What an exported kernel needs around it: threads, scratch memory, and a look at the CPU. */
+/* The runtime of an exported kernel, in place of TVM's: a thread pool, scratch memory, and checks
+   of the CPU and the arguments. linking.py defines THREADS, ISA and NEEDS before this text, and
+   appends the kernel's entry points after it. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
@@ -13,17 +15,19 @@
 #endif
 
 enum { OK, LACKS_INSTRUCTIONS, BAD_ARGUMENTS, OUT_OF_MEMORY };
-enum { MOST_THREADS = 1024, CACHE_LINE = 64, NANOSECONDS_TO_SPIN = 1000000 };
+enum { MAX_THREADS = 1024, CACHE_LINE = 64, NANOSECONDS_TO_SPIN = 1000000 };
 
 /* These two layouts are TVM's: TVMFFIAny and TVMParallelGroupEnv. */
 typedef struct {
     int32_t type, padding;
     union { int64_t integer; double real; const void *pointer; };
-} Any;
+} Value;
 enum { INTEGER = 1, BOOLEAN = 2, REAL = 3, POINTER = 4 };
 typedef struct { void *team; int32_t count; } Group;
 typedef int (*Task)(int number, Group *group, void *closure);
 
+/* The threads that run one parallel region. `waiting` counts those at the current barrier, and
+   `barriers` the barriers passed. `running` counts the workers that have not finished. */
 typedef struct {
     Group group;
     Task task;
@@ -31,6 +35,7 @@ typedef struct {
     atomic_int waiting, barriers, running, has_failed;
 } Team;
 
+/* A worker is idle while `team` is null. */
 typedef struct { _Alignas(CACHE_LINE) Team *_Atomic team; pthread_t thread; } Worker;
 
 typedef struct {
@@ -39,11 +44,12 @@ typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t wake;
     cpu_set_t allowed;
-    Worker workers[MOST_THREADS];
+    Worker workers[MAX_THREADS];
 } Pool;
 
-/* One pool serves all the kernels of a process, or the idle threads of one would spin against the
-   busy ones of the next. The name must change whenever Pool, Team or their use does. */
+/* All the exported kernels of a process share one pool. Otherwise one kernel's idle threads would
+   spin on the cores that the next kernel needs. Libraries from different releases meet here, so the
+   symbol's number must change whenever Pool, Team or the way they are used does. */
 __attribute__((visibility("default"))) Pool tilewright_pool_1 = {0};
 __asm__(".type tilewright_pool_1, %gnu_unique_object");
 static Pool *const pool = &tilewright_pool_1;
@@ -59,11 +65,12 @@ static void run_task(Team *team, int number) {
     if (team->task(number, &team->group, team->closure)) team->has_failed = 1;
 }
 
-static void *serve(void *own) {
-    Worker *worker = own;
+/* Waits for a team, by spinning at first and then by sleeping, and runs its share of the task. */
+static void *worker_main(void *argument) {
+    Worker *worker = argument;
     for (;;) {
-        int64_t bedtime = nanoseconds() + NANOSECONDS_TO_SPIN;
-        while (!worker->team && nanoseconds() < bedtime) sched_yield();
+        int64_t deadline = nanoseconds() + NANOSECONDS_TO_SPIN;
+        while (!worker->team && nanoseconds() < deadline) sched_yield();
         if (!worker->team) {
             pthread_mutex_lock(&pool->lock);
             pool->sleepers++;
@@ -78,7 +85,7 @@ static void *serve(void *own) {
     return NULL;
 }
 
-/* Also run in a forked child, which has the pool but none of its threads. */
+/* Runs on first use, and in a forked child, which has the pool but none of its threads. */
 static void reset_pool(void) {
     for (int n = 0; n < pool->started; n++) pool->workers[n].team = NULL;
     pool->started = pool->sleepers = 0;
@@ -92,8 +99,8 @@ static void after_fork(void) {
     pool->is_taken = 0;
 }
 
-/* Gives how many threads there are for a team, with the caller. */
-static int recruit(void) {
+/* Starts any workers that are missing. Returns the size of the team, including the caller. */
+static int start_workers(void) {
     if (!pool->is_set_up) {
         reset_pool();
         pool->is_set_up = !pthread_atfork(NULL, NULL, after_fork);
@@ -101,17 +108,18 @@ static int recruit(void) {
     int wanted = thread_limit, cores = CPU_COUNT(&pool->allowed), here = sched_getcpu();
     if (cores && wanted > cores) wanted = cores;
     if (pool->started < wanted - 1) {
-        sigset_t all, before; /* The application's signals are not for our threads. */
+        sigset_t all, before; /* Workers must not receive the application's signals. */
         sigfillset(&all);
         pthread_sigmask(SIG_SETMASK, &all, &before);
         for (Worker *next = pool->workers + pool->started; pool->started < wanted - 1; next++) {
-            if (pthread_create(&next->thread, NULL, serve, next)) break;
+            if (pthread_create(&next->thread, NULL, worker_main, next)) break;
             pool->started++;
         }
         pthread_sigmask(SIG_SETMASK, &before, NULL);
         pool->avoided_cpu = -1;
     }
-    /* Linux can leave a worker on the caller's core for a second or more, at half the speed. */
+    /* Keep the workers off the caller's core. Linux can leave one there for a second or more,
+       which halves the speed. */
     if (here != pool->avoided_cpu && here >= 0 && cores > 1) {
         cpu_set_t others = pool->allowed;
         CPU_CLR(here, &others);
@@ -124,9 +132,9 @@ static int recruit(void) {
 
 static int launch(Task task, void *closure, int unused) {
     (void)unused;
-    /* While another thread's call has the pool, this one does its work alone. */
+    /* If another thread's call is using the pool, this call runs on its own thread alone. */
     int has_pool = thread_limit > 1 && !atomic_exchange(&pool->is_taken, 1);
-    Team team = {.group = {&team, has_pool ? recruit() : 1}, .task = task, .closure = closure};
+    Team team = {.group = {&team, has_pool ? start_workers() : 1}, .task = task, .closure = closure};
     team.running = team.group.count - 1;
     for (int n = 0; n < team.group.count - 1; n++) pool->workers[n].team = &team;
     if (team.group.count > 1 && pool->sleepers) {
@@ -163,7 +171,7 @@ static void free_scratch(void *list) {
     }
 }
 
-static void *take_scratch(int device, int number, uint64_t size, int type, int bits) {
+static void *allocate_scratch(int device, int number, uint64_t size, int type, int bits) {
     (void)device, (void)number, (void)type, (void)bits;
     Scratch *block = pthread_getspecific(spare_scratch);
     if (block) pthread_setspecific(spare_scratch, block->next);
@@ -176,7 +184,7 @@ static void *take_scratch(int device, int number, uint64_t size, int type, int b
     return block + 1;
 }
 
-static int return_scratch(int device, int number, void *memory) {
+static int release_scratch(int device, int number, void *memory) {
     (void)device, (void)number;
     Scratch *block = (Scratch *)memory - 1;
     block->next = pthread_getspecific(spare_scratch);
@@ -184,50 +192,54 @@ static int return_scratch(int device, int number, void *memory) {
     return 0;
 }
 
-/* TVM's code calls through these. */
+/* The code that TVM generates calls the runtime through these pointers. */
 void *__TVMBackendParallelLaunch = launch, *__TVMBackendParallelBarrier = barrier;
-void *__TVMBackendAllocWorkspace = take_scratch, *__TVMBackendFreeWorkspace = return_scratch;
-int __tvm_ffi_main(void *module, const Any *arguments, int32_t count, Any *result);
+void *__TVMBackendAllocWorkspace = allocate_scratch, *__TVMBackendFreeWorkspace = release_scratch;
+int __tvm_ffi_main(void *module, const Value *arguments, int32_t count, Value *result);
 
-static int readiness;
+/* OK, or the reason why the kernel cannot run in this process. */
+static int load_status;
 
 __attribute__((constructor)) static void set_up(void) {
-    if (pthread_key_create(&spare_scratch, free_scratch)) readiness = OUT_OF_MEMORY;
+    if (pthread_key_create(&spare_scratch, free_scratch)) load_status = OUT_OF_MEMORY;
 #ifdef __x86_64__
     static const struct { unsigned leaf, subleaf, reg, bit, states; } needs[] = {NEEDS {0}};
     unsigned found[4] = {0}, states = 0, unused;
-    /* The system must also save the wide registers. */
+    /* XCR0 tells whether the operating system saves the wide vector registers. */
     if (__get_cpuid(1, found, found + 1, found + 2, found + 3) && found[2] & bit_OSXSAVE)
         __asm__("xgetbv" : "=a"(states), "=d"(unused) : "c"(0));
     for (int n = 0; needs[n].leaf; n++)
         if (!__get_cpuid_count(needs[n].leaf, needs[n].subleaf, found, found + 1, found + 2, found + 3)
             || !(found[needs[n].reg] >> needs[n].bit & 1) || ~states & needs[n].states)
-            readiness = LACKS_INSTRUCTIONS;
+            load_status = LACKS_INSTRUCTIONS;
 #endif
 }
 
-typedef struct { const void *start; double cells; size_t itemsize; int is_written; } Span;
+/* An array argument. Its element count is a double, so that a product of sizes cannot overflow. */
+typedef struct { const void *start; double elements; size_t itemsize; int is_written; } Span;
 
-static int call(const Any *arguments, int count, const Span *spans, int arrays) {
-    if (readiness) return readiness;
+/* Checks the arrays, and runs the kernel. Returns a status. */
+static int call(const Value *arguments, int count, const Span *spans, int arrays) {
+    if (load_status) return load_status;
     for (const Span *a = spans; a < spans + arrays; a++)
-        if (!a->start || a->cells < 1 || a->cells > INT32_MAX) return BAD_ARGUMENTS;
+        if (!a->start || a->elements < 1 || a->elements > INT32_MAX) return BAD_ARGUMENTS;
     for (const Span *a = spans; a < spans + arrays; a++)
         for (const Span *b = spans; b < spans + arrays; b++)
             if (a != b && (a->is_written || b->is_written)
-                && (uintptr_t)b->start - (uintptr_t)a->start < (size_t)a->cells * a->itemsize)
+                && (uintptr_t)b->start - (uintptr_t)a->start < (size_t)a->elements * a->itemsize)
                 return BAD_ARGUMENTS;
-    Any result = {0};
+    Value result = {0};
     return __tvm_ffi_main(NULL, arguments, count, &result) ? OUT_OF_MEMORY : OK;
 }
 
+/* Maps an invalid size to 0, so that two negative sizes cannot multiply to a valid count. */
 static inline double extent(double size) { return size < 1 ? 0 : size; }
 
 static void limit_threads(int count) {
-    thread_limit = count < 1 ? THREADS : count < MOST_THREADS ? count : MOST_THREADS;
+    thread_limit = count < 1 ? THREADS : count < MAX_THREADS ? count : MAX_THREADS;
 }
 
-static const char *explain(int status) {
+static const char *status_message(int status) {
     switch (status) {
     case OK: return "no error";
     case LACKS_INSTRUCTIONS: return "the kernel needs " ISA " instructions, which this CPU lacks";

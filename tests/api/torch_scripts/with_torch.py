@@ -1,4 +1,4 @@
-"""Custom ops, and each library's version of each workload."""
+"""Checks custom ops, and that each baseline library computes the same as each workload."""
 
 import sys
 from pathlib import Path
@@ -26,8 +26,8 @@ def main(x: T.handle, total: T.Buffer((3,), "float32"), y: T.handle, alpha: T.fl
 """
 
 kernel, addresses = tw.compile(tw.workloads.matmul(5, 6, 7)), []
-enter = kernel._enter
-kernel._enter = lambda raw: (addresses.append([address.value for address in raw]), enter(raw))
+invoke = kernel._invoke
+kernel._invoke = lambda raw: (addresses.append([address.value for address in raw]), invoke(raw))
 product, a, b = tw.torch_op(kernel, "product"), torch.rand(5, 7), torch.rand(7, 6)
 c = torch.ops.tilewright.product(a, b)
 assert addresses == [[a.data_ptr(), b.data_ptr(), c.data_ptr()]]
@@ -48,13 +48,13 @@ for rows in (4, 9):
     assert compiled(torch.ones(rows, 3), total).tolist() == [[3] * 3] * rows
 assert total.tolist() == [13] * 3
 
-both = program(
+two_outputs = program(
     "X[4]:bfloat16 Y[4]:bfloat16 Z[4]:int32",
     "",
     ("twice", "i=4", "Y[i] = X[i] + X[i]"),
     ("whole", "i=4", "Z[i] = T.int32(X[i])"),
 )
-y, z = tw.torch_op(tw.compile(both))(torch.full([4], 1.5, dtype=torch.bfloat16))
+y, z = tw.torch_op(tw.compile(two_outputs))(torch.full([4], 1.5, dtype=torch.bfloat16))
 assert (y.dtype, y.tolist(), z.tolist()) == (torch.bfloat16, [3] * 4, [1] * 4)
 
 for spec in [

@@ -1,4 +1,4 @@
-"""The passes that pick a CPU's instructions, and binding constants."""
+"""The CPU's instruction selection (dot products and shuffles), and ``Kernel.bind``."""
 
 import dataclasses
 import re
@@ -20,29 +20,27 @@ from tilewright.targets.cpu.passes import dot_products
 from tilewright.targets.cpu.passes.vector_code import shuffle
 
 
-def product(a, b, m=13, n=37, k=51, is_transposed=True):
-    shape, cell = (f"{n}, {k}", "j, k") if is_transposed else (f"{k}, {n}", "k, j")
-    update = f'C[i, j] += T.Cast("int32", A[i, k]) * T.Cast("int32", B[{cell}])'
+def integer_matmul(a, b, m=13, n=37, k=51, is_transposed=True):
+    shape, indices = (f"{n}, {k}", "j, k") if is_transposed else (f"{k}, {n}", "k, j")
+    update = f'C[i, j] += T.Cast("int32", A[i, k]) * T.Cast("int32", B[{indices}])'
     dot = ("dot", f"i={m}, j={n}, k={k}R", update, "C[i, j] = 0")
     return program(f"A[{m}, {k}]:{a} B[{shape}]:{b} C[{m}, {n}]:int32", "", dot)
 
 
-def extremes(workload):
-    """Mostly the ends of each type's range, where a saturating instruction would go wrong."""
+def extreme_inputs(workload):
+    """Returns a reference on inputs at their types' limits, where saturation would show."""
     rng, inputs = np.random.default_rng(0), {}
     for argument in workload.arguments[:2]:
         limits = np.iinfo(argument.dtype)
-        values = rng.choice([limits.min, limits.min, limits.max, 1], argument.shape)
-        inputs[argument.name] = values.astype(argument.dtype)
+        values = np.array([limits.min, limits.min, limits.max, 1], argument.dtype)
+        inputs[argument.name] = rng.choice(values, argument.shape)
     return Reference(workload, inputs)
 
 
 def candidates(workload, target, count):
-    space = space_for(workload, target)
-    for vector in (
-        *Search(space, 0).propose(2),
-        *space.sample(np.random.default_rng(1), count - 2),
-    ):
+    """Yields the kernels of the search's first two candidates, and then of random ones."""
+    space, rng = space_for(workload, target), np.random.default_rng(1)
+    for vector in (*Search(space, 0).propose(2), *space.sample(rng, count - 2)):
         yield target.build(workload, function_of(space.build(vector)))
 
 
@@ -52,8 +50,8 @@ TYPES = [("int8", "int8"), ("uint8", "int8"), ("int8", "uint8"), ("uint8", "int1
 @pytest.mark.parametrize("is_transposed", [True, False])
 @pytest.mark.parametrize(("a", "b"), TYPES)
 def test_dot_products_are_exact(a, b, is_transposed):
-    workload = product(a, b, is_transposed=is_transposed)
-    kernels, reference = list(candidates(workload, tw.target("cpu"), 4)), extremes(workload)
+    workload = integer_matmul(a, b, is_transposed=is_transposed)
+    kernels, reference = list(candidates(workload, tw.target("cpu"), 4)), extreme_inputs(workload)
     assert [fault_of(kernel, reference) for kernel in kernels] == [None] * 4
     assert any("pmaddwd" in k.source("asm") or "vpdp" in k.source("asm") for k in kernels)
 
@@ -61,23 +59,22 @@ def test_dot_products_are_exact(a, b, is_transposed):
 @pytest.mark.parametrize(("n", "k"), [(16, 49), (29, 50), (21, 51)])
 @pytest.mark.parametrize(("a", "b"), TYPES)
 def test_the_ragged_ends_of_a_tile_take_dot_products_too(a, b, n, k):
-    sch = tw.Schedule(product(a, b, m=4, n=n, k=k))
-    rows, columns, depth = sch.get_loops("dot")
-    steps, group = sch.split(
-        depth, [None, dot_products.group_for([a, b], tw.target("cpu").instructions)]
+    sch = tw.Schedule(integer_matmul(a, b, m=4, n=n, k=k))
+    rows, columns, reduction = sch.get_loops("dot")
+    outer, group = sch.split(
+        reduction, [None, dot_products.group_for([a, b], tw.target("cpu").instructions)]
     )
-    sch.reorder(steps, rows, columns, group)
+    sch.reorder(outer, rows, columns, group)
     sch.pack("dot", 1, None, None)
     sch.vectorize(columns)
     sch.unroll(rows)
     sch.unroll(group)
-    kernel = tw.compile(sch, check=False)
-    assert fault_of(kernel, extremes(sch.program)) is None
+    kernel = assert_right(sch, inputs=extreme_inputs(sch.program).inputs)
     assert "pmulld" not in kernel.source("asm")
 
 
-def quads_by_the_manual(total, unsigned, signed, lanes):
-    """What Intel's manual says that VPDPBUSD does."""
+def emulated_vpdpbusd(total, unsigned, signed, lanes):
+    """Returns VPDPBUSD as Intel's manual defines it, in operations that any CPU has."""
     for n in range(4):
         picked = (shuffle([x], range(n, 4 * lanes, 4)) for x in (unsigned, signed))
         term = tirx.Mul(*(ir.cast(x, f"int32x{lanes}") for x in picked))
@@ -88,19 +85,19 @@ def quads_by_the_manual(total, unsigned, signed, lanes):
 @pytest.mark.parametrize(
     ("a", "b", "k"), [*((*pair, 51) for pair in TYPES[:3]), ("int8", "int8", 150)]
 )
-def test_byte_dot_products_are_exact_with_the_instruction_imitated(a, b, k, monkeypatch):
-    imitated, target, workload = [], tw.target("cpu"), product(a, b, k=k)
+def test_byte_dot_products_are_exact_with_vnni_emulated(a, b, k, monkeypatch):
+    calls, target, workload = [], tw.target("cpu"), integer_matmul(a, b, k=k)
     target.instructions = dataclasses.replace(target.instructions, has_byte_dots=True)
     monkeypatch.setattr(
-        dot_products, "sum_of_quads", lambda *x: imitated.append(x) or quads_by_the_manual(*x)
+        dot_products, "sum_of_quads", lambda *x: calls.append(x) or emulated_vpdpbusd(*x)
     )
-    reference = extremes(workload)
+    reference = extreme_inputs(workload)
     assert [fault_of(k, reference) for k in candidates(workload, target, 4)] == [None] * 4
-    assert imitated
+    assert calls
 
 
 @pytest.mark.parametrize("isa", ["avx512vnni", "avxvnni"])
-def test_byte_dot_products_compile(isa):
+def test_byte_dot_products_have_no_sign_flip_in_the_inner_loop(isa):
     kernels = candidates(tw.workloads.int8_matmul_add(), tw.target(f"cpu:isa={isa}"), 4)
     assembly = "".join(kernel.source("asm") for kernel in kernels)
     loops = re.findall(r"(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n", assembly)
@@ -131,14 +128,14 @@ def test_a_transposing_copy_shuffles(shape, dtype):
     assert "unpck" in assert_right(sch).source("asm")
 
 
-def test_a_copy_that_overwrites_its_own_cells_keeps_its_order():
+def test_a_copy_that_writes_an_element_twice_keeps_its_order():
     sch = tw.Schedule(program("X[8, 8] Y[15]", "", ("smear", "i=8, j=8", "Y[i + j] = X[j, i]")))
     sch.vectorize(sch.get_loops("smear")[1])
     assert_right(sch)
 
 
 def test_packing_only_widens():
-    sch = tw.Schedule(product("int8", "int8"))
+    sch = tw.Schedule(integer_matmul("int8", "int8"))
     assert "Known: int8, int16, int32" in refusal(sch, "pack", "dot", "B", None, "uint16")
 
 
@@ -146,7 +143,7 @@ def test_parallel_loops_in_a_row_wake_the_threads_once():
     sch = tw.Schedule(tw.workloads.softmax(64, 16))
     for block in sch.get_child_blocks("root"):
         sch.parallel(sch.get_loops(block)[0])
-    assert assert_right(sch, "cpu:threads=2").source("llvm").count("define private") <= 1
+    assert assert_right(sch, "cpu:threads=2").source("llvm").count("define private") == 1
 
 
 @pytest.mark.parametrize("target", ["cpu", "vulkan"])
@@ -178,7 +175,7 @@ def test_binding_packs_once():
     sch.parallel(rows)
     a, b = random_inputs(sch.program)
     layer = tw.compile(sch).bind(B=b)
-    layer._constants["B"][...] = np.nan
+    layer._constants["B"][...] = np.nan  # Only the packed copy may be read from now on.
     np.testing.assert_allclose(layer(a), a @ b, atol=1e-5)
 
 

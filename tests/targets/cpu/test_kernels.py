@@ -2,6 +2,8 @@
 
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from tilewright.primitives.schedule import function_of
 from tilewright.programs import ir
 from tilewright.targets.cpu.instruction_sets import INSTRUCTION_SETS
 from tilewright.targets.cpu.lowering import lower
-from tilewright.targets.cpu.machine import read_caches
+from tilewright.targets.cpu.machine import CpuKey, read_caches
 from tilewright.targets.cpu.runtime.cores import quota_cores
 
 
@@ -54,16 +56,18 @@ def test_dlpack_tensors_are_written_in_place(kernel, arrays):
     np.testing.assert_allclose(tensors[2].numpy(), arrays[0] @ arrays[1], rtol=1e-5)
 
 
-def test_read_only_inputs_serve(kernel, arrays):
+def test_read_only_inputs_are_accepted(kernel, arrays):
     a, b, _ = arrays
-    a.flags.writeable = False
-    np.testing.assert_allclose(kernel(a, b), a @ b, rtol=1e-5)
+    np.testing.assert_allclose(kernel(read_only(a), b), a @ b, rtol=1e-5)
 
 
 def test_the_callers_affinity_is_kept(kernel, arrays):
-    before = os.sched_getaffinity(0)
-    kernel(*arrays)
-    assert os.sched_getaffinity(0) == before
+    # TVM pins a thread at its first parallel call, so this needs a new thread that is not pinned.
+    unpin = partial(os.sched_setaffinity, 0, range(os.cpu_count()))
+    with ThreadPoolExecutor(1, initializer=unpin) as thread:
+        before = thread.submit(os.sched_getaffinity, 0).result()
+        thread.submit(kernel, *arrays).result()
+        assert thread.submit(os.sched_getaffinity, 0).result() == before
 
 
 def read_only(array):
@@ -113,12 +117,11 @@ def test_integers_wrap_around(dtype):
 
 
 def test_ragged_sizes_leave_no_guard_in_the_hot_loop():
-    sch = tiled()
-    body = lower(function_of(sch), INSTRUCTION_SETS["avx2"], 1).body
-    steps = [o for o in ir.collect(body, tvm.tirx.For) if ir.constant_int(o.extent) == 30]
-    assert len(steps) == 4, "whole tiles, and three kinds of edge"
-    assert not ir.collect(steps, tvm.tirx.IfThenElse)
-    assert_right(sch)
+    body = lower(function_of(tiled()), INSTRUCTION_SETS["avx2"], 1).body
+    reduction_loops = [o for o in ir.collect(body, tvm.tirx.For) if ir.constant_int(o.extent) == 30]
+    assert len(reduction_loops) == 4, "whole tiles, and three kinds of edge"
+    assert not ir.collect(reduction_loops, tvm.tirx.IfThenElse)
+    assert_right(tiled())
 
 
 @pytest.mark.parametrize(
@@ -151,6 +154,12 @@ def test_a_bad_target_is_explained(text, message):
         tw.target(text)
 
 
+def test_the_stored_form_of_a_cpu_is_unchanged():
+    text = "cpu: EPYC (znver3), avx2, caches 32K/512K/32768K, 4 threads on 2 cores"
+    key = CpuKey("EPYC (znver3)", "avx2", (32 << 10, 512 << 10, 32 << 20), 4, 2)
+    assert (key.encode(), CpuKey.decode(text)) == (text, key)
+
+
 def write_files(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -167,6 +176,6 @@ def test_cgroup_quotas(tmp_path):
 
 def test_sibling_threads_share_their_caches(tmp_path):
     for n, (size, shared) in enumerate([("48K", "0,8"), ("2048K", "0,8"), ("96M", "0-15")], 1):
-        facts = {"level": str(n), "size": size, "shared_cpu_list": shared, "type": "Unified"}
-        write_files(tmp_path / f"cache/index{n}", facts)
+        files = {"level": str(n), "size": size, "shared_cpu_list": shared, "type": "Unified"}
+        write_files(tmp_path / f"cache/index{n}", files)
     assert read_caches(tmp_path) == (24 << 10, 1 << 20, 96 << 20)
