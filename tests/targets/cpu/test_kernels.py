@@ -62,7 +62,7 @@ def test_read_only_inputs_are_accepted(kernel, arrays):
 
 
 def test_the_callers_affinity_is_kept(kernel, arrays):
-    # TVM pins a thread at its first parallel call, so this needs a new thread that is not pinned.
+    # A pool is configured at its thread's first call, so this needs a new, unpinned thread.
     unpin = partial(os.sched_setaffinity, 0, range(os.cpu_count()))
     with ThreadPoolExecutor(1, initializer=unpin) as thread:
         before = thread.submit(os.sched_getaffinity, 0).result()
