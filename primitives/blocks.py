@@ -1,28 +1,33 @@
-"""Primitives that make blocks of blocks, and that annotate."""
+"""Primitives that wrap statements in a block, tensorize it, and edit annotations and regions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
 import tvm
 from tvm import s_tir, tirx
+from tvm.s_tir import TensorIntrin
 
 from tilewright.programs import ir
-from tilewright.programs.errors import ScheduleError, unknown_name
+from tilewright.programs.errors import ScheduleError
 from tilewright.programs.frontends.normalize import with_axes
-from tilewright.programs.ir import Func, Stmt
+from tilewright.programs.ir import Expr, Func, Stmt
 
-from .core import tvm_bridge
+from .core.arguments import Annotation, BlockLike, BlockOrLoop, BufferLike, check_known, find_buffer
+from .core.base import ScheduleBase
 from .core.cursor import Cursor, blocks_of, new_block_name
 from .core.handles import Block, Loop
-from .core.state import Core, primitive
+from .core.recording import primitive
 from .core.trace import map_values
 from .intrinsics import INTRINSIC
 
 _RESERVED = ("tilewright.", "pragma_import_")
+"""Annotations with these prefixes can change what a kernel computes, so users cannot set them."""
 
 
-def _wrapped(name: str, body: Stmt, loops: Sequence[ir.Loop], members: Sequence[Cursor]) -> Stmt:
-    """A block around statements, with an axis for each outer loop that they use."""
+def _block_around(
+    name: str, body: Stmt, loops: Sequence[ir.Loop], members: Sequence[Cursor]
+) -> Stmt:
+    """Returns a block around statements, with an axis for each outer loop that they use."""
     realize = ir.BlockRealize([], True, s_tir.SBlock([], [], [], name, body))
     reducing = set().union(*(member.loops_feeding(ir.REDUCE) for member in members))
     for loop in loops:
@@ -32,64 +37,70 @@ def _wrapped(name: str, body: Stmt, loops: Sequence[ir.Loop], members: Sequence[
     return ir.replace(realize, block=ir.with_regions(realize.block))
 
 
-def _grouped(sites: Sequence[Cursor]) -> tuple[Func, str]:
-    first = sites[0]
+def _group_blocks(cursors: Sequence[Cursor]) -> tuple[Func, str]:
+    """Returns the function with one block around neighbouring blocks, and that block's name."""
+    first = cursors[0]
+    # The length of the path to the innermost statement that encloses all the blocks.
     shared = max(
         depth
-        for depth in range(1, len(first.path))
-        if all(
-            len(s.path) > depth and s.path[depth - 1].same_as(first.path[depth - 1]) for s in sites
-        )
+        for depth, ancestor in enumerate(first.path[:-1], 1)
+        if all(len(c.path) > depth and c.path[depth - 1].same_as(ancestor) for c in cursors)
     )
     parent = Cursor(first.func, first.path[:shared])
-    if len(sites) == 1 or not isinstance(parent.node, tirx.SeqStmt):
+    if len(cursors) == 1 or not isinstance(parent.node, tirx.SeqStmt):
         parent = Cursor(first.func, first.path[: shared + 1])
     parts = ir.statements_of(parent.node)
-    held = [
-        n
-        for n, part in enumerate(parts)
-        if any(s.same_as(part) for site in sites for s in site.path)
-    ]
-    chosen = parts[held[0] : held[-1] + 1]
-    names = {site.name for site in sites}
-    members = [
-        s
-        for s in parent.inside()
-        if isinstance(s.node, ir.BlockRealize) and s.scope.name == first.scope.name
-    ]
+    on_paths = [stmt for cursor in cursors for stmt in cursor.path]
+    positions = [n for n, part in enumerate(parts) if any(map(part.same_as, on_paths))]
+    chosen = parts[positions[0] : positions[-1] + 1]
+    names = {cursor.name for cursor in cursors}
+    blocks = [inner for inner in parent.inside() if isinstance(inner.node, ir.BlockRealize)]
+    members = [inner for inner in blocks if inner.scope.name == first.scope.name]
     for member in members:
-        if member.name not in names and any(
-            s.same_as(part) for part in chosen for s in member.path
-        ):
+        is_enclosed = any(stmt.same_as(part) for part in chosen for stmt in member.path)
+        if is_enclosed and member.name not in names:
             raise ScheduleError(
                 f'would enclose "{member.name}" too, which lies among them. List it, or move it.'
             )
-    if any(site.scope.name != first.scope.name for site in sites):
+    if any(cursor.scope.name != first.scope.name for cursor in cursors):
         raise ScheduleError("needs blocks that lie side by side in one block.")
     listed = "_".join(member.name for member in members if member.name in names)
     name = new_block_name(first.func, f"outer_{listed}_")
-    block = _wrapped(name, ir.sequence(chosen), parent.loops, sites)
-    return parent.replaced_by(*parts[: held[0]], block, *parts[held[-1] + 1 :]), name
+    block = _block_around(name, ir.sequence(chosen), parent.loops, cursors)
+    return parent.replaced_by(*parts[: positions[0]], block, *parts[positions[-1] + 1 :]), name
 
 
-def _annotations(site: Cursor) -> dict[str, Any]:
-    holder = site.node if isinstance(site.node, tirx.For) else site.block
-    return {str(key): value for key, value in holder.annotations.items()}
+def _annotations(cursor: Cursor) -> dict[str, object]:
+    owner = cursor.node if isinstance(cursor.node, tirx.For) else cursor.block
+    return {str(key): value for key, value in owner.annotations.items()}
 
 
-def _annotated(site: Cursor, annotations: dict[str, Any]) -> Func:
-    if isinstance(site.node, tirx.For):
-        return site.replaced_by(ir.replace(site.node, annotations=annotations))
-    node = ir.replace_block(site.node, annotations=annotations)
-    return site.func.with_body(node) if len(site.path) == 1 else site.replaced_by(node)
+def _with_annotations(cursor: Cursor, annotations: dict[str, object]) -> Func:
+    if isinstance(cursor.node, tirx.For):
+        return cursor.replaced_by(ir.replace(cursor.node, annotations=annotations))
+    node = ir.replace_block(cursor.node, annotations=annotations)
+    return cursor.func.with_body(node) if cursor.is_root else cursor.replaced_by(node)
 
 
-class Blocks(Core):
+def _plain_value(value: object) -> object:
+    """Turns a subclass of ``int``, such as a sample, into a plain ``int``."""
+    return int(value) if isinstance(value, int) and not isinstance(value, bool) else value
+
+
+def _declared_position(block: Cursor, role: str, buffer: BufferLike) -> int:
+    """Returns a buffer's position among the regions that a block declares as read or written."""
+    check_known("kind of access", role, ["read", "write"])
+    return find_buffer(block, buffer, role).position
+
+
+class BlockStructure(ScheduleBase):
+    """The methods of ``Schedule`` that change blocks and annotations, and move no computation."""
+
     @primitive
     def blockize(
-        self, target: Loop | Sequence[Block | str], preserve_unit_iters: bool = True
+        self, target: Loop | Sequence[BlockLike], preserve_unit_iters: bool = True
     ) -> Block:
-        """Make one block of a loop, or of blocks that follow each other.
+        """Wrap a loop, or blocks that follow each other, in a new block. Returns that block.
 
         Before::
 
@@ -103,33 +114,32 @@ class Blocks(Core):
         """
         if not isinstance(target, Loop):
             listed = target if isinstance(target, list | tuple) else [target]
-            sites = list({s.name: s for s in map(self._inner_block, listed)}.values())  # type: ignore[arg-type]
-            if not sites:
+            cursors = list({c.name: c for c in map(self._inner_block, listed)}.values())  # type: ignore[arg-type]
+            if not cursors:
                 raise ScheduleError("needs a loop, or a list of at least one block.")
-            func, name = _grouped(sites)
-            self._accept(func)
+            func, name = _group_blocks(cursors)
+            self._commit_unproved(func)
             return self._block_handle(name)
-        site = self._loop(target)
-        members = blocks_of(site)
+        cursor = self._loop(target)
+        members = blocks_of(cursor)
 
-        def by_tvm() -> str:
-            func, name = tvm_bridge.run(self._func, "blockize", site, preserve_unit_iters)
-            self._commit(func, [member.name for member in members])
-            return name
+        rewritten = [member.name for member in members]
+        by_tvm: Callable[[], str] = partial(
+            self._commit_by_tvm, "blockize", cursor, preserve_unit_iters, rewritten=rewritten
+        )
 
         def by_wrapping() -> str:
-            name = new_block_name(self._func, f"{members[0].name if members else site.name}_o")
-            self._accept(site.replaced_by(_wrapped(name, site.node, site.loops, members)))
+            name = new_block_name(self._func, f"{members[0].name if members else cursor.name}_o")
+            self._commit_unproved(
+                cursor.replaced_by(_block_around(name, cursor.node, cursor.loops, members))
+            )
             return name
 
         return self._block_handle(self._first_legal([by_tvm, by_wrapping]))
 
     @primitive
     def tensorize(
-        self,
-        block_or_loop: Block | Loop | str,
-        tensor_intrin: str,
-        preserve_unit_iters: bool = True,
+        self, block_or_loop: BlockOrLoop, tensor_intrin: str, preserve_unit_iters: bool = True
     ) -> None:
         """Replace a block or a loop by an intrinsic from ``tvm.s_tir.TensorIntrin.register``.
 
@@ -144,115 +154,112 @@ class Blocks(Core):
         The loops must match the intrinsic's description. That its implementation does the same
         is checked by ``tw.compile``.
         """
-        if (
-            not isinstance(tensor_intrin, str)
-            or s_tir.TensorIntrin.get(tensor_intrin, True) is None
-        ):
+        if not isinstance(tensor_intrin, str) or TensorIntrin.get(tensor_intrin, True) is None:
             raise ScheduleError(
                 "names no registered intrinsic. Call tvm.s_tir.TensorIntrin.register("
                 f"{tensor_intrin!r}, description, implementation) first."
             )
         if isinstance(block_or_loop, Loop):
             block_or_loop = self.blockize(block_or_loop, preserve_unit_iters)
-        site = self._inner_block(block_or_loop)
-        self._accept(_annotated(site, {**_annotations(site), INTRINSIC: tensor_intrin}))
+        cursor = self._inner_block(block_or_loop)
+        self._commit_unproved(
+            _with_annotations(cursor, {**_annotations(cursor), INTRINSIC: tensor_intrin})
+        )
 
     @primitive
-    def annotate(self, block_or_loop: Block | Loop | str, ann_key: str, ann_val: Any) -> None:
-        """Attach a note to a block or a loop. Notes never change what a kernel computes.
+    def annotate(self, block_or_loop: BlockOrLoop, ann_key: str, ann_val: Annotation) -> None:
+        """Attach an annotation to a block or a loop. It never changes what a kernel computes.
 
         Before::
 
             for i in range(8): ...
 
-        After ``annotate(i, "note", 1)``::
+        After ``annotate(i, "hint", 1)``::
 
-            for i in serial(8, annotations={"note": 1}): ...
+            for i in serial(8, annotations={"hint": 1}): ...
         """
-        site = self._block_or_loop(block_or_loop)
+        cursor = self._block_or_loop(block_or_loop)
         if not isinstance(ann_key, str) or ann_key.startswith(_RESERVED):
             raise ScheduleError(
-                f"needs a text as its key, and none that starts with {' or '.join(_RESERVED)}."
+                f"needs a string as its key, and none that starts with {' or '.join(_RESERVED)}."
             )
-        notes = _annotations(site)
-        if ann_key in notes:
-            raise ScheduleError(f"found {ann_key!r} already on {site.name}. Unannotate it first.")
-        plain = map_values(
-            ann_val, lambda v: v if isinstance(v, bool) or not isinstance(v, int) else int(v)
-        )
-        self._accept(_annotated(site, {**notes, ann_key: tvm.runtime.convert(plain)}))
+        annotations = _annotations(cursor)
+        if ann_key in annotations:
+            raise ScheduleError(f"found {ann_key!r} already on {cursor.name}. Unannotate it first.")
+        annotations[ann_key] = tvm.runtime.convert(map_values(ann_val, _plain_value))
+        self._commit_unproved(_with_annotations(cursor, annotations))
 
     @primitive
-    def unannotate(self, block_or_loop: Block | Loop | str, ann_key: str) -> None:
-        """Remove a note from a block or a loop.
+    def unannotate(self, block_or_loop: BlockOrLoop, ann_key: str) -> None:
+        """Remove an annotation from a block or a loop.
 
         Before::
 
-            for i in serial(8, annotations={"note": 1}): ...
+            for i in serial(8, annotations={"hint": 1}): ...
 
-        After ``unannotate(i, "note")``::
+        After ``unannotate(i, "hint")``::
 
             for i in range(8): ...
         """
-        site = self._block_or_loop(block_or_loop)
-        notes = _annotations(site)
-        if ann_key not in notes:
-            raise ScheduleError(f"names an {unknown_name('annotation', ann_key, notes)}")
-        self._accept(
-            _annotated(site, {key: value for key, value in notes.items() if key != ann_key})
-        )
-
-    def _declared(self, site: Cursor, buf_type: str, index: int) -> int:
-        if buf_type not in ("read", "write"):
-            raise ScheduleError(
-                f"names an {unknown_name('kind of access', buf_type, ['read', 'write'])}"
-            )
-        return self._buffer(site, index, buf_type)[1]
+        cursor = self._block_or_loop(block_or_loop)
+        annotations = _annotations(cursor)
+        check_known("annotation", ann_key, annotations)
+        del annotations[ann_key]
+        self._commit_unproved(_with_annotations(cursor, annotations))
 
     @primitive
     def unsafe_hide_buffer_access(
-        self, block: Block | str, buf_type: str, buf_index_array: Sequence[int]
+        self, block: BlockLike, buf_type: str, buf_index_array: Sequence[BufferLike]
     ) -> None:
-        """Drop regions from a block's declaration. Proofs use its real accesses, so this is safe.
+        """Drop regions from those that a block declares as ``"read"`` or as ``"write"``.
 
         Before::
 
-            reads(X[vi], W[vi])
+            for i in range(8):
+                reads(X[i], W[i])
+                Y[i] = X[i] * W[i]
 
-        After ``unsafe_hide_buffer_access(block, "read", [1])``::
+        After ``unsafe_hide_buffer_access("Y", "read", [1])``::
 
-            reads(X[vi])
+            for i in range(8):
+                reads(X[i])
+                Y[i] = X[i] * W[i]
+
+        Despite TVM's name for it, this is safe: proofs use the block's real accesses.
         """
-        site = self._inner_block(block)
-        hidden = [self._declared(site, buf_type, index) for index in buf_index_array]
-        self._accept(
-            tvm_bridge.run(self._func, "unsafe_hide_buffer_access", site, buf_type, hidden)[0]
-        )
+        cursor = self._inner_block(block)
+        hidden = [_declared_position(cursor, buf_type, index) for index in buf_index_array]
+        self._commit_unproved(self._by_tvm("unsafe_hide_buffer_access", cursor, buf_type, hidden))
 
     @primitive
     def annotate_buffer_access(
         self,
-        block: Block | str,
-        buffer_index: int,
+        block: BlockLike,
+        buffer_index: BufferLike,
         buf_type: str,
-        gen_new_ranges: Callable[..., Any],
+        gen_new_ranges: Callable[..., Sequence[Expr | tuple[Expr, Expr]]],
     ) -> None:
-        """Declare another region for an access, for ``compute_at`` to try. Proofs use the real one.
+        """Declare another region for an access, which ``compute_at`` will then try.
 
         Before::
 
-            reads(X[0:32])
+            for i in range(8):
+                reads(X[0:32])
+                Y[i] = X[f(i)]
 
-        After ``annotate_buffer_access(block, 0, "read", lambda vi: [(vi, vi + 2)])``::
+        After ``annotate_buffer_access("Y", 0, "read", lambda i: [(i, i + 2)])``::
 
-            reads(X[vi : vi + 2])
+            for i in range(8):
+                reads(X[i : i + 2])
+                Y[i] = X[f(i)]
+
+        ``gen_new_ranges`` maps the block's axes to an index or a ``(start, end)`` for each
+        dimension. Proofs still use the real access.
         """
-        site = self._inner_block(block)
-        formula = self._formula("gen_new_ranges", gen_new_ranges, len(site.block.iter_vars))
-        index = self._declared(site, buf_type, buffer_index)
-        self._accept(
-            tvm_bridge.run(self._func, "annotate_buffer_access", site, index, buf_type, formula)[0]
-        )
+        cursor = self._inner_block(block)
+        ranges = self._index_function("gen_new_ranges", gen_new_ranges, len(cursor.block.iter_vars))
+        n = _declared_position(cursor, buf_type, buffer_index)
+        self._commit_unproved(self._by_tvm("annotate_buffer_access", cursor, n, buf_type, ranges))
 
     @primitive
     def enter_postproc(self) -> None:

@@ -1,33 +1,32 @@
-"""Primitives that keep a copy of a buffer, in another memory or another shape."""
+"""Primitives that access a buffer through a copy in another storage scope, or tabulate indices."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
-from tilewright.programs.errors import ScheduleError, unknown_name
+from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Buffer, Expr, Func, Stmt
 from tilewright.programs.lowering.block_lowering import lower_blocks
 
-from .core import tvm_bridge
-from .core.cursor import Cursor, allocating, new_block_name, new_temporary, refind, refreshed
+from .core.arguments import BlockLike, BufferLike, checked_int, checked_scope, find_buffer
+from .core.cursor import (
+    Cursor,
+    find_again,
+    new_block_name,
+    new_temporary,
+    update_regions,
+    with_temporaries,
+)
 from .core.handles import Block, Loop
-from .core.legality import check_races
-from .core.loop_alignment import inside
-from .core.state import Version, primitive, whole_number
+from .core.loop_alignment import bounds_checks, distinct
+from .core.recording import primitive
 from .placement import Placement
 
-_Way = Callable[[], list[Block]]
-_SCOPES = ("global", "shared", "local", "warp", "wmma")
-
-
-def checked_scope(scope: Any) -> str:
-    if not isinstance(scope, str) or scope.partition(".")[0] not in _SCOPES:
-        raise ScheduleError(f"names an {unknown_name('storage scope', scope, _SCOPES)}")
-    return scope
+_CacheAttempt = Callable[[], list[Block]]
+"""One way to add a cache. It commits the function, and returns the blocks that copy."""
 
 
 def copy_nest(
@@ -37,16 +36,20 @@ def copy_nest(
     within: Stmt | None = None,
     outer: Sequence[ir.Loop] = (),
 ) -> Stmt:
-    """A nest that copies a buffer, or the box of it that a statement touches in either."""
-    ranges, touched = Ranges(outer), []
-    if within is not None and (opened := lower_blocks(within, ranges, {})) is not None:
-        touched = [a.indices for buffer in (source, target) for a in ir.accesses(opened, buffer)]
-    own = {loop.loop_var for loop in ir.collect(within, tirx.For)} if touched else set()
+    """Returns a loop nest that copies one buffer to another of the same shape.
+
+    Given a statement ``within`` and the loops around it, the nest copies only the region that this
+    statement accesses in either buffer.
+    """
+    ranges, accessed = Ranges(outer), []
+    if within is not None and (lowered := lower_blocks(within, ranges, {})) is not None:
+        accessed = [a.indices for buffer in (source, target) for a in ir.accesses(lowered, buffer)]
+    inner_vars = {loop.loop_var for loop in ir.collect(within, tirx.For)} if accessed else set()
     loops, axes, values = [], [], []
     for dim, size in enumerate(source.shape):
         start: Expr = 0
         extent, limit = size, ir.constant_int(size)
-        window = ranges.window([indices[dim] for indices in touched], own)
+        window = ranges.window([indices[dim] for indices in accessed], inner_vars)
         if window is not None and limit and not window[0].terms:
             start = max(window[0].offset, 0)
             extent = max(min(window[0].offset + window[1], limit) - start, 1)
@@ -56,14 +59,14 @@ def copy_nest(
         ranges.bind(*loops[-1])
         axes.append(ir.new_axis(tirx.Var(f"v{dim}", ir.dtype_of(size)), size))
         values.append(loops[-1][0] + start)
-    cell = [axis.var for axis in axes]
-    copy = tirx.BufferStore(target, tirx.BufferLoad(source, cell), cell)
+    element = [axis.var for axis in axes]
+    copy = tirx.BufferStore(target, tirx.BufferLoad(source, element), element)
     return ir.grid(
-        loops, ir.new_block(name, axes, values, copy, inside(values, source.shape, ranges))
+        loops, ir.new_block(name, axes, values, copy, bounds_checks(values, source.shape, ranges))
     )
 
 
-def _staged(
+def _with_cache(
     around: Cursor,
     users: Sequence[Cursor],
     buffer: Buffer,
@@ -71,19 +74,23 @@ def _staged(
     copies_in: bool,
     copies_out: bool,
 ) -> tuple[Func, list[str]]:
-    """Send the users' accesses to a cache that is filled before a statement, and emptied after."""
+    """Redirect the users' accesses to a cache, with copies before and after ``around``.
+
+    Without ``copies_out``, only loads are redirected. Returns the function and the names of the
+    blocks that copy.
+    """
     func, dtype = around.func, ir.dtype_of(buffer)
     wanted = f"{buffer.name}_{scope.replace('.', '_')}"
     cache = new_temporary(func, wanted, buffer.shape, dtype, scope)
 
-    def move(stmt: Stmt) -> Stmt:
+    def redirect(stmt: Stmt) -> Stmt:
         if any(stmt.same_as(user.node) for user in users):
             if copies_out:
                 return ir.redirect(stmt, buffer, cache)
             return ir.rewrite(stmt, ir.Load, lambda load: ir.redirect(load, buffer, cache))
-        return ir.map_children(stmt, move)
+        return ir.map_children(stmt, redirect)
 
-    moved, names = move(around.node), []
+    moved, names = redirect(around.node), []
     parts = [moved]
     if copies_in:
         names.append(new_block_name(func, f"{cache.name}_in" if copies_out else str(cache.name)))
@@ -91,27 +98,31 @@ def _staged(
     if copies_out:
         names.append(new_block_name(func, str(cache.name)))
         parts.append(copy_nest(names[-1], cache, buffer, moved, around.all_loops))
-    return allocating(around.replaced_by(refreshed(ir.sequence(parts))), cache), names
+    return with_temporaries(around.replaced_by(update_regions(ir.sequence(parts))), cache), names
 
 
 class Caching(Placement):
-    def _by_tvm(self, name: str, *args: Any) -> list[Block]:
-        func, made = tvm_bridge.run(self._func, name, *args)
-        self._commit(func)
-        return [self._block_handle(made)]
+    """The ``cache_*``, ``read_at`` and ``write_at`` methods of ``Schedule``."""
 
-    def _stagings(
+    def _cache_by_tvm(self, primitive: str, *args: object) -> list[Block]:
+        return [self._block_handle(self._commit_by_tvm(primitive, *args))]
+
+    def _cache_attempts(
         self,
         users: Sequence[Cursor],
         buffer: Buffer,
         scope: str,
         copies_out: bool,
         always_fills: bool = False,
-    ) -> Iterator[_Way]:
-        """Ways to cache a buffer for some blocks, from around their nest inwards."""
+    ) -> Iterator[_CacheAttempt]:
+        """Yields our own ways to cache a buffer for some blocks, the preferred ones first.
 
-        def stage(around: Cursor, moved: Sequence[Cursor], copies_in: bool) -> list[Block]:
-            func, names = _staged(around, moved, buffer, scope, copies_in, copies_out)
+        The copies go around the whole nest if they can, and otherwise into ever deeper loops. A
+        cache that is written is filled first only if it has to be.
+        """
+
+        def add_cache(around: Cursor, moved: Sequence[Cursor], copies_in: bool) -> list[Block]:
+            func, names = _with_cache(around, moved, buffer, scope, copies_in, copies_out)
             self._commit(func)
             return [self._block_handle(name) for name in names]
 
@@ -119,31 +130,31 @@ class Caching(Placement):
         nest = first.outermost_below(first.scope)
         if not all(user.is_within(nest) for user in users):
             nest = Cursor(first.func, (*first.scope.path, first.scope.block.body))
-        must_fill = always_fills or not copies_out or first.builds_on(buffer)
+        must_fill = always_fills or not copies_out or first.reads_prior_value(buffer)
         fills = (True,) if must_fill else (False, True)
-        # A reduction's initial value may come from another block of the nest.
-        shares = copies_out and len(ir.accesses(nest.node, buffer)) > len(
-            ir.accesses(first.node, buffer)
-        )
-        if shares and must_fill and not always_fills:
-            yield partial(stage, nest, [nest], False)
-        yield from (partial(stage, nest, users, copies_in) for copies_in in fills)
-        if shares:
-            yield from (partial(stage, nest, [nest], copies_in) for copies_in in fills)
+        # Another block of the nest may write a reduction's initial value. The whole nest can then
+        # use the cache.
+        in_nest, in_block = (len(ir.accesses(part.node, buffer)) for part in (nest, first))
+        nest_uses_it = copies_out and in_nest > in_block
+        if nest_uses_it and must_fill and not always_fills:
+            yield partial(add_cache, nest, [nest], False)
+        yield from (partial(add_cache, nest, users, copies_in) for copies_in in fills)
+        if nest_uses_it:
+            yield from (partial(add_cache, nest, [nest], copies_in) for copies_in in fills)
         for loop in map(first.at, first.loops):
             inner = first.outermost_below(loop)
             if all(user.is_within(inner) for user in users):
-                yield from (partial(stage, inner, users, copies_in) for copies_in in fills)
+                yield from (partial(add_cache, inner, users, copies_in) for copies_in in fills)
 
     @primitive
     def cache_read(
         self,
-        block: Block | str,
-        read_buffer_index: int | str,
+        block: BlockLike,
+        read_buffer_index: BufferLike,
         storage_scope: str,
-        consumer_blocks: Sequence[Block | str] | None = None,
+        consumer_blocks: Sequence[BlockLike] | None = None,
     ) -> Block:
-        """Read a buffer through a copy in another storage scope. Gives the block that copies.
+        """Read a buffer through a copy in another storage scope. Returns the block that copies.
 
         Before::
 
@@ -153,25 +164,27 @@ class Caching(Placement):
 
             for ax0 in range(8): X_local[ax0] = X[ax0]
             for i in range(8): Y[i] = X_local[i] * 2
+
+        If ``consumer_blocks`` are given, those read the copy.
         """
-        site, scope = self._inner_block(block), checked_scope(storage_scope)
-        _, index, buffer = self._buffer(site, read_buffer_index, "read")
+        cursor, scope = self._inner_block(block), checked_scope(storage_scope)
+        _, index, buffer = find_buffer(cursor, read_buffer_index, "read")
         consumers = [self._inner_block(other) for other in consumer_blocks or ()]
-        by_tvm = partial(self._by_tvm, "cache_read", site, index, scope, consumers)
-        own = self._stagings(consumers or [site], buffer, scope, False)
+        by_tvm = partial(self._cache_by_tvm, "cache_read", cursor, index, scope, consumers)
+        ours = self._cache_attempts(consumers or [cursor], buffer, scope, False)
         # TVM crashes on a consumer that writes the buffer too.
         writes_too = any(buffer in set(consumer.written) for consumer in consumers)
-        return self._first_legal(own if writes_too else [by_tvm, *own])[-1]
+        return self._first_legal(ours if writes_too else [by_tvm, *ours])[-1]
 
     @primitive
     def cache_write(
         self,
-        block: Block | str,
-        write_buffer_index: int | str,
+        block: BlockLike,
+        write_buffer_index: BufferLike,
         storage_scope: str,
-        consumer_blocks: Sequence[Block | str] | None = None,
+        consumer_blocks: Sequence[BlockLike] | None = None,
     ) -> Block:
-        """Write a buffer through a copy in another storage scope. Gives the block that copies back.
+        """Write a buffer through a copy in another storage scope. Returns the copying block.
 
         Before::
 
@@ -182,20 +195,22 @@ class Caching(Placement):
             for i in range(8): Y_local[i] = X[i] * 2
             for ax0 in range(8): Y[ax0] = Y_local[ax0]
 
-        If the block builds on the buffer's contents, as in ``Y += ...``, they are copied in first.
+        If the block reads the buffer's earlier contents, as ``Y += ...`` does, they are copied in
+        first.
         """
-        site, scope = self._inner_block(block), checked_scope(storage_scope)
-        _, index, buffer = self._buffer(site, write_buffer_index, "write")
+        cursor, scope = self._inner_block(block), checked_scope(storage_scope)
+        _, index, buffer = find_buffer(cursor, write_buffer_index, "write")
         consumers = [self._inner_block(other) for other in consumer_blocks or ()]
-        by_tvm: _Way = partial(self._by_tvm, "cache_write", site, index, scope, consumers)
-        own = self._stagings([site], buffer, scope, True)
-        return self._first_legal([by_tvm, *own])[-1]
+        by_tvm: _CacheAttempt = partial(
+            self._cache_by_tvm, "cache_write", cursor, index, scope, consumers
+        )
+        return self._first_legal([by_tvm, *self._cache_attempts([cursor], buffer, scope, True)])[-1]
 
     @primitive
     def cache_inplace(
-        self, block: Block | str, read_buffer_index: int | str, storage_scope: str
+        self, block: BlockLike, read_buffer_index: BufferLike, storage_scope: str
     ) -> list[Block]:
-        """Update a buffer in a copy. Gives the block that copies in, and the one that copies back.
+        """Update a buffer in a copy. Returns the blocks that copy in and out.
 
         Before::
 
@@ -207,15 +222,19 @@ class Caching(Placement):
             for i in range(8): Y_local[i] += X[i]
             for ax0 in range(8): Y[ax0] = Y_local[ax0]
         """
-        site, scope = self._inner_block(block), checked_scope(storage_scope)
-        buffer = self._buffer(site, read_buffer_index, "read")[2]
-        if buffer not in set(site.written):
-            raise ScheduleError(f'needs "{site.name}" to write {buffer.name} too. Try cache_read.')
-        return self._first_legal(self._stagings([site], buffer, scope, True, always_fills=True))
+        cursor, scope = self._inner_block(block), checked_scope(storage_scope)
+        buffer = find_buffer(cursor, read_buffer_index, "read").buffer
+        if buffer not in set(cursor.written):
+            raise ScheduleError(
+                f'needs "{cursor.name}" to write {buffer.name} too. Try cache_read.'
+            )
+        return self._first_legal(
+            self._cache_attempts([cursor], buffer, scope, True, always_fills=True)
+        )
 
     @primitive
     def read_at(
-        self, loop: Loop, block: Block | str, read_buffer_index: int | str, storage_scope: str
+        self, loop: Loop, block: BlockLike, read_buffer_index: BufferLike, storage_scope: str
     ) -> Block:
         """:meth:`cache_read`, with the copy made in each iteration of a loop.
 
@@ -235,7 +254,7 @@ class Caching(Placement):
 
     @primitive
     def write_at(
-        self, loop: Loop, block: Block | str, write_buffer_index: int | str, storage_scope: str
+        self, loop: Loop, block: BlockLike, write_buffer_index: BufferLike, storage_scope: str
     ) -> Block:
         """:meth:`cache_write`, with the copy written back in each iteration of a loop.
 
@@ -254,10 +273,8 @@ class Caching(Placement):
         return copy
 
     @primitive
-    def cache_index(
-        self, block: Block | str, storage_scope: str, cse_thresh: int = 0
-    ) -> list[Block]:
-        """Look up a block's index arithmetic in tables. Gives the blocks that fill them.
+    def cache_index(self, block: BlockLike, storage_scope: str, cse_thresh: int = 0) -> list[Block]:
+        """Precompute a block's index arithmetic in tables. Returns the blocks that fill them.
 
         Before::
 
@@ -267,52 +284,52 @@ class Caching(Placement):
 
             for ax0 in range(8): index_var_0[ax0] = ax0 // 2
             for i, j in grid(8, 16): Y[i, j] = X[index_var_0[i], j]
+
+        An index gets a table if it is not affine, or if ``cse_thresh`` is positive and the index
+        occurs at least that often.
         """
-        site, threshold = self._inner_block(block), whole_number(cse_thresh, "cse_thresh", 0)
+        cursor, threshold = self._inner_block(block), checked_int(cse_thresh, "cse_thresh", 0)
         func, scope = self._func, checked_scope(storage_scope)
         names: list[str] = []
-        for index in _worth_a_table(site, threshold):
-            axes = [axis for axis in site.block.iter_vars if ir.uses(index, {axis.var})]
-            shape, cell = [a.dom.min + a.dom.extent for a in axes], [a.var for a in axes]
+        for index in _indices_to_tabulate(cursor, threshold):
+            axes = [axis for axis in cursor.block.iter_vars if ir.uses(index, {axis.var})]
+            shape, element = [a.dom.min + a.dom.extent for a in axes], [a.var for a in axes]
             table = new_temporary(func, f"index_var_{len(names)}", shape, ir.dtype_of(index), scope)
             loops = [(tirx.Var(f"ax{n}", ir.dtype_of(size)), size) for n, size in enumerate(shape)]
             names.append(new_block_name(func, f"index_{len(names)}"))
             fill = ir.new_block(
                 names[-1],
-                [ir.new_axis(var, size) for var, size in zip(cell, shape, strict=True)],
+                [ir.new_axis(var, size) for var, size in zip(element, shape, strict=True)],
                 [var for var, _ in loops],
-                tirx.BufferStore(table, index, cell),
+                tirx.BufferStore(table, index, element),
             )
-            reader = refind(func, site)
+            reader = find_again(func, cursor)
             func = reader.replaced_by(
-                refreshed(_looking_up(reader.node, index, table[tuple(cell)]))
+                update_regions(_with_table_lookups(reader.node, index, table[tuple(element)]))
             )
             body = ir.sequence(
                 [ir.with_fresh_variables(ir.grid(loops, fill)), func.body.block.body]
             )
             func = ir.with_root(func, body, [*ir.temporaries(func), table])
-        check_races(Version(func).meaning)
-        self._accept(func)
+        self._commit_race_free(func)
         return [self._block_handle(name) for name in names]
 
 
-def _worth_a_table(site: Cursor, threshold: int) -> list[Expr]:
-    """The indices of a block's operands that divide, or that it repeats often enough."""
-    own, written = {axis.var for axis in site.block.iter_vars}, set(site.written)
-    loads = [load for load in ir.collect(site.block.body, ir.Load) if load.source not in written]
-    indices = [
-        i for load in loads for i in load.indices if ir.operands(i) and ir.variables(i) <= own
-    ]
-    chosen: list[Expr] = []
-    for index in indices:
+def _indices_to_tabulate(cursor: Cursor, threshold: int) -> list[Expr]:
+    """Returns the indices of a block's operands that are not affine, or that often repeat."""
+    axes, written = {axis.var for axis in cursor.block.iter_vars}, set(cursor.written)
+    loads = [load for load in ir.collect(cursor.block.body, ir.Load) if load.source not in written]
+    indices = [i for load in loads for i in load.indices if ir.operands(i)]
+
+    def is_costly(index: Expr) -> bool:
         repeats = sum(ir.same(index, other) for other in indices)
-        is_costly = not Ranges().linear(index).is_affine or 0 < threshold <= repeats
-        if is_costly and not any(ir.same(index, other) for other in chosen):
-            chosen.append(index)
-    return chosen
+        return not Ranges().linear(index).is_affine or 0 < threshold <= repeats
+
+    return [i for i in distinct(indices) if ir.variables(i) <= axes and is_costly(i)]
 
 
-def _looking_up(stmt: Stmt, index: Expr, entry: Expr) -> Stmt:
+def _with_table_lookups(stmt: Stmt, index: Expr, entry: Expr) -> Stmt:
+    """Returns a statement whose loads of operands use a table's entry in the place of an index."""
     written = {store.buffer for store in ir.collect(stmt, tirx.BufferStore)}
 
     def rule(load: Expr) -> Expr:

@@ -1,61 +1,60 @@
-"""Primitives that spread a program over a grid of ranks. Other targets run it as one rank."""
+"""Primitives that distribute a program over a grid of ranks.
+
+They record their choices as annotations, which the MPI target reads. Other targets run the program
+as one rank.
+"""
 
 import json
-from typing import Any
-
-from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.encodings import SHARDINGS, buffers_of, tags, with_tags
-from tilewright.programs.errors import ScheduleError, unknown_name
+from tilewright.programs.errors import ScheduleError
 from tilewright.programs.grid_axes import as_written, grid_axes_from
 from tilewright.programs.sharding import GRID_AXES, IS_SPREAD, PANELS, check_sharding
 
-from .core.cursor import Cursor, refind, root_of
+from .core.arguments import GridAxesLike, check_known, checked_int
+from .core.base import ScheduleBase
+from .core.cursor import Cursor, find_again, loops_in, root_of
 from .core.handles import Loop
-from .core.state import Core, primitive, whole_number
-from .loops import in_copies
+from .core.loop_alignment import split_off
+from .core.recording import primitive
 
 MOST_PANELS = 256
 
 
-def _in_a_nest_of_its_own(site: Cursor) -> ir.Func:
-    """The statements beside a loop, and beside those around it, get copies of the outer loops."""
-    loops, before, after = site.all_loops, [], []
-    for depth, (outer, inner) in enumerate(zip(loops, [*loops[1:], site.node], strict=False), 1):
-        parts = ir.statements_of(outer.body)
-        place = next((n for n, part in enumerate(parts) if part.same_as(inner)), None)
-        if place is None:
-            raise ScheduleError(f"needs only loops around {site.name}, and no block or `if`.")
-        if place:
-            before.append(in_copies(loops[:depth], ir.sequence(parts[:place])))
-        if parts[place + 1 :]:
-            after.append(in_copies(loops[:depth], ir.sequence(parts[place + 1 :])))
-    if not before and not after:
-        return site.func
-    top = site.at(loops[0])
-    return top.replaced_by(*before, ir.nest(loops, site.node), *reversed(after))
+def _isolate_loop(cursor: Cursor) -> ir.Func:
+    """Returns the function in which a loop is perfectly nested in the loops around it.
+
+    This is loop fission: the other statements in those loops move into copies of them.
+    """
+    loops, before, after = cursor.all_loops, list[ir.Stmt](), list[ir.Stmt]()
+    refusal = f"needs only loops around {cursor.name}, and no block or `if`."
+    for depth, (outer, inner) in enumerate(zip(loops, [*loops[1:], cursor.node], strict=False), 1):
+        first, last = split_off(outer.body, inner, loops[:depth], refusal)
+        before, after = [*before, first], [last, *after]
+    if all(stmt is None for stmt in (*before, *after)):
+        return cursor.func
+    return cursor.at(loops[0]).replaced_by(*before, ir.nest(loops, cursor.node), *after)
 
 
-class Distribution(Core):
-    def _note_on(self, site: Cursor, key: str, value: Any) -> None:
-        if key in site.node.annotations:
-            raise ScheduleError(f"has already been applied to {site.name}.")
-        if not (apart := _in_a_nest_of_its_own(site)).same_as(self._func):
-            self._commit(apart)
-        site = refind(self._func, site)
-        notes = {**site.node.annotations, key: json.dumps(value)}
-        func = site.replaced_by(ir.replace(site.node, annotations=notes))
+class Distribution(ScheduleBase):
+    """The ``distribute``, ``stream`` and ``shard`` methods of ``Schedule``."""
+
+    def _annotate_loop(self, cursor: Cursor, key: str, value: object) -> None:
+        """Annotate a loop for the MPI target, in a nest of its own, if ranks can run it so."""
+        if key in cursor.node.annotations:
+            raise ScheduleError(f"has already been applied to {cursor.name}.")
+        if not (isolated := _isolate_loop(cursor)).same_as(self._func):
+            self._commit(isolated)
+        cursor = find_again(self._func, cursor)
+        annotations = {**cursor.node.annotations, key: json.dumps(value)}
+        func = cursor.replaced_by(ir.replace(cursor.node, annotations=annotations))
         check_sharding(func)
-        self._accept(func.with_attr(IS_SPREAD, True))
-
-    def _loops_near(self, site: Cursor) -> list[Cursor]:
-        nest = site.outermost_below(root_of(self._func))
-        return [other for other in nest.inside() if isinstance(other.node, tirx.For)]
+        self._commit_unproved(func.with_attr(IS_SPREAD, True))
 
     @primitive
-    def distribute(self, loop: Loop, grid_axes: Any) -> None:
-        """Give each rank along some axes of the grid one stretch of a loop's iterations.
+    def distribute(self, loop: Loop, grid_axes: GridAxesLike) -> None:
+        """Give each rank along some axes of the grid a contiguous part of a loop's iterations.
 
         Before::
 
@@ -65,19 +64,18 @@ class Distribution(Core):
 
             for i, j, k in grid(32, 64, 64): C[32 + i, j] += A[32 + i, k] * B[k, j]
 
-        Other nests follow by their accesses, and transfers are inserted. Ranks that share a
-        reduction's loop combine their results, with its initial value counted once. Statements
-        beside the loop move to nests of their own.
+        Other nests are distributed to match their accesses, and transfers are inserted. Ranks that
+        share a reduction loop combine their results, with the initial value counted once.
+        Statements beside the loop move to nests of their own.
         """
-        site, axes = self._loop(loop), as_written(grid_axes_from(grid_axes))
-        with self._offering(
-            "Legal loops", self._loops_near(site), lambda sch, at: sch.distribute(at, axes)
-        ):
-            self._note_on(site, GRID_AXES, axes)
+        cursor, axes = self._loop(loop), as_written(grid_axes_from(grid_axes))
+        loops = loops_in(cursor.outermost_below(root_of(self._func)))
+        with self._hinting("Legal loops", loops, lambda sch, at: sch.distribute(at, axes)):
+            self._annotate_loop(cursor, GRID_AXES, axes)
 
     @primitive
     def stream(self, loop: Loop, panels: int, overlap: bool = True) -> None:
-        """Run a reduction's loop in panels, and let each rank fetch operands for one at a time.
+        """Run a reduction loop in parts called panels, and fetch operands one panel at a time.
 
         Before::
 
@@ -90,41 +88,43 @@ class Distribution(Core):
                 fetch(B[16 * p : 16 * p + 16, :])
                 for i, j, k in grid(32, 64, 16): C[i, j] += A[i, 16 * p + k] * B[16 * p + k, j]
 
-        Each rank starts at another panel. With ``overlap``, the next is fetched during each.
+        Each rank starts at a different panel. With ``overlap``, a rank fetches the next panel while
+        it computes the current one.
         """
-        site, count = self._loop(loop), whole_number(panels, "panels")
+        cursor, count = self._loop(loop), checked_int(panels, "panels")
         if count > MOST_PANELS:
             raise ScheduleError(f"asks for {count:,} panels; the limit is {MOST_PANELS}.")
-        with self._offering(
-            "Legal loops", self._loops_near(site), lambda sch, at: sch.stream(at, count)
-        ):
-            self._note_on(site, PANELS, [count, bool(overlap)])
+        loops = loops_in(cursor.outermost_below(root_of(self._func)))
+        with self._hinting("Legal loops", loops, lambda sch, at: sch.stream(at, count)):
+            self._annotate_loop(cursor, PANELS, [count, bool(overlap)])
 
     @primitive
-    def shard(self, buffer: Any, dim: int, grid_axes: Any) -> None:
-        """Pin a buffer's layout: one dimension is cut along some axes of the grid.
+    def shard(self, buffer: str | ir.Buffer, dim: int, grid_axes: GridAxesLike) -> None:
+        """Pin a buffer's layout: one dimension is divided along some axes of the grid.
 
         Before::
 
             A: float32[64, 64]
+            for i, j in grid(64, 64): Y[i, j] = A[i, j] * 2
 
         After ``shard("A", dim=0, grid_axes=[0])``, on the second of two ranks::
 
             A: float32[32:64, 0:64]
+            for i, j in grid(32, 64): Y[32 + i, j] = A[32 + i, j] * 2
 
-        Ranks along the axes that no call names hold copies. Nests follow by their accesses.
+        The buffer is replicated along the grid axes that no call names. Loop nests are distributed
+        to match their accesses.
         """
         known = {str(b.name): b for b in buffers_of(self._func)}
         name = str(getattr(buffer, "name", buffer))
-        if name not in known:
-            raise ScheduleError(f"names an {unknown_name('buffer', name, known)}")
-        count, axes = len(known[name].shape), as_written(grid_axes_from(grid_axes))
-        if whole_number(dim, "dim", -count) >= count:
-            raise ScheduleError(f"names dimension {dim}, and {name} has {count}.")
-        texts = tags(self._func, SHARDINGS)
-        dims = json.loads(texts[name]) if name in texts else [[]] * count
+        check_known("buffer", name, known)
+        ndim, axes = len(known[name].shape), as_written(grid_axes_from(grid_axes))
+        if checked_int(dim, "dim", -ndim) >= ndim:
+            raise ScheduleError(f"names dimension {dim}, and {name} has {ndim}.")
+        shardings = tags(self._func, SHARDINGS)
+        dims = json.loads(shardings[name]) if name in shardings else [[]] * ndim
         if dims[dim]:
             raise ScheduleError(f"finds dimension {dim} of {name} already cut along {dims[dim]}.")
         dims[dim] = axes
-        func = with_tags(self._func, SHARDINGS, {**texts, name: json.dumps(dims)})
-        self._accept(func.with_attr(IS_SPREAD, True))
+        func = with_tags(self._func, SHARDINGS, {**shardings, name: json.dumps(dims)})
+        self._commit_unproved(func.with_attr(IS_SPREAD, True))

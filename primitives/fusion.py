@@ -1,4 +1,4 @@
-"""Primitives that make one block, or one nest, of a producer and its consumer."""
+"""Primitives that merge a producer and its consumer into one block, or into one loop nest."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,78 +9,73 @@ from tilewright.programs import ir
 from tilewright.programs.analysis.reductions import as_update, signed_sum, summands
 from tilewright.programs.encodings import encodings_of
 from tilewright.programs.errors import ScheduleError
-from tilewright.programs.ir import Buffer, Expr, Func, Stmt
+from tilewright.programs.ir import Buffer, Expr, Func, Stmt, Store
 
-from .core import tvm_bridge
+from .core.arguments import BlockLike
+from .core.base import ScheduleBase
 from .core.cursor import (
     Cursor,
-    allocating,
     blocks_of,
+    find_again,
     leaf_blocks,
     new_block_name,
-    refind,
-    refreshed,
+    update_regions,
+    with_temporaries,
 )
-from .core.handles import Block
-from .core.loop_alignment import in_step_with, latest_first, solve
-from .core.state import Core, primitive
+from .core.loop_alignment import aligned_nest, invert_access, latest_first
+from .core.recording import primitive
 
 EPILOGUE_OF = "tilewright.epilogue_of"
 """The annotation of a fused epilogue: the name of its reduction."""
 
 
-def _only_store(site: Cursor) -> Stmt:
-    body = site.block.body
-    if not isinstance(body, tirx.BufferStore):
-        raise ScheduleError(f'needs the body of "{site.name}" to be one store.')
+def _only_store(cursor: Cursor) -> Store:
+    if not isinstance(body := cursor.block.body, tirx.BufferStore):
+        raise ScheduleError(f'needs the body of "{cursor.name}" to be one store.')
     return body
 
 
-def _is_reduction(site: Cursor) -> bool:
-    return bool(site.axes(ir.REDUCE))
-
-
 def _others_using(buffer: Buffer, *known: Cursor) -> list[Cursor]:
-    names = {site.name for site in known}
-    leaves = [site for site in leaf_blocks(known[0].func) if site.name not in names]
-    return [site for site in leaves if ir.accesses(site.node, buffer)]
+    """Returns the leaf blocks that access a buffer, apart from the known ones."""
+    names = {cursor.name for cursor in known}
+    leaves = leaf_blocks(known[0].func)
+    return [leaf for leaf in leaves if leaf.name not in names and ir.accesses(leaf.node, buffer)]
 
 
-def _loads_of(site: Cursor, buffer: Buffer) -> list[Expr]:
-    return latest_first([x for x in ir.accesses(site.node, buffer) if isinstance(x, ir.Load)])
-
-
-def inlined(producer: Cursor, readers: list[Cursor]) -> Func:
-    """The function with the producer's value in place of each load by the readers."""
+def _inline_into(producer: Cursor, readers: list[Cursor]) -> Func:
+    """Returns the function without a producer, whose readers compute its value themselves."""
     store = _only_store(producer)
 
     def value_at(load: Expr) -> Expr:
         if not load.source.same_as(store.buffer):
             return load
-        values = solve(producer.block, store.indices, load.indices, store.buffer.shape).values
+        values, _ = invert_access(producer.block, store.indices, load.indices, store.buffer.shape)
         if ir.uses(store.value, {axis.var for axis in producer.block.iter_vars} - values.keys()):
-            raise ScheduleError(f'needs "{producer.name}" to write each cell once.')
+            raise ScheduleError(f'needs "{producer.name}" to write each element once.')
         return ir.substitute(store.value, values)
 
     func = producer.func
     for reader in readers:
-        site = refind(func, reader)
+        cursor = find_again(func, reader)
         # An error raised inside TVM's rewriter would lose its type, so each load is tried first.
-        for load in ir.collect(site.node, ir.Load):
+        for load in ir.collect(cursor.node, ir.Load):
             value_at(load)
-        func = site.replaced_by(refreshed(ir.rewrite(site.node, ir.Load, value_at)))
-    return func
+        func = cursor.replaced_by(update_regions(ir.rewrite(cursor.node, ir.Load, value_at)))
+    return with_temporaries(find_again(func, producer).replaced_by())
 
 
 def _with_operands_first(producer: Cursor, consumer: Cursor) -> Func:
-    """Move the nests that lie between the two, and that the consumer needs, before the producer."""
+    """Returns the function in which a consumer's other operands are ready before its producer.
+
+    Of the nests between the two, those that the consumer depends on are moved up.
+    """
     scope = producer.scope
     parts = ir.statements_of(scope.block.body)
-    nests = [site.outermost_below(scope).node for site in (producer, consumer)]
-    held = [n for n, part in enumerate(parts) if any(map(part.same_as, nests))]
-    if len(held) < 2:
+    nests = [cursor.outermost_below(scope).node for cursor in (producer, consumer)]
+    positions = [n for n, part in enumerate(parts) if any(map(part.same_as, nests))]
+    if len(positions) < 2:
         return producer.func
-    first, last = held
+    first, last = positions
     needed = set(consumer.read)
     early: list[Stmt] = []
     late: list[Stmt] = []
@@ -96,9 +91,11 @@ def _with_operands_first(producer: Cursor, consumer: Cursor) -> Func:
     return Cursor(scope.func, (*scope.path, scope.block.body)).replaced_by(body)
 
 
-class Fusion(Core):
+class Fusion(ScheduleBase):
+    """The inlining and fusing methods of ``Schedule``."""
+
     @primitive
-    def compute_inline(self, block: Block | str) -> None:
+    def compute_inline(self, block: BlockLike) -> None:
         """Replace each read of a producer's temporary by the expression that computes it.
 
         Before::
@@ -110,33 +107,28 @@ class Fusion(Core):
 
             for i in range(8): Y[i] = X[i] * 2 + 1
         """
-        site = self._inner_block(block)
-        buffer = _only_store(site).buffer
-        if _is_reduction(site):
+        cursor = self._inner_block(block)
+        buffer = _only_store(cursor).buffer
+        if cursor.axes(ir.REDUCE):
             raise ScheduleError(
-                f'cannot inline "{site.name}", a reduction. fuse_blocks("{site.name}", consumer) '
-                "joins it with an elementwise consumer."
+                f'cannot inline "{cursor.name}", a reduction. '
+                f'fuse_blocks("{cursor.name}", consumer) joins it with an elementwise consumer.'
             )
         if buffer in set(self._func.params):
             raise ScheduleError(f"would leave the argument {buffer.name} unwritten.")
-        users = _others_using(buffer, site)
+        users = _others_using(buffer, cursor)
         for user in users:
             if buffer in set(user.written):
                 raise ScheduleError(
                     f'needs one writer of {buffer.name}, and "{user.name}" writes it too.'
                 )
 
-        def by_substitution() -> None:
-            self._commit(allocating(refind(inlined(site, users), site).replaced_by()))
-
-        def by_tvm() -> None:
-            self._commit(tvm_bridge.run(self._func, "compute_inline", site)[0])
-
-        self._first_legal([by_tvm, by_substitution])
+        by_tvm: Callable[[], object] = partial(self._commit_by_tvm, "compute_inline", cursor)
+        self._first_legal([by_tvm, lambda: self._commit(_inline_into(cursor, users))])
 
     @primitive
-    def reverse_compute_inline(self, block: Block | str) -> None:
-        """Make a consumer part of its producer. This is :meth:`fuse_blocks` with the last producer.
+    def reverse_compute_inline(self, block: BlockLike) -> None:
+        """Inline a consumer into its producer, as :meth:`fuse_blocks` does.
 
         Before::
 
@@ -146,19 +138,21 @@ class Fusion(Core):
         After ``reverse_compute_inline("Y")``::
 
             for i in range(8): Y[i] = X[i] * 2 + 1
+
+        If the block has several producers, the latest that can take it is chosen.
         """
-        site = self._inner_block(block)
+        cursor = self._inner_block(block)
         names = [other.name for other in leaf_blocks(self._func)]
-        earlier = leaf_blocks(self._func)[: names.index(site.name) if site.name in names else 0]
-        last_writers = {b: other for other in earlier for b in other.written if b in set(site.read)}
+        earlier = leaf_blocks(self._func)[: names.index(cursor.name) if cursor.name in names else 0]
+        last_writers = {b: leaf for leaf in earlier for b in leaf.written if b in set(cursor.read)}
         if not last_writers:
-            raise ScheduleError(f'found no block that produces what "{site.name}" reads.')
+            raise ScheduleError(f'found no block that produces what "{cursor.name}" reads.')
         producers = sorted(last_writers.values(), key=lambda other: -names.index(other.name))
-        self._first_legal(partial(self.fuse_blocks, other.name, site.name) for other in producers)
+        self._first_legal(partial(self.fuse_blocks, other.name, cursor.name) for other in producers)
 
     @primitive
     def fuse_reduction_epilogue(
-        self, reduction_block: Block | str, epilogue_block: Block | str
+        self, reduction_block: BlockLike, epilogue_block: BlockLike
     ) -> None:
         """TVM's name for :meth:`fuse_blocks` on a reduction.
 
@@ -176,8 +170,8 @@ class Fusion(Core):
         self.fuse_blocks(reduction_block, epilogue_block)
 
     @primitive
-    def fuse_blocks(self, producer: Block | str, consumer: Block | str) -> None:
-        """Join an elementwise consumer with its producer, before or after tiling or decomposing.
+    def fuse_blocks(self, producer: BlockLike, consumer: BlockLike) -> None:
+        """Fuse an elementwise consumer with its producer, before or after tiling or decomposing.
 
         Before::
 
@@ -190,100 +184,99 @@ class Fusion(Core):
                 for k in range(16): S[0] += X[i, k]
                 Y[i] = relu(S[0])                      # block "S_epilogue"
 
-        An addend after a sum becomes its initial value, and the temporary goes. Any other
-        consumer of a reduction runs once, when the reduction ends, from an accumulator the size
-        of the tile. An elementwise producer and its consumer become one store. A temporary that
-        something else reads stays.
+        If the consumer only adds something to a sum, that becomes the sum's initial value, and the
+        temporary is removed. Any other consumer of a reduction runs once, when the reduction ends,
+        and reads an accumulator the size of the tile. An elementwise producer and its consumer
+        become one store. A temporary that something else reads is kept.
         """
         first, second = self._inner_block(producer), self._inner_block(consumer)
-        first = self._last_link(first, second)
-        if _is_reduction(second) or second.block.init is not None or blocks_of(second):
+        first = self._direct_producer(first, second)
+        if second.axes(ir.REDUCE) or second.block.init is not None or blocks_of(second):
             raise ScheduleError(
                 f'needs an elementwise consumer, unlike "{second.name}". '
                 f'Try compute_at("{first.name}", loop) with one of its loops.'
             )
         if first.scope.name != second.scope.name:
             raise ScheduleError(f'needs "{first.name}" and "{second.name}" in the same block.')
-        loads = _loads_of(second, _only_store(first).buffer)
-        ready = _with_operands_first(first, second)
-        first, second = refind(ready, first), refind(ready, second)
-        attempts: list[Callable[[], None]]
-        if _is_reduction(first):
-            attempts = [partial(self._attach, first, second, load) for load in loads[:2]]
-            if len(loads) == 1 and (folded := _folded(first, second, loads[0])) is not None:
-                attempts.insert(0, partial(self._absorb, folded, first, second))
-        else:
-            attempts = [partial(self._join, first, second, load) for load in loads[:2]]
+        loads = latest_first(second.loads(_only_store(first).buffer))
+        func = _with_operands_first(first, second)
+        first, second = find_again(func, first), find_again(func, second)
+        fuse = self._fuse_epilogue if first.axes(ir.REDUCE) else self._fuse_elementwise
+        attempts = [partial(fuse, first, second, load) for load in loads[:2]]
+        may_fold = first.axes(ir.REDUCE) and len(loads) == 1
+        if may_fold and (folded := _reducing_into_output(first, second, loads[0])) is not None:
+            attempts.insert(0, partial(self._commit_folded, folded, first, second))
         self._first_legal(attempts)
 
-    def _last_link(self, producer: Cursor, consumer: Cursor) -> Cursor:
-        """The block whose values the consumer reads: the producer, its update or its epilogue."""
+    def _direct_producer(self, producer: Cursor, consumer: Cursor) -> Cursor:
+        """Returns the block whose values the consumer reads.
+
+        That is the named producer, unless earlier steps have given it an update block or an
+        epilogue.
+        """
         if producer.name == consumer.name:
             raise ScheduleError("got the same block twice.")
-        written = {str(buffer.name) for buffer in producer.written}
-        links = [producer]
-        for site in leaf_blocks(self._func):
-            if site.name == consumer.name:
+        written = set(producer.written)
+        chain = [producer]
+        for cursor in leaf_blocks(self._func):
+            if cursor.name == consumer.name:
                 break
-            continues = _is_reduction(site) and written == {str(b.name) for b in site.written}
-            ends = EPILOGUE_OF in site.block.annotations and written & {
-                str(b.name) for b in site.read
-            }
-            if continues or ends:
-                links.append(site)
-        for link in reversed(links):
-            if not set(link.written).isdisjoint(consumer.read):
-                return link
-        names = [
-            s.name for s in leaf_blocks(self._func) if not set(s.written).isdisjoint(consumer.read)
-        ]
+            is_update = cursor.axes(ir.REDUCE) and written == set(cursor.written)
+            is_epilogue = EPILOGUE_OF in cursor.block.annotations and written & set(cursor.read)
+            if is_update or is_epilogue:
+                chain.append(cursor)
+        for block in reversed(chain):
+            if block.feeds(consumer):
+                return block
+        names = [leaf.name for leaf in leaf_blocks(self._func) if leaf.feeds(consumer)]
         raise ScheduleError(
             f'needs "{consumer.name}" to read what "{producer.name}" writes. '
             f"Its producers: {', '.join(n for n in names if n != consumer.name) or 'none'}."
         )
 
-    def _absorb(self, func: Func, producer: Cursor, consumer: Cursor) -> None:
-        starters = _others_using(producer.written[0], producer, consumer)
-        self._commit(func, rewritten=[site.name for site in (producer, *starters)])
+    def _commit_folded(self, func: Func, producer: Cursor, consumer: Cursor) -> None:
+        """Commit the result of ``_reducing_into_output``. The producer takes over the handles."""
+        initializers = _others_using(producer.written[0], producer, consumer)
+        self._commit(func, rewritten=[cursor.name for cursor in (producer, *initializers)])
         self._retarget(consumer.name, producer.name)
 
-    def _attach(self, producer: Cursor, consumer: Cursor, load: Expr) -> None:
-        """Run the consumer right after the producer's outermost reduction loop."""
-        feeding = producer.loops_feeding(ir.REDUCE)
-        loops = producer.loops
-        depth = next((n for n, loop in enumerate(loops) if loop.loop_var in feeding), len(loops))
-        whole = producer.at(loops[depth]) if depth < len(loops) else producer
-        epilogue = in_step_with(producer, depth, consumer, load)
-        func = refind(consumer.replaced_by(), whole).followed_by(epilogue)
-        # An initial value that was hoisted out of the tile would keep the accumulator whole.
-        for starter in _others_using(load.source, producer, consumer):
-            is_start = starter.written == [load.source] and load.source not in set(starter.read)
-            if is_start and depth and not starter.is_within(producer.at(loops[depth - 1])):
-                start = in_step_with(producer, depth, starter, starter.stores[0])
-                func = refind(refind(func, starter).replaced_by(), whole).preceded_by(start)
+    def _fuse_epilogue(self, producer: Cursor, consumer: Cursor, load: Expr) -> None:
+        """Run the consumer as an epilogue, right after the producer's outermost reduction loop."""
+        loops, reducing = producer.loops, producer.loops_feeding(ir.REDUCE)
+        depth = next((n for n, loop in enumerate(loops) if loop.loop_var in reducing), len(loops))
+        nest = producer.at(loops[depth]) if depth < len(loops) else producer
+        epilogue = aligned_nest(producer, depth, consumer, load)
+        func = find_again(consumer.replaced_by(), nest).followed_by(epilogue)
+        # Move a block that initializes the accumulator into the tile too. Outside the tile, it
+        # would keep the accumulator from shrinking to the tile's size.
+        for other in _others_using(load.source, producer, consumer):
+            is_init = other.written == [load.source] and load.source not in set(other.read)
+            if is_init and depth and not other.is_within(producer.at(loops[depth - 1])):
+                init = aligned_nest(producer, depth, other, other.stores[0])
+                func = find_again(find_again(func, other).replaced_by(), nest).preceded_by(init)
         self._commit(func)
         name = new_block_name(func, f"{producer.name}_epilogue")
         self._rename(consumer, name, **{EPILOGUE_OF: producer.name})
 
-    def _join(self, producer: Cursor, consumer: Cursor, load: Expr) -> None:
-        """Run the consumer right after each store of an elementwise producer, and inline that."""
-        follower = in_step_with(producer, len(producer.loops), consumer, load)
-        func = refind(consumer.replaced_by(), producer).followed_by(follower)
+    def _fuse_elementwise(self, producer: Cursor, consumer: Cursor, load: Expr) -> None:
+        """Run the consumer after each store of an elementwise producer, and inline if possible."""
+        follower = aligned_nest(producer, len(producer.loops), consumer, load)
+        func = find_again(consumer.replaced_by(), producer).followed_by(follower)
         self._commit(func)
-        first, second = refind(func, producer), refind(func, consumer)
+        first, second = find_again(func, producer), find_again(func, consumer)
         overwrites = load.source in set(second.written)
         is_needed = load.source in set(func.params) or _others_using(load.source, first, second)
         if is_needed and not overwrites:
             return
-        func = allocating(refind(inlined(first, [second]), first).replaced_by())
-        self._commit(func)
+        self._commit(_inline_into(first, [second]))
         self._rename(second, first.name, **first.block.annotations)
 
 
-def _folded(producer: Cursor, consumer: Cursor, load: Expr) -> Func | None:
-    """The function in which a reduction runs in the consumer's own output, if that is possible.
+def _reducing_into_output(producer: Cursor, consumer: Cursor, load: Expr) -> Func | None:
+    """Returns the function in which a reduction accumulates in its consumer's output, or None.
 
-    It is for a consumer that copies the result, or that adds something to a sum.
+    That is possible if the consumer copies the result, or adds something to a sum. The consumer and
+    the temporary are removed, and the addends join the initial value.
     """
     temporary, result = load.source, consumer.block.body
     update = as_update(producer.block.body)
@@ -294,47 +287,46 @@ def _folded(producer: Cursor, consumer: Cursor, load: Expr) -> Func | None:
         or str(temporary.name) in encodings_of(producer.func)
     ):
         return None
-    addends = [
-        term for term in summands(result.value) if not (term[0] > 0 and ir.same(term[1], load))
-    ]
-    if len(addends) != len(summands(result.value)) - 1 or ir.accesses(
-        [t for _, t in addends], temporary
-    ):
+    # The consumer must add the reduction's result exactly once, and use it in no other way.
+    all_terms = summands(result.value)
+    addends = [(sign, term) for sign, term in all_terms if not (sign > 0 and ir.same(term, load))]
+    if len(addends) != len(all_terms) - 1 or ir.accesses([term for _, term in addends], temporary):
         return None
     if addends and update.operator is not tirx.Add:
         return None
-    starters = _others_using(temporary, producer, consumer)
+    # The only other access of the temporary must be the one store of its initial value.
+    initializers = _others_using(temporary, producer, consumer)
     has_init = isinstance(producer.block.init, tirx.BufferStore)
-    if len(starters) + has_init != 1 or any(
-        temporary in set(s.read) or len(s.stores) > 1 for s in starters
-    ):
+    does_more = any(temporary in set(other.read) or len(other.stores) > 1 for other in initializers)
+    if len(initializers) + has_init != 1 or does_more:
         return None
-    probe = [tirx.Var("c", "int32") for _ in temporary.shape]
-    solution = solve(consumer.block, load.indices, probe, temporary.shape)
-    if solution.conditions or len(solution.values) < sum(
-        ir.constant_int(a.dom.extent) != 1 for a in consumer.block.iter_vars
-    ):
+    # Each element of the temporary must be read by exactly one instance of the consumer.
+    symbols = [tirx.Var("c", "int32") for _ in temporary.shape]
+    values, conditions = invert_access(consumer.block, load.indices, symbols, temporary.shape)
+    varying_axes = sum(ir.constant_int(axis.dom.extent) != 1 for axis in consumer.block.iter_vars)
+    if conditions or len(values) < varying_axes:
         return None
 
-    def at(expr: Expr, cell: list[Expr]) -> Expr:
+    def at_element(expr: Expr, element: list[Expr]) -> Expr:
+        """Returns an expression of the consumer's, for its instance that reads an element."""
         units = {axis.var: axis.dom.min for axis in consumer.block.iter_vars}
-        placed = ir.substitute(expr, {**units, **solution.values})
-        return ir.substitute(placed, dict(zip(probe, cell, strict=True)))
+        placed = ir.substitute(expr, {**units, **values})
+        return ir.substitute(placed, dict(zip(symbols, element, strict=True)))
 
-    def start(store: Stmt) -> Stmt:
-        terms = [(sign, at(term, list(store.indices))) for sign, term in addends]
+    def with_addends(store: Stmt) -> Stmt:
+        terms = [(sign, at_element(term, list(store.indices))) for sign, term in addends]
         is_zero = isinstance(store.value, tirx.IntImm | tirx.FloatImm) and store.value.value == 0
         return ir.replace(
             store, value=signed_sum(terms if terms and is_zero else [(1, store.value), *terms])
         )
 
     func = consumer.replaced_by()
-    for site in (producer, *starters):
-        node = refind(func, site).node
-        if site is not producer:
-            node = ir.rewrite(node, tirx.BufferStore, start)
+    for cursor in (producer, *initializers):
+        node = find_again(func, cursor).node
+        if cursor is not producer:
+            node = ir.rewrite(node, tirx.BufferStore, with_addends)
         elif has_init:
-            node = ir.replace_block(node, init=start(node.block.init))
-        node = ir.redirect(node, temporary, result.buffer, lambda cell: at(result.indices, cell))
-        func = refind(func, site).replaced_by(refreshed(node))
-    return allocating(func)
+            node = ir.replace_block(node, init=with_addends(node.block.init))
+        node = ir.redirect(node, temporary, result.buffer, partial(at_element, result.indices))
+        func = find_again(func, cursor).replaced_by(update_regions(node))
+    return with_temporaries(func)

@@ -1,6 +1,7 @@
-"""Putting tensor intrinsics in the place of the blocks that they stand for.
+"""Replacing tensorized blocks by their tensor intrinsics.
 
-A schedule keeps each tensorized block's own loops, which can be analysed, under an annotation.
+``tensorize`` only annotates a block. The schedule keeps the block's own loops, because proofs can
+analyze those and cannot analyze an intrinsic. The replacement is made for printing and compiling.
 """
 
 import tvm
@@ -15,9 +16,11 @@ from .core import tvm_bridge
 from .core.cursor import find_block
 
 INTRINSIC = "tilewright.intrinsic"
+"""The annotation of a tensorized block: the name of its intrinsic."""
 
 
 def with_intrinsics(func: Func) -> Func:
+    """Returns the function with each annotated block replaced, and refuses one that differs."""
     for realize in ir.blocks_in(func.body):
         if INTRINSIC in realize.block.annotations:
             name, intrinsic = ir.name_of(realize), str(realize.block.annotations[INTRINSIC])
@@ -30,8 +33,11 @@ def with_intrinsics(func: Func) -> Func:
     return func
 
 
-def for_targets(func: Func) -> Func:
-    """The function, carrying the code of its intrinsics so that another process can compile it."""
+def with_intrinsic_code(func: Func) -> Func:
+    """Returns the function with its tensorized body attached as an attribute, if it has one.
+
+    Intrinsics are registered in one process only, and this lets another process compile them.
+    """
     tensorized = with_intrinsics(func)
     if tensorized.same_as(func):
         return func
@@ -40,6 +46,6 @@ def for_targets(func: Func) -> Func:
     except (RuntimeError, ValueError) as error:
         cause = last_line(error).rpartition("is false: ")[2]
         raise ScheduleError(
-            f"would give an intrinsic buffers that it does not accept: {cause}"
+            f"would pass an intrinsic buffers that it does not accept: {cause}"
         ) from None
     return func.with_attr(IMPLEMENTATION, plain.body)

@@ -1,7 +1,6 @@
-"""Primitives that change how a buffer is stored, or how a block counts its points."""
+"""Primitives that change how a buffer is stored, or which axes a block has."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -17,88 +16,101 @@ from tilewright.programs.analysis.integer_sets import (
     tuple_of,
 )
 from tilewright.programs.dtypes import SUPPORTED, numpy_type
-from tilewright.programs.errors import ScheduleError, unknown_name
+from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Buffer, Expr
 
-from .caching import checked_scope, copy_nest
-from .core import tvm_bridge
+from .caching import copy_nest
+from .core.arguments import (
+    AccessLike,
+    BlockLike,
+    BufferLike,
+    IndexMapLike,
+    check_known,
+    checked_int,
+    checked_scope,
+    find_buffer,
+)
+from .core.base import ScheduleBase
 from .core.cursor import (
     Cursor,
-    allocating,
+    find_again,
     leaf_blocks,
     new_block_name,
     new_temporary,
-    refind,
-    refreshed,
+    update_regions,
+    with_new_layout,
+    with_temporaries,
 )
 from .core.formulas import Formula
-from .core.handles import Block
-from .core.index_maps import IndexMap
-from .core.legality import check_races
-from .core.state import Core, Version, primitive, whole_number
+from .core.index_maps import IndexFunction
+from .core.recording import primitive
 
 
-def _check_injective(formula: IndexMap, buffer: Buffer) -> None:
-    cell = [tirx.Var(f"c{dim}", "int32") for dim in range(len(buffer.shape))]
-    texts = Texts({var: str(var.name) for var in cell})
-    images = [texts.value(index) for index in formula.indices(cell)]
+def _check_injective(formula: IndexFunction, buffer: Buffer) -> None:
+    """Refuse an index map unless isl proves that it keeps a buffer's elements apart."""
+    ndim = len(buffer.shape)
+    element = [tirx.Var(f"c{dim}", "int32") for dim in range(ndim)]
+    printer = Texts({var: str(var.name) for var in element})
+    images = [printer.value(index) for index in formula.indices(element)]
     if None in images:
         raise ScheduleError(
             "needs an index map made of +, -, and of *, // and % by constants, "
             "since it could not prove another injective."
         )
     bounds = [f"0 <= c{d} < {ir.constant_int(n) or 2**31}" for d, n in enumerate(buffer.shape)]
-    places = [f"m{dim} = {image}" for dim, image in enumerate(images)]
-    ends = tuple_of("", "c", len(cell)), tuple_of("", "m", len(images))
-    forward = relation(
-        f"{{ {ends[0]} -> {ends[1]} : {' and '.join(['0 = 0', *bounds, *places])} }}"
-    )
-    twins = forward.apply_range(forward.reverse())
-    for dim in range(len(cell)):
-        if not (clash := twins.order_lt(IN, dim, OUT, dim)).is_empty():
+    equations = [f"m{dim} = {image}" for dim, image in enumerate(images)]
+    source, target = tuple_of("", "c", ndim), tuple_of("", "m", len(images))
+    constraints = " and ".join(["0 = 0", *bounds, *equations])
+    forward = relation(f"{{ {source} -> {target} : {constraints} }}")
+    same_image = forward.apply_range(forward.reverse())
+    for dim in range(ndim):
+        if not (clash := same_image.order_lt(IN, dim, OUT, dim)).is_empty():
             both = sample_point(clash.lexmin().wrap().lexmin())
-            one, other = cell_text(buffer, both[: len(cell)]), cell_text(buffer, both[len(cell) :])
+            one, other = cell_text(buffer, both[:ndim]), cell_text(buffer, both[ndim:])
             raise ScheduleError(
-                f"got an index map that is not injective: it puts {one} and {other} in one cell."
+                f"got an index map that is not injective: it puts {one} and {other} in one element."
             )
 
 
-class Layouts(Core):
-    def _temporary(self, block: Block | str, index: int | str) -> tuple[Cursor, int, Buffer]:
-        site = self._inner_block(block)
-        _, number, buffer = self._buffer(site, index, "write")
+class Layouts(ScheduleBase):
+    """The methods of ``Schedule`` that change layouts, storage scopes and types."""
+
+    def _written_temporary(self, block: BlockLike, index: BufferLike) -> tuple[Cursor, int, Buffer]:
+        """Returns a block, and the position and the buffer of a temporary that it writes."""
+        cursor = self._inner_block(block)
+        _, position, buffer = find_buffer(cursor, index, "write")
         if buffer in set(self._func.params):
             raise ScheduleError(
                 f"needs a temporary, and {buffer.name} is an argument. Try cache_write first."
             )
-        return site, number, buffer
+        return cursor, position, buffer
 
-    def _behind_copies(self, argument: Buffer) -> Buffer:
-        """Make the program work in a temporary, which is copied from and to an argument."""
+    def _copy_argument(self, argument: Buffer) -> Buffer:
+        """Make the program work in a temporary copy of an argument. Returns that temporary."""
         func, body = self._func, self._func.body.block.body
-        inner = new_temporary(
+        copy = new_temporary(
             func, f"{argument.name}_layout", argument.shape, ir.dtype_of(argument), "global"
         )
         role = next(a.role for a in self.program.arguments if a.name == argument.name)
-        parts = [refreshed(ir.redirect(body, argument, inner))]
+        parts = [update_regions(ir.redirect(body, argument, copy))]
         if role != "output":
-            parts.insert(0, copy_nest(new_block_name(func, f"{inner.name}_in"), argument, inner))
+            parts.insert(0, copy_nest(new_block_name(func, f"{copy.name}_in"), argument, copy))
         if role != "input":
-            parts.append(copy_nest(new_block_name(func, f"{inner.name}_out"), inner, argument))
-        self._accept(ir.with_root(func, ir.sequence(parts), [*ir.temporaries(func), inner]))
-        return inner
+            parts.append(copy_nest(new_block_name(func, f"{copy.name}_out"), copy, argument))
+        self._commit_unproved(ir.with_root(func, ir.sequence(parts), [*ir.temporaries(func), copy]))
+        return copy
 
     @primitive
     def transform_layout(
         self,
-        block: Block | str,
-        buffer: tuple[str, int] | str,
-        index_map: Any,
-        pad_value: Any = None,
+        block: BlockLike,
+        buffer: AccessLike,
+        index_map: IndexMapLike,
+        pad_value: float | Expr | IndexMapLike | None = None,
         *,
         assume_injective_transform: bool = False,
     ) -> None:
-        """Store a buffer in another layout. The map is proved injective, never assumed to be.
+        """Store a buffer in another layout.
 
         Before::
 
@@ -108,47 +120,44 @@ class Layouts(Core):
 
             for i, j in grid(8, 16): P[j // 4, i, j % 4] = X[i, j] * 2
 
-        A kernel keeps its program's arguments, so an argument gets a copy in the new layout,
-        made by the block ``X_layout_in`` or ``X_layout_out``.
+        The map is always proved injective, so ``assume_injective_transform`` has no effect.
+        ``pad_value`` fills the elements that nothing maps to, where TVM can do that.
+
+        A kernel keeps its program's arguments, so an argument gets a copy in the new layout, made
+        by the block ``X_layout_in`` or ``X_layout_out``.
         """
-        site = self._inner_block(block)
-        role, _, old = self._buffer(site, buffer)
-        formula = self._formula("index_map", index_map, len(old.shape))
+        cursor = self._inner_block(block)
+        role, _, old = find_buffer(cursor, buffer)
+        formula = self._index_function("index_map", index_map, len(old.shape))
         _check_injective(formula, old)
         shape = formula.shape_after(old.shape)
         if callable(pad_value) or isinstance(pad_value, tirx.IndexMap | Formula):
-            pad_value = self._formula("pad_value", pad_value, len(shape))
+            pad_value = self._index_function("pad_value", pad_value, len(shape))
         if old in set(self._func.params):
-            old = self._behind_copies(old)
-            site = refind(self._func, site)
+            old = self._copy_argument(old)
+            cursor = find_again(self._func, cursor)
 
         def with_padding() -> None:
             dtype, filler = ir.dtype_of(old), pad_value
 
-            def fill(*cell: Expr) -> Expr:
-                value = filler.indices(cell)[0] if isinstance(filler, IndexMap) else filler
+            def fill(*element: Expr) -> Expr:
+                value = filler.indices(element)[0] if isinstance(filler, IndexFunction) else filler
                 return ir.cast(value, dtype)
 
-            place = role, self._buffer(site, str(old.name), role)[1]
-            func = tvm_bridge.run(
-                self._func, "transform_layout", site, place, formula.index_map(site), fill
-            )[0]
-            self._commit(func, [s.name for s in leaf_blocks(self._func) if old in set(s.written)])
+            access = role, find_buffer(cursor, str(old.name), role).position
+            writers = [leaf.name for leaf in leaf_blocks(self._func) if old in set(leaf.written)]
+            self._commit_by_tvm(
+                "transform_layout", cursor, access, formula.to_tvm(cursor), fill, rewritten=writers
+            )
 
         def by_redirecting() -> None:
-            new = ir.new_buffer(old.name, shape, ir.dtype_of(old), old.scope())
-            body = ir.redirect(self._func.body.block.body, old, new, lambda at: formula.indices(at))
-            allocated = [
-                new if other.same_as(old) else other for other in ir.temporaries(self._func)
-            ]
-            self._accept(ir.with_root(self._func, refreshed(body), allocated))
-            check_races(self._state.version.meaning)
+            self._commit_race_free(with_new_layout(self._func, old, shape, formula.indices))
 
         # No block reads the padding, so where TVM cannot fill it, the results are still the same.
         self._first_legal([by_redirecting] if pad_value is None else [with_padding, by_redirecting])
 
     @primitive
-    def transform_block_layout(self, block: Block | str, index_map: Any) -> None:
+    def transform_block_layout(self, block: BlockLike, index_map: IndexMapLike) -> None:
         """Give a block new axes, and new loops over them.
 
         Before::
@@ -159,37 +168,38 @@ class Layouts(Core):
 
             for ax0 in range(128): Y[ax0 // 16, ax0 % 16] = X[ax0 // 16, ax0 % 16]
         """
-        site = self._inner_block(block)
-        formula = self._formula("index_map", index_map, len(site.block.iter_vars))
-        func = tvm_bridge.run(self._func, "transform_block_layout", site, formula.index_map(site))[
-            0
-        ]
-        self._commit(func, [site.name])
+        cursor = self._inner_block(block)
+        formula = self._index_function("index_map", index_map, len(cursor.block.iter_vars))
+        self._commit_by_tvm(
+            "transform_block_layout", cursor, formula.to_tvm(cursor), rewritten=[cursor.name]
+        )
 
     @primitive
-    def reorder_block_iter_var(self, block: Block | str, new_order: Sequence[int]) -> None:
+    def reorder_block_iter_var(self, block: BlockLike, new_order: Sequence[int]) -> None:
         """List a block's axes in another order. Its loops stay as they are.
 
         Before::
 
-            vi, vj = axis.remap("SS", [i, j])
+            for i, j in grid(8, 16): vi, vj = axis.remap("SS", [i, j])
 
         After ``reorder_block_iter_var(block, [1, 0])``::
 
-            vj, vi = axis.remap("SS", [j, i])
+            for i, j in grid(8, 16): vj, vi = axis.remap("SS", [j, i])
         """
-        site = self._inner_block(block)
-        count = len(site.block.iter_vars)
+        cursor = self._inner_block(block)
+        count = len(cursor.block.iter_vars)
         if sorted(new_order) != list(range(count)):
             raise ScheduleError(
-                f'needs each number from 0 to {count - 1} once, for the axes of "{site.name}".'
+                f'needs each number from 0 to {count - 1} once, for the axes of "{cursor.name}".'
             )
-        moved = ir.replace(site.block, iter_vars=[site.block.iter_vars[n] for n in new_order])
-        values = [site.node.iter_values[n] for n in new_order]
-        self._accept(site.replaced_by(ir.replace(site.node, iter_values=values, block=moved)))
+        moved = ir.replace(cursor.block, iter_vars=[cursor.block.iter_vars[n] for n in new_order])
+        values = [cursor.node.iter_values[n] for n in new_order]
+        self._commit_unproved(
+            cursor.replaced_by(ir.replace(cursor.node, iter_values=values, block=moved))
+        )
 
     @primitive
-    def rolling_buffer(self, block: Block | str, write_buffer_index: int) -> None:
+    def rolling_buffer(self, block: BlockLike, write_buffer_index: BufferLike) -> None:
         """Keep only the rows of a temporary that are still needed, and compute none twice.
 
         Before::
@@ -205,65 +215,66 @@ class Layouts(Core):
                     if i < 1 or 2 <= ax0: P[(i + ax0) % 3] = X[i + ax0] * 2
                 Y[i] = P[i % 3] + P[(i + 1) % 3] + P[(i + 2) % 3]
         """
-        site, index, _ = self._temporary(block, write_buffer_index)
-        self._commit(tvm_bridge.run(self._func, "rolling_buffer", site, index)[0])
+        cursor, index, _ = self._written_temporary(block, write_buffer_index)
+        self._commit_by_tvm("rolling_buffer", cursor, index)
 
     @primitive
     def storage_align(
-        self, block: Block | str, buffer_index: int, axis: int, factor: int, offset: int
+        self, block: BlockLike, buffer_index: BufferLike, axis: int, factor: int, offset: int
     ) -> None:
         """Pad a temporary so that the stride of one dimension is ``offset`` modulo ``factor``.
 
         Before::
 
             P = alloc((8, 64))                      # strides (64, 1)
+            for i, j in grid(8, 64): P[i, j] = X[i, j] * 2
 
         After ``storage_align("P", 0, axis=0, factor=64, offset=16)``, once compiled::
 
             P = alloc((8, 80))                      # strides (80, 1)
+            for i, j in grid(8, 64): P[i, j] = X[i, j] * 2
         """
-        site, index, buffer = self._temporary(block, buffer_index)
-        rank = len(buffer.shape)
-        if whole_number(axis, "axis", -rank) >= rank:
-            raise ScheduleError(f"got axis {axis}, and {buffer.name} has {rank} dimensions.")
-        spec = whole_number(factor, "factor"), whole_number(offset, "offset", 0)
-        self._accept(
-            tvm_bridge.run(self._func, "storage_align", site, index, axis % rank, *spec)[0]
-        )
+        cursor, index, buffer = self._written_temporary(block, buffer_index)
+        ndim = len(buffer.shape)
+        if checked_int(axis, "axis", -ndim) >= ndim:
+            raise ScheduleError(f"got axis {axis}, and {buffer.name} has {ndim} dimensions.")
+        alignment = checked_int(factor, "factor"), checked_int(offset, "offset", 0)
+        self._commit_unproved(self._by_tvm("storage_align", cursor, index, axis % ndim, *alignment))
 
     @primitive
-    def set_scope(self, block: Block | str, buffer_index: int | str, storage_scope: str) -> None:
+    def set_scope(self, block: BlockLike, buffer_index: BufferLike, storage_scope: str) -> None:
         """Keep a temporary in another storage scope. On a CPU, all scopes are the same memory.
 
         Before::
 
             P = alloc((8, 16))
+            for i, j in grid(8, 16): P[i, j] = X[i, j] * 2
 
         After ``set_scope("P", 0, "shared")``::
 
             P_shared = alloc((8, 16), scope="shared")
+            for i, j in grid(8, 16): P_shared[i, j] = X[i, j] * 2
         """
-        buffer = self._buffer(self._inner_block(block), buffer_index, "write")[2]
+        buffer = find_buffer(self._inner_block(block), buffer_index, "write").buffer
         if checked_scope(storage_scope) != buffer.scope():
-            site, index, _ = self._temporary(block, buffer_index)
-            self._accept(tvm_bridge.run(self._func, "set_scope", site, index, storage_scope)[0])
+            cursor, index, _ = self._written_temporary(block, buffer_index)
+            self._commit_unproved(self._by_tvm("set_scope", cursor, index, storage_scope))
 
     @primitive
-    def unsafe_set_dtype(self, block: Block | str, buffer_index: int, dtype: str) -> None:
+    def unsafe_set_dtype(self, block: BlockLike, buffer_index: BufferLike, dtype: str) -> None:
         """Store a temporary in another type, if that type holds each of its values exactly.
 
         Before::
 
-            P[i] = X[i] * 2                          # float16
+            for i in range(8): P[i] = X[i] * 2                   # float16
 
         After ``unsafe_set_dtype("P", 0, "float32")``::
 
-            P[i] = Cast("float32", X[i] * 2)         # and each read casts back
+            for i in range(8): P[i] = Cast("float32", X[i] * 2)  # and each read casts back
         """
-        _, _, old = self._temporary(block, buffer_index)
+        _, _, old = self._written_temporary(block, buffer_index)
         before = ir.dtype_of(old)
-        if dtype not in SUPPORTED:
-            raise ScheduleError(f"names an {unknown_name('type', dtype, SUPPORTED)}")
+        check_known("type", dtype, SUPPORTED)
         is_exact = np.can_cast(numpy_type(before), numpy_type(dtype), "safe")
         if not is_exact or (ir.is_float(dtype) and before in ("int64", "uint64")):
             raise ScheduleError(
@@ -272,16 +283,17 @@ class Layouts(Core):
             )
         new = ir.new_buffer(old.name, old.shape, dtype, old.scope())
 
-        def convert(access: Any) -> Any:
+        def convert(access: ir.LoadOrStore) -> ir.LoadOrStore:
             if not ir.buffer_of(access).same_as(old):
                 return access
             if isinstance(access, ir.Load):
                 return ir.cast(tirx.BufferLoad(new, access.indices), before)
             return tirx.BufferStore(new, ir.cast(access.value, dtype), access.indices)
 
-        body = refreshed(
-            ir.rewrite(self._func.body.block.body, (ir.Load, tirx.BufferStore), convert)
+        body = ir.rewrite(self._func.body.block.body, (ir.Load, tirx.BufferStore), convert)
+        self._commit_race_free(
+            with_temporaries(
+                self._func.with_body(ir.replace_block(self._func.body, body=update_regions(body))),
+                new,
+            )
         )
-        func = allocating(self._func.with_body(ir.replace_block(self._func.body, body=body)), new)
-        check_races(Version(func).meaning)
-        self._accept(func)

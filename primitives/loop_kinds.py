@@ -1,34 +1,40 @@
-"""Primitives that say how a loop's iterations run."""
+"""Primitives that make a loop parallel, vectorized, bound to GPU threads, or unrolled."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Self
 
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.errors import ScheduleError, unknown_name
+from tilewright.programs.errors import ScheduleError
+from tilewright.programs.ir import IterVar
 
-from .core.cursor import Cursor
+from .core.arguments import check_known
+from .core.base import ScheduleBase
+from .core.cursor import Cursor, loops_in
 from .core.handles import Loop
-from .core.legality import check_races
-from .core.state import Core, Version, primitive
+from .core.recording import primitive
 
-MOST_UNROLLED_COPIES = 4096
+_MAX_UNROLLED_COPIES = 4096
 _THREAD_AXES = [f"{kind}.{dim}" for kind in ("blockIdx", "threadIdx", "vthread") for dim in "xyz"]
 
 
-def _relatives(site: Cursor) -> list[Cursor]:
-    """The loops around and inside a loop."""
-    inner = [other for other in site.inside() if isinstance(other.node, tirx.For)]
-    return [*map(site.at, site.all_loops), *inner]
+class LoopKinds(ScheduleBase):
+    """The methods of ``Schedule`` that say how a loop's iterations run."""
 
-
-class LoopKinds(Core):
-    def _run_at_once(self, site: Cursor, kind: int, thread: Any = None) -> None:
-        version = Version(site.replaced_by(ir.replace(site.node, kind=kind, thread_binding=thread)))
-        if self._proves:
-            check_races(version.meaning)
-        self._accept(version.func)
+    def _make_concurrent(
+        self,
+        cursor: Cursor,
+        retry: Callable[[Self, Loop], None],
+        kind: int,
+        thread: IterVar | None = None,
+    ) -> None:
+        """Let a loop's iterations run at once. A refusal lists where else ``retry`` succeeds."""
+        commit = self._commit_race_free if self._proves_steps else self._commit_unproved
+        nearby = [*map(cursor.at, cursor.all_loops), *loops_in(cursor)]
+        with self._hinting("Legal loops", nearby, retry):
+            commit(cursor.replaced_by(ir.replace(cursor.node, kind=kind, thread_binding=thread)))
 
     @primitive
     def parallel(self, loop: Loop) -> None:
@@ -42,9 +48,7 @@ class LoopKinds(Core):
 
             for i in parallel(64): Y[i] = X[i]
         """
-        site = self._loop(loop)
-        with self._offering("Legal loops", _relatives(site), LoopKinds.parallel):
-            self._run_at_once(site, ir.PARALLEL)
+        self._make_concurrent(self._loop(loop), LoopKinds.parallel, ir.PARALLEL)
 
     @primitive
     def vectorize(self, loop: Loop) -> None:
@@ -58,11 +62,9 @@ class LoopKinds(Core):
 
             for i in vectorized(64): Y[i] = X[i]
 
-        A loop of one reduction is legal too: each lane keeps a partial result.
+        The reduction loop of a single reduction is legal too: each lane keeps a partial result.
         """
-        site = self._loop(loop)
-        with self._offering("Legal loops", _relatives(site), LoopKinds.vectorize):
-            self._run_at_once(site, ir.VECTORIZED)
+        self._make_concurrent(self._loop(loop), LoopKinds.vectorize, ir.VECTORIZED)
 
     @primitive
     def bind(self, loop: Loop, thread_axis: str) -> None:
@@ -76,19 +78,16 @@ class LoopKinds(Core):
 
             for i in thread_binding(64, "threadIdx.x"): Y[i] = X[i]
 
-        A loop of one reduction may be bound to ``threadIdx``: the threads combine their results.
+        The reduction loop of a single reduction may be bound to ``threadIdx``: the threads combine
+        their results.
         """
-        site = self._loop(loop)
-        if thread_axis not in _THREAD_AXES:
-            raise ScheduleError(
-                f"names an {unknown_name('thread axis', thread_axis, _THREAD_AXES)}"
-            )
-        var = tirx.Var(thread_axis, ir.dtype_of(site.node.loop_var))
+        cursor = self._loop(loop)
+        check_known("thread axis", thread_axis, _THREAD_AXES)
+        var = tirx.Var(thread_axis, ir.dtype_of(cursor.node.loop_var))
         thread = tirx.IterVar(None, var, tirx.IterVar.ThreadIndex, thread_axis)
-        with self._offering(
-            "Legal loops", _relatives(site), lambda sch, at: sch.bind(at, thread_axis)
-        ):
-            self._run_at_once(site, ir.THREAD_BINDING, thread)
+        self._make_concurrent(
+            cursor, lambda sch, at: sch.bind(at, thread_axis), ir.THREAD_BINDING, thread
+        )
 
     @primitive
     def unroll(self, loop: Loop) -> None:
@@ -103,20 +102,20 @@ class LoopKinds(Core):
             Y[0] = X[0]
             Y[1] = X[1]
         """
-        site = self._loop(loop)
-        if ir.constant_int(site.node.extent) is None:
+        cursor = self._loop(loop)
+        if ir.constant_int(cursor.node.extent) is None:
             raise ScheduleError(
-                f"needs a constant extent, and {site.name} has {site.node.extent}. "
+                f"needs a constant extent, and {cursor.name} has {cursor.node.extent}. "
                 "Split it, and unroll the inner loop."
             )
-        unrolled = ir.replace(site.node, kind=ir.UNROLLED, thread_binding=None)
+        unrolled = ir.replace(cursor.node, kind=ir.UNROLLED, thread_binding=None)
         copies = max(
-            math.prod(int(o.extent) for o in ir.loops_on(path) if o.kind == ir.UNROLLED)
-            for path in ir.walk(unrolled, site.path[:-1])
+            math.prod(int(each.extent) for each in ir.loops_on(path) if each.kind == ir.UNROLLED)
+            for path in ir.walk(unrolled, cursor.path[:-1])
         )
-        if copies > MOST_UNROLLED_COPIES:
+        if copies > _MAX_UNROLLED_COPIES:
             raise ScheduleError(
                 f"would make {copies:,} copies of a statement; the limit is "
-                f"{MOST_UNROLLED_COPIES:,}. Split {site.name}, and unroll the inner loop."
+                f"{_MAX_UNROLLED_COPIES:,}. Split {cursor.name}, and unroll the inner loop."
             )
-        self._accept(site.replaced_by(unrolled))
+        self._commit_unproved(cursor.replaced_by(unrolled))

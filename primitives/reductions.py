@@ -1,6 +1,8 @@
-"""Primitives that take a reduction apart, or pad a block."""
+"""Primitives that decompose or factor a reduction, and that add or decompose padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Self
 
 from tvm import tirx
 
@@ -10,120 +12,142 @@ from tilewright.programs.analysis.reductions import Update, as_update
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Expr, Func, Stmt, Var
 
-from .core import tvm_bridge
+from .core.arguments import BlockLike, checked_int
+from .core.base import ScheduleBase
 from .core.cursor import (
     Cursor,
-    allocating,
-    blocks_of,
+    child_blocks,
+    find_again,
     new_block_name,
     new_temporary,
-    refind,
-    refreshed,
+    update_regions,
+    with_temporaries,
 )
 from .core.handles import Block, Loop
-from .core.loop_alignment import cells_once
-from .core.state import Core, primitive, whole_number
+from .core.loop_alignment import loops_over_writes
+from .core.recording import primitive
 
 
-def _update_of(site: Cursor) -> Update:
-    body = site.block.body
+def _update_of(cursor: Cursor) -> Update:
+    """Returns a reduction block's operator and term, and refuses any other block."""
+    body = cursor.block.body
     update = as_update(body) if isinstance(body, tirx.BufferStore) else None
-    if update is None or not site.axes(ir.REDUCE):
+    if update is None or not cursor.axes(ir.REDUCE):
         raise ScheduleError(
-            f'needs "{site.name}" to be a reduction by +, *, max, min, and or or, whose terms may '
-            "come in any order."
+            f'needs "{cursor.name}" to be a reduction by +, *, max, min, `and` or `or`, '
+            "whose terms may come in any order."
         )
     return update
 
 
-def _initial_nest(site: Cursor, depth: int, name: str) -> Stmt:
-    """Loops that run a block's ``init`` for the cells that it updates inside its first loops."""
-    loops, conditions, bindings = cells_once(site, depth)
-    analyzer = Ranges(site.all_loops).analyzer
+def _init_nest(cursor: Cursor, depth: int, name: str) -> Stmt:
+    """Returns loops that run a block's ``init`` for one iteration of its ``depth`` outer loops."""
+    loops, conditions, bindings = loops_over_writes(cursor, depth)
+    analyzer = Ranges(cursor.all_loops).analyzer
     conditions += [
-        analyzer.simplify(ir.substitute(c, bindings)) for c in ir.init_conditions(site.block)
+        analyzer.simplify(ir.substitute(c, bindings)) for c in ir.init_conditions(cursor.block)
     ]
-    axes = [axis for axis in site.block.iter_vars if axis.iter_type != ir.REDUCE]
-    body = ir.substitute(site.block.init, {a.var: a.dom.min for a in site.axes(ir.REDUCE)})
+    axes = [axis for axis in cursor.block.iter_vars if axis.iter_type != ir.REDUCE]
+    body = ir.substitute(cursor.block.init, {a.var: a.dom.min for a in cursor.axes(ir.REDUCE)})
     block = ir.new_block(name, axes, [bindings[axis.var] for axis in axes], body, conditions)
     return ir.with_fresh_variables(ir.nest(loops, block), "_init")
 
 
-def _factored(site: Cursor, lanes: ir.Loop, axis: int) -> tuple[Func, str]:
-    """The function with one partial result for each iteration of a reduction loop."""
-    update, store, bindings = _update_of(site), site.block.body, ir.bindings(site.node)
-    reducing = site.loops_feeding(ir.REDUCE)
-    if lanes.loop_var not in reducing:
-        names = ", ".join(str(o.loop_var.name) for o in site.loops if o.loop_var in reducing)
-        raise ScheduleError(f'needs a reduction loop of "{site.name}". Those are: {names}.')
-    if not reducing.isdisjoint(site.loops_feeding(ir.SPATIAL) | site.loops_feeding(ir.OPAQUE)):
+def _factor_reduction(block: Cursor, factored_loop: ir.Loop, axis: int) -> tuple[Func, str]:
+    """Returns the function with one partial result for each iteration of a reduction loop.
+
+    A new block, whose name is returned too, computes them along dimension ``axis`` of a new buffer.
+    The old block then combines them.
+    """
+    update, store, bindings = _update_of(block), block.block.body, ir.bindings(block.node)
+    reducing = block.loops_feeding(ir.REDUCE)
+    if factored_loop.loop_var not in reducing:
+        names = ", ".join(
+            str(loop.loop_var.name) for loop in block.loops if loop.loop_var in reducing
+        )
+        raise ScheduleError(f'needs a reduction loop of "{block.name}". Those are: {names}.')
+    if not reducing.isdisjoint(block.loops_feeding(ir.SPATIAL) | block.loops_feeding(ir.OPAQUE)):
         raise ScheduleError(
             "needs each loop to be either spatial or reducing. Factor before fusing them."
         )
+    # The loops that hold the block and nothing else, outermost first.
     chain: list[ir.Loop] = []
-    node = site.node
-    for loop in reversed(site.loops):
+    node = block.node
+    for loop in reversed(block.loops):
         if not loop.body.same_as(node):
             break
         chain.insert(0, node := loop)
-    if not reducing & {o.loop_var for o in site.loops} <= {o.loop_var for o in chain}:
+    if not reducing & {loop.loop_var for loop in block.loops} <= {loop.loop_var for loop in chain}:
         raise ScheduleError(
-            f'needs "{site.name}" to be alone in its reduction loops. Factor first.'
+            f'needs "{block.name}" to be alone in its reduction loops. Factor first.'
         )
-    steps = [loop for loop in chain if loop.loop_var in reducing]
-    new = {o.loop_var: tirx.Var(f"v{o.loop_var.name}", ir.dtype_of(o.loop_var)) for o in steps}
-    lane, old = new[lanes.loop_var], site.axes(ir.REDUCE)
-    spatial = [a for a in site.block.iter_vars if a.iter_type != ir.REDUCE]
+    reduction_loops = [loop for loop in chain if loop.loop_var in reducing]
+    axis_of = {
+        loop.loop_var: tirx.Var(f"v{loop.loop_var.name}", ir.dtype_of(loop.loop_var))
+        for loop in reduction_loops
+    }
+    slot, old_axes = axis_of[factored_loop.loop_var], block.axes(ir.REDUCE)
+    spatial = [a for a in block.block.iter_vars if a.iter_type != ir.REDUCE]
     values = [bindings[a.var] for a in spatial]
-    shape, cell = list(store.buffer.shape), list(store.indices)
-    shape.insert(axis, lanes.extent)
-    cell.insert(axis, lane)
+    shape, element = list(store.buffer.shape), list(store.indices)
+    shape.insert(axis, factored_loop.extent)
+    element.insert(axis, slot)
     dtype, scope = ir.dtype_of(store.buffer), store.buffer.scope()
-    partials = new_temporary(site.func, f"{store.buffer.name}_rf", shape, dtype, scope)
-    term = ir.substitute(update.term, {a.var: ir.substitute(bindings[a.var], new) for a in old})
-    others = [loop for loop in steps if not loop.same_as(lanes)]
-    name, partial = new_block_name(site.func, f"{site.name}_rf"), tirx.BufferLoad(partials, cell)
+    partials = new_temporary(block.func, f"{store.buffer.name}_rf", shape, dtype, scope)
+    term = ir.substitute(
+        update.term, {a.var: ir.substitute(bindings[a.var], axis_of) for a in old_axes}
+    )
+    others = [loop for loop in reduction_loops if not loop.same_as(factored_loop)]
+    name, partial = (
+        new_block_name(block.func, f"{block.name}_rf"),
+        tirx.BufferLoad(partials, element),
+    )
     factored = ir.new_block(
         name,
         [
-            ir.new_axis(lane, lanes.extent),
+            ir.new_axis(slot, factored_loop.extent),
             *spatial,
-            *(ir.new_axis(new[o.loop_var], o.extent, ir.REDUCE) for o in others),
+            *(ir.new_axis(axis_of[loop.loop_var], loop.extent, ir.REDUCE) for loop in others),
         ],
-        [lanes.loop_var, *values, *(o.loop_var for o in others)],
-        tirx.BufferStore(partials, update.operator(partial, term), cell),
-        [site.node.predicate],
-        tirx.BufferStore(partials, update.identity, cell),
+        [factored_loop.loop_var, *values, *(loop.loop_var for loop in others)],
+        tirx.BufferStore(partials, update.operator(partial, term), element),
+        [block.node.predicate],
+        tirx.BufferStore(partials, update.identity, element),
     )
-    own, at_first = tirx.BufferLoad(store.buffer, store.indices), {o.loop_var: 0 for o in others}
-    init = site.block.init
+    total, at_zero = (
+        tirx.BufferLoad(store.buffer, store.indices),
+        {loop.loop_var: 0 for loop in others},
+    )
+    init = block.block.init
     merged = ir.new_block(
-        site.name,
-        [ir.new_axis(lane, lanes.extent, ir.REDUCE), *spatial],
-        [lanes.loop_var, *values],
-        ir.replace(store, value=update.operator(own, partial)),
-        [Ranges(site.all_loops).analyzer.simplify(ir.substitute(site.node.predicate, at_first))],
-        None if init is None else ir.substitute(init, {a.var: a.dom.min for a in old}),
+        block.name,
+        [ir.new_axis(slot, factored_loop.extent, ir.REDUCE), *spatial],
+        [factored_loop.loop_var, *values],
+        ir.replace(store, value=update.operator(total, partial)),
+        [Ranges(block.all_loops).analyzer.simplify(ir.substitute(block.node.predicate, at_zero))],
+        None if init is None else ir.substitute(init, {a.var: a.dom.min for a in old_axes}),
     )
-    if init is not None and not _starts_together(site, reducing):
+    if init is not None and not _init_runs_first(block, reducing):
         raise ScheduleError(
-            f'needs "{site.name}" to start with its loops, as its `init` would be lost.'
+            f'needs "{block.name}" to start with its loops, as its `init` would be lost.'
         )
-    kept = [loop for loop in chain if loop.loop_var not in at_first]
+    kept = [loop for loop in chain if loop.loop_var not in at_zero]
     nests = ir.with_fresh_variables(ir.nest(chain, factored)), ir.nest(kept, merged)
-    return allocating(site.at(chain[0]).replaced_by(*nests), partials), name
+    return with_temporaries(block.at(chain[0]).replaced_by(*nests), partials), name
 
 
-def _starts_together(site: Cursor, reducing: set[Var]) -> bool:
+def _init_runs_first(cursor: Cursor, reducing: set[Var]) -> bool:
     """Whether the ``init`` runs when this scope's reduction loops are all at zero."""
-    firsts = ir.substitute(ir.all_of(ir.init_conditions(site.block)), ir.bindings(site.node))
+    firsts = ir.substitute(ir.all_of(ir.init_conditions(cursor.block)), ir.bindings(cursor.node))
     return bool(
-        Ranges(site.all_loops).analyzer.can_prove(ir.substitute(firsts, dict.fromkeys(reducing, 0)))
+        Ranges(cursor.all_loops).analyzer.can_prove(
+            ir.substitute(firsts, dict.fromkeys(reducing, 0))
+        )
     )
 
 
 def _vanishes(term: Expr, axis: Var) -> bool:
-    """Whether a term is zero where each load that uses an axis gives zero."""
+    """Whether a term is zero if each load that uses an axis is zero."""
     if isinstance(term, ir.Load):
         return ir.uses(term.indices, {axis})
     if isinstance(term, tirx.Cast):
@@ -135,12 +159,16 @@ def _vanishes(term: Expr, axis: Var) -> bool:
     return (
         isinstance(term, tirx.Mul)
         and is_finite
-        and any(_vanishes(x, axis) for x in (term.a, term.b))
+        and (_vanishes(term.a, axis) or _vanishes(term.b, axis))
     )
 
 
-def _masked(before: Cursor, after: Cursor, trusts_zeros: bool) -> Func:
-    """Make the terms that padding adds to a reduction its identity, unless zeros do that."""
+def _mask_padding(before: Cursor, after: Cursor, trusts_zeros: bool) -> Func:
+    """Returns the padded function, in which the terms that padding adds do not change a reduction.
+
+    They are replaced by the operator's identity. If the padding can be trusted to hold zeros, a sum
+    whose new terms are zero needs no such mask.
+    """
     grown = [
         (new, old.dom.extent)
         for old, new in zip(before.block.iter_vars, after.block.iter_vars, strict=True)
@@ -157,18 +185,30 @@ def _masked(before: Cursor, after: Cursor, trusts_zeros: bool) -> Func:
     vanishes = all(_vanishes(update.term, axis.var) for axis, _ in grown)
     if trusts_zeros and update.operator is tirx.Add and vanishes:
         return after.func
-    inside = ir.all_of(axis.var < extent for axis, extent in grown)
-    term = tirx.if_then_else(inside, update.term, update.identity)
+    is_original = ir.all_of(axis.var < extent for axis, extent in grown)
+    term = tirx.if_then_else(is_original, update.term, update.identity)
     body = ir.replace(
         store, value=update.operator(tirx.BufferLoad(store.buffer, store.indices), term)
     )
-    return after.replaced_by(refreshed(ir.replace_block(after.node, body=body)))
+    return after.replaced_by(update_regions(ir.replace_block(after.node, body=body)))
 
 
-class Reductions(Core):
+class Reductions(ScheduleBase):
+    """The methods of ``Schedule`` for reductions and padding."""
+
+    @contextmanager
+    def _outer_place(
+        self, block: Cursor, loop: Cursor, retry: Callable[[Self, Loop], object]
+    ) -> Iterator[None]:
+        """Check that a loop encloses a block. A refusal lists where else ``retry`` succeeds."""
+        with self._hinting("Legal places", [block.at(outer) for outer in block.loops], retry):
+            if not any(map(loop.node.same_as, block.loops)):
+                raise ScheduleError(f'needs a loop around "{block.name}", unlike {loop.name}.')
+            yield
+
     @primitive
-    def decompose_reduction(self, block: Block | str, loop: Loop) -> Block:
-        """Make a reduction's ``init`` a block of its own, before a loop. Gives that block.
+    def decompose_reduction(self, block: BlockLike, loop: Loop) -> Block:
+        """Make a reduction's ``init`` a block of its own, before a loop. Returns that block.
 
         Before::
 
@@ -182,26 +222,21 @@ class Reductions(Core):
                 Y[i] = 0                             # block "dot_init"
                 for k in range(16): Y[i] += X[i, k]  # block "dot_update"
         """
-        site, target = self._inner_block(block), self._loop(loop)
-        if site.block.init is None:
-            raise ScheduleError(f'needs a block with an `init`, unlike "{site.name}".')
-        places = [site.at(outer) for outer in site.loops]
-        with self._offering(
-            "Legal places", places, lambda sch, at: sch.decompose_reduction(block, at)
-        ):
-            if not any(target.node.same_as(outer) for outer in site.loops):
-                raise ScheduleError(f'needs a loop around "{site.name}", unlike {target.name}.')
-            name = new_block_name(self._func, f"{site.name}_init")
-            func = site.replaced_by(refreshed(ir.replace_block(site.node, init=None)))
+        cursor, target = self._inner_block(block), self._loop(loop)
+        if cursor.block.init is None:
+            raise ScheduleError(f'needs a block with an `init`, unlike "{cursor.name}".')
+        with self._outer_place(cursor, target, lambda sch, at: sch.decompose_reduction(block, at)):
+            name = new_block_name(self._func, f"{cursor.name}_init")
+            func = cursor.replaced_by(update_regions(ir.replace_block(cursor.node, init=None)))
             self._commit(
-                refind(func, target).preceded_by(_initial_nest(site, len(target.loops), name))
+                find_again(func, target).preceded_by(_init_nest(cursor, len(target.loops), name))
             )
-        self._rename(site, new_block_name(self._func, f"{site.name}_update"))
+        self._rename(cursor, new_block_name(self._func, f"{cursor.name}_update"))
         return self._block_handle(name)
 
     @primitive
     def rfactor(self, loop: Loop, factor_axis: int) -> Block:
-        """Keep a partial result for each iteration of a reduction loop. Gives their block.
+        """Keep a partial result for each iteration of a reduction loop. Returns their block.
 
         Before::
 
@@ -212,26 +247,26 @@ class Reductions(Core):
             for k_0, k_1 in grid(8, 4): Y_rf[k_1] += X[k_0 * 4 + k_1]
             for k_1 in range(4): Y[()] += Y_rf[k_1]
 
-        The partial results start from the operator's identity, and an initial value counts once.
+        ``factor_axis`` is the position of the new dimension in their buffer. The partial results
+        start from the operator's identity, and an initial value counts once.
         """
         target = self._loop(loop)
-        inside = [site for site in blocks_of(target) if site.scope.name == target.scope.name]
-        reducing = [site for site in inside if site.axes(ir.REDUCE)]
+        reducing = [block for block in child_blocks(target) if block.axes(ir.REDUCE)]
         if len(reducing) != 1:
             raise ScheduleError(
                 f"needs a loop around one reduction, and {target.name} has {len(reducing)}."
             )
-        site = reducing[0]
-        _update_of(site)
-        rank = len(site.written[0].shape) + 1
-        if whole_number(factor_axis, "factor_axis", -rank) >= rank:
-            raise ScheduleError(f"needs a factor_axis from {-rank} to {rank - 1}.")
-        func, name = _factored(site, target.node, factor_axis % rank)
-        self._commit(func, [site.name])
+        cursor = reducing[0]
+        _update_of(cursor)
+        ndim = len(cursor.written[0].shape) + 1
+        if checked_int(factor_axis, "factor_axis", -ndim) >= ndim:
+            raise ScheduleError(f"needs a factor_axis from {-ndim} to {ndim - 1}.")
+        func, name = _factor_reduction(cursor, target.node, factor_axis % ndim)
+        self._commit(func, [cursor.name])
         return self._block_handle(name)
 
     @primitive
-    def pad_einsum(self, block: Block | str, padding: Sequence[int]) -> None:
+    def pad_einsum(self, block: BlockLike, padding: Sequence[int]) -> None:
         """Round each axis of a block up to a multiple, with padded copies of its buffers.
 
         Before::
@@ -245,23 +280,26 @@ class Reductions(Core):
 
         Where zeros would change a reduction, such as a sum of ``exp``, the new terms are masked.
         """
-        site = self._inner_block(block)
-        multiples = [whole_number(multiple, "a multiple") for multiple in padding]
-        if len(multiples) != len(site.block.iter_vars):
+        cursor = self._inner_block(block)
+        multiples = [checked_int(multiple, "a multiple") for multiple in padding]
+        if len(multiples) != len(cursor.block.iter_vars):
             raise ScheduleError(
-                f'needs {len(site.block.iter_vars)} multiples, one for each axis of "{site.name}".'
+                f"needs {len(cursor.block.iter_vars)} multiples, "
+                f'one for each axis of "{cursor.name}".'
             )
-        func = tvm_bridge.run(self._func, "pad_einsum", site, multiples)[0]
+        func = self._by_tvm("pad_einsum", cursor, multiples)
 
         def commit(trusts_zeros: bool) -> None:
-            self._commit(_masked(site, refind(func, site), trusts_zeros), [site.name])
+            self._commit(
+                _mask_padding(cursor, find_again(func, cursor), trusts_zeros), [cursor.name]
+            )
 
         # Where a buffer is longer than the axis, TVM pads with its data instead of zeros.
         self._first_legal([lambda: commit(True), lambda: commit(False)])
 
     @primitive
-    def decompose_padding(self, block: Block | str, loop: Loop) -> Block:
-        """Fill a padded buffer with the constant first, then copy with no test. Gives the fill.
+    def decompose_padding(self, block: BlockLike, loop: Loop) -> Block:
+        """Fill a padded buffer with its constant first, then copy the rest with no condition.
 
         Before::
 
@@ -271,20 +309,16 @@ class Reductions(Core):
 
             for i in range(10): P[i] = 0
             for i in range(8): P[i + 1] = X[i]
+
+        Returns the block that fills.
         """
-        site, target = self._inner_block(block), self._loop(loop)
-        places = [site.at(outer) for outer in site.loops]
-        with self._offering(
-            "Legal places", places, lambda sch, at: sch.decompose_padding(block, at)
-        ):
-            if not any(target.node.same_as(outer) for outer in site.loops):
-                raise ScheduleError(f'needs a loop around "{site.name}", unlike {target.name}.')
-            func, name = tvm_bridge.run(self._func, "decompose_padding", site, target)
-            self._commit(func, [site.name])
+        cursor, target = self._inner_block(block), self._loop(loop)
+        with self._outer_place(cursor, target, lambda sch, at: sch.decompose_padding(block, at)):
+            name = self._commit_by_tvm("decompose_padding", cursor, target, rewritten=[cursor.name])
         return self._block_handle(name)
 
-    def can_decompose_padding(self, block: Block | str, loop: Loop) -> bool:
-        """Whether :meth:`decompose_padding` would be accepted."""
+    def can_decompose_padding(self, block: BlockLike, loop: Loop) -> bool:
+        """Returns whether :meth:`decompose_padding` would be accepted."""
         try:
             self.copy().decompose_padding(block, loop)
         except ScheduleError:

@@ -1,7 +1,9 @@
-"""``Schedule``: every primitive, on one class."""
+"""``Schedule``, which gathers every family of primitives in one class."""
 
 import difflib
-from typing import Any, Self
+from collections.abc import Callable
+from functools import partial
+from typing import Self
 
 import tvm
 
@@ -9,14 +11,16 @@ from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.encodings import SHARDINGS, encodings_of, tags, with_tags
 from tilewright.programs.errors import ScheduleError
-from tilewright.programs.ir import Buffer, Expr, Func
+from tilewright.programs.files import JsonObject
+from tilewright.programs.frontends.loading import ProgramLike
+from tilewright.programs.ir import Expr, Func
 from tilewright.programs.lowering.block_lowering import lower_blocks, window_of
 from tilewright.programs.program import Program
 
-from .blocks import Blocks
+from .blocks import BlockStructure
 from .caching import Caching
-from .core.cursor import leaf_blocks, refreshed
-from .core.state import Version
+from .core.cursor import leaf_blocks, with_new_layout
+from .core.state import AnalyzedFunc
 from .core.trace import Trace
 from .distribution import Distribution
 from .fusion import EPILOGUE_OF
@@ -31,28 +35,25 @@ from .reindexing import Reindexing
 from .sampling import Sampling
 
 
-def _with_accumulators_shrunk(version: Version) -> Func:
-    """Show each fused accumulator at the size of its tile, as it will be compiled.
+def _wrap_around(shape: list[Expr], tile: list[Expr], element: list[Expr]) -> list[Expr]:
+    dims = zip(element, shape, tile, strict=True)
+    return [at if ir.same(whole, part) else at % part for at, whole, part in dims]
 
-    The schedule itself keeps it whole, so that later steps can still change the tile.
+
+def _shrink_accumulators(analyzed: AnalyzedFunc) -> Func:
+    """Returns the function for display, with each fused accumulator at the size of its tile.
+
+    Compiling shrinks it in the same way. The schedule itself keeps the whole buffer, so that later
+    steps can still change the tile.
     """
-    func, leaves = version.func, leaf_blocks(version.func)
-    fused = {b for site in leaves if EPILOGUE_OF in site.block.annotations for b in site.read}
-    reduced = {b for site in leaves if site.axes(ir.REDUCE) for b in site.written}
+    func, leaves = analyzed.func, leaf_blocks(analyzed.func)
+    fused = {b for leaf in leaves if EPILOGUE_OF in leaf.block.annotations for b in leaf.read}
+    reduced = {b for leaf in leaves if leaf.axes(ir.REDUCE) for b in leaf.written}
     for old in ir.temporaries(func):
         if old in fused & reduced:
-            ranges, home = Ranges(), version.meaning.dataflow.home(old)
-            shape = window_of(old, lower_blocks(version.func.body, ranges, {}), home, ranges).shape
-            new = ir.new_buffer(old.name, shape, ir.dtype_of(old), old.scope())
-
-            def fold(cell: list[Expr], old: Buffer = old, new: Buffer = new) -> list[Expr]:
-                sizes = zip(cell, old.shape, new.shape, strict=True)
-                return [at if ir.same(whole, tile) else at % tile for at, whole, tile in sizes]
-
-            body = refreshed(ir.redirect(func.body.block.body, old, new, fold))
-            func = ir.with_root(
-                func, body, [new if b.same_as(old) else b for b in ir.temporaries(func)]
-            )
+            ranges, home = Ranges(), analyzed.value_flow.dataflow.home(old)
+            shape = window_of(old, lower_blocks(analyzed.func.body, ranges, {}), home, ranges).shape
+            func = with_new_layout(func, old, shape, partial(_wrap_around, old.shape, shape))
     return func
 
 
@@ -65,7 +66,7 @@ class Schedule(
     Packing,
     Reductions,
     Layouts,
-    Blocks,
+    BlockStructure,
     Sampling,
     Distribution,
 ):
@@ -78,29 +79,27 @@ class Schedule(
     def __repr__(self) -> str:
         return f"<Schedule of {self.program.name}, {len(self.trace)} steps>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., "Schedule"], tuple[Program, str]]:
         return Schedule.from_trace, (self.program, self.trace.to_json())
 
     def __str__(self) -> str:
         return str(self.mod["main"].script())
 
     @property
-    def mod(self) -> Any:
+    def mod(self) -> tvm.IRModule:
         """The scheduled program, as an IRModule with the one function ``main``."""
-        version = self._state.version
-        tensorized = with_intrinsics(version.func)
-        is_plain = tensorized.same_as(version.func)
-        return tvm.IRModule(
-            {"main": _with_accumulators_shrunk(version) if is_plain else tensorized}
-        )
+        analyzed = self._state.analyzed
+        tensorized = with_intrinsics(analyzed.func)
+        is_plain = tensorized.same_as(analyzed.func)
+        return tvm.IRModule({"main": _shrink_accumulators(analyzed) if is_plain else tensorized})
 
     @property
-    def encodings(self) -> dict[str, Any]:
-        """The tag of each buffer that has one, by name. A copy has the tag of its origin."""
+    def encodings(self) -> JsonObject:
+        """The encoding of each buffer that has one, by name. A copy inherits its origin's."""
         return encodings_of(self._func)
 
     @classmethod
-    def from_trace(cls, program: Any, trace: Trace | str) -> Self:
+    def from_trace(cls, program: ProgramLike, trace: Trace | str) -> Self:
         """Replay a trace, or its JSON, on a program. The shapes need not be the original ones."""
         if not isinstance(trace, Trace | str):
             raise ScheduleError(
@@ -115,7 +114,7 @@ class Schedule(
         print(f"{self}\n\n{self.trace}")
 
     def diff(self, other: "Schedule") -> str:
-        """How another schedule's loops differ from this one's, as a unified diff."""
+        """Returns how another schedule's loops differ from this one's, as a unified diff."""
         if not isinstance(other, Schedule):
             raise ScheduleError(f"diff takes another Schedule, not {type(other).__name__}.")
         ours, theirs = (str(sch).splitlines() for sch in (self, other))
@@ -123,21 +122,31 @@ class Schedule(
 
 
 def function_of(sch: Schedule) -> Func:
-    """The function that targets compile."""
-    return sch._state.version.for_targets
+    """Returns a schedule's function in the form that targets compile."""
+    return sch._state.analyzed.for_targets
 
 
 def unproved(sch: Schedule) -> Schedule:
-    """A copy that takes steps on trust, for the search: it checks each candidate's results."""
-    twin = sch.copy()
-    twin._proves = False
-    return twin
+    """Returns a copy of a schedule that skips the proofs of further steps.
+
+    The search builds candidates in this way, because it checks each candidate's results anyway.
+    """
+    clone = sch.copy()
+    clone._proves_steps = False
+    return clone
 
 
-def with_pinned_layouts(source: Any) -> Any:
-    """A schedule that does nothing but ``shard`` stands for its program, with those layouts."""
-    steps = {step.primitive for step in source.trace} if isinstance(source, Schedule) else set()
-    if {name for name in steps if not name.startswith("get_")} != {"shard"}:
+def with_pinned_layouts(source: ProgramLike | Schedule) -> ProgramLike | Schedule:
+    """Turns a schedule whose only steps are ``shard`` into its program, with those layouts.
+
+    Such a schedule constrains a search and leaves the loops to it. Any other source is returned
+    unchanged.
+    """
+    if not isinstance(source, Schedule):
+        return source
+    if {
+        name for name in {step.primitive for step in source.trace} if not name.startswith("get_")
+    } != {"shard"}:
         return source
     pinned = with_tags(source.program.func, SHARDINGS, tags(function_of(source), SHARDINGS))
     return Program(pinned, source.program.name)

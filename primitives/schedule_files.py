@@ -1,18 +1,18 @@
-"""Schedule files: Python that defines ``schedule(sch)``."""
+"""Loading schedule files, which are Python scripts that define ``schedule(sch)``."""
 
 import os
 from collections.abc import Callable
-from typing import Any
 
 from tilewright.programs.errors import ProgramError, ScheduleError
+from tilewright.programs.files import FileName
 from tilewright.programs.frontends.user_scripts import blamed_on, read_script, run_script
 from tilewright.programs.program import Program
 
 from .schedule import Schedule
 
 
-def load_schedule(path: str | os.PathLike[str]) -> Callable[[Any], Any]:
-    """The function in a schedule file. Errors in it name the file and the line."""
+def load_schedule(path: FileName) -> Callable[[Schedule], object]:
+    """Returns the function that a schedule file defines. Its errors name the file and the line."""
     if not isinstance(path, str | os.PathLike):
         raise ScheduleError(f"a space is a function or a file name, not {type(path).__name__}.")
     try:
@@ -22,14 +22,15 @@ def load_schedule(path: str | os.PathLike[str]) -> Callable[[Any], Any]:
     if not callable(function):
         raise ScheduleError(f"{path} must define a function schedule(sch).")
 
-    def schedule(sch: Any) -> Any:
+    def schedule(sch: Schedule) -> object:
         with blamed_on(str(path), ScheduleError):
             return function(sch)
 
     return schedule
 
 
-def scheduled_by(path: str | os.PathLike[str], program: Program) -> Schedule:
+def scheduled_by(path: FileName, program: Program) -> Schedule:
+    """Returns the schedule that a file makes of a program. Any samples are drawn with seed 0."""
     sch = Schedule(program, seed=0)
     returned = load_schedule(path)(sch)
     return returned if isinstance(returned, Schedule) else sch

@@ -1,18 +1,21 @@
-"""A place in a function, and rebuilding the function with that place changed."""
+"""Cursors: pointing at a statement of a function, and rebuilding the function around a change.
 
-from collections.abc import Iterator, Sequence
+TVM's IR is immutable, so a cursor belongs to one function. After a rewrite, ``find_again`` finds
+the same block by its name, or the same loop by its variable.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.ir import Buffer, Expr, Func, Loop, Stmt, Var
+from tilewright.programs.ir import Buffer, Expr, Func, IterVar, Loop, SBlock, Stmt, Store, Var
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """A block or a loop, with the statements that lead to it from the root block."""
+    """A statement, usually a block or a loop, with the path to it from the root block."""
 
     func: Func
     path: tuple[Stmt, ...]
@@ -22,7 +25,8 @@ class Cursor:
         return self.path[-1]
 
     @property
-    def block(self) -> Any:
+    def block(self) -> SBlock:
+        """The ``SBlock`` of a cursor on a block, whose ``node`` is the ``SBlockRealize``."""
         return self.node.block
 
     @property
@@ -31,69 +35,91 @@ class Cursor:
         return str(node.loop_var.name) if isinstance(node, tirx.For) else ir.name_of(node)
 
     @property
+    def is_root(self) -> bool:
+        return len(self.path) == 1
+
+    @property
+    def inner_loop_vars(self) -> set[Var]:
+        """The variables of the loops inside it, and its own if it is a loop."""
+        return {loop.loop_var for loop in ir.collect(self.node, tirx.For)}
+
+    @property
     def all_loops(self) -> list[Loop]:
-        """The loops around it, through any enclosing blocks."""
+        """The loops around it, outermost first, including those outside its enclosing blocks."""
         return ir.loops_on(self.path[:-1])
 
     @property
     def loops(self) -> list[Loop]:
-        """The loops around it, within the block that encloses it."""
+        """The loops around it, outermost first, within the block that encloses it."""
         return ir.loops_on(self.path[len(self.scope.path) : -1])
 
     @property
     def scope(self) -> "Cursor":
-        """The block that encloses it."""
+        """The innermost block that encloses it. The root block is its own scope."""
         ends = [n + 1 for n, stmt in enumerate(self.path[:-1]) if isinstance(stmt, ir.BlockRealize)]
         return Cursor(self.func, self.path[: max(ends, default=1)])
 
     @property
-    def stores(self) -> list[Stmt]:
+    def stores(self) -> list[Store]:
         return ir.collect(self.node, tirx.BufferStore)
 
     @property
     def written(self) -> list[Buffer]:
+        """The buffers that it stores to, whatever its blocks declare."""
         return list(dict.fromkeys(store.buffer for store in self.stores))
 
     @property
     def read(self) -> list[Buffer]:
+        """The buffers that it loads from, whatever its blocks declare."""
         return list(dict.fromkeys(load.source for load in ir.collect(self.node, ir.Load)))
 
-    def builds_on(self, buffer: Buffer) -> bool:
-        """Whether a block reads a buffer with no ``init`` to start it."""
+    def loads(self, *buffers: Buffer) -> list[Expr]:
+        """Returns its loads from some buffers."""
+        return [load for load in ir.collect(self.node, ir.Load) if load.source in set(buffers)]
+
+    def feeds(self, reader: "Cursor") -> bool:
+        """Whether it writes a buffer that another statement reads."""
+        return not set(self.written).isdisjoint(reader.read)
+
+    def reads_prior_value(self, buffer: Buffer) -> bool:
+        """Whether a block reads what a buffer held before, as ``+=`` with no ``init`` does."""
         return self.block.init is None and buffer in set(self.read)
 
-    def axes(self, kind: int) -> list[Any]:
+    def axes(self, kind: int) -> list[IterVar]:
+        """Returns a block's axes of one kind: ``ir.SPATIAL``, ``ir.REDUCE`` or ``ir.OPAQUE``."""
         return [axis for axis in self.block.iter_vars if axis.iter_type == kind]
 
     def loops_feeding(self, kind: int) -> set[Var]:
-        """The variables in the bindings of a block's axes of one kind."""
+        """Returns the variables that a block's axes of one kind are bound to."""
         values = ir.bindings(self.node)
         return ir.variables([values[axis.var] for axis in self.axes(kind)])
 
     def at(self, ancestor: Stmt) -> "Cursor":
+        """Returns the cursor on a statement of this cursor's path."""
         depth = next(n for n, stmt in enumerate(self.path) if stmt.same_as(ancestor))
         return Cursor(self.func, self.path[: depth + 1])
 
     def is_within(self, other: "Cursor") -> bool:
+        """Whether it is the other statement, or lies inside it."""
         return any(stmt.same_as(other.node) for stmt in self.path)
 
     def outermost_below(self, outer: "Cursor") -> "Cursor":
-        """The statement in the body of an enclosing loop or block that holds this site."""
+        """Returns the statement in an enclosing loop's or block's body that holds this one."""
         depth = len(outer.path) + isinstance(self.path[len(outer.path)], tirx.SeqStmt)
         return Cursor(self.func, self.path[: depth + 1])
 
     def inside(self) -> Iterator["Cursor"]:
+        """Yields this statement and every statement inside it, in program order."""
         return (Cursor(self.func, path) for path in ir.walk(self.node, self.path[:-1]))
 
     def replaced_by(self, *stmts: Stmt | None) -> Func:
-        """The function with other statements here. Loops and blocks left empty are removed."""
+        """Returns the function with other statements here, or with none.
+
+        Loops and blocks left empty are removed, and enclosing blocks declare their new regions.
+        """
         new = ir.sequence(stmts)
         for depth in range(len(self.path) - 2, 0, -1):
-            old, changed = self.path[depth + 1], new
-            new = ir.map_children(
-                self.path[depth],
-                lambda c, old=old, changed=changed: changed if c.same_as(old) else c,  # type: ignore[misc]
-            )
+            new = _with_child(self.path[depth], self.path[depth + 1], new)
             if isinstance(new, ir.BlockRealize):
                 new = ir.replace(new, block=ir.with_regions(new.block))
         return self.func.with_body(ir.replace_block(self.path[0], body=new or ir.no_op()))
@@ -105,64 +131,82 @@ class Cursor:
         return self.replaced_by(self.node, stmt)
 
 
+def _with_child(parent: Stmt, old: Stmt, new: Stmt | None) -> Stmt | None:
+    return ir.map_children(parent, lambda child: new if child.same_as(old) else child)
+
+
 def root_of(func: Func) -> Cursor:
     return Cursor(func, (func.body,))
 
 
-def blocks_of(site: Cursor) -> list[Cursor]:
-    """The blocks strictly inside a site, in program order."""
-    return [s for s in site.inside() if isinstance(s.node, ir.BlockRealize)][
-        isinstance(site.node, ir.BlockRealize) :
-    ]
+def blocks_of(cursor: Cursor) -> list[Cursor]:
+    """Returns the blocks strictly inside a statement, at any depth, in program order."""
+    blocks = [inner for inner in cursor.inside() if isinstance(inner.node, ir.BlockRealize)]
+    return blocks[1:] if isinstance(cursor.node, ir.BlockRealize) else blocks
+
+
+def child_blocks(cursor: Cursor) -> list[Cursor]:
+    """Returns the outermost blocks inside a block or a loop."""
+    scope = cursor if isinstance(cursor.node, ir.BlockRealize) else cursor.scope
+    return [inner for inner in blocks_of(cursor) if inner.scope.name == scope.name]
+
+
+def loops_in(cursor: Cursor) -> list[Cursor]:
+    """Returns the loops inside a statement in program order, itself first if it is a loop."""
+    return [inner for inner in cursor.inside() if isinstance(inner.node, tirx.For)]
 
 
 def leaf_blocks(func: Func) -> list[Cursor]:
-    return [site for site in blocks_of(root_of(func)) if not blocks_of(site)]
+    """Returns the blocks that contain no other block, in program order."""
+    return [cursor for cursor in blocks_of(root_of(func)) if not blocks_of(cursor)]
 
 
 def find_block(func: Func, name: str) -> Cursor | None:
-    for path in ir.walk(func.body):
-        if isinstance(path[-1], ir.BlockRealize) and ir.name_of(path[-1]) == name:
-            return Cursor(func, path)
-    return None
+    paths = (path for path in ir.walk(func.body) if isinstance(path[-1], ir.BlockRealize))
+    return next((Cursor(func, path) for path in paths if ir.name_of(path[-1]) == name), None)
 
 
 def find_loop(func: Func, var: Var) -> Cursor | None:
-    for path in ir.walk(func.body):
-        if isinstance(path[-1], tirx.For) and path[-1].loop_var.same_as(var):
-            return Cursor(func, path)
-    return None
+    paths = (path for path in ir.walk(func.body) if isinstance(path[-1], tirx.For))
+    return next((Cursor(func, path) for path in paths if path[-1].loop_var.same_as(var)), None)
 
 
-def refind(func: Func, site: Cursor) -> Cursor:
-    """The same block or loop in a rewritten function."""
-    node = site.node
-    found = (
-        find_loop(func, node.loop_var)
-        if isinstance(node, tirx.For)
-        else find_block(func, site.name)
-    )
+def find_again(func: Func, cursor: Cursor) -> Cursor:
+    """Returns the cursor on the same block or loop in a rewritten function."""
+    is_loop = isinstance(cursor.node, tirx.For)
+    found = find_loop(func, cursor.node.loop_var) if is_loop else find_block(func, cursor.name)
     if found is None:
-        raise LookupError(f"{site.name} is gone")
+        raise LookupError(f"{cursor.name} is gone")
     return found
 
 
 def new_block_name(func: Func, wanted: str) -> str:
+    """Returns the wanted name, with a number added if a block already has it."""
     return ir.unique_name(wanted, set(map(ir.name_of, ir.blocks_in(func.body))))
 
 
 def new_temporary(func: Func, name: str, shape: Sequence[Expr], dtype: str, scope: str) -> Buffer:
+    """Returns a buffer with an unused name. ``with_temporaries`` allocates it."""
     taken = {str(buffer.name) for buffer in (*func.params, *ir.temporaries(func))}
     return ir.new_buffer(ir.unique_name(name, taken), shape, dtype, scope)
 
 
-def allocating(func: Func, *buffers: Buffer) -> Func:
-    """The function with more temporaries, and without those that it no longer uses."""
+def with_temporaries(func: Func, *buffers: Buffer) -> Func:
+    """Returns the function with more temporaries, and without those that it no longer uses."""
     return ir.with_root(func, func.body.block.body, [*ir.temporaries(func), *buffers])
 
 
-def refreshed(stmt: Stmt) -> Stmt:
-    """A statement whose blocks declare the regions that they now touch."""
+def with_new_layout(
+    func: Func, old: Buffer, shape: Sequence[Expr], reindex: Callable[[list[Expr]], list[Expr]]
+) -> Func:
+    """Returns the function in which a temporary has another shape, and other indices."""
+    new = ir.new_buffer(old.name, shape, ir.dtype_of(old), old.scope())
+    body = update_regions(ir.redirect(func.body.block.body, old, new, reindex))
+    return ir.with_root(func, body, [new if b.same_as(old) else b for b in ir.temporaries(func)])
+
+
+def update_regions(stmt: Stmt) -> Stmt:
+    """Returns a statement whose blocks declare the regions that they now access."""
 
     def refresh(node: Stmt) -> Stmt:
         is_block = isinstance(node, ir.BlockRealize)

@@ -1,4 +1,4 @@
-"""What primitives take and give: handles on blocks and loops, and sampled numbers."""
+"""What primitives take and return: handles on blocks and loops, and sampled numbers."""
 
 from dataclasses import dataclass
 
@@ -24,4 +24,4 @@ class Loop:
 
 
 class Sample(int):
-    """A sampled number. A trace notes where it came from, so that it can be drawn anew."""
+    """A sampled number. A trace records which step drew it, so that it can be drawn again."""

@@ -1,9 +1,8 @@
-"""From a user's function of indices to a formula, and from that to TVM's expressions."""
+"""Converting a user's function of indices to a formula, and a formula to TVM's expressions."""
 
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tvm
 from tvm import tirx
@@ -11,12 +10,13 @@ from tvm import tirx
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.errors import ScheduleError
-from tilewright.programs.ir import Expr
+from tilewright.programs.ir import Expr, Var
 
+from .arguments import IndexMapLike
 from .cursor import Cursor
-from .formulas import Formula
+from .formulas import Formula, Term
 
-_OPERATORS: dict[str, tuple[Any, Callable[..., Any]]] = {
+_OPERATORS: dict[str, tuple[type, Callable[..., Expr]]] = {
     "+": (tirx.Add, operator.add),
     "-": (tirx.Sub, operator.sub),
     "*": (tirx.Mul, operator.mul),
@@ -33,13 +33,16 @@ _OPERATORS: dict[str, tuple[Any, Callable[..., Any]]] = {
 _SYMBOLS = {node: symbol for symbol, (node, _) in _OPERATORS.items()}
 
 
-class IndexMap(Formula):
+class IndexFunction(Formula):
+    """A formula that can be applied to TVM's expressions."""
+
     @classmethod
-    def of(cls, function: Any, inputs: int) -> "IndexMap":
+    def of(cls, function: IndexMapLike, inputs: int) -> "IndexFunction":
+        """Converts a Python function, by calling it on ``inputs`` variables, or another map."""
         if isinstance(function, Formula):
             return cls(function.inputs, function.result)
         if isinstance(function, tirx.IndexMap):
-            variables, result = list(function.initial_indices), list(function.final_indices)
+            variables, result = list(function.initial_indices), function.final_indices
         else:
             variables = [tirx.Var(f"x{n}", "int32") for n in range(inputs)]
             try:
@@ -49,36 +52,41 @@ class IndexMap(Formula):
                 raise ScheduleError(problem) from None
         return cls(len(variables), _encode(result, variables))
 
-    def __call__(self, *indices: Any) -> Any:
+    def __call__(self, *indices: Expr) -> Expr | list[Expr]:
         if len(indices) != self.inputs:
             raise ScheduleError(f"got a function of {self.inputs} indices, not of {len(indices)}.")
         return _decode(self.result, indices)
 
-    def index_map(self, site: Cursor) -> Any:
-        """TVM's form of the function, in the index type of a block."""
-        dtype = next((ir.dtype_of(axis.var) for axis in site.block.iter_vars), "int32")
-        cell = [tirx.Var(f"i{n}", dtype) for n in range(self.inputs)]
-        return tirx.IndexMap(cell, [ir.cast(part, dtype) for part in self.indices(cell)], None)
+    def to_tvm(self, block: Cursor) -> tirx.IndexMap:
+        """Returns TVM's form of the function, in the index type of a block's axes."""
+        dtype = next((ir.dtype_of(axis.var) for axis in block.block.iter_vars), "int32")
+        element = [tirx.Var(f"i{n}", dtype) for n in range(self.inputs)]
+        return tirx.IndexMap(
+            element, [ir.cast(part, dtype) for part in self.indices(element)], None
+        )
 
-    def indices(self, cell: Sequence[Expr]) -> list[Expr]:
-        result = self(*cell)
+    def indices(self, element: Sequence[Expr]) -> list[Expr]:
+        """Applies the function, and returns a list even where it has one result."""
+        result = self(*element)
         parts = result if isinstance(result, list) else [result]
         return [ir.cast(part, "int32") if isinstance(part, int) else part for part in parts]
 
     def shape_after(self, shape: Sequence[Expr]) -> list[Expr]:
-        """The smallest shape that holds the image of another."""
-        cell, ranges = [tirx.Var("c", ir.dtype_of(size)) for size in shape], Ranges()
+        """Returns the smallest shape that holds the images of all elements of a shape."""
+        element, ranges = [tirx.Var("c", ir.dtype_of(size)) for size in shape], Ranges()
         if not all(map(ir.constant_int, shape)):
-            return list(tirx.IndexMap(cell, self.indices(cell), None).map_shape(list(shape)))
-        for var, size in zip(cell, shape, strict=True):
+            return list(tirx.IndexMap(element, self.indices(element), None).map_shape(list(shape)))
+        for var, size in zip(element, shape, strict=True):
             ranges.bind(var, size)
-        spans = [ranges.bounds(ranges.linear(index)) for index in self.indices(cell)]
-        if any(low < 0 for low, _ in spans) or math.prod(high + 1 for _, high in spans) >= 2**31:
-            raise ScheduleError("got an index map that gives negative indices, or too many cells.")
-        return [high + 1 for _, high in spans]
+        bounds = [ranges.bounds(ranges.linear(index)) for index in self.indices(element)]
+        if any(low < 0 for low, _ in bounds) or math.prod(high + 1 for _, high in bounds) >= 2**31:
+            raise ScheduleError(
+                "got an index map that makes negative indices or too many elements."
+            )
+        return [high + 1 for _, high in bounds]
 
 
-def _encode(term: Any, variables: list[Any]) -> Any:
+def _encode(term: ir.Node, variables: list[Var]) -> Term:
     if isinstance(term, list | tuple | tvm.ir.Array):
         return ["tuple", *(_encode(part, variables) for part in term)]
     if isinstance(term, int | float):
@@ -91,11 +99,11 @@ def _encode(term: Any, variables: list[Any]) -> Any:
         if isinstance(term, tirx.Var) and term.same_as(var):
             return ["x", n]
     if type(term) not in _SYMBOLS:
-        raise ScheduleError(f"got a function that gives {term}, not arithmetic on its indices.")
+        raise ScheduleError(f"got a function that returns {term}, not arithmetic on its indices.")
     return [_SYMBOLS[type(term)], _encode(term.a, variables), _encode(term.b, variables)]
 
 
-def _decode(term: Any, indices: tuple[Any, ...]) -> Any:
+def _decode(term: Term, indices: Sequence[Expr]) -> Expr | list[Expr]:
     if not isinstance(term, list):
         return term
     if term[0] == "x":

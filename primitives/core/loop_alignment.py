@@ -1,8 +1,10 @@
-"""Building the loops that run one block in step with another, cell by cell."""
+"""Building loops that run a block on exactly the elements that another block writes or reads.
+
+``compute_at``, ``reverse_compute_at`` and fusion need them. Each lists those elements, and inverts
+the moved block's access to find the instance that belongs to each element.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import tvm
 from tvm import tirx
@@ -10,44 +12,35 @@ from tvm import tirx
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.errors import ScheduleError
-from tilewright.programs.ir import Expr, Loop, Stmt, Var
+from tilewright.programs.ir import Expr, LoadOrStore, Loop, SBlock, Stmt, Var
 
 from .cursor import Cursor
 
 
-@dataclass(frozen=True)
-class Solution:
-    """The point of a block that touches a given cell, if the conditions hold."""
+def invert_access(
+    block: SBlock, indices: Sequence[Expr], element: Sequence[Expr], shape: Sequence[Expr]
+) -> tuple[dict[Var, Expr], list[Expr]]:
+    """Solve ``indices == element`` for a block's axes, in a buffer of the given shape.
 
-    values: dict[Var, Expr]
-    conditions: list[Expr]
-
-
-def solve(
-    block: Any, indices: Sequence[Expr], cell: Sequence[Expr], shape: Sequence[Expr]
-) -> Solution:
-    """Invert an access. Axes that it does not use get no value."""
+    Returns the values of the axes, and the conditions under which that solution exists. Axes that
+    the indices do not use get no value.
+    """
     axes = {axis.var: axis for axis in block.iter_vars}
     ranges = Ranges()
-    stand_ins = [tirx.Var(f"c{dim}", ir.dtype_of(at)) for dim, at in enumerate(cell)]
-    for var, size in zip(stand_ins, shape, strict=True):
-        ranges.analyzer.bind(
-            var,
-            tvm.ir.Range.from_min_extent(
-                ir.cast(0, ir.dtype_of(var)), ir.cast(size, ir.dtype_of(var))
-            ),
-        )
+    symbols = [tirx.Var(f"c{dim}", ir.dtype_of(at)) for dim, at in enumerate(element)]
+    for var, size in zip(symbols, shape, strict=True):
+        ranges.analyzer.bind(var, ir.new_axis(var, size).dom)
     forms = [Ranges().linear(index) for index in indices]
     values: dict[Var, Expr] = {}
     if all(form.is_affine for form in forms):
-        for form, at in sorted(zip(forms, stand_ins, strict=True), key=lambda p: len(p[0].terms)):
+        # Solve the indices with the fewest terms first, and in each the largest strides first.
+        for form, at in sorted(zip(forms, symbols, strict=True), key=lambda p: len(p[0].terms)):
             unknown = [var for var in form.terms if var in axes and var not in values]
-            moving, fixed = form.split(unknown)
+            varying, fixed = form.split(unknown)
             rest = at - ir.substitute(fixed.expr(), values)
-            for var, step in sorted(moving.terms.items(), key=lambda term: -abs(term[1])):
-                values[var], rest = (
-                    (rest // step, rest % step) if step > 0 else (-rest // -step, -(-rest % -step))
-                )
+            for var, stride in sorted(varying.terms.items(), key=lambda term: -abs(term[1])):
+                values[var] = rest // stride if stride > 0 else -rest // -stride
+                rest = rest % stride if stride > 0 else -(-rest % -stride)
     else:
         used = [axis for axis in block.iter_vars if ir.uses(indices, {axis.var})]
         try:
@@ -55,172 +48,200 @@ def solve(
             inverse, _ = forward.non_surjective_inverse([axis.dom for axis in used])
         except Exception:
             raise ScheduleError(
-                f'cannot tell which point of "{block.name_hint}" touches a cell.'
+                f'cannot tell which instance of "{block.name_hint}" accesses an element.'
             ) from None
         found = ir.substitute(
-            inverse.final_indices, dict(zip(inverse.initial_indices, stand_ins, strict=True))
+            inverse.final_indices, dict(zip(inverse.initial_indices, symbols, strict=True))
         )
         values = {axis.var: value for axis, value in zip(used, found, strict=True)}
-    conditions = [ir.substitute(i, values) == at for i, at in zip(indices, stand_ins, strict=True)]
+    conditions = [ir.substitute(i, values) == at for i, at in zip(indices, symbols, strict=True)]
     for var, value in values.items():
         conditions += [axes[var].dom.min <= value, value < axes[var].dom.min + axes[var].dom.extent]
-    simplify, actual = ranges.analyzer.simplify, dict(zip(stand_ins, cell, strict=True))
+    simplify, actual = ranges.analyzer.simplify, dict(zip(symbols, element, strict=True))
     needed = ir.conjuncts(ir.all_of(simplify(tvm.runtime.convert(c)) for c in conditions))
-    return Solution(
+    return (
         {var: ir.substitute(simplify(value), actual) for var, value in values.items()},
         [ir.substitute(condition, actual) for condition in needed],
     )
 
 
-def _own_conditions(site: Cursor, values: dict[Var, Expr]) -> list[Expr]:
-    """What limits a block to part of its axes, for when it gets new loops over all of them."""
+def _domain_conditions(cursor: Cursor, values: dict[Var, Expr]) -> list[Expr]:
+    """Returns the conditions that limit a block to a part of its axes' ranges.
+
+    Its predicate and the extents of its loops do that now. New loops over the whole axes need the
+    same limits, in terms of ``values``.
+    """
     direct = {
-        v: values[axis] for axis, v in ir.bindings(site.node).items() if isinstance(v, tirx.Var)
+        var: values[axis]
+        for axis, var in ir.bindings(cursor.node).items()
+        if isinstance(var, tirx.Var)
     }
-    loops = {loop.loop_var for loop in site.loops}
+    loops = {loop.loop_var for loop in cursor.loops}
     kept = [
-        c for c in ir.conjuncts(site.node.predicate) if ir.variables(c) & loops <= direct.keys()
+        test
+        for test in ir.conjuncts(cursor.node.predicate)
+        if ir.variables(test) & loops <= direct.keys()
     ]
     limits = [
         direct[loop.loop_var] < loop.extent
-        for loop in site.loops
-        for axis, value in zip(site.block.iter_vars, site.node.iter_values, strict=True)
+        for loop in cursor.loops
+        for axis, value in zip(cursor.block.iter_vars, cursor.node.iter_values, strict=True)
         if value.same_as(loop.loop_var) and not ir.same(axis.dom.extent, loop.extent)
     ]
     return [ir.substitute(condition, direct) for condition in (*kept, *limits)]
 
 
-def over_axes(site: Cursor, known: dict[Var, Expr], conditions: Sequence[Expr]) -> Stmt:
-    """A block with some of its axes bound, in new loops over the others."""
+def nest_over_axes(cursor: Cursor, known: dict[Var, Expr], conditions: Sequence[Expr]) -> Stmt:
+    """Returns a block with some axes bound to known values, in new loops over the other axes."""
     values = dict(known)
     free: list[tuple[Var, Expr]] = []
-    for axis in site.block.iter_vars:
+    for axis in cursor.block.iter_vars:
         if axis.var not in values:
             name = str(axis.var.name).removeprefix("v").lstrip("_")
             var = tirx.Var(name if name.isidentifier() else f"ax{len(free)}", ir.dtype_of(axis.var))
             free.append((var, axis.dom.extent))
             values[axis.var] = var + axis.dom.min
-    typed = [ir.cast(values[axis.var], ir.dtype_of(axis.var)) for axis in site.block.iter_vars]
-    predicate = ir.all_of([*conditions, *_own_conditions(site, values)])
-    return ir.grid(free, ir.BlockRealize(typed, predicate, site.block))
+    typed = [ir.cast(values[axis.var], ir.dtype_of(axis.var)) for axis in cursor.block.iter_vars]
+    predicate = ir.all_of([*conditions, *_domain_conditions(cursor, values)])
+    return ir.grid(free, ir.BlockRealize(typed, predicate, cursor.block))
 
 
-def latest_first(loads: list[ir.Expr]) -> list[ir.Expr]:
-    """Distinct loads, those furthest ahead first: a stencil's point is ready with its last cell."""
-    distinct: list[ir.Expr] = []
-    for load in loads:
-        if not any(ir.same(load, other) for other in distinct):
-            distinct.append(load)
-    return sorted(distinct, key=lambda x: [-Ranges().linear(index).offset for index in x.indices])
+def distinct(exprs: Sequence[Expr]) -> list[Expr]:
+    """Returns the first of each group of structurally equal expressions."""
+    return [expr for n, expr in enumerate(exprs) if not any(ir.same(expr, e) for e in exprs[:n])]
 
 
-def copies_of(loops: Sequence[Loop], body: Stmt, suffix: str = "") -> Stmt:
-    """A body in plain copies of some loops, with new variables."""
-    fresh = {o.loop_var: tirx.Var(o.loop_var.name + suffix, ir.dtype_of(o.loop_var)) for o in loops}
-    return ir.substitute(ir.grid([(o.loop_var, o.extent) for o in loops], body), fresh)
+def latest_first(loads: list[Expr]) -> list[Expr]:
+    """Returns the distinct loads, those with the highest offsets first.
 
-
-def cells_once(leader: Cursor, depth: int) -> tuple[list[Loop], list[Expr], dict[Var, Expr]]:
-    """How to visit once each cell that a block writes inside the first loops around it.
-
-    Gives the inner loops that are needed, the conditions within them, and the block's bindings.
+    An instance of a stencil can run as soon as the last element that it reads has been written.
     """
-    bindings, inner = ir.bindings(leader.node), leader.loops[depth:]
-    spatial = leader.loops_feeding(ir.SPATIAL) | leader.loops_feeding(ir.OPAQUE)
+    return sorted(distinct(loads), key=lambda x: [-Ranges().linear(i).offset for i in x.indices])
+
+
+def in_loop_copies(loops: Sequence[Loop], body: Stmt) -> Stmt:
+    """Returns a body inside copies of some loops, with new variables and the same kinds."""
+    fresh = {old.loop_var: tirx.Var(old.loop_var.name, ir.dtype_of(old.loop_var)) for old in loops}
+    return ir.substitute(ir.nest(loops, body), fresh)
+
+
+def split_off(body: Stmt, inner: Stmt, loops: Sequence[Loop], refusal: str) -> list[Stmt | None]:
+    """Returns the statements of a body before ``inner``, and those after it, in copies of loops.
+
+    This is loop fission. A side with no statements is None. If ``inner`` is not directly in the
+    body, the step is refused with the given message.
+    """
+    parts = ir.statements_of(body)
+    position = next((n for n, part in enumerate(parts) if part.same_as(inner)), None)
+    if position is None:
+        raise ScheduleError(refusal)
+    sides = parts[:position], parts[position + 1 :]
+    return [in_loop_copies(loops, ir.sequence(side)) if side else None for side in sides]
+
+
+def in_serial_copies(loops: Sequence[Loop], body: Stmt) -> Stmt:
+    """Returns a body inside serial copies of some loops, which have new variables."""
+    return in_loop_copies([ir.loop(old.loop_var, old.extent, body) for old in loops], body)
+
+
+def loops_over_writes(block: Cursor, depth: int) -> tuple[list[Loop], list[Expr], dict[Var, Expr]]:
+    """Returns how to visit once each element that a block writes inside its ``depth`` outer loops.
+
+    That is the inner loops that are needed, the conditions within them, and the block's bindings.
+    Loops that only reduce are dropped, and their variables are set to 0.
+    """
+    bindings, inner = ir.bindings(block.node), block.loops[depth:]
+    spatial = block.loops_feeding(ir.SPATIAL) | block.loops_feeding(ir.OPAQUE)
     dropped = {loop.loop_var: 0 for loop in inner if loop.loop_var not in spatial}
     kept = [loop for loop in inner if loop.loop_var in spatial]
-    conditions = ir.conjuncts(leader.node.predicate)
-    if leader.loops_feeding(ir.REDUCE) & {loop.loop_var for loop in kept}:
-        conditions += [ir.substitute(first, bindings) for first in ir.init_conditions(leader.block)]
-    analyzer = Ranges(leader.all_loops).analyzer
+    conditions = ir.conjuncts(block.node.predicate)
+    if block.loops_feeding(ir.REDUCE) & {loop.loop_var for loop in kept}:
+        conditions += [ir.substitute(first, bindings) for first in ir.init_conditions(block.block)]
+    analyzer = Ranges(block.all_loops).analyzer
     conditions = [
-        analyzer.simplify(ir.substitute(c, dropped)) if ir.uses(c, dropped) else c
-        for c in conditions
+        analyzer.simplify(ir.substitute(test, dropped)) if ir.uses(test, dropped) else test
+        for test in conditions
     ]
     return kept, conditions, {var: ir.substitute(value, dropped) for var, value in bindings.items()}
 
 
-def in_step_with(leader: Cursor, depth: int, follower: Cursor, access: Any) -> Stmt:
-    """Loops that run the follower on the cells that the leader writes inside its first loops.
+def aligned_nest(leader: Cursor, depth: int, follower: Cursor, access: LoadOrStore) -> Stmt:
+    """Returns loops that run a block on the elements that another block writes.
 
-    The access is the follower's own load or store of those cells.
+    They cover one iteration of the leader's ``depth`` outer loops. ``access`` is the follower's own
+    load or store of those elements.
     """
     buffer = ir.buffer_of(access)
     store = next(s for s in reversed(leader.stores) if s.buffer.same_as(buffer))
-    loops, conditions, bindings = cells_once(leader, depth)
-    path, cell = next(p for p in ir.walk(leader.node) if p[-1].same_as(store)), list(store.indices)
+    loops, conditions, bindings = loops_over_writes(leader, depth)
+    path = next(path for path in ir.walk(leader.node) if path[-1].same_as(store))
+    element = list(store.indices)
     for nested in reversed([stmt for stmt in path[1:] if isinstance(stmt, ir.BlockRealize)]):
-        cell = list(ir.substitute(cell, ir.bindings(nested)))
-    cell = [ir.substitute(index, bindings) for index in cell]
-    if not ir.variables(cell).isdisjoint(o.loop_var for o in ir.collect(leader.node, tirx.For)):
-        raise ScheduleError(f'needs "{leader.name}" to write one cell at a time.')
-    solution = solve(follower.block, access.indices, cell, buffer.shape)
-    return copies_of(
-        loops, over_axes(follower, solution.values, [*conditions, *solution.conditions])
-    )
+        element = list(ir.substitute(element, ir.bindings(nested)))
+    element = [ir.substitute(index, bindings) for index in element]
+    if not ir.variables(element).isdisjoint(leader.inner_loop_vars):
+        raise ScheduleError(f'needs "{leader.name}" to write one element at a time.')
+    values, solvable = invert_access(follower.block, access.indices, element, buffer.shape)
+    return in_serial_copies(loops, nest_over_axes(follower, values, [*conditions, *solvable]))
 
 
-def inside(cell: Sequence[Expr], shape: Sequence[Expr], ranges: Ranges) -> list[Expr]:
-    """The conditions for a cell to lie in a shape, but for those that always hold."""
-    tests = (test for at, size in zip(cell, shape, strict=True) for test in (at >= 0, at < size))
+def bounds_checks(element: Sequence[Expr], shape: Sequence[Expr], ranges: Ranges) -> list[Expr]:
+    """Returns the conditions for an element to lie in a shape, except those that always hold."""
+    tests = (test for at, n in zip(element, shape, strict=True) for test in (at >= 0, at < n))
     return [test for test in tests if not ranges.analyzer.can_prove(test)]
 
 
-def covering(producer: Cursor, readers: Sequence[Cursor], loop: Cursor) -> Stmt:
-    """Loops that run a producer on the box of cells that its readers need in one iteration."""
+def producer_nest(producer: Cursor, readers: Sequence[Cursor], loop: Cursor) -> Stmt:
+    """Returns loops that run a producer on the region that one iteration of a loop reads."""
     store = producer.stores[-1]
     ranges, inner, reads = Ranges(loop.all_loops), set(), []
     ranges.enter(loop.node)
     if store.buffer.scope().startswith("shared"):
-        # One copy serves all the threads of a workgroup.
-        around = (*loop.all_loops, loop.node)
-        inner |= {
-            o.loop_var for o in around if ir.thread_axis(o).startswith(("threadIdx", "vthread"))
-        }
+        # The threads of a workgroup share the buffer, so the region spans the loops bound to them.
+        around, threads = (*loop.all_loops, loop.node), ("threadIdx", "vthread")
+        inner |= {outer.loop_var for outer in around if ir.thread_axis(outer).startswith(threads)}
     for reader in readers:
         bindings: dict[Var, Expr] = {}
-        for stmt in reader.path[len(loop.path) :]:
+        path = reader.path[len(loop.path) :]
+        for stmt in path:
             if isinstance(stmt, ir.BlockRealize):
                 bindings.update(ir.substitute(ir.bindings(stmt), bindings))
-        for own in (
-            *ir.loops_on(reader.path[len(loop.path) :]),
-            *ir.collect(reader.node, tirx.For),
-        ):
-            ranges.enter(own)
-            inner.add(own.loop_var)
-        loads = [a for a in ir.accesses(reader.node, store.buffer) if isinstance(a, ir.Load)]
-        reads += [ir.substitute(load.indices, bindings) for load in loads]
-    box: list[tuple[Var, Expr]] = []
-    cell, conditions = [], []
+        for inner_loop in (*ir.loops_on(path), *ir.collect(reader.node, tirx.For)):
+            ranges.enter(inner_loop)
+            inner.add(inner_loop.loop_var)
+        reads += [ir.substitute(load.indices, bindings) for load in reader.loads(store.buffer)]
+    region: list[tuple[Var, Expr]] = []
+    element, conditions = [], []
     for dim, size in enumerate(store.buffer.shape):
         window = ranges.window([indices[dim] for indices in reads], inner)
         is_whole = window is None or window[1] >= (ir.constant_int(size) or 2**30)
-        start, extent = (
-            (ir.cast(0, "int32"), size)
-            if window is None or is_whole
-            else (window[0].expr(), window[1])
-        )
+        whole = ir.cast(0, "int32"), size
+        start, extent = whole if window is None or is_whole else (window[0].expr(), window[1])
         if ir.constant_int(extent) == 1:
-            cell.append(start)
+            element.append(start)
         else:
-            box.append((tirx.Var(f"ax{len(box)}", "int32"), extent))
-            ranges.bind(*box[-1])
-            cell.append(start + box[-1][0])
-        conditions += [] if is_whole else inside(cell[-1:], [size], ranges)
-    solution = solve(producer.block, store.indices, cell, store.buffer.shape)
-    return ir.grid(box, over_axes(producer, solution.values, [*conditions, *solution.conditions]))
+            region.append((tirx.Var(f"ax{len(region)}", "int32"), extent))
+            ranges.bind(*region[-1])
+            element.append(start + region[-1][0])
+        conditions += [] if is_whole else bounds_checks(element[-1:], [size], ranges)
+    values, solvable = invert_access(producer.block, store.indices, element, store.buffer.shape)
+    return ir.grid(region, nest_over_axes(producer, values, [*conditions, *solvable]))
 
 
-def storing_block(
-    site: Cursor, name: str, store: Stmt, inner: Sequence[Loop], conditions: Sequence[Expr] = ()
+def block_for_store(
+    cursor: Cursor, name: str, store: Stmt, inner: Sequence[Loop], conditions: Sequence[Expr] = ()
 ) -> tuple[list[Loop], Stmt]:
-    """A block that runs a store for a site's points, and which inner loops it needs."""
-    used = [axis for axis in site.block.iter_vars if ir.uses(store, {axis.var})]
+    """Returns a new block that runs a store written in terms of another block's axes.
+
+    It has the axes that the store uses, bound as in the other block. Those of the ``inner`` loops
+    that these bindings use are returned before it.
+    """
+    used = [axis for axis in cursor.block.iter_vars if ir.uses(store, {axis.var})]
     axes = [tirx.IterVar(axis.dom, axis.var, ir.SPATIAL) for axis in used]
-    values = [ir.bindings(site.node)[axis.var] for axis in axes]
+    values = [ir.bindings(cursor.node)[axis.var] for axis in axes]
     kept = [loop for loop in inner if ir.uses(values, {loop.loop_var})]
     dropped = {loop.loop_var for loop in inner} - {loop.loop_var for loop in kept}
-    own = [c for c in ir.conjuncts(site.node.predicate) if not ir.uses(c, dropped)]
+    tests = [test for test in ir.conjuncts(cursor.node.predicate) if not ir.uses(test, dropped)]
     return kept, ir.with_fresh_variables(
-        ir.new_block(name, axes, values, store, [*own, *conditions])
+        ir.new_block(name, axes, values, store, [*tests, *conditions])
     )

@@ -11,42 +11,46 @@ from tilewright.programs.ir import Expr, Stmt, Var
 from .cursor import Cursor
 
 
-def rebound(
-    site: Cursor,
+def rebind_loops(
+    cursor: Cursor,
     loops: Sequence[tuple[Var, Expr]],
     values: Mapping[Var, Expr],
     body: Stmt,
     guards: Sequence[Expr] = (),
     preserve_unit_iters: bool = True,
 ) -> Stmt:
-    """New loops, for the place of a site, around a body whose old variables have new values."""
+    """Returns new loops around a body, in which the old loop variables are replaced by ``values``.
+
+    ``loops`` has each new variable and its extent, and ``cursor`` is where the nest will stand. The
+    guards become part of the predicate of each block in the body.
+    """
     ranges = Ranges()
 
-    def enter(var: Var, extent: Expr) -> None:
-        # A variable with no known range is never simplified away.
+    def bind_range(var: Var, extent: Expr) -> None:
+        # To preserve a loop of extent 1, hide its range, or its variable would simplify to 0.
         if ir.constant_int(extent) != 1 or not preserve_unit_iters:
             ranges.bind(var, extent)
 
     def rebind(expr: Expr) -> Expr:
         return ranges.simplify(ir.substitute(expr, values)) if ir.uses(expr, values) else expr
 
-    def condition(expr: Expr) -> Expr:
+    def rebind_condition(expr: Expr) -> Expr:
         if isinstance(expr, tirx.LT) and ir.dtype_of(expr.a) in ("int32", "int64"):
             return tirx.LT(rebind(expr.a), rebind(expr.b))
         return ir.substitute(expr, values)
 
     def visit(stmt: Stmt) -> Stmt:
         if isinstance(stmt, ir.BlockRealize):
-            predicate = ir.all_of([*map(condition, ir.conjuncts(stmt.predicate)), *guards])
+            predicate = ir.all_of([*map(rebind_condition, ir.conjuncts(stmt.predicate)), *guards])
             return ir.BlockRealize(list(map(rebind, stmt.iter_values)), predicate, stmt.block)
         if isinstance(stmt, tirx.For) and not ir.collect(stmt.extent, ir.Load):
             stmt = ir.replace(stmt, extent=rebind(stmt.extent))
-            enter(stmt.loop_var, stmt.extent)
+            bind_range(stmt.loop_var, stmt.extent)
         elif not isinstance(stmt, tirx.SeqStmt):
-            # It may read memory before it reaches a block, so the guard goes around it.
+            # This statement may read memory outside any block, where no predicate protects it.
             return ir.guarded(guards, ir.substitute(stmt, values))
         return ir.map_children(stmt, visit)
 
-    for var, extent in (*((o.loop_var, o.extent) for o in site.loops), *loops):
-        enter(var, extent)
+    for var, extent in (*((outer.loop_var, outer.extent) for outer in cursor.loops), *loops):
+        bind_range(var, extent)
     return ir.grid(loops, visit(body))

@@ -1,24 +1,31 @@
-"""The steps of a schedule as data: they replay, and print as JSON or as a schedule file."""
+"""The steps of a schedule as data, which can be replayed, and printed as JSON or as Python.
+
+Both printed forms are stored in records and files, so they must stay readable. This module does not
+import TVM.
+"""
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright.programs.errors import ScheduleError, unknown_name
 from tilewright.programs.files import too_new
 
 from .formulas import Formula
 
+if TYPE_CHECKING:
+    from ..schedule import Schedule
+
 FORMAT_VERSION = 1
 PRIMITIVES: set[str] = set()
-"""The only methods that a trace may call."""
+"""The only methods that a trace may call. ``@primitive`` adds each name."""
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """Stands for a handle or a sample that an earlier step gave."""
+    """The name of a handle or a sample that a step returned, such as ``b0``, ``l1`` or ``v2``."""
 
     name: str
 
@@ -26,16 +33,22 @@ class StepResult:
         return self.name
 
 
+TraceValue: TypeAlias = "float | str | StepResult | Formula | Sequence[TraceValue] | None"
+"""An argument of a step. The value of an annotation may also be a dict of these."""
+
+
 @dataclass(frozen=True)
 class Step:
+    """One call of a primitive. Its ``str`` is a line of Python."""
+
     primitive: str
-    args: tuple[Any, ...]
-    options: tuple[tuple[str, Any], ...]
-    results: Any
-    """None, a :class:`Result`, or a list of them."""
+    args: tuple[TraceValue, ...]
+    options: tuple[tuple[str, TraceValue], ...]
+    """The keyword arguments."""
+    results: StepResult | list[StepResult] | None
 
     def __str__(self) -> str:
-        listed = [*map(_source, self.args), *(f"{k}={_source(v)}" for k, v in self.options)]
+        listed = [*map(_as_python, self.args), *(f"{k}={_as_python(v)}" for k, v in self.options)]
         call = f"sch.{self.primitive}({', '.join(listed)})"
         if not self.results:
             return call
@@ -44,9 +57,14 @@ class Step:
         names = ", ".join(map(repr, self.results))
         return f"{names} = {call}" if len(self.results) > 1 else f"({names},) = {call}"
 
+    def to_data(self) -> list[object]:
+        """Returns the step as it is stored in a trace's JSON."""
+        options = {name: _to_data(value) for name, value in self.options}
+        return [self.primitive, _to_data(self.args), options, _to_data(self.results)]
 
-def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Apply a function to each leaf of nested lists and dictionaries."""
+
+def map_values(value: object, change: Callable[..., object]) -> Any:
+    """Apply a function to each leaf of nested lists and dictionaries. Tuples become lists."""
     if isinstance(value, list | tuple):
         return [map_values(item, change) for item in value]
     if isinstance(value, dict):
@@ -54,15 +72,15 @@ def map_values(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
-def _source(value: Any) -> str:
+def _as_python(value: object) -> str:
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_source, value))}]"
+        return f"[{', '.join(map(_as_python, value))}]"
     if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'
     return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
 
 
-def _to_data(value: Any) -> Any:
+def _to_data(value: object) -> object:
     if isinstance(value, StepResult):
         return {"result": value.name}
     if isinstance(value, Formula):
@@ -72,13 +90,14 @@ def _to_data(value: Any) -> Any:
     return [_to_data(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _identifier(name: Any) -> str:
+def _identifier(name: object) -> str:
+    """Returns a name read from JSON, having checked that it is safe to print as Python source."""
     if not isinstance(name, str) or not name.isidentifier():
         raise ValueError(f"{name!r} is not a name")
     return name
 
 
-def _from_data(data: Any) -> Any:
+def _from_data(data: object) -> Any:
     if isinstance(data, list):
         return [_from_data(item) for item in data]
     if not isinstance(data, dict):
@@ -92,7 +111,7 @@ def _from_data(data: Any) -> Any:
 
 @dataclass(frozen=True)
 class Trace:
-    """``str(trace)`` is a schedule file that repeats the steps."""
+    """The steps of a schedule. ``str(trace)`` is a schedule file that repeats them."""
 
     steps: tuple[Step, ...] = ()
 
@@ -106,20 +125,12 @@ class Trace:
         return self.as_python()
 
     def as_python(self) -> str:
-        """A file that defines ``schedule(sch)``."""
+        """Returns the text of a schedule file, which defines ``schedule(sch)``."""
         lines = [f"    {step}" for step in self.steps] or ["    pass"]
         return "\n".join(["def schedule(sch):", *lines, ""])
 
     def to_json(self) -> str:
-        steps = [
-            [
-                s.primitive,
-                _to_data(s.args),
-                {k: _to_data(v) for k, v in s.options},
-                _to_data(s.results),
-            ]
-            for s in self.steps
-        ]
+        steps = [step.to_data() for step in self.steps]
         return json.dumps({"version": FORMAT_VERSION, "steps": steps}, separators=(",", ":"))
 
     @classmethod
@@ -142,42 +153,44 @@ class Trace:
         return cls(steps)
 
     def renamed(self, names: Mapping[str, str]) -> "Trace":
-        """The trace for a program that differs in the names of its blocks and buffers alone."""
+        """Returns the trace for a program that differs only in its names of blocks and buffers.
 
-        def rename(value: Any) -> Any:
+        ``names`` maps each old name to the new one.
+        """
+
+        def rename(value: object) -> object:
             # Primitives name what they make by adding a suffix, as in "dot_update".
             stems = [n for n in names if isinstance(value, str) and f"{value}_".startswith(f"{n}_")]
             stem = max(stems, key=len, default=None)
-            return value if stem is None else names[stem] + value[len(stem) :]
+            return value if stem is None else names[stem] + str(value).removeprefix(stem)
 
         return Trace(tuple(replace(s, args=tuple(map_values(s.args, rename))) for s in self.steps))
 
-    def replay(self, sch: Any) -> Iterator[Step]:
-        """Apply the steps to a schedule one by one, giving each after it is applied."""
-        known: dict[str, Any] = {}
+    def replay(self, sch: "Schedule") -> Iterator[Step]:
+        """Apply the steps to a schedule one by one, and yield each after it is applied."""
+        known: dict[str, object] = {}
 
-        def resolve(value: Any) -> Any:
+        def resolve(value: object) -> object:
             if isinstance(value, StepResult) and value.name not in known:
-                raise ScheduleError(f"the trace uses {value} before any step gives it.")
+                raise ScheduleError(f"the trace uses {value} before any step returns it.")
             return known[value.name] if isinstance(value, StepResult) else value
 
         for number, step in enumerate(self.steps, 1):
             if step.primitive not in PRIMITIVES:
                 raise ScheduleError(unknown_name("primitive", step.primitive, sorted(PRIMITIVES)))
             args, options = map_values([step.args, dict(step.options)], resolve)
-            given = getattr(sch, step.primitive)(*args, **options)
-            wanted, got = (x if isinstance(x, list) else [x] for x in (step.results, given))
-            if len(wanted) != len(got):
+            returned = getattr(sch, step.primitive)(*args, **options)
+            expected, actual = (x if isinstance(x, list) else [x] for x in (step.results, returned))
+            if len(expected) != len(actual):
                 raise ScheduleError(
-                    f"step {number}, `{step}`, gives {len(got)} results on this program, "
-                    f"where the trace expects {len(wanted)}."
+                    f"step {number}, `{step}`, returns {len(actual)} results on this program, "
+                    f"where the trace expects {len(expected)}."
                 )
-            known.update(
-                {n.name: g for n, g in zip(wanted, got, strict=True) if isinstance(n, StepResult)}
-            )
+            pairs = zip(expected, actual, strict=True)
+            known |= {key.name: value for key, value in pairs if isinstance(key, StepResult)}
             yield step
 
-    def apply_to_schedule(self, sch: Any) -> None:
+    def apply_to_schedule(self, sch: "Schedule") -> None:
         """Replay the steps, checking each. If one is refused, the schedule is left as it was."""
         with sch._all_or_nothing():
             for _ in self.replay(sch):

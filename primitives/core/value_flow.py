@@ -1,6 +1,9 @@
 """What a function computes, apart from its schedule: the values that each instance consumes.
 
-A value is an instance of a statement, or the initial content of an argument's cell. If every
+An instance is a statement at one point of its block's axes. An execution is a statement at one
+point of its loops. They differ where a schedule recomputes an instance, as ``compute_at`` may.
+
+A value is the result of an instance, or the initial content of an argument's element. If every
 instance that matters consumes the same values in two functions, they compute the same results.
 """
 
@@ -25,32 +28,40 @@ from tilewright.programs.analysis.statements import Statement
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Buffer, Func
 
-JUNK = "Junk"
-"""The value of a temporary's cell that nothing has written."""
+UNDEFINED = "Junk"
+"""The value of a temporary's element that nothing has written."""
 
 
 class AmbiguityError(ScheduleError):
-    """Executions of one instance would not be interchangeable."""
+    """An instance would run more than once, and its executions would not be interchangeable."""
 
     def __init__(self, message: str, block: str) -> None:
         super().__init__(message)
         self.block = block
 
 
-def from_named(whole: Relation, name: str) -> Relation:
+def _with_domain(whole: Relation, name: str) -> Relation:
+    """Returns the part of a relation whose domain is the statement or the result of one name."""
     return union(part for part in maps_of(whole) if part.get_tuple_name(IN) == name)
 
 
 class ValueFlow:
+    """The values that each statement of a function consumes, as isl relations.
+
+    The final content of each argument is a *result*. It is treated as one more reader, which runs
+    last, so methods that take a statement's name also take a result's.
+    """
+
     def __init__(self, func: Func) -> None:
         self.dataflow = Dataflow(func)
         self.statements = {statement.name: statement for statement in self.dataflow.statements}
         self.results = {result_name(buffer): buffer for buffer in self.dataflow.arguments}
-        self._seen: dict[Buffer, Relation] = {}
+        self._buffer_sources: dict[Buffer, Relation] = {}
         self._live: dict[str, Points] = {}
 
     @cached_property
     def buffers(self) -> dict[str, Buffer]:
+        """Each buffer, by the name that its elements have in isl."""
         used = (a.buffer for s in self.statements.values() for a in (s.write, *s.reads))
         return {cells_name(buffer): buffer for buffer in (*used, *self.dataflow.arguments)}
 
@@ -65,27 +76,33 @@ class ValueFlow:
         return reaching_writes.instances(self.dataflow.placement(self.statements[name]))
 
     def sources(self, name: str) -> Relation:
-        """From the instances of a statement to the values that they consume."""
-        return union(from_named(self._seen_in(b), name) for b in self.buffers_read_by(name))
+        """Returns the relation from a statement's instances to the values that they consume."""
+        return union(_with_domain(self._sources_in(b), name) for b in self.buffers_read_by(name))
 
-    def _seen_in(self, buffer: Buffer) -> Relation:
-        if buffer not in self._seen:
+    def _sources_in(self, buffer: Buffer) -> Relation:
+        """Returns the relation from all instances that read a buffer to the values they find."""
+        if buffer not in self._buffer_sources:
             uses = self.dataflow.uses(buffer)
             if flow := reaching_writes.regular_flow(uses):
-                self._seen[buffer] = flow.writers.union(self._initial(buffer, flow.initial))
+                self._buffer_sources[buffer] = flow.writers.union(
+                    self._initial_values(buffer, flow.initial)
+                )
             else:
                 readers = [use for use in uses if use.role == "read"]
-                self._seen[buffer] = union(self._seen_by(use, buffer) for use in readers)
-        return self._seen[buffer]
+                self._buffer_sources[buffer] = union(
+                    self._exact_sources(use, buffer) for use in readers
+                )
+        return self._buffer_sources[buffer]
 
-    def _initial(self, buffer: Buffer, cells: Relation) -> Relation:
+    def _initial_values(self, buffer: Buffer, elements: Relation) -> Relation:
+        """Returns the values that reads find in elements that no statement has yet written."""
         if buffer in self.dataflow.arguments:
-            return cells
-        junk = isl.UnionSet(f"{{ {JUNK}[] }}")
-        return isl.UnionMap.from_domain_and_range(cells.domain(), junk)
+            return elements
+        undefined = isl.UnionSet(f"{{ {UNDEFINED}[] }}")
+        return isl.UnionMap.from_domain_and_range(elements.domain(), undefined)
 
-    def _seen_by(self, reader: BufferUse, buffer: Buffer) -> Relation:
-        """The sources of one reader, from the exact flow between executions."""
+    def _exact_sources(self, reader: BufferUse, buffer: Buffer) -> Relation:
+        """Returns the sources of one reader of a buffer, from the flow between executions."""
         uses = self.dataflow.uses(buffer)
         flow, placement = reaching_writes.execution_flow(uses), union([relation(reader.placement)])
         repeats = not reaching_writes.runs_once(reader.placement)
@@ -96,50 +113,51 @@ class ValueFlow:
             if update.role == "update" and not reaching_writes.runs_once(update.placement):
                 self._check_counted_once(update, writers)
         instances = union(relation(use.placement) for use in uses if use.role != "read")
-        initial = self._initial(buffer, flow.initial.intersect_domain(placement.domain()))
+        initial = self._initial_values(buffer, flow.initial.intersect_domain(placement.domain()))
         values = writers.apply_range(instances).union(initial)
-        seen = values.apply_domain(placement)
-        if repeats and not placement.apply_range(seen).is_subset(values):
+        sources = values.apply_domain(placement)
+        if repeats and not placement.apply_range(sources).is_subset(values):
             block = self.statements[reader.name].block
             raise AmbiguityError(
-                f'would run "{block}" again for the same point, on other values of {buffer.name}, '
-                "and use both results.",
+                f'would run "{block}" again for the same instance, on other values of '
+                f"{buffer.name}, and use both results.",
                 block,
             )
-        return seen
+        return sources
 
     def _check_counted_once(self, update: BufferUse, writers: Relation) -> None:
-        placement = relation(update.placement)
-        for seen in maps_of(writers):
-            if seen.get_tuple_name(OUT) == update.name:
-                together = seen.reverse().apply_range(seen)
-                twins = together.intersect(placement.apply_range(placement.reverse()))
-                if not twins.is_identity():
-                    statement = self.statements[update.name]
-                    cell = self.cell_written(statement, twins.domain().apply(placement))
-                    message = f'would fold the same term of "{statement.block}" into {cell} twice.'
-                    raise AmbiguityError(message, statement.block)
+        """Refuse a reduction if a reader's value includes two executions of one of its terms."""
+        statement, placement = self.statements[update.name], relation(update.placement)
+        for flow in maps_of(writers):
+            if flow.get_tuple_name(OUT) == update.name:
+                same_reader = flow.reverse().apply_range(flow)
+                same_instance = same_reader.intersect(placement.apply_range(placement.reverse()))
+                if not same_instance.is_identity():
+                    element = self.element_written(
+                        statement, same_instance.domain().apply(placement)
+                    )
+                    problem = f'the same term of "{statement.block}" into {element} twice'
+                    raise AmbiguityError(f"would fold {problem}.", statement.block)
 
     def _live_executions(self, name: str) -> Points:
-        """The executions of a statement whose value may reach a result."""
+        """Returns the executions of a statement whose value may reach a result."""
         if name in self.results:
             return union([relation(self.dataflow.uses(self.results[name])[-1].placement)]).domain()
         if name not in self._live:
             statement = self.statements[name]
-            # On a cycle, every execution counts as live.
+            # If the recursion comes back to this statement, all its executions count as live.
             everything = union([relation(self.dataflow.placement(statement))]).domain()
             self._live[name] = everything
             uses = self.dataflow.uses(statement.write.buffer)
-            writers, needed = (
-                reaching_writes.execution_flow(uses).writers,
-                everything.subtract(everything),
-            )
+            writers = reaching_writes.execution_flow(uses).writers
+            needed = everything.subtract(everything)
             for reader in uses:
                 if reader.role == "read":
                     needed = needed.union(self._live_executions(reader.name).apply(writers))
             self._live[name] = everything.intersect(needed)
         return self._live[name]
 
-    def cell_written(self, statement: Statement, instances: Points) -> str:
-        cells = instances.apply(relation(self.dataflow.access(statement, [statement.write])))
-        return cell_text(statement.write.buffer, sample_point(cells))
+    def element_written(self, statement: Statement, instances: Points) -> str:
+        """Returns an element that one of some instances writes, as text such as ``P[3]``."""
+        elements = instances.apply(relation(self.dataflow.access(statement, [statement.write])))
+        return cell_text(statement.write.buffer, sample_point(elements))

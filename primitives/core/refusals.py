@@ -1,0 +1,63 @@
+"""Wording the ``ScheduleError`` that a refused step raises.
+
+A primitive raises the rest of a sentence, such as ``needs at least two loops.`` The call is put in
+front of it here: ``merge(i) needs at least two loops.``
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+
+from tilewright.programs.analysis.integer_sets import TooComplexError
+from tilewright.programs.errors import ScheduleError, last_line
+
+
+class HintedError(ScheduleError):
+    """A refusal that ends with a hint, such as the loops at which the step would be legal.
+
+    The hint takes a proof for each loop, so it is computed only if the message is read.
+    """
+
+    # Tracebacks show the public class.
+    __module__, __qualname__ = "tilewright", "ScheduleError"
+
+    def __init__(self, reason: str, hint: Callable[[], str]) -> None:
+        super().__init__(reason)
+        self.hint = hint
+
+    @cached_property
+    def _message(self) -> str:
+        return f"{self.args[0]}\n{self.hint()}".rstrip()
+
+    def __str__(self) -> str:
+        return self._message
+
+    def __reduce__(self) -> tuple[type[ScheduleError], tuple[str]]:
+        return ScheduleError, (str(self),)
+
+
+def _show(value: object) -> str:
+    if isinstance(value, str):
+        return f'"{value}"'
+    return "<function>" if callable(value) else repr(value)
+
+
+def call_text(primitive: str, args: Sequence[object], options: Mapping[str, object]) -> str:
+    """Returns a call as an error message shows it, such as ``split(i, factors=[2, 2])``."""
+    listed = [*map(_show, args), *(f"{name}={_show(value)}" for name, value in options.items())]
+    return f"{primitive}({', '.join(listed)})"
+
+
+def refusal_of(call: str, error: Exception) -> ScheduleError:
+    """Returns the error that the user sees when a call of a primitive raises any exception."""
+    if isinstance(error, HintedError):
+        return HintedError(f"{call} {error.args[0]}", error.hint)
+    if isinstance(error, ScheduleError):
+        return ScheduleError(f"{call} {error}")
+    if isinstance(error, TooComplexError):
+        return ScheduleError(
+            f"{call} could not be proved legal: the indices are too intricate. "
+            "Take this step before fusing loops and splitting them again."
+        )
+    refusal = ScheduleError(f"{call} does not apply to these arguments.")
+    refusal.add_note(f"Cause: {type(error).__name__}: {last_line(error)}")
+    return refusal
