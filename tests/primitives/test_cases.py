@@ -1,4 +1,8 @@
-"""Schedules on which stock TVM is silently wrong, refuses a legal step, or crashes."""
+"""Schedules on which TVM's own primitives are silently wrong, refuse a legal step, or crash.
+
+Each file in ``cases/`` has a program, its steps, what happens ``in_tvm``, and whether we may refuse
+the last step. Random sequences of steps follow.
+"""
 
 import ast
 import tomllib
@@ -17,7 +21,7 @@ def test_no_case_is_missing():
 
 
 @pytest.mark.parametrize("file", CASES, ids=lambda file: file.stem)
-def test_case(file):
+def test_a_case_is_right_or_is_refused_where_allowed(file):
     case = tomllib.loads(file.read_text())
     sch = tw.Schedule(tw.parse(case["program"]))
     *steps, last = map(ast.unparse, ast.parse(case["steps"]).body)
@@ -34,11 +38,11 @@ def test_case(file):
 
 
 @pytest.mark.parametrize("number", range(15))
-def test_random_sequences(number):
+def test_random_sequences_keep_the_results(number):
     seeds = range(number * SEQUENCES_PER_PROGRAM, (number + 1) * SEQUENCES_PER_PROGRAM)
     assert list(filter(None, map(failure_of, seeds))) == []
 
 
 @pytest.mark.parametrize("seed", [590, 2253, 4509, 4921, 5055, 6287, 6721, 15393, 18349, 19032])
-def test_sequences_that_found_a_fault(seed):
+def test_sequences_that_once_found_a_bug(seed):
     assert failure_of(seed) is None

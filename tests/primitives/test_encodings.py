@@ -1,6 +1,8 @@
+"""Encodings of buffers survive every primitive, and decide storage classes on Vulkan."""
+
 import pytest
 from support import chain
-from test_primitives import STEPS, after, layer
+from test_primitives import STEPS, layer, scheduled
 
 import tilewright as tw
 from tilewright.programs.encodings import buffers_of
@@ -11,7 +13,7 @@ def test_no_primitive_drops_an_encoding(steps):
     tagged = layer()
     for name in "XWYZPQS":
         tagged = tagged.with_encoding(name, {"origin": name})
-    sch = after(steps, tagged)
+    sch = scheduled(steps, tagged)
     names = [str(b.name) for b in buffers_of(sch.mod["main"]) if not b.name.startswith("index_")]
     assert sch.encodings == {name: {"origin": name[0]} for name in names}
 
@@ -36,7 +38,8 @@ def test_a_bad_encoding_is_explained():
         chain().with_encoding("P", object())
 
 
-def placed(buffer, space):
+def compiled_with_space(buffer, space):
+    """Returns a Vulkan kernel whose hook puts one buffer in a memory space."""
     sch = tw.Schedule(chain().with_encoding(buffer, "here"))
     i, _ = sch.get_loops("shift")
     sch.compute_at("scale", i)
@@ -55,7 +58,7 @@ def placed(buffer, space):
     ],
 )
 def test_the_hook_decides_the_storage_class(buffer, space, classes):
-    lines = placed(buffer, space).source("spirv").splitlines()
+    lines = compiled_with_space(buffer, space).source("spirv").splitlines()
     found = [line.split()[-1] for line in lines if "OpVariable" in line]
     assert sorted(name for name in found if name not in ("Function", "Input")) == classes
 
@@ -70,4 +73,4 @@ def test_the_hook_decides_the_storage_class(buffer, space, classes):
 )
 def test_an_impossible_choice_is_an_error(buffer, space, message):
     with pytest.raises(tw.TargetError, match=message):
-        placed(buffer, space)
+        compiled_with_space(buffer, space)

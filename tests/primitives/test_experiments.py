@@ -1,3 +1,5 @@
+"""Experimenting with schedules: copying, undoing, replaying traces, comparing and sampling."""
+
 import json
 import runpy
 
@@ -7,7 +9,7 @@ from support import ROOT, assert_right, chain
 import tilewright as tw
 
 
-def tiled(sch):
+def tile_and_vectorize(sch):
     i, j, k = sch.get_loops("matmul")
     j0, j1 = sch.split(j, sch.sample_perfect_tile(j, 2))
     sch.reorder(i, j0, k, j1)
@@ -17,14 +19,14 @@ def tiled(sch):
 def test_a_copy_is_independent_and_shares_handles():
     sch = tw.Schedule(chain())
     i, _ = sch.get_loops("scale")
-    twin = sch.copy()
-    twin.parallel(i)
-    assert "parallel" not in str(sch)
-    assert "+    for i_ in T.parallel(10):" in sch.diff(twin)
+    clone = sch.copy()
+    clone.parallel(i)
+    assert str(sch) == str(tw.Schedule(chain()))
+    assert "+    for i_ in T.parallel(10):" in sch.diff(clone)
     assert sch.diff(sch.copy()) == ""
 
 
-def test_undo():
+def test_undo_takes_back_a_step_and_skips_lookups():
     sch = tw.Schedule(chain())
     start, (i, _) = str(sch), sch.get_loops("scale")
     sch.split(i, [None, 3])
@@ -39,7 +41,7 @@ def test_undo():
 
 def test_a_trace_replays_on_another_shape():
     sch = tw.Schedule(tw.workloads.matmul(8, 32, 8), seed=1)
-    tiled(sch)
+    tile_and_vectorize(sch)
     other = tw.Schedule.from_trace(tw.workloads.matmul(5, 37, 11), sch.trace)
     assert "vectorized" in str(other)
     assert_right(other)
@@ -80,10 +82,10 @@ def test_names_stay_text_in_a_printed_trace():
     assert again.trace == sch.trace
 
 
-def test_compare_gives_one_table():
+def test_compare_returns_one_table():
     plain = tw.Schedule(tw.workloads.matmul(16, 16, 16))
     vectors = plain.copy()
-    tiled(vectors)
+    tile_and_vectorize(vectors)
     table = tw.compare({"plain": plain, "vectors": vectors})
     assert list(table) == ["plain", "vectors"]
     assert min(table.values()) > 0
@@ -91,14 +93,14 @@ def test_compare_gives_one_table():
 
 
 def test_a_function_with_samples_is_a_space(db):
-    result = tw.tune(tw.workloads.matmul(8, 32, 8), space=tiled, trials=20, db=db)
+    result = tw.tune(tw.workloads.matmul(8, 32, 8), space=tile_and_vectorize, trials=20, db=db)
     assert result.trials == 5, "the divisors of 32 up to 16"
     assert "sample_perfect_tile" in str(result.schedule.trace)
     assert_right(result.schedule)
 
 
 @pytest.mark.parametrize("lesson", sorted(ROOT.glob("examples/lesson*.py")), ids=lambda p: p.stem)
-def test_lesson(lesson, capsys):
+def test_a_lesson_runs_and_its_schedule_is_right(lesson, capsys):
     names = runpy.run_path(str(lesson), run_name="__main__")
     assert_right(names["sch"])
     assert "Speed" in capsys.readouterr().out

@@ -1,3 +1,5 @@
+"""Fusing a consumer with its producer, and what becomes of the temporary between them."""
+
 import numpy as np
 import pytest
 from support import assert_right, chain, program, random_inputs, refusal
@@ -10,7 +12,7 @@ def temporaries(sch):
     return {str(b.name): tuple(map(int, b.shape)) for b in ir.temporaries(sch.mod["main"])}
 
 
-def fuse_at_once(sch):
+def fuse_unscheduled(sch):
     sch.fuse_blocks("multiply", "add")
 
 
@@ -40,7 +42,7 @@ def fuse_after_tiling(sch):
 
 
 @pytest.mark.parametrize(
-    "steps", [fuse_at_once, fuse_after_decomposing, inline_after_decomposing, fuse_after_tiling]
+    "steps", [fuse_unscheduled, fuse_after_decomposing, inline_after_decomposing, fuse_after_tiling]
 )
 def test_an_addend_becomes_the_initial_value(steps):
     sch = tw.Schedule(tw.workloads.int8_matmul_add(10, 13, 17))

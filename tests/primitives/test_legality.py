@@ -1,4 +1,4 @@
-"""Each kind of harm is refused, with the reason and the way out."""
+"""Each kind of illegal step is refused, with the reason and, if possible, an alternative."""
 
 import pytest
 from support import assert_right, chain, program, refusal
@@ -6,7 +6,8 @@ from support import assert_right, chain, program, refusal
 import tilewright as tw
 
 
-def summed(consumer):
+def sum_then(consumer):
+    """Returns a schedule of a row sum ``S``, followed by a block with the given statement."""
     return tw.Schedule(
         program(
             "X[6, 9] Y[6]",
@@ -32,19 +33,19 @@ def test_a_read_before_its_write_lists_the_legal_places():
 
 
 def test_a_consumer_that_only_overwrites_may_sit_in_the_reduction():
-    sch = summed("Y[i] = S[i] * S[i]")
+    sch = sum_then("Y[i] = S[i] * S[i]")
     sch.reverse_compute_at("use", sch.get_loops("sum")[1])
     assert_right(sch)
 
 
-def test_a_consumer_that_accumulates_may_not():
-    sch = summed("Y[i] += S[i]")
+def test_a_consumer_that_accumulates_may_not_sit_in_the_reduction():
+    sch = sum_then("Y[i] += S[i]")
     message = refusal(sch, "reverse_compute_at", "use", sch.get_loops("sum")[1])
     assert message.endswith("Legal places: i_.")
 
 
 def test_a_reduction_loop_cannot_be_parallel():
-    sch = summed("Y[i] = S[i]")
+    sch = sum_then("Y[i] = S[i]")
     k = sch.get_loops("sum")[1]
     assert "Legal loops: i_." in refusal(sch, "parallel", k)
     assert "another iteration" in refusal(sch, "bind", k, "blockIdx.x")
@@ -120,7 +121,7 @@ def test_a_narrower_temporary_would_change_results():
     assert "would round P" in refusal(tw.Schedule(chain()), "unsafe_set_dtype", "scale", 0, "int8")
 
 
-def test_steps_on_which_tvm_crashes():
+def test_steps_on_which_tvm_crashes_work():
     in_place = program("X[2, 5]", "", ("twice", "i=2, j=5", "X[i, j] = X[i, j] + X[i, j]"))
     for step in (
         lambda sch: sch.reindex_cache_read("twice", 0, "local", lambda i, j: (j, i)),
@@ -177,11 +178,11 @@ def test_a_vectorized_loop_cannot_repeat_a_whole_reduction():
             "X[9] Y[17] Z[17]",
             "S[]",
             ("sum", "k=9R", "S[()] += X[k]", "S[()] = 0.0"),
-            ("spread", "i=17", "Y[i] = S[()]"),
+            ("broadcast", "i=17", "Y[i] = S[()]"),
             ("double", "i=17", "Z[i] = Y[i] * 2.0"),
         )
     )
-    (i,) = sch.get_loops("spread")
+    (i,) = sch.get_loops("broadcast")
     sch.compute_at("sum", i)
     sch.vectorize(i)
-    assert "at once" in refusal(sch, "compute_at", "spread", sch.get_loops("double")[0])
+    assert "at once" in refusal(sch, "compute_at", "broadcast", sch.get_loops("double")[0])

@@ -1,6 +1,7 @@
 """Each primitive changes the loops as it says, and keeps the results."""
 
 import inspect
+import re
 
 import pytest
 import tvm
@@ -12,6 +13,7 @@ from tilewright.primitives.core.trace import PRIMITIVES
 
 
 def layer():
+    """Returns a program with a block for each primitive to work on."""
     return program(
         "X[8, 12] W[3, 6] Y[8, 6] Z[16, 12]",
         "P[8, 14] Q[8, 14] S[8, 6]",
@@ -23,6 +25,7 @@ def layer():
     )
 
 
+# Each entry is steps, where i, j and k are the loops of "dot", and text that they must produce.
 STEPS = {
     "sch.split(i, [None, 3])": "T.grid(3, 3, 6, 3)",
     "sch.split(i, [2, None], disable_predication=True)": "T.grid(2, 4, 6, 3)",
@@ -81,16 +84,17 @@ STEPS = {
 }
 
 
-def after(steps, start):
+def scheduled(steps, start):
+    """Returns the schedule that some steps, given as source text, make of a program."""
     sch = tw.Schedule(start)
     exec(steps, {"sch": sch, **dict(zip("ijk", sch.get_loops("dot"), strict=True))})
     return sch
 
 
 @pytest.mark.parametrize("steps", STEPS)
-def test_step(steps):
+def test_a_step_changes_the_loops_keeps_the_results_and_replays(steps):
     start = layer()
-    sch = after(steps, start)
+    sch = scheduled(steps, start)
     assert STEPS[steps] in str(sch)
     assert STEPS[steps] not in str(start)
     assert_right(sch)
@@ -117,6 +121,8 @@ def test_rolling_buffer():
 
 
 def register_doubling(name, factor):
+    """Register an intrinsic that claims to double, and really multiplies by a factor."""
+
     @T.prim_func(s_tir=True)
     def description(a: T.handle, b: T.handle):
         A = T.match_buffer(a, (4,), offset_factor=1)
@@ -156,21 +162,28 @@ def test_tensorize():
     assert_right(sch)
 
 
-def test_the_second_net_names_the_first_step_that_changes_the_result():
+def test_compiling_names_the_first_step_that_changes_the_result():
     with pytest.raises(tw.ScheduleError, match=r"step 3, `sch\.tensorize.*is the first.*Y\[0\]"):
         tw.compile(tensorized(3))
 
 
 def test_every_method_of_tvms_schedule_is_there_with_its_arguments():
-    of_its_state = {"get_sref", "remove_rv"}
-    for name, theirs in inspect.getmembers(tvm.s_tir.Schedule, inspect.isfunction):
-        if name in vars(tvm.s_tir.Schedule) and name[0] != "_" and name not in of_its_state:
-            wanted = list(inspect.signature(theirs).parameters)
-            ours = list(inspect.signature(getattr(tw.Schedule, name)).parameters)
-            assert ours == wanted or name == "show", name
+    # Two methods expose TVM's internal state, and our `show` takes no printing options.
+    exempt = {"get_sref", "remove_rv", "show"}
+    theirs = {
+        name: list(inspect.signature(method).parameters)
+        for name, method in vars(tvm.s_tir.Schedule).items()
+        if inspect.isfunction(method) and not name.startswith("_") and name not in exempt
+    }
+    assert {"split", "compute_at", "tensorize"} <= theirs.keys()
+    ours = {name: list(inspect.signature(getattr(tw.Schedule, name)).parameters) for name in theirs}
+    assert ours == theirs
 
 
 def test_every_primitive_that_rewrites_shows_the_loops_before_and_after():
     for name in PRIMITIVES - {"enter_postproc"}:
         text = getattr(tw.Schedule, name).__doc__
-        assert name.startswith("get_") or ("Before::" in text and "After ``" in text), name
+        example = re.search(r"Before::.*After ``.*", text, re.DOTALL)
+        assert name.startswith("get_") or (example and re.search(r"for .* in \w+\(", example[0])), (
+            name
+        )
