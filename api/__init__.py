@@ -1,10 +1,14 @@
 """Tilewright: a schedule-based tensor program optimizer.
 
-Names are imported when first used, because TVM takes seconds to import.
+Get a program from ``workloads``, ``load`` or ``parse``. Then ``tune`` it, or write a ``Schedule``
+for it and ``compile`` that. Either way you get a ``Kernel`` that has been checked and can be
+called.
+
+Each name is imported when it is first used, because TVM takes seconds to import.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .programs.errors import Error, ProgramError, ScheduleError, TargetError
 
@@ -29,7 +33,7 @@ if TYPE_CHECKING:
     from .targets.runtime.kernel import Kernel
     from .targets.runtime.loading import load_kernel
 
-_HOMES = {
+_MODULE_OF = {
     "Grid": "targets.mpi.runtime.grid",
     "I": "programs.frontends.tvmscript",
     "Kernel": "targets.runtime.kernel",
@@ -52,6 +56,7 @@ _HOMES = {
     "torch_op": "pytorch.custom_op",
     "tune": "scheduler.tuning",
 }
+"""The module that defines each public name."""
 
 __all__ = [
     "Error",
@@ -83,12 +88,12 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "workloads":
         return importlib.import_module(".programs.catalogue.workloads", __name__)
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    globals()[name] = getattr(importlib.import_module(f".{_MODULE_OF[name]}", __name__), name)
     return globals()[name]
 
 

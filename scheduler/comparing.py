@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from tilewright.primitives.schedule import Schedule
 from tilewright.programs.errors import Error
 from tilewright.programs.reference.checking import Reference
+from tilewright.programs.signature import Inputs
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 
@@ -14,11 +14,14 @@ from .compiling import checked_kernel
 from .measuring import timing
 from .spaces.rules import with_records
 
-_SECONDS_EACH = 0.2
+_SECONDS_PER_SCHEDULE = 0.2
 
 
 class Comparison(dict[str, float]):
-    """Seconds for one call, by name. It prints as a table, with speeds relative to the first."""
+    """The seconds that one call takes, by schedule name.
+
+    It prints as a table, with each speed relative to that of the first schedule.
+    """
 
     def __str__(self) -> str:
         width, first = max(len("Schedule"), *map(len, self)), next(iter(self.values()))
@@ -35,10 +38,22 @@ def compare(
     schedules: Mapping[str, Schedule] | Sequence[Schedule],
     target: str | Target = "cpu",
     *,
-    inputs: Any = None,
+    inputs: Inputs | None = None,
     tolerance: float | None = None,
 ) -> Comparison:
-    """Check schedules, by name or in a list, and time them in turns, so noise hits all alike."""
+    """Compiles and checks several schedules, and times them in turns so that noise hits all alike.
+
+    Args:
+        schedules: Schedules by name, or a list of them, which are then named ``#1``, ``#2`` and so
+            on. They may belong to different programs.
+        target: Where to run them, as a ``Target`` or as text such as ``"cpu:threads=1"``.
+        inputs: The data to check and time with, by name or in order. The default is random data.
+        tolerance: Lets a float result be off by ``tolerance * (1 + abs(value))``, instead of by the
+            computed bound on its rounding error.
+
+    Returns:
+        A dict of the seconds that one call takes, by name. It prints as a table.
+    """
     if isinstance(schedules, list | tuple):
         schedules = {f"#{number}": sch for number, sch in enumerate(schedules, 1)}
     if not (
@@ -49,11 +64,14 @@ def compare(
         raise Error("compare takes a dict or a list of at least one Schedule.")
     device = with_records(registry.target(target), None)
     device.check_runnable()
-    return device.together(partial(_compared, schedules, device, inputs, tolerance))
+    return device.together(partial(_check_and_time, schedules, device, inputs, tolerance))
 
 
-def _compared(
-    schedules: Mapping[str, Schedule], device: Target, inputs: Any, tolerance: float | None
+def _check_and_time(
+    schedules: Mapping[str, Schedule],
+    device: Target,
+    inputs: Inputs | None,
+    tolerance: float | None,
 ) -> Comparison:
     programs = {sch.program.key: sch.program for sch in schedules.values()}
     references = {key: Reference(program, inputs, tolerance) for key, program in programs.items()}
@@ -66,5 +84,5 @@ def _compared(
         )
         for sch in schedules.values()
     ]
-    latencies = timing.side_by_side(timers, _SECONDS_EACH * len(timers))
+    latencies = timing.side_by_side(timers, _SECONDS_PER_SCHEDULE * len(timers))
     return Comparison(zip(map(str, schedules), latencies, strict=True))

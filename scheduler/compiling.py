@@ -1,18 +1,18 @@
 """``tw.compile``: from a schedule or a program to a checked kernel."""
 
-import os
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any
 
 from tilewright.primitives.core.trace import Trace
 from tilewright.primitives.schedule import Schedule, function_of
 from tilewright.programs.encodings import Hook, placed
 from tilewright.programs.errors import Error, ScheduleError, TargetError
-from tilewright.programs.frontends.loading import load
+from tilewright.programs.files import FileName
+from tilewright.programs.frontends.loading import ProgramLike, load
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
+from tilewright.programs.signature import Inputs
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel
@@ -22,28 +22,49 @@ from .spaces.rules import space_for, with_records
 
 
 def fault_of(kernel: Kernel, reference: Reference) -> str | None:
+    """Runs a kernel, and returns how its results differ from the reference, or None if they match.
+
+    It also sets ``kernel.is_checked``.
+    """
     specimen = reference.specimen()
     kernel(*specimen.values)
-    fault = specimen.fault()
-    kernel.is_checked = fault is None
-    return fault
+    mismatch = specimen.fault()
+    kernel.is_checked = mismatch is None
+    return mismatch
 
 
 def compile(
-    program: Any,
+    program: ProgramLike | Schedule,
     target: str | Target = "cpu",
     *,
-    db: str | os.PathLike[str] | None = None,
-    inputs: Any = None,
+    db: FileName | None = None,
+    inputs: Inputs | None = None,
     tolerance: float | None = None,
     check: bool = True,
     memory_space: Hook | None = None,
 ) -> Kernel:
-    """A kernel for a schedule, exactly as written, or for a program.
+    """Compiles a schedule exactly as it is written, or a program with its best known schedule.
 
-    A program gets the best schedule on record in ``db``, else the one predicted to be best. Unless
-    ``check`` is False, the kernel is compared with the unscheduled program, on ``inputs`` if given.
-    ``memory_space(shape, dtype, encoding)`` gives a buffer's memory space, or None for the default.
+    Args:
+        program: A ``Schedule``, a ``Program``, or anything that ``tw.load`` takes. A program gets
+            the best schedule on record in ``db``, or else the one that is predicted to be best.
+        target: What to compile for, as a ``Target`` or as text such as ``"cpu"``, ``"vulkan"`` or
+            ``"mpi:2x2"``.
+        db: The tuning database, by default the one in your cache folder. It is only read.
+        inputs: The data to check with, by name or in order. The default is random data.
+        tolerance: Lets a float result be off by ``tolerance * (1 + abs(value))``, instead of by the
+            computed bound on its rounding error.
+        check: Whether to run the kernel and compare its results with those of the unscheduled
+            program.
+        memory_space: A function of ``(shape, dtype, encoding)`` that returns a buffer's memory
+            space, or None for the default.
+
+    Returns:
+        The kernel, which is called with the program's arguments.
+
+    Raises:
+        ScheduleError: The schedule changes the results. The message names the first step that does.
+        TargetError: The target cannot build or run the kernel.
     """
     device = registry.target(target)
     options = db, inputs, tolerance, check, memory_space
@@ -53,58 +74,56 @@ def compile(
 
 
 def with_memory_spaces(program: Program, hook: Hook | None) -> Program:
+    """Returns the program with each buffer in the memory space that the user's hook chooses."""
     if hook is None:
         return program
     return Program(placed(program.func, hook, set(program.names)), program.name)
 
 
 def choose(
-    source: Any,
+    source: Program | Schedule,
     target: Target,
-    db: Any,
-    inputs: Any,
+    db: FileName | None,
+    inputs: Inputs | None,
     tolerance: float | None,
     check: bool,
     hook: Hook | None = None,
 ) -> tuple[Schedule, Kernel]:
-    """What :func:`compile` does, with the schedule that it took."""
+    """Does the work of :func:`compile`, and returns the schedule that it used with the kernel."""
     target = with_records(target, db)
-    program = (
-        source.program if isinstance(source, Schedule) else with_memory_spaces(load(source), hook)
-    )
+    program = source.program if isinstance(source, Schedule) else with_memory_spaces(source, hook)
     reference = Reference(program, inputs, tolerance) if check and target.can_check else None
     if isinstance(source, Schedule):
         return source, checked_kernel(source, target, reference, hook)
-    traces = chain(recorded(program, target, db), fallbacks(program, target, db))
+    traces = chain(recorded(program, target, db), fallback_traces(program, target, db))
     return first_correct(program, target, reference, traces)
 
 
 def checked_kernel(
     sch: Schedule, target: Target, reference: Reference | None, hook: Hook | None = None
 ) -> Kernel:
-    func = function_of(sch)
-    kernel = target.build(
-        sch.program, func if hook is None else placed(func, hook, set(sch.program.names))
-    )
-    if reference is not None and (fault := fault_of(kernel, reference)):
-        raise _blame(sch, target, reference, fault)
+    """Builds a schedule, and raises if its results differ from the reference, if there is one."""
+    func, names = function_of(sch), set(sch.program.names)
+    kernel = target.build(sch.program, func if hook is None else placed(func, hook, names))
+    if reference is not None and (mismatch := fault_of(kernel, reference)):
+        raise _blame_step(sch, target, reference, mismatch)
     return kernel
 
 
-def fallbacks(program: Program, target: Target, db: Any) -> Iterator[Trace]:
-    """The schedules for when no record serves. The last is to have none."""
+def fallback_traces(program: Program, target: Target, db: FileName | None) -> Iterator[Trace]:
+    """Yields the traces to try when no recorded one works: predicted ones, then the empty one."""
     if not program.sizes:
         yield from predicted(program, target, db, space_for)
     yield Trace()
 
 
 def first_correct(
-    program: Program,
-    target: Target,
-    reference: Reference | None,
-    traces: Iterable[Trace],
+    program: Program, target: Target, reference: Reference | None, traces: Iterable[Trace]
 ) -> tuple[Schedule, Kernel]:
-    """The first trace whose every step is proved, and whose kernel gives the right results."""
+    """Returns the schedule and kernel of the first trace that is legal, builds and is correct.
+
+    Each trace is replayed with every legality proof. If none works, the last error is raised.
+    """
     failures: list[Error] = []
     for trace in traces:
         try:
@@ -113,45 +132,49 @@ def first_correct(
         except (ScheduleError, TargetError) as error:
             failures.append(error)
             continue
-        fault = None if reference is None else fault_of(kernel, reference)
-        if fault is None:
+        mismatch = None if reference is None else fault_of(kernel, reference)
+        if mismatch is None:
             return sch, kernel
         failures.append(
-            _beyond_tolerance(program, fault)
+            _tolerance_error(program, mismatch)
             if not trace
-            else TargetError(f"{program.name} gives a wrong result on {target.spec}: {fault}.")
+            else TargetError(f"{program.name} gives a wrong result on {target.spec}: {mismatch}.")
         )
     raise failures[-1]
 
 
-def _beyond_tolerance(program: Program, fault: str) -> Error:
+def _tolerance_error(program: Program, mismatch: str) -> Error:
+    """Returns the error for a program that misses its reference even with no schedule."""
     return TargetError(
-        f"even with no schedule, {program.name} does not match its float64 reference: {fault}. "
+        f"even with no schedule, {program.name} does not match its float64 reference: {mismatch}. "
         "If that is rounding, pass a wider tolerance=, or inputs= on which it is well conditioned."
     )
 
 
-def _fault_if_it_builds(
+def _mismatch_if_it_builds(
     program: Program, func: Func, target: Target, reference: Reference
 ) -> str | None:
-    """A schedule that is only half done may be past a device's limits."""
+    """Like ``find_mismatch``, but a function that cannot be built counts as matching.
+
+    The first few steps of a valid schedule may exceed a device's limits.
+    """
     try:
         return fault_of(target.build(program, func), reference)
     except TargetError:
         return None
 
 
-def _blame(sch: Schedule, target: Target, reference: Reference, fault: str) -> Error:
-    """Replay a schedule that gives wrong results, to find the first step that changes them."""
+def _blame_step(sch: Schedule, target: Target, reference: Reference, mismatch: str) -> Error:
+    """Returns an error that names the first step of a schedule that changes the results."""
     replayed = Schedule(sch.program)
     func = function_of(replayed)
-    if unscheduled := _fault_if_it_builds(sch.program, func, target, reference):
-        return _beyond_tolerance(sch.program, unscheduled)
+    if unscheduled := _mismatch_if_it_builds(sch.program, func, target, reference):
+        return _tolerance_error(sch.program, unscheduled)
     for number, step in enumerate(sch.trace.replay(replayed), 1):
         if not function_of(replayed).same_as(func):
             func = function_of(replayed)
-            if changed := _fault_if_it_builds(sch.program, func, target, reference):
+            if changed := _mismatch_if_it_builds(sch.program, func, target, reference):
                 return ScheduleError(
                     f"step {number}, `{step}`, is the first to change the result: {changed}."
                 )
-    return ScheduleError(f"the schedule changes the result: {fault}.")
+    return ScheduleError(f"the schedule changes the result: {mismatch}.")

@@ -1,32 +1,33 @@
 """``tw.tune``: one run of the search, from its budget to its checked winner."""
 
 import json
-import os
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from numbers import Integral
-from typing import Any
 
 from tilewright.primitives.schedule import Schedule, with_pinned_layouts
 from tilewright.primitives.schedule_files import load_schedule
 from tilewright.programs.encodings import Hook
 from tilewright.programs.errors import Error, ProgramError, TargetError
-from tilewright.programs.frontends.loading import load
+from tilewright.programs.files import FileName
+from tilewright.programs.frontends.loading import ProgramLike, load
+from tilewright.programs.signature import Inputs
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel
 
-from .compiling import fallbacks, first_correct, with_memory_spaces
+from .compiling import fallback_traces, first_correct, with_memory_spaces
 from .measuring import timing
 from .records.database import Database
 from .search.job import Job
 from .search.tuning_run import Budget, TuningRun
 from .spaces.rules import RULES, with_records
 
-_SECONDS_WORTH_A_ROOFLINE = 15
+_MIN_SECONDS_FOR_ROOFLINE = 15
+"""Only a run at least this long also spends time on measuring the machine's roofline."""
 
 
 @dataclass(frozen=True)
@@ -34,36 +35,62 @@ class TuningResult:
     """What ``tw.tune`` found."""
 
     kernel: Kernel
+    """The winner, compiled and checked."""
     schedule: Schedule
+    """The winner's schedule. Its ``trace`` prints as Python code."""
     latency: float
-    """Seconds for one call."""
+    """The seconds that one call of the kernel takes, measured at the end of the run."""
     trials: int
     """How many candidates this run measured."""
     failures: dict[str, int] = field(default_factory=dict)
-    """How many of those failed, by class: compile, crash, timeout or wrong."""
+    """How many of those failed, by status: ``compile``, ``crash``, ``timeout`` or ``wrong``."""
 
 
 def tune(
-    program: Any,
+    program: ProgramLike | Schedule,
     target: str | Target = "cpu",
     *,
     trials: int | None = None,
     seconds: float | None = None,
-    db: str | os.PathLike[str] | None = None,
+    db: FileName | None = None,
     seed: int = 0,
-    space: Callable[[Schedule], Any] | str | os.PathLike[str] | None = None,
-    inputs: Any = None,
+    space: Callable[[Schedule], object] | FileName | None = None,
+    inputs: Inputs | None = None,
     tolerance: float | None = None,
     memory_space: Hook | None = None,
     progress: bool = True,
     executor: Executor | None = None,
 ) -> TuningResult:
-    """Search for a program's fastest schedule, and give its checked kernel.
+    """Searches for a program's fastest schedule, and returns it with its checked kernel.
 
     The search ends when ``trials`` or ``seconds`` runs out; with neither, after 60 s. Ctrl-C ends
-    it early with the best so far. Every trial goes to ``db``, and a later run goes on from there.
-    ``space`` is a function ``schedule(sch)`` that samples its decisions, or a file that has one.
-    With an ``executor``, such as one of ``mpi4py.futures``, its workers measure the candidates.
+    it early, with the best schedule so far.
+
+    Args:
+        program: A ``Program`` with concrete sizes, or anything that ``tw.load`` takes. A
+            ``Schedule`` is accepted only if it does nothing but ``shard``, which fixes those
+            layouts.
+        target: What to tune for, as a ``Target`` or as text such as ``"cpu"``, ``"vulkan"`` or
+            ``"mpi:2x2"``.
+        trials: The most candidates to measure in this run.
+        seconds: How long to search for.
+        db: The tuning database, by default the one in your cache folder. Every trial is stored
+            there at once, and a later run continues from those trials.
+        seed: Seeds the search's random choices.
+        space: A search space to use instead of the built-in one: a function ``schedule(sch)`` that
+            samples its decisions, or a file that defines such a function.
+        inputs: The data to check and time with, by name or in order. The default is random data.
+        tolerance: Lets a float result be off by ``tolerance * (1 + abs(value))``, instead of by the
+            computed bound on its rounding error.
+        memory_space: A function of ``(shape, dtype, encoding)`` that returns a buffer's memory
+            space, or None for the default.
+        progress: Whether to show a progress bar on standard error.
+        executor: An executor, such as one from ``mpi4py.futures``, whose workers measure the
+            candidates. By default, processes on this machine do.
+
+    Returns:
+        The winning ``kernel`` and ``schedule``, its ``latency`` in seconds, and the counts of
+            ``trials`` and ``failures``.
     """
     budget = Budget(trials, seconds)
     if not isinstance(seed, Integral) or seed < 0:
@@ -85,26 +112,32 @@ def tune(
     job = Job(
         program, target, budget, db, int(seed), progress, executor, function, inputs, tolerance
     )
-    return target.together(partial(_tuned, job), program)
+    return target.together(partial(_run_job, job), program)
 
 
-def _tuned(job: Job) -> TuningResult:
+def _run_job(job: Job) -> TuningResult:
+    """Runs the search, then replays its winner with every proof, and checks and times it."""
     run, target = RULES[job.target.kind].tune(job), job.target
     if job.function is not None and not run.winners:
-        raise _no_candidate_works(run)
-    traces = chain(run.winners, () if job.function else fallbacks(job.program, target, job.db))
+        raise _no_winner_error(run)
+    traces = chain(
+        run.winners, () if job.function else fallback_traces(job.program, target, job.db)
+    )
     sch, kernel = first_correct(job.program, target, job.reference, traces)
     latency = timing.trial_latency(partial(target.time, kernel, job.reference.specimen().values))
     failures = {status: count for status, count in run.statuses.items() if status != "ok"}
-    if job.budget.elapsed > _SECONDS_WORTH_A_ROOFLINE:
+    if job.budget.elapsed > _MIN_SECONDS_FOR_ROOFLINE:
         record_roofline(target, job.db)
     return TuningResult(kernel, sch, latency, run.statuses.total(), failures)
 
 
-def record_roofline(target: Target, db: Any) -> None:
-    """Once for each machine, for the report. It takes about half a second."""
+def record_roofline(target: Target, db: FileName | None) -> None:
+    """Measures and stores the machine's roofline for the report, unless it is on record already.
 
-    def seconds_of(call: Callable[[], Any]) -> float:
+    Measuring takes about half a second.
+    """
+
+    def seconds_of(call: Callable[[], object]) -> float:
         return timing.contest([call], rounds=1, turn=0.02)[0]
 
     with Database(db, writes=True) as database:
@@ -114,9 +147,10 @@ def record_roofline(target: Target, db: Any) -> None:
             database.insert("rooflines", row)
 
 
-def _no_candidate_works(run: TuningRun) -> Error:
-    failed = [entry.trial.outcome for entry in run.standings.values()]
-    if run.refusal and not failed:
-        return run.refusal
+def _no_winner_error(run: TuningRun) -> Error:
+    """Returns the error that explains why a user's own space produced no working candidate."""
+    failed = [entry.trial.outcome for entry in run.leaderboard.values()]
+    if run.build_error and not failed:
+        return run.build_error
     cause = f"{failed[0].status}: {failed[0].message}" if failed else "there was no time for one"
     return TargetError(f"no candidate of the space works ({cause}).")

@@ -12,8 +12,8 @@ from .parser import USER_MISTAKE, parser
 _INTERRUPTED = 130
 
 
-def _outcome(options: Namespace) -> tuple[str | None, int]:
-    """The text to print, and the exit status."""
+def _dispatch(options: Namespace) -> tuple[str | None, int]:
+    """Runs a command, importing only what it needs. Returns the text to print and the status."""
     if options.command in ("db", "report", "compare"):
         from . import records
 
@@ -26,18 +26,20 @@ def _outcome(options: Namespace) -> tuple[str | None, int]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line, and returns its exit status."""
     options, status = parser().parse_args(argv), 0
     try:
-        text, status = _outcome(options)
+        text, status = _dispatch(options)
         if text is not None:
             print(text, flush=True)
     except Error as error:
         print(f"tilewright: {error}", file=sys.stderr)
         return USER_MISTAKE
     except KeyboardInterrupt:
-        resumes = " Run it again to go on." * (options.command == "sweep")
+        resumes = " Run it again to resume." * (options.command == "sweep")
         print(f"tilewright: interrupted before there was a result.{resumes}", file=sys.stderr)
         return _INTERRUPTED
     except BrokenPipeError:
+        # The reader has gone, as `head` does. Keep Python's last flush from failing at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return status

@@ -1,4 +1,4 @@
-"""The commands that compile. Each gives the text to print."""
+"""The commands that need TVM. Each returns the text to print."""
 
 import json
 from argparse import Namespace
@@ -27,7 +27,8 @@ from tilewright.targets.mpi.runtime.transport import binding
 from tilewright.targets.runtime.kernel import Kernel
 
 
-def _program(options: Namespace) -> Program:
+def _load_program(options: Namespace) -> Program:
+    """Loads the file or the workload that the ``PROGRAM`` argument names."""
     spec = options.program
     if is_file_name(spec) or Path(spec.partition(":")[0]).is_file():
         return load(spec, options.entry)
@@ -37,11 +38,15 @@ def _program(options: Namespace) -> Program:
 
 
 def _source(program: Program, options: Namespace) -> Program | Schedule:
+    """Returns what to compile: the schedule from ``--schedule`` if given, else the program."""
     return program if options.schedule is None else scheduled_by(options.schedule, program)
 
 
-def _report(program: Program, target: Target, kernel: Kernel, as_json: bool, **more: Any) -> str:
-    """Time a kernel, beside NumPy if the program is a matrix product."""
+def _timed(program: Program, target: Target, kernel: Kernel, as_json: bool, **more: Any) -> str:
+    """Times a kernel, beside NumPy if the program is a matrix product, and formats the result.
+
+    ``more`` holds the further fields that ``tune`` reports.
+    """
     reference = Reference(program)
     values = reference.specimen().values
     inputs = [v for v, a in zip(values, program.arguments, strict=True) if a.role != "output"]
@@ -52,15 +57,10 @@ def _report(program: Program, target: Target, kernel: Kernel, as_json: bool, **m
     latency, *numpy_latency = timing.contest(calls)
     operations = (program.specialize(**reference.sizes) if program.sizes else program).operations
     if as_json:
-        facts = {
-            "program": program.name,
-            "target": target.spec,
-            "machine": target.machine,
-            "checked": True,
-        }
-        speed = {"latency": latency, "gflops": operations / latency / 1e9}
+        where = {"program": program.name, "target": target.spec, "machine": target.machine}
+        speed = {"checked": True, "latency": latency, "gflops": operations / latency / 1e9}
         return json.dumps(
-            {**facts, **speed, "numpy_latency": next(iter(numpy_latency), None), **more}
+            {**where, **speed, "numpy_latency": next(iter(numpy_latency), None), **more}
         )
 
     def speed_of(name: str, seconds: float) -> str:
@@ -82,18 +82,16 @@ def _tune(program: Program, target: Target, options: Namespace) -> str:
     budget = {"trials": options.trials, "seconds": options.seconds, "seed": options.seed}
     more = {"db": options.db, "space": options.schedule, "executor": vars(options).get("executor")}
     result = tuning.tune(program, target, **budget, **more)
-    found = {
-        "trials": result.trials,
-        "failures": result.failures,
-        "schedule": str(result.schedule.trace),
-    }
-    return _report(program, target, result.kernel, options.json, **found)
+    counts = {"trials": result.trials, "failures": result.failures}
+    return _timed(
+        program, target, result.kernel, options.json, **counts, schedule=str(result.schedule.trace)
+    )
 
 
 def _run(program: Program, target: Target, options: Namespace) -> str:
     target.check_runnable()
     kernel = compiling.compile(_source(program, options), target, db=options.db)
-    return _report(program, target, kernel, options.json)
+    return _timed(program, target, kernel, options.json)
 
 
 def _show(program: Program, target: Target, options: Namespace) -> str:
@@ -126,16 +124,19 @@ def _targets() -> str:
 
 
 def _model(options: Namespace) -> str:
-    pools = training.pools_in(options.db)
-    counted = f"{sum(len(pool.latencies) for pool in pools):,} trials of {len(pools)} programs"
+    trial_sets = training.pools_in(options.db)
+    counted = f"{sum(len(s.latencies) for s in trial_sets):,} trials of {len(trial_sets)} programs"
     if options.action == "train":
-        training.train(pools).write(path := Path(options.model or model_files.own_model_path()))
+        training.train(trial_sets).write(
+            path := Path(options.model or model_files.own_model_path())
+        )
         return f"Trained on {counted}, and wrote {path}."
     model = Model.read(Path(options.model)) if options.model else model_files.current_model()
-    return f"{counted}\n\n{training.table(training.evaluate(pools, model))}"
+    return f"{counted}\n\n{training.table(training.evaluate(trial_sets, model))}"
 
 
 def sweep(options: Namespace) -> tuple[str, int]:
+    """Returns the text to print, and the exit status, which is 1 if a point failed."""
     if options.check:
         return f"{options.file} has {len(read_sweep(Path(options.file)).points):,} points.", 0
     results = running.sweep(options.file, db=options.db, folder=options.folder, fresh=options.fresh)
@@ -143,11 +144,11 @@ def sweep(options: Namespace) -> tuple[str, int]:
     return results.to_json() if options.json else f"{results}\n{written}", int(bool(results.failed))
 
 
-_ON_A_PROGRAM = {"tune": _tune, "run": _run, "show": _show, "export": _export}
+_PROGRAM_COMMANDS = {"tune": _tune, "run": _run, "show": _show, "export": _export}
 
 
-def _spread(program: Program, target: Target, options: Namespace) -> str | None:
-    """Rank 0 tunes, and the other ranks measure for it."""
+def _tune_over_ranks(program: Program, target: Target, options: Namespace) -> str | None:
+    """Runs ``tune --spread``: rank 0 searches, and the other ranks measure its candidates."""
     if target.kind == "mpi":
         raise TargetError("--spread uses the ranks for trials, so the target cannot be mpi too.")
     binding()
@@ -158,13 +159,16 @@ def _spread(program: Program, target: Target, options: Namespace) -> str | None:
 
 
 def output_of(options: Namespace) -> str | None:
-    """None on the ranks of a job that leave the printing to another."""
+    """Runs any of these commands but ``sweep``, and returns the text to print.
+
+    Under MPI, only one rank prints, and the others get None.
+    """
     if options.command == "targets":
         return _targets()
     if options.command == "model":
         return _model(options)
-    program, target = _program(options), registry.target(options.target)
+    program, target = _load_program(options), registry.target(options.target)
     if vars(options).get("spread"):
-        return _spread(program, target, options)
-    text = target.together(lambda: _ON_A_PROGRAM[options.command](program, target, options))
+        return _tune_over_ranks(program, target, options)
+    text = target.together(lambda: _PROGRAM_COMMANDS[options.command](program, target, options))
     return text if target.speaks else None

@@ -1,16 +1,20 @@
-"""The command line's grammar."""
+"""The command line's commands, options and help."""
 
 import argparse
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from tilewright.programs.errors import unknown_name
 
 USER_MISTAKE = 2
+"""The exit status for an error in the user's input."""
 _PROGRAM_HELP = "a TVMScript file, or a workload such as matmul:m=1024,n=1024,k=1024,dtype=float64"
 _Parser = argparse.ArgumentParser
+_Subcommands: TypeAlias = "argparse._SubParsersAction[_Parser]"
 
 
-class _StrictParser(_Parser):
+class _SuggestingParser(_Parser):
+    """Suggests the nearest choice for a misspelled one, and words errors like all of ours."""
+
     def _check_value(self, action: argparse.Action, value: object) -> None:
         if action.choices is not None and value not in action.choices:
             kind = "form" if action.option_strings else "command"
@@ -20,14 +24,13 @@ class _StrictParser(_Parser):
         self.exit(USER_MISTAKE, f"{self.format_usage()}tilewright: {message}\n")
 
 
-def _command(commands: Any, name: str, summary: str, *shared: str) -> _Parser:
-    command: _Parser = commands.add_parser(
-        name, help=summary, description=summary, allow_abbrev=False
-    )
+def _command(commands: _Subcommands, name: str, summary: str, *shared: str) -> _Parser:
+    """Adds a subcommand. ``shared`` names those of the common options that it takes."""
+    command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     options: dict[str, dict[str, Any]] = {
         "--db": {"metavar": "FILE", "help": "the records (default: in your cache folder)"},
         "--json": {"action": "store_true", "help": "print the result as JSON"},
-        "--program": {"metavar": "NAME", "help": "only those with this name, or start of a key"},
+        "--program": {"metavar": "NAME", "help": "only programs with this name or key prefix"},
         "--machine": {"metavar": "TEXT", "help": "only machines with this in their description"},
     }
     for option in shared:
@@ -35,8 +38,8 @@ def _command(commands: Any, name: str, summary: str, *shared: str) -> _Parser:
     return command
 
 
-def _add_program_commands(commands: Any) -> None:
-    def on_a_program(name: str, summary: str, *shared: str) -> _Parser:
+def _add_program_commands(commands: _Subcommands) -> None:
+    def program_command(name: str, summary: str, *shared: str) -> _Parser:
         command = _command(commands, name, summary, "--db", *shared)
         command.add_argument("program", metavar="PROGRAM", help=_PROGRAM_HELP)
         command.add_argument("--entry", metavar="NAME", help="the function to take from the file")
@@ -46,7 +49,7 @@ def _add_program_commands(commands: Any) -> None:
         command.add_argument("--schedule", metavar="FILE", help="a file that defines schedule(sch)")
         return command
 
-    tune = on_a_program("tune", "search for the fastest schedule", "--json")
+    tune = program_command("tune", "search for the fastest schedule", "--json")
     tune.add_argument("--trials", type=int, metavar="N", help="measure at most N candidates")
     tune.add_argument(
         "--seconds", type=float, metavar="S", help="search for S seconds (60 with no budget)"
@@ -55,16 +58,16 @@ def _add_program_commands(commands: Any) -> None:
     tune.add_argument(
         "--spread", action="store_true", help="under mpiexec, let the other ranks run the trials"
     )
-    on_a_program("run", "compile, check and time a program", "--json")
-    show = on_a_program("show", "print a program's best schedule, or its code")
+    program_command("run", "compile, check and time a program", "--json")
+    show = program_command("show", "print a program's best schedule, or its code")
     forms = ("tir", "schedule", "asm", "llvm", "spirv", "plan")
     show.add_argument("--as", dest="form", choices=forms, default="tir")
-    export = on_a_program("export", "write a kernel to a folder, for C or tw.load_kernel")
+    export = program_command("export", "write a kernel to a folder, for C or tw.load_kernel")
     export.add_argument("-o", dest="folder", metavar="DIR", required=True)
     export.add_argument("--name", help="the C function is tw_NAME (default: the program's name)")
 
 
-def _add_sweep_commands(commands: Any) -> None:
+def _add_sweep_commands(commands: _Subcommands) -> None:
     sweep = _command(commands, "sweep", "tune and time all that a file lists", "--db", "--json")
     sweep.add_argument("file", metavar="SWEEP.toml")
     sweep.add_argument("-o", dest="folder", metavar="DIR", help="default: SWEEP-results")
@@ -80,34 +83,32 @@ def _add_sweep_commands(commands: Any) -> None:
     report.add_argument("-o", dest="file", metavar="FILE", default="report.html")
 
 
-def _add_record_commands(commands: Any) -> None:
-    def actions_of(name: str, summary: str) -> Any:
+def _add_record_commands(commands: _Subcommands) -> None:
+    def actions_of(name: str, summary: str) -> _Subcommands:
         command = _command(commands, name, summary)
         return command.add_subparsers(dest="action", required=True, metavar="ACTION")
 
-    actions, chosen = actions_of("db", "list, merge or prune records"), ("--program", "--machine")
-    _command(actions, "list", "list the programs and machines", "--db", "--json", *chosen)
+    actions, filters = actions_of("db", "list, merge or prune records"), ("--program", "--machine")
+    _command(actions, "list", "list the programs and machines", "--db", "--json", *filters)
     merge = _command(actions, "merge", "add other databases' records to --db", "--db")
     merge.add_argument("sources", nargs="+", metavar="SOURCE")
-    prune = _command(actions, "prune", "delete all but the best trials", "--db", *chosen)
+    prune = _command(actions, "prune", "delete all but the best trials", "--db", *filters)
     prune.add_argument("--keep", type=int, required=True, metavar="N", help="for each program")
     prune.add_argument("--dry-run", action="store_true", help="only count what would go")
     actions = actions_of("model", "train or judge the CPU's cost model")
     train = _command(actions, "train", "learn from a database's trials", "--db")
     train.add_argument("-o", dest="model", metavar="FILE", help="default: where tuning finds it")
-    judge = _command(actions, "eval", "rank a database's trials", "--db")
-    judge.add_argument("--model", metavar="FILE", help="default: the one that tuning uses")
+    evaluate = _command(actions, "eval", "rank a database's trials", "--db")
+    evaluate.add_argument("--model", metavar="FILE", help="default: the one that tuning uses")
 
 
 def parser() -> _Parser:
-    made = _StrictParser(
-        prog="tilewright",
-        description="Tune, check and inspect tensor programs.",
-        allow_abbrev=False,
+    root: _Parser = _SuggestingParser(
+        "tilewright", description="Tune, check and inspect tensor programs.", allow_abbrev=False
     )
-    commands = made.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_program_commands(commands)
     _add_sweep_commands(commands)
     _command(commands, "targets", "describe the targets on this machine")
     _add_record_commands(commands)
-    return made
+    return root

@@ -1,4 +1,7 @@
-"""The commands that only read or tend what is stored, and so never wait for TVM."""
+"""The commands that work only on stored results, and so never wait for TVM to import.
+
+Each public function is named after its command, and returns the text to print and the exit status.
+"""
 
 import json
 from argparse import Namespace
@@ -10,15 +13,16 @@ from tilewright.scheduler.sweeps.regressions import compare_sweeps
 
 
 def _listing(options: Namespace) -> str:
-    groups = maintenance.listing(options.db, options.program, options.machine)
+    """Returns the output of ``db list``: JSON, or a table for each machine."""
+    summaries = maintenance.listing(options.db, options.program, options.machine)
     if options.json:
-        return json.dumps(groups)
+        return json.dumps(summaries)
     parts = []
-    for machine in dict.fromkeys(group["machine"] for group in groups):
+    for machine in dict.fromkeys(summary["machine"] for summary in summaries):
         rows = [["Key", "Program", "Trials", "Failed", "Best", "Arguments"]]
-        for g in (group for group in groups if group["machine"] == machine):
-            best = format_seconds(g["latency"]) if g["latency"] else ""
-            rows.append([g["key"][:12], g["name"], g["trials"], g["failed"], best, g["signature"]])
+        for s in (summary for summary in summaries if summary["machine"] == machine):
+            best = format_seconds(s["latency"]) if s["latency"] else ""
+            rows.append([s["key"][:12], s["name"], s["trials"], s["failed"], best, s["signature"]])
         parts.append(f"{printable(machine)}\n{aligned(rows)}")
     return "\n\n".join(parts) or "There are no such trials."
 
@@ -28,8 +32,8 @@ def db(options: Namespace) -> tuple[str, int]:
         return _listing(options), 0
     if options.action == "merge":
         return f"Added {maintenance.merge(options.sources, options.db):,} trials.", 0
-    chosen = options.keep, options.program, options.machine
-    count = maintenance.prune(options.db, *chosen, is_dry=options.dry_run)
+    selection = options.keep, options.program, options.machine
+    count = maintenance.prune(options.db, *selection, is_dry=options.dry_run)
     return f"{'Would remove' if options.dry_run else 'Removed'} {count:,} trials.", 0
 
 

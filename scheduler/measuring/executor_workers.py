@@ -1,7 +1,7 @@
-"""Measuring through an executor whose workers lie on many machines, such as mpi4py.futures'.
+"""Measuring through an executor whose workers may be on many machines, as in ``mpi4py.futures``.
 
-Only the process that tunes writes the database. Each worker measures in a process of its own, so
-a crash costs one trial and not the job.
+Only the process that tunes writes the database. Each worker measures in a subprocess of its own, so
+that a crash costs one trial and not the whole MPI job.
 """
 
 import fcntl
@@ -29,76 +29,92 @@ from .local_workers import LocalWorkers, Measurer
 from .outcome import Outcome
 from .processes import OutOfTimeError
 
-_MOST_TRIES = 4
+_MAX_TRIES = 4
 _state = threading.local()
+"""In a worker: the id of its current ``run``, its ``workers``, and ``other``, which describes its
+machine if that differs from the tuner's.
+"""
 
 
 @contextmanager
-def _the_host_to_itself() -> Iterator[None]:
-    """Workers that share a host take turns, since each would disturb the other's timings."""
+def _host_lock() -> Iterator[None]:
+    """Makes the workers of one host take turns, since each would disturb the others' timings."""
     path = Path(tempfile.gettempdir(), f"tilewright-{os.getuid()}.lock")
     with os.fdopen(os.open(path, os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW, 0o600)) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
 
-def _trial(
-    run: str, setting: bytes | None, func: Func, pacer: tuple[Func, float] | None, best: float
+def _measure_in_worker(
+    run: str, setup: bytes | None, func: Func, fixed: tuple[Func, float] | None, best: float
 ) -> Outcome | None:
-    """Runs on a worker. None asks for the setting, which is too large to send every time."""
-    with _the_host_to_itself():
+    """Measures one candidate, in a worker of the executor. ``fixed`` is the reference kernel.
+
+    ``setup`` is the pickled program, target and reference, which are too large to send with every
+    trial. A worker that lacks them returns None, and is then sent the trial again with them.
+    """
+    with _host_lock():
         if getattr(_state, "run", None) != run:
-            if setting is None:
+            if setup is None:
                 return None
-            _forget(getattr(_state, "run", ""))
-            program, text, machine, reference = pickle.loads(setting)
+            _end_run(getattr(_state, "run", ""))
+            program, text, machine, reference = pickle.loads(setup)
             target = registry.target(text)
             target.check_runnable()
             _state.other = "" if target.machine == machine else target.machine
             _state.workers, _state.run = LocalWorkers(program, target, math.inf, most=1), run
             _state.workers.check_against(reference)
         workers = _state.workers
-        # The pacer's latency, and the best so far, hold only for the tuner's own kind of machine.
-        if pacer and not _state.other and pacer[1] != (workers.pacer or (None, 0))[1]:
-            workers.pacer = pacer
+        # The reference kernel's latency and the best so far hold only on the tuner's own machine.
+        # Each trial brings a new copy of that kernel, so a change is detected by its latency.
+        if fixed and not _state.other and fixed[1] != (workers.pacer or (None, 0))[1]:
+            workers.pacer = fixed
         outcome = workers.retime(uuid.uuid4().hex, func, math.inf if _state.other else best)
         return replace(outcome, machine=_state.other)
 
 
-def _forget(run: str) -> None:
+def _end_run(run: str) -> None:
+    """Stops this worker's subprocess, if it belongs to the given run."""
     if run and getattr(_state, "run", None) == run:
         _state.workers.close()
         vars(_state).clear()
 
 
 class ExecutorWorkers(Measurer):
+    """Measures by submitting each candidate to a ``concurrent.futures.Executor``."""
+
     def __init__(
         self, executor: Executor, program: Program, target: Target, deadline: float
     ) -> None:
         self._executor, self._program, self._target = executor, program, target
-        self._deadline, self._run, self._setting = deadline, uuid.uuid4().hex, b""
+        self._deadline, self._run_id, self._setup = deadline, uuid.uuid4().hex, b""
         self._pending: dict[Future[Outcome | None], tuple[str, Func, int]] = {}
-        self.batch = max(self.batch, 2 * getattr(executor, "num_workers", 0))
+        self.batch_size = max(self.batch_size, 2 * getattr(executor, "num_workers", 0))
 
     def check_against(self, reference: Reference) -> None:
         where = self._target.text, self._target.machine
-        self._setting = pickle.dumps((self._program, *where, reference))
+        self._setup = pickle.dumps((self._program, *where, reference))
 
     def close(self) -> None:
         for future in self._pending:
             future.cancel()
-        # A worker that misses this ends its process at the next run, or at its own exit.
-        for _ in range(self.batch):
-            self._executor.submit(_forget, self._run)
+        # A task cannot be sent to a chosen worker. One that gets none of these ends its process
+        # when the next run starts, or when it exits itself.
+        for _ in range(self.batch_size):
+            self._executor.submit(_end_run, self._run_id)
 
     def measure(
         self, jobs: Iterable[tuple[str, Func]], best_so_far: float
     ) -> Iterator[tuple[str, Outcome]]:
-        """One that lands on another kind of machine is reported as such, and sent out again."""
+        """Yields the key and the outcome of each job, as soon as that is known.
 
-        def submit(key: str, func: Func, tries: int, setting: bytes | None = None) -> None:
+        A job that ran on another kind of machine is yielded with ``outcome.machine`` set. It is
+        also submitted again, a few times at most, so its key may be yielded more than once.
+        """
+
+        def submit(key: str, func: Func, tries: int, setup: bytes | None = None) -> None:
             future = self._executor.submit(
-                _trial, self._run, setting, func, self.pacer, best_so_far
+                _measure_in_worker, self._run_id, setup, func, self.pacer, best_so_far
             )
             self._pending[future] = key, func, tries
 
@@ -113,11 +129,11 @@ class ExecutorWorkers(Measurer):
                 if error := future.exception():
                     raise TargetError(f"a worker of the executor failed: {error}")
                 if (outcome := future.result()) is None:
-                    submit(key, func, tries, self._setting)
-                    continue
-                if outcome.machine and tries < _MOST_TRIES:
-                    submit(key, func, tries + 1)
-                yield key, outcome
+                    submit(key, func, tries, self._setup)
+                else:
+                    if outcome.machine and tries < _MAX_TRIES:
+                        submit(key, func, tries + 1)
+                    yield key, outcome
 
     def retime(self, key: str, func: Func, best_so_far: float) -> Outcome:
         return list(self.measure([(key, func)], best_so_far))[-1][1]

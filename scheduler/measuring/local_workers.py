@@ -1,16 +1,18 @@
-"""A pool of long-lived workers, so that a crash or a hang costs one trial.
+"""Measuring candidates in long-lived local processes, so that a crash or a hang costs one trial.
 
-Workers compile side by side, and then one at a time runs kernels while the others rest.
+The workers compile in parallel. Then one at a time runs its kernels while the others are idle, so
+that they do not disturb each other's timings.
 """
 
 import math
 import os
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from multiprocessing.connection import wait
-from typing import Any, Self
 
+from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.errors import TargetError
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
@@ -18,136 +20,159 @@ from tilewright.programs.reference.checking import Reference
 from tilewright.targets.base import Target
 
 from .outcome import Outcome
-from .processes import SECONDS_TO_START, Process
+from .processes import SECONDS_TO_START, WorkerProcess
 from .worker import Bench
 
 SECONDS_TO_COMPILE = 30.0
 SECONDS_FOR_A_FIRST_RUN = 120.0
 SECONDS_FOR_ANY_RUN = 5.0
-_SECONDS_BETWEEN_TIMINGS = 3.0
-"""Where compiling is slow, the deadline could otherwise come before a batch's first timing."""
-_MOST_WORKERS = 4
-_MEMORY_FOR_WORKERS = 1200 << 20
-_MEMORY_OF_A_BARE_WORKER = 250 << 20
+_MAX_COMPILE_PHASE_SECONDS = 3.0
+"""After this long, no more compiles start until the finished kernels have been timed.
 
-_spare: list["_Worker"] | None = None
+Where compiling is slow, the deadline could otherwise come before a batch's first timing.
+"""
+_MAX_WORKERS = 4
+_MEMORY_LIMIT = 1200 << 20
+"""The bytes that all workers together should stay within."""
+_BARE_WORKER_BYTES = 250 << 20
+
+_spare_workers: list["_PoolWorker"] | None = None
+"""The workers that earlier runs left for reuse. None unless ``keep_workers`` was called."""
 
 
 def keep_workers() -> None:
-    """From now on, a run leaves its workers to the next, which saves seconds of importing."""
-    global _spare
-    _spare = []
+    """Makes every later run leave its workers to the next one, which saves seconds of importing."""
+    global _spare_workers
+    _spare_workers = []
 
 
-class _Worker(Process):
+class _PoolWorker(WorkerProcess):
+    """A worker process, with what has been set up in it for the current run."""
+
     def __init__(self) -> None:
         super().__init__({**os.environ, "OPENBLAS_NUM_THREADS": "1"})
         self.is_ready = False
         self.pacer: tuple[Func, float] | None = None
 
 
-class Measurer(ABC):
-    """Compiles, checks and times candidates for a run."""
+class Measurer(AbstractContextManager["Measurer"]):
+    """Compiles, checks and times candidates for a run.
 
-    batch = 8
-    """How many it should be given at a time."""
+    A job is a candidate's key and its scheduled function. ``best_so_far`` is the run's best
+    latency, which decides how much time a candidate is worth.
+    """
+
+    batch_size = 8
+    """How many candidates to pass to ``measure`` at a time."""
     pacer: tuple[Func, float] | None = None
-    """A candidate and its latency, beside which the others are timed."""
-
-    def __enter__(self) -> Self:
-        return self
+    """A candidate and its latency. The others are timed in turns with it, to cancel drift."""
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def close(self) -> None:  # noqa: B027
-        """End any processes of its own."""
+    def close(self) -> None:
+        """Ends any processes that it started."""
 
     @abstractmethod
-    def check_against(self, reference: Reference) -> None: ...
+    def check_against(self, reference: Reference) -> None:
+        """Sets the inputs and the results to check candidates with. Call it before measuring."""
 
     @abstractmethod
     def measure(
         self, jobs: Iterable[tuple[str, Func]], best_so_far: float
     ) -> Iterator[tuple[str, Outcome]]:
-        """The outcome of each function, under its key, as each is known."""
+        """Yields the key and the outcome of each job, as soon as that is known."""
 
     @abstractmethod
-    def retime(self, key: str, func: Func, best_so_far: float) -> Outcome: ...
+    def retime(self, key: str, func: Func, best_so_far: float) -> Outcome:
+        """Measures a candidate that was measured before."""
 
 
 class LocalWorkers(Measurer):
+    """Measures in a pool of processes on this machine."""
+
     def __init__(
-        self, program: Program, target: Target, deadline: float, most: int = _MOST_WORKERS
+        self, program: Program, target: Target, deadline: float, most: int = _MAX_WORKERS
     ) -> None:
-        """Start the processes. They import TVM while the caller works out the reference."""
+        """Starts the processes, which import TVM while the caller computes the reference."""
         self._program, self._target, self.deadline = program, target, deadline
         self._reference: Reference | None = None
-        self._holders: dict[str, _Worker] = {}
+        self._last_worker: dict[str, _PoolWorker] = {}
+        """By key, the worker that last measured a candidate, and so may still hold its kernel."""
         # A worker holds the arguments, the inputs again, and float64 limits for each result.
-        sizes = [(math.prod(map(int, a.shape)), a.is_written) for a in program.arguments]  # type: ignore[arg-type]
-        each = _MEMORY_OF_A_BARE_WORKER + sum(
-            size * (32 if written else 8) for size, written in sizes
+        data_bytes = sum(
+            a.size // numpy_type(a.dtype).itemsize * (32 if a.is_written else 8)
+            for a in program.arguments
         )
-        count = max(1, min(target.cores, most, _MEMORY_FOR_WORKERS // each))
-        self._workers = [_spare.pop() if _spare else _Worker() for _ in range(count)]
+        count = max(1, min(target.cores, most, _MEMORY_LIMIT // (_BARE_WORKER_BYTES + data_bytes)))
+        self._workers = [
+            _spare_workers.pop() if _spare_workers else _PoolWorker() for _ in range(count)
+        ]
 
     def close(self) -> None:
         for worker in self._workers:
-            if _spare is None or worker.is_stopped or worker.due < math.inf:
+            if _spare_workers is None or worker.is_stopped or worker.due < math.inf:
                 worker.stop()
             else:
                 worker.is_ready, worker.pacer = False, None
-                _spare.append(worker)
+                _spare_workers.append(worker)
 
     def check_against(self, reference: Reference) -> None:
         self._reference = reference
 
-    def _revive(self) -> None:
+    def _prepare_workers(self) -> None:
+        """Replaces dead workers, and sends each the program and reference kernel that it lacks."""
         for n, worker in enumerate(self._workers):
             if worker.is_stopped or (worker.is_ready and worker.process.poll() is not None):
                 worker.stop()
-                self._workers[n] = _Worker()
+                self._workers[n] = _PoolWorker()
         starting = [worker for worker in self._workers if not worker.is_ready]
         for worker in starting:
-            worker.ask((Bench, (self._program, self._target, self._reference)), SECONDS_TO_START)
+            worker.ask(Bench, (self._program, self._target, self._reference), SECONDS_TO_START)
         for worker in starting:
             if failure := worker.answer(self.deadline):
                 raise TargetError(f"a worker process could not start: {failure.message}")
             worker.is_ready = True
-        behind = [w for w in self._workers if self.pacer and w.pacer is not self.pacer]
-        for worker in behind:
-            worker.ask(("pace_by", self.pacer), SECONDS_TO_COMPILE)
-        for worker in behind:
-            worker.pacer = self.pacer
-            if worker.answer(self.deadline):
-                self.pacer = None
+        if kernel := self.pacer:
+            outdated = [worker for worker in self._workers if worker.pacer is not kernel]
+            for worker in outdated:
+                worker.ask(Bench.pace_by, kernel, SECONDS_TO_COMPILE)
+            for worker in outdated:
+                worker.pacer = self.pacer
+                if worker.answer(self.deadline):
+                    self.pacer = None
 
     def _compile(
-        self, jobs: Iterable[tuple[str, Func]], workers: Sequence[_Worker]
-    ) -> Iterator[tuple[str, Any]]:
-        """For each job, its failure, or the worker that now holds its kernel."""
-        pending, busy = iter(jobs), dict[_Worker, str]()
-        job, cutoff = next(pending, None), time.monotonic() + _SECONDS_BETWEEN_TIMINGS
+        self, jobs: Iterable[tuple[str, Func]], workers: Sequence[_PoolWorker]
+    ) -> Iterator[tuple[str, Outcome | _PoolWorker]]:
+        """Compiles jobs in parallel. Yields each key with its failure, or the worker that has it.
+
+        It may stop before the last job, when it is time to measure or when no worker is alive.
+        """
+        pending, busy = iter(jobs), dict[_PoolWorker, str]()
+        job, cutoff = next(pending, None), time.monotonic() + _MAX_COMPILE_PHASE_SECONDS
         while job is not None or busy:
             idle = [worker for worker in workers if worker not in busy and not worker.is_stopped]
             if job is not None and idle and time.monotonic() < cutoff:
-                idle[0].ask(("compile", job), SECONDS_TO_COMPILE)
+                idle[0].ask(Bench.compile, job, SECONDS_TO_COMPILE)
                 busy[idle[0]], job = job[0], next(pending, None)
             elif not busy:
                 return
             else:
                 worker = min(busy, key=lambda worker: worker.due)
-                patience = max(0, min(worker.due, self.deadline) - time.monotonic())
-                ready = wait([worker.connection for worker in busy], patience)
+                timeout = max(0, min(worker.due, self.deadline) - time.monotonic())
+                ready = wait([worker.connection for worker in busy], timeout)
                 worker = next((other for other in busy if other.connection in ready), worker)
                 yield busy.pop(worker), worker.answer(self.deadline) or worker
 
-    def _run(self, holder: _Worker, key: str, best_so_far: float) -> Outcome:
-        patience = min(SECONDS_FOR_A_FIRST_RUN, SECONDS_FOR_ANY_RUN + 50 * best_so_far)
-        holder.ask(("measure", (key, best_so_far)), patience)
-        self._holders[key] = holder
-        return holder.answer(self.deadline)
+    def _run(self, compiled: Outcome | _PoolWorker, key: str, best_so_far: float) -> Outcome:
+        """Checks and times a kernel in the worker that has it. A compile failure is passed on."""
+        if isinstance(compiled, Outcome):
+            return compiled
+        timeout = min(SECONDS_FOR_A_FIRST_RUN, SECONDS_FOR_ANY_RUN + 50 * best_so_far)
+        compiled.ask(Bench.measure, (key, best_so_far), timeout)
+        self._last_worker[key] = compiled
+        return compiled.answer(self.deadline)
 
     def measure(
         self, jobs: Iterable[tuple[str, Func]], best_so_far: float
@@ -156,26 +181,25 @@ class LocalWorkers(Measurer):
         fresh = ((key, unfinished.setdefault(key, func)) for key, func in jobs)
         queue: Iterable[tuple[str, Func]] = fresh
         while True:
-            self._revive()
-            for key, holder in list(self._compile(queue, self._workers)):
-                outcome = holder
-                if isinstance(holder, _Worker):
-                    if holder.is_stopped:
-                        continue
-                    outcome = self._run(holder, key, best_so_far)
-                    best_so_far = min(best_so_far, outcome.latency or math.inf)
+            self._prepare_workers()
+            for key, compiled in list(self._compile(queue, self._workers)):
+                if isinstance(compiled, _PoolWorker) and compiled.is_stopped:
+                    continue
+                outcome = self._run(compiled, key, best_so_far)
+                best_so_far = min(best_so_far, outcome.latency or math.inf)
                 del unfinished[key]
                 yield key, outcome
-            # Kernels that a dead worker held are not to blame, and go with those left over.
+            # The next round takes the jobs that were not started, and those whose kernels were
+            # lost when another candidate killed their worker. Draining `fresh` adds the former.
             list(fresh)
             if not (queue := list(unfinished.items())):
                 return
 
     def retime(self, key: str, func: Func, best_so_far: float) -> Outcome:
-        """Measure a function again, in the worker that may still hold its kernel."""
-        self._revive()
+        """Measures a candidate again, if possible in the worker that still holds its kernel."""
+        self._prepare_workers()
         alive = [worker for worker in self._workers if not worker.is_stopped]
-        preferred = [worker for worker in alive if worker is self._holders.get(key)] or alive
-        for _, holder in self._compile([(key, func)], preferred):
-            return self._run(holder, key, best_so_far) if isinstance(holder, _Worker) else holder
+        preferred = [worker for worker in alive if worker is self._last_worker.get(key)] or alive
+        for _, compiled in self._compile([(key, func)], preferred):
+            return self._run(compiled, key, best_so_far)
         return self.retime(key, func, best_so_far)

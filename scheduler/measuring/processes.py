@@ -1,4 +1,4 @@
-"""A long-lived process that works on request, and whose crash or hang is an outcome."""
+"""A long-lived subprocess that runs calls on request, and reports a crash or hang as an outcome."""
 
 import json
 import math
@@ -9,14 +9,15 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from .outcome import Outcome
 
-# Not multiprocessing: its children import the user's script again, or inherit dead threads.
-# TVM imports PyTorch if it can, which a worker would pay for with a second and 200 MB.
+# Workers are plain subprocesses. With multiprocessing, a spawned child would import the user's
+# script again, and a forked one would inherit thread pools whose threads no longer exist.
+# PyTorch is hidden from TVM, which would import it at a cost of a second and 200 MB per worker.
 _BOOTSTRAP = """
 import json, sys
 sys.path[:] = json.loads(sys.argv[1])
@@ -29,38 +30,52 @@ SECONDS_TO_START = 120.0
 
 
 class OutOfTimeError(Exception):
-    """The run's deadline came while a worker was busy."""
+    """The caller's deadline passed while a worker was busy and not yet overdue."""
 
 
-class Process:
-    """A request is a class and its arguments, or a method's name of the last object so made."""
+class WorkerProcess:
+    """A subprocess that holds one object, and calls its methods on request.
+
+    Each ``ask`` must be followed by an ``answer``. In between, the caller is free to do other work.
+    """
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self.connection, theirs = Pipe()
+        self.connection, child_end = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        arguments = [json.dumps(sys.path), str(theirs.fileno()), str(os.getpid())]
+        arguments = [json.dumps(sys.path), str(child_end.fileno()), str(os.getpid())]
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOTSTRAP, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
-            pass_fds=[theirs.fileno()],
+            pass_fds=[child_end.fileno()],
             env=environment,
             start_new_session=True,
         )
-        theirs.close()
+        child_end.close()
         self.due = math.inf
-        """When the answer to the open request is late; infinite with none open."""
+        """When the open request times out, on the monotonic clock. Infinite if none is open."""
 
-    def ask(self, message: tuple[Any, Any], seconds: float) -> None:
+    def ask(
+        self, function: Callable[..., object], arguments: Sequence[object], seconds: float
+    ) -> None:
+        """Sends a request, which times out after ``seconds``.
+
+        If ``function`` is a class, the worker constructs it and keeps the object. Otherwise it is a
+        method of that class, which the worker calls on the object.
+        """
         self.due = time.monotonic() + seconds
         try:
-            self.connection.send(message)
+            self.connection.send((function, arguments))
         except ConnectionError:
             self.process.wait()
 
     def answer(self, deadline: float) -> Any:
-        """Its reply. If it dies or is late, it is stopped, and the reply is that outcome."""
+        """Waits for the open request, and returns what the method returned, or None for a class.
+
+        A worker that dies or times out is stopped, and an ``Outcome`` that says so is returned. If
+        ``deadline`` comes first, ``OutOfTimeError`` is raised and the request stays open.
+        """
         if not self.connection.poll(max(0, min(self.due, deadline) - time.monotonic())):
             if time.monotonic() < self.due:
                 raise OutOfTimeError
@@ -71,9 +86,9 @@ class Process:
         except (EOFError, ConnectionError):
             code = self.process.wait()
             self._log.seek(0)
-            last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
             self.stop()
-            cause = signal.strsignal(-code) if code < 0 else last_words or f"exit status {code}"
+            cause = signal.strsignal(-code) if code < 0 else last_line or f"exit status {code}"
             return Outcome("crash", message=f"the worker died: {cause}")
         return reply
 
@@ -88,23 +103,27 @@ class Process:
         self._log.close()
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
+    """Exits this process once its parent is gone, even if a kernel is still running."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
 
 
 def serve(descriptor: int, parent: int) -> None:
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
-    connection, subject = Connection(descriptor), None
+    """The worker's main loop, which answers the requests that arrive on a pipe until it closes."""
+    threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
+    connection, instance = Connection(descriptor), None
     try:
         while True:
-            request, arguments = connection.recv()
-            if isinstance(request, str):
-                connection.send(getattr(subject, request)(*arguments))
-            else:
-                subject = None  # The old one's memory goes before the new one's comes.
-                subject = request(*arguments)
+            function, arguments = connection.recv()
+            if isinstance(function, type):
+                instance = (
+                    None  # Free the old object's memory before the new one allocates its own.
+                )
+                instance = function(*arguments)
                 connection.send(None)
+            else:
+                connection.send(function(instance, *arguments))
     except (EOFError, ConnectionError):
         os._exit(0)

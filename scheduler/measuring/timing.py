@@ -1,22 +1,27 @@
-"""Timing calls: one quickly, or several side by side."""
+"""Timing calls on a noisy machine: one on its own, or several in turns.
+
+A sample is one timed group of calls. A turn is a few milliseconds of samples of one kernel, and
+counts as its fastest sample. A round is one turn of each kernel.
+"""
 
 import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 Timer = Callable[[int], float]
-"""Makes some calls, and gives the seconds that one took."""
+"""Makes the given number of calls, and returns the mean seconds that one took."""
 
 _SHORTEST_SAMPLE = 1e-4
-"""Quicker calls are timed in groups, so that the clock's own cost does not count."""
+"""Calls quicker than this many seconds are timed in groups, to hide the cost of the clock."""
 _HOPELESS, _FAR_BEHIND, _PROMISING, _USUAL_DRIFT = 1.6, 1.2, 1.03, 1.1
+"""Three thresholds on a candidate's latency, as multiples of the best so far, and the factor by
+which a machine's speed commonly varies within a run."""
 _SECONDS_FOR_A_TRIAL = 0.03
 _SECONDS_FOR_A_TURN = 0.005
 _SECONDS_FOR_A_PACED_TURN = 0.002
-_MOST_ROUNDS, _ROUNDS_OF_SLOW_CALLS = 40, 3
+_MAX_ROUNDS, _ROUNDS_OF_SLOW_CALLS = 40, 3
 _IDLE_INTERVAL = 0.01
 
 
@@ -25,26 +30,34 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * scale:.4g} {unit}"
 
 
-def fastest_call(timer: Timer, seconds: float, samples: int, hopeless: float = math.inf) -> float:
-    """The best of at least some samples, taken for at least some seconds, unless it is hopeless."""
+def fastest_call(
+    timer: Timer, seconds: float, samples: int, give_up_above: float = math.inf
+) -> float:
+    """Returns the fastest of at least ``samples`` samples, taken for at least ``seconds``.
+
+    It stops early if the best is still above ``give_up_above`` after two samples. The count of
+    samples is waived for a call that takes a second or more.
+    """
     deadline = time.perf_counter() + seconds
     best, taken = timer(1), 1
     calls = math.ceil(_SHORTEST_SAMPLE / max(best, 1e-7))
     while (taken < samples and best < 1) or time.perf_counter() < deadline:
         best, taken = min(best, timer(calls)), taken + 1
-        if best > hopeless:
+        if best > give_up_above:
             break
     return best
 
 
 def trial_latency(timer: Timer, best_so_far: float = math.inf) -> float:
+    """Returns a candidate's latency with no reference kernel. A hopeless one gets little time."""
     return fastest_call(timer, _SECONDS_FOR_A_TRIAL, 4, _HOPELESS * best_so_far)
 
 
 class ReferenceKernel:
-    """One fixed kernel, in turns with which the others are timed.
+    """A fixed kernel of known latency, which candidates are timed against.
 
-    On a shared machine, speed drifts by tens of percent within seconds. The ratio does not.
+    On a shared machine, speed drifts by tens of percent within seconds. The ratio between two
+    kernels that are timed in turns does not.
     """
 
     def __init__(self, timer: Timer, latency: float) -> None:
@@ -52,39 +65,46 @@ class ReferenceKernel:
         self._fastest = fastest_call(timer, _SECONDS_FOR_A_TURN, 2)
 
     def latency_of(self, timer: Timer, best_so_far: float) -> float:
+        """Returns a candidate's latency: its median ratio to this kernel, times this one's."""
         start, latencies, fastest = time.perf_counter(), [], math.inf
         while True:
-            own, paced = (
-                fastest_call(t, _SECONDS_FOR_A_PACED_TURN, 1) for t in (timer, self._timer)
-            )
-            fastest, self._fastest = min(fastest, own), min(self._fastest, paced)
-            latencies.append(self._latency * own / paced)
-            behind = statistics.median_low(latencies) / best_so_far
-            effort = 0 if behind > _HOPELESS else 1 if behind > _PROMISING else 2.5
+            own = fastest_call(timer, _SECONDS_FOR_A_PACED_TURN, 1)
+            reference = fastest_call(self._timer, _SECONDS_FOR_A_PACED_TURN, 1)
+            fastest, self._fastest = min(fastest, own), min(self._fastest, reference)
+            latencies.append(self._latency * own / reference)
+            slowdown = statistics.median_low(latencies) / best_so_far
+            # The closer a candidate is to the best, the longer it is timed.
+            effort = 0 if slowdown > _HOPELESS else 1 if slowdown > _PROMISING else 2.5
             spent = time.perf_counter() - start
             if len(latencies) >= max(2, 2 * effort) and spent > _SECONDS_FOR_A_TRIAL * effort:
                 break
-        # A neighbour may slow the pacer alone. Such a lead would put every earlier trial out of the
-        # race, so one that the clock does not bear out is a tie, and is timed again later.
-        borne_out = self._latency * fastest / self._fastest / _USUAL_DRIFT
-        # If it is far from that, a core may be taken, and a serial kernel must not win by a tie.
-        tie = best_so_far * (_PROMISING if borne_out > _FAR_BEHIND * best_so_far else 1)
-        return max(statistics.median_low(latencies), min(borne_out, tie))
+        # Another process may slow down the reference kernel alone, and the candidate would then
+        # seem to beat every earlier trial. So it becomes the best only if its own fastest time is
+        # better too, allowing for drift. Otherwise it ties at most, and is timed again later.
+        by_own_time = self._latency * fastest / self._fastest / _USUAL_DRIFT
+        # When another process takes a core, a parallel reference kernel slows down and serial
+        # candidates look too fast. So one whose own time is far behind is put just after the best.
+        tie = best_so_far * (_PROMISING if by_own_time > _FAR_BEHIND * best_so_far else 1)
+        return max(statistics.median_low(latencies), min(by_own_time, tie))
 
 
 def side_by_side(timers: Sequence[Timer], seconds: float) -> list[float]:
-    """Each one's median over rounds in which they take turns, with each round's drift taken out."""
+    """Times several kernels in turns for about ``seconds``, and returns the latency of each.
+
+    To cancel drift, each turn is divided by the geometric mean of its round. A latency is the
+    median of those ratios, times the median of the means.
+    """
     deadline = time.perf_counter() + seconds
     rounds: list[list[float]] = []
-    while not rounds or (time.perf_counter() < deadline and len(rounds) < _MOST_ROUNDS):
+    while not rounds or (time.perf_counter() < deadline and len(rounds) < _MAX_ROUNDS):
         rounds.append([fastest_call(timer, _SECONDS_FOR_A_TURN, 2) for timer in timers])
-    paces = list(map(statistics.geometric_mean, rounds))
-    shares = [[turn / pace for turn in turns] for turns, pace in zip(rounds, paces, strict=True)]
-    return [statistics.median(own) * statistics.median(paces) for own in zip(*shares, strict=True)]
+    means = list(map(statistics.geometric_mean, rounds))
+    ratios = [[turn / mean for turn in times] for times, mean in zip(rounds, means, strict=True)]
+    return [statistics.median(own) * statistics.median(means) for own in zip(*ratios, strict=True)]
 
 
 def wait_until_idle() -> None:
-    """Wait for this process's thread pools to stop spinning, for a few seconds at most."""
+    """Waits for this process's thread pools to stop spinning, for a few seconds at most."""
     for _ in range(300):
         used = time.process_time()
         time.sleep(_IDLE_INTERVAL)
@@ -92,24 +112,31 @@ def wait_until_idle() -> None:
             return
 
 
-def _mean_of(call: Callable[[], Any], count: int) -> float:
+def _mean_seconds(call: Callable[[], object], count: int) -> float:
     start = time.perf_counter()
     for _ in range(count):
         call()
     return (time.perf_counter() - start) / count
 
 
-def turns(calls: Sequence[Callable[[], Any]], rounds: int, turn: float) -> list[list[float]]:
-    """The fastest call of each turn, for rivals with thread pools of their own."""
-    found: list[list[float]] = [[] for _ in calls]
+def turns(calls: Sequence[Callable[[], object]], rounds: int, turn: float) -> list[list[float]]:
+    """Times several calls in turns of ``turn`` seconds, and returns the turns of each.
+
+    The calls may be libraries with thread pools of their own, so each turn waits until the threads
+    of the one before are idle. If the first call takes over a second, there are fewer rounds.
+    """
+    all_times: list[list[float]] = [[] for _ in calls]
     for done in range(1, rounds + 1):
-        for times, call in zip(found, calls, strict=True):
+        for times, call in zip(all_times, calls, strict=True):
             wait_until_idle()
-            times.append(fastest_call(partial(_mean_of, call), turn, 3))
-        if done >= _ROUNDS_OF_SLOW_CALLS and found[0][0] > 1:
+            times.append(fastest_call(partial(_mean_seconds, call), turn, 3))
+        if done >= _ROUNDS_OF_SLOW_CALLS and all_times[0][0] > 1:
             break
-    return found
+    return all_times
 
 
-def contest(calls: Sequence[Callable[[], Any]], rounds: int = 5, turn: float = 0.05) -> list[float]:
+def contest(
+    calls: Sequence[Callable[[], object]], rounds: int = 5, turn: float = 0.05
+) -> list[float]:
+    """Times several calls in turns of ``turn`` seconds, and returns the median turn of each."""
     return list(map(statistics.median, turns(calls, rounds, turn)))

@@ -12,55 +12,62 @@ from tilewright.targets.runtime.kernel import Kernel
 from . import timing
 from .outcome import Outcome
 
-_COLD_START = 0.01
-_SLOWEST_RERUN = 1.0
-_WORTH_KEEPING = 1.2
-_MOST_KEPT = 32
+_COLD_START_SECONDS = 0.01
+"""The seconds by which a kernel's first call may be slower than its later ones."""
+_MAX_SECONDS_TO_REPEAT = 1.0
+_KEEP_MARGIN = 1.2
+"""A kernel within this factor of the best stays loaded, since it may be timed again."""
+_MAX_KEPT_KERNELS = 32
 
 
 class Bench:
+    """Compiles the candidates of one program, checks them against the reference and times them."""
+
     def __init__(self, program: Program, target: Target, reference: Reference) -> None:
         self._program, self._target = program, target
         self._specimen = reference.specimen()
         self._kernels: dict[str, Kernel] = {}
-        """Those about to be measured, and the latest that may be timed again; oldest first."""
-        self._pacer: timing.ReferenceKernel | None = None
+        """By key, oldest first: kernels about to be measured, and those that may be timed again."""
+        self._reference_kernel: timing.ReferenceKernel | None = None
 
     def _timer(self, kernel: Kernel) -> timing.Timer:
         return partial(self._target.time, kernel, self._specimen.values)
 
     def pace_by(self, func: Func, latency: float) -> None:
-        """From now on, time candidates in turns with this one, whose latency is taken as known."""
-        self._pacer = timing.ReferenceKernel(self._timer(self._built(func)), latency)
+        """Makes a candidate of known latency the reference kernel for all later timings."""
+        self._reference_kernel = timing.ReferenceKernel(self._timer(self._build(func)), latency)
 
-    def _built(self, func: Func) -> Kernel:
+    def _build(self, func: Func) -> Kernel:
         kernel = self._target.build(self._program, func)
         self._target.warm_up(kernel, self._specimen.values)
         return kernel
 
     def compile(self, key: str, func: Func) -> Outcome | None:
+        """Builds a candidate and keeps it under its key. Returns None, or else the failure."""
         try:
-            kernel = self._kernels.pop(key, None) or self._built(func)
+            kernel = self._kernels.pop(key, None) or self._build(func)
         except LostDeviceError:
-            raise  # The worker ends, or every later candidate would fail too.
+            raise  # End the worker, since every later candidate would fail on this device too.
         except TargetError as error:
             return Outcome("compile", message=str(error))
-        self._kernels = dict([*self._kernels.items(), (key, kernel)][-_MOST_KEPT:])
+        self._kernels = dict([*self._kernels.items(), (key, kernel)][-_MAX_KEPT_KERNELS:])
         return None
 
     def measure(self, key: str, best_so_far: float) -> Outcome:
-        outcome = self._outcome(self._kernels[key], best_so_far)
-        if outcome.latency is None or outcome.latency > _WORTH_KEEPING * best_so_far:
+        """Checks and times the kernel that was compiled under a key."""
+        outcome = self._check_and_time(self._kernels[key], best_so_far)
+        if outcome.latency is None or outcome.latency > _KEEP_MARGIN * best_so_far:
             del self._kernels[key]
         return outcome
 
-    def _outcome(self, kernel: Kernel, best_so_far: float) -> Outcome:
+    def _check_and_time(self, kernel: Kernel, best_so_far: float) -> Outcome:
         self._specimen.reset()
         first, timer = self._target.run_once(kernel, self._specimen.values), self._timer(kernel)
         if fault := self._specimen.fault():
             return Outcome("wrong", message=fault)
-        if first > min(_SLOWEST_RERUN, _COLD_START + 5 * best_so_far):
+        # A call this slow cannot win, or takes too long to repeat, so its one timing is enough.
+        if first > min(_MAX_SECONDS_TO_REPEAT, _COLD_START_SECONDS + 5 * best_so_far):
             return Outcome("ok", first)
-        if self._pacer is None:
+        if self._reference_kernel is None:
             return Outcome("ok", timing.trial_latency(timer, best_so_far))
-        return Outcome("ok", self._pacer.latency_of(timer, best_so_far))
+        return Outcome("ok", self._reference_kernel.latency_of(timer, best_so_far))

@@ -1,4 +1,13 @@
-"""The tuning database: one SQLite file. Opening it runs no code, and does not import TVM."""
+"""The tuning database: one SQLite file. Opening it runs no code, and does not import TVM.
+
+Its tables are:
+
+    programs   each program that was tuned, under a key that depends on its structure
+    trials     each measured candidate of a program on a machine, with its trace
+    winners    the trial that won the latest run of a program on a machine
+    rooflines  each machine's peak arithmetic and memory speed, for the report
+    points     the start and the result of each point of a sweep
+"""
 
 import json
 import math
@@ -7,15 +16,16 @@ import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 from tilewright.programs.errors import Error
-from tilewright.programs.files import cause_of, too_new
+from tilewright.programs.files import FileName, cause_of, too_new
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = 0x54574442
 _SECONDS_TO_WAIT_FOR_LOCK = 60
+OF_PROGRAM = "WHERE program = ? AND machine = ?"
+"""Selects the rows of one program on one machine, from the trials or the winners."""
 _SCHEMA = """
 CREATE TABLE programs (
     key TEXT PRIMARY KEY, name TEXT NOT NULL, signature TEXT NOT NULL, names TEXT NOT NULL,
@@ -49,17 +59,19 @@ def default_path() -> Path:
 
 
 class Database:
-    """The file. With no ``writes`` and no file, it is empty."""
+    """An open database. Failures of SQLite are raised as ``Error``, with the file's name.
 
-    def __init__(self, path: str | os.PathLike[str] | None, *, writes: bool) -> None:
+    With ``writes``, a missing file is created. Without, it reads as an empty database.
+    """
+
+    def __init__(self, path: FileName | None, *, writes: bool) -> None:
         if not isinstance(path, str | os.PathLike | None):
             raise Error(f"db= takes a file name, not {type(path).__name__}.")
         self.path = default_path() if path is None else Path(path).expanduser()
-        with self._explained():
+        with self._translating_errors():
             if writes:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-            is_there = writes or self.path.exists()
-            file = self.path if is_there else ":memory:"
+            file = self.path if writes or self.path.exists() else ":memory:"
             self._db = sqlite3.connect(file, _SECONDS_TO_WAIT_FOR_LOCK, isolation_level=None)
             try:
                 self._prepare(writes)
@@ -70,13 +82,12 @@ class Database:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self._db.close()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
+        """Turns the failures of SQLite, of the file system and of JSON into ``Error``."""
         try:
             yield
         except (sqlite3.Error, OSError) as error:
@@ -86,64 +97,72 @@ class Database:
 
     @contextmanager
     def transaction(self, *, writes: bool) -> Iterator[None]:
-        """One state of the file for a reader; all of the changes or none for a writer."""
-        with self._explained(), self._db:
+        """A reader sees one consistent state of the file. A writer makes all changes or none."""
+        with self._translating_errors(), self._db:
             self._db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             yield
 
-    def rows(self, query: str, *values: Any) -> Iterator[sqlite3.Row]:
-        with self._explained():
+    def rows(self, query: str, *values: object) -> Iterator[sqlite3.Row]:
+        with self._translating_errors():
             cursor = self._db.cursor()
             cursor.row_factory = sqlite3.Row
             yield from cursor.execute(query, values)
 
-    def change(self, statement: str, *values: Any) -> int:
-        """Gives the number of rows that changed."""
-        with self._explained():
+    def change(self, statement: str, *values: object) -> int:
+        """Executes a statement that writes, and returns the number of rows that it changed."""
+        with self._translating_errors():
             return self._db.execute(statement, values).rowcount
 
-    def insert(self, table: str, row: Mapping[str, Any], *, replaces: bool = False) -> int:
-        """Table and column names are the schema's, never a user's."""
+    def insert(self, table: str, row: Mapping[str, object], *, replaces: bool = False) -> int:
+        """Adds a row, and returns 1, or 0 if its key is taken and ``replaces`` is not set.
+
+        The table and column names go into the SQL as they are, so they must never come from a user.
+        """
         verb, marks = "REPLACE" if replaces else "IGNORE", ", ".join("?" * len(row))
         statement = f"INSERT OR {verb} INTO {table} ({', '.join(row)}) VALUES ({marks})"
         return self.change(statement, *row.values())
 
     def parsed(self, text: str) -> Any:
-        """A column that holds JSON."""
-        with self._explained():
+        """Returns the value of a column that holds JSON."""
+        with self._translating_errors():
             return json.loads(text)
 
     def best_trials(self, program: str, machine: str, count: int) -> list[sqlite3.Row]:
-        """The fastest trials. The last winner comes before those that it has already beaten."""
-        own = "WHERE program = ? AND machine = ?"
-        quickest = f"SELECT * FROM trials {own} AND latency < ? AND id > ? ORDER BY latency LIMIT ?"
-        found: list[sqlite3.Row] = []
-        for winner in list(self.rows(f"SELECT * FROM winners {own}", program, machine)):
-            found += self.rows(
-                quickest, program, machine, winner["latency"], winner["newest_trial"], count
-            )
+        """Returns up to ``count`` successful trials, best first.
+
+        The latest run's winner was confirmed by repeated timings, so it ranks above every trial
+        that existed then, even one with a lower latency. Only faster, newer trials precede it.
+        """
+        query = (
+            f"SELECT * FROM trials {OF_PROGRAM} AND latency < ? AND id > ? ORDER BY latency LIMIT ?"
+        )
+        where, found = (program, machine), list[sqlite3.Row]()
+        for winner in list(self.rows(f"SELECT * FROM winners {OF_PROGRAM}", *where)):
+            found += self.rows(query, *where, winner["latency"], winner["newest_trial"], count)
             found += self.rows("SELECT * FROM trials WHERE id = ?", winner["trial"])
-        found += self.rows(quickest, program, machine, math.inf, 0, count)
+        found += self.rows(query, *where, math.inf, 0, count)
         return list({row["id"]: row for row in found}.values())[:count]
 
     def _has_schema(self) -> bool:
-        application, found, tables = self._db.execute(
+        """Returns whether the tables exist. Raises if the file is another program's, or too new."""
+        application, version, tables = self._db.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) "
             "FROM pragma_application_id, pragma_user_version"
         ).fetchone()
         if tables and application != _APPLICATION_ID:
-            raise Error(f"{self.path} is an SQLite file, but no Tilewright database.")
-        if found > FORMAT_VERSION:
-            raise Error(too_new(f"the database {self.path}", found, FORMAT_VERSION))
+            raise Error(f"{self.path} is an SQLite file, but not a Tilewright database.")
+        if version > FORMAT_VERSION:
+            raise Error(too_new(f"the database {self.path}", version, FORMAT_VERSION))
         return bool(tables)
 
     def _prepare(self, writes: bool) -> None:
+        """Creates the tables if there are none. A reader creates them in memory instead."""
         if not self._has_schema():
             if not writes:
                 self._db.close()
                 self._db = sqlite3.connect(":memory:", isolation_level=None)
             self._db.execute("BEGIN IMMEDIATE")
-            if not self._has_schema():
+            if not self._has_schema():  # Another process may have created it in the meantime.
                 for statement in _SCHEMA.split(";"):
                     self._db.execute(statement)
                 self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
@@ -151,8 +170,8 @@ class Database:
             self._db.execute("COMMIT")
 
 
-def existing(path: str | os.PathLike[str] | None, *, writes: bool) -> Database:
-    """For the commands that look at a database, where a mistyped name must not make a new one."""
+def open_existing(path: FileName | None, *, writes: bool) -> Database:
+    """Opens a database that must exist already, so that a mistyped name does not create one."""
     if not (file := default_path() if path is None else Path(path).expanduser()).exists():
         raise Error(f"there is no database {file}.")
     return Database(file, writes=writes)

@@ -2,42 +2,49 @@
 
 import json
 import math
-import os
+import sqlite3
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
 
 import tvm
 
 from tilewright.primitives.core.trace import Trace
+from tilewright.programs.files import FileName, JsonObject
 from tilewright.programs.program import Program
 
 from ..measuring.outcome import Outcome
-from .database import Database
-from .trace_columns import as_columns, translated
+from .database import OF_PROGRAM, Database
+from .trace_columns import as_columns, with_names
 
 _COMPILER = f"tilewright {version('tilewright')}, tvm {version('apache-tvm')}"
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One measured candidate, as the database holds it."""
+
     id: int
     trace_json: str
-    decisions: dict[str, Any]
+    """The stored trace. ``Records.trace_of`` returns it under the current program's names."""
+    decisions: JsonObject
+    """The value of each knob, by name."""
     outcome: Outcome
 
 
 class Records(Database):
+    """A database, opened to read and add the trials of one program on one machine."""
+
     def __init__(
-        self, path: str | os.PathLike[str] | None, program: Program, machine: str, *, writes: bool
+        self, path: FileName | None, program: Program, machine: str, *, writes: bool
     ) -> None:
         self._where, self._program = (program.key, machine), program
         self._names = self._recorded_names = program.names
         super().__init__(path, writes=writes)
 
     def _prepare(self, writes: bool) -> None:
+        """Also registers the program, and reads the names that it was first recorded under."""
         super()._prepare(writes)
         program = self._program
         if writes:
@@ -60,27 +67,36 @@ class Records(Database):
             self._recorded_names = json.loads(names)
 
     def trace_of(self, trial: Trial) -> Trace:
-        return translated(Trace.from_json(trial.trace_json), self._recorded_names, self._names)
+        return with_names(Trace.from_json(trial.trace_json), self._recorded_names, self._names)
 
-    def _stored(self, trace: Trace) -> dict[str, str]:
-        return as_columns(translated(trace, self._names, self._recorded_names))
+    def _trace_columns(self, trace: Trace) -> dict[str, str]:
+        return as_columns(with_names(trace, self._names, self._recorded_names))
 
-    def _trial(self, row: Any) -> Trial:
+    def _to_trial(self, row: sqlite3.Row) -> Trial:
         outcome = Outcome(row["status"], row["latency"], row["message"])
         return Trial(row["id"], row["trace"], self.parsed(row["decisions"]), outcome)
 
-    def _select(self, rest: str, *values: Any, where: tuple[str, str] | None = None) -> list[Trial]:
-        query = f"SELECT * FROM trials WHERE program = ? AND machine = ? {rest}"
-        return list(map(self._trial, self.rows(query, *(where or self._where), *values)))
+    def _select(self, rest: str, *values: object, machine: str = "") -> list[Trial]:
+        """Returns the program's trials that match the ``rest`` of a query, after its ``WHERE``."""
+        query, key = f"SELECT * FROM trials {OF_PROGRAM} {rest}", self._program.key
+        return list(map(self._to_trial, self.rows(query, key, machine or self._where[1], *values)))
 
     def find(self, trace: Trace) -> Trial | None:
-        return next(iter(self._select("AND digest = ?", self._stored(trace)["digest"])), None)
+        """Returns the trial of this very trace, if it was measured before."""
+        return next(
+            iter(self._select("AND digest = ?", self._trace_columns(trace)["digest"])), None
+        )
 
-    def of_space(self, space: str) -> list[Trial]:
+    def trials_of_space(self, space: str) -> list[Trial]:
+        """Returns the trials that came from the search space of this name, oldest first."""
         return self._select("AND space = ? ORDER BY id", space)
 
-    def nearest(self, space: str, count: int) -> list[tuple[float, Trial]]:
-        """The winners of the closest other shapes, each with its distance in doublings."""
+    def nearest_winners(self, space: str, count: int) -> list[tuple[float, Trial]]:
+        """Returns the winners of the ``count`` nearest other shapes, each after its distance.
+
+        The distance is the sum of ``abs(log2(ratio))`` over the two shapes' loop lengths. A winner
+        that came from another space is left out.
+        """
         own, found = self._program.extents, []
         query = (
             "SELECT key, extents, trial FROM programs JOIN winners ON program = key "
@@ -90,41 +106,40 @@ class Records(Database):
             pairs = zip(own, self.parsed(extents), strict=False)
             found.append((sum(abs(math.log2(a / b)) for a, b in pairs), key, trial))
         return [
-            (distance, trial)
-            for distance, key, n in sorted(found)[:count]
-            for trial in self._select(
-                "AND id = ? AND space = ?", n, space, where=(key, self._where[1])
-            )
+            (distance, self._to_trial(row))
+            for distance, _, n in sorted(found)[:count]
+            for row in self.rows("SELECT * FROM trials WHERE id = ? AND space = ?", n, space)
         ]
 
     def add(
         self,
         trace: Trace,
         space: str | None,
-        decisions: Mapping[str, Any],
+        decisions: Mapping[str, object],
         outcome: Outcome,
         estimate: float | None = None,
         spent: float = 0.0,
     ) -> Trial:
-        """Store a trial at once. If another process stored the same trace first, that one stays.
+        """Stores a trial at once. If another process stored the same trace first, that one stays.
 
         ``estimate`` is the space's prediction, in units of its own. ``spent`` is the seconds since
-        the run's last trial, or its start.
+        the run's previous trial, or since its start.
         """
-        where, stored = (self._where[0], outcome.machine or self._where[1]), self._stored(trace)
-        row: dict[str, Any] = {**vars(outcome), "program": where[0], "machine": where[1], **stored}
-        row |= {"space": space, "decisions": json.dumps(decisions), "estimate": estimate}
+        machine, stored = outcome.machine or self._where[1], self._trace_columns(trace)
+        row: JsonObject = {**vars(outcome), "program": self._program.key, "machine": machine}
+        row |= {"space": space, "decisions": json.dumps(decisions), "estimate": estimate} | stored
         self.insert("trials", row | {"spent": spent, "created": time.time(), "compiler": _COMPILER})
-        return self._select("AND digest = ?", stored["digest"], where=where)[0]
+        return self._select("AND digest = ?", stored["digest"], machine=machine)[0]
 
-    def revise(self, trial: Trial, outcome: Outcome) -> None:
+    def update_outcome(self, trial: Trial, outcome: Outcome) -> None:
         statement = "UPDATE trials SET status = ?, latency = ?, message = ? WHERE id = ?"
         self.change(statement, outcome.status, outcome.latency, outcome.message, trial.id)
 
     def crown(self, trial: Trial, latency: float) -> None:
-        """Note the winner of a run. Only a later trial with a lower latency can displace it."""
+        """Records the winner of a run. Only a later trial with a lower latency can displace it."""
         statement = "REPLACE INTO winners VALUES (?, ?, ?, ?, (SELECT max(id) FROM trials))"
         self.change(statement, *self._where, trial.id, latency)
 
     def best(self, count: int) -> list[Trial]:
-        return list(map(self._trial, self.best_trials(*self._where, count)))
+        """Returns up to ``count`` successful trials, in the order of ``best_trials``."""
+        return list(map(self._to_trial, self.best_trials(*self._where, count)))

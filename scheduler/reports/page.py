@@ -1,11 +1,10 @@
-"""``tw.report``: one HTML file with no script, which loads nothing."""
+"""``tw.report``: one self-contained HTML file, with no scripts and no outside resources."""
 
 import html
 import io
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import matplotlib.style
 from matplotlib.figure import Figure
@@ -15,12 +14,16 @@ from tilewright.programs.errors import Error
 from tilewright.programs.files import FileName, write_whole
 
 from ..measuring.timing import format_seconds
-from ..records.database import existing
+from ..records.database import open_existing
 from ..sweeps import results
 from . import plots
-from .findings import Findings, findings_in
+from .report_data import ReportData, read_report_data
 
-_MOST_ROWS, _MOST_CAUSES, _LONGEST_CELL = 1000, 10, 300
+_Plot = Callable[[ReportData], Iterator[Figure]]
+_Section = tuple[str, str, str]
+"""A section's heading, its caption and its content as HTML."""
+
+_MAX_ROWS, _MAX_CAUSES, _LONGEST_CELL = 1000, 10, 300
 _BYTES_FOR_SCHEDULES = 2_500_000
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -52,28 +55,32 @@ _NO_TRIAL = "No such trial is on record."
 
 
 def _svg(figure: Figure, description: str, salt: str) -> str:
+    """Returns a figure as an ``<svg>`` element, for use inside HTML."""
     text = io.StringIO()
-    # Clip paths get their ids from the salt, and all figures share one page.
+    # The ids of clip paths come from the salt, and must differ between the figures of one page.
     with matplotlib.rc_context({"svg.hashsalt": salt}):
         unwanted = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(text, format="svg", metadata=unwanted)
     return f'<svg role="img" aria-label="{description}"{text.getvalue().partition("<svg")[2]}'
 
 
-def _table(headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    def line(tag: str, cells: Iterable[Any]) -> str:
+def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Returns an HTML table of the first rows, or nothing if there are no rows."""
+
+    def line(tag: str, cells: Iterable[object]) -> str:
         texts = (html.escape(str(cell)[:_LONGEST_CELL]) for cell in cells)
         return f"<tr>{''.join(f'<{tag}>{text}</{tag}>' for text in texts)}</tr>\n"
 
-    body = line("th", headings) + "".join(line("td", row) for row in rows[:_MOST_ROWS])
-    rest = f"<p>{len(rows) - _MOST_ROWS:,} more are left out.</p>" * (len(rows) > _MOST_ROWS)
+    body = line("th", headings) + "".join(line("td", row) for row in rows[:_MAX_ROWS])
+    rest = f"<p>{len(rows) - _MAX_ROWS:,} more are left out.</p>" * (len(rows) > _MAX_ROWS)
     return f'<div class="wide"><table>{body}</table></div>{rest}' if rows else ""
 
 
-def _schedules(findings: Findings) -> Iterator[str]:
-    tunings, room = [tuning for tuning in findings.tunings if tuning.winner], _BYTES_FOR_SCHEDULES
+def _schedules(data: ReportData) -> Iterator[str]:
+    """Yields each winning schedule as a collapsible element, until the page is large enough."""
+    tunings, bytes_left = [tuning for tuning in data.tunings if tuning.winner], _BYTES_FOR_SCHEDULES
     for shown, tuning in enumerate(tunings):
-        if room < 0:
+        if bytes_left < 0:
             yield f"<p>{len(tunings) - shown:,} more are left out.</p>"
             return
         speed = f"{format_seconds(tuning.winner['latency'])}, {tuning.gflops:.1f} GFLOP/s"
@@ -83,74 +90,83 @@ def _schedules(findings: Findings) -> Iterator[str]:
             f"<details{' open' * (len(tunings) < 3)}><summary>{html.escape(tuning.label)} "
             f"<small>{html.escape(facts)}</small></summary><pre>{html.escape(code)}</pre></details>"
         )
-        room -= len(entry.encode())
+        bytes_left -= len(entry.encode())
         yield entry
 
 
-def _sections(findings: Findings) -> Iterator[tuple[str, str, str]]:
-    """Each one's heading, what it shows, and its content."""
+def _sections(data: ReportData) -> Iterator[_Section]:
+    """Yields the sections of the page, in order."""
 
-    def drawn(heading: str, note: str, plot: Any, otherwise: str, more: str = "") -> Any:
-        figures = [_svg(f, heading, f"{heading}{n}") for n, f in enumerate(plot(findings))]
-        return heading, note if figures else otherwise, "".join(figures) + more
+    def section(heading: str, caption: str, plot: _Plot, if_empty: str, more: str = "") -> _Section:
+        figures = [_svg(f, heading, f"{heading}{n}") for n, f in enumerate(plot(data))]
+        return heading, caption if figures else if_empty, "".join(figures) + more
 
-    points = [[row["sweep"], *results.cells_of(row)] for row in findings.points]
-    yield drawn(
+    points = [[row["sweep"], *results.cells_of(row)] for row in data.points]
+    yield section(
         "Against the baselines",
         "Above 1 is faster. A whisker spans the kernel's slowest and fastest turn. "
-        f"Of over {plots.MOST_BARS} points, the best and the worst are drawn.",
+        f"Of over {plots.MAX_BARS} points, the best and the worst are drawn.",
         plots.ratios,
         _NO_SWEEP,
         _table(["Sweep", *results.HEADINGS], points),
     )
-    most = f"Up to {plots.MOST_LINES} programs with the most trials."
-    note = f"Up to {plots.MOST_PANELS} programs with the most shapes."
-    yield drawn("Speed over shape", note, plots.shapes, _NO_TRIAL)
-    yield drawn("Best so far", f"{most} The time of all runs adds up.", plots.progress, _NO_TRIAL)
-    note = f"{most} The cost model's estimate before any trial, scaled to each program's median."
-    yield drawn("Predicted against measured", note, plots.predictions, _NO_TRIAL)
-    note = (
+    most = f"Up to {plots.MAX_LINES} programs with the most trials."
+    caption = f"Up to {plots.MAX_PANELS} programs with the most shapes."
+    yield section("Speed over shape", caption, plots.shapes, _NO_TRIAL)
+    yield section("Best so far", f"{most} The time of all runs adds up.", plots.progress, _NO_TRIAL)
+    caption = f"{most} The cost model's estimate before any trial, scaled to each program's median."
+    yield section("Predicted against measured", caption, plots.predictions, _NO_TRIAL)
+    caption = (
         "Each program's best trial. A CPU's limits are measured in a sweep or a long tuning run; "
         "otherwise the line is only the best that these kernels reached."
     )
-    yield drawn("Roofline", note, plots.rooflines, _NO_TRIAL)
-    causes = [[f"{n:,} trials", *cause] for cause, n in findings.causes.most_common(_MOST_CAUSES)]
-    failed = (row for row in findings.points if row["status"] != "ok")
+    yield section("Roofline", caption, plots.rooflines, _NO_TRIAL)
+    causes = [[f"{n:,} trials", *cause] for cause, n in data.failures.most_common(_MAX_CAUSES)]
+    failed = (row for row in data.points if row["status"] != "ok")
     causes += [[results.name_of(row), row["status"], row["message"]] for row in failed]
-    note = "A failed trial is never returned as a kernel."
-    yield drawn(
-        "Failures", note, plots.failures, _NO_TRIAL, _table(["What", "Class", "Cause"], causes)
+    yield section(
+        "Failures",
+        "A failed trial is never returned as a kernel.",
+        plots.failures,
+        _NO_TRIAL,
+        _table(["What", "Class", "Cause"], causes),
     )
-    listed = "".join(_schedules(findings))
-    note = "A click selects one. Saved as a file, it serves for <code>--schedule</code>."
-    yield "Winning schedules", note if listed else _NO_TRIAL, listed
+    listed = "".join(_schedules(data))
+    caption = "A click selects one. Saved as a file, it serves for <code>--schedule</code>."
+    yield "Winning schedules", caption if listed else _NO_TRIAL, listed
 
 
 def report(path: FileName, *, db: FileName | None = None, program: str | None = None) -> None:
-    """Write a database's report. ``program`` limits it to a name, or to the start of a key."""
-    with existing(db, writes=False) as database, database.transaction(writes=False):
+    """Writes a tuning database as one HTML page of plots, tables and winning schedules.
+
+    Args:
+        path: The HTML file to write.
+        db: The tuning database, by default the one in your cache folder. It must exist, and may be
+            in use by a tuning run.
+        program: Limits the report to the programs with this name, or else to those whose key starts
+            with it.
+    """
+    with open_existing(db, writes=False) as database, database.transaction(writes=False):
         if Path(path).exists() and Path(path).samefile(database.path):
             raise Error(f"the report would replace the database {database.path}.")
-        findings = findings_in(database, program)
+        data = read_report_data(database, program)
     with matplotlib.style.context(["default", plots.STYLE]), warnings.catch_warnings():
-        # The browser draws the text, with fonts of its own.
+        # A glyph that Matplotlib's fonts lack is no problem, since the browser draws the text.
         warnings.filterwarnings("ignore", "Glyph")
-        sections = list(_sections(findings))
+        sections = list(_sections(data))
     counts = {
-        "trial": sum(tuning.statuses.total() for tuning in findings.tunings),
-        "program": len({tuning.program["key"] for tuning in findings.tunings}),
-        "machine": len({tuning.machine for tuning in findings.tunings}),
-        "sweep point": len(findings.points),
+        "trial": sum(tuning.statuses.total() for tuning in data.tunings),
+        "program": len({tuning.program["key"] for tuning in data.tunings}),
+        "machine": len({tuning.machine for tuning in data.tunings}),
+        "sweep point": len(data.points),
     }
     page = _PAGE.format(
         title=html.escape(database.path.name),
-        summary=", ".join(
-            f"{count:,} {what}{'s' * (count != 1)}" for what, count in counts.items()
-        ),
+        summary=", ".join(f"{n:,} {what}{'s' * (n != 1)}" for what, n in counts.items()),
         links=" ".join(f'<a href="#part{n}">{s[0]}</a>' for n, s in enumerate(sections)),
         sections="\n".join(
-            f'<section id="part{n}"><h2>{heading}</h2><p>{note}</p>{content}</section>'
-            for n, (heading, note, content) in enumerate(sections)
+            f'<section id="part{n}"><h2>{heading}</h2><p>{caption}</p>{content}</section>'
+            for n, (heading, caption, content) in enumerate(sections)
         ),
     )
     write_whole({Path(path): page.encode(errors="replace")})

@@ -1,4 +1,4 @@
-"""The report's figures. Each function gives none at all if there is nothing to draw."""
+"""The report's figures. Each public function yields figures, or none if it has no data."""
 
 import math
 from collections import Counter, defaultdict
@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from .findings import Findings, Tuning
+from .report_data import ReportData, TuningHistory
 from .tables import printable
 
 STYLE = {
@@ -23,19 +24,22 @@ STYLE = {
     "grid.color": "#e4e4e4",
     "legend.frameon": False,
 }
-MOST_BARS, MOST_LINES, MOST_DOTS, MOST_PANELS = 80, 10, 2000, 6
+MAX_BARS, MAX_LINES, MAX_DOTS, MAX_PANELS = 80, 10, 2000, 6
 _LONGEST_LABEL = 56
 _FASTER, _SLOWER = "#1f77b4", "#d95f02"
+_Panels = dict[tuple[str, str], dict[str, list[tuple[float, float]]]]
+"""By program name and machine, then by series: the GFLOP and the GFLOP/s of each shape."""
 
 
-def _short(text: str, most: int = _LONGEST_LABEL) -> str:
+def _short(text: str, length: int = _LONGEST_LABEL) -> str:
+    """Returns the text as one printable line, cut to a length."""
     text = printable(text)
-    return text if len(text) <= most else f"{text[: most - 1]}…"
+    return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
-def _axes(x: str, y: str, height: float = 3.8, title: str = "", logs: str = "") -> Any:
-    axes = Figure((9.5, height)).add_subplot()
-    axes.set(xlabel=x, ylabel=y)
+def _axes(x: str, y: str, height: float = 3.8, title: str = "", logs: str = "") -> Axes:
+    """Returns the axes of a new figure. ``logs`` names the logarithmic ones, as in ``"xy"``."""
+    axes = Figure((9.5, height)).add_subplot(xlabel=x, ylabel=y)
     axes.set_title(_short(title, 110), loc="left", fontsize=9)
     for name in logs:
         axes.set(**{f"{name}scale": "log"})
@@ -45,40 +49,43 @@ def _axes(x: str, y: str, height: float = 3.8, title: str = "", logs: str = "") 
     return axes
 
 
-def _finished(axes: Any) -> Figure:
+def _finish_figure(axes: Any) -> Figure:
+    """Adds logarithmic ticks and a legend of the artists with the gid ``named``, and lays out."""
     for axis in (axes.xaxis, axes.yaxis):
         if axis.get_scale() == "log":
             low, high = axis.get_view_interval()
-            steps = range(1, 10) if high < 5 * low else (1, 2, 5) if high < 2000 * low else (1,)
-            axis.set_major_locator(LogLocator(subs=list(steps)))
-    if drawn := [a for a in (*axes.lines, *axes.collections) if a.get_gid() == "named"]:
-        # Given explicitly, since a label that starts with an underscore would be left out.
-        labels = [_short(artist.get_label(), 44) for artist in drawn]
-        axes.legend(drawn, labels, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
-        for artist in drawn:
+            ticks = range(1, 10) if high < 5 * low else (1, 2, 5) if high < 2000 * low else (1,)
+            axis.set_major_locator(LogLocator(subs=list(ticks)))
+    if named := [a for a in (*axes.lines, *axes.collections) if a.get_gid() == "named"]:
+        # The labels are passed explicitly, or Matplotlib would omit those that start with "_".
+        labels = [_short(artist.get_label(), 44) for artist in named]
+        axes.legend(named, labels, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
+        for artist in named:
             artist.set_gid(None)
     axes.figure.set_layout_engine("constrained")
     return axes.figure
 
 
-def _largest(tunings: Sequence[Tuning], count: int) -> list[Tuning]:
+def _most_tuned(tunings: Sequence[TuningHistory], count: int) -> list[TuningHistory]:
+    """Returns those with the most trials, among the ones that have a winner."""
     timed = [tuning for tuning in tunings if tuning.winner]
     return sorted(timed, key=lambda tuning: -tuning.statuses.total())[:count]
 
 
-def ratios(findings: Findings) -> Iterator[Figure]:
-    rows = [row for row in findings.points if row["ratio"]]
-    if len(rows) > MOST_BARS:
+def ratios(data: ReportData) -> Iterator[Figure]:
+    """Draws a bar for each sweep point: its speed relative to its fastest baseline."""
+    rows = [row for row in data.points if row["ratio"]]
+    if len(rows) > MAX_BARS:
         rows.sort(key=lambda row: -row["ratio"])
-        rows = rows[: MOST_BARS // 2] + rows[-MOST_BARS // 2 :]
+        rows = rows[: MAX_BARS // 2] + rows[-MAX_BARS // 2 :]
     if not rows:
         return
     varied = [key for key in ("target", "schedule") if len({row[key] for row in rows}) > 1]
     axes = _axes("Speed ÷ the fastest baseline's", "", 0.9 + 0.24 * len(rows))
     values = np.array([row["ratio"] for row in rows])
-    spreads = np.array([[r["latency"] / r["high"], r["latency"] / r["low"]] for r in rows]).T
+    extremes = np.array([[r["latency"] / r["high"], r["latency"] / r["low"]] for r in rows]).T
     colours = [_FASTER if value >= 1 else _SLOWER for value in values]
-    whiskers = np.abs(values * spreads - values)
+    whiskers = np.abs(values * extremes - values)
     bars = axes.barh(range(len(rows)), values, color=colours, xerr=whiskers, ecolor="#444")
     axes.bar_label(
         bars, [f"{r['ratio']:.2f} ({_short(r['baseline'], 16)})" for r in rows], padding=4
@@ -88,24 +95,23 @@ def ratios(findings: Findings) -> Iterator[Figure]:
     axes.axvline(1, color="#444", linewidth=0.8)
     axes.set(ylim=(len(rows) - 0.4, -0.6), xlim=(0, 1.22 * max(1, (values + whiskers[1]).max())))
     axes.grid(False, axis="y")
-    yield _finished(axes)
+    yield _finish_figure(axes)
 
 
-def _series_over_shape(findings: Findings) -> dict[tuple[str, str], dict[str, list[Any]]]:
-    """For each kind of program on each machine, each contender's operations and GFLOP/s."""
-    panels: dict[tuple[str, str], dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
-    rows = [row for row in findings.points if row["gflops"]]
+def _series_over_shape(data: ReportData) -> _Panels:
+    """Groups the speeds of sweep points, of their baselines and of other winners into panels."""
+    panels: _Panels = defaultdict(lambda: defaultdict(list))
+    rows = [row for row in data.points if row["gflops"]]
     for row in rows:
         operations = row["gflops"] * row["latency"]
         series = panels[row["program"].partition(":")[0], row["machine"]]
         dtype = f", {row['options']['dtype']}" if "dtype" in row["options"] else ""
         series[row["schedule"] + dtype].append((operations, row["gflops"]))
-        for name, times in (
-            row["baselines"].items() if row["schedule"] in ("tuned", "predicted") else ()
-        ):
-            series[name + dtype].append((operations, operations / times["latency"]))
+        if row["schedule"] in ("tuned", "predicted"):
+            for name, times in row["baselines"].items():
+                series[name + dtype].append((operations, operations / times["latency"]))
     swept = {(row["key"], row["machine"]) for row in rows}
-    for tuning in findings.tunings:
+    for tuning in data.tunings:
         program = tuning.program
         if tuning.winner and tuning.gflops and (program["key"], tuning.machine) not in swept:
             dots = panels[program["name"], tuning.machine][f"best trial, {program['dtype']}"]
@@ -113,75 +119,67 @@ def _series_over_shape(findings: Findings) -> dict[tuple[str, str], dict[str, li
     return panels
 
 
-def shapes(findings: Findings) -> Iterator[Figure]:
-    panels = sorted(
-        _series_over_shape(findings).items(), key=lambda p: -sum(map(len, p[1].values()))
-    )
-    for (name, machine), series in panels[:MOST_PANELS]:
-        axes = _axes(
-            "Millions of operations in a call", "GFLOP/s", 3.2, f"{name} on {machine}", "x"
-        )
+def shapes(data: ReportData) -> Iterator[Figure]:
+    """Draws speed against problem size, in one figure for each program name on each machine."""
+    panels = sorted(_series_over_shape(data).items(), key=lambda p: -sum(map(len, p[1].values())))
+    for (name, machine), series in panels[:MAX_PANELS]:
+        title = f"{name} on {machine}"
+        axes = _axes("Millions of operations in a call", "GFLOP/s", 3.2, title, "x")
         for marker, (label, dots) in zip("os^vD<>ph*", series.items(), strict=False):
             x, y = np.array(sorted(dots)[:: math.ceil(len(dots) / 200)]).T
             axes.plot(
                 x * 1e3, y, marker=marker, markersize=4, linewidth=0.6, label=label, gid="named"
             )
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
-        yield _finished(axes)
+        yield _finish_figure(axes)
 
 
-def progress(findings: Findings) -> Iterator[Figure]:
-    if tunings := _largest(findings.tunings, MOST_LINES):
+def progress(data: ReportData) -> Iterator[Figure]:
+    """Draws the best speed so far against the time spent on tuning."""
+    if tunings := _most_tuned(data.tunings, MAX_LINES):
         axes = _axes("Seconds of tuning", "Speed ÷ the best trial's")
         for tuning in tunings:
-            seconds, latencies = np.array(
-                [*tuning.records, (tuning.seconds, tuning.records[-1][1])]
-            ).T
+            best = tuning.improvements[-1][1]
+            x, latencies = np.array([*tuning.improvements, (tuning.seconds, best)]).T
             axes.step(
-                seconds,
-                latencies[-1] / latencies,
-                where="post",
-                marker=".",
-                label=tuning.label,
-                gid="named",
+                x, best / latencies, where="post", marker=".", label=tuning.label, gid="named"
             )
         axes.set(xlim=(0, None), ylim=(0, 1.04))
-        yield _finished(axes)
+        yield _finish_figure(axes)
 
 
-def predictions(findings: Findings) -> Iterator[Figure]:
-    tunings = _largest([t for t in findings.tunings if len(t.predictions) > 1], MOST_LINES)
+def predictions(data: ReportData) -> Iterator[Figure]:
+    """Draws each trial's measured latency against the cost model's estimate."""
+    tunings = _most_tuned([t for t in data.tunings if len(t.predictions) > 1], MAX_LINES)
     if not tunings:
         return
     axes = _axes("Predicted time ÷ the best measured", "Measured time ÷ the best", 4.2, logs="xy")
     for tuning in tunings:
         estimates, latencies = np.array(tuning.predictions).T
         scaled, best = estimates * np.median(latencies / estimates), latencies.min()
-        every = math.ceil(len(latencies) * len(tunings) / MOST_DOTS)
-        dots = scaled[::every] / best, latencies[::every] / best
+        stride = math.ceil(len(latencies) * len(tunings) / MAX_DOTS)
+        dots = scaled[::stride] / best, latencies[::stride] / best
         axes.scatter(*dots, 14, alpha=0.65, linewidths=0, label=tuning.label, gid="named")
     axes.axline((1, 1), (2, 2), color="#444", linewidth=0.8)
-    yield _finished(axes)
+    yield _finish_figure(axes)
 
 
-def rooflines(findings: Findings) -> Iterator[Figure]:
+def rooflines(data: ReportData) -> Iterator[Figure]:
+    """Draws each winner's speed against its arithmetic intensity, under its machine's limits."""
     machines = defaultdict(list)
-    for tuning in findings.tunings:
+    for tuning in data.tunings:
         if tuning.winner and tuning.gflops:
             machines[tuning.machine].append(tuning)
-    for machine, tunings in sorted(machines.items(), key=lambda entry: -len(entry[1]))[
-        :MOST_PANELS
-    ]:
+    for machine, tunings in sorted(machines.items(), key=lambda m: -len(m[1]))[:MAX_PANELS]:
         axes = _axes("Operations for each byte of the arguments", "GFLOP/s", 3.8, machine, "xy")
         series = defaultdict(list)
-        for t in tunings[:: math.ceil(len(tunings) / 500)]:
-            series[t.program["name"]].append(
-                (t.program["operations"] / t.program["bytes"], t.gflops)
-            )
+        for tuning in tunings[:: math.ceil(len(tunings) / 500)]:
+            intensity = tuning.program["operations"] / tuning.program["bytes"]
+            series[tuning.program["name"]].append((intensity, tuning.gflops))
         dots = np.concatenate(list(series.values()))
         x = np.geomspace(min(dots[:, 0].min() / 2, 0.1), max(dots[:, 0].max() * 2, 100), 200)
         roofs = {"the best seen": (dots[:, 1].max(), (dots[:, 1] / dots[:, 0]).max())}
-        if roofline := findings.rooflines.get(machine):
+        if roofline := data.rooflines.get(machine):
             ends = {"cache": roofline.bandwidths[0], "memory": roofline.bandwidths[-1]}
             types = sorted({tuning.program["dtype"] for tuning in tunings}, key=roofline.peak)
             roofs = {
@@ -190,15 +188,20 @@ def rooflines(findings: Findings) -> Iterator[Figure]:
                 for place, rate in ends.items()
             }
         for n, (label, (peak, rate)) in enumerate(roofs.items()):
-            style = {"color": str(0.15 + n // 2 * 0.25), "linestyle": ("--", "-")[n % 2]}
+            style: dict[str, Any] = {
+                "color": str(0.15 + n // 2 * 0.25),
+                "linestyle": ("--", "-")[n % 2],
+            }
             axes.plot(x, np.minimum(peak, rate * x), linewidth=1, label=label, gid="named", **style)
         for n, (name, own) in enumerate(series.items()):
-            axes.scatter(*np.array(own).T, 22, label=name, gid="named" if n < MOST_LINES else None)
-        yield _finished(axes)
+            x, y = np.array(own).T
+            axes.scatter(x, y, 22, label=name, gid="named" if n < MAX_LINES else None)
+        yield _finish_figure(axes)
 
 
-def failures(findings: Findings) -> Iterator[Figure]:
-    counts: Counter[str] = sum((tuning.statuses for tuning in findings.tunings), Counter())
+def failures(data: ReportData) -> Iterator[Figure]:
+    """Draws the number of failed trials with each status."""
+    counts: Counter[str] = sum((tuning.statuses for tuning in data.tunings), Counter())
     if counts:
         classes = ["compile", "crash", "timeout", "wrong"]
         axes = _axes(f"Failed trials, of {counts.total():,}", "", 1.8)
@@ -207,4 +210,4 @@ def failures(findings: Findings) -> Iterator[Figure]:
         axes.set(xlim=(0, 1.1 * max(*values, 1)), ylim=(3.6, -0.6))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(False, axis="y")
-        yield _finished(axes)
+        yield _finish_figure(axes)

@@ -1,58 +1,77 @@
-"""Choosing which candidates to measure. It knows nothing of targets, compilers or clocks."""
+"""The evolutionary search, which chooses the candidates to measure.
+
+A candidate is a vector with one index for each knob of a space. This module knows nothing of
+targets, compilers or clocks.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Container
 
 import numpy as np
 
-from tilewright.cost_model.loop_nest import Array
 from tilewright.cost_model.ranker import Ranker
+from tilewright.programs.dtypes import Array
+from tilewright.programs.files import JsonObject
 
 from ..spaces.base import Space
 
 _POPULATION = 384
 _GENERATIONS = 6
 _ELITE = 8
+"""How many of the fastest measured candidates are bred into each new population."""
 _PARENTS_PER_FAMILY = 8
-_EXPLORED_SHARE = 1 / 8
-_FEWEST_TO_LEARN_FROM = 4
+_EXPLORED_FRACTION = 1 / 8
+"""The fraction of each batch that is picked at random instead of by score."""
+_MIN_TRIALS_TO_LEARN = 4
 
 
 class Search:
-    """Evolution under the cost model, which narrows to the best families as the budget runs out."""
+    """Breeds candidates under the cost model, proposes the best, and learns from their latencies.
+
+    A family is a set of candidates that agree in their most important knobs. Early batches draw on
+    many families, and later ones narrow to the best as the budget runs out.
+    """
 
     def __init__(
         self, space: Space, seed: int, *, learns: bool = True, estimates: bool = True
     ) -> None:
-        """Each part can be switched off, to measure what it adds."""
+        """``learns`` enables the online ranker, and ``estimates`` the space's own estimate.
+
+        Benchmarks switch them off to measure what each adds.
+        """
         self._space = space
         self._rng = np.random.default_rng(seed)
         self._learns, self._estimates = learns, estimates
         self._seen: set[bytes] = set()
-        self._places: dict[bytes, int] = {}
+        """The keys of all candidates that were proposed or observed."""
+        self._index_of: dict[bytes, int] = {}
+        """By key, each observed candidate's index in ``_vectors`` and ``_latencies``."""
         self._vectors: list[Array] = []
         self._latencies: list[float] = []
         self._ranker: Ranker | None = None
         self._survivors = np.zeros((0, len(space.knobs)), np.int64)
-        self._suggested: list[Mapping[str, Any]] = []
+        """The parents of the latest generation, from which the next evolution continues."""
+        self._suggested: list[JsonObject] = []
 
     def observe(self, vector: Array, latency: float | None) -> None:
-        """Note a candidate's latency, or a better figure for it. One that failed has none."""
+        """Records a candidate's latency, or replaces an earlier one. None means that it failed."""
         (key,) = self._space.identify(vector[None])
         self._seen.add(key)
-        place = self._places.setdefault(key, len(self._vectors))
-        self._vectors[place : place + 1] = [vector]
-        self._latencies[place : place + 1] = [math.inf if latency is None else latency]
+        index = self._index_of.setdefault(key, len(self._vectors))
+        self._vectors[index : index + 1] = [vector]
+        self._latencies[index : index + 1] = [math.inf if latency is None else latency]
 
-    def suggest(self, decisions: Mapping[str, Any]) -> None:
-        """Propose, before anything else, what was best for another shape."""
+    def suggest(self, decisions: JsonObject) -> None:
+        """Makes the next batch start with the closest match to what won for another shape."""
         self._suggested.append(decisions)
 
     def propose(self, count: int, progress: float = 0.0) -> list[Array]:
-        """New candidates, best first; none once the space is used up. Progress runs from 0 to 1."""
-        self._learn()
+        """Returns up to ``count`` new candidates, best first, or none if the space is exhausted.
+
+        ``progress`` is the fraction of the budget that has been spent, from 0 to 1.
+        """
+        self._train_ranker()
         chosen: list[Array] = []
         if self._suggested:
             fallback, suggested, self._suggested = self._evolve()[0], self._suggested, []
@@ -61,18 +80,17 @@ class Search:
             )
         if len(chosen) < count:
             ranked = self._evolve()
-            explored = int(count * _EXPLORED_SHARE + self._rng.random()) if self._vectors else 0
-            fresh = self._distinct(ranked[: 3 * _POPULATION], self._seen)
-            varied = self._varied(fresh, max(1, round(count * (0.25 + progress / 2))))
-            self._take(
-                chosen, varied, count - explored, least_distance=min(2, len(self._space.knobs))
-            )
+            explored = int(count * _EXPLORED_FRACTION + self._rng.random()) if self._vectors else 0
+            unseen = self._distinct(ranked[: 3 * _POPULATION], self._seen)
+            diverse = self._best_per_family(unseen, max(1, round(count * (0.25 + progress / 2))))
+            self._take(chosen, diverse, count - explored, min(2, len(self._space.knobs)))
+            # The rest of the batch explores the better half at random.
             self._take(chosen, self._rng.permutation(ranked[: len(ranked) // 2]), count)
             self._take(chosen, ranked, count)
         return chosen
 
     def scores(self, vectors: Array) -> Array:
-        """Higher for candidates that should be faster; random where nothing is known."""
+        """Returns a score for each candidate: higher if it should be faster, random if unknown."""
         noise = self._rng.random(len(vectors))
         if self._ranker is None and not self._estimates:
             return noise
@@ -82,12 +100,14 @@ class Search:
         return noise if estimate is None else -np.log(estimate)
 
     def _describe(self, vectors: Array) -> tuple[Array, Array | None]:
+        """Returns the candidates' features, and their estimated times unless those are disabled."""
         features, estimate = self._space.describe(vectors)
         return features, estimate if self._estimates else None
 
-    def _learn(self) -> None:
+    def _train_ranker(self) -> None:
+        """Trains a new ranker on all latencies so far, once there are enough of them."""
         latencies = np.array(self._latencies)
-        if self._learns and np.isfinite(latencies).sum() >= _FEWEST_TO_LEARN_FROM:
+        if self._learns and np.isfinite(latencies).sum() >= _MIN_TRIALS_TO_LEARN:
             seed = int(self._rng.integers(2**31))
             described = self._describe(np.array(self._vectors))
             self._ranker = Ranker(*described, latencies, self._space.trends, seed)
@@ -98,59 +118,64 @@ class Search:
         return np.array(best, np.int64).reshape(len(best), len(self._space.knobs))
 
     def _evolve(self) -> Array:
-        """Every candidate that some generations of breeding meet, best first."""
+        """Breeds some generations, and returns all the candidates in them, best first."""
         population, elite = self._space.sample(self._rng, _POPULATION), self._elite()
         if len(elite):
             population = np.concatenate([population, self._breed(elite)])
-        is_guided = self._ranker is not None or self._estimates
-        # The first breeding starts from nothing, and each knob takes some of it to settle.
-        generations = _GENERATIONS + (not len(self._survivors)) * min(
-            len(self._space.knobs) // 3, 16
-        )
+        # The first call has no survivors to start from, so it gets more generations to converge.
+        extra = 0 if len(self._survivors) else min(len(self._space.knobs) // 3, 16)
         population = np.concatenate([population, self._survivors])
         scores = self.scores(population)
-        for _ in range(generations if is_guided else 0):
+        # With neither a ranker nor estimates, the scores are random and breeding is pointless.
+        for _ in range(_GENERATIONS + extra if self._ranker is not None or self._estimates else 0):
             best = self._distinct(population[np.argsort(-scores)[: 2 * _POPULATION]])
-            self._survivors = self._varied(best, _PARENTS_PER_FAMILY)[: _POPULATION // 8]
+            self._survivors = self._best_per_family(best, _PARENTS_PER_FAMILY)[: _POPULATION // 8]
             children = self._breed(self._survivors)
             population = np.concatenate([population, children])
             scores = np.concatenate([scores, self.scores(children)])
         return population[np.argsort(-scores)]
 
-    def _varied(self, ranked: Array, most: int) -> Array:
-        """The best few of each family. Left alone, one family would crowd out a better one."""
+    def _best_per_family(self, ranked: Array, limit: int) -> Array:
+        """Keeps the first ``limit`` of each family, so that one cannot crowd out a better one."""
         counts: Counter[bytes] = Counter()
         kept = []
         for n, family in enumerate(self._space.families(ranked) if len(ranked) else ()):
             counts[family] += 1
-            kept += [n] * (counts[family] <= most)
+            kept += [n] * (counts[family] <= limit)
         return ranked[kept]
 
     def _distinct(self, vectors: Array, without: Container[bytes] = ()) -> Array:
+        """Keeps the first vector for each schedule, except those whose key is in ``without``."""
         firsts = {key: n for n, key in reversed(list(enumerate(self._space.identify(vectors))))}
         return vectors[sorted(n for key, n in firsts.items() if key not in without)]
 
     def _breed(self, parents: Array) -> Array:
-        """Children of parents that are sorted best first, with a knob or two changed."""
+        """Returns children by crossover and mutation. The parents come sorted, best first.
+
+        Better parents are picked more often. A mutated knob moves to a nearby value or is drawn
+        anew.
+        """
         rng, sizes = self._rng, self._space.sizes
         shape = (_POPULATION, len(sizes))
         mothers, fathers = parents[(rng.random((2, _POPULATION)) ** 2 * len(parents)).astype(int)]
         is_crossed = (rng.random((_POPULATION, 1)) < 0.3) & (rng.random(shape) < 0.5)
         children = np.where(is_crossed, fathers, mothers)
-        stepped = np.clip(children + rng.choice((-2, -1, -1, 1, 1, 2), shape), 0, sizes - 1)
-        changed = np.where(rng.random(shape) < 0.5, stepped, self._space.sample(rng, _POPULATION))
+        nearby = np.clip(children + rng.choice((-2, -1, -1, 1, 1, 2), shape), 0, sizes - 1)
+        mutated = np.where(rng.random(shape) < 0.5, nearby, self._space.sample(rng, _POPULATION))
         rate = max(2 / max(len(sizes), 1), 0.08)
-        return np.where(rng.random(shape) < rate, changed, children)
+        return np.where(rng.random(shape) < rate, mutated, children)
 
-    def _take(
-        self, chosen: list[Array], ranked: Array, count: int, least_distance: int = 0
-    ) -> None:
-        """Add unseen candidates in order, up to a count. Near twins would teach little."""
+    def _take(self, chosen: list[Array], ranked: Array, count: int, min_distance: int = 0) -> None:
+        """Appends unseen candidates to ``chosen``, in order, until it has ``count``.
+
+        Each must differ from those already chosen in ``min_distance`` knobs, since measuring nearly
+        equal candidates teaches the ranker little.
+        """
         if len(chosen) >= count or not len(ranked):
             return
         for vector, key in zip(ranked, self._space.identify(ranked), strict=True):
             if key not in self._seen and all(
-                (vector != other).sum() >= least_distance for other in chosen
+                (vector != other).sum() >= min_distance for other in chosen
             ):
                 self._seen.add(key)
                 chosen.append(vector)

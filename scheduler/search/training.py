@@ -1,25 +1,28 @@
-"""Training the CPU's model on a database's trials, and judging how it ranks them."""
+"""Training the CPU's cost model on a database's trials, and scoring how well it ranks them."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import tvm
 
 from tilewright.cost_model.cpu.pretrained import Model, Stages
-from tilewright.cost_model.loop_nest import Array
+from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import Error
+from tilewright.programs.files import FileName, JsonObject
 from tilewright.programs.program import Program
 from tilewright.targets.cpu.target import CpuTarget
 
 from ..records.database import Database
 from ..spaces.cpu.space import CpuSpace
 
-_FEWEST_TRIALS = 8
+_MIN_TRIALS = 8
 _PICKS = (1, 5)
+"""A ranking is scored by the best latency among its first so many candidates."""
+_Timing = tuple[JsonObject, float]
+"""A trial's decisions and its latency."""
 
 
 @dataclass(frozen=True)
@@ -30,25 +33,29 @@ class TrialSet:
     latencies: Array
 
     @classmethod
-    def of(
-        cls, program: Program, machine: str, trials: Iterable[tuple[Any, float]]
-    ) -> "TrialSet | None":
-        """From each trial's decisions and latency. Those outside today's space are left out."""
+    def of(cls, program: Program, machine: str, trials: Iterable[_Timing]) -> "TrialSet | None":
+        """Returns the set for some trials, or None if there are too few or they have no features.
+
+        Trials whose decisions are not in the current search space are left out.
+        """
         space = CpuSpace(program, CpuTarget.as_on(machine), is_pretrained=False)
         known = [(v, t) for decisions, t in trials if (v := space.vector_of(decisions)) is not None]
-        if len(known) < _FEWEST_TRIALS:
+        if len(known) < _MIN_TRIALS:
             return None
         vectors, latencies = map(np.array, zip(*known, strict=True))
         stages = space.stages(vectors)
         return None if stages is None else cls(stages, latencies)
 
     def estimates(self, model: Model | None) -> Array:
+        """Returns each candidate's cycles as the model predicts them, or else the analytic
+        estimate.
+        """
         cycles = self.stages.cycles if model is None else model.corrected(self.stages)
         return np.bincount(self.stages.owners, cycles, len(self.latencies))
 
 
-def timings_in(database: Database) -> Iterator[tuple[Program, str, list[tuple[Any, float]]]]:
-    """Each program on each CPU, with the decisions and latency of its timed trials."""
+def timings_in(database: Database) -> Iterator[tuple[Program, str, list[_Timing]]]:
+    """Yields each program on each CPU, with the decisions and latency of its successful trials."""
     query = (
         "SELECT key, machine, name, ir, decisions, latency FROM trials JOIN programs "
         "ON program = key WHERE space = ? AND latency IS NOT NULL ORDER BY key, machine, id"
@@ -57,62 +64,71 @@ def timings_in(database: Database) -> Iterator[tuple[Program, str, list[tuple[An
         database.rows(query, CpuSpace.name), lambda row: row[:4]
     ):
         try:
-            # Parsing its script instead would run it.
+            # The program is loaded from its JSON, because parsing its script would execute code.
             program = Program(tvm.ir.load_json(text), name)
         except (RuntimeError, ValueError, TypeError, KeyError):
             continue  # Another release of TVM wrote it.
         yield program, machine, [(database.parsed(row[4]), row[5]) for row in rows]
 
 
-def pools_in(db: Any) -> list[TrialSet]:
+def pools_in(db: FileName | None) -> list[TrialSet]:
+    """Returns the sets of trials in a database that are large enough. Raises if there are none."""
     with Database(db, writes=False) as database:
-        pools = [TrialSet.of(*recorded) for recorded in timings_in(database)]
-        if not any(pools):
+        trial_sets = [TrialSet.of(*recorded) for recorded in timings_in(database)]
+        if not any(trial_sets):
             raise Error(
-                f"the database {database.path} has no program with {_FEWEST_TRIALS} or more timed "
+                f"the database {database.path} has no program with {_MIN_TRIALS} or more timed "
                 "trials on a CPU. Tune some programs first."
             )
-    return list(filter(None, pools))
+    return list(filter(None, trial_sets))
 
 
-def train(pools: Sequence[TrialSet]) -> Model:
-    counts = [len(pool.latencies) for pool in pools]
-    starts = np.cumsum([0, *counts])
+def train(trial_sets: Sequence[TrialSet]) -> Model:
+    counts = [len(trials.latencies) for trials in trial_sets]
     stages = [
-        replace(p.stages, owners=p.stages.owners + n) for p, n in zip(pools, starts, strict=False)
+        replace(trials.stages, owners=trials.stages.owners + offset)
+        for trials, offset in zip(trial_sets, np.cumsum([0, *counts]), strict=False)
     ]
-    latencies = np.concatenate([pool.latencies for pool in pools])
-    return Model.trained(Stages.joined(stages), latencies, np.repeat(range(len(pools)), counts))
+    latencies = np.concatenate([trials.latencies for trials in trial_sets])
+    return Model.trained(
+        Stages.joined(stages), latencies, np.repeat(range(len(trial_sets)), counts)
+    )
 
 
-def _ranked(pool: TrialSet, model: Model | None, picks: int) -> float:
-    first = np.argsort(pool.estimates(model), kind="stable")[:picks]
-    return float(pool.latencies.min() / pool.latencies[first].min())
+def _model_score(trials: TrialSet, model: Model | None, picks: int) -> float:
+    """Returns the best latency of all, divided by the best among the model's first ``picks``."""
+    first = np.argsort(trials.estimates(model), kind="stable")[:picks]
+    return float(trials.latencies.min() / trials.latencies[first].min())
 
 
-def _at_random(pool: TrialSet, picks: int) -> float:
-    """The expected value: each candidate, by the chance that it is the best of those picked."""
-    ordered, count = np.sort(pool.latencies), len(pool.latencies)
+def _random_score(trials: TrialSet, picks: int) -> float:
+    """Returns the expected score of ``picks`` random candidates.
+
+    Each candidate is weighted by the chance that it is the best of those picked.
+    """
+    ordered, count = np.sort(trials.latencies), len(trials.latencies)
     chances = [math.comb(count - 1 - n, picks - 1) / math.comb(count, picks) for n in range(count)]
     return float(ordered[0] / ordered @ chances)
 
 
-def evaluate(pools: Sequence[TrialSet], model: Model | None) -> dict[str, dict[int, float]]:
-    """The best latency over the best among the first picks, as a mean over the pools."""
-    ways = {
-        "model": lambda pool, picks: _ranked(pool, model, picks),
-        "analytic estimate": lambda pool, picks: _ranked(pool, None, picks),
-        "random picks": _at_random,
+def evaluate(trial_sets: Sequence[TrialSet], model: Model | None) -> dict[str, dict[int, float]]:
+    """Returns the mean score of each way of ranking, by the number of picks.
+
+    A score is the best latency of all, divided by the best among the picks. 1 is perfect.
+    """
+    scorers = {
+        "model": lambda trials, picks: _model_score(trials, model, picks),
+        "analytic estimate": lambda trials, picks: _model_score(trials, None, picks),
+        "random picks": _random_score,
     }
     return {
-        name: {picks: float(np.mean([way(pool, picks) for pool in pools])) for picks in _PICKS}
-        for name, way in ways.items()
+        name: {picks: float(np.mean([score(s, picks) for s in trial_sets])) for picks in _PICKS}
+        for name, score in scorers.items()
     }
 
 
 def table(scores: dict[str, dict[int, float]]) -> str:
+    """Returns the result of :func:`evaluate` as a Markdown table."""
     rows = [["Ranked by", *(f"First {picks}" for picks in _PICKS)], ["---"] * (1 + len(_PICKS))]
-    rows += [
-        [name, *(f"{score:.3f}" for score in found.values())] for name, found in scores.items()
-    ]
+    rows += [[name, *(f"{score:.3f}" for score in row.values())] for name, row in scores.items()]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

@@ -9,9 +9,9 @@ from numbers import Integral, Real
 
 import numpy as np
 
-from tilewright.cost_model.loop_nest import Array
 from tilewright.primitives.core.trace import Trace
 from tilewright.primitives.schedule import Schedule, function_of, unproved
+from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import Error, ScheduleError
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
@@ -20,19 +20,30 @@ from ..measuring.local_workers import Measurer
 from ..records.trials import Records, Trial
 from ..spaces.base import Space
 from .evolution import Search
-from .leaderboard import Entry, Leaderboard
+from .leaderboard import Leaderboard, LeaderboardEntry
 
 _DEFAULT_SECONDS = 60
-_RECORDS_IN_THE_RACE = 4
-_SHAPES_LEARNED_FROM = 3
-_PACER_MARGIN = 1.5
-_SLOWEST_PACER = 0.25
-_SHARE_FOR_RETIMING = 0.1
-_SHARE_FOR_FINAL = 0.06
-_MOST_FRUITLESS_BATCHES = 25
+_FINALISTS = 4
+"""How many recorded trials a run starts by competing with, and how many winners it returns."""
+_NEAREST_SHAPES = 3
+_REFERENCE_MARGIN = 1.5
+"""The leader replaces the reference kernel once it is faster by this factor."""
+_SLOWEST_REFERENCE = 0.25
+"""A kernel that takes more seconds than this is too slow to run beside every candidate."""
+_RETIMING_FRACTION = 0.1
+"""The fraction of the elapsed time that may go to timing the leaders again during the search."""
+_FINAL_FRACTION = 0.06
+"""The fraction of the time that is reserved for timing the leaders again at the end."""
+_MAX_FRUITLESS_BATCHES = 25
+"""The search gives up after more than this many batches in a row that add no new trial."""
 
 
 class Budget:
+    """The trials and seconds that a run may spend, counted from when this is made.
+
+    A limit that was not given is infinite, but with neither the run gets 60 seconds.
+    """
+
     def __init__(self, trials: int | None, seconds: float | None) -> None:
         if trials is not None and not (isinstance(trials, Integral) and trials > 0):
             raise Error(f"trials must be a positive integer, not {trials!r}.")
@@ -48,42 +59,53 @@ class Budget:
         return time.monotonic() - self._start
 
     def progress(self, trials: int) -> float:
-        """From 0 to 1, which leaves some of the time for the final."""
-        return max(trials / self.trials, self.elapsed / (self.seconds * (1 - _SHARE_FOR_FINAL)))
+        """Returns the fraction that is spent. At 1, some time is left for the last timings."""
+        return max(trials / self.trials, self.elapsed / (self.seconds * (1 - _FINAL_FRACTION)))
 
 
 class TuningRun:
+    """The loop of one run. Call ``search``, then ``retime_finalists``, then ``finish``."""
+
     def __init__(
         self, program: Program, space: Space, seed: int, records: Records, budget: Budget
     ) -> None:
         self.program, self.budget = program, budget
         self._space, self._search, self._records = space, Search(space, seed), records
-        self.standings = Leaderboard()
+        self.leaderboard = Leaderboard()
         self.statuses: Counter[str] = Counter()
-        self.refusal: ScheduleError | None = None
+        """How many of this run's trials ended with each status."""
+        self.build_error: ScheduleError | None = None
+        """The first error from building a candidate, which explains a run with no trials."""
         self.winners: list[Trace] = []
-        """The traces of the best few, best first, once it has finished."""
+        """The traces of the best few candidates, best first. ``finish`` sets them."""
         self.is_interrupted = False
         self._seconds_retiming = 0.0
         self._recorded_until = 0.0
-        # A user's space competes with itself, and a built-in one with all that is on record.
+        """The seconds of this run that are already attributed to stored trials."""
+        # A built-in space resumes from its earlier trials, and must beat the best on record. A
+        # user's space has no name, and its candidates compete only with one another.
         if space.name:
-            for trial in records.of_space(space.name):
+            for trial in records.trials_of_space(space.name):
                 if (vector := space.vector_of(trial.decisions)) is not None:
-                    self._note(trial, vector)
-            for trial in records.best(_RECORDS_IN_THE_RACE):
-                self.standings.enter(trial, None)
-            for _, trial in records.nearest(space.name, _SHAPES_LEARNED_FROM):
+                    self._observe(trial, vector)
+            for trial in records.best(_FINALISTS):
+                self.leaderboard.enter(trial, None)
+            for _, trial in records.nearest_winners(space.name, _NEAREST_SHAPES):
                 self._search.suggest(trial.decisions)
 
     @property
     def progress(self) -> float:
         return self.budget.progress(self.statuses.total())
 
-    def _note(self, trial: Trial, vector: Array, func: Func | None = None) -> None:
-        self._search.observe(vector, self.standings.enter(trial, vector, func).latency)
+    def _observe(self, trial: Trial, vector: Array, func: Func | None = None) -> None:
+        """Tells both the leaderboard and the search about a trial."""
+        self._search.observe(vector, self.leaderboard.enter(trial, vector, func).latency)
 
-    def _function_of(self, entry: Entry) -> Func | None:
+    def _function_of(self, entry: LeaderboardEntry) -> Func | None:
+        """Returns an entry's scheduled function, replaying its trace if needed.
+
+        If the trace no longer applies, it returns None and the entry drops out of the ranking.
+        """
         if entry.func is None:
             sch = unproved(Schedule(self.program))
             try:
@@ -96,94 +118,100 @@ class TuningRun:
     def _unmeasured(
         self, vectors: list[Array], batch: dict[str, tuple[Array, Trace, Func]]
     ) -> Iterator[tuple[str, Func]]:
-        """The candidates that are not on record, by key. The batch gets the rest about them."""
+        """Builds candidates one by one, and yields the key and function of those not on record.
+
+        Each is also added to ``batch``, with its vector and trace.
+        """
         for vector in vectors:
             if batch and self.budget.progress(0) >= 1:
                 return
             try:
                 sch = self._space.build(vector)
             except ScheduleError as error:
-                self.refusal = self.refusal or error
+                self.build_error = self.build_error or error
                 self._search.observe(vector, None)
                 continue
             if trial := self._records.find(sch.trace):
-                self._note(trial, vector)
+                self._observe(trial, vector)
             elif (key := sch.trace.to_json()) not in batch:
                 batch[key] = vector, sch.trace, function_of(sch)
                 yield key, function_of(sch)
 
     def _estimates(self, vectors: list[Array]) -> dict[bytes, float]:
-        found = self._space.describe(np.array(vectors))[1] if vectors else None
-        return (
-            {}
-            if found is None
-            else dict(zip(map(np.ndarray.tobytes, vectors), found.tolist(), strict=True))
-        )
+        """Returns the space's estimated times, if it has any, by the bytes of each vector."""
+        if not vectors or (times := self._space.describe(np.array(vectors))[1]) is None:
+            return {}
+        return dict(zip(map(np.ndarray.tobytes, vectors), times.tolist(), strict=True))
 
-    def _choose_pacer(self, workers: Measurer) -> None:
-        """Change it seldom: with each change, one lucky timing would shift all the later ones."""
-        latency = math.inf if workers.pacer is None else workers.pacer[1]
-        if self.standings.best < min(latency / _PACER_MARGIN, _SLOWEST_PACER):
-            leader = self.standings.ranked()[0]
+    def _choose_reference_kernel(self, measurer: Measurer) -> None:
+        """Makes the leader the reference kernel, if it is much faster than the present one.
+
+        Changes are kept rare, since at each one a single lucky timing would shift all later ones.
+        """
+        latency = math.inf if measurer.pacer is None else measurer.pacer[1]
+        if self.leaderboard.best < min(latency / _REFERENCE_MARGIN, _SLOWEST_REFERENCE):
+            leader = self.leaderboard.ranked()[0]
             if (func := self._function_of(leader)) is not None:
-                workers.pacer = func, leader.latency
+                measurer.pacer = func, leader.latency
 
-    def _retime(self, workers: Measurer, seconds: float) -> None:
+    def _retime(self, measurer: Measurer, seconds: float) -> None:
+        """Times the leaders again, until the winner is clear or ``seconds`` have passed."""
         start = time.monotonic()
-        while time.monotonic() - start < seconds and (entry := self.standings.most_in_doubt()):
+        while time.monotonic() - start < seconds and (entry := self.leaderboard.next_to_retime()):
             if (func := self._function_of(entry)) is not None:
                 key = self._records.trace_of(entry.trial).to_json()
-                outcome = workers.retime(key, func, self.standings.best)
-                if outcome.machine:
+                outcome = measurer.retime(key, func, self.leaderboard.best)
+                if outcome.machine:  # A timing from another kind of machine is not comparable.
                     continue
                 entry.timings = [*entry.timings, outcome.latency] if outcome.latency else []
-                self._records.revise(
+                self._records.update_outcome(
                     entry.trial, replace(outcome, latency=outcome.latency and entry.latency)
                 )
             if entry.vector is not None:
                 self._search.observe(entry.vector, entry.latency)
         self._seconds_retiming += time.monotonic() - start
 
-    def search(self, workers: Measurer, on_trial: Callable[[], None]) -> None:
+    def search(self, measurer: Measurer, on_trial: Callable[[], None]) -> None:
+        """Proposes, measures and records batches until the budget or the space is exhausted."""
         fruitless = 0
         while (progress := self.progress) < 1:
-            self._choose_pacer(workers)
+            self._choose_reference_kernel(measurer)
             if self.statuses:
                 self._retime(
-                    workers, _SHARE_FOR_RETIMING * self.budget.elapsed - self._seconds_retiming
+                    measurer, _RETIMING_FRACTION * self.budget.elapsed - self._seconds_retiming
                 )
-            count = int(min(workers.batch, self.budget.trials - self.statuses.total()))
-            vectors, known = self._search.propose(count, progress), len(self.standings)
+            count = int(min(measurer.batch_size, self.budget.trials - self.statuses.total()))
+            vectors, known = self._search.propose(count, progress), len(self.leaderboard)
             batch: dict[str, tuple[Array, Trace, Func]] = {}
             jobs, counted = self._unmeasured(vectors, batch), set[str]()
             estimates = self._estimates(vectors)
-            for key, outcome in workers.measure(jobs, self.standings.best):
+            for key, outcome in measurer.measure(jobs, self.leaderboard.best):
                 vector, trace, func = batch[key]
                 decisions = self._space.decisions(vector)
                 # On another kind of machine, the same decisions would mean another schedule.
                 space = None if outcome.machine else self._space.name
-                spent = self.budget.elapsed - self._recorded_until
                 estimate = None if outcome.machine else estimates.get(vector.tobytes())
+                spent = self.budget.elapsed - self._recorded_until
                 trial = self._records.add(trace, space, decisions, outcome, estimate, spent)
                 self._recorded_until += spent
                 if not outcome.machine:
-                    self._note(trial, vector, func)
+                    self._observe(trial, vector, func)
                 if key not in counted:
                     counted.add(key)
                     self.statuses[outcome.status] += 1
                 on_trial()
-            fruitless = 0 if len(self.standings) > known else fruitless + 1
-            if not vectors or fruitless > _MOST_FRUITLESS_BATCHES:
+            fruitless = 0 if len(self.leaderboard) > known else fruitless + 1
+            if not vectors or fruitless > _MAX_FRUITLESS_BATCHES:
                 return
 
-    def final(self, workers: Measurer) -> None:
-        """Time the best few again, so that a lucky timing does not pick the winner."""
-        self._choose_pacer(workers)
-        self._retime(workers, _SHARE_FOR_FINAL * min(self.budget.seconds, self.budget.elapsed))
+    def retime_finalists(self, measurer: Measurer) -> None:
+        """Times the best few again, so that a lucky timing does not pick the winner."""
+        self._choose_reference_kernel(measurer)
+        self._retime(measurer, _FINAL_FRACTION * min(self.budget.seconds, self.budget.elapsed))
 
     def finish(self) -> None:
-        """The records remember the winner."""
-        order = self.standings.final_order()[:_RECORDS_IN_THE_RACE]
+        """Sets ``winners``, and records the best as the winner if the space is a built-in one."""
+        order = self.leaderboard.final_order()[:_FINALISTS]
         if order and self._space.name:
-            self._records.crown(order[0].trial, self.standings.best)
+            self._records.crown(order[0].trial, self.leaderboard.best)
         self.winners = [self._records.trace_of(entry.trial) for entry in order]

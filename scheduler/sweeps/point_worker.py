@@ -1,11 +1,10 @@
-"""What a sweep's own process does: it tunes or compiles one point, and times it."""
+"""What runs in a sweep's worker process: it tunes or compiles one point, and times it."""
 
 import statistics
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,8 @@ from tilewright.primitives.schedule import Schedule
 from tilewright.primitives.schedule_files import scheduled_by
 from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.errors import Error
+from tilewright.programs.files import JsonObject
+from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
 from tilewright.targets import registry
 from tilewright.targets.base import Target
@@ -27,46 +28,49 @@ from .points import PREDICTED, TUNED, Point
 _ROUNDS, _SECONDS_FOR_A_TURN = 7, 0.03
 
 
-def _spread(turns: Sequence[float]) -> dict[str, float]:
+def _summarize(turns: Sequence[float]) -> dict[str, float]:
+    """Returns the median, fastest and slowest turn, under their keys in a result row."""
     return {"latency": statistics.median(turns), "low": min(turns), "high": max(turns)}
 
 
-class Surveyor:
+class PointMeasurer:
+    """Measures one point after another, inside the sweep's worker process."""
+
     def __init__(self, db: Path) -> None:
         self._db = db
-        sys.modules.pop("torch", None)  # It was kept from TVM, and a baseline may now have it.
+        # The worker's startup hid PyTorch from TVM. Now that TVM is loaded, baselines may use it.
+        sys.modules.pop("torch", None)
         local_workers.keep_workers()
 
-    def _kernel(self, point: Point, target: Target) -> tuple[Schedule, Kernel, dict[str, Any]]:
+    def _build(self, point: Point, target: Target) -> tuple[Schedule, Kernel, JsonObject]:
+        """Returns a point's schedule, its kernel, and the counts of trials if it was tuned."""
         if point.schedule == TUNED and 0 not in (point.trials, point.seconds):
-            budget: dict[str, Any] = {"trials": point.trials, "seconds": point.seconds}
-            found = tune(
+            budget: JsonObject = {"trials": point.trials, "seconds": point.seconds}
+            result = tune(
                 point.program, target, **budget, db=self._db, seed=point.seed, progress=False
             )
-            return (
-                found.schedule,
-                found.kernel,
-                {"trials": found.trials, "failures": found.failures},
-            )
-        source: Any = point.program
+            counts = {"trials": result.trials, "failures": result.failures}
+            return result.schedule, result.kernel, counts
+        source: Program | Schedule = point.program
         if point.schedule not in (TUNED, PREDICTED):
             source = scheduled_by(point.folder / point.schedule, point.program)
         return *choose(source, target, self._db, None, None, check=True), {}
 
-    def _measured(self, point: Point) -> dict[str, Any]:
+    def _build_and_time(self, point: Point) -> JsonObject:
+        """Builds a point's kernel, and times it in turns with its baselines."""
         program, target = point.program, registry.target(point.target)
         record_roofline(target, self._db)
         start = time.monotonic()
-        sch, kernel, facts = self._kernel(point, target)
-        facts |= {"tuning_seconds": time.monotonic() - start, "code": str(sch.trace)}
-        drawn = Reference(program).inputs
-        # Ordinary arrays, as a user would have.
+        sch, kernel, fields = self._build(point, target)
+        fields |= {"tuning_seconds": time.monotonic() - start, "code": str(sch.trace)}
+        data = Reference(program).inputs
+        # Time on ordinary NumPy arrays, as a user would, and not on the checker's guarded ones.
         values = [
             np.empty(a.shape, numpy_type(a.dtype))  # type: ignore[type-var]
             if a.role == "output"
-            else drawn[a.name].item()
+            else data[a.name].item()
             if a.role == "scalar"
-            else np.array(drawn[a.name])
+            else np.array(data[a.name])
             for a in program.arguments
         ]
         pairs = list(zip(program.arguments, values, strict=True))
@@ -76,17 +80,18 @@ class Surveyor:
         calls, reasons = checked_baselines(
             point.baselines, program, workload, inputs, expected, point.folder
         )
-        contenders, start = [target.caller(kernel, values, True), *calls.values()], time.monotonic()
-        own, *theirs = map(_spread, timing.turns(contenders, _ROUNDS, _SECONDS_FOR_A_TURN))
-        baselines = dict(zip(calls, theirs, strict=True))
+        timed, start = [target.caller(kernel, values, True), *calls.values()], time.monotonic()
+        own, *others = map(_summarize, timing.turns(timed, _ROUNDS, _SECONDS_FOR_A_TURN))
+        baselines = dict(zip(calls, others, strict=True))
         if fastest := min(baselines, key=lambda name: baselines[name]["latency"], default=None):
-            facts |= {"baseline": fastest, "ratio": baselines[fastest]["latency"] / own["latency"]}
-        facts |= {"baselines": baselines, "untimed_baselines": reasons}
+            fields |= {"baseline": fastest, "ratio": baselines[fastest]["latency"] / own["latency"]}
+        fields |= {"baselines": baselines, "untimed_baselines": reasons}
         speed = {**own, "gflops": program.operations / own["latency"] / 1e9}
-        return {"status": "ok", **speed, **facts, "timing_seconds": time.monotonic() - start}
+        return {"status": "ok", **speed, **fields, "timing_seconds": time.monotonic() - start}
 
-    def measure(self, point: Point) -> dict[str, Any]:
+    def measure(self, point: Point) -> JsonObject:
+        """Returns the measured fields of a point's result row, or the error that prevented them."""
         try:
-            return self._measured(point)
+            return self._build_and_time(point)
         except (Error, MemoryError) as error:
             return {"status": "error", "message": str(error)}

@@ -1,4 +1,4 @@
-"""Reading a sweep file, and checking all of it before anything runs."""
+"""Reading a sweep file into points, and checking all of it before anything runs."""
 
 import hashlib
 import itertools
@@ -15,7 +15,7 @@ from tilewright.primitives.schedule_files import load_schedule
 from tilewright.programs.catalogue import workloads
 from tilewright.programs.catalogue.library_calls import LIBRARIES
 from tilewright.programs.errors import Error, unknown_name
-from tilewright.programs.files import cause_of
+from tilewright.programs.files import JsonObject, cause_of
 from tilewright.programs.frontends.loading import is_file_name, load
 from tilewright.programs.frontends.user_scripts import read_script
 from tilewright.programs.limits import MOST_SOURCE_BYTES, MOST_SWEEP_POINTS
@@ -26,36 +26,42 @@ from tilewright.targets.base import Target
 from ..search.tuning_run import Budget
 from .baselines import load_baseline
 
-_SHARED = ("targets", "baselines", "seconds", "trials", "seed", "timeout")
-_OF_THE_FILE = ("db", "programs", *_SHARED)
-_OF_A_PROGRAM = ("program", "entry", "grid", "shapes", "schedules", *_SHARED)
+_SHARED_KEYS = ("targets", "baselines", "seconds", "trials", "seed", "timeout")
+"""The settings that the file gives to all programs, and that each program may override."""
+_FILE_KEYS = ("db", "programs", *_SHARED_KEYS)
+_PROGRAM_KEYS = ("program", "entry", "grid", "shapes", "schedules", *_SHARED_KEYS)
 _DEFAULT_TIMEOUT = 3600
-_MOST_SECONDS = 1e6
+_MAX_SECONDS = 1e6
 TUNED, PREDICTED = "tuned", "predicted"
 
 
 @dataclass(frozen=True)
 class Point:
+    """One measurement of a sweep: a program at one shape, on one target, with one schedule."""
+
     label: str
     """The program with its options, as in ``matmul:m=64``."""
     program: Program
     workload: str | None
-    options: dict[str, Any]
+    """The program's name in the catalogue, or None if it comes from a file."""
+    options: JsonObject
     target: str
     machine: str
     threads: int
-    """What the libraries get too."""
+    """The number of host threads that the baselines may use."""
     schedule: str
     """``tuned``, ``predicted``, or a file's name."""
     baselines: tuple[str, ...]
     folder: Path
+    """The sweep file's folder, which the names of schedule and baseline files are relative to."""
     trials: int | None
     seconds: float | None
     seed: int
     timeout: float
+    """The seconds that the point may take beyond its budget."""
 
     def key(self, versions: Mapping[str, str]) -> str:
-        """A result on record serves only while all that it depends on is the same."""
+        """Returns a digest of all that the result depends on. A stored result is found by it."""
         named = (self.schedule, *self.baselines)
         files = [read_script(self.folder / n) for n in named if is_file_name(n)]
         facts = self.label, self.program.key, self.target, self.machine, named, files, versions
@@ -65,23 +71,27 @@ class Point:
 
 @dataclass(frozen=True)
 class Sweep:
+    """A sweep file that has been read and checked."""
+
     name: str
     db: Path | None
     points: list[Point]
 
 
 @contextmanager
-def _within(place: str) -> Iterator[None]:
+def _errors_at(place: str) -> Iterator[None]:
+    """Prefixes any error with the place in the sweep file where it arose."""
     try:
         yield
     except Error as error:
         raise type(error)(f"{place}: {error}") from None
 
 
-def _table(data: Any, what: str, keys: tuple[str, ...]) -> dict[str, Any]:
+def _table(data: object, what: str, keys: tuple[str, ...]) -> JsonObject:
+    """Checks that a TOML value is a table with only these keys, and returns it in lower case."""
     if not isinstance(data, dict):
         raise Error(f"{what} must be a table, not {data!r}.")
-    table: dict[str, Any] = {}
+    table: JsonObject = {}
     for key, value in data.items():
         if key.lower() not in keys:
             raise Error(unknown_name("key", key, keys))
@@ -91,57 +101,60 @@ def _table(data: Any, what: str, keys: tuple[str, ...]) -> dict[str, Any]:
     return table
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _text(value: Any, what: str) -> str:
+def _text(value: object, what: str) -> str:
     if not isinstance(value, str) or not value.strip() or "\0" in value:
-        raise Error(f"{what} must be a text, not {value!r}.")
+        raise Error(f"{what} must be a non-empty string, not {value!r}.")
     return value.strip()
 
 
-def _number(table: Mapping[str, Any], key: str, kinds: tuple[type, ...], most: float) -> Any:
+def _number(table: JsonObject, key: str, kinds: tuple[type, ...], limit: float) -> Any:
+    """Returns an optional setting, after checking its type and that it is from 0 to ``limit``."""
     value = table.get(key)
-    if value is not None and not (type(value) in kinds and 0 <= value <= most):
+    if value is not None and not (type(value) in kinds and 0 <= value <= limit):
         noun = "a number" if float in kinds else "an integer"
-        raise Error(f"{key} must be {noun} from 0 to {most:,.0f}, not {value!r}.")
+        raise Error(f"{key} must be {noun} from 0 to {limit:,.0f}, not {value!r}.")
     return value
 
 
-class _Entry:
-    """One of the file's programs, with the file's settings where it has none of its own."""
+class _ProgramEntry:
+    """One ``[[programs]]`` table, with the file's settings wherever it has none of its own."""
 
-    def __init__(self, data: Any, shared: Mapping[str, Any]) -> None:
-        own = _table(data, "each of programs", _OF_A_PROGRAM)
+    def __init__(self, data: object, shared: JsonObject) -> None:
+        own = _table(data, "each of programs", _PROGRAM_KEYS)
         if own.keys() & {"seconds", "trials"}:
             shared = {key: v for key, v in shared.items() if key not in ("seconds", "trials")}
         table = {"targets": "cpu", **shared, **own}
         self.source = _text(table.get("program"), "program")
         self.entry = _text(table["entry"], "entry") if "entry" in table else None
         self.targets, self.baselines, self.schedules = (
-            [_text(item, f"each of {key}") for item in _listed(table.get(key, []))]
+            [_text(item, f"each of {key}") for item in _as_list(table.get(key, []))]
             for key in ("targets", "baselines", "schedules")
         )
         self.trials = _number(table, "trials", (int,), 1e9)
-        self.seconds = _number(table, "seconds", (int, float), _MOST_SECONDS)
+        self.seconds = _number(table, "seconds", (int, float), _MAX_SECONDS)
         self.seed = _number(table, "seed", (int,), 2**32) or 0
-        self.timeout = _number(table, "timeout", (int, float), _MOST_SECONDS) or _DEFAULT_TIMEOUT
-        self.shapes, grid = _listed(table.get("shapes", {})), table.get("grid", {})
+        self.timeout = _number(table, "timeout", (int, float), _MAX_SECONDS) or _DEFAULT_TIMEOUT
+        self.shapes, grid = _as_list(table.get("shapes", {})), table.get("grid", {})
         for options in (grid, *self.shapes):
             if not isinstance(options, dict):
                 raise Error(f"grid, and each of shapes, must be a table, not {options!r}.")
-        self.grid = {name: _listed(values) for name, values in grid.items()}
+        self.grid = {name: _as_list(values) for name, values in grid.items()}
         for name, values in {"targets": self.targets, "shapes": self.shapes, **self.grid}.items():
             if not values:
                 raise Error(f"{name} is an empty list, so there would be no points.")
 
     @property
     def count(self) -> int:
+        """The number of its points, which is known without loading any program."""
         lists = self.shapes, *self.grid.values(), self.targets, [TUNED, *self.schedules]
         return math.prod(map(len, lists))
 
-    def _options(self) -> Iterator[dict[str, Any]]:
+    def _options(self) -> Iterator[JsonObject]:
+        """Yields each of the shapes with each combination of the grid."""
         for shape, *values in itertools.product(self.shapes, *self.grid.values()):
             for name in shape.keys() & self.grid.keys():
                 raise Error(f"{name} is in both grid and shapes.")
@@ -151,26 +164,28 @@ class _Entry:
                     raise Error(f"{name} must be a size or a type's name, not {value!r}.")
             yield options
 
-    def programs(self, folder: Path) -> Iterator[tuple[str, Program, str | None, dict[str, Any]]]:
+    def programs(self, folder: Path) -> Iterator[tuple[str, Program, str | None, JsonObject]]:
+        """Yields the label, program, workload name and options of each shape."""
         is_file = is_file_name(self.source)
         if self.entry and not is_file:
             raise Error("entry chooses among the functions of a file, and this is a workload.")
-        general = load(folder / self.source, self.entry) if is_file else None
+        generic = load(folder / self.source, self.entry) if is_file else None
         for options in self._options():
             listed = ",".join(f"{name}={value}" for name, value in options.items())
             head = self.source + f":{self.entry}" * bool(self.entry)
             label = f"{head}{',' if ':' in head else ':'}{listed}" if listed else head
-            with _within(label):
-                if general is None:
+            with _errors_at(label):
+                if generic is None:
                     name, given = workloads.parsed_spec(label)
                     yield workloads.spec_of(name, given), workloads.from_spec(label), name, given
-                    continue
-                program = general.specialize(**options) if options else general
-                if program.sizes:
-                    raise Error(f"give {', '.join(program.sizes)} values in grid or shapes.")
-                yield label, program, None, options
+                else:
+                    program = generic.specialize(**options) if options else generic
+                    if program.sizes:
+                        raise Error(f"give {', '.join(program.sizes)} values in grid or shapes.")
+                    yield label, program, None, options
 
     def points(self, folder: Path, targets: dict[str, Target]) -> Iterator[Point]:
+        """Yields its points. ``targets`` caches the targets by their text, across all entries."""
         for text in self.targets:
             targets[text] = targets.get(text) or registry.target(text)
             targets[text].check_runnable()
@@ -178,11 +193,11 @@ class _Entry:
             if not is_file_name(name):
                 raise Error(f"a schedule is a file such as tiled.py, not {name!r}.")
             load_schedule(folder / name)
-        baselines = tuple(_baseline(name, folder) for name in self.baselines)
+        baselines = tuple(_checked_baseline(name, folder) for name in self.baselines)
         is_tuned = 0 not in (self.trials, self.seconds)
         seconds = Budget(self.trials, self.seconds).seconds if is_tuned else math.inf
-        for facts, text in itertools.product(self.programs(folder), self.targets):
-            (label, program, workload, options), target = facts, targets[text]
+        for variant, text in itertools.product(self.programs(folder), self.targets):
+            (label, program, workload, options), target = variant, targets[text]
             point = Point(
                 label=label,
                 program=program,
@@ -200,15 +215,13 @@ class _Entry:
                 timeout=self.timeout,
             )
             limit = None if seconds == math.inf else seconds
-            yield (
-                replace(point, schedule=TUNED, trials=self.trials, seconds=limit)
-                if is_tuned
-                else point
-            )
+            tuned = replace(point, schedule=TUNED, trials=self.trials, seconds=limit)
+            yield tuned if is_tuned else point
             yield from (replace(point, schedule=name) for name in self.schedules)
 
 
-def _baseline(name: str, folder: Path) -> str:
+def _checked_baseline(name: str, folder: Path) -> str:
+    """Checks that a baseline can be used, and returns its name in its usual spelling."""
     if is_file_name(name):
         load_baseline(folder / name)
         return name
@@ -220,6 +233,7 @@ def _baseline(name: str, folder: Path) -> str:
 
 
 def read_sweep(path: Path) -> Sweep:
+    """Reads a sweep file and expands it into points. A mistake anywhere in it raises ``Error``."""
     try:
         if (size := path.stat().st_size) > MOST_SOURCE_BYTES:
             raise ValueError(f"it has {size:,} bytes; the limit is {MOST_SOURCE_BYTES:,}")
@@ -228,18 +242,20 @@ def read_sweep(path: Path) -> Sweep:
         raise Error(f"{path} is nested too deeply.") from None
     except (OSError, ValueError) as error:
         raise Error(f"{path} cannot be read: {cause_of(error)}.") from None
-    with _within(str(path)):
-        table, entries, points = _table(data, "a sweep", _OF_THE_FILE), [], list[Point]()
+    with _errors_at(str(path)):
+        table, entries, points = _table(data, "a sweep", _FILE_KEYS), [], list[Point]()
         if not table.get("programs"):
             raise Error("it has no programs. Add a [[programs]] table.")
-        for number, entry in enumerate(_listed(table["programs"]), 1):
-            with _within(f"program {number}"):
-                entries.append(_Entry(entry, {k: table[k] for k in _SHARED if k in table}))
+        for number, entry in enumerate(_as_list(table["programs"]), 1):
+            with _errors_at(f"program {number}"):
+                entries.append(
+                    _ProgramEntry(entry, {k: table[k] for k in _SHARED_KEYS if k in table})
+                )
         if (count := sum(entry.count for entry in entries)) > MOST_SWEEP_POINTS:
             raise Error(f"it has {count:,} points; the limit is {MOST_SWEEP_POINTS:,}.")
         folder, targets = path.absolute().parent, dict[str, Target]()
         for number, entry in enumerate(entries, 1):
-            with _within(f"program {number}"):
+            with _errors_at(f"program {number}"):
                 points += entry.points(folder, targets)
         seen = set()
         for name in ((point.label, point.target, point.schedule) for point in points):

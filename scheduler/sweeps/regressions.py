@@ -1,28 +1,31 @@
-"""``tw.compare_sweeps``. Importing this module does not import TVM."""
+"""``tw.compare_sweeps``: finding regressions between two sweeps. It does not import TVM."""
 
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
 
 from tilewright.programs.errors import Error
-from tilewright.programs.files import FileName
+from tilewright.programs.files import FileName, JsonObject
 
 from ..measuring.timing import format_seconds
 from ..reports.tables import printable
 from .results import Results, name_of, read_results
 
 DEFAULT_THRESHOLD = 0.05
-_Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Changes:
-    """Each list has a line for a point, which starts with its name. It prints as those lines."""
+    """What changed between two sweeps. It prints as one line for each change.
+
+    Each list holds lines of text. A line about a point starts with the point's name.
+    """
 
     compared: int
+    """The number of points that both sweeps have."""
     regressions: list[str] = field(default_factory=list)
     improvements: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    """Other differences, such as points that are new or gone, or a change of machine."""
 
     def __str__(self) -> str:
         kinds = {
@@ -35,8 +38,13 @@ class Changes:
         return "\n".join([*lines, f"Of {self.compared} points, {counts} beyond noise."])
 
 
-def _is_slower(row: _Row, other: _Row, threshold: float) -> bool:
-    """By the threshold, with spreads apart, and not merely along with the baselines."""
+def _is_slower(row: JsonObject, other: JsonObject, threshold: float) -> bool:
+    """Returns whether one result is slower than another beyond noise.
+
+    Its fastest turn must be slower than the other's slowest. It must also be slower by more than
+    the threshold after allowing for any slowdown that all its baselines share, since that comes
+    from the machine.
+    """
     drifts = [
         times["latency"] / other["baselines"][name]["latency"]
         for name, times in row["baselines"].items()
@@ -50,12 +58,20 @@ def _is_slower(row: _Row, other: _Row, threshold: float) -> bool:
 def compare_sweeps(
     old: Results | FileName, new: Results | FileName, *, threshold: float = DEFAULT_THRESHOLD
 ) -> Changes:
-    """What changed between two results, each given as such, as ``results.json`` or as its folder.
+    """Finds the points that regressed or improved between two sweeps.
 
-    A point regresses if it now fails, or is slower by more than noise and the ``threshold``.
+    A point regresses if it now fails, or if it is slower beyond both the noise and the threshold.
+
+    Args:
+        old: The earlier results: what ``tw.sweep`` returned, a ``results.json``, or its folder.
+        new: The later results, in any of the same forms.
+        threshold: The smallest change in latency that counts, as a fraction.
+
+    Returns:
+        Lines of text in ``regressions``, ``improvements`` and ``notes``.
     """
     if not isinstance(threshold, Real) or not 0 <= threshold < 100:
-        raise Error(f"the threshold is a share such as 0.05, not {threshold!r}.")
+        raise Error(f"the threshold is a fraction such as 0.05, not {threshold!r}.")
     before, after = ({name_of(row): row for row in read_results(r).rows} for r in (old, new))
     shared = [name for name in after if name in before]
     if not shared:
@@ -79,6 +95,8 @@ def compare_sweeps(
                 changes.notes.append(f"{line}, and the baselines slowed as much")
     changes.notes.extend(f"{name} is gone" for name in before if name not in after)
     changes.notes.extend(f"{name} is new" for name in after if name not in before)
-    moves = {(before[name]["machine"], after[name]["machine"]): 0 for name in shared}
-    changes.notes.extend(printable(f"the machine was {a}, and is {b}") for a, b in moves if a != b)
+    machines = {(before[name]["machine"], after[name]["machine"]): 0 for name in shared}
+    changes.notes.extend(
+        printable(f"the machine was {a}, and is {b}") for a, b in machines if a != b
+    )
     return changes

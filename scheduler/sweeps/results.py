@@ -4,19 +4,19 @@ import csv
 import io
 import json
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tilewright.programs.errors import Error
-from tilewright.programs.files import FileName, read_json
+from tilewright.programs.files import FileName, JsonObject, read_json
 
 from ..measuring.timing import format_seconds
 from ..reports.tables import aligned, printable
 
 FORMAT_VERSION = 1
 _FORMAT = "tilewright sweep"
-EMPTY_ROW: dict[str, Any] = {
+EMPTY_ROW: JsonObject = {
     **dict.fromkeys("program options target schedule status".split()),
     **dict.fromkeys("latency low high gflops baseline ratio".split()),
     "baselines": {},
@@ -27,52 +27,55 @@ EMPTY_ROW: dict[str, Any] = {
     **dict.fromkeys("seconds tuning_seconds timing_seconds".split(), 0.0),
     **dict.fromkeys("machine key code t4".split()),
 }
-_STARTS_OF_FORMULAS = ("=", "+", "-", "@")
+"""Every field of a point's result row, with its default."""
+HEADINGS = ["Program", "Target", "Schedule", "Time", "Spread", "GFLOP/s", "Ratio", "Baseline"]
+_FORMULA_PREFIXES = ("=", "+", "-", "@")
 
 
-def name_of(row: dict[str, Any]) -> str:
+def name_of(row: JsonObject) -> str:
+    """Returns the name that identifies a point among those of its sweep."""
     return printable(f"{row['program']} on {row['target']}, {row['schedule']}")
 
 
-def summary_of(row: dict[str, Any]) -> str:
+def summary_of(row: JsonObject) -> str:
+    """Returns one line with a point's name, and its time or its failure."""
     if row["status"] != "ok":
         return f"{name_of(row)}: {row['status']}: {printable(row['message'])}"
-    beside = f", {row['ratio']:.2f} times the speed of {row['baseline']}" if row["ratio"] else ""
-    return f"{name_of(row)}: {format_seconds(row['latency'])}{printable(beside)}"
+    versus = f", {row['ratio']:.2f} times the speed of {row['baseline']}" if row["ratio"] else ""
+    return f"{name_of(row)}: {format_seconds(row['latency'])}{printable(versus)}"
 
 
-def cells_of(row: dict[str, Any]) -> list[str]:
-    """Under ``HEADINGS``."""
+def cells_of(row: JsonObject) -> list[str]:
+    """Returns a point's row of the table, in the order of ``HEADINGS``."""
     named = [row["program"], row["target"], row["schedule"]]
     if row["status"] != "ok":
         return [*named, row["status"], "", "", "", ""]
-    spread = f"±{(row['high'] - row['low']) / row['latency'] / 2:.0%}"
-    beside = [f"{row['ratio']:.2f}", row["baseline"]] if row["ratio"] else ["", ""]
-    return [*named, format_seconds(row["latency"]), spread, f"{row['gflops']:.1f}", *beside]
+    variation = f"±{(row['high'] - row['low']) / row['latency'] / 2:.0%}"
+    versus = [f"{row['ratio']:.2f}", row["baseline"]] if row["ratio"] else ["", ""]
+    return [*named, format_seconds(row["latency"]), variation, f"{row['gflops']:.1f}", *versus]
 
 
-HEADINGS = ["Program", "Target", "Schedule", "Time", "Spread", "GFLOP/s", "Ratio", "Baseline"]
-
-
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run a text that starts like a formula."""
+def _csv_safe(value: object) -> object:
+    """Returns a value for a CSV file, quoting text that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value
     text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(_STARTS_OF_FORMULAS) else text
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_PREFIXES) else text
 
 
 @dataclass(frozen=True)
 class Results:
-    """What ``tw.sweep`` gives. It prints as a table."""
+    """What ``tw.sweep`` returns. It prints as a table."""
 
     name: str
     versions: dict[str, str]
-    rows: list[dict[str, Any]]
-    """One for each point, as in ``results.json``."""
+    """The versions of Python and of the libraries, by name."""
+    rows: list[JsonObject]
+    """The result of each point, as in ``results.json``."""
 
     @property
-    def failed(self) -> list[dict[str, Any]]:
+    def failed(self) -> list[JsonObject]:
+        """The rows of the points that raised an error, crashed or timed out."""
         return [row for row in self.rows if row["status"] != "ok"]
 
     def __str__(self) -> str:
@@ -94,9 +97,11 @@ class Results:
         return "\n".join([*lines, ", ".join(map(" ".join, self.versions.items()))])
 
     def to_json(self) -> str:
+        """Returns the text of ``results.json``."""
         return json.dumps({"format": _FORMAT, "version": FORMAT_VERSION, **vars(self)}, indent=1)
 
     def to_csv(self) -> str:
+        """Returns the text of ``results.csv``: a line for each point, without its code."""
         flat = []
         for row in self.rows:
             cells = {k: v for k, v in row.items() if not isinstance(v, dict) and k != "code"}
@@ -106,20 +111,20 @@ class Results:
             cells |= {f"{name} version": text for name, text in self.versions.items()}
             flat.append(cells)
         columns, text = list(dict.fromkeys(key for cells in flat for key in cells)), io.StringIO()
-        lines: list[Any] = [columns, *(map(cells.get, columns) for cells in flat)]
-        csv.writer(text).writerows(map(_cell, line) for line in lines)
+        lines: list[Iterable[object]] = [columns, *(map(cells.get, columns) for cells in flat)]
+        csv.writer(text).writerows(map(_csv_safe, line) for line in lines)
         return text.getvalue()
 
 
 def read_results(source: Results | FileName) -> Results:
-    """From ``results.json``, or the folder that has it."""
+    """Reads ``results.json``, or the one in a folder. Results are returned as they are."""
     if isinstance(source, Results):
         return source
     path = Path(source, "results.json") if Path(source).is_dir() else Path(source)
     data = read_json(path, _FORMAT, FORMAT_VERSION)
     try:
         results = Results(data["name"], data["versions"], [EMPTY_ROW | row for row in data["rows"]])
-        str(results)
+        str(results)  # Formatting reads the rows' fields, and so fails here on a damaged one.
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise Error(f"{path} is damaged: {type(error).__name__}: {error}.") from None
     return results

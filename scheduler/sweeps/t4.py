@@ -2,9 +2,10 @@
 
 import json
 from datetime import UTC, datetime
-from typing import Any
 
-from ..records.database import Database
+from tilewright.programs.files import JsonObject
+
+from ..records.database import OF_PROGRAM, Database
 
 _INVALIDITY = {
     "ok": "correct",
@@ -13,11 +14,15 @@ _INVALIDITY = {
     "timeout": "timeout",
     "wrong": "correctness",
 }
+"""T4's name for each status of a trial."""
 
 
-def t4_of(database: Database, row: dict[str, Any]) -> str:
-    """Every trial of a point's program on its machine. A file holds one search space."""
-    query = "SELECT * FROM trials WHERE program = ? AND machine = ? ORDER BY id"
+def t4_of(database: Database, row: JsonObject) -> str:
+    """Returns the T4 file of one point: every trial of its program on its machine.
+
+    Each point gets a file of its own, because a T4 file describes a single search space.
+    """
+    query = f"SELECT * FROM trials {OF_PROGRAM} ORDER BY id"
     results = []
     for trial in database.rows(query, row["key"], row["machine"]):
         runtimes = [] if trial["latency"] is None else [trial["latency"] * 1e3]

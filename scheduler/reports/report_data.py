@@ -1,0 +1,93 @@
+"""The data that a report shows, read from one consistent state of a database."""
+
+import sqlite3
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright.programs.files import JsonObject
+from tilewright.targets.roofline import Roofline
+
+from ..records.database import Database
+from ..records.maintenance import selected_programs
+
+
+@dataclass
+class TuningHistory:
+    """The trials of one program on one machine, over all runs."""
+
+    program: sqlite3.Row
+    """Its row in the table of programs."""
+    machine: str
+    label: str
+    statuses: Counter[str] = field(default_factory=Counter)
+    seconds: float = 0.0
+    improvements: list[tuple[float, float]] = field(default_factory=list)
+    """For each trial that beat all before it: the seconds of tuning so far, and its latency."""
+    predictions: list[tuple[float, float]] = field(default_factory=list)
+    """The estimate and the measured latency of each trial that has both."""
+    winner: Any = None
+    """The best trial's row, or None if no trial succeeded."""
+
+    @property
+    def gflops(self) -> float:
+        return float(self.program["operations"] / self.winner["latency"] / 1e9)
+
+
+@dataclass(frozen=True)
+class ReportData:
+    """Everything that one report draws."""
+
+    tunings: list[TuningHistory]
+    points: list[JsonObject]
+    """The latest result of each point of each sweep."""
+    rooflines: dict[str, Roofline]
+    failures: Counter[tuple[str, str]]
+    """How many trials failed, by status and message."""
+
+
+def _points(database: Database, programs: dict[str, sqlite3.Row] | None) -> list[JsonObject]:
+    """Returns the latest result of each sweep point, of the given programs or of all."""
+    latest = {}
+    for sweep, text in database.rows(
+        "SELECT sweep, result FROM points WHERE result NOT NULL ORDER BY started"
+    ):
+        row = {**database.parsed(text), "sweep": sweep}
+        if programs is None or row["key"] in programs:
+            latest[sweep, row["program"], row["target"], row["machine"], row["schedule"]] = row
+    return list(latest.values())
+
+
+def read_report_data(database: Database, program: str | None) -> ReportData:
+    """Reads the data for the programs that ``program`` selects, or for all if it is None."""
+    programs, failures = selected_programs(database, program), Counter[tuple[str, str]]()
+    points = _points(database, programs if program else None)
+    tunings: dict[tuple[str, str], TuningHistory] = {}
+    labels = defaultdict(str, {row["key"]: row["program"] for row in points})
+    query = (
+        "SELECT program, machine, status, latency, estimate, spent, message FROM trials ORDER BY id"
+    )
+    for key, machine, status, latency, estimate, spent, message in database.rows(query):
+        if (row := programs.get(key)) is None:
+            continue
+        if (key, machine) not in tunings:
+            label = labels[key] or f"{row['name']} {row['signature']}"
+            tunings[key, machine] = TuningHistory(row, machine, label)
+        tuning = tunings[key, machine]
+        tuning.statuses[status] += 1
+        tuning.seconds += spent
+        if latency is None:
+            failures[status, message] += 1
+        elif not tuning.improvements or latency < tuning.improvements[-1][1]:
+            tuning.improvements.append((tuning.seconds, latency))
+        if estimate and latency is not None:
+            tuning.predictions.append((estimate, latency))
+    for (key, machine), tuning in tunings.items():
+        tuning.winner = next(
+            (t for t in database.best_trials(key, machine, 1) if t["latency"]), None
+        )
+    rooflines = {
+        machine: Roofline(**database.parsed(text))
+        for machine, text in database.rows("SELECT machine, roofline FROM rooflines")
+    }
+    return ReportData(list(tunings.values()), points, rooflines, failures)
