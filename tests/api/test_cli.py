@@ -1,3 +1,5 @@
+"""The ``tilewright`` command: its output, its errors and its startup."""
+
 import json
 import subprocess
 import sys
@@ -13,9 +15,8 @@ def test_tune_then_show_and_run_its_schedule(capsys, db, tmp_path):
     result = json.loads(out)
     assert (status, result["trials"], result["checked"]) == (0, 3, True)
     assert "3 trials" in progress
-    shown = run(capsys, "show", SMALL, "--db", db, "--as", "schedule")[1]
-    assert shown == result["schedule"]
-    (tmp_path / "best.py").write_text(shown)
+    assert run(capsys, "show", SMALL, "--db", db, "--as", "schedule")[1] == result["schedule"]
+    (tmp_path / "best.py").write_text(result["schedule"])
     assert "NumPy's speed" in run(capsys, "run", SMALL, "--schedule", tmp_path / "best.py")[1]
 
 
@@ -29,18 +30,18 @@ def test_show_and_targets(capsys):
     ("arguments", "message"),
     [
         (["run", "matmull"], "Did you mean 'matmul'"),
-        (["run", "matmul:mm=3"], "unknown"),
+        (["run", "matmul:mm=3"], "unknown option"),
         (["run", "matmul:m=three"], "three"),
         (["run", "matmul:dtype=flot32"], "'float32'"),
         (["run", "absent.py"], "absent.py"),
         (["run", "bad.py"], "bad.py, line 6"),
         (["run", SMALL, "--target", "gpu"], "unknown target"),
         (["run", SMALL, "--schedule", "steps.py"], "steps.py, line 2: get_loops"),
-        (["tune", SMALL, "--trials", "0"], "trials"),
+        (["tune", SMALL, "--trials", "0"], "trials must be a positive integer"),
         (["tunes"], "Did you mean 'tune'"),
     ],
 )
-def test_a_mistake_gives_status_2_and_its_cause(arguments, message, capsys, tmp_path, monkeypatch):
+def test_a_mistake_exits_with_2_and_its_cause(arguments, message, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bad.py").write_text(script("X[4] Y[4]", "", ("b", "i=4", "Y[i] = Z[i]")))
     (tmp_path / "steps.py").write_text("def schedule(sch):\n    sch.get_loops('nothing')\n")

@@ -1,4 +1,7 @@
-"""What earlier releases stored opens whole. formats/write.py made each folder in formats/."""
+"""Everything that earlier releases stored still opens.
+
+``tests/formats/write.py`` made each of the sample folders in ``tests/formats/``.
+"""
 
 import json
 import math
@@ -24,18 +27,18 @@ EXPECTED = DENSE * (1 + np.vectorize(math.erf)(DENSE / math.sqrt(2))) / 2
 
 @pytest.fixture(params=sorted(ROOT.glob("tests/formats/[0-9]*")), ids=lambda path: path.name)
 def stored(request, tmp_path):
-    """A copy, since opening may migrate."""
+    """A copy of one sample folder, since opening a file may migrate it."""
     return shutil.copytree(request.param, tmp_path / "stored")
 
 
 def test_the_database_lists_merges_and_reports_all_that_it_held(stored, db, capsys):
-    held = json.loads((stored / "listing.json").read_text())
+    expected = json.loads((stored / "listing.json").read_text())
     assert run(capsys, "db", "merge", stored / "tuning.db", "--db", db)[0] == 0
     for path in (stored / "tuning.db", db):
         listed = json.loads(run(capsys, "db", "list", "--json", "--db", path)[1])
-        assert [{key: new[key] for key in held[0]} for new in listed] == held
+        assert [{key: new[key] for key in expected[0]} for new in listed] == expected
     tw.report(stored / "report.html", db=stored / "tuning.db")
-    trials = sum(group["trials"] for group in held)
+    trials = sum(group["trials"] for group in expected)
     assert f"{trials} trials" in (page := (stored / "report.html").read_text())
     assert "3 sweep points" in page
 
@@ -65,10 +68,11 @@ def test_the_trace_replays_as_data_and_as_code(stored, capsys):
 
 
 def test_the_model_ranks_the_trials_that_it_learned_from(stored, capsys):
-    judging = "model", "eval", "--db", stored / "tuning.db", "--model", stored / "model.ubj"
-    status, out, _ = run(capsys, *judging)
+    status, out, _ = run(
+        capsys, "model", "eval", "--db", stored / "tuning.db", "--model", stored / "model.ubj"
+    )
     assert status == 0
-    assert 0.5 < float(out.partition("| model |")[2].partition("|")[0]) <= 1
+    assert float(out.partition("| model |")[2].partition("|")[0]) > 0.5
 
 
 @pytest.mark.parametrize("kind", ["cpu", "vulkan"])
@@ -97,5 +101,7 @@ def test_an_mpi_export_runs(stored):
 
 def test_a_batch_and_a_sweeps_results_are_read(stored, db):
     assert tw.read_batch(LAYER, stored / "batch", db=db) == {"ok": 2}
-    changes = tw.compare_sweeps(stored, stored / "results.json")
-    assert (changes.compared, changes.regressions) == (3, [])
+    text = (stored / "results.json").read_text()
+    (later := stored / "later.json").write_text(text.replace('"ok"', '"crash"', 1))
+    changes = tw.compare_sweeps(stored, later)
+    assert (changes.compared, len(changes.regressions)) == (3, 1)

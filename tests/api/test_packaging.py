@@ -1,3 +1,5 @@
+"""The package installs, and its layers import only from those below them."""
+
 import ast
 import configparser
 import json
@@ -21,6 +23,7 @@ def test_setup_cfg_lists_every_package():
 
 
 def imported_layers(file, text):
+    """Yields the layer of each import from ``tilewright`` in a file's text."""
     package = ["tilewright", *file.parent.parts]
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -74,7 +77,5 @@ def test_it_installs_and_tunes_beside_a_users_own_scheduler(route, tmp_path):
         "result.kernel.export('out')\n"
         "print(json.dumps([tw.__file__, result.trials, result.failures]))"
     )
-    out = output_of(
-        sys.executable, "mine.py", cwd=home, env={**os.environ, "PYTHONPATH": str(site)}
-    )
+    out = output_of(sys.executable, "mine.py", cwd=home, env=os.environ | {"PYTHONPATH": str(site)})
     assert json.loads(out) == [str(site / "tilewright" / "__init__.py"), 2, {}]

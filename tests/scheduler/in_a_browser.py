@@ -1,4 +1,4 @@
-"""Open a page in headless Chromium with no network, and print what it shows as JSON."""
+"""Opens a page in headless Chromium with no network, and prints what it shows as JSON."""
 
 import json
 import shutil
@@ -7,17 +7,18 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-FIGURES = """[...document.querySelectorAll("svg")].map(svg => {
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+INSPECT_FIGURES = """[...document.querySelectorAll("svg")].map(svg => {
     const frame = svg.getBoundingClientRect();
     const cut = [...svg.querySelectorAll("text")].map(t => t.getBoundingClientRect())
         .filter(box => box.left < frame.left - 2 || box.right > frame.right + 2);
     return [svg.getAttribute("aria-label"), frame.height > 50 && !cut.length];
 })"""
+"""For each figure: its label, and whether it is visible with none of its text cut off."""
 
 file, events = Path(sys.argv[1]).absolute(), []
 with sync_playwright() as playwright:
-    browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+    browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
     page = browser.new_context(offline=True, viewport={"width": 1100, "height": 900}).new_page()
     page.on("request", lambda request: events.append(request.url))
     for name in ("console", "pageerror", "dialog"):
@@ -28,7 +29,7 @@ with sync_playwright() as playwright:
     page.locator("pre").first.click()
     seen = {
         "events": events,
-        "figures": page.evaluate(FIGURES),
+        "figures": page.evaluate(INSPECT_FIGURES),
         "selected": page.evaluate("getSelection().toString()"),
         "text": page.evaluate("document.body.textContent"),
         "foreign": page.locator("script, img, b").count(),

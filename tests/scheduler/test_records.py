@@ -1,7 +1,8 @@
-"""The database among other processes and bad files, and the commands that tend it."""
+"""The database under concurrent use, damage and full disks, and the ``db`` commands."""
 
 import json
 import os
+import re
 import sqlite3
 import subprocess
 import sys
@@ -18,7 +19,7 @@ COMMAND = [sys.executable, "-c", "import sys, tilewright.cli as c; sys.exit(c.ma
 
 
 def record(db, workload, latencies, machine="machine", winner=None):
-    """A trial for each factor of a split, with its latency."""
+    """Stores a trial for each split factor in ``latencies``. A latency of None is a failure."""
     trials = {}
     with Records(db, workload, machine, writes=True) as records:
         for factor, latency in latencies.items():
@@ -30,7 +31,8 @@ def record(db, workload, latencies, machine="machine", winner=None):
             records.crown(trials[winner], latencies[winner])
 
 
-def best(db, workload, machine="machine"):
+def best_factors(db, workload, machine="machine"):
+    """Returns the split factors of the best trials, after checking that their traces replay."""
     with Records(db, workload, machine, writes=False) as records:
         for trial in records.best(9):
             tw.Schedule.from_trace(workload, records.trace_of(trial))
@@ -41,14 +43,13 @@ def listed(capsys, db, *options):
     return json.loads(run(capsys, "db", "list", "--db", db, "--json", *options)[1])
 
 
-def test_list(db, capsys):
+def test_list_counts_filters_and_escapes(db, capsys):
     record(db, chain(), {2: 0.002, 3: 0.001, 4: None})
     record(db, chain(), {2: 0.5}, "other'; DROP TABLE trials; \x1b[2J")
     found = [(g["trials"], g["failed"], g["latency"]) for g in listed(capsys, db)]
     assert found == [(3, 1, 0.001), (1, 0, 0.5)]
     assert len(listed(capsys, db, "--machine", "'; DROP", "--program", chain().key[:8])) == 1
-    table = run(capsys, "db", "list", "--db", db)[1]
-    assert "1 ms" in table
+    assert "1 ms" in (table := run(capsys, "db", "list", "--db", db)[1])
     assert "\x1b" not in table
     assert "Did you mean 'main'" in run(capsys, "db", "list", "--db", db, "--program", "mein")[2]
     assert "no database" in run(capsys, "db", "list", "--db", db.with_name("typo.db"))[2]
@@ -66,7 +67,7 @@ def test_merge_translates_names_keeps_winners_and_adds_nothing_twice(db, tmp_pat
     record(other := tmp_path / "other.db", renamed, {3: 4.5, 4: 2.0, 5: 1.9}, winner=4)
     for added in (2, 0):
         assert run(capsys, "db", "merge", other, "--db", db)[:2] == (0, f"Added {added} trials.\n")
-        assert best(db, chain()) == best(db, renamed) == [4, 5, 2, 3]
+        assert best_factors(db, chain()) == best_factors(db, renamed) == [4, 5, 2, 3]
     assert "into itself" in run(capsys, "db", "merge", db, "--db", db)[2]
 
 
@@ -75,9 +76,9 @@ def test_prune_keeps_the_winner(db, capsys):
     record(db, chain(), {2: 1.0, 3: 2.0}, "elsewhere")
     prune = "db", "prune", "--db", db, "--keep", 1, "--machine", "machine"
     assert run(capsys, *prune, "--dry-run")[1] == "Would remove 3 trials.\n"
-    assert best(db, chain()) == [2, 3, 5]
+    assert best_factors(db, chain()) == [2, 3, 5]
     assert run(capsys, *prune)[1] == "Removed 3 trials.\n"
-    assert (best(db, chain()), best(db, chain(), "elsewhere")) == ([2], [2, 3])
+    assert (best_factors(db, chain()), best_factors(db, chain(), "elsewhere")) == ([2], [2, 3])
 
 
 def test_two_processes_tune_into_one_file_while_it_is_reported(db, tmp_path, capsys):
@@ -101,11 +102,11 @@ def test_a_damaged_or_newer_file_is_named_and_left_alone(damage, command, db, tm
     good, small = tmp_path / "good.db", "matmul:m=4,n=8,k=4"
     for path in (db, good):
         record(path, tw.workloads.from_spec(small), {2: 1.0, 3: 2.0}, tw.target("cpu").machine)
-    whole = db.read_bytes()
+    intact = db.read_bytes()
     damaged = {
-        "cut short": whole[: len(whole) // 2],
-        "overwritten": whole[:4096] + b"\x55" * (len(whole) - 4096),
-        "newer": whole[:63] + b"\x63" + whole[64:],
+        "cut short": intact[: len(intact) // 2],
+        "overwritten": intact[:4096] + b"\x55" * (len(intact) - 4096),
+        "newer": intact[:63] + b"\x63" + intact[64:],
     }
     db.write_bytes(damaged[damage])
     before = good.read_bytes()
@@ -119,7 +120,10 @@ def test_a_damaged_or_newer_file_is_named_and_left_alone(damage, command, db, tm
     }
     status, _, error = run(capsys, *arguments[command])
     assert (status, str(db) in error) == (2, True)
-    assert any(cause in error for cause in ("malformed", "damaged", "format 99"))
+    # The path is removed first, because it contains this test's name, and so the word "damaged".
+    assert re.search(
+        "format 99" if damage == "newer" else "malformed|damaged", error.replace(str(db), "")
+    )
     assert (db.read_bytes(), good.read_bytes()) == (damaged[damage], before)
 
 
@@ -147,10 +151,10 @@ def test_a_read_only_folder_can_be_read_and_says_why_it_cannot_be_written(tmp_pa
     record(db := folder / "tuning.db", chain(), {2: 1.0, 3: 2.0})
     before = db.read_bytes()
     folder.chmod(0o555)
-    # Root ignores permissions unless it gives that right up.
-    plain = ["setpriv", "--bounding-set=-dac_override"] * (os.getuid() == 0)
-    assert "main" in output_of(*plain, *COMMAND, "db", "list", "--db", db)
-    prune = [*plain, *COMMAND, "db", "prune", "--keep", "1", "--db", db]
+    # Root ignores file permissions unless it drops this capability.
+    as_user = ["setpriv", "--bounding-set=-dac_override"] * (os.getuid() == 0)
+    assert "main" in output_of(*as_user, *COMMAND, "db", "list", "--db", db)
+    prune = [*as_user, *COMMAND, "db", "prune", "--keep", "1", "--db", db]
     done = subprocess.run(prune, capture_output=True, text=True, check=False)
     folder.chmod(0o755)
     assert (done.returncode, db.read_bytes()) == (2, before)
@@ -160,18 +164,14 @@ def test_a_read_only_folder_can_be_read_and_says_why_it_cannot_be_written(tmp_pa
 def test_the_best_is_found_through_an_index(db):
     record(db, chain(), {2: 1.0}, winner=2)
     with Records(db, chain(), "machine", writes=False) as records:
-        records._db.set_trace_callback((statements := []).append)
+        records._db.set_trace_callback((queries := []).append)
         records.best(1)
     with closing(sqlite3.connect(db)) as connection:
-        steps = [
-            row[3]
-            for s in statements
-            for row in connection.execute(f"EXPLAIN QUERY PLAN {s.replace('Inf', '9')}")
-        ]
-    assert {step.split()[0] for step in steps} == {"SEARCH"}
+        plans = [connection.execute(f"EXPLAIN QUERY PLAN {s.replace('Inf', '9')}") for s in queries]
+        assert {row[3].split()[0] for plan in plans for row in plan} == {"SEARCH"}
 
 
-def test_stored_things_are_read_without_tvm(db, tmp_path):
+def test_listing_and_reporting_do_not_import_tvm(db, tmp_path):
     record(db, chain(), {2: 1.0})
     code = """
         import sys, tilewright.cli as c

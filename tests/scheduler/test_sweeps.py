@@ -1,4 +1,5 @@
-import copy
+"""Sweeps: their files, results, resuming and reports, and comparing two of them."""
+
 import csv
 import json
 import sqlite3
@@ -51,10 +52,11 @@ def main(a: T.handle, b: T.handle, c: T.handle):
     "hangs.py": "import time\ndef schedule(sch):\n    time.sleep(60)\n",
     "reordered.py": "def schedule(sch):\n    sch.reorder(*sch.get_loops('dot')[::-1])\n",
 }
-shared = pytest.mark.xdist_group("sweep")
+same_worker = pytest.mark.xdist_group("sweep")
 
 
-def written(folder, text=SWEEP):
+def write_sweep(folder, text=SWEEP):
+    """Writes a sweep file and the files that it names, and returns its path."""
     for name, content in {**FILES, "sweep.toml": text}.items():
         (folder / name).write_text(content)
     return folder / "sweep.toml"
@@ -62,12 +64,13 @@ def written(folder, text=SWEEP):
 
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
-    path = written(tmp_path_factory.mktemp("sweep"))
+    """The folder and the results of one run of ``SWEEP``, which several tests share."""
+    path = write_sweep(tmp_path_factory.mktemp("sweep"))
     return path.parent, tw.sweep(path, progress=False)
 
 
-@shared
-def test_a_sweep_goes_on_past_failed_points(swept):
+@same_worker
+def test_a_sweep_continues_past_failed_points(swept):
     rows = swept[1].rows
     assert [(row["schedule"], row["status"], row["trials"]) for row in rows] == [
         *[("tuned", "ok", 3)] * 2,
@@ -86,7 +89,7 @@ def test_a_sweep_goes_on_past_failed_points(swept):
         assert row["ratio"] == fastest / row["latency"]
 
 
-@shared
+@same_worker
 def test_results_as_a_table_json_and_csv(swept):
     folder, results = swept[0] / "sweep-results", swept[1]
     assert tw.target("cpu").machine in str(results)
@@ -99,15 +102,17 @@ def test_results_as_a_table_json_and_csv(swept):
     assert lines[2]["program"] == "'=product.py:n=6"
 
 
-@shared
+@same_worker
 def test_trials_are_valid_t4(swept, extras):
-    schema = Path(extras["PYTHONPATH"], "kernel_tuner/schema/T4/1.0.0/results-schema.json")
+    schema = Path(
+        extras["PYTHONPATH"].split(":")[0], "kernel_tuner/schema/T4/1.0.0/results-schema.json"
+    )
     trials = json.loads((swept[0] / "sweep-results" / swept[1].rows[0]["t4"]).read_text())
     jsonschema.validate(trials, json.loads(schema.read_text()))
     assert [trial["invalidity"] for trial in trials["results"]] == ["correct"] * 3
 
 
-@shared
+@same_worker
 def test_the_report_in_a_browser(swept, extras, tmp_path):
     hostile = "<script>alert(1)</script> $x^$ <img src=x>"
     (db := tmp_path / "<b>.db").write_bytes((swept[0] / "records.db").read_bytes())
@@ -126,7 +131,8 @@ def test_the_report_in_a_browser(swept, extras, tmp_path):
     assert seen["selected"].strip() == swept[1].rows[0]["code"].strip()
 
 
-def count(db, table):
+def row_count(db, table):
+    """Returns the number of rows in a table, which may not exist yet."""
     try:
         return sqlite3.connect(db).execute(f"SELECT count(*) FROM {table}").fetchone()[0]
     except sqlite3.OperationalError:
@@ -134,16 +140,19 @@ def count(db, table):
 
 
 def test_a_killed_sweep_resumes_and_a_finished_one_is_not_repeated(tmp_path, capsys, db):
-    path = written(tmp_path, 'trials = 12\n[[programs]]\nprogram = "gemv:k=64"\ngrid.m = [32, 48]')
+    path = write_sweep(
+        tmp_path, 'trials = 12\n[[programs]]\nprogram = "gemv:k=64"\ngrid.m = [32, 48]'
+    )
     code = "import sys, tilewright as tw; tw.sweep(sys.argv[1], db=sys.argv[2], progress=False)"
     with subprocess.Popen([sys.executable, "-c", code, path, db]) as process:
-        while count(db, "trials") < 14 and process.poll() is None:
+        while row_count(db, "trials") < 14 and process.poll() is None:
             time.sleep(0.01)
-        family = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
         process.kill()
-    wait_for(lambda: not any(map(is_alive, family)))
+    assert children
+    wait_for(lambda: not any(map(is_alive, children)))
     status, out, progress = run(capsys, "sweep", path, "--db", db, "--json")
-    assert (status, count(db, "trials")) == (0, 24)
+    assert (status, row_count(db, "trials")) == (0, 24)
     assert [row["trials"] for row in json.loads(out)["rows"]] == [12, 12]
     assert "1 of 2 points are on record" in progress
     assert " left" in progress
@@ -173,17 +182,17 @@ def test_a_killed_sweep_resumes_and_a_finished_one_is_not_repeated(tmp_path, cap
     ids=lambda text: text[:20],
 )
 def test_the_whole_file_is_checked_before_anything_runs(old, new, message, tmp_path, capsys):
-    status, out, error = run(capsys, "sweep", written(tmp_path, SWEEP.replace(old, new)))
+    status, out, error = run(capsys, "sweep", write_sweep(tmp_path, SWEEP.replace(old, new)))
     assert (status, out) == (2, "")
     assert message in error
     assert not (tmp_path / "records.db").exists()
 
 
-def test_a_file_as_windows_saves_it(tmp_path):
+def test_case_line_endings_and_a_byte_order_mark_do_not_matter(tmp_path):
     def keys():
         return [point.key({}) for point in read_sweep(path).points]
 
-    path = written(tmp_path)
+    path = write_sweep(tmp_path)
     clean, typed = keys(), SWEEP.replace("matmul", "MatMul").replace("baselines", "Baselines")
     for name, text in {**FILES, path.name: typed.replace("numpy", "NumPy")}.items():
         (tmp_path / name).write_text(text, "utf-8-sig", newline="\r\n")
@@ -195,17 +204,16 @@ def test_a_file_as_windows_saves_it(tmp_path):
 
 def test_the_example_file_is_valid(tmp_path):
     text = (ROOT / "examples/sweep.toml").read_text().replace(', "torch"', "")
-    assert len(read_sweep(written(tmp_path, text)).points) == 20
+    assert len(read_sweep(write_sweep(tmp_path, text)).points) == 20
 
 
 def results_with(*times):
+    """Returns results with a point for each latency, its noise, and its baseline's latency."""
     rows = []
-    for n, (latency, spread, library) in enumerate(times):
+    for n, (latency, noise, baseline) in enumerate(times):
         row = {"program": f"p{n}", "target": "cpu", "schedule": "tuned", "options": {}, "gflops": 1}
-        row |= {"latency": latency, "low": latency - spread, "high": latency + spread}
-        rows.append(
-            EMPTY_ROW | row | {"status": "ok", "baselines": {"numpy": {"latency": library}}}
-        )
+        row |= {"latency": latency, "low": latency - noise, "high": latency + noise, "status": "ok"}
+        rows.append(EMPTY_ROW | row | {"baselines": {"numpy": {"latency": baseline}}})
     return Results("sweep", {}, rows)
 
 
@@ -215,7 +223,7 @@ def test_only_changes_beyond_noise_are_regressions(tmp_path, capsys):
         (1.3, 0.01, 1), (1.3, 0.4, 1), (1.03, 0.001, 1), (1.3, 0.01, 1.3), (0.5, 0.01, 1), (1, 0, 1)
     )
     new.rows[5] |= {"status": "crash", "message": "the worker died"}
-    changes = tw.compare_sweeps(old, copy.deepcopy(new))
+    changes = tw.compare_sweeps(old, new)
     found = changes.regressions, changes.improvements, changes.notes
     assert [[line[:2] for line in lines] for lines in found] == [["p0", "p5"], ["p4"], ["p3", "p6"]]
     for name, results in {"old": old, "new": new}.items():

@@ -1,6 +1,7 @@
 """Whole runs: workers, failures, records and interruptions."""
 
 import os
+import re
 import signal
 import sqlite3
 import subprocess
@@ -35,23 +36,27 @@ def query(db, sql):
         return connection.execute(sql).fetchall()
 
 
-def running_script(tmp_path, db):
-    """A plain script with no guard, some trials into its run, and its workers' ids."""
+def start_tuning(tmp_path, db):
+    """Starts a script with no ``__main__`` guard, and waits for its first few trials.
+
+    Returns its process, and the process ids of its workers.
+    """
     (tmp_path / "run.py").write_text(SCRIPT)
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    # A shell's background job would pass on that it ignores Ctrl-C.
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    process = subprocess.Popen([sys.executable, tmp_path / "run.py", db], preexec_fn=heed, **pipes)
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # If the tests run as a shell's background job, the child would inherit an ignored SIGINT.
+    options["preexec_fn"] = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = subprocess.Popen([sys.executable, tmp_path / "run.py", db], **options)
     wait_for(lambda: db.exists() and query(db, "PRAGMA user_version") == [(1,)])
     wait_for(lambda: len(query(db, "SELECT id FROM trials")) >= 3)
-    return process, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    workers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    assert workers
+    return process, workers
 
 
 def test_a_killed_run_leaves_no_worker_and_resumes(tmp_path, db):
-    process, workers = running_script(tmp_path, db)
+    process, workers = start_tuning(tmp_path, db)
     process.kill()
     process.communicate()
-    assert workers
     wait_for(lambda: not any(map(is_alive, workers)))
     before = query(db, "SELECT id, trace FROM trials")
     workload = tw.workloads.matmul(48, 48, 48)
@@ -64,19 +69,18 @@ def test_a_killed_run_leaves_no_worker_and_resumes(tmp_path, db):
     assert tw.compile(workload, db=db).source("asm") == result.kernel.source("asm")
 
 
-def test_ctrl_c_gives_the_best_so_far(tmp_path, db):
-    process, workers = running_script(tmp_path, db)
+def test_ctrl_c_returns_the_best_so_far(tmp_path, db):
+    process, workers = start_tuning(tmp_path, db)
     process.send_signal(signal.SIGINT)
     out, progress = process.communicate(timeout=120)
     assert process.returncode == 0
     assert int(out.split()[1]) >= 2
-    assert "GFLOP/s" in progress
-    assert "s left" in progress
+    assert re.search(r"GFLOP/s, \d+ s left", progress)
     assert not any(map(is_alive, workers))
 
 
-class Faulty(CpuTarget):
-    """Fails in the way that a function's attribute asks for."""
+class FaultyTarget(CpuTarget):
+    """A target that fails in the way that a function's ``fault`` attribute names."""
 
     def build(self, program, func):
         fault = func.attrs.get("fault")
@@ -93,9 +97,7 @@ def test_each_failure_has_its_class_and_costs_one_trial(monkeypatch):
     monkeypatch.setattr(local_workers, "SECONDS_FOR_A_FIRST_RUN", 3)
     workload, faults = chain(), ["ok", "compile", "crash", "ok", "wrong", "timeout", "ok"]
     jobs = {str(n): workload.func.with_attr("fault", fault) for n, fault in enumerate(faults)}
-    with local_workers.LocalWorkers(
-        workload, Faulty({}), deadline=time.monotonic() + 300
-    ) as workers:
+    with local_workers.LocalWorkers(workload, FaultyTarget({}), time.monotonic() + 300) as workers:
         workers.check_against(Reference(workload))
         outcomes = dict(workers.measure(jobs.items(), best_so_far=1))
     assert [outcomes[key].status for key in jobs] == faults
@@ -103,18 +105,19 @@ def test_each_failure_has_its_class_and_costs_one_trial(monkeypatch):
 
 
 def test_one_lucky_timing_does_not_win():
-    standings, truth = Leaderboard(), {1: 1.0, 2: 1.1, 3: 5.0}
+    leaderboard, truth = Leaderboard(), {1: 1.0, 2: 1.1, 3: 5.0}
     for number, first in {1: 1.0, 2: 0.9, 3: 5.0}.items():
-        standings.enter(Trial(number, "", {}, Outcome("ok", first)), None)
-    while entry := standings.most_in_doubt():
+        leaderboard.enter(Trial(number, "", {}, Outcome("ok", first)), None)
+    while entry := leaderboard.next_to_retime():
         entry.timings.append(truth[entry.trial.id])
-    assert [entry.trial.id for entry in standings.final_order()] == [1, 2, 3]
-    assert len(standings[3].timings) == 1
+    assert [entry.trial.id for entry in leaderboard.final_order()] == [1, 2, 3]
+    assert len(leaderboard[3].timings) == 1
 
 
-def test_a_budget_too_short_for_a_trial_still_gives_a_checked_kernel(db):
-    result = tw.tune(chain(), seconds=0.01, db=db, progress=False)
-    assert result.kernel(np.ones((10, 14), "float32")).tolist() == [[3] * 14] * 10
+def test_a_budget_too_short_for_a_trial_still_returns_a_checked_kernel(db):
+    kernel = tw.tune(chain(), seconds=0.01, db=db, progress=False).kernel
+    assert kernel.is_checked
+    assert kernel(np.ones((10, 14), "float32")).tolist() == [[3] * 14] * 10
 
 
 @pytest.mark.parametrize("budget", [{"trials": 0}, {"seconds": -1}, {"trials": 1.5}, {"seed": -1}])
@@ -124,6 +127,7 @@ def test_a_bad_budget_is_named(budget):
 
 
 def record(db, workload, machine, latency=1e-3):
+    """Stores one trial, and returns its trace. A latency of None is a failure."""
     sch = tw.Schedule(workload)
     sch.compute_inline(sch.get_child_blocks("root")[0])
     with Records(db, workload, machine, writes=True) as records:
@@ -131,7 +135,7 @@ def record(db, workload, machine, latency=1e-3):
     return sch.trace
 
 
-def best(db, workload, machine):
+def best_traces(db, workload, machine):
     with Records(db, workload, machine, writes=False) as records:
         return [records.trace_of(trial) for trial in records.best(5)]
 
@@ -139,17 +143,16 @@ def best(db, workload, machine):
 def test_records_serve_only_their_own_machine_threads_and_shape(db):
     one, two = (tw.target(f"cpu:threads={n}").machine for n in (1, 2))
     trace = record(db, chain(), one)
-    assert best(db, chain(), one) == [trace]
-    assert best(db, chain(), two) == []
-    assert best(db, chain(10, 15), one) == []
+    assert best_traces(db, chain(), one) == [trace]
+    assert best_traces(db, chain(), two) == best_traces(db, chain(10, 15), one) == []
 
 
 def test_a_wrong_candidate_is_never_the_best(db):
     record(db, chain(), "machine", latency=None)
-    assert best(db, chain(), "machine") == []
+    assert best_traces(db, chain(), "machine") == []
 
 
-def test_a_file_that_is_no_database_is_left_as_it_was(db):
+def test_a_file_that_is_not_a_database_is_left_as_it_was(db):
     db.write_text("my notes " * 50)
     with pytest.raises(tw.Error, match="not a database"):
         tw.tune(chain(), trials=1, db=db)
