@@ -1,21 +1,20 @@
-"""``tw.simulate``: the price of a plan on a grid that is not at hand."""
+"""``tw.simulate``: estimates a plan's time and traffic on a grid, without starting any rank."""
 
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
-from tilewright.cost_model.mpi import Rates, price
+from tilewright.cost_model.mpi import Rates, estimate_time
 from tilewright.primitives.schedule import Schedule, function_of, with_pinned_layouts
 from tilewright.programs.errors import Error
-from tilewright.programs.frontends.loading import load
+from tilewright.programs.frontends.loading import ProgramLike, load
 from tilewright.targets.mpi.planning.sharded_program import ShardedProgram
-from tilewright.targets.mpi.target import bytes_from, grid_from
+from tilewright.targets.mpi.target import parse_bytes, parse_grid
 
 from .measuring.timing import format_seconds
 from .spaces.mpi.space import MpiSpace
 
-_RANKS_PRICED = 16
+_RANKS_SAMPLED = 16
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Simulation:
     grid: tuple[int, ...]
     seconds: float
     efficiency: float
-    """The time of the arithmetic alone, evenly shared, as a share of ``seconds``."""
+    """The time of the arithmetic alone, if evenly divided, as a fraction of ``seconds``."""
     words: int
     """The elements that a rank receives, or those that it sends if they are more."""
     peak_bytes: int
@@ -41,7 +40,7 @@ class Simulation:
 
 
 def simulate(
-    program: Any,
+    program: ProgramLike | Schedule,
     grid: int | str | tuple[int, ...],
     *,
     latency: float = 2e-6,
@@ -50,30 +49,28 @@ def simulate(
     overlap: float = 0,
     memory: int | str | None = None,
 ) -> Simulation:
-    """Price a schedule, or the best plan for a program, on a grid such as ``"64x64"``.
+    """Estimates the cost of a schedule, or of a program's best plan, on a grid like ``"64x64"``.
 
-    ``latency`` is the seconds of a message. ``bandwidth``, in bytes a second, ``flops`` and
-    ``memory``, in bytes, are those of one rank. ``overlap`` is the share of a transfer that can go
-    on while a rank computes. Links are taken not to contend.
+    ``latency`` is the seconds that a message takes. ``bandwidth`` (bytes per second), ``flops`` and
+    ``memory`` (bytes) are those of one rank. ``overlap`` is the fraction of a transfer that can
+    proceed while a rank computes. Links are assumed not to contend.
     """
     for name, value in (("latency", latency), ("bandwidth", bandwidth), ("flops", flops)):
         if not (isinstance(value, Real) and 0 < value < math.inf):
             raise Error(f"{name} must be a positive number, not {value!r}.")
     if not (isinstance(overlap, Real) and 0 <= overlap <= 1):
         raise Error(f"overlap must be a number from 0 to 1, not {overlap!r}.")
-    ranks = grid_from("x".join(map(str, grid)) if isinstance(grid, tuple | list) else str(grid))
-    rates = Rates(
-        latency, bandwidth, max(Rates.copying, 3 * bandwidth), hidden=overlap, flops=flops
-    )
+    ranks = parse_grid("x".join(map(str, grid)) if isinstance(grid, tuple | list) else str(grid))
+    rates = Rates(latency, bandwidth, max(Rates.copy_bandwidth, 3 * bandwidth), overlap, flops)
     sch = program = with_pinned_layouts(program)
     if not isinstance(sch, Schedule):
-        limit = None if memory is None else bytes_from(str(memory))
-        sch = MpiSpace(load(program), ranks, limit, rates).likeliest()
+        limit = None if memory is None else parse_bytes(str(memory))
+        sch = MpiSpace(load(program), ranks, limit, rates).predicted_best()
     plan, count = ShardedProgram(sch.program, function_of(sch), ranks), ranks.count
-    sample = {(count - 1) * n // (_RANKS_PRICED - 1) for n in range(_RANKS_PRICED)}
+    sample = {(count - 1) * n // (_RANKS_SAMPLED - 1) for n in range(_RANKS_SAMPLED)}
     scripts = list(map(plan.script, sample))
-    seconds = max(price(script, rates).seconds for script in scripts)
-    words = max(sum(v.cells for v in side) for s in scripts for side in (s.sent, s.received))
+    seconds = max(estimate_time(script, rates).seconds for script in scripts)
+    words = max(sum(v.elements for v in side) for s in scripts for side in (s.sent, s.received))
     even = sch.program.operations / count / flops
     peak = max(script.peak_bytes for script in scripts)
     return Simulation(sch, ranks.shape, seconds, even / seconds, words, peak)

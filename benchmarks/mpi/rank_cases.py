@@ -1,4 +1,4 @@
-"""What the MPI benchmark and the tests both judge plans by."""
+"""A communication lower bound and a test program, shared by the MPI benchmark and the tests."""
 
 from itertools import pairwise
 
@@ -6,7 +6,10 @@ import tilewright as tw
 
 
 def lower_bound(sizes: tuple[int, int, int], ranks: int) -> float:
-    """Theorem 3 of Al Daas, Ballard, Grigori, Kumar and Rouse, SPAA 2022."""
+    """Returns the fewest words that a rank must move in a matmul of these sizes.
+
+    This is Theorem 3 of Al Daas, Ballard, Grigori, Kumar and Rouse, SPAA 2022.
+    """
     m, n, k = sorted(sizes, reverse=True)
     if ranks <= m / n:
         touched = (m * n + m * k) / ranks + n * k
@@ -18,7 +21,7 @@ def lower_bound(sizes: tuple[int, int, int], ranks: int) -> float:
 
 
 def chain_of_gathers(count: int, size: int) -> tw.Schedule:
-    """Each rank's rows of a link need all the rows of the link before."""
+    """Returns ``count`` nests cut by rows, each of which reads all rows of the previous result."""
     names, square = ["X", *(f"P{n}" for n in range(1, count)), "Y"], f'({size}, {size}), "float32"'
     lines = ["@T.prim_func", f"def chain(X: T.Buffer({square}), Y: T.Buffer({square})):"]
     lines += [f"    {name} = T.alloc_buffer({square})" for name in names[1:-1]]

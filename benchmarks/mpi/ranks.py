@@ -1,10 +1,10 @@
-"""The MPI target's figures. Nothing else should run meanwhile.
+"""Measures the MPI target. Run it from the repository root, on an otherwise idle machine.
 
-mpiexec -n 2 python ranks.py speed     beside one thread, and beside mpi4py with NumPy
-python ranks.py predictions            predicted against measured times on two ranks
-python ranks.py bounds                 simulated words moved, against the lower bound
-python ranks.py memory                 a rank's peak over chains of gathers, and over calls
-python ranks.py fuzz                   random shardings of random programs, on real ranks
+mpiexec -n 2 python -m benchmarks.mpi.ranks speed   against one thread, and mpi4py with NumPy
+python -m benchmarks.mpi.ranks predictions   predicted against measured times on two ranks
+python -m benchmarks.mpi.ranks bounds        simulated words moved, against the lower bound
+python -m benchmarks.mpi.ranks memory        a rank's peak memory over gathers and over calls
+python -m benchmarks.mpi.ranks fuzz          random shardings of random programs, on real ranks
 """
 
 import os
@@ -59,7 +59,7 @@ def speed(options: argparse.Namespace, db: Path) -> None:
         "Ours, one thread": lambda: alone and alone(a, b),
         "mpi4py and NumPy, two ranks": with_numpy,
     }
-    turns = {name: [] for name in calls}
+    rounds = {name: [] for name in calls}
     for _ in range(ROUNDS):
         for name, call in calls.items():
             samples = []
@@ -72,23 +72,23 @@ def speed(options: argparse.Namespace, db: Path) -> None:
                 seconds = time.perf_counter() - start
                 wait([comm.Ibarrier()], lambda: time.sleep(0.01))
                 samples.append(comm.allreduce(seconds, MPI.MAX))
-            turns[name].append(min(samples))
-    ours, one, theirs = medians = list(map(statistics.median, turns.values()))
+            rounds[name].append(min(samples))
+    ours, one, theirs = medians = list(map(statistics.median, rounds.values()))
     if comm.rank == 0:
         print(f"{target.machine}\n\n{result.schedule.trace}")
-        for name, seconds in zip(turns, medians, strict=True):
+        for name, seconds in zip(rounds, medians, strict=True):
             print(f"| {name} | {timing.format_seconds(seconds)} |")
         print(f"\nEfficiency {one / ours / 2:.1%}; {theirs / ours:.2f} times NumPy's speed")
 
 
 def predictions(options: argparse.Namespace, db: Path) -> None:
-    """As the tuner predicts: from the links, and from the kernel of the likeliest plan alone."""
+    """Times every plan, and compares with the estimates that the tuner has after calibrating."""
     print("| Program | Plans | Fastest | Slowest | Median error | First pick / best |")
     target = over_ranks.with_records(tw.target("mpi:2,threads=1"), db)
     for spec in ("m=1024,n=1024,k=1024", "m=4096,n=512,k=512", "m=128,n=256,k=16384"):
         program = tw.workloads.from_spec(f"matmul:{spec}")
         job = Job(program, target, Budget(None, options.seconds), db, 0, progress=False)
-        space = over_ranks.Campaign(job, target).calibrated_space()
+        space = over_ranks.PlanTuner(job, target).calibrated_space()
         values, timers = Reference(program).specimen().values, []
         for number in range(len(space.candidates)):
             kernel = target.build(program, function_of(space.build(np.array([number]))))
@@ -111,7 +111,12 @@ def bounds(options: argparse.Namespace, db: Path) -> None:
             ratios.append(f"{tw.simulate(program, ranks).words / lower_bound(sizes, ranks):.2f}")
             longest = max(longest, time.perf_counter() - start)
         print(
-            f"| {'x'.join(map(str, sizes))} | {' | '.join(ratios)} | {longest:.1f} s |", flush=True
+            "|",
+            "x".join(map(str, sizes)),
+            "|",
+            " | ".join(ratios),
+            f"| {longest:.1f} s |",
+            flush=True,
         )
 
 
@@ -119,7 +124,8 @@ def memory(options: argparse.Namespace, db: Path) -> None:
     target, x = tw.target("mpi:2"), np.ones((1024, 1024), "float32")
 
     def resident() -> str:
-        status = Path(f"/proc/{target.crew.each('process', [(), ()])[0]}/status").read_text()
+        pid = target.rank_group.call_all("process", [(), ()])[0]
+        status = Path(f"/proc/{pid}/status").read_text()
         return f"{int(status.split('VmHWM:')[1].split()[0]) / 1000:.1f} MB"
 
     print("| Gathers | Calls | Planned peak | Peak resident memory of rank 0 |")

@@ -1,4 +1,8 @@
-"""Tuning over ranks: the CPU tuner finds each rank's kernels, and plans race on the real ranks."""
+"""Tuning for MPI: the CPU search tunes local programs, and plans are timed on the real ranks.
+
+The budget goes in turn to the local programs of the plan that is predicted best, to timing plans,
+and to the local programs of the winning plan.
+"""
 
 import contextlib
 import math
@@ -8,13 +12,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
 from tilewright.cost_model.mpi import Rates
 from tilewright.primitives.schedule import Schedule, function_of
 from tilewright.programs.errors import LostDeviceError, ProgramError, ScheduleError
+from tilewright.programs.files import FileName
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
@@ -25,7 +29,7 @@ from tilewright.targets.mpi.target import MpiTarget
 from ..known_schedules import predicted, recorded
 from ..measuring import timing
 from ..measuring.local_workers import SECONDS_FOR_A_FIRST_RUN, Measurer
-from ..measuring.outcome import Outcome
+from ..measuring.outcome import Outcome, Status
 from ..measuring.processes import OutOfTimeError
 from ..measuring.worker import Bench
 from ..spaces.cpu.space import CpuSpace
@@ -33,10 +37,11 @@ from ..spaces.mpi.space import MpiSpace
 from .job import SECONDS_OF_GRACE, Job
 from .tuning_run import Budget, TuningRun
 
-_FIRST_KERNELS, _PLANS = 0.4, 0.55
-"""Their shares of what is left of the budget. The winner's kernels get the rest."""
-_WORTH_TUNING = 0.1
-_SECONDS_TO_BE_WORTH_STARTING = 3
+_KERNEL_FRACTION, _PLAN_FRACTION = 0.4, 0.55
+"""The fractions of the remaining budget for the first two phases. The third gets the rest."""
+_MIN_WEIGHT = 0.1
+"""A local program is tuned only if it has at least this fraction of the arithmetic."""
+_MIN_SECONDS = 3
 
 
 def space_of(program: Program, target: MpiTarget) -> MpiSpace:
@@ -44,33 +49,33 @@ def space_of(program: Program, target: MpiTarget) -> MpiSpace:
     return MpiSpace(program, target.grid, target.memory, rates)
 
 
-def with_records(target: MpiTarget, db: Any) -> MpiTarget:
-    """A target whose ranks take the best CPU schedule on record for their shares, else a guess."""
+def with_records(target: MpiTarget, db: FileName | None) -> MpiTarget:
+    """Returns a target whose local programs take the best recorded or predicted CPU schedule."""
 
-    def schedule(share: Program) -> Func:
+    def schedule(local: Program) -> Func:
         cpu = target.cpu
-        for trace in chain(recorded(share, cpu, db), predicted(share, cpu, db, CpuSpace)):
+        for trace in chain(recorded(local, cpu, db), predicted(local, cpu, db, CpuSpace)):
             with contextlib.suppress(ScheduleError):
-                return function_of(Schedule.from_trace(share, trace))
-        return share.func
+                return function_of(Schedule.from_trace(local, trace))
+        return local.func
 
     return target.with_schedules(schedule)
 
 
 def calibrated(target: MpiTarget, rates: Rates) -> Rates:
-    """With the links as the real ranks measure them. The slowest rank sets the pace."""
-    found = np.array(target.crew.each("calibrate", [()] * target.grid.count))
-    bandwidth, copying, hidden = found[:, 1:].min(axis=0).tolist()
-    return Rates(float(found[:, 0].max()), bandwidth, copying, hidden, rates.flops)
+    """Returns the rates with the network figures of the real ranks, each the worst of any rank."""
+    found = np.array(target.rank_group.call_all("calibrate", [()] * target.grid.count))
+    bandwidth, copying, overlap = found[:, 1:].min(axis=0).tolist()
+    return Rates(float(found[:, 0].max()), bandwidth, copying, overlap, rates.flops)
 
 
-class _OnRanks(Measurer):
-    """The ranks are the workers. If one dies, all start anew for the next trial."""
+class _RankMeasurer(Measurer):
+    """Measures plans on the target's ranks. If one dies, all are restarted for the next trial."""
 
     def __init__(self, job: Job, target: MpiTarget) -> None:
         self._program, self._deadline = job.program, job.budget.deadline + SECONDS_OF_GRACE
-        self._target = target.with_patience(SECONDS_FOR_A_FIRST_RUN)
-        self._paced: object = None
+        self._target = target.with_timeout(SECONDS_FOR_A_FIRST_RUN)
+        self._timed_against: object = None
         self._has_measured = False
 
     def check_against(self, reference: Reference) -> None:
@@ -81,12 +86,12 @@ class _OnRanks(Measurer):
             raise OutOfTimeError
         self._has_measured = True
         try:
-            if self.pacer and self.pacer is not self._paced:
+            if self.pacer and self.pacer is not self._timed_against:
                 self._bench.pace_by(*self.pacer)
-                self._paced = self.pacer
+                self._timed_against = self.pacer
             return self._bench.compile(key, func) or self._bench.measure(key, best_so_far)
         except LostDeviceError as error:
-            status: Any = "timeout" if isinstance(error, RankTimeoutError) else "crash"
+            status: Status = "timeout" if isinstance(error, RankTimeoutError) else "crash"
             return Outcome(status, message=str(error))
 
     def measure(
@@ -98,32 +103,35 @@ class _OnRanks(Measurer):
             yield key, outcome
 
 
-class Campaign:
+class PlanTuner:
+    """Runs the phases of an MPI tuning job, which share one budget."""
+
     def __init__(self, job: Job, target: MpiTarget) -> None:
         self._job, self._target = job, target
         self.statuses: Counter[str] = Counter()
         self._is_interrupted = False
 
-    def _part(self, share: float) -> Budget | None:
-        """A share of what is left of the budget, if anything is."""
+    def _sub_budget(self, fraction: float) -> Budget | None:
+        """Returns a fraction of the remaining budget, or None if that is too little to use."""
         whole = self._job.budget
-        trials = (whole.trials - self.statuses.total()) * share
-        seconds = (whole.seconds - whole.elapsed) * share
-        if trials < 1 or seconds < _SECONDS_TO_BE_WORTH_STARTING or self._is_interrupted:
+        trials = (whole.trials - self.statuses.total()) * fraction
+        seconds = (whole.seconds - whole.elapsed) * fraction
+        if trials < 1 or seconds < _MIN_SECONDS or self._is_interrupted:
             return None
         return Budget(
             None if trials == math.inf else int(trials), None if seconds == math.inf else seconds
         )
 
-    def _count(self, run: TuningRun) -> TuningRun:
+    def _tally(self, run: TuningRun) -> TuningRun:
         self.statuses += run.statuses
         self._is_interrupted |= run.is_interrupted
         return run
 
-    def tune_kernels(self, sch: Schedule, share: float) -> None:
-        """Those of a plan's first and last rank, each for its share of the arithmetic.
+    def tune_kernels(self, sch: Schedule, fraction: float) -> None:
+        """Tunes the local programs of a plan's first and last rank on the CPU.
 
-        Of a family only the first is tuned. The rest are near enough to take its decisions.
+        Each gets budget in proportion to its arithmetic. Of programs in one family with similar
+        sizes, only the first is tuned: the others are near enough to reuse its decisions.
         """
         job, grid, cpu = self._job, self._target.grid, self._target.cpu
         plan = ShardedProgram(job.program, function_of(sch), grid)
@@ -132,44 +140,51 @@ class Campaign:
             sizes = [round(math.log2(extent)) for extent in program.extents]
             weights[kind := f"{program.family}{sizes}"] += max(program.operations, 1)
             programs.setdefault(kind, program)
-        heavy = [(k, w) for k, w in weights.most_common() if w >= _WORTH_TUNING * weights.total()]
-        left = sum(weight for _, weight in heavy) / share
+        heavy = [(k, w) for k, w in weights.most_common() if w >= _MIN_WEIGHT * weights.total()]
+        left = sum(weight for _, weight in heavy) / fraction
         for key, weight in heavy:
-            budget, left = self._part(weight / left), left - weight
+            budget, left = self._sub_budget(weight / left), left - weight
             if budget:
                 own = Job(programs[key], cpu, budget, job.db, job.seed, job.progress, job.executor)
-                # Random data may not meet its constraints, and the user's is for the whole.
+                # Skip a local program that cannot run on random data: the user's inputs fit only
+                # the whole program.
                 with contextlib.suppress(ProgramError):
-                    self._count(own.search(partial(CpuSpace, own.program, cpu)))
+                    self._tally(own.search(partial(CpuSpace, own.program, cpu)))
         self._target.forget_schedules()
 
     def calibrated_space(self) -> MpiSpace:
-        """Plans priced by the real links, and by the likeliest one's tuned kernels on all ranks."""
+        """Returns the space of plans, with estimates that are based on measurements.
+
+        It measures the network, and then tunes and times the plan that is predicted best, to learn
+        the ranks' arithmetic speed.
+        """
         job, target = self._job, self._target
         space = space_of(job.program, target)
         space.set_rates(rates := calibrated(target, space.rates))
-        candidate, sch = space.candidates[space.estimates.argmin()], space.likeliest()
-        self.tune_kernels(sch, _FIRST_KERNELS)
+        candidate, sch = space.candidates[space.estimates.argmin()], space.predicted_best()
+        self.tune_kernels(sch, _KERNEL_FRACTION)
         kernel = target.build(job.program, function_of(sch))
         timer = partial(target.time, kernel, job.reference.specimen().values)
         (seconds,) = timing.side_by_side([timer], min(1, job.budget.seconds / 40))
-        besides = candidate.seconds(replace(rates, flops=math.inf))
-        flops = candidate.outline.operations.max() / max(seconds - besides, seconds / 10)
+        overhead = candidate.seconds(replace(rates, flops=math.inf))
+        flops = candidate.global_plan.flop_counts.max() / max(seconds - overhead, seconds / 10)
         space.set_rates(replace(rates, flops=float(flops)))
         return space
 
-    def race_plans(self, space: MpiSpace | None) -> TuningRun:
-        budget = self._part(_PLANS) or Budget(1, None)
+    def search_plans(self, space: MpiSpace | None) -> TuningRun:
+        """Times plans on the ranks. ``space`` is None if the job has a space of the user's."""
+        budget = self._sub_budget(_PLAN_FRACTION) or Budget(1, None)
         job = replace(self._job, budget=budget)
+        # Reuse the cached reference results instead of computing them again.
         vars(job)["reference"] = self._job.reference
-        return self._count(job.search(lambda: space, _OnRanks(job, self._target)))  # type: ignore[arg-type, return-value]
+        return self._tally(job.search(lambda: space, _RankMeasurer(job, self._target)))  # type: ignore[arg-type, return-value]
 
 
 def tune_plans(job: Job) -> TuningRun:
-    target: Any = job.target
-    campaign = Campaign(job, target)
-    run = campaign.race_plans(None if job.function else campaign.calibrated_space())
+    assert isinstance(job.target, MpiTarget)
+    tuner = PlanTuner(job, job.target)
+    run = tuner.search_plans(None if job.function else tuner.calibrated_space())
     for trace in run.winners[:1]:
-        campaign.tune_kernels(Schedule.from_trace(job.program, trace), 1)
-    run.statuses = campaign.statuses
+        tuner.tune_kernels(Schedule.from_trace(job.program, trace), 1)
+    run.statuses = tuner.statuses
     return run

@@ -1,1 +1,1 @@
-"""The MPI target: from a sharded function to the steps of each rank, and running them."""
+"""The MPI target: plans the operations of each rank for a sharded function, and runs them."""

@@ -4,9 +4,9 @@ import copy
 import math
 import re
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,18 +21,18 @@ from ..cpu.target import CpuTarget
 from ..runtime.kernel import Kernel
 from .planning.regions import RankGrid
 from .planning.sharded_program import LocalSchedules, ShardedProgram
-from .runtime.kernel import MpiKernel
-from .runtime.launched import launched_crew
-from .runtime.rank_group import RankGroup
-from .runtime.spawned import SpawnedCrew, launcher, spawned_crew
+from .runtime.executor import Values
+from .runtime.kernel import MpiKernel, Shards
+from .runtime.launched import launched_ranks
+from .runtime.rank_group import Result
+from .runtime.spawned import SpawnedRanks, launcher, spawned_ranks
 from .runtime.transport import binding, is_launched
 
-_Result = TypeVar("_Result")
 _OPTIONS = ("grid", "threads", "isa", "memory")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
-def grid_from(text: str) -> RankGrid:
+def parse_grid(text: str) -> RankGrid:
     sizes = [size.strip() for size in text.lower().split("x")]
     shape = [int(size) if size.isdecimal() and len(size) < 9 else 0 for size in sizes]
     if not 1 <= math.prod(shape) <= MOST_RANKS or len(shape) > MOST_GRID_AXES:
@@ -43,7 +43,7 @@ def grid_from(text: str) -> RankGrid:
     return RankGrid(shape)
 
 
-def bytes_from(text: str) -> int:
+def parse_bytes(text: str) -> int:
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())
     if not found:
         raise TargetError(f"mpi: memory is a size such as 500MB or 2GiB, not {text!r}.")
@@ -51,48 +51,50 @@ def bytes_from(text: str) -> int:
 
 
 class MpiTarget(Target):
+    """Runs a program over a grid of ranks, each of which runs kernels of the CPU target."""
+
     kind = "mpi"
     first_option = "grid"
 
     def __init__(self, options: Mapping[str, str]) -> None:
         for option in options.keys() - set(_OPTIONS):
             raise TargetError(f"mpi: {unknown_name('option', option, _OPTIONS)}")
-        given = binding().COMM_WORLD.size if is_launched() else None
-        self.grid = grid_from(options.get("grid", str(given or usable_cores())))
-        self.memory = bytes_from(options["memory"]) if "memory" in options else None
-        if given not in (None, self.grid.count):
+        size = binding().COMM_WORLD.size if is_launched() else None
+        self.grid = parse_grid(options.get("grid", str(size or usable_cores())))
+        self.memory = parse_bytes(options["memory"]) if "memory" in options else None
+        if size not in (None, self.grid.count):
             raise TargetError(
-                f"mpi:{self.grid} needs {self.grid.count} ranks, and the launcher started {given}."
+                f"mpi:{self.grid} needs {self.grid.count} ranks, and the launcher started {size}."
             )
-        self.crew: RankGroup = launched_crew() if given else spawned_crew(self.grid.count)
-        self._cpu_options = {"threads": str(self.crew.cores_each)}
+        self.rank_group = launched_ranks() if size else spawned_ranks(self.grid.count)
+        self._cpu_options = {"threads": str(self.rank_group.cores_per_rank)}
         self._cpu_options |= {name: options[name] for name in ("threads", "isa") if name in options}
         self.cpu = CpuTarget(self._cpu_options)
-        self._schedules: LocalSchedules = lambda share: share.func
+        self._schedules: LocalSchedules = lambda local: local.func
         self._chosen: dict[str, Func] = {}
-        self._timed = weakref.WeakKeyDictionary[Kernel, tuple[Sequence[Any], list[Any]]]()
-        self._patience = math.inf
+        self._timed_shards = weakref.WeakKeyDictionary[Kernel, tuple[Values, Values]]()
+        self._timeout = math.inf
 
     def with_schedules(self, schedules: LocalSchedules) -> "MpiTarget":
-        """The same ranks, with a way to choose the schedule of each one's share."""
-        twin = copy.copy(self)
-        twin._schedules, twin._chosen = schedules, {}
-        return twin
+        """Returns a target on the same ranks that schedules local programs with this function."""
+        clone = copy.copy(self)
+        clone._schedules, clone._chosen = schedules, {}
+        return clone
 
-    def _schedule_of(self, share: Program) -> Func:
-        if share.key not in self._chosen:
-            self._chosen[share.key] = self._schedules(share)
-        return self._chosen[share.key]
+    def _schedule_of(self, local: Program) -> Func:
+        if local.key not in self._chosen:
+            self._chosen[local.key] = self._schedules(local)
+        return self._chosen[local.key]
 
     def forget_schedules(self) -> None:
-        """Choose them anew, since there are new records."""
+        """Makes later kernels choose their local schedules again, after tuning added records."""
         self._chosen.clear()
 
-    def with_patience(self, seconds: float) -> "MpiTarget":
-        """After so long in a call, ranks that this process started are taken to hang."""
-        twin = copy.copy(self)
-        twin._patience = seconds
-        return twin
+    def with_timeout(self, seconds: float) -> "MpiTarget":
+        """Returns a target whose spawned ranks are stopped if a call takes longer than this."""
+        clone = copy.copy(self)
+        clone._timeout = seconds
+        return clone
 
     @property
     def spec(self) -> str:
@@ -102,7 +104,7 @@ class MpiTarget(Target):
 
     @property
     def machine(self) -> str:
-        return f"{self.spec}, {self.crew.placement}, each {self.cpu.machine}"
+        return f"{self.spec}, {self.rank_group.placement}, each {self.cpu.machine}"
 
     @property
     def cores(self) -> int:
@@ -110,7 +112,7 @@ class MpiTarget(Target):
 
     @property
     def speaks(self) -> bool:
-        return self.crew.rank == 0
+        return self.rank_group.rank == 0
 
     def describe(self) -> dict[str, str]:
         return {
@@ -125,15 +127,15 @@ class MpiTarget(Target):
 
     def check_runnable(self) -> None:
         self.cpu.check_runnable()
-        if isinstance(self.crew, SpawnedCrew):
-            self.crew.check()
+        if isinstance(self.rank_group, SpawnedRanks):
+            self.rank_group.check()
 
-    def together(self, work: Callable[[], _Result], program: Program | None = None) -> _Result:
-        return self.crew.together(work, program.key if program else "")
+    def together(self, work: Callable[[], Result], program: Program | None = None) -> Result:
+        return self.rank_group.run_on_lead(work, program.key if program else "")
 
     def close(self) -> None:
-        """Stop the ranks that this process started. They start again when they are next needed."""
-        self.crew.close()
+        """Stops the ranks that this process started. They start again when next needed."""
+        self.rank_group.close()
 
     def build(self, program: Program, func: Func) -> MpiKernel:
         plan = ShardedProgram(program, func, self.grid)
@@ -143,29 +145,30 @@ class MpiTarget(Target):
                     f"{program.name} needs {peak:,} bytes on rank {rank}; "
                     f"the limit is {self.memory:,}."
                 )
-        return MpiKernel(plan, self.crew, self._cpu_options, partial(plan.parts, self._schedule_of))
+        make_plans = partial(plan.rank_plans, self._schedule_of)
+        return MpiKernel(plan, self.rank_group, self._cpu_options, make_plans)
 
-    def warm_up(self, kernel: Any, values: Sequence[Any]) -> None:
-        kernel.patience = self._patience
+    def warm_up(self, kernel: Any, values: Values) -> None:
+        kernel.timeout = self._timeout
         kernel.load()
 
-    def run_once(self, kernel: Any, values: Sequence[Any]) -> float:
+    def run_once(self, kernel: Any, values: Values) -> float:
         kernel(*values)
         return float(kernel.seconds)
 
-    def _placed(self, kernel: Any, values: Sequence[Any]) -> list[Any]:
+    def _to_shards(self, kernel: MpiKernel, values: Values) -> Values:
         pairs = zip(kernel.arguments, values, strict=True)
         return [kernel.shard(a.name, v) if isinstance(v, np.ndarray) else v for a, v in pairs]
 
-    def caller(self, kernel: Any, values: Sequence[Any], allocates: bool) -> Callable[[], Any]:
-        pairs = zip(kernel.arguments, self._placed(kernel, values), strict=True)
+    def caller(self, kernel: Any, values: Values, allocates: bool) -> Callable[[], object]:
+        pairs = zip(kernel.arguments, self._to_shards(kernel, values), strict=True)
         return partial(kernel.local, *(v for a, v in pairs if a.role != "output" or not allocates))
 
-    def time(self, kernel: Any, values: Sequence[Any], calls: int) -> float:
-        """By the slowest rank's clock, on shards that are already there."""
-        known, shards = self._timed.get(kernel, (None, []))
-        lost = any(getattr(s, "_key", None) not in {None, *self.crew.kept} for s in shards)
-        if known is not values or lost:
-            self._timed[kernel] = values, (shards := self._placed(kernel, values))
-        kernel.order(kernel.held(shards), calls)
+    def time(self, kernel: Any, values: Values, calls: int) -> float:
+        """Returns the seconds of a call on the slowest rank, with the shards already in place."""
+        known, shards = self._timed_shards.get(kernel, (None, []))
+        keys = {shard._key for shard in shards if isinstance(shard, Shards)}
+        if known is not values or not keys <= self.rank_group.live_keys:
+            self._timed_shards[kernel] = values, (shards := self._to_shards(kernel, values))
+        kernel.run_on_ranks(kernel.handles(shards), calls)
         return float(kernel.seconds)

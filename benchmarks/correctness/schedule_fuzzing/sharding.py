@@ -1,4 +1,4 @@
-"""Random programs, spread over a grid of real ranks in random ways among other random steps."""
+"""Runs random programs on real ranks, after random steps that include sharding."""
 
 import random
 
@@ -16,25 +16,28 @@ AXES = {
     "mpi:2x3": ([0], [0], [1], [1], [0, 1], [1, 0], []),
     "mpi:4": ([0], [(0, 2, 1)], [(0, 2, 2)], [(0, 2, 1), (0, 2, 2)]),
 }
+"""For each target, the values of ``grid_axes`` to draw from."""
 
 
-def spreading_step(rng: random.Random, sch: tw.Schedule, grid: str) -> str:
+def sharding_step(rng: random.Random, sch: tw.Schedule, grid: str) -> str:
+    """Returns the source of a random call of ``shard``, ``stream`` or ``distribute``."""
     func, axes = function_of(sch), rng.choice(AXES[grid])
-    site, buffer = rng.choice(leaf_blocks(func)), rng.choice(buffers_of(func))
-    if not site.loops or rng.random() < 0.25:
+    cursor, buffer = rng.choice(leaf_blocks(func)), rng.choice(buffers_of(func))
+    if not cursor.loops or rng.random() < 0.25:
         return f"sch.shard({str(buffer.name)!r}, {rng.randrange(len(buffer.shape) or 1)}, {axes})"
-    loop = f"sch.get_loops({site.name!r})[{rng.randrange(len(site.loops))}]"
+    loop = f"sch.get_loops({cursor.name!r})[{rng.randrange(len(cursor.loops))}]"
     if rng.random() < 0.3:
         return f"sch.stream({loop}, {rng.randint(1, 4)}, {rng.random() < 0.5})"
     return f"sch.distribute({loop}, {axes})"
 
 
 def failure_of(seed: int, grid: str) -> str | None:
+    """Runs one sequence. Returns what went wrong, with the program and its steps, or None."""
     rng, number, taken, fault = random.Random(seed), seed // SEQUENCES_PER_PROGRAM, [], None
-    sch, share = tw.Schedule(program_for(number)), rng.choice((1, 0.6))
+    sch, probability = tw.Schedule(program_for(number)), rng.choice((1, 0.6))
     for _ in range(rng.randint(2, 12)):
-        spreads = rng.random() < share
-        call = spreading_step(rng, sch, grid) if spreads else random_step(rng, function_of(sch))[1]
+        shards = rng.random() < probability
+        call = sharding_step(rng, sch, grid) if shards else random_step(rng, function_of(sch))[1]
         try:
             apply(sch, call)
             taken.append(call)
@@ -43,7 +46,7 @@ def failure_of(seed: int, grid: str) -> str | None:
                 fault = f"internal error in {call}: {notes[0]}"
     try:
         target = tw.target(grid)
-        target.grid.most_peers = rng.choice((2, 16))
+        target.grid.max_peers = rng.choice((2, 16))
         kernel = target.build(sch.program, function_of(sch))
         fault = fault or fault_of(kernel, reference_for(number))
     except tw.Error as error:

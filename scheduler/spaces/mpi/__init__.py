@@ -1,1 +1,1 @@
-"""The rules of the MPI target."""
+"""The search space of the MPI target: ways to distribute a program over a grid of ranks."""

@@ -1,68 +1,74 @@
-"""The built-in MPI space: a list of plans, each priced on a few of its ranks."""
+"""The built-in MPI space: a list of plans, each with a time estimated from a few of its ranks."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from tilewright.cost_model import mpi
-from tilewright.cost_model.loop_nest import Array
 from tilewright.cost_model.mpi import Rates
 from tilewright.primitives.distribution import MOST_PANELS
 from tilewright.primitives.schedule import Schedule, function_of
 from tilewright.programs.analysis.footprints import REDUCES, footprints_of
+from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import TargetError
 from tilewright.programs.grid_axes import as_written
 from tilewright.programs.program import Program
 from tilewright.programs.sharding import pinned_layouts
 from tilewright.targets.mpi.planning.global_plan import GlobalPlan
-from tilewright.targets.mpi.planning.mapping import Spread
-from tilewright.targets.mpi.planning.rank_scripts import script_of
+from tilewright.targets.mpi.planning.mapping import NestMapping
+from tilewright.targets.mpi.planning.rank_scripts import build_script
 from tilewright.targets.mpi.planning.regions import RankGrid
-from tilewright.targets.mpi.planning.sharded_program import TUNED_SHARES
-from tilewright.targets.mpi.runtime.operations import Script
+from tilewright.targets.mpi.planning.sharded_program import USE_TUNED_SCHEDULES
+from tilewright.targets.mpi.runtime.operations import RankScript, total_bytes
 
 from ..base import Knob, Space
 from ..stages import separated
-from .mappings import MOST_UNEVEN, mappings_of
+from .mappings import MAX_IMBALANCE, candidate_shardings
 
 _MAPPINGS_WITH_PANELS = 4
-_MOST_RANKS_PRICED = 6
-_SHALLOWEST_PANEL = 32
+_MAX_RANKS_ESTIMATED = 6
+_MIN_PANEL_LENGTH = 32
 
 
 @dataclass(frozen=True)
-class Candidate:
-    spreads: tuple[Spread, ...]
-    outline: GlobalPlan
+class CandidatePlan:
+    mappings: tuple[NestMapping, ...]
+    global_plan: GlobalPlan
 
     @cached_property
-    def scripts(self) -> list[Script]:
-        """Those of every rank of a small grid. On a large one, the first has the longest shares."""
-        count = self.outline.grid.count
-        ranks = range(count) if count <= _MOST_RANKS_PRICED else (0, count // 2 + count // 5)
-        return [script_of(self.outline, rank) for rank in ranks]
+    def scripts(self) -> list[RankScript]:
+        """The scripts of all ranks of a small grid, or of two ranks of a large one.
+
+        One of the two is rank 0, which gets the largest piece of every uneven cut.
+        """
+        count = self.global_plan.grid.count
+        ranks = range(count) if count <= _MAX_RANKS_ESTIMATED else (0, count // 2 + count // 5)
+        return [build_script(self.global_plan, rank) for rank in ranks]
 
     @property
     def peak_bytes(self) -> int:
         return max(script.peak_bytes for script in self.scripts)
 
     def seconds(self, rates: Rates) -> float:
-        return max(mpi.price(script, rates).seconds for script in self.scripts)
+        return max(mpi.estimate_time(script, rates).seconds for script in self.scripts)
 
     @property
     def name(self) -> str:
+        """The value of the ``plan`` knob, which tuning records store."""
         return "; ".join(
-            f"{[as_written(axes) for axes in s.cuts]}"
-            + f" {s.panels} panels of {s.streamed}{' overlapped' * s.overlaps}" * (s.panels > 1)
-            for s in self.spreads
+            f"{[as_written(axes) for axes in m.sharding]}"
+            + f" {m.panels} panels of {m.streamed_loop}" * (m.panels > 1)
+            + " overlapped" * (m.panels > 1 and m.overlaps)
+            for m in self.mappings
         )
 
 
 class MpiSpace(Space):
+    """Has one knob, which picks a plan from those that are balanced and fit in memory."""
+
     name = "mpi"
 
     def __init__(self, program: Program, grid: RankGrid, memory: int | None, rates: Rates) -> None:
@@ -70,17 +76,17 @@ class MpiSpace(Space):
         self._start = separated(Schedule(program))
         self._nests = footprints_of(function_of(self._start))
         self._pinned = pinned_layouts(program.func)
-        mappings = mappings_of(self._nests, self._pinned, grid)
-        plain = [self._candidate(tuple(map(Spread, mapping))) for mapping in mappings]
-        allowed = max(MOST_UNEVEN, min(map(self.unevenness, plain)))
-        plain = [c for c in plain if self.unevenness(c) <= allowed]
+        mappings = candidate_shardings(self._nests, self._pinned, grid)
+        plain = [self._candidate(tuple(map(NestMapping, mapping))) for mapping in mappings]
+        allowed = max(MAX_IMBALANCE, min(map(self.imbalance, plain)))
+        plain = [c for c in plain if self.imbalance(c) <= allowed]
         plain.sort(key=lambda candidate: candidate.seconds(rates))
         limit = math.inf if memory is None else memory
         found = list(plain)
         for n, candidate in enumerate(plain):
             fitting = sum(c.peak_bytes <= limit for c in plain[:n])
             if fitting < _MAPPINGS_WITH_PANELS and n < 3 * _MAPPINGS_WITH_PANELS:
-                found += self._in_panels(candidate, limit)
+                found += self._streamed_variants(candidate, limit)
         self.candidates = [candidate for candidate in found if candidate.peak_bytes <= limit]
         if not self.candidates:
             raise TargetError(
@@ -90,60 +96,63 @@ class MpiSpace(Space):
         self.knobs = [Knob("plan", tuple(candidate.name for candidate in self.candidates))]
         self.set_rates(rates)
 
-    def _candidate(self, spreads: tuple[Spread, ...]) -> Candidate:
-        arguments = self._program.arguments
-        return Candidate(
-            spreads, GlobalPlan(arguments, self._nests, spreads, self._pinned, self._grid)
-        )
+    def _candidate(self, mappings: tuple[NestMapping, ...]) -> CandidatePlan:
+        plan = GlobalPlan(self._program.arguments, self._nests, mappings, self._pinned, self._grid)
+        return CandidatePlan(mappings, plan)
 
-    def unevenness(self, candidate: Candidate) -> float:
+    def imbalance(self, candidate: CandidatePlan) -> float:
+        """Returns the busiest rank's arithmetic as a multiple of an even division."""
         total = sum(nest.operations for nest in self._nests)
-        return float(candidate.outline.operations.max() * self._grid.count / max(total, 1))
+        return float(candidate.global_plan.flop_counts.max() * self._grid.count / max(total, 1))
 
-    def _in_panels(self, plain: Candidate, limit: float) -> Iterator[Candidate]:
-        """The heavy reductions fetch their operands bit by bit, finer while memory is short."""
+    def _streamed_variants(self, plain: CandidatePlan, limit: float) -> Iterator[CandidatePlan]:
+        """Yields variants of a plan whose large reductions fetch their operands in panels.
+
+        While the plan exceeds the memory limit, ever finer panels are tried too.
+        """
         heaviest = max(nest.operations for nest in self._nests)
-        depths, counts = {}, {2}
-        for n, (nest, spread) in enumerate(zip(self._nests, plain.spreads, strict=True)):
-            ranks = [math.prod(map(self._grid.size, axes)) for axes in spread.cuts]
-            steps = [level for level, role in enumerate(nest.roles) if role == REDUCES]
-            if steps and nest.operations > heaviest / 4:
-                level = max(steps, key=lambda level: nest.extents[level] // ranks[level])
-                depths[n] = level, nest.extents[level] // ranks[level]
+        streams, counts = {}, {2}
+        for n, (nest, mapping) in enumerate(zip(self._nests, plain.mappings, strict=True)):
+            ranks = [self._grid.count_along(axes) for axes in mapping.sharding]
+            reducing = [level for level, role in enumerate(nest.roles) if role == REDUCES]
+            if reducing and nest.operations > heaviest / 4:
+                level = max(reducing, key=lambda level: nest.extents[level] // ranks[level])
+                streams[n] = level, nest.extents[level] // ranks[level]
                 counts.add(max(ranks[:level] + ranks[level + 1 :], default=1))
-        if not depths or not any(script.transfers for script in plain.scripts):
+        if not streams or not any(script.transfers for script in plain.scripts):
             return
-        deepest = min(depth for _, depth in depths.values())
-        wanted = {c for c in (*counts, 2 * max(counts)) if c * _SHALLOWEST_PANEL <= deepest}
-        held = sum(block.size for block in plain.scripts[0].arguments.values())
-        is_short = held < limit < plain.peak_bytes
-        for count in range(2, min(deepest, MOST_PANELS) + 1):
-            if count in wanted or (is_short and count.bit_count() == 1):
+        shortest = min(length for _, length in streams.values())
+        wanted = {c for c in (*counts, 2 * max(counts)) if c * _MIN_PANEL_LENGTH <= shortest}
+        shard_bytes = total_bytes(plain.scripts[0].arguments.values())
+        needs_finer = shard_bytes < limit < plain.peak_bytes
+        for count in range(2, min(shortest, MOST_PANELS) + 1):
+            if count in wanted or (needs_finer and count.bit_count() == 1):
                 for overlaps in (True, False):
-                    spreads = tuple(
-                        replace(s, streamed=depths[n][0], panels=count, overlaps=overlaps)
-                        if n in depths
+                    mappings = tuple(
+                        replace(s, streamed_loop=streams[n][0], panels=count, overlaps=overlaps)
+                        if n in streams
                         else s
-                        for n, s in enumerate(plain.spreads)
+                        for n, s in enumerate(plain.mappings)
                     )
-                    yield (candidate := self._candidate(spreads))
-                    is_short = is_short and not (overlaps and candidate.peak_bytes <= limit)
+                    yield (candidate := self._candidate(mappings))
+                    needs_finer = needs_finer and not (overlaps and candidate.peak_bytes <= limit)
 
     def set_rates(self, rates: Rates) -> None:
+        """Recomputes the features and estimates of all plans for these rates."""
         self.rates = rates
         described = [mpi.describe(candidate.scripts, rates) for candidate in self.candidates]
         self.trends = [mpi.TRENDS.get(name, 0) for name in described[0]]
         self._features = np.array([list(features.values()) for features in described], np.float32)
         self.estimates = np.array([candidate.seconds(rates) for candidate in self.candidates])
 
-    def likeliest(self) -> Schedule:
+    def predicted_best(self) -> Schedule:
         return self.build(np.array([self.estimates.argmin()]))
 
     def identify(self, vectors: Array) -> list[bytes]:
         return [vector.tobytes() for vector in vectors]
 
-    def adapted(self, decisions: Mapping[str, Any], fallback: Array) -> Array:
-        """The best plan changes with the shape, and the model has priced each."""
+    def adapted(self, decisions: Mapping[str, object], fallback: Array) -> Array:
+        """Ignores the decisions for another shape, since the best plan changes with the shape."""
         return fallback
 
     def sample(self, rng: np.random.Generator, count: int) -> Array:
@@ -154,13 +163,13 @@ class MpiSpace(Space):
 
     def build(self, vector: Array) -> Schedule:
         sch = self._start.copy()
-        for nest, spread in zip(self._nests, self.candidates[vector[0]].spreads, strict=True):
+        for nest, mapping in zip(self._nests, self.candidates[vector[0]].mappings, strict=True):
             loops = sch.get_loops(nest.block)
-            for level, axes in enumerate(spread.cuts):
-                # An empty list says that it runs whole, where propagation might choose otherwise.
-                if axes or (level == 0 and not any(spread.cuts) and not nest.obstacles[0]):
+            for level, axes in enumerate(mapping.sharding):
+                # Distributing over no axes keeps a nest whole, which propagation might cut.
+                if axes or (level == 0 and not any(mapping.sharding) and not nest.obstacles[0]):
                     sch.distribute(loops[level], as_written(axes))
-            if spread.streamed is not None:
-                sch.stream(loops[spread.streamed], spread.panels, spread.overlaps)
-        sch.annotate(self._nests[0].block, TUNED_SHARES, 1)
+            if mapping.streamed_loop is not None:
+                sch.stream(loops[mapping.streamed_loop], mapping.panels, mapping.overlaps)
+        sch.annotate(self._nests[0].block, USE_TUNED_SCHEDULES, 1)
         return sch

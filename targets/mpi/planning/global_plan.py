@@ -1,11 +1,16 @@
-"""The steps of all ranks at once: what each computes, and the boxes that move between them.
+"""The global plan: what every rank computes, and which regions move between ranks.
 
-Gathers, halos and reshardings are all one step: each rank fetches the box that it needs from
-those that hold its cells.
+Gathers, halo exchanges and reshardings are all the same operation, ``Fetch``: each rank gets the
+region that it needs from the ranks that hold its elements. For ``C = A @ B`` with the rows of all
+three cut along the grid, the plan is::
+
+    Fetch A (each rank already has its rows), Fetch B (an all-gather), AwaitFetch for both
+    Compute the rank's rows of C
+    Fetch C into the argument (nothing moves), AwaitFetch
 """
 
 import math
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -14,14 +19,15 @@ from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.footprints import INDEPENDENT, REDUCES, BufferFootprint, Footprint
-from tilewright.programs.grid_axes import Axes, GridAxis
+from tilewright.programs.dtypes import Array
+from tilewright.programs.grid_axes import Axes
 from tilewright.programs.signature import Argument
 
-from .mapping import Cuts, Spread, cut_further, layouts_for, touched
-from .regions import Array, RankGrid, Regions, shape_of
+from .mapping import NestMapping, Sharding, accessed, argument_layouts, place_axes
+from .regions import RankGrid, Region, Regions, shape_of
 
-OWN_START, NEUTRAL_START, NO_START = range(3)
-"""How a rank begins a reduction: from its ``init``, from the identity, or from what is there."""
+FROM_INIT, FROM_IDENTITY, FROM_MEMORY = range(3)
+"""A rank starts a reduction from its ``init``, from the identity, or from the value in memory."""
 _UFUNCS = {
     tirx.Add: "add",
     tirx.Mul: "multiply",
@@ -36,287 +42,313 @@ _UFUNCS = {
 
 
 @dataclass(eq=False)
-class Slot:
-    """An array on each rank, for one box of a buffer."""
+class RankArray:
+    """An array on every rank, which stores that rank's region of a buffer."""
 
     name: str
     dtype: str
-    boxes: Regions
-    is_argument: bool = False
-    home: "Slot | None" = None
-    """The argument in which it may lie, to save the last copy."""
+    regions: Regions
+    alias_of: "RankArray | None" = None
+    """The output argument whose memory this array may use, which saves the final copy."""
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
-    """Current values of a buffer, in boxes that do not overlap along some axes of the grid."""
+class LiveValues:
+    """The regions of an array that hold current values of its buffer."""
 
-    slot: Slot
-    boxes: Regions
+    array: RankArray
+    regions: Regions
     axes: Axes
-    """The ranks along these are a team, and each team has all the values."""
+    """Each team along these axes has all the values between its ranks, in disjoint regions."""
 
 
 @dataclass(frozen=True, eq=False)
-class Move:
-    source: Layer
-    target: Slot
+class Fetch:
+    """Starts to fill each rank's wanted region of the target from the ranks of its team."""
+
+    source: LiveValues
+    target: RankArray
     wanted: Regions
-    may_share: bool = False
-    """Whether a rank that holds all that it wants may use that in place."""
+    may_alias: bool = False
+    """Whether a rank that already holds its whole region may use it in place, with no copy."""
     combine: str | None = None
-    """The NumPy function that joins partial results, where the source's boxes do overlap."""
+    """For partial results of a reduction, whose regions do overlap: the NumPy ufunc to apply."""
 
 
 @dataclass(frozen=True)
-class Arrival:
-    """Waits for a move, which began where it stands itself."""
+class AwaitFetch:
+    """Waits for the data of an earlier ``Fetch``."""
 
-    move: Move
+    fetch: Fetch
 
 
 @dataclass(frozen=True, eq=False)
-class Neutral:
-    """Fills a slot with a reduction's identity, on some ranks."""
+class FillIdentity:
+    """Fills an array with a reduction's identity, on the ranks where the mask is true."""
 
-    slot: Slot
+    array: RankArray
     ranks: Array
     value: float
 
 
 @dataclass(frozen=True, eq=False)
 class Compute:
-    """Nests that run as one kernel."""
+    """Runs one or more loop nests as one kernel on each rank."""
 
-    nests: tuple[Footprint, ...]
-    ranges: tuple[Regions, ...]
-    slots: dict[str, Slot]
-    scratch: dict[str, Slot]
+    nests: Sequence[tuple[Footprint, Regions]]
+    """Each nest, with every rank's range of its outer loops."""
+    arrays: dict[str, RankArray]
+    scratch: dict[str, RankArray]
     """Buffers that live only within the kernel."""
     starts: Array
+    """For each rank, ``FROM_INIT``, ``FROM_IDENTITY`` or ``FROM_MEMORY``."""
 
     @property
-    def operations(self) -> Array:
-        pairs = zip(self.nests, self.ranges, strict=True)
-        return np.asarray(sum(n.operations / math.prod(n.extents) * r.volumes for n, r in pairs))
+    def flop_counts(self) -> Array:
+        """The arithmetic that each rank does."""
+        return np.sum([n.operations / math.prod(n.extents) * r.volumes for n, r in self.nests], 0)
+
+    def on_rank(self, rank: int) -> list[tuple[Footprint, Region]]:
+        """Returns the nests of which a rank runs any iterations, each with its loop ranges."""
+        return [(nest, ranges[rank]) for nest, ranges in self.nests if ranges.nonempty[rank]]
 
 
-Step: TypeAlias = Move | Arrival | Neutral | Compute
+GlobalOperation: TypeAlias = Fetch | AwaitFetch | FillIdentity | Compute
 
 
 @dataclass
-class _Group:
-    """Successive nests between which nothing has to move."""
+class _KernelGroup:
+    """Consecutive nests that can run as one kernel, since no data has to move between them."""
 
-    members: list[tuple[Footprint, Spread, Regions]] = field(default_factory=list)
-    reach: dict[str, Regions] = field(default_factory=dict)
+    members: list[tuple[Footprint, Regions]] = field(default_factory=list)
+    needed: dict[str, Regions] = field(default_factory=dict)
+    """For each buffer, the region around everything that the members access."""
     written: dict[str, tuple[Regions, Axes]] = field(default_factory=dict)
+    """For each written buffer, the regions written and the axes that cut the writing nest."""
     first_uses: dict[str, BufferFootprint] = field(default_factory=dict)
 
-    def admits(self, nest: Footprint, ranges: Regions, axes: Axes) -> bool:
-        for name in nest.uses.keys() & self.reach.keys():
-            use, earlier = nest.uses[name], self.reach[name]
-            reach = touched(use, ranges)
-            if name not in self.written:
-                if (earlier.joined(reach).volumes > earlier.volumes + reach.volumes).any():
+    def can_add(self, nest: Footprint, ranges: Regions, axes: Axes) -> bool:
+        """Whether a nest accesses the group's results only where the same rank wrote them."""
+        for name in nest.uses.keys() & self.needed.keys():
+            use, earlier = nest.uses[name], self.needed[name]
+            needed = accessed(use, ranges)
+            if name in self.written:
+                regions, own_axes = self.written[name]
+                writes_elsewhere = use.writes and not (
+                    accessed(use, ranges, True).contain(regions) and set(axes) == set(own_axes)
+                )
+                if writes_elsewhere or not regions.contain(needed):
                     return False
-                continue
-            boxes, own_axes = self.written[name]
-            if not boxes.hold(reach) or (
-                use.writes
-                and not (touched(use, ranges, True).hold(boxes) and set(axes) == set(own_axes))
-            ):
+            elif (earlier.union(needed).volumes > earlier.volumes + needed.volumes).any():
+                # One region around both reads would fetch more than the two apart.
                 return False
         return True
 
-    def add(self, nest: Footprint, spread: Spread, ranges: Regions, axes: Axes) -> None:
-        self.members.append((nest, spread, ranges))
+    def add(self, nest: Footprint, ranges: Regions, axes: Axes) -> None:
+        self.members.append((nest, ranges))
         for name, use in nest.uses.items():
-            reach = touched(use, ranges)
-            self.reach[name] = self.reach.get(name, reach).joined(reach)
+            needed = accessed(use, ranges)
+            self.needed[name] = self.needed.get(name, needed).union(needed)
             self.first_uses.setdefault(name, use)
             if use.writes:
-                self.written.setdefault(name, (touched(use, ranges, True), axes))
+                self.written.setdefault(name, (accessed(use, ranges, True), axes))
 
 
 class GlobalPlan:
+    """The operations of all ranks in order, and the layouts of the arguments."""
+
     def __init__(
         self,
         arguments: Sequence[Argument],
         nests: Sequence[Footprint],
-        spreads: Sequence[Spread],
-        pinned: Mapping[str, Cuts],
+        mappings: Sequence[NestMapping],
+        pinned: Mapping[str, Sharding],
         grid: RankGrid,
     ) -> None:
-        self.grid, self.steps = grid, list[Step]()
-        self.layouts = layouts_for(arguments, nests, spreads, pinned, grid)
-        self.arguments: dict[str, Slot] = {}
-        self._layers: dict[str, list[Layer]] = {}
-        """For each buffer, oldest first. A later one hides the cells that it has."""
+        self.grid, self.operations = grid, list[GlobalOperation]()
         buffers = [argument for argument in arguments if argument.role != "scalar"]
+        self.layouts = argument_layouts(buffers, nests, mappings, pinned, grid)
+        self.arguments: dict[str, RankArray] = {}
+        self._history: dict[str, list[LiveValues]] = {}
+        """For each buffer, its values from oldest to newest. Newer ones override older ones."""
         for argument in buffers:
-            name, cuts = argument.name, self.layouts[argument.name]
-            boxes = grid.shares(argument.shape or (1,), cuts)  # type: ignore[arg-type]
-            slot = self.arguments[name] = Slot(name, argument.dtype, boxes, is_argument=True)
+            name, sharding = argument.name, self.layouts[argument.name]
+            regions = grid.partition(argument.shape or (1,), sharding)  # type: ignore[arg-type]
+            array = self.arguments[name] = RankArray(name, argument.dtype, regions)
             if argument.role != "output":
-                self._layers[name] = [Layer(slot, boxes, sum(cuts, ()))]
-        group = _Group()
-        for n, (nest, spread) in enumerate(zip(nests, spreads, strict=True)):
-            ranges, axes = grid.shares(nest.extents, spread.cuts), spread.axes(nest)
-            is_alone = spread.panels > 1 or any(
-                grid.size(a) > 1 for a in spread.axes(nest, REDUCES)
-            )
-            if is_alone or not group.admits(nest, ranges, axes):
-                self._run_together(group, nests[n:])
-                group = _Group()
-            if is_alone:
-                self._run_reduction(nest, spread, ranges)
+                self._history[name] = [LiveValues(array, regions, sum(sharding, ()))]
+        group = _KernelGroup()
+        for n, (nest, mapping) in enumerate(zip(nests, mappings, strict=True)):
+            ranges, axes = grid.partition(nest.extents, mapping.sharding), mapping.axes(nest)
+            runs_alone = mapping.panels > 1 or grid.count_along(mapping.axes(nest, REDUCES)) > 1
+            if runs_alone or not group.can_add(nest, ranges, axes):
+                self._emit_group(group, nests[n:])
+                group = _KernelGroup()
+            if runs_alone:
+                self._emit_reduction(nest, mapping, ranges)
             else:
-                group.add(nest, spread, ranges, axes)
-        self._run_together(group, ())
+                group.add(nest, ranges, axes)
+        self._emit_group(group, ())
         for argument in (a for a in buffers if a.is_written):
-            slot, layers = self.arguments[argument.name], self._layers.get(argument.name, [])
-            if argument.role == "output" and len(layers) == 1:
-                layers[0].slot.home = slot
-            self._now(list(self._moves(slot, slot.boxes, may_share=False)))
+            array, history = self.arguments[argument.name], self._history.get(argument.name, [])
+            if argument.role == "output" and len(history) == 1:
+                history[0].array.alias_of = array
+            self._fetch_now(self._fetches(array, array.regions, may_alias=False))
 
     @property
     def computes(self) -> list[Compute]:
-        return [step for step in self.steps if isinstance(step, Compute)]
+        return [op for op in self.operations if isinstance(op, Compute)]
 
     @property
-    def operations(self) -> Array:
-        """Of each rank."""
-        return np.asarray(sum(compute.operations for compute in self.computes))
+    def flop_counts(self) -> Array:
+        """The arithmetic that each rank does in the whole plan."""
+        return np.asarray(sum(compute.flop_counts for compute in self.computes))
 
-    def _in_order(self, slots: dict[str, Slot]) -> dict[str, Slot]:
-        """Arguments keep their order, so that a share has the records of a program like it."""
-        return {name: slots[name] for name in self.arguments if name in slots} | slots
+    def _in_signature_order(self, arrays: dict[str, RankArray]) -> dict[str, RankArray]:
+        """Puts the arguments first, in the program's order.
 
-    def _moves(self, slot: Slot, wanted: Regions, may_share: bool = True) -> Iterator[Move]:
-        layers = self._layers.get(slot.name, [])
-        for layer in (layer for layer in layers if layer.slot is not slot):
-            source = yield from self._first_rounds(layer, wanted)
-            yield Move(source, slot, wanted, may_share and len(layers) == 1)
+        A local program then has the same key, and so the same tuning records, as the whole program
+        written at that size.
+        """
+        return {name: arrays[name] for name in self.arguments if name in arrays} | arrays
 
-    def _first_rounds(self, layer: Layer, wanted: Regions) -> Generator[Move, None, Layer]:
-        """Neighbours pool their boxes until few enough hold what a rank wants."""
-        grid, axes = self.grid, list(self.grid.in_rounds(layer.axes))
+    def _fetches(self, array: RankArray, wanted: Regions, may_alias: bool = True) -> list[Fetch]:
+        """Returns the fetches that fill the wanted regions of an array, oldest values first."""
+        history, fetches = self._history.get(array.name, []), list[Fetch]()
+        for live in (live for live in history if live.array is not array):
+            rounds, source = self._gather_rounds(live, wanted)
+            fetches += [*rounds, Fetch(source, array, wanted, may_alias and len(history) == 1)]
+        return fetches
+
+    def _gather_rounds(self, live: LiveValues, wanted: Regions) -> tuple[list[Fetch], LiveValues]:
+        """Gathers within small teams first, until a rank needs data from few enough peers.
+
+        Returns the fetches of those rounds, and where the values are afterwards.
+        """
+        grid, axes, rounds = self.grid, list(self.grid.round_factors(live.axes)), []
         for axis in axes[::-1]:
-            if wanted.volumes.max() <= grid.most_peers * layer.boxes.volumes.max():
+            if wanted.volumes.max() <= grid.max_peers * live.regions.volumes.max():
                 break
-            pooled = grid.joined_along(layer.boxes, axis)
-            if pooled is not None and wanted.hold(pooled):
+            gathered = grid.union_along(live.regions, axis)
+            if gathered is not None and wanted.contain(gathered):
                 axes.remove(axis)
-                slot = Slot(layer.slot.name, layer.slot.dtype, pooled)
-                yield Move(replace(layer, axes=(axis,)), slot, pooled)
-                layer = Layer(slot, pooled, tuple(axes))
-        return layer
+                array = RankArray(live.array.name, live.array.dtype, gathered)
+                rounds.append(Fetch(replace(live, axes=(axis,)), array, gathered))
+                live = LiveValues(array, gathered, tuple(axes))
+        return rounds, live
 
-    def _now(self, moves: Sequence[Move]) -> None:
-        waits = self._begin(moves)
-        self.steps += waits
+    def _fetch_now(self, fetches: Sequence[Fetch]) -> None:
+        self.operations.extend(self._start(fetches))
 
-    def _begin(self, moves: Sequence[Move]) -> list[Arrival]:
-        """Gives the waits that are left. Moves of one buffer take turns, in their order."""
-        waits: dict[str, Arrival] = {}
-        for move in moves:
-            self.steps += filter(None, [waits.pop(move.target.name, None), move])
-            waits[move.target.name] = Arrival(move)
+    def _start(self, fetches: Sequence[Fetch]) -> list[AwaitFetch]:
+        """Emits the fetches, and returns the waits that the caller still has to emit.
+
+        Fetches of the same buffer run one after another, since a later one may read or overwrite
+        what an earlier one brought.
+        """
+        waits: dict[str, AwaitFetch] = {}
+        for fetch in fetches:
+            self.operations += filter(None, [waits.pop(fetch.target.name, None), fetch])
+            waits[fetch.target.name] = AwaitFetch(fetch)
         return list(waits.values())
 
-    def _publish(self, layer: Layer) -> None:
-        if not layer.boxes.exist.any():
+    def _record_write(self, live: LiveValues) -> None:
+        """Adds newly written values to the history, and drops those that they wholly replace."""
+        if not live.regions.nonempty.any():
             return
-        hull = layer.boxes.hull
-        volume = layer.boxes.volumes[self.grid.teams(layer.axes) == 0].sum()
-        is_solid = volume == math.prod(shape_of(hull))
+        bounds = live.regions.bounds
+        volume = live.regions.volumes[self.grid.team_leaders(live.axes) == 0].sum()
+        has_no_gaps = volume == math.prod(shape_of(bounds))
         older = [
             old
-            for old in self._layers.get(layer.slot.name, [])
-            if not (is_solid and old.boxes.within(hull).hold(old.boxes))
+            for old in self._history.get(live.array.name, [])
+            if not (has_no_gaps and old.regions.intersect(bounds).contain(old.regions))
         ]
-        self._layers[layer.slot.name] = [*older, layer]
+        self._history[live.array.name] = [*older, live]
 
-    def _run_together(self, group: _Group, later: Sequence[Footprint]) -> None:
-        lasting = {*self.arguments, *self._layers, *(name for n in later for name in n.uses)}
-        if lasting.isdisjoint(group.written):
+    def _emit_group(self, group: _KernelGroup, later: Sequence[Footprint]) -> None:
+        """Emits a group's fetches and its kernel, unless nothing uses what it writes."""
+        escaping = {*self.arguments, *self._history, *(name for n in later for name in n.uses)}
+        if escaping.isdisjoint(group.written):
             return
-        slots, scratch, moves = dict[str, Slot](), dict[str, Slot](), list[Move]()
-        for name, boxes in group.reach.items():
+        arrays, fetches = dict[str, RankArray](), list[Fetch]()
+        for name, regions in group.needed.items():
             use = group.first_uses[name]
-            slot = (slots if name in lasting else scratch)[name] = Slot(name, use.dtype, boxes)
-            moves += [] if use.overwrites else self._moves(slot, boxes)
-        self._now(moves)
-        nests, _, ranges = zip(*group.members, strict=True)
-        starts = np.full(self.grid.count, OWN_START)
-        self.steps.append(Compute(nests, ranges, self._in_order(slots), scratch, starts))
-        for name in (name for name in group.written if name in slots):
-            self._publish(Layer(slots[name], *group.written[name]))
+            arrays[name] = RankArray(name, use.dtype, regions)
+            fetches += [] if use.overwrites else self._fetches(arrays[name], regions)
+        self._fetch_now(fetches)
+        scratch = {name: arrays.pop(name) for name in group.needed if name not in escaping}
+        arrays, starts = self._in_signature_order(arrays), np.full(self.grid.count, FROM_INIT)
+        self.operations.append(Compute(group.members, arrays, scratch, starts))
+        for name in (name for name in group.written if name in arrays):
+            self._record_write(LiveValues(arrays[name], *group.written[name]))
 
-    def _panels(self, nest: Footprint, spread: Spread, ranges: Regions) -> list[Regions]:
-        """Each rank starts at another panel, its own if it has one, so no holder is swamped."""
-        if spread.streamed is None:
+    def _panels(self, nest: Footprint, mapping: NestMapping, ranges: Regions) -> list[Regions]:
+        """Returns the loop ranges of each panel, in the order in which the ranks run them.
+
+        Ranks start at different panels, each at its own if it holds one, so that they do not all
+        fetch from the same rank at once.
+        """
+        if (level := mapping.streamed_loop) is None:
             return [ranges]
-        count = min(spread.panels, int(ranges.sizes[ranges.exist, spread.streamed].min()))
-        turn = np.zeros(self.grid.count, np.int64)
-        for axes, role in zip(spread.cuts, nest.roles, strict=True):
-            shares = count
-            for axis in (
-                axes if role == INDEPENDENT and (nest.is_plain or not nest.has_init) else ()
-            ):
-                turn += self.grid.places(axis) * shares // self.grid.size(axis)
-                shares //= self.grid.size(axis)
-        return [ranges.cut(spread.streamed, count, (turn + n) % count) for n in range(count)]
+        count = min(mapping.panels, int(ranges.sizes[ranges.nonempty, level].min()))
+        offset, may_rotate = np.zeros(self.grid.count, np.int64), nest.is_plain or not nest.has_init
+        for axes, role in zip(mapping.sharding, nest.roles, strict=True):
+            span = count
+            for axis in axes if role == INDEPENDENT and may_rotate else ():
+                offset += self.grid.coordinates(axis) * span // self.grid.size(axis)
+                span //= self.grid.size(axis)
+        return [ranges.cut(level, count, (offset + n) % count) for n in range(count)]
 
-    def _run_reduction(self, nest: Footprint, spread: Spread, ranges: Regions) -> None:
-        """In panels, or shared among ranks. Only the first of those counts the initial value."""
+    def _emit_reduction(self, nest: Footprint, mapping: NestMapping, ranges: Regions) -> None:
+        """Emits a reduction that runs in panels, or whose reduction loop is cut among ranks.
+
+        Only the leader of each reducing team starts from the initial value, so that it counts once.
+        """
         assert nest.update is not None
-        grid, sharing = self.grid, spread.axes(nest, REDUCES)
+        grid, reducing = self.grid, mapping.axes(nest, REDUCES)
         result = next(use for use in nest.uses.values() if use.writes)
-        is_first, cells = grid.teams(sharing) == grid.ranks, touched(result, ranges, True)
-        partial = Slot(result.name, result.dtype, touched(result, ranges))
+        is_leader, identity = grid.team_leaders(reducing) == grid.ranks, nest.update.identity
+        partial = RankArray(result.name, result.dtype, accessed(result, ranges))
         if not result.overwrites:
-            self._now(list(self._moves(partial, partial.boxes.only(is_first))))
-            self.steps.append(Neutral(partial, ~is_first, _number(nest.update.identity)))
-        starts = np.where(is_first, OWN_START, NEUTRAL_START if result.overwrites else NO_START)
+            self._fetch_now(self._fetches(partial, partial.regions.only_on(is_leader)))
+            self.operations.append(FillIdentity(partial, ~is_leader, _as_number(identity)))
+        starts = np.where(is_leader, FROM_INIT, FROM_IDENTITY if result.overwrites else FROM_MEMORY)
         rounds = []
-        for panel in self._panels(nest, spread, ranges):
-            slots, moves = {result.name: partial}, list[Move]()
+        for panel in self._panels(nest, mapping, ranges):
+            arrays, fetches = {result.name: partial}, list[Fetch]()
             for use in (use for use in nest.uses.values() if use is not result):
-                boxes = touched(use, panel).only((starts == OWN_START) | (not use.is_only_initial))
-                slots[use.name] = Slot(use.name, use.dtype, boxes)
-                moves += self._moves(slots[use.name], boxes)
-            rounds.append((moves, Compute((nest,), (panel,), self._in_order(slots), {}, starts)))
-            starts = np.full(grid.count, NO_START)
+                readers = (starts == FROM_INIT) | (not use.is_only_initial)
+                regions = accessed(use, panel).only_on(readers)
+                arrays[use.name] = RankArray(use.name, use.dtype, regions)
+                fetches += self._fetches(arrays[use.name], regions)
+            arrays = self._in_signature_order(arrays)
+            rounds.append((fetches, Compute([(nest, panel)], arrays, {}, starts)))
+            starts = np.full(grid.count, FROM_MEMORY)
         waits = None
-        for n, (moves, compute) in enumerate(rounds, 1):
-            waits = self._begin(moves) if waits is None else waits
-            self.steps += waits
-            waits = self._begin(rounds[n][0]) if spread.overlaps and n < len(rounds) else None
-            self.steps.append(compute)
-        total = self._combined(Layer(partial, cells, sharing), _UFUNCS[nest.update.operator])
-        self._publish(replace(total, axes=spread.axes(nest)))
+        for n, (fetches, compute) in enumerate(rounds, 1):
+            self.operations.extend(self._start(fetches) if waits is None else waits)
+            waits = self._start(rounds[n][0]) if mapping.overlaps and n < len(rounds) else None
+            self.operations.append(compute)
+        partials = LiveValues(partial, accessed(result, ranges, True), reducing)
+        total = self._reduce_scatter(partials, _UFUNCS[nest.update.operator])
+        self._record_write(replace(total, axes=mapping.axes(nest)))
 
-    def _combined(self, partial: Layer, combine: str) -> Layer:
-        """Each of the ranks that share a reduction ends with one piece of its result."""
-        grid, axes = self.grid, self.grid.in_rounds(partial.axes)
-        first = grid.teams(axes)
-        boxes = Regions(partial.boxes.low[first], partial.boxes.high[first])
+    def _reduce_scatter(self, partial: LiveValues, ufunc: str) -> LiveValues:
+        """Combines partial results, and leaves each rank of a team with one piece of the total."""
+        grid, axes = self.grid, self.grid.round_factors(partial.axes)
+        regions = partial.regions.of_ranks(grid.team_leaders(axes))
         for axis in axes:
-            boxes = grid.cut(boxes, cut_further(boxes.sizes[0].tolist(), (axis,), grid, ()))
-            slot = Slot(partial.slot.name, partial.slot.dtype, boxes)
-            self._now([Move(replace(partial, axes=(axis,)), slot, boxes, combine=combine)])
-            partial = Layer(slot, boxes.only(self._has_terms(partial, axis)), axes)
+            regions = grid.cut(regions, place_axes(regions.sizes[0].tolist(), (axis,), grid, ()))
+            array = RankArray(partial.array.name, partial.array.dtype, regions)
+            self._fetch_now([Fetch(replace(partial, axes=(axis,)), array, regions, combine=ufunc)])
+            # With more ranks than terms, no rank of a team may have a partial result.
+            has_terms = grid.sum_along(partial.regions.nonempty, axis) > 0
+            partial = LiveValues(array, regions.only_on(has_terms), axes)
         return partial
 
-    def _has_terms(self, partial: Layer, axis: GridAxis) -> Array:
-        """With more ranks than steps, all those along an axis may have had none."""
-        teams = self.grid.teams([axis])
-        return np.asarray(np.bincount(teams, partial.boxes.exist)[teams] > 0)
 
-
-def _number(identity: ir.Expr) -> float:
+def _as_number(identity: ir.Expr) -> float:
     if isinstance(identity, tirx.FloatImm | tirx.IntImm):
         return identity.value
     # All bits are set: the identity of a bitwise and, or the largest uint64.

@@ -1,8 +1,13 @@
-"""Which grid axes cut each loop and each argument. What a schedule leaves open is propagated."""
+"""Decides which grid axes cut each loop and each argument.
+
+A schedule may distribute only some loops and pin only some layouts. The rest is propagated from
+those through the buffers that the nests share, so that little data has to move.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
@@ -11,141 +16,161 @@ from tilewright.programs.analysis.footprints import ORDERED, REDUCES, BufferFoot
 from tilewright.programs.grid_axes import Axes, reused_axis
 from tilewright.programs.signature import Argument
 
-from .regions import RankGrid, Regions, joined
+from .regions import RankGrid, Regions
 
-Cuts: TypeAlias = tuple[Axes, ...]
-"""The grid axes of each loop of a nest, or of each dimension of a buffer."""
-_LARGEST_COPIED = 64 << 10
-_EVEN_ENOUGH = 8
+Sharding: TypeAlias = tuple[Axes, ...]
+"""The grid axes that cut each outer loop of a nest, or each dimension of a buffer."""
+_MAX_REPLICATED_BYTES = 64 << 10
+"""Only an input of at most this size may be copied to every rank."""
+_MIN_UNEVEN_PIECE = 8
+"""A dimension that the ranks do not divide is cut evenly enough if its pieces are this long."""
 
 
 @dataclass(frozen=True)
-class Spread:
-    """How one nest runs on the grid."""
+class NestMapping:
+    """How one loop nest runs on the grid."""
 
-    cuts: Cuts
-    streamed: int | None = None
-    """The loop that runs in panels."""
+    sharding: Sharding
+    streamed_loop: int | None = None
+    """The level of the reduction loop that runs in panels, if there is one."""
     panels: int = 1
     overlaps: bool = False
+    """Whether the next panel's operands are fetched while the current panel is computed."""
 
     def axes(self, nest: Footprint, role: str | None = None) -> Axes:
-        pairs = zip(self.cuts, nest.roles, strict=True)
+        """Returns the grid axes that cut the nest's loops, or only its loops of one role."""
+        pairs = zip(self.sharding, nest.roles, strict=True)
         return tuple(axis for axes, own in pairs if role in (None, own) for axis in axes)
 
 
-def touched(use: BufferFootprint, ranges: Regions, only_writes: bool = False) -> Regions:
-    """The cells of a buffer that ranges of a nest's outer loops may touch."""
-    first, last, boxes = ranges.low, ranges.high - 1, []
-    for reach in use.writes if only_writes else use.reaches:
-        rising, falling = np.maximum(reach.steps, 0).T, np.minimum(reach.steps, 0).T
-        low = reach.low + first @ rising + last @ falling
-        high = reach.high + last @ rising + first @ falling + 1
-        # A guarded access may reach past the buffer. Its code still needs a cell to point at.
-        shape, least = np.array(use.shape), int(not only_writes)
-        boxes.append(Regions(np.clip(low, 0, shape - least), np.clip(high, least, shape)))
-    return joined(boxes).only(ranges.exist)
+def accessed(use: BufferFootprint, ranges: Regions, only_writes: bool = False) -> Regions:
+    """Returns the region of a buffer that each rank may access in its range of a nest's loops."""
+    first, last, regions = ranges.low, ranges.high - 1, []
+    for access in use.writes if only_writes else use.reaches:
+        rising, falling = np.maximum(access.steps, 0).T, np.minimum(access.steps, 0).T
+        low = access.low + first @ rising + last @ falling
+        high = access.high + last @ rising + first @ falling + 1
+        # A guarded access may lie wholly outside the buffer, but its array must not be empty.
+        shape, min_size = np.array(use.shape), int(not only_writes)
+        regions.append(Regions(np.clip(low, 0, shape - min_size), np.clip(high, min_size, shape)))
+    return reduce(Regions.union, regions).only_on(ranges.nonempty)
 
 
-def links(nest: Footprint, use: BufferFootprint) -> Iterator[tuple[int, int]]:
-    """Each dimension of a buffer with the loop that walks along it, where one does."""
-    steps = np.array([reach.steps for reach in use.reaches])
-    spans = np.where((steps == steps[0]).all(axis=0), steps[0], 0) * (np.array(nest.extents) - 1)
-    for dim, span in enumerate(spans if nest.extents else ()):
+def indexing_loops(nest: Footprint, use: BufferFootprint) -> Iterator[tuple[int, int]]:
+    """Yields ``(dimension, loop level)`` for the loop that moves furthest along each dimension.
+
+    Only a loop that has the same positive stride in every access to the buffer counts.
+    """
+    strides = np.array([access.steps for access in use.reaches])
+    common = np.where((strides == strides[0]).all(axis=0), strides[0], 0)
+    for dim, span in enumerate(common * (np.array(nest.extents) - 1) if nest.extents else ()):
         if span.max() > 0:
             yield dim, int(span.argmax())
 
 
-def _carried(nest: Footprint, cuts: Cuts, use: BufferFootprint) -> Cuts:
+def _buffer_sharding(nest: Footprint, sharding: Sharding, use: BufferFootprint) -> Sharding:
+    """Returns the layout in which each dimension is cut like the loop that indexes it."""
     dims: list[Axes] = [()] * len(use.shape)
-    for dim, level in links(nest, use):
-        dims[dim] = () if reused_axis([*dims, cuts[level]]) else cuts[level]
+    for dim, level in indexing_loops(nest, use):
+        dims[dim] = () if reused_axis([*dims, sharding[level]]) else sharding[level]
     return tuple(dims)
 
 
-def _inferred(nest: Footprint, known: Mapping[str, Cuts]) -> Cuts:
-    """The buffer that it writes decides first, then loops that need no combining, then size."""
-    offers = [
+def _infer_nest_sharding(nest: Footprint, known: Mapping[str, Sharding]) -> Sharding:
+    """Cuts a nest's loops like the dimensions that they index in buffers of known layout.
+
+    Where buffers disagree, a written buffer wins, then a spatial loop, then the larger buffer.
+    """
+    proposals = [
         (not use.writes, nest.roles[level] == REDUCES, -math.prod(use.shape), level, use.name, dim)
         for use in nest.uses.values()
         if use.name in known
-        for dim, level in links(nest, use)
+        for dim, level in indexing_loops(nest, use)
         if nest.roles[level] != ORDERED
     ]
-    cuts: list[Axes] = [()] * len(nest.extents)
-    for *_, level, name, dim in sorted(offers):
-        if not cuts[level] and not reused_axis([*cuts, known[name][dim]]):
-            cuts[level] = known[name][dim]
-    return tuple(cuts)
+    sharding: list[Axes] = [()] * len(nest.extents)
+    for *_, level, name, dim in sorted(proposals):
+        if not sharding[level] and not reused_axis([*sharding, known[name][dim]]):
+            sharding[level] = known[name][dim]
+    return tuple(sharding)
 
 
-def propagated(
-    nests: Sequence[Footprint], given: Mapping[int, Cuts], pinned: Mapping[str, Cuts]
-) -> list[Cuts]:
-    """The cuts of every nest. They spread from the given ones, forwards and then backwards."""
-    cuts, known = dict(given), dict(pinned)
+def propagate(
+    nests: Sequence[Footprint], given: Mapping[int, Sharding], pinned: Mapping[str, Sharding]
+) -> list[Sharding]:
+    """Returns the sharding of every nest, inferred from the given nests and the pinned buffers.
 
-    def pass_on(n: int) -> None:
+    It sweeps forwards and backwards until nothing changes. A nest that it never reaches is not cut.
+    """
+    sharding, known = dict(given), dict(pinned)
+
+    def update_buffers(n: int) -> None:
         for use in nests[n].uses.values():
-            dims = _carried(nests[n], cuts[n], use)
+            dims = _buffer_sharding(nests[n], sharding[n], use)
             if use.name not in pinned and any(dims) and (use.writes or use.name not in known):
                 known[use.name] = dims
 
     for n in given:
-        pass_on(n)
+        update_buffers(n)
     count = -1
-    while count < (count := len(cuts)):
+    while count < (count := len(sharding)):
         for n in (*range(len(nests)), *reversed(range(len(nests)))):
-            if n not in cuts and any(found := _inferred(nests[n], known)):
-                cuts[n] = found
-                pass_on(n)
-    return [cuts.get(n, ((),) * len(nest.extents)) for n, nest in enumerate(nests)]
+            if n not in sharding and any(found := _infer_nest_sharding(nests[n], known)):
+                sharding[n] = found
+                update_buffers(n)
+    return [sharding.get(n, ((),) * len(nest.extents)) for n, nest in enumerate(nests)]
 
 
-def cut_further(sizes: Sequence[int], axes: Axes, grid: RankGrid, rather: Sequence[int]) -> Cuts:
-    """Where more axes go: to a preferred or leading dimension that cuts evenly, or the longest."""
-    left, cuts = list(sizes), [Axes()] * len(sizes)
+def place_axes(sizes: Sequence[int], axes: Axes, grid: RankGrid, prefer: Sequence[int]) -> Sharding:
+    """Assigns each grid axis to a dimension of the given sizes.
+
+    An axis takes the first dimension that it cuts evenly enough, trying those in ``prefer`` first.
+    If there is none, it takes the longest.
+    """
+    remaining, sharding = list(sizes), [Axes()] * len(sizes)
     for axis in axes:
         count = grid.size(axis)
         fitting = (
             dim
-            for dim in (*rather, *range(len(left)))
-            if left[dim] % count == 0 or left[dim] >= _EVEN_ENOUGH * count
+            for dim in (*prefer, *range(len(remaining)))
+            if remaining[dim] % count == 0 or remaining[dim] >= _MIN_UNEVEN_PIECE * count
         )
-        dim = next(fitting, int(np.argmax(left)))
-        cuts[dim], left[dim] = (*cuts[dim], axis), -(-left[dim] // count)
-    return tuple(cuts)
+        dim = next(fitting, int(np.argmax(remaining)))
+        sharding[dim], remaining[dim] = (*sharding[dim], axis), -(-remaining[dim] // count)
+    return tuple(sharding)
 
 
-def layouts_for(
-    arguments: Sequence[Argument],
+def argument_layouts(
+    buffers: Sequence[Argument],
     nests: Sequence[Footprint],
-    spreads: Sequence[Spread],
-    pinned: Mapping[str, Cuts],
+    mappings: Sequence[NestMapping],
+    pinned: Mapping[str, Sharding],
     grid: RankGrid,
-) -> dict[str, Cuts]:
-    """An argument lies where it is first read or last written, and no two ranks hold one cell.
+) -> dict[str, Sharding]:
+    """Returns the sharding of each buffer argument.
 
+    An argument that is not pinned is cut like the nest that last writes it, or else first reads it.
+    It is then cut along the remaining grid axes too, so that no two ranks hold the same element.
     The exception is an input too small to be worth fetching, such as a bias.
     """
-    buffers = [argument for argument in arguments if argument.role != "scalar"]
-    small = min(_LARGEST_COPIED, max(a.size for a in buffers) / grid.count / 2)
+    small = min(_MAX_REPLICATED_BYTES, max(a.size for a in buffers) / grid.count / 2)
     layouts = dict(pinned)
     for argument in (a for a in buffers if a.name not in pinned):
         name, shape = argument.name, [int(size) for size in argument.shape]  # type: ignore[arg-type]
-        users = [(n, s) for n, s in zip(nests, spreads, strict=True) if name in n.uses]
+        users = [(n, s) for n, s in zip(nests, mappings, strict=True) if name in n.uses]
         if argument.is_written:
             users = [(n, s) for n, s in reversed(users) if n.uses[name].writes]
-        dims: Cuts = ((),) * len(shape)
-        rather, reducing = list[int](), Axes()
+        dims: Sharding = ((),) * len(shape)
+        prefer, reducing = list[int](), Axes()
         if users and shape:
-            nest, spread = users[0]
-            dims = _carried(nest, spread.cuts, nest.uses[name])
-            rather = [dim for dim, at in links(nest, nest.uses[name]) if at == spread.streamed]
-            reducing = spread.axes(nest, REDUCES) * argument.is_written
+            nest, mapping = users[0]
+            dims = _buffer_sharding(nest, mapping.sharding, nest.uses[name])
+            loops = indexing_loops(nest, nest.uses[name])
+            prefer = [dim for dim, level in loops if level == mapping.streamed_loop]
+            reducing = mapping.axes(nest, REDUCES) * argument.is_written
         if shape and (argument.is_written or argument.size > small):
-            rest = grid.in_rounds((*reducing, *grid.besides([*sum(dims, ()), *reducing])))
-            more = cut_further(grid.shares(shape, dims).sizes[0].tolist(), rest, grid, rather)
+            rest = grid.round_factors((*reducing, *grid.other_axes([*sum(dims, ()), *reducing])))
+            more = place_axes(grid.partition(shape, dims).sizes[0].tolist(), rest, grid, prefer)
             dims = tuple(own + added for own, added in zip(dims, more, strict=True))
         layouts[name] = dims
     return {argument.name: layouts[argument.name] for argument in buffers}

@@ -1,147 +1,174 @@
-"""From the outline to one rank's steps, with the lifetime and the place of each of its arrays."""
+"""Extracts one rank's operations from the global plan, and places its arrays in a workspace."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from ..runtime.operations import (
-    Block,
+    Allocation,
     Copy,
     Fill,
-    RankStep,
-    Run,
-    Script,
+    Operation,
+    RankScript,
+    RunKernel,
     Transfer,
     View,
     Wait,
+    total_bytes,
     views_of,
 )
-from .global_plan import Arrival, Compute, GlobalPlan, Move, Neutral, Slot
-from .regions import Box, Regions
+from .global_plan import (
+    AwaitFetch,
+    Compute,
+    Fetch,
+    FillIdentity,
+    GlobalOperation,
+    GlobalPlan,
+    RankArray,
+)
+from .regions import Region, Regions
 
 _CACHE_LINE = 64
 
 
-def _collective(move: Move) -> str:
-    """The usual name for what a move does."""
-    held, wanted = move.source.boxes, move.wanted
-    if move.combine:
+def _collective_name(fetch: Fetch) -> str:
+    """Returns the usual name of the collective that a fetch amounts to, for the printed plan."""
+    sources, wanted = fetch.source.regions, fetch.wanted
+    if fetch.combine:
         return "reduce-scatter"
-    common = Regions(np.maximum(held.low, wanted.low), np.minimum(held.high, wanted.high))
-    if (wanted.volumes < 2 * common.volumes)[wanted.exist].all():
+    common = Regions(np.maximum(sources.low, wanted.low), np.minimum(sources.high, wanted.high))
+    if (wanted.volumes < 2 * common.volumes)[wanted.nonempty].all():
         return "halo exchange"
-    if wanted.hold(held):
+    if wanted.contain(sources):
         return "all-gather"
-    return "all-to-all" if (common.volumes > 0)[wanted.exist].all() else "shift"
+    return "all-to-all" if (common.volumes > 0)[wanted.nonempty].all() else "shift"
 
 
-class _Scripter:
-    def __init__(self, outline: GlobalPlan, rank: int) -> None:
-        self._rank, self._grid, self.steps = rank, outline.grid, list[RankStep]()
-        self._blocks = {
-            slot: Block(name, slot.dtype, slot.boxes[rank], is_argument=True)
-            for name, slot in outline.arguments.items()
+class _ScriptBuilder:
+    """Translates global operations into one rank's copies, transfers and kernel runs."""
+
+    def __init__(self, global_plan: GlobalPlan, rank: int) -> None:
+        self._rank, self._grid, self.operations = rank, global_plan.grid, list[Operation]()
+        self.arguments = {
+            name: Allocation(name, array.dtype, array.regions[rank], is_argument=True)
+            for name, array in global_plan.arguments.items()
         }
-        self.arguments = {slot.name: block for slot, block in self._blocks.items()}
-        self._endings: dict[Move, list[RankStep]] = {}
+        self._allocations = {a: self.arguments[name] for name, a in global_plan.arguments.items()}
+        self._completions: dict[Fetch, list[Operation]] = {}
+        """For each fetch that has started, the wait and the copies that will finish it."""
 
-    def _view(self, slot: Slot, box: Box | None = None) -> View:
-        whole = slot.boxes[self._rank]
-        if slot not in self._blocks and not (slot.home and self._share(slot, slot.home)):
-            self._blocks[slot] = Block(slot.name, slot.dtype, whole)
-        return View(self._blocks[slot], box or whole)
+    def _view(self, array: RankArray, region: Region | None = None) -> View:
+        """Returns a view of an array, by default of all of it. The first use allocates it."""
+        whole, owner = array.regions[self._rank], array.alias_of
+        if array not in self._allocations and not (owner and self._try_alias(array, owner)):
+            self._allocations[array] = Allocation(array.name, array.dtype, whole)
+        return View(self._allocations[array], region or whole)
 
-    def _share(self, slot: Slot, host: Slot) -> bool:
-        view = self._view(host, slot.boxes[self._rank])
+    def _try_alias(self, array: RankArray, owner: RankArray) -> bool:
+        """Lets an array use the owner's memory if it is a contiguous part of that.
+
+        Returns whether the array now has memory.
+        """
+        view = self._view(owner, array.regions[self._rank])
         if view.fits and view.is_contiguous:
-            self._blocks[slot] = view.block
-        return slot in self._blocks
+            self._allocations[array] = view.allocation
+        return array in self._allocations
 
-    def _overlaps(self, move: Move, boxes: Regions, own: Regions) -> dict[int, Box]:
-        """Where the boxes of the rank's team meet its own."""
-        teams, common = self._grid.teams(move.source.axes), boxes.within(own[self._rank])
-        peers = np.flatnonzero(common.exist & (teams == teams[self._rank]))
+    def _overlaps(self, fetch: Fetch, regions: Regions, own: Regions) -> dict[int, Region]:
+        """Returns, for each rank of the team, where its region meets this rank's ``own`` region."""
+        leaders = self._grid.team_leaders(fetch.source.axes)
+        common = regions.intersect(own[self._rank])
+        peers = np.flatnonzero(common.nonempty & (leaders == leaders[self._rank]))
         return {peer: common[peer] for peer in peers.tolist()}
 
-    def begin(self, move: Move) -> None:
-        rank, source, target = self._rank, move.source.slot, move.target
-        outgoing = self._overlaps(move, move.wanted, move.source.boxes)
-        incoming = self._overlaps(move, move.source.boxes, move.wanted)
+    def _start_fetch(self, fetch: Fetch) -> None:
+        """Emits the transfer of a fetch, and prepares the operations that finish it.
+
+        Messages must be contiguous, so any other region is packed into a temporary before it is
+        sent, or unpacked from one after it arrives.
+        """
+        rank, source, target = self._rank, fetch.source.array, fetch.target
+        outgoing = self._overlaps(fetch, fetch.wanted, fetch.source.regions)
+        incoming = self._overlaps(fetch, fetch.source.regions, fetch.wanted)
         outgoing.pop(rank, None)
-        if move.may_share and incoming.get(rank) == target.boxes[rank]:
-            self._share(target, source)
-        packed: dict[Box, View] = {}
-        for box in dict.fromkeys(outgoing.values()):
-            packed[box] = view = self._view(source, box)
+        if fetch.may_alias and incoming.get(rank) == target.regions[rank]:
+            self._try_alias(target, source)
+        packed: dict[Region, View] = {}
+        for region in dict.fromkeys(outgoing.values()):
+            packed[region] = view = self._view(source, region)
             if not view.is_contiguous:
-                packed[box] = View(Block(source.name, source.dtype, box), box)
-                self.steps.append(Copy(view, packed[box]))
-        receives, copies = [], list[RankStep]()
-        for n, (peer, box) in enumerate(incoming.items()):
-            view = origin = self._view(target, box)
-            combine = move.combine if n else None
+                packed[region] = View(Allocation(source.name, source.dtype, region), region)
+                self.operations.append(Copy(view, packed[region]))
+        receives, copies = [], list[Operation]()
+        for n, (peer, region) in enumerate(incoming.items()):
+            view = origin = self._view(target, region)
+            combine = fetch.combine if n else None
             if peer == rank:
-                origin = self._view(source, box)
+                origin = self._view(source, region)
             else:
                 if combine or not view.is_contiguous:
-                    origin = View(Block(target.name, target.dtype, box), box)
+                    origin = View(Allocation(target.name, target.dtype, region), region)
                 receives.append((origin, peer))
             copies += [Copy(origin, view, combine)] * (origin != view)
-        sends = tuple((packed[box], peer) for peer, box in outgoing.items())
+        sends = tuple((packed[region], peer) for peer, region in outgoing.items())
         if sends or receives:
-            self.steps.append(transfer := Transfer(_collective(move), sends, tuple(receives)))
+            transfer = Transfer(_collective_name(fetch), sends, tuple(receives))
+            self.operations.append(transfer)
             copies.insert(0, Wait(transfer))
-        self._endings[move] = copies
+        self._completions[fetch] = copies
 
-    def end(self, move: Move) -> None:
-        self.steps += self._endings.pop(move)
+    def _run_kernel(self, compute: Compute, index: int) -> None:
+        """Emits this rank's kernel, unless it would write nothing but temporaries of its own."""
+        rank, arrays = self._rank, compute.arrays
+        nests = [nest for nest, _ in compute.on_rank(rank)]
+        if any(use.writes and use.name in arrays for nest in nests for use in nest.uses.values()):
+            views = tuple(self._view(a) for a in arrays.values() if a.regions.nonempty[rank])
+            scratch = (Allocation("", a.dtype, a.regions[rank]) for a in compute.scratch.values())
+            blocks, flops = tuple(nest.block for nest in nests), float(compute.flop_counts[rank])
+            self.operations.append(RunKernel(index, blocks, views, flops, total_bytes(scratch)))
 
-    def fill(self, step: Neutral) -> None:
-        if step.ranks[self._rank] and step.slot.boxes.exist[self._rank]:
-            self.steps.append(Fill(self._view(step.slot), step.value))
+    def build(self, operations: Sequence[GlobalOperation]) -> RankScript:
+        compute_indices = itertools.count()
+        for op in operations:
+            match op:
+                case Fetch():
+                    self._start_fetch(op)
+                case AwaitFetch():
+                    self.operations += self._completions.pop(op.fetch)
+                case FillIdentity() if (
+                    op.ranks[self._rank] and op.array.regions.nonempty[self._rank]
+                ):
+                    self.operations.append(Fill(self._view(op.array), op.value))
+                case Compute():
+                    self._run_kernel(op, next(compute_indices))
+        return RankScript(tuple(self.operations), self.arguments, _assign_offsets(self.operations))
 
-    def run(self, compute: Compute, number: int) -> None:
-        rank = self._rank
-        nests = [n for n, r in zip(compute.nests, compute.ranges, strict=True) if r.exist[rank]]
-        if any(use.writes and use.name in compute.slots for n in nests for use in n.uses.values()):
-            views = tuple(self._view(s) for s in compute.slots.values() if s.boxes.exist[rank])
-            scratch = sum(Block("", s.dtype, s.boxes[rank]).size for s in compute.scratch.values())
-            blocks = tuple(nest.block for nest in nests)
-            self.steps.append(Run(number, blocks, views, float(compute.operations[rank]), scratch))
 
+def _assign_offsets(operations: Sequence[Operation]) -> int:
+    """Places each allocation at the lowest offset that is free throughout its lifetime.
 
-def _place(steps: Sequence[RankStep]) -> int:
-    """Give each block the lowest offset that is free for all its life. Gives the bytes needed."""
-    lives: dict[Block, list[int]] = {}
-    for time, step in enumerate(steps):
-        for view in views_of(step):
-            if not view.block.is_argument:
-                lives.setdefault(view.block, [time, time])[1] = time
-    # Columns: first step, last step, start and end in the workspace. Large blocks choose first.
-    placed = np.zeros((len(lives), 4), np.int64)
-    sizes = {block: -(-block.size // _CACHE_LINE) * _CACHE_LINE for block in lives}
-    for n, block in enumerate(sorted(lives, key=lambda block: -sizes[block])):
-        (first, last), others = lives[block], placed[:n]
+    Returns the size of the workspace in bytes.
+    """
+    lifetimes: dict[Allocation, list[int]] = {}
+    for time, op in enumerate(operations):
+        for view in views_of(op):
+            if not view.allocation.is_argument:
+                lifetimes.setdefault(view.allocation, [time, time])[1] = time
+    # The columns are the first use, the last use, and the start and end in the workspace.
+    # Larger allocations are placed first.
+    placed = np.zeros((len(lifetimes), 4), np.int64)
+    sizes = {a: -(-a.nbytes // _CACHE_LINE) * _CACHE_LINE for a in lifetimes}
+    for n, allocation in enumerate(sorted(lifetimes, key=lambda allocation: -sizes[allocation])):
+        (first, last), others = lifetimes[allocation], placed[:n]
         others = others[(others[:, 0] <= last) & (first <= others[:, 1])]
         others = others[np.argsort(others[:, 2])]
         starts = np.concatenate([[0], np.maximum.accumulate(others[:, 3])])
-        has_room = np.append(others[:, 2] - starts[:-1] >= sizes[block], True)
-        block.offset = int(starts[has_room.argmax()])
-        placed[n] = first, last, block.offset, block.offset + sizes[block]
+        has_room = np.append(others[:, 2] - starts[:-1] >= sizes[allocation], True)
+        allocation.offset = int(starts[has_room.argmax()])
+        placed[n] = first, last, allocation.offset, allocation.offset + sizes[allocation]
     return int(placed[:, 3].max(initial=0))
 
 
-def script_of(outline: GlobalPlan, rank: int) -> Script:
-    scripter, number = _Scripter(outline, rank), 0
-    for step in outline.steps:
-        match step:
-            case Move():
-                scripter.begin(step)
-            case Arrival():
-                scripter.end(step.move)
-            case Neutral():
-                scripter.fill(step)
-            case Compute():
-                scripter.run(step, number)
-                number += 1
-    return Script(tuple(scripter.steps), scripter.arguments, _place(scripter.steps))
+def build_script(global_plan: GlobalPlan, rank: int) -> RankScript:
+    return _ScriptBuilder(global_plan, rank).build(global_plan.operations)

@@ -1,44 +1,37 @@
-"""One box of cells for each rank, and cutting boxes along the axes of a grid."""
+"""Rectangular regions of a buffer, one for each rank, and cutting them along the axes of a grid.
+
+The regions of all ranks are kept in NumPy arrays, so that thousands of ranks are planned at once.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import TargetError
 from tilewright.programs.grid_axes import Axes, GridAxis
 
-Array: TypeAlias = NDArray[Any]
-Box: TypeAlias = tuple[tuple[int, int], ...]
-"""The start and the end of each dimension."""
+Region: TypeAlias = tuple[tuple[int, int], ...]
+"""A rectangular range: the start and the exclusive end of each dimension."""
 
 
-def shape_of(box: Box) -> tuple[int, ...]:
-    return tuple(max(end - start, 0) for start, end in box)
-
-
-def stretch(extent: Any, count: Any, place: Any) -> tuple[Any, Any]:
-    """The start and size of one of ``count`` stretches, cut as by ``np.array_split``."""
-    size, longer = divmod(extent, count)
-    return place * size + np.minimum(place, longer), size + (place < longer)
+def shape_of(region: Region) -> tuple[int, ...]:
+    return tuple(max(end - start, 0) for start, end in region)
 
 
 @dataclass(frozen=True, eq=False)
 class Regions:
+    """One region for each rank. Methods work rank by rank, and a region may be empty."""
+
     low: Array
     high: Array
-    """Both ``[rank, dimension]``; the end is exclusive."""
+    """Both are indexed by ``[rank, dimension]``. ``high`` is exclusive."""
 
-    @classmethod
-    def whole(cls, shape: Sequence[int], ranks: int) -> "Regions":
-        high = np.tile(np.array(shape, np.int64), (ranks, 1))
-        return cls(np.zeros_like(high), high)
-
-    def __getitem__(self, rank: int) -> Box:
+    def __getitem__(self, rank: int) -> Region:
         return tuple(zip(self.low[rank].tolist(), self.high[rank].tolist(), strict=True))
 
     @cached_property
@@ -50,106 +43,123 @@ class Regions:
         return np.asarray(self.sizes.prod(axis=1, dtype=np.float64))
 
     @cached_property
-    def exist(self) -> Array:
+    def nonempty(self) -> Array:
         return np.asarray(self.volumes > 0)
 
-    def only(self, ranks: Array) -> "Regions":
+    def only_on(self, ranks: Array) -> "Regions":
+        """Returns these regions, emptied on the ranks where the mask is false."""
         return Regions(self.low, np.where(ranks[:, None], self.high, self.low))
 
-    def cut(self, dim: int, count: int, places: Array) -> "Regions":
+    def cut(self, dim: int, count: int, index: Array) -> "Regions":
+        """Cuts a dimension into ``count`` pieces, and keeps each rank's piece number ``index``.
+
+        The pieces are those of ``np.array_split``: the first ones may be longer by one.
+        """
         low, high = self.low.copy(), self.high.copy()
-        start, size = stretch(self.sizes[:, dim], count, places)
-        low[:, dim] += start
-        high[:, dim] = low[:, dim] + size
+        size, remainder = divmod(self.sizes[:, dim], count)
+        low[:, dim] += index * size + np.minimum(index, remainder)
+        high[:, dim] = low[:, dim] + size + (index < remainder)
         return Regions(low, high)
 
-    def within(self, box: Box) -> "Regions":
-        low, high = np.array(box).T
+    def of_ranks(self, ranks: Array) -> "Regions":
+        """Returns regions in which rank ``r`` has the region of rank ``ranks[r]``."""
+        return Regions(self.low[ranks], self.high[ranks])
+
+    def intersect(self, region: Region) -> "Regions":
+        low, high = np.array(region).T
         return Regions(np.maximum(self.low, low), np.minimum(self.high, high))
 
-    def joined(self, other: "Regions") -> "Regions":
-        """The least boxes that hold both."""
-        mine, theirs = self.exist[:, None], other.exist[:, None]
+    def union(self, other: "Regions") -> "Regions":
+        """Returns the smallest regions that contain both. An empty region adds nothing."""
+        mine, theirs = self.nonempty[:, None], other.nonempty[:, None]
+        low, high = np.where(mine, [self.low, self.high], [other.low, other.high])
+        low = np.where(theirs, np.minimum(low, other.low), low)
+        return Regions(low, np.where(theirs, np.maximum(high, other.high), high))
 
-        def pick(both: Array, own: Array, others: Array) -> Array:
-            return np.where(mine & theirs, both, np.where(mine, own, others))
-
-        return Regions(
-            pick(np.minimum(self.low, other.low), self.low, other.low),
-            pick(np.maximum(self.high, other.high), self.high, other.high),
-        )
-
-    def hold(self, other: "Regions") -> bool:
-        """Whether each rank's box holds its other one."""
-        return bool((self.joined(other).volumes == self.volumes).all())
+    def contain(self, other: "Regions") -> bool:
+        """Whether, on every rank, this region contains the other one."""
+        return bool((self.union(other).volumes == self.volumes).all())
 
     @cached_property
-    def hull(self) -> Box:
-        low, high = self.low[self.exist].min(axis=0), self.high[self.exist].max(axis=0)
+    def bounds(self) -> Region:
+        """The smallest region that contains those of all ranks."""
+        low, high = self.low[self.nonempty].min(axis=0), self.high[self.nonempty].max(axis=0)
         return tuple(zip(low.tolist(), high.tolist(), strict=True))
 
 
-def joined(boxes: Iterable[Regions]) -> Regions:
-    return reduce(Regions.joined, boxes)
-
-
 class RankGrid:
-    """The shape of a grid. Ranks are numbered in row-major order."""
+    """The shape of a grid of ranks, which are numbered in row-major order.
 
-    most_peers = 16
-    """Among more ranks than this, gathers and reductions go in rounds, to save messages."""
+    A *team* along some axes is a set of ranks whose coordinates differ only along those axes.
+    """
+
+    max_peers = 16
+    """Gathers and reductions among more ranks than this go in rounds, to send fewer messages."""
 
     def __init__(self, shape: Sequence[int]) -> None:
         self.shape, self.count = tuple(shape), math.prod(shape)
         self.ranks = np.arange(self.count)
-        self._teams: dict[Axes, Array] = {}
+        self._leaders: dict[Axes, Array] = {}
 
     def __str__(self) -> str:
         return "x".join(map(str, self.shape))
 
     def size(self, axis: GridAxis) -> int:
+        """Returns the number of ranks along an axis. Raises ``TargetError`` if it does not fit."""
         if axis.axis >= len(self.shape):
             raise TargetError(f"the schedule uses grid axis {axis}, which the grid {self} lacks.")
         if self.shape[axis.axis] % ((axis.size or 1) * axis.stride):
             raise TargetError(f"the schedule uses {axis}, which is no factor of the grid {self}.")
         return axis.size or self.shape[axis.axis]
 
+    def count_along(self, axes: Iterable[GridAxis]) -> int:
+        """Returns the number of ranks in a team along these axes."""
+        return math.prod(map(self.size, axes))
+
     def _stride(self, axis: GridAxis) -> int:
         return math.prod(self.shape[axis.axis + 1 :]) * axis.stride
 
-    def places(self, axis: GridAxis) -> Array:
+    def coordinates(self, axis: GridAxis) -> Array:
+        """Returns each rank's coordinate along an axis."""
         return self.ranks // self._stride(axis) % self.size(axis)
 
-    def teams(self, axes: Iterable[GridAxis]) -> Array:
-        """For each rank, the first of the ranks that differ from it along these axes alone."""
-        if (axes := tuple(axes)) not in self._teams:
-            self._teams[axes] = self.ranks - sum(self.places(a) * self._stride(a) for a in axes)
-        return self._teams[axes]
+    def team_leaders(self, axes: Iterable[GridAxis]) -> Array:
+        """Returns, for each rank, the lowest rank of its team along these axes."""
+        if (axes := tuple(axes)) not in self._leaders:
+            offsets = sum(self.coordinates(axis) * self._stride(axis) for axis in axes)
+            self._leaders[axes] = self.ranks - offsets
+        return self._leaders[axes]
 
     def factor(self, axis: int, size: int, stride: int) -> GridAxis:
+        """Returns a factor of a grid axis, written as the whole axis if it covers that."""
         return GridAxis(axis) if size == self.shape[axis] else GridAxis(axis, size, stride)
 
-    def in_rounds(self, axes: Iterable[GridAxis]) -> Axes:
-        """The same ranks, along factors that are small enough for one round where that can be."""
+    def round_factors(self, axes: Iterable[GridAxis]) -> Axes:
+        """Factors the axes so that each factor has at most ``max_peers`` ranks, where possible."""
         factors = []
         for axis in axes:
-            left = self.size(axis)
-            while left > 1:
-                divisors = [n for n in range(2, left + 1) if left % n == 0]
-                size = max((n for n in divisors if n <= self.most_peers), default=divisors[0])
-                left //= size
-                factors.append(self.factor(axis.axis, size, axis.stride * left))
+            remaining = self.size(axis)
+            while remaining > 1:
+                divisors = [n for n in range(2, remaining + 1) if remaining % n == 0]
+                size = max((n for n in divisors if n <= self.max_peers), default=divisors[0])
+                remaining //= size
+                factors.append(self.factor(axis.axis, size, axis.stride * remaining))
         return tuple(factors)
 
-    def joined_along(self, boxes: Regions, axis: GridAxis) -> Regions | None:
-        """What the ranks along an axis hold between them, if that is a box."""
-        teams, size = self.teams([axis]), self.size(axis)
-        members = (teams + n * self._stride(axis) for n in range(size))
-        whole = joined(Regions(boxes.low[ranks], boxes.high[ranks]) for ranks in members)
-        return whole if (np.bincount(teams, boxes.volumes)[teams] == whole.volumes).all() else None
+    def sum_along(self, values: Array, axis: GridAxis) -> Array:
+        """Returns, for each rank, the sum of the values of its team along an axis."""
+        leaders = self.team_leaders([axis])
+        return np.asarray(np.bincount(leaders, values)[leaders])
 
-    def besides(self, axes: Sequence[GridAxis]) -> Axes:
-        """The rest of the grid."""
+    def union_along(self, regions: Regions, axis: GridAxis) -> Regions | None:
+        """Returns what each team along an axis holds together, or None if that has gaps."""
+        leaders = self.team_leaders([axis])
+        members = (leaders + n * self._stride(axis) for n in range(self.size(axis)))
+        whole = reduce(Regions.union, map(regions.of_ranks, members))
+        return whole if (self.sum_along(regions.volumes, axis) == whole.volumes).all() else None
+
+    def other_axes(self, axes: Sequence[GridAxis]) -> Axes:
+        """Returns the axes, or factors of axes, that make up the rest of the grid."""
         rest = []
         for number, top in enumerate(self.shape):
             for used in sorted((a for a in axes if a.axis == number), key=lambda a: -a.stride):
@@ -159,12 +169,14 @@ class RankGrid:
             rest += [self.factor(number, top, 1)] * (top > 1)
         return tuple(rest)
 
-    def cut(self, boxes: Regions, dims: Sequence[Axes]) -> Regions:
-        """Each dimension is cut along its first grid axis, each piece along the next, and so on."""
+    def cut(self, regions: Regions, dims: Sequence[Axes]) -> Regions:
+        """Cuts each dimension along its first grid axis, each piece along the next, and so on."""
         for dim, axes in enumerate(dims):
             for axis in axes:
-                boxes = boxes.cut(dim, self.size(axis), self.places(axis))
-        return boxes
+                regions = regions.cut(dim, self.size(axis), self.coordinates(axis))
+        return regions
 
-    def shares(self, shape: Sequence[int], dims: Sequence[Axes]) -> Regions:
-        return self.cut(Regions.whole(shape, self.count), dims)
+    def partition(self, shape: Sequence[int], dims: Sequence[Axes]) -> Regions:
+        """Returns each rank's part of a shape whose dimensions are cut along these grid axes."""
+        high = np.tile(np.array(shape, np.int64), (self.count, 1))
+        return self.cut(Regions(np.zeros_like(high), high), dims)

@@ -1,8 +1,9 @@
-"""A sharded function on one grid: its outline, its layouts, and what each rank compiles."""
+"""A sharded function on one grid: its global plan, its layouts, and what each rank compiles."""
 
+import textwrap
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import TypeAlias
 
 from tvm import tirx
@@ -19,53 +20,62 @@ from tilewright.programs.sharding import check_sharding, grid_axes_of, panels_of
 from tilewright.programs.signature import Argument
 
 from ..runtime.layout import Layout
-from ..runtime.operations import Run, Script
+from ..runtime.operations import RankScript
 from .global_plan import GlobalPlan
-from .local_programs import likeness, share_of
-from .mapping import Cuts, Spread, propagated
-from .rank_scripts import script_of
+from .local_programs import local_program, local_program_key
+from .mapping import NestMapping, Sharding, propagate
+from .rank_scripts import build_script
 from .regions import RankGrid
 
-TUNED_SHARES = "tuned_shares"
-"""A block's annotation: the schedule says only where things run, and the CPU's records say how."""
+USE_TUNED_SCHEDULES = "tuned_shares"
+"""A block annotation: local programs take recorded CPU schedules, whatever steps were applied."""
 LocalSchedules: TypeAlias = Callable[[Program], Func]
+"""Returns the scheduled function to compile for a local program."""
 
 
 @dataclass(frozen=True)
-class Part:
-    """What one rank needs."""
+class RankPlan:
+    """Everything that one rank needs to compile and run its part of a kernel."""
 
-    script: Script
+    script: RankScript
     arguments: tuple[Argument, ...]
     kernels: dict[int, tuple[Program, Func]]
+    """Each local program with its scheduled function, by ``RunKernel.compute_index``."""
 
 
-def _spreads(nests: Sequence[Footprint], pinned: dict[str, Cuts]) -> list[Spread]:
-    noted = [list(map(grid_axes_of, nest.loops)) for nest in nests]
+def _nest_mappings(nests: Sequence[Footprint], pinned: dict[str, Sharding]) -> list[NestMapping]:
+    """Reads the annotations that ``distribute`` and ``stream`` left, and propagates the rest."""
+    annotated = [list(map(grid_axes_of, nest.loops)) for nest in nests]
     given = {
         n: tuple(axes or () for axes in found)
-        for n, found in enumerate(noted)
+        for n, found in enumerate(annotated)
         if any(axes is not None for axes in found)
     }
-    spreads = []
-    for nest, cuts in zip(nests, propagated(nests, given, pinned), strict=True):
+    mappings = []
+    for nest, sharding in zip(nests, propagate(nests, given, pinned), strict=True):
         streamed = [(n, *panels) for n, o in enumerate(nest.loops) if (panels := panels_of(o))]
-        spreads.append(Spread(cuts, *streamed[0]) if streamed else Spread(cuts))
-    return spreads
+        mappings.append(NestMapping(sharding, *(streamed[0] if streamed else ())))
+    return mappings
 
 
-def _says_how(program: Program, func: Func) -> bool:
-    """Whether a schedule has changed the loops, besides spreading them."""
-    if any(TUNED_SHARES in realize.block.annotations for realize in ir.blocks_in(func.body)):
+def _has_own_schedule(program: Program, func: Func) -> bool:
+    """Whether the local programs must run as the user scheduled them.
+
+    That is so if the schedule changed more than loop annotations, and does not ask for tuned
+    schedules with ``USE_TUNED_SCHEDULES``.
+    """
+    if any(USE_TUNED_SCHEDULES in realize.block.annotations for realize in ir.blocks_in(func.body)):
         return False
 
-    def bare(stmt: ir.Stmt) -> ir.Stmt:
+    def strip_annotations(stmt: ir.Stmt) -> ir.Stmt:
         return ir.replace(stmt, annotations={}) if isinstance(stmt, tirx.For) else stmt
 
-    return not ir.same(*(ir.transform(f.body, bare) for f in (program.func, func)))
+    return not ir.same(*(ir.transform(f.body, strip_annotations) for f in (program.func, func)))
 
 
 class ShardedProgram:
+    """The plan of a scheduled program on a grid. ``str`` prints the operations of every rank."""
+
     def __init__(self, program: Program, func: Func, grid: RankGrid) -> None:
         if program.sizes:
             raise TargetError(
@@ -80,53 +90,48 @@ class ShardedProgram:
             raise TargetError(f"{program.name} {error}") from None
         self.program, self._func, self.grid = program, func, grid
         nests, pinned = footprints_of(func), pinned_layouts(func)
-        self.outline = GlobalPlan(program.arguments, nests, _spreads(nests, pinned), pinned, grid)
-        self._scripts: dict[int, Script] = {}
-        self._shares: dict[Hashable, Program] = {}
+        mappings = _nest_mappings(nests, pinned)
+        self.global_plan = GlobalPlan(program.arguments, nests, mappings, pinned, grid)
+        self.script = cache(partial(build_script, self.global_plan))
+        """Returns a rank's script, which is built when it is first asked for."""
+        self._local_programs: dict[Hashable, Program] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return ShardedProgram, (self.program, self._func, self.grid)
 
     @cached_property
     def layout(self) -> dict[str, Layout]:
-        encodings, outline = encodings_of(self._func), self.outline
+        encodings, global_plan = encodings_of(self._func), self.global_plan
         return {
             a.name: Layout(
                 tuple(map(int, a.shape)),  # type: ignore[arg-type]
                 a.dtype,
-                tuple(tuple(as_written(axes)) for axes in outline.layouts[a.name]),
+                tuple(tuple(as_written(axes)) for axes in global_plan.layouts[a.name]),
                 encodings.get(a.name),
-                outline.arguments[a.name].boxes,
+                global_plan.arguments[a.name].regions,
             )
             for a in self.program.arguments
             if a.role != "scalar"
         }
 
-    def script(self, rank: int) -> Script:
-        if rank not in self._scripts:
-            self._scripts[rank] = script_of(self.outline, rank)
-        return self._scripts[rank]
-
     def shares(self, rank: int) -> dict[int, Program]:
-        """The program of each of a rank's computations."""
-        computes, found = self.outline.computes, {}
-        for number in (step.number for step in self.script(rank).steps if isinstance(step, Run)):
-            if (key := likeness(computes[number], rank)) not in self._shares:
-                self._shares[key] = share_of(self._func, computes[number], rank)
-            found[number] = self._shares[key]
+        """Returns a rank's local programs, by ``RunKernel.compute_index``."""
+        computes, found = self.global_plan.computes, {}
+        for index in (run.compute_index for run in self.script(rank).kernel_runs):
+            if (key := local_program_key(computes[index], rank)) not in self._local_programs:
+                self._local_programs[key] = local_program(self._func, computes[index], rank)
+            found[index] = self._local_programs[key]
         return found
 
-    def parts(self, schedules: LocalSchedules) -> list[Part]:
-        is_as_written = _says_how(self.program, self._func)
-        chosen: dict[Program, tuple[Program, Func]] = {}
-        parts = []
+    def rank_plans(self, schedules: LocalSchedules) -> list[RankPlan]:
+        keep_schedule, plans = _has_own_schedule(self.program, self._func), []
         for rank in range(self.grid.count):
-            shares = self.shares(rank)
-            for share in (share for share in shares.values() if share not in chosen):
-                chosen[share] = share, share.func if is_as_written else schedules(share)
-            kernels = {number: chosen[share] for number, share in shares.items()}
-            parts.append(Part(self.script(rank), self.program.arguments, kernels))
-        return parts
+            kernels = {
+                index: (local, local.func if keep_schedule else schedules(local))
+                for index, local in self.shares(rank).items()
+            }
+            plans.append(RankPlan(self.script(rank), self.program.arguments, kernels))
+        return plans
 
     def __str__(self) -> str:
         lines = [f"{self.program.name} on the grid {self.grid}"]
@@ -134,8 +139,5 @@ class ShardedProgram:
             cuts = [f"dimension {d} along {list(a)}" for d, a in enumerate(layout.grid_axes) if a]
             lines.append(f"  {name}: {', '.join(cuts) or 'whole on every rank'}")
         for rank in range(self.grid.count):
-            lines += [
-                f"rank {rank}",
-                *(f"  {line}" for line in str(self.script(rank)).splitlines()),
-            ]
+            lines += [f"rank {rank}", textwrap.indent(str(self.script(rank)), "  ")]
         return "\n".join(lines)

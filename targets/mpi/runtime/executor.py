@@ -1,67 +1,83 @@
-"""Running one rank's script. Importing this module does not import TVM."""
+"""Runs one rank's script. Importing this module does not import TVM."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
-from tilewright.programs.dtypes import numpy_type
-from tilewright.programs.signature import Argument
+from tilewright.programs.dtypes import Array, numpy_type
+from tilewright.programs.signature import Argument, ArgumentValue
 
-from ...runtime.kernel import aligned_empty
+from ...runtime.kernel import Kernel, aligned_empty
 from ..planning.regions import shape_of
-from .operations import Block, Copy, Fill, Run, Script, Transfer, View, Wait, views_of
-from .transport import post, wait
+from .operations import (
+    Allocation,
+    Copy,
+    Fill,
+    RankScript,
+    RunKernel,
+    Transfer,
+    View,
+    Wait,
+    views_of,
+)
+from .transport import Communicator, post, wait
+
+Values: TypeAlias = Sequence[ArgumentValue]
+"""One value for each argument of a kernel, in order."""
 
 
-class Executor:
+class ScriptExecutor:
+    """Owns a rank's workspace and compiled kernels, and interprets its script."""
+
     def __init__(
         self,
-        script: Script,
+        script: RankScript,
         arguments: Sequence[Argument],
-        kernels: Mapping[int, Callable[..., Any]],
-        comm: Any,
+        kernels: Mapping[int, Kernel],
+        comm: Communicator,
     ) -> None:
         self._script, self._arguments, self._kernels, self._comm = script, arguments, kernels, comm
-        memory = aligned_empty((script.workspace,), np.dtype(np.uint8))
-        blocks = {view.block for step in script.steps for view in views_of(step)}
-        self._workspace: dict[Block, Any] = {
-            b: np.ndarray(shape_of(b.box), numpy_type(b.dtype), memory, b.offset)
-            for b in blocks
-            if not b.is_argument
+        memory = aligned_empty((script.workspace_bytes,), np.dtype(np.uint8))
+        self._workspace: dict[Allocation, Array] = {
+            a: np.ndarray(shape_of(a.region), numpy_type(a.dtype), memory, a.offset)
+            for a in {view.allocation for op in script.operations for view in views_of(op)}
+            if not a.is_argument
         }
 
-    def allocate(self, argument: Argument) -> Any:
-        shape = shape_of(self._script.arguments[argument.name].box)
+    def allocate(self, argument: Argument) -> Array:
+        """Returns uninitialized memory for this rank's shard of an argument."""
+        shape = shape_of(self._script.arguments[argument.name].region)
         return aligned_empty(shape if argument.shape else (), numpy_type(argument.dtype))
 
-    def run(self, values: Sequence[Any]) -> None:
-        """On this rank's shards. No transfer is pending when it returns."""
+    def run(self, values: Values) -> None:
+        """Runs the script on this rank's shards. No transfer is pending when it returns."""
         arrays, scalars, pending = dict(self._workspace), [], {}
         for argument, value in zip(self._arguments, values, strict=True):
             if argument.role == "scalar":
                 scalars.append(value)
             else:
-                block = self._script.arguments[argument.name]
-                arrays[block] = value.reshape(shape_of(block.box))
+                allocation = self._script.arguments[argument.name]
+                arrays[allocation] = value.reshape(shape_of(allocation.region))
 
-        def at(view: View) -> Any:
-            return arrays[view.block][view.slices]
+        def array_of(view: View) -> Array:
+            return arrays[view.allocation][view.slices]
 
-        for step in self._script.steps:
-            match step:
-                case Run():
-                    self._kernels[step.number](*map(at, step.views), *scalars)
+        for op in self._script.operations:
+            match op:
+                case RunKernel():
+                    self._kernels[op.compute_index](*map(array_of, op.views), *scalars)
                 case Copy(combine=None):
-                    at(step.target)[...] = at(step.source)
+                    array_of(op.target)[...] = array_of(op.source)
                 case Copy():
-                    total = at(step.target)
+                    total = array_of(op.target)
                     with np.errstate(all="ignore"):
-                        getattr(np, str(step.combine))(total, at(step.source), out=total)
+                        getattr(np, str(op.combine))(total, array_of(op.source), out=total)
                 case Fill():
-                    at(step.target)[...] = step.value
+                    array_of(op.target)[...] = op.value
                 case Transfer():
-                    sides = ([(at(v), peer) for v, peer in s] for s in (step.sends, step.receives))
-                    pending[step] = post(self._comm, *sides)
+                    sends = [(array_of(view), peer) for view, peer in op.sends]
+                    receives = [(array_of(view), peer) for view, peer in op.receives]
+                    pending[op] = post(self._comm, sends, receives)
                 case Wait():
-                    wait(pending.pop(step.transfer))
+                    wait(pending.pop(op.transfer))

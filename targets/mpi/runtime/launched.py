@@ -1,86 +1,80 @@
-"""The ranks of the user's own launcher, each of which runs the user's script."""
+"""The rank group of a job that the user started with mpiexec or srun."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeVar
 
 from tilewright.programs.errors import Error, TargetError
 
 from ...cpu.runtime.cores import allowed_cpus, usable_cores
-from .peers import or_abort
-from .rank_group import RankGroup
-from .rank_server import Host
+from .peers import abort_on_error
+from .rank_group import RankGroup, RankRequest, Reply, Result
+from .rank_server import RankServer
 from .transport import Channel, binding
 
-_Result = TypeVar("_Result")
 
+class LaunchedRanks(RankGroup):
+    """Ranks that all run the user's script. Within ``run_on_lead``, they serve rank 0."""
 
-class LaunchedCrew(RankGroup):
     def __init__(self) -> None:
         mpi = binding()
-        super().__init__(mpi.COMM_WORLD.size)
-        self.channel, self.is_led = Channel(mpi.COMM_WORLD), False
-        self.host, comm = Host(self.channel), self.channel.comm
-        neighbours, allowed = comm.Split_type(mpi.COMM_TYPE_SHARED), set(allowed_cpus())
-        rivals = sum(not allowed.isdisjoint(cpus) for cpus in neighbours.allgather(allowed))
-        self._hosts = comm.allreduce(int(neighbours.rank == 0))
-        neighbours.Free()
-        self._cores = comm.allreduce(usable_cores() / rivals, mpi.MIN)
+        self.channel, self.is_serving_lead = Channel(mpi.COMM_WORLD), False
+        self.server, comm = RankServer(self.channel), self.channel.comm
+        same_host, allowed = comm.Split_type(mpi.COMM_TYPE_SHARED), set(allowed_cpus())
+        sharing_cpus = sum(not allowed.isdisjoint(cpus) for cpus in same_host.allgather(allowed))
+        super().__init__(comm.size, comm.rank, hosts=comm.allreduce(int(same_host.rank == 0)))
+        same_host.Free()
+        self._fewest_cores = comm.allreduce(usable_cores() / sharing_cpus, mpi.MIN)
 
     @property
-    def rank(self) -> int:
-        return int(self.channel.rank)
+    def _cores(self) -> float:
+        return self._fewest_cores
 
-    @property
-    def cores_each(self) -> int:
-        return max(1, int(self._cores))
+    def _barrier(self) -> None:
+        self.channel.wait_for(self.channel.all_ranks, [self.channel.comm.Ibarrier()])
 
-    @property
-    def placement(self) -> str:
-        return f"{self._hosts} hosts, {self._cores:.3g} cores a rank"
+    def _dispatch(self, requests: Sequence[RankRequest | None] | None, seconds: float) -> Reply:
+        """Scatters rank 0's requests, serves this rank's own, and gathers the replies.
 
-    def _meet(self) -> None:
-        self.channel.wait_for(self.channel.everyone, [self.channel.comm.Ibarrier()])
-
-    def _order(self, orders: list[Any] | None, seconds: float) -> Any:
+        Rank 0 gets the replies. The other ranks pass None, and get whether to keep serving: a
+        request of None tells them to stop.
+        """
         comm = self.channel.comm
-        with or_abort(self.rank):
-            self._meet()
-            order = comm.scatter(orders)
-            answer = None if order is None else self.host.serve(*order)
-            self._meet()
+        with abort_on_error(self.rank):
+            self._barrier()
+            request = comm.scatter(requests)
+            answer = None if request is None else self.server.serve(*request)
+            self._barrier()
             answers = comm.gather(answer)
-        return answers if self.rank == 0 else order is not None
+        return answers if self.rank == 0 else request is not None
 
-    def together(self, work: Callable[[], _Result], subject: str) -> _Result:
-        """Rank 0 does some work while the others serve it. All get its result, or its error."""
-        if self.is_led:
+    def run_on_lead(self, work: Callable[[], Result], key: str) -> Result:
+        """Runs ``work`` on rank 0 while the others serve it. All get its result or its error."""
+        if self.is_serving_lead:
             return work()
-        subjects = self.channel.agree(self.channel.everyone, subject)
-        if others := [rank for rank, theirs in enumerate(subjects) if theirs != subjects[0]]:
+        keys = self.channel.exchange(self.channel.all_ranks, key)
+        if others := [rank for rank, theirs in enumerate(keys) if theirs != keys[0]]:
             raise TargetError(f"ranks 0 and {others[0]} have different programs.")
-        self.is_led, outcome, failure = True, None, None
+        self.is_serving_lead, outcome, failure = True, None, None
         if self.rank:
-            while self._order(None, 0):
+            while self._dispatch(None, 0):
                 pass
         else:
             try:
                 outcome = work()
             except BaseException as error:
                 failure = error
-            self._order([None] * self.count, 0)
-        self.is_led = False
-        self.kept.clear()
-        self.host.clear()
-        is_plain = isinstance(failure, Error | None)
-        told = failure if is_plain else TargetError(f"rank 0 raised {failure!r}.")
-        with or_abort(self.rank):
-            theirs, told = self.channel.comm.bcast((outcome, told))
-        if failure or told:
-            raise failure or told
+            self._dispatch([None] * self.count, 0)
+        self.is_serving_lead = False
+        self.live_keys.clear()
+        self.server.stored.clear()
+        can_send = isinstance(failure, Error | None)
+        shared_error = failure if can_send else TargetError(f"rank 0 raised {failure!r}.")
+        with abort_on_error(self.rank):
+            theirs, shared_error = self.channel.comm.bcast((outcome, shared_error))
+        if failure or shared_error:
+            raise failure or shared_error
         return theirs if self.rank else outcome  # type: ignore[return-value]
 
 
-@cache
-def launched_crew() -> LaunchedCrew:
-    return LaunchedCrew()
+launched_ranks = cache(LaunchedRanks)
+"""Returns this job's one rank group. Every rank must make the first call."""

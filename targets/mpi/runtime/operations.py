@@ -1,58 +1,68 @@
-"""The steps of one rank, as plain data. Importing this module does not import TVM."""
+"""The operations of one rank, as plain data. Importing this module does not import TVM.
+
+Exports store these classes field by field. If you add or reorder a field, update the table in
+``exported.py``.
+"""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.programs.dtypes import numpy_type
 
-from ..planning.regions import Box, shape_of
+from ..planning.regions import Region, shape_of
 
 
 @dataclass(eq=False)
-class Block:
-    """Memory for a box of a buffer: an argument's shard, or a part of the rank's workspace."""
+class Allocation:
+    """Memory for a region of a buffer: an argument's shard, or a part of the rank's workspace."""
 
     name: str
     dtype: str
-    box: Box
+    region: Region
     is_argument: bool = False
     offset: int = 0
+    """The position in the workspace, in bytes."""
 
     @property
-    def size(self) -> int:
-        return View(self, self.box).size
+    def nbytes(self) -> int:
+        return View(self, self.region).nbytes
 
 
 @dataclass(frozen=True)
 class View:
-    block: Block
-    box: Box
+    """A region of an allocation, in the coordinates of the whole buffer."""
+
+    allocation: Allocation
+    region: Region
 
     def __str__(self) -> str:
-        return f"{self.block.name}[{', '.join(f'{start}:{end}' for start, end in self.box)}]"
+        return f"{self.allocation.name}[{', '.join(f'{low}:{high}' for low, high in self.region)}]"
 
     @property
-    def cells(self) -> int:
-        return math.prod(shape_of(self.box))
+    def elements(self) -> int:
+        return math.prod(shape_of(self.region))
 
     @property
-    def size(self) -> int:
-        return self.cells * numpy_type(self.block.dtype).itemsize
+    def nbytes(self) -> int:
+        return self.elements * numpy_type(self.allocation.dtype).itemsize
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        pairs = zip(self.box, self.block.box, strict=True)
+        """The index of this view in the allocation's array."""
+        pairs = zip(self.region, self.allocation.region, strict=True)
         return tuple(slice(start - base, end - base) for (start, end), (base, _) in pairs)
 
     @property
     def fits(self) -> bool:
-        pairs = zip(self.box, self.block.box, strict=True)
+        """Whether the region lies within the allocation."""
+        pairs = zip(self.region, self.allocation.region, strict=True)
         return all(first <= start and end <= last for (start, end), (first, last) in pairs)
 
     @property
     def is_contiguous(self) -> bool:
-        own, whole = shape_of(self.box), shape_of(self.block.box)
+        own, whole = shape_of(self.region), shape_of(self.allocation.region)
         first = next((dim for dim, size in enumerate(own) if size > 1), len(own))
         return own[first + 1 :] == whole[first + 1 :]
 
@@ -62,7 +72,7 @@ class Copy:
     source: View
     target: View
     combine: str | None = None
-    """The NumPy function that joins it with what is there."""
+    """A NumPy ufunc that combines the source with the target. With None, it is overwritten."""
 
 
 @dataclass(frozen=True)
@@ -73,9 +83,10 @@ class Fill:
 
 @dataclass(frozen=True, eq=False)
 class Transfer:
-    """Starts to send and receive contiguous boxes. Each comes with the other rank."""
+    """Starts to send and receive contiguous views, each of which is paired with the peer's rank."""
 
     collective: str
+    """A name such as ``"all-gather"``, which is only for the printed plan."""
     sends: tuple[tuple[View, int], ...]
     receives: tuple[tuple[View, int], ...]
 
@@ -86,44 +97,52 @@ class Wait:
 
 
 @dataclass(frozen=True)
-class Run:
-    number: int
-    """Which of the outline's computations it is."""
+class RunKernel:
+    """Calls the kernel of a local program on some views."""
+
+    compute_index: int
+    """The position of its ``Compute`` among those of the global plan."""
     blocks: tuple[str, ...]
     views: tuple[View, ...]
-    operations: float
-    scratch: int
+    flop_count: float
+    scratch_bytes: int
     """The bytes of the temporaries within the kernel, before its schedule shrinks them."""
 
 
-RankStep: TypeAlias = Copy | Fill | Transfer | Wait | Run
+Operation: TypeAlias = Copy | Fill | Transfer | Wait | RunKernel
 
 
-def views_of(step: RankStep) -> list[View]:
-    """The memory that must be alive at a step."""
-    match step:
+def total_bytes(memory: Iterable[Allocation | View]) -> int:
+    return sum(item.nbytes for item in memory)
+
+
+def views_of(op: Operation) -> list[View]:
+    """Returns the views whose memory an operation needs."""
+    match op:
         case Copy():
-            return [step.source, step.target]
+            return [op.source, op.target]
         case Fill():
-            return [step.target]
+            return [op.target]
         case Transfer():
-            return [view for view, _ in (*step.sends, *step.receives)]
+            return [view for view, _ in (*op.sends, *op.receives)]
         case Wait():
-            return views_of(step.transfer)
-        case Run():
-            return list(step.views)
+            return views_of(op.transfer)
+        case RunKernel():
+            return list(op.views)
 
 
 @dataclass(frozen=True)
-class Script:
-    steps: tuple[RankStep, ...]
-    arguments: dict[str, Block]
-    workspace: int
-    """Bytes. Blocks whose lifetimes do not overlap share them."""
+class RankScript:
+    """Everything that one rank does in a call, and the memory that it needs for that."""
+
+    operations: tuple[Operation, ...]
+    arguments: dict[str, Allocation]
+    workspace_bytes: int
+    """Allocations whose lifetimes do not overlap share the same bytes."""
 
     @property
     def transfers(self) -> list[Transfer]:
-        return [step for step in self.steps if isinstance(step, Transfer)]
+        return [op for op in self.operations if isinstance(op, Transfer)]
 
     @property
     def sent(self) -> list[View]:
@@ -134,34 +153,33 @@ class Script:
         return [view for transfer in self.transfers for view, _ in transfer.receives]
 
     @property
+    def kernel_runs(self) -> list[RunKernel]:
+        return [op for op in self.operations if isinstance(op, RunKernel)]
+
+    @property
     def peak_bytes(self) -> int:
-        scratch = max((step.scratch for step in self.steps if isinstance(step, Run)), default=0)
-        return sum(block.size for block in self.arguments.values()) + self.workspace + scratch
+        scratch = max((run.scratch_bytes for run in self.kernel_runs), default=0)
+        return total_bytes(self.arguments.values()) + self.workspace_bytes + scratch
 
     def __str__(self) -> str:
-        sent, received = (sum(view.size for view in views) for views in (self.sent, self.received))
-        held = ", ".join(str(View(block, block.box)) for block in self.arguments.values())
-        totals = f"sends {sent:,} bytes, receives {received:,} bytes"
-        return "\n".join(
-            [
-                f"holds {held}",
-                *map(_describe, self.steps),
-                f"{totals}, peak memory {self.peak_bytes:,} bytes",
-            ]
-        )
+        sent, received = total_bytes(self.sent), total_bytes(self.received)
+        shards = ", ".join(str(View(shard, shard.region)) for shard in self.arguments.values())
+        traffic = f"sends {sent:,} bytes, receives {received:,} bytes"
+        totals = f"{traffic}, peak memory {self.peak_bytes:,} bytes"
+        return "\n".join([f"holds {shards}", *map(_format_operation, self.operations), totals])
 
 
-def _describe(step: RankStep) -> str:
-    match step:
+def _format_operation(op: Operation) -> str:
+    match op:
         case Copy():
-            return f"{step.combine or 'copy'} {step.source}"
+            return f"{op.combine or 'copy'} {op.source}"
         case Fill():
-            return f"fill {step.target} with {step.value}"
+            return f"fill {op.target} with {op.value}"
         case Transfer():
-            parts = [f"{view} to rank {peer}" for view, peer in step.sends]
-            parts += [f"{view} from rank {peer}" for view, peer in step.receives]
-            return f"start {step.collective}: {', '.join(parts)}"
+            parts = [f"{view} to rank {peer}" for view, peer in op.sends]
+            parts += [f"{view} from rank {peer}" for view, peer in op.receives]
+            return f"start {op.collective}: {', '.join(parts)}"
         case Wait():
-            return f"finish {step.transfer.collective} of {views_of(step)[0].block.name}"
-        case Run():
-            return f"compute {', '.join(step.blocks)} on {', '.join(map(str, step.views))}"
+            return f"finish {op.transfer.collective} of {views_of(op)[0].allocation.name}"
+        case RunKernel():
+            return f"compute {', '.join(op.blocks)} on {', '.join(map(str, op.views))}"

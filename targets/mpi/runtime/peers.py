@@ -1,4 +1,4 @@
-"""Calling a kernel where every rank runs the user's script. This module does not import TVM."""
+"""Calling a kernel when every rank runs the user's script. This module does not import TVM."""
 
 import os
 import traceback
@@ -7,22 +7,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
+from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import TargetError, unknown_name
-from tilewright.programs.signature import Argument
+from tilewright.programs.signature import Argument, ArgumentValue
 
 from ...runtime.kernel import Kernel
-from .executor import Executor
+from .executor import ScriptExecutor, Values
 from .layout import Layout
-from .transport import Channel, SharedError, abort, as_bytes, post, wait
+from .transport import Channel, CollectiveError, abort, as_bytes, post, wait
 
 
 @contextmanager
-def or_abort(rank: int) -> Iterator[None]:
-    """For a step in which the other ranks would wait for this one for ever."""
+def abort_on_error(rank: int) -> Iterator[None]:
+    """Aborts the job on any exception, since the other ranks would wait for this one for ever."""
     try:
         yield
     except BaseException as error:
@@ -31,10 +31,12 @@ def or_abort(rank: int) -> Iterator[None]:
 
 
 class ShardedKernel(Kernel):
-    layout: Mapping[str, Layout]
-    """Where the shards of each argument lie, by name."""
+    """What MPI kernels share: checking whole arrays, cutting them, and joining the results."""
 
-    def _checked(self, values: Sequence[Any]) -> list[Any]:
+    layout: Mapping[str, Layout]
+    """The layout of each buffer argument, by name."""
+
+    def _checked(self, values: Values) -> list[ArgumentValue]:
         checked = [
             self._scalar(n, value) if a.role == "scalar" else self._checked_array(n, value, {})
             for n, (a, value) in enumerate(zip(self.arguments, values, strict=True))
@@ -42,44 +44,48 @@ class ShardedKernel(Kernel):
         self._check_apart(checked)
         return checked
 
-    def _checked_whole(self, name: str, whole: Any) -> Any:
+    def _checked_whole(self, name: str, whole: ArgumentValue) -> Array:
         if name not in self.layout:
             raise TargetError(unknown_name("argument", name, self.layout))
         n = [argument.name for argument in self.arguments].index(name)
         self._check_type_and_shape(n, array := self._as_numpy(n, whole), {})
         return array
 
-    def _shards_of(self, values: Sequence[Any], rank: int) -> list[Any]:
-        def shard(argument: Argument, value: Any) -> Any:
+    def _shards_of(self, values: Values, rank: int) -> list[ArgumentValue]:
+        """Returns a rank's values: its shard of each input, the scalars, and None for outputs."""
+
+        def shard(argument: Argument, value: ArgumentValue) -> ArgumentValue:
             if argument.role in ("scalar", "output"):
                 return value if argument.role == "scalar" else None
             return np.asarray(value[self.layout[argument.name].slices(rank)], order="C")
 
         return list(map(shard, self.arguments, values))
 
-    def _assemble(self, values: Sequence[Any], written: Sequence[Sequence[Any]]) -> None:
-        """Put each rank's written shards in their places in the whole arrays."""
+    def _assemble(self, values: Values, written: Sequence[Sequence[Array]]) -> None:
+        """Copies each rank's written shards to their places in the whole arrays."""
         results = [(a.name, v) for a, v in zip(self.arguments, values, strict=True) if a.is_written]
         for rank, shards in enumerate(written):
             for (name, whole), shard in zip(results, shards, strict=True):
                 whole[self.layout[name].slices(rank)] = shard
 
 
-class _Collective(ShardedKernel):
-    """Every rank makes each call, and a bad argument on one is an error on all."""
+class _CollectiveKernel(ShardedKernel):
+    """A kernel that every rank calls. A bad argument on one rank raises an error on all."""
 
     channel: Channel
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: ArgumentValue) -> ArgumentValue:
         try:
             return super().__call__(*args)
         except TargetError as error:
-            if not isinstance(error, SharedError):
-                self.channel.agree(self.channel.everyone, None, str(error))
+            if not isinstance(error, CollectiveError):
+                self.channel.exchange(self.channel.all_ranks, None, str(error))
             raise
 
 
-class PeerKernel(_Collective):
+class PeerKernel(_CollectiveKernel):
+    """Takes the same whole arrays on every rank, and leaves the whole results on every rank."""
+
     def __init__(
         self,
         name: str,
@@ -87,74 +93,77 @@ class PeerKernel(_Collective):
         layout: Mapping[str, Layout],
         channel: Channel,
         key: str,
-        make_executor: Callable[[], Executor],
+        make_executor: Callable[[], ScriptExecutor],
     ) -> None:
-        """The key is the same on all ranks, and tells this kernel from others."""
+        """``key`` is the same on all ranks, and distinguishes this kernel from others."""
         super().__init__(name, arguments)
         self.layout, self.channel = layout, channel
         self._key, self._make_executor = key, make_executor
 
     @cached_property
-    def executor(self) -> Executor:
+    def executor(self) -> ScriptExecutor:
         return self._make_executor()
 
-    def agree(self, same: dict[str, Any]) -> None:
-        """Check that all ranks call this kernel, with the same values where they must."""
+    def check_same_call(self, same: dict[str, ArgumentValue]) -> None:
+        """Checks that all ranks call this kernel, and that the values in ``same`` are equal."""
+        # Compile first, so that a failure reaches the other ranks before they start to run.
         _ = self.executor
-        digests = [zlib.crc32(as_bytes(np.asarray(value))) for value in same.values()]
-        said = self.channel.agree(
-            self.channel.everyone, [self._key, zlib.crc32(repr(digests).encode())]
+        digests = [zlib.crc32(as_bytes(np.asarray(value)).data) for value in same.values()]
+        calls = self.channel.exchange(
+            self.channel.all_ranks, [self._key, zlib.crc32(repr(digests).encode())]
         )
-        for rank, (key, digest) in enumerate(said):
-            if key != said[0][0]:
-                raise SharedError(f"ranks 0 and {rank} call different kernels.")
-            if digest != said[0][1]:
-                raise SharedError(
+        for rank, (key, digest) in enumerate(calls):
+            if key != calls[0][0]:
+                raise CollectiveError(f"ranks 0 and {rank} call different kernels.")
+            if digest != calls[0][1]:
+                raise CollectiveError(
                     f"ranks 0 and {rank} pass different values among {', '.join(same)}. "
                     "Only the shards that kernel.local takes may differ."
                 )
 
-    def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
+    def _run(self, values: Values, sizes: dict[str, int]) -> None:
         values, own = self._checked(values), self.channel.rank
         pairs = zip(self.arguments, values, strict=True)
-        self.agree({a.name: value for a, value in pairs if a.role != "output"})
+        self.check_same_call({a.name: value for a, value in pairs if a.role != "output"})
         results = {n: self.layout[a.name] for n, a in enumerate(self.arguments) if a.is_written}
-        with or_abort(own):
+        with abort_on_error(own):
             written = [
                 [np.empty(layout.local_shape(r), self._dtypes[n]) for n, layout in results.items()]
-                for r in self.channel.everyone
+                for r in self.channel.all_ranks
             ]
             shards = self._shards_of(values, own)
             for n, shard in zip(results, written[own], strict=True):
                 shard[...] = 0 if shards[n] is None else shards[n]
                 shards[n] = shard
             self.executor.run(shards)
-            others = [rank for rank in self.channel.everyone if rank != own]
+            others = [rank for rank in self.channel.all_ranks if rank != own]
             sends = [(shard, rank) for rank in others for shard in written[own]]
             receives = [(shard, rank) for rank in others for shard in written[rank]]
             wait(post(self.channel.comm, sends, receives))
         self._assemble(values, written)
 
-    def shard(self, name: str, whole: Any) -> Any:
-        """This rank's shard of an argument. Only that is read, so ``whole`` may be mapped."""
+    def shard(self, name: str, whole: ArgumentValue) -> Array:
+        """Returns this rank's shard. Only that is read, so ``whole`` may be memory-mapped."""
         whole = self._checked_whole(name, whole)
         return np.array(whole[self.layout[name].slices(self.channel.rank)], order="C")
 
-    def local(self, *shards: Any) -> Any:
-        """Like a call, on this rank's shards as ``layout`` describes them."""
+    def local(self, *shards: ArgumentValue) -> ArgumentValue:
+        """Calls the kernel on this rank's shards, as ``layout`` describes them."""
         return _OnOwnShards(self)(*shards)
 
 
-class _OnOwnShards(_Collective):
+class _OnOwnShards(_CollectiveKernel):
+    """``PeerKernel.local``, as a kernel whose arguments have the shapes of this rank's shards."""
+
     def __init__(self, kernel: PeerKernel) -> None:
         shapes = {name: o.local_shape(kernel.channel.rank) for name, o in kernel.layout.items()}
         arguments = [replace(a, shape=shapes.get(a.name, ())) for a in kernel.arguments]
         super().__init__(f"{kernel.name}.local", arguments)
         self._kernel, self.channel = kernel, kernel.channel
 
-    def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
+    def _run(self, values: Values, sizes: dict[str, int]) -> None:
         values = self._checked(values)
         pairs = zip(self.arguments, values, strict=True)
-        self._kernel.agree({a.name: value for a, value in pairs if a.role == "scalar"})
-        with or_abort(self.channel.rank):
+        self._kernel.check_same_call({a.name: value for a, value in pairs if a.role == "scalar"})
+        with abort_on_error(self.channel.rank):
             self._kernel.executor.run(values)

@@ -1,51 +1,63 @@
-"""The ranks as one process sees them when it gives the orders."""
+"""The interface through which one process sends requests to all ranks."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-_Result = TypeVar("_Result")
+Result = TypeVar("Result")
+RankRequest: TypeAlias = tuple[list[str], str, Sequence[object]]
+"""The keys that the rank should drop, and the name and arguments of a ``RankServer`` method."""
+Reply: TypeAlias = Any
+"""Whatever that method returns."""
 
 
 class RankGroup(ABC):
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self.kept: set[str] = set()
-        """The keys of the kernels and shards that the ranks have now."""
+    """Ranks that each run a ``RankServer``, whether we spawned them or a launcher did."""
+
+    def __init__(self, count: int, rank: int = 0, hosts: int = 1) -> None:
+        self.count, self.rank, self._hosts = count, rank, hosts
+        self.live_keys: set[str] = set()
+        """The keys of the kernels and shards that the ranks currently store."""
         self._dropped: list[str] = []
 
     @property
     @abstractmethod
-    def cores_each(self) -> int:
-        """A rank's share of its host's cores."""
+    def _cores(self) -> float:
+        """The cores available to one rank, which is below 1 on an oversubscribed host."""
 
     @property
-    @abstractmethod
+    def cores_per_rank(self) -> int:
+        return max(1, int(self._cores))
+
+    @property
     def placement(self) -> str:
-        """How the ranks lie on hosts and cores."""
+        """The hosts and cores of the ranks. This text is part of the machine in tuning records."""
+        return f"{self._hosts} hosts, {self._cores:.3g} cores a rank"
 
     @abstractmethod
-    def _order(self, orders: list[Any], seconds: float) -> list[Any]:
-        """Each rank's answer to its order."""
+    def _dispatch(self, requests: list[RankRequest], seconds: float) -> list[Reply]:
+        """Sends each rank its request, and returns the replies in the order of the ranks."""
 
-    def each(self, method: str, arguments: Sequence[Any], seconds: float = math.inf) -> list[Any]:
-        """Call a method of every rank's ``Host``, each with its own arguments."""
+    def call_all(
+        self, method: str, arguments: Sequence[Sequence[object]], seconds: float = math.inf
+    ) -> list[Reply]:
+        """Calls a method of every rank's ``RankServer``, each with its own arguments."""
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
-        return self._order([(dropped, method, own) for own in arguments], seconds)
+        return self._dispatch([(dropped, method, own) for own in arguments], seconds)
 
     def drop(self, key: str) -> None:
-        """It goes with the next order, so that this is safe in a finalizer."""
-        if key in self.kept:
-            self.kept.discard(key)
+        """Frees a kernel or shards with the next request. A finalizer may safely call this."""
+        if key in self.live_keys:
+            self.live_keys.discard(key)
             self._dropped.append(key)
 
-    @property
-    def rank(self) -> int:
-        return 0
+    def run_on_lead(self, work: Callable[[], Result], key: str) -> Result:
+        """Runs ``work`` in the one process that may send requests, and returns its result.
 
-    def together(self, work: Callable[[], _Result], subject: str) -> _Result:
+        Under a launcher, all ranks must pass the same ``key``, which identifies the program.
+        """
         return work()
 
     def close(self) -> None:  # noqa: B027
-        """Stop any ranks that it started. They start again when they are next needed."""
+        """Stops any ranks that this process started. They start again when next needed."""

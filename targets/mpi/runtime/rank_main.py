@@ -1,4 +1,4 @@
-"""The main program of a rank that a plain script started."""
+"""The main program of a spawned rank: connects to the user's script, and serves its requests."""
 
 import os
 import re
@@ -9,26 +9,29 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from ...cpu.runtime.cores import allowed_cpus
-from .rank_server import Host
+from .rank_server import RankServer
 from .transport import Channel, binding, wait
 
 
-def _end_with(link: Connection) -> None:
-    """Even in the middle of a kernel, if the script is killed."""
+def _exit_on_hangup(link: Connection) -> None:
+    """Ends this process as soon as the user's script dies, even in the middle of a kernel."""
     hangups = select.poll()
     hangups.register(link, select.POLLRDHUP)
     hangups.poll()
     os._exit(1)
 
 
-def _take_a_share_of_the_cores(rank: int, count: int) -> None:
+def _pin_to_own_cores(rank: int, count: int) -> None:
     cpus = allowed_cpus()
     if each := len(cpus) // count:
         os.sched_setaffinity(0, cpus[rank * each : (rank + 1) * each])
 
 
 def _unlink_shared_memory(channel: Channel) -> None:
-    """MPICH does so in MPI_Finalize, which these ranks never reach. It stays mapped."""
+    """Removes MPICH's files in /dev/shm once all ranks have mapped them.
+
+    MPICH removes them in MPI_Finalize, which these ranks never reach. The memory stays mapped.
+    """
     wait([channel.comm.Ibarrier()])
     for path in re.findall(
         r" (/dev/shm/mpich_shm_\w+)$", Path("/proc/self/maps").read_text(), re.M
@@ -37,17 +40,18 @@ def _unlink_shared_memory(channel: Channel) -> None:
 
 
 def serve(address: str) -> None:
-    # Before MPI starts, since a rank that waits in it for a dead script's ranks waits for ever.
-    (door := socket.socket(socket.AF_UNIX)).connect(address)
-    link = Connection(door.detach())
-    threading.Thread(target=_end_with, args=[link], daemon=True).start()
-    host = Host(Channel(world := binding().COMM_WORLD))
-    _unlink_shared_memory(host.channel)
+    # Watch the script before initializing MPI, which blocks for ever if the other ranks have
+    # already exited because the script died.
+    (client := socket.socket(socket.AF_UNIX)).connect(address)
+    link = Connection(client.detach())
+    threading.Thread(target=_exit_on_hangup, args=[link], daemon=True).start()
+    server = RankServer(Channel(world := binding().COMM_WORLD))
+    _unlink_shared_memory(server.channel)
     link.send((world.rank, world.size, os.getpid()))
-    _take_a_share_of_the_cores(world.rank, world.size)
+    _pin_to_own_cores(world.rank, world.size)
     while True:
         try:
-            link.send(("", host.serve(*link.recv())))
+            link.send(("", server.serve(*link.recv())))
         except (EOFError, ConnectionError):
             os._exit(1)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Ranks that a plain script starts once, and keeps. Each has a socket to the script."""
+"""Ranks that a plain script starts once and then reuses. Each has a socket to the script."""
 
 import contextlib
 import importlib.util
@@ -24,10 +24,10 @@ from typing import Any
 from tilewright.programs.errors import LostDeviceError, TargetError
 
 from ...cpu.runtime.cores import usable_cores
-from .rank_group import RankGroup
+from .rank_group import RankGroup, RankRequest, Reply
 from .transport import missing_mpi
 
-MOST_SPAWNED_RANKS = 256
+MAX_SPAWNED_RANKS = 256
 _SECONDS_TO_START = 300.0
 _SECONDS_TO_STOP = 3.0
 _BOOTSTRAP = """
@@ -52,7 +52,10 @@ class RankTimeoutError(LostDeviceError):
 
 
 def launcher() -> str:
-    """The one beside Python belongs to the MPI that mpi4py finds first."""
+    """Returns the path of mpiexec, preferably the one beside Python.
+
+    That one belongs to the MPI library that mpi4py finds first.
+    """
     folders = [sysconfig.get_path("scripts"), os.environ.get("PATH", "")]
     found = shutil.which("mpiexec", path=os.pathsep.join(folders))
     if found is None or importlib.util.find_spec("mpi4py") is None:
@@ -60,35 +63,38 @@ def launcher() -> str:
     return found
 
 
-def _stop(
-    process: subprocess.Popen[bytes], handles: list[int], files: list[Any], owner: int
+def _stop_job(
+    process: subprocess.Popen[bytes], pidfds: list[int], files: list[Any], owner: int
 ) -> None:
+    """Kills the ranks and mpiexec, and closes their files. A forked child does nothing."""
     if os.getpid() != owner:
         return
-    for handle in handles:
+    for pidfd in pidfds:
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(handle, signal.SIGKILL)
+            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
     process.terminate()
     try:
         process.wait(_SECONDS_TO_STOP)
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-    for handle in handles:
-        select.select([handle], [], [], _SECONDS_TO_STOP)
-        os.close(handle)
+    for pidfd in pidfds:
+        select.select([pidfd], [], [], _SECONDS_TO_STOP)
+        os.close(pidfd)
     for file in files:
         file.close()
 
 
-class _Job:
+class _MpiexecJob:
+    """A running mpiexec, and a connection to each of its ranks."""
+
     def __init__(self, count: int) -> None:
         self._log, self._hangups = tempfile.TemporaryFile(), select.epoll()  # noqa: SIM115
         self._links: dict[int, Connection] = {}
-        handles, files = list[int](), [self._log, self._hangups]
-        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as door:
-            door.bind(address := str(Path(folder, "ranks")))
-            door.listen(count)
+        pidfds, files = list[int](), [self._log, self._hangups]
+        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(address := str(Path(folder, "ranks")))
+            listener.listen(count)
             python = [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(sys.path), address]
             self._process = subprocess.Popen(
                 [launcher(), "-n", str(count), *python],
@@ -98,97 +104,99 @@ class _Job:
                 env={**_ENVIRONMENT, **os.environ},
                 start_new_session=True,
             )
-            self.stop = weakref.finalize(self, _stop, self._process, handles, files, os.getpid())
+            self.stop = weakref.finalize(self, _stop_job, self._process, pidfds, files, os.getpid())
             try:
-                deadline, silent = time.monotonic() + _SECONDS_TO_START, list[Any]()
+                deadline, unidentified = time.monotonic() + _SECONDS_TO_START, list[Connection]()
                 while len(self._links) < count:
                     if self._process.poll() is not None or time.monotonic() > deadline:
-                        raise TargetError(f"the ranks could not start: {self._last_words()}")
-                    watched: list[Any] = [door, *silent]
+                        raise TargetError(f"the ranks could not start: {self._log_tail()}")
+                    watched: list[Any] = [listener, *unidentified]
                     for ready in select.select(watched, [], [], 0.1)[0]:
-                        if ready is door:
-                            silent.append(Connection(door.accept()[0].detach()))
-                            files.append(silent[-1])
+                        if ready is listener:
+                            unidentified.append(Connection(listener.accept()[0].detach()))
+                            files.append(unidentified[-1])
                             continue
-                        silent.remove(ready)
-                        with contextlib.suppress(EOFError):  # The launcher will say why.
+                        unidentified.remove(ready)
+                        with contextlib.suppress(EOFError):  # mpiexec will report why.
                             rank, size, pid = ready.recv()
-                            handles.append(os.pidfd_open(pid))
-                            self._admit(ready, rank, size, count)
+                            pidfds.append(os.pidfd_open(pid))
+                            self._register(ready, rank, size, count)
             except BaseException:
                 self.stop()
                 raise
 
-    def _admit(self, link: Connection, rank: int, size: int, count: int) -> None:
+    def _register(self, link: Connection, rank: int, size: int, count: int) -> None:
         if size != count:
             raise TargetError(f"{launcher()} belongs to another MPI than the one mpi4py loads.")
         self._links[rank] = link
         self._hangups.register(link, select.EPOLLRDHUP)
 
-    def _last_words(self) -> str:
+    def _log_tail(self) -> str:
         self._log.seek(0)
         return " ".join(self._log.read().decode(errors="replace").split())[-400:] or "no message"
 
-    def _loss(self) -> LostDeviceError | None:
-        """The launcher kills the rest once one rank ends, but epoll lists hang-ups in order."""
+    def _first_lost_rank(self) -> LostDeviceError | None:
+        """Returns an error that names the first rank to die, if any has.
+
+        mpiexec kills the others as soon as one ends, but epoll lists hang-ups in their order.
+        """
         for descriptor, _ in self._hangups.poll(0):
             rank = next(r for r, link in self._links.items() if link.fileno() == descriptor)
             return LostDeviceError(f"rank {rank} was killed or crashed.")
         return None
 
-    def order(self, orders: list[Any], seconds: float) -> list[Any]:
+    def dispatch(self, requests: list[RankRequest], seconds: float) -> list[Reply]:
         answers, deadline = {}, time.monotonic() + seconds
         try:
-            for rank, order in enumerate(orders):
-                self._links[rank].send(order)
+            for rank, request in enumerate(requests):
+                self._links[rank].send(request)
             while waiting := {link: r for r, link in self._links.items() if r not in answers}:
-                patience = None if seconds == math.inf else max(deadline - time.monotonic(), 0)
-                ready: list[Any] = wait(list(self._links.values()), patience)
+                timeout = None if seconds == math.inf else max(deadline - time.monotonic(), 0)
+                ready: list[Any] = wait(list(self._links.values()), timeout)
                 if not ready:
                     raise RankTimeoutError(f"rank {min(waiting.values())} did not answer in time.")
                 for link in ready:
                     failure, answer = link.recv()
                     if failure:
-                        raise self._loss() or LostDeviceError(failure)
+                        raise self._first_lost_rank() or LostDeviceError(failure)
                     answers[waiting[link]] = answer
         except (EOFError, OSError) as error:
-            raise self._loss() or LostDeviceError(f"a rank was lost: {error}.") from None
-        return [answers[rank] for rank in range(len(orders))]
+            raise self._first_lost_rank() or LostDeviceError(f"a rank was lost: {error}.") from None
+        return [answers[rank] for rank in range(len(requests))]
 
 
-class SpawnedCrew(RankGroup):
+class SpawnedRanks(RankGroup):
+    """Starts its ranks at the first request, and again after they were lost or closed."""
+
     def __init__(self, count: int) -> None:
         super().__init__(count)
-        self._job: _Job | None = None
+        self._job: _MpiexecJob | None = None
         self._lock, self._owner = threading.RLock(), os.getpid()
 
     @property
-    def cores_each(self) -> int:
-        return max(1, usable_cores() // self.count)
-
-    @property
-    def placement(self) -> str:
-        return f"1 hosts, {usable_cores() / self.count:.3g} cores a rank"
+    def _cores(self) -> float:
+        return usable_cores() / self.count
 
     def check(self) -> None:
-        if self.count > MOST_SPAWNED_RANKS:
+        """Raises ``TargetError`` if this process cannot start the ranks."""
+        if self.count > MAX_SPAWNED_RANKS:
             raise TargetError(
-                f"a script starts at most {MOST_SPAWNED_RANKS} ranks itself, not {self.count:,}. "
+                f"a script starts at most {MAX_SPAWNED_RANKS} ranks itself, not {self.count:,}. "
                 "Run it under mpiexec or srun, or use tw.simulate."
             )
         if os.getpid() != self._owner:
             raise TargetError("ranks cannot be used after a fork. Start the process with spawn.")
         launcher()
 
-    def _order(self, orders: list[Any], seconds: float) -> list[Any]:
+    def _dispatch(self, requests: list[RankRequest], seconds: float) -> list[Reply]:
         with self._lock:
             if self._job is None or os.getpid() != self._owner:
                 self.check()
-                self._job = _Job(self.count)
+                self._job = _MpiexecJob(self.count)
             try:
-                return self._job.order(orders, seconds)
+                return self._job.dispatch(requests, seconds)
             except BaseException:
-                # Even after Ctrl-C, they are in the middle of a step that cannot be resumed.
+                # After any error, even Ctrl-C, the ranks are in a request that cannot be resumed.
                 self.close()
                 raise
 
@@ -197,9 +205,8 @@ class SpawnedCrew(RankGroup):
             if self._job is not None:
                 self._job.stop()
             self._job = None
-            self.kept.clear()
+            self.live_keys.clear()
 
 
-@cache
-def spawned_crew(count: int) -> SpawnedCrew:
-    return SpawnedCrew(count)
+spawned_ranks = cache(SpawnedRanks)
+"""Returns the one group with this many ranks, which all targets of that size share."""

@@ -1,4 +1,8 @@
-"""MPI itself: loading it, waiting for it, and never waiting for a rank that has left."""
+"""The layer over mpi4py: loading it, waiting for requests, and noticing ranks that have exited.
+
+A rank that closes a channel sends every peer a goodbye message. A peer that still waits for that
+rank then aborts the job instead of hanging.
+"""
 
 import atexit
 import json
@@ -8,31 +12,44 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NoReturn
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import TargetError
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+Communicator: TypeAlias = "MPI.Comm"
+MpiRequest: TypeAlias = "MPI.Request"
+Messages: TypeAlias = Sequence[tuple[Array, int]]
+"""Contiguous arrays, each with the rank that it goes to or comes from."""
 
 _DATA, _GOODBYE, _HELLO = range(3)
 _SECONDS_TO_SPIN = 0.05
-_LONGEST_NAP = 0.01
+_MAX_SLEEP = 0.01
 _SECONDS_OF_GRACE = 3.0
-"""A rank may finish a step and leave while another is still finishing the same step."""
-_SECONDS_FOR_LAST_WORDS = 1.0
-_BYTES_OF_FACTS = 512
-_NOTHING = np.empty(0, np.uint8)
+"""A rank may finish a collective and exit while another is still finishing the same one."""
+_SECONDS_TO_FLUSH_OUTPUT = 1.0
+_MESSAGE_BYTES = 512
+_EMPTY = np.empty(0, np.uint8)
 
-_open: "weakref.WeakSet[Channel]" = weakref.WeakSet()
-_goodbyes: list[Any] = []
+_open_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+_pending_goodbyes: list[MpiRequest] = []
 
 
-class SharedError(TargetError):
-    """An error that every rank of a step raises, so none is left waiting."""
+class CollectiveError(TargetError):
+    """An error that all ranks of a collective raise, so that none is left waiting.
+
+    Users see it as a plain ``TargetError``.
+    """
 
     __module__, __qualname__ = "tilewright", "TargetError"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return TargetError, self.args
 
 
@@ -47,129 +64,133 @@ def missing_mpi(cause: object) -> TargetError:
 
 
 @cache
-def binding() -> Any:
+def binding() -> ModuleType:
+    """Returns ``mpi4py.MPI``. The first call imports it, which initializes MPI."""
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise missing_mpi(str(error).partition("\n")[0]) from None
-    atexit.register(_leave, os.getpid())
+    atexit.register(_shut_down, os.getpid())
     return MPI
 
 
-def _leave(process: int) -> None:
+def _shut_down(process: int) -> None:
+    """At exit, closes the channels, or aborts the job if this rank is ending with an exception."""
     mpi = binding()
     if mpi.Is_finalized() or os.getpid() != process:
         return
     # After an uncaught exception, MPI_Finalize would wait for ranks that wait for this one.
     if hasattr(sys, "last_value") and not hasattr(sys, "ps1") and is_launched():
-        time.sleep(_SECONDS_FOR_LAST_WORDS)
+        time.sleep(_SECONDS_TO_FLUSH_OUTPUT)
         abort("")
-    for channel in list(_open):
+    for channel in list(_open_channels):
         channel.close()
-    wait(_goodbyes)
+    wait(_pending_goodbyes)
 
 
 def abort(message: str) -> NoReturn:
-    """End every rank of the job, with a non-zero exit."""
+    """Ends every rank of the job with a non-zero exit status."""
     sys.stdout.flush()
     print(f"tilewright: {message}\n" * bool(message), end="", file=sys.stderr, flush=True)
     binding().COMM_WORLD.Abort(1)
     os._exit(1)
 
 
-def wait(requests: Sequence[Any], watch: Callable[[], None] | None = None) -> None:
-    """MPI's own waits keep a core busy, which starves the awaited rank if cores are short."""
+def wait(requests: Sequence[MpiRequest], watch: Callable[[], None] | None = None) -> None:
+    """Waits for requests, and yields the core meanwhile.
+
+    MPI's own waits spin, which starves the awaited rank when ranks share cores. With ``watch``, a
+    long wait sleeps between polls, and calls ``watch`` after each sleep.
+    """
     test, start = binding().Request.Testall, time.monotonic()
     while not test(requests):
         if watch is None or (waited := time.monotonic() - start) < _SECONDS_TO_SPIN:
             os.sched_yield()
         else:
-            time.sleep(min(waited / 100, _LONGEST_NAP))
+            time.sleep(min(waited / 100, _MAX_SLEEP))
             watch()
 
 
-def as_bytes(array: Any) -> Any:
-    """The memory of a contiguous array. MPI knows neither float16 nor bfloat16."""
+def as_bytes(array: Array) -> Array:
+    """Returns a contiguous array's memory as bytes, since MPI has no float16 or bfloat16."""
     return array.reshape(-1).view(np.uint8)
 
 
-def _say_goodbye(comm: Any, groups: dict[tuple[int, ...], Any], process: int) -> None:
-    if os.getpid() != process or binding().Is_finalized():
+def _disconnect(comm: Communicator, groups: dict[Sequence[int], Communicator], pid: int) -> None:
+    """Sends every peer a goodbye, and frees a channel's communicators."""
+    if os.getpid() != pid or binding().Is_finalized():
         return
-    _goodbyes[:] = [request for request in _goodbyes if not request.Test()]
+    _pending_goodbyes[:] = [request for request in _pending_goodbyes if not request.Test()]
     for peer in set(range(comm.size)) - {comm.rank}:
-        _goodbyes.extend(post(_NOTHING, peer, _GOODBYE) for post in (comm.Isend, comm.Irecv))
+        _pending_goodbyes.extend(post(_EMPTY, peer, _GOODBYE) for post in (comm.Isend, comm.Irecv))
     while groups:
         groups.popitem()[1].Free()
     comm.Free()
 
 
 class Channel:
-    """A private communicator, and those of its groups. A group is a tuple of its ranks."""
+    """A private copy of a communicator, and its sub-communicators, keyed by their ranks."""
 
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, comm: Communicator) -> None:
         self.comm, request = comm.Idup()
         wait([request], lambda: None)
-        self.rank, self.everyone = self.comm.rank, tuple(range(self.comm.size))
-        self._groups: dict[tuple[int, ...], Any] = {}
-        self._closer = weakref.finalize(self, _say_goodbye, self.comm, self._groups, os.getpid())
+        self.rank, self.all_ranks = self.comm.rank, tuple(range(self.comm.size))
+        self._groups: dict[Sequence[int], Communicator] = {}
+        self._closer = weakref.finalize(self, _disconnect, self.comm, self._groups, os.getpid())
         self._closer.atexit = False
-        _open.add(self)
+        _open_channels.add(self)
 
     def close(self) -> None:
-        # At exit, calling the finalizer itself may do nothing any more.
+        # During interpreter exit, calling a finalizer may do nothing, so run its function here.
         if pending := self._closer.detach():
-            _say_goodbye(*pending[2])
+            _disconnect(*pending[2])
 
-    def wait_for(self, members: Sequence[int], requests: Sequence[Any]) -> None:
-        """For the start of a step, to which a rank that has left will never come."""
-        missed: dict[int, float] = {}
+    def wait_for(self, members: Sequence[int], requests: Sequence[MpiRequest]) -> None:
+        """Waits for the requests that open a collective. Aborts the job if a member has exited."""
+        first_noticed: dict[int, float] = {}
         status = binding().Status()
 
         def watch() -> None:
             if self.comm.Iprobe(tag=_GOODBYE, status=status):
+                now = time.monotonic()
                 for peer in (p for p in members if self.comm.Iprobe(p, _GOODBYE)):
-                    if (
-                        time.monotonic() - missed.setdefault(peer, time.monotonic())
-                        > _SECONDS_OF_GRACE
-                    ):
+                    if now - first_noticed.setdefault(peer, now) > _SECONDS_OF_GRACE:
                         abort(f"rank {peer} has ended, and rank {self.rank} still waits for it.")
 
         wait(requests, watch)
 
-    def group(self, members: tuple[int, ...]) -> Any:
+    def group(self, members: tuple[int, ...]) -> Communicator:
+        """Returns the communicator of some ranks. All of them must make the first call."""
         if not self._closer.alive:
             raise TargetError("the grid is closed.")
-        if members == self.everyone:
+        if members == self.all_ranks:
             return self.comm
         if members not in self._groups:
-            # Making one blocks, so its members first show that they are all there.
+            # Creating a communicator blocks, so first check that no member has exited.
             posts = (self.comm.Isend, self.comm.Irecv)
-            self.wait_for(members, [post(_NOTHING, p, _HELLO) for p in members for post in posts])
+            self.wait_for(members, [post(_EMPTY, p, _HELLO) for p in members for post in posts])
             part = (whole := self.comm.Get_group()).Incl(members)
             self._groups[members] = self.comm.Create_group(part)
             part.Free()
             whole.Free()
         return self._groups[members]
 
-    def agree(self, members: tuple[int, ...], facts: Any, complaint: str = "") -> list[Any]:
-        """Every member's facts. If one has a complaint, all raise it."""
-        comm, text = self.group(members), json.dumps([complaint, facts])
-        while len(text) > _BYTES_OF_FACTS:
-            text = json.dumps([complaint := complaint[: len(complaint) * 3 // 4] or "?", None])
-        gathered = np.empty(len(members), f"S{_BYTES_OF_FACTS}")
+    def exchange(self, members: tuple[int, ...], value: object, error: str = "") -> list[Any]:
+        """Returns every member's small JSON value. If any passes an error, all raise it."""
+        comm, text = self.group(members), json.dumps([error, value])
+        while len(text) > _MESSAGE_BYTES:
+            text = json.dumps([error := error[: len(error) * 3 // 4] or "?", None])
+        gathered = np.empty(len(members), f"S{_MESSAGE_BYTES}")
         own = np.array([text], gathered.dtype)
         self.wait_for(members, [comm.Iallgather(as_bytes(own), as_bytes(gathered))])
         answers = list(map(json.loads, gathered))
-        for rank, (said, _) in zip(members, answers, strict=True):
-            if said:
-                raise SharedError(f"on rank {rank}, {said}")
+        for rank, (message, _) in zip(members, answers, strict=True):
+            if message:
+                raise CollectiveError(f"on rank {rank}, {message}")
         return [theirs for _, theirs in answers]
 
 
-def post(comm: Any, sends: Sequence[tuple[Any, int]], receives: Sequence[tuple[Any, int]]) -> Any:
-    """Start to move contiguous arrays, each with its peer. Gives the requests."""
-    return [
-        *(comm.Irecv(as_bytes(array), peer, _DATA) for array, peer in receives),
-        *(comm.Isend(as_bytes(array), peer, _DATA) for array, peer in sends),
-    ]
+def post(comm: Communicator, sends: Messages, receives: Messages) -> list[MpiRequest]:
+    """Starts to send and receive arrays, and returns the requests to wait for."""
+    requests = [comm.Irecv(as_bytes(array), peer, _DATA) for array, peer in receives]
+    return requests + [comm.Isend(as_bytes(array), peer, _DATA) for array, peer in sends]

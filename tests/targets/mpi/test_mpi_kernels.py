@@ -1,4 +1,4 @@
-"""Kernels on ranks that this process starts."""
+"""Tests of kernels on ranks that this process spawns."""
 
 import os
 import signal
@@ -50,7 +50,7 @@ def test_random_shardings(first):
 
 @pytest.mark.parametrize("panels", [1, 3])
 @pytest.mark.parametrize("spec", ["int8_matmul_add:m=5,n=7,k=11", "dense_gelu:m=5,n=7,k=11"])
-def test_what_is_fused_into_a_shared_reduction_counts_once(spec, panels):
+def test_an_epilogue_fused_into_a_distributed_reduction_counts_once(spec, panels):
     sch = tw.Schedule(tw.workloads.from_spec(spec))
     block, epilogue = sch.get_child_blocks("root")
     sch.fuse_blocks(block, epilogue)
@@ -61,7 +61,7 @@ def test_what_is_fused_into_a_shared_reduction_counts_once(spec, panels):
     assert_right(sch, "mpi:2x3")
 
 
-def test_an_in_out_argument_and_a_scalar_with_more_ranks_than_steps():
+def test_an_in_out_argument_and_a_scalar_with_more_ranks_than_terms():
     text = """
 @T.prim_func
 def main(X: T.Buffer((4, 2), "int32"), scale: T.int32, Y: T.Buffer((4,), "int32")):
@@ -104,8 +104,8 @@ def test_tuning_records_plans_and_kernels_and_keeps_a_pinned_layout(db):
     )
 
 
-def processes(target):
-    return target.crew.each("process", [()] * target.grid.count)
+def rank_pids(target):
+    return target.rank_group.call_all("process", [()] * target.grid.count)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -113,10 +113,10 @@ def test_a_killed_rank_is_named_and_the_next_call_starts_anew(rank):
     slow = program("X[2] Y[2]", "", ("sum", "i=2, k=2000000000R", "Y[i] += X[i]", "Y[i] = 0.0"))
     sch, target = tw.Schedule(slow), tw.target("mpi:2")
     sch.distribute(sch.split(sch.get_loops("sum")[0], [2, 1])[0], [0])
-    kernel, pids = tw.compile(chain(), target), processes(target)
+    kernel, pids = tw.compile(chain(), target), rank_pids(target)
     shards, start = kernel.shard("X", ONES), time.monotonic()
     threading.Timer(0.5, os.kill, [pids[rank], signal.SIGKILL]).start()
-    # One dies in the middle of a call, and the other between calls.
+    # Rank 1 is killed in the middle of a call, and rank 0 between calls.
     busy = tw.compile(sch, target, check=False) if rank else time.sleep(1.5)
     with pytest.raises(tw.TargetError, match=f"rank {rank} was killed"):
         busy(np.ones(2, "float32")) if busy else kernel(ONES)
@@ -129,16 +129,16 @@ def test_a_killed_rank_is_named_and_the_next_call_starts_anew(rank):
 
 def test_a_rank_that_raises_is_named():
     target = tw.target("mpi:2")
-    kernel, pids = tw.compile(chain(), target), processes(target)
+    kernel, pids = tw.compile(chain(), target), rank_pids(target)
     with pytest.raises(tw.TargetError, match="rank 1 raised ValueError"):
-        kernel.order([[ONES[:5], None], [ONES[:1], None]])
+        kernel.run_on_ranks([[ONES[:5], None], [ONES[:1], None]])
     assert not any(map(is_alive, pids))
 
 
 def test_ranks_leave_no_shared_memory_behind():
     target = tw.target("mpi:2")
     tw.compile(tw.workloads.matmul(8, 8, 8), target)
-    lines = Path(f"/proc/{processes(target)[0]}/maps").read_text().splitlines()
+    lines = Path(f"/proc/{rank_pids(target)[0]}/maps").read_text().splitlines()
     shared = [line for line in lines if "/dev/shm/" in line]
     assert shared
     assert all(line.endswith("(deleted)") for line in shared)
@@ -151,7 +151,7 @@ def descendants(pid):
 
 @pytest.mark.parametrize("has_started", [False, True])
 def test_ranks_end_with_a_killed_script(has_started):
-    start = "print(tw.target('mpi:2').crew.each('process', [(), ()]), flush=True)"
+    start = "print(tw.target('mpi:2').rank_group.call_all('process', [(), ()]), flush=True)"
     command = [sys.executable, "-c", f"import tilewright as tw; {start}; input()"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as script:
         assert not has_started or script.stdout.readline()
@@ -168,11 +168,11 @@ def test_ranks_end_with_a_killed_script(has_started):
 
 def test_timings_from_another_kind_of_machine_are_kept_apart(db, monkeypatch):
     own, other = tw.target("cpu"), tw.target("cpu:isa=sse2")
-    target, is_taken = registry.target, threading.Lock()
+    target, claimed = registry.target, threading.Lock()
 
     def on_the_first_worker_another(text):
         is_worker = threading.current_thread() is not threading.main_thread()
-        return other if is_worker and is_taken.acquire(blocking=False) else target(text)
+        return other if is_worker and claimed.acquire(blocking=False) else target(text)
 
     monkeypatch.setattr(registry, "target", on_the_first_worker_another)
     with ThreadPoolExecutor(2) as executor:

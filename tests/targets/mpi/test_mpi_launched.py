@@ -1,4 +1,4 @@
-"""Scripts under the user's own launcher."""
+"""Tests that run scripts under mpiexec, as a user would."""
 
 import json
 import sqlite3
@@ -39,7 +39,7 @@ def test_a_rank_that_ends_ends_the_job(how, message):
     assert time.time() - float(done.stdout.split()[0]) < 10
 
 
-def test_trials_spread_over_ranks_with_one_writer(db):
+def test_trials_run_on_other_ranks_while_rank_0_writes_the_records(db):
     options = ["--spread", "--trials", 5, "--db", db, "--json"]
     done = mpiexec(3, "-m", "tilewright", "tune", "matmul:m=32,n=32,k=32", *options)
     assert done.returncode == 0, done.stderr

@@ -1,16 +1,19 @@
-"""Sharding steps, plans and the simulator. No rank is started."""
+"""Tests of the sharding primitives, plans and the simulator. No rank is started."""
+
+from itertools import permutations
 
 import pytest
 from catalogue import RAGGED
-from support import chain, program, refusal
+from support import ROOT, chain, program, refusal
 from unusual_programs import ODD
 
 import tilewright as tw
 from benchmarks.mpi.rank_cases import chain_of_gathers, lower_bound
 from tilewright.cli import main
-from tilewright.cost_model.mpi import Rates, price
+from tilewright.cost_model.mpi import Rates, estimate_time
 from tilewright.scheduler.spaces.mpi.space import MpiSpace
 from tilewright.targets.mpi.planning.regions import RankGrid
+from tilewright.targets.mpi.runtime.exported import script_as_json, script_from_json
 from tilewright.targets.mpi.runtime.operations import views_of
 
 
@@ -86,7 +89,7 @@ def test_a_sharding_propagates_and_nothing_moves():
     sch.shard("X", dim=0, grid_axes=[0])
     plan = plan_of(sch)
     assert plan.layout["Y"].slices(1) == (slice(4, 8), slice(0, 6))
-    assert [step.blocks for step in plan.script(1).steps] == [("max", "exp", "sum", "divide")]
+    assert [op.blocks for op in plan.script(1).operations] == [("max", "exp", "sum", "divide")]
 
 
 def test_the_needed_collectives_are_inserted():
@@ -104,10 +107,10 @@ def test_the_needed_collectives_are_inserted():
 
 def test_shards_keep_their_encodings():
     plan = plan_of(tw.workloads.matmul(8, 8, 8).with_encoding("B", "constant"))
-    assert [share.encodings for share in plan.shares(1).values()] == [{"B": "constant"}]
+    assert [local.encodings for local in plan.shares(1).values()] == [{"B": "constant"}]
 
 
-def test_a_share_has_the_records_of_a_program_of_its_size():
+def test_a_local_program_has_the_key_of_the_same_program_at_its_size():
     sch, i, _, _ = matmul(8, 6, 5)
     sch.distribute(i, [0])
     assert plan_of(sch).shares(1)[0].key == tw.workloads.matmul(4, 6, 5).key
@@ -124,29 +127,24 @@ def test_memory_is_not_reused_while_a_transfer_is_pending():
     sch.distribute(i, [0])
     sch.distribute(j, [1])
     sch.stream(k, 8)
-    script, lives = plan_of(sch, "mpi:2x2").script(3), {}
-    for time, step in enumerate(script.steps):
-        for view in views_of(step):
-            lives.setdefault(view.block, []).append(time)
-    blocks = [block for block in lives if not block.is_argument]
-    sharing = [
-        (a, b)
-        for a in blocks
-        for b in blocks
-        if a is not b and a.offset <= b.offset < a.offset + a.size
-    ]
+    script, uses = plan_of(sch, "mpi:2x2").script(3), {}
+    for time, op in enumerate(script.operations):
+        for view in views_of(op):
+            uses.setdefault(view.allocation, []).append(time)
+    pairs = permutations([allocation for allocation in uses if not allocation.is_argument], 2)
+    sharing = [(a, b) for a, b in pairs if a.offset <= b.offset < a.offset + a.nbytes]
     assert sharing
-    assert all(lives[a][-1] < lives[b][0] or lives[b][-1] < lives[a][0] for a, b in sharing)
+    assert all(uses[a][-1] < uses[b][0] or uses[b][-1] < uses[a][0] for a, b in sharing)
 
 
 @pytest.mark.parametrize("spec", RAGGED)
-def test_every_plan_gives_each_rank_its_share(spec):
+def test_every_plan_balances_the_arithmetic(spec):
     workload = tw.workloads.from_spec(spec)
     for shape in ((2,), (3,), (2, 2), (2, 3)):
         grid = RankGrid(shape)
         for candidate in MpiSpace(workload, grid, None, Rates()).candidates:
-            operations = candidate.outline.operations
-            assert operations.max() <= 1.5 * operations.sum() / grid.count
+            flops = candidate.global_plan.flop_counts
+            assert flops.max() <= 1.5 * flops.sum() / grid.count
 
 
 def test_a_memory_limit_brings_panels_or_a_refusal():
@@ -162,7 +160,7 @@ def test_overlap_hides_transfers_only_where_links_allow():
         sch, i, _, k = matmul(512, 512, 512)
         sch.distribute(i, [0])
         sch.stream(k, 2, overlap)
-        return price(plan_of(sch).script(0), Rates(hidden=hidden)).waiting
+        return estimate_time(plan_of(sch).script(0), Rates(overlap=hidden)).waiting
 
     assert waiting(True, 1) == 0 < waiting(True, 0) == waiting(False, 1)
 
@@ -172,6 +170,11 @@ def test_simulated_plans_come_close_to_the_lower_bound(sizes):
     simulated = tw.simulate(tw.workloads.matmul(*sizes), 64)
     assert 0.99 <= simulated.words / lower_bound(sizes, 64) <= 1.5
     assert str(simulated).startswith("Simulated")
+
+
+def test_scripts_are_written_as_released_exports_store_them():
+    stored = (ROOT / "tests/formats/1/mpi/rank0.json").read_bytes()
+    assert script_as_json(script_from_json(stored)) == stored
 
 
 def test_the_plan_is_shown(capsys):

@@ -9,18 +9,18 @@ import pytest
 import tilewright as tw
 from tilewright.targets.mpi.runtime import transport
 
-OPERATIONS = {"sum": np.sum, "product": np.prod, "max": np.max, "min": np.min}
+REDUCERS = {"sum": np.sum, "product": np.prod, "max": np.max, "min": np.min}
 
 
 def shard_of(rank, axis=None, dtype="float32"):
-    """Along the axis, shards are uneven and some are empty."""
+    """Returns a rank's test data. Along ``axis``, the shards are uneven and some are empty."""
     shape = [3, 4]
     if axis is not None:
         shape[axis] = (2, 0, 5, 1)[rank % 4]
     return np.random.default_rng(rank).integers(-3, 4, shape).astype(dtype)
 
 
-def same(got, expected):
+def assert_same(got, expected):
     np.testing.assert_array_equal(got, expected, strict=True)
     assert got.flags.c_contiguous
 
@@ -37,38 +37,40 @@ def check_group(grid, axes):
     for axis in (0, 1):
         shards = [shard_of(member, axis) for member in members]
         whole = np.concatenate(shards, axis)
-        same(grid.all_gather(shards[own], axis, **over), whole)
+        assert_same(grid.all_gather(shards[own], axis, **over), whole)
         gathered = grid.gather(shards[own], axis, root, **over)
         assert (gathered is None) == (own != root)
-        same(whole if gathered is None else gathered, whole)
+        assert_same(whole if gathered is None else gathered, whole)
         piece = grid.scatter(whole if own == root else None, axis, root, **over)
-        same(piece, np.array_split(whole, count, axis)[own])
-        traded = grid.all_to_all(shards[own], 1 - axis, axis, **over)
-        same(traded, np.array_split(whole, count, 1 - axis)[own])
-        same(grid.shift(shards[own], 1, **over), shards[own - 1])
+        assert_same(piece, np.array_split(whole, count, axis)[own])
+        exchanged = grid.all_to_all(shards[own], 1 - axis, axis, **over)
+        assert_same(exchanged, np.array_split(whole, count, 1 - axis)[own])
+        assert_same(grid.shift(shards[own], 1, **over), shards[own - 1])
         start = sum(shard.shape[axis] for shard in shards[:own])
-        cells = np.arange(start - 3, start + shards[own].shape[axis] + 2)
+        elements = np.arange(start - 3, start + shards[own].shape[axis] + 2)
         halo = {"x": shards[own], "width": (3, 2), "axis": axis, **over}
-        inside = cells[(cells >= 0) & (cells < whole.shape[axis])]
-        same(grid.halo_exchange(**halo), whole.take(inside, axis))
+        inside = elements[(elements >= 0) & (elements < whole.shape[axis])]
+        assert_same(grid.halo_exchange(**halo), whole.take(inside, axis))
         padded = np.pad(whole, [(3, 2) if d == axis else (0, 0) for d in (0, 1)], constant_values=9)
-        same(grid.halo_exchange(**halo, fill=9), padded.take(cells + 3, axis))
+        assert_same(grid.halo_exchange(**halo, fill=9), padded.take(elements + 3, axis))
         if whole.size:
-            same(grid.halo_exchange(**halo, wrap=True), whole.take(cells, axis, mode="wrap"))
+            assert_same(
+                grid.halo_exchange(**halo, wrap=True), whole.take(elements, axis, mode="wrap")
+            )
     assert (grid.shift(shard_of(rank), -1, wrap=False, **over) is None) == (own == root)
-    same(
+    assert_same(
         grid.broadcast(shard_of(rank, 0) if own == root else None, root, **over),
         shard_of(members[root], 0),
     )
     for (op, reduce), (narrow, wide) in zip(
-        OPERATIONS.items(),
+        REDUCERS.items(),
         [("float16", None), ("int8", "int64"), ("float32", "float64"), ("int32", None)],
         strict=True,
     ):
         stack = np.array([shard_of(member, dtype=narrow) for member in members], wide or narrow)
         total, x = reduce(stack, 0).astype(stack.dtype), shard_of(rank, dtype=narrow)
-        same(grid.all_reduce(x, op, dtype=wide, **over), total)
-        same(
+        assert_same(grid.all_reduce(x, op, dtype=wide, **over), total)
+        assert_same(
             grid.reduce_scatter(x, op, 1, dtype=wide, **over), np.array_split(total, count, 1)[own]
         )
 
@@ -99,7 +101,7 @@ def main(shape):
         made = list(grid._channel._groups.values())
         check_errors(grid)
         gathered = grid.all_gather(shard_of(grid.rank), axis=1)
-        same(gathered, np.hstack([shard_of(rank) for rank in range(grid.size)]))
+        assert_same(gathered, np.hstack([shard_of(rank) for rank in range(grid.size)]))
         assert np.isnan(grid.all_reduce(np.float32(np.nan if grid.rank == 1 else 0), "max"))
         grid.shift(gathered, grid_axes=[0])
         assert list(grid._channel._groups.values()) == made
