@@ -1,4 +1,4 @@
-"""From a scheduled function to a plan, with what it needs of a device."""
+"""Emitting lowered shaders into a dispatch plan, and working out what it needs of a device."""
 
 import math
 from dataclasses import replace
@@ -12,12 +12,12 @@ from tilewright.programs.ir import Buffer, Stmt
 from tilewright.programs.program import Program
 
 from ..passes.tails import is_static
-from .codegen.emitter import emit
+from .codegen.emitter import emit, target_version
 from .codegen.memory import LANES
-from .codegen.values import register_type
 from .lowering import LoweredShaders
-from .profile import Profile
-from .runtime.arrays import padded
+from .passes.storage_classes import local_bytes
+from .profile import MatrixShape, Profile
+from .runtime.arrays import padded_size
 from .runtime.dispatch_plan import DispatchPlan, Pipeline
 from .shader import AXES, Shader, extents
 
@@ -26,58 +26,60 @@ def _bytes(buffer: Buffer) -> int:
     return int(buffer.shape[0]) * numpy_type(ir.dtype_of(buffer)).itemsize
 
 
-def workgroup_bytes(elements: int, dtype: str) -> int:
-    return -(-elements // LANES) * LANES * max(numpy_type(register_type(dtype)).itemsize, 4)
+def _workgroup_bytes(buffer: Buffer) -> int:
+    """Return a buffer's size in workgroup memory, rounded up to whole vectors."""
+    return local_bytes(buffer, [-(-int(buffer.shape[0]) // LANES), LANES])
 
 
 def _limits_needed(shader: Shader) -> dict[str, int]:
-    def within(space: str) -> list[Buffer]:
+    """Return how much a shader uses of each device limit, under the keys of a profile."""
+
+    def buffers_in(space: str) -> list[Buffer]:
         return [buffer for buffer, own in shader.spaces.items() if own == space]
 
     needs = {"invocations": math.prod(extents(shader.threads))}
     for kind, axes in (("workgroup", shader.threads), ("groups", shader.groups)):
         needs |= {f"{kind}_{axis}": n for axis, n in zip(AXES, extents(axes), strict=True)}
-    needs["shared_bytes"] = sum(
-        workgroup_bytes(int(b.shape[0]), ir.dtype_of(b)) for b in within("workgroup")
-    )
+    needs["shared_bytes"] = sum(map(_workgroup_bytes, buffers_in("workgroup")))
     for space in ("storage", "uniform"):
-        needs[f"{space}_bytes"] = padded(max(map(_bytes, within(space)), default=0))
-        needs[f"{space}_buffers"] = len(within(space))
+        needs[f"{space}_bytes"] = padded_size(max(map(_bytes, buffers_in(space)), default=0))
+        needs[f"{space}_buffers"] = len(buffers_in(space))
     return needs
 
 
-def _iterations(stmt: Stmt, ranges: Ranges) -> int:
-    """The most that one invocation's loops make in all. A ``while`` counts as one."""
-    inside = sum(_iterations(child, ranges) for child in ir.children(stmt))
+def _loop_iterations(stmt: Stmt, ranges: Ranges) -> int:
+    """Return a bound on the iterations of all the loops that one invocation runs in a statement.
+
+    Unrolled loops add none of their own. A loop whose trip count depends on data, as that of a
+    ``while`` does, is assumed to run its body once.
+    """
+    inside = sum(_loop_iterations(child, ranges) for child in ir.children(stmt))
     if not isinstance(stmt, tirx.For):
         return inside
-    is_known = not ir.collect(stmt.extent, ir.Load)
-    trips = ranges.bounds(ranges.linear(stmt.extent))[1] if is_known else 1
-    return trips * (inside + (not is_static(stmt)))
+    is_bounded = not ir.collect(stmt.extent, ir.Load)
+    trip_count = ranges.bounds(ranges.linear(stmt.extent))[1] if is_bounded else 1
+    return trip_count * (inside + (not is_static(stmt)))
 
 
-def most_iterations(lowered: LoweredShaders) -> int:
-    return max(_iterations(shader.body, shader.ranges) for shader in lowered.shaders)
+def max_loop_iterations(lowered: LoweredShaders) -> int:
+    """Return the most loop iterations that an invocation of any of the shaders runs."""
+    return max(_loop_iterations(shader.body, shader.ranges) for shader in lowered.shaders)
 
 
-def plan_of(program: Program, lowered: LoweredShaders, profile: Profile) -> DispatchPlan:
+def build_plan(program: Program, lowered: LoweredShaders, profile: Profile) -> DispatchPlan:
+    """Emit each shader. The plan's ``needs`` is the smallest profile that can run them all."""
     numbers = {buffer: n for n, buffer in enumerate(lowered.buffers)}
-    pipelines, features, limits, matrices = (
-        [],
-        set[str](),
-        dict[str, int](),
-        set[tuple[object, ...]](),
-    )
+    pipelines, limits, features, matrices = [], dict[str, int](), set[str](), set[MatrixShape]()
     for shader in lowered.shaders:
-        code, used, shapes = emit(shader, profile)
+        code, new_features, new_matrices = emit(shader, profile)
         bindings = tuple((numbers[buffer], shader.spaces[buffer]) for buffer in shader.bindings)
         pipelines.append(Pipeline(code, bindings, extents(shader.groups)))
-        features, matrices = features | used, matrices | shapes
+        features, matrices = features | new_features, matrices | new_matrices
         limits = {key: max(n, limits.get(key, 0)) for key, n in _limits_needed(shader).items()}
     needs = replace(
         profile,
         name=program.name,
-        spirv_version=min(profile.spirv_version, (1, 3)),
+        spirv_version=target_version(profile),
         features=tuple(sorted(features)),
         matrices=tuple(sorted(matrices)),
         limits=limits,

@@ -1,15 +1,21 @@
-"""One dispatch's code once it is lowered: what each invocation runs, over flat buffers."""
+"""The lowered form of one dispatch, which the passes produce and the emitter consumes.
 
-from collections.abc import Mapping
+This module also has the intrinsics and the small IR queries that both of them use.
+"""
+
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
-from tilewright.programs.ir import Buffer, Expr, Stmt, Var
+from tilewright.programs.ir import Buffer, Expr, Loop, Node, Stmt, Var
 
 AXES = "xyz"
+Axes: TypeAlias = Mapping[str, tuple[Var, int]]
+"""For each of x, y and z that is in use, the variable that holds the id, and its extent."""
 SUBGROUP_ID, SUBGROUP_COUNT = tirx.Var("subgroup", "int32"), tirx.Var("subgroups", "int32")
 IS_ELECTED = tirx.Var("is_elected", "bool")
 """True in one invocation of each subgroup."""
@@ -17,32 +23,61 @@ MATRIX = "cooperative_matrix"
 """The annotation of a loop whose nest runs on cooperative matrices."""
 
 
+def is_matrix_loop(stmt: Stmt) -> bool:
+    return isinstance(stmt, tirx.For) and MATRIX in stmt.annotations
+
+
+def is_guard(stmt: Stmt) -> bool:
+    """Return whether a statement is an ``if`` with no ``else``."""
+    return isinstance(stmt, tirx.IfThenElse) and stmt.else_case is None
+
+
+def loop_vars(loops: Iterable[Loop]) -> set[Var]:
+    return {loop.loop_var for loop in loops}
+
+
+def written_buffers(stmt: Stmt) -> set[Buffer]:
+    return {store.buffer for store in ir.collect(stmt, tirx.BufferStore)}
+
+
+def own_part(stmt: Stmt) -> Node:
+    """Return what a statement evaluates itself: its condition, its extent, or else all of it."""
+    return getattr(stmt, "condition", getattr(stmt, "extent", stmt))
+
+
 def barrier(includes_storage: bool) -> Stmt:
+    """Return a workgroup barrier. It orders workgroup memory, and storage memory if asked to."""
     return tirx.Evaluate(tirx.call_extern("int32", "barrier", int(includes_storage)))
 
 
-def subgroup_total(operator: type, value: Expr) -> Expr:
+def subgroup_reduce(operator: type, value: Expr) -> Expr:
+    """Return the reduction of a value over a subgroup, by an operator such as ``tirx.Add``."""
     return tirx.call_pure_extern(ir.dtype_of(value), operator.__name__, value)
 
 
 @dataclass(frozen=True)
 class Shader:
+    """The code that each invocation of one dispatch runs, over flat buffers."""
+
     body: Stmt
     ranges: Ranges
-    groups: Mapping[str, tuple[Var, int]]
-    threads: Mapping[str, tuple[Var, int]]
-    """For each axis in use, its variable and its extent."""
-    constants: list[Var]
-    """The variables of the host's loops around it."""
+    groups: Axes
+    threads: Axes
+    push_constants: list[Var]
+    """The variables of the loops that the host runs around the dispatch."""
     spaces: Mapping[Buffer, str]
+    """Each buffer's memory space: storage, uniform, workgroup or private."""
     scalars: Mapping[Var, Buffer]
+    """For each scalar argument, the one-element buffer in which it is passed."""
     speculative: set[Buffer]
-    """Private buffers whose tiles are computed whole, though operands may end before they do."""
+    """Register tiles that are computed with no bounds guards, so their loads must be clamped."""
 
     @property
     def bindings(self) -> list[Buffer]:
+        """The buffers that the host binds, in the order of their binding numbers."""
         return [b for b, space in self.spaces.items() if space in ("storage", "uniform")]
 
 
-def extents(axes: Mapping[str, tuple[Var, int]]) -> tuple[int, ...]:
+def extents(axes: Axes) -> tuple[int, ...]:
+    """Return the extents along x, y and z. An axis that is not in use has extent 1."""
     return tuple(axes[axis][1] if axis in axes else 1 for axis in AXES)

@@ -1,4 +1,4 @@
-"""The Vulkan target: ``vulkan``, ``vulkan:device=1``, ``vulkan:profile=mobile``."""
+"""The Vulkan target, as in ``vulkan``, ``vulkan:device=1`` or ``vulkan:profile=mobile``."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
@@ -12,12 +12,13 @@ from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.frontends.loading import parse
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program, specialize
+from tilewright.programs.signature import ArgumentValue
 
 from ..base import Target
 from ..cpu.machine import this_machine
 from ..cpu.runtime.cores import usable_cores
 from ..runtime.kernel import Kernel
-from .building import most_iterations, plan_of
+from .building import build_plan, max_loop_iterations
 from .lowering import lower
 from .profile import LIMITS, Profile, load_profile
 from .runtime import driver
@@ -26,7 +27,8 @@ from .runtime.dispatch_plan import DispatchPlan
 from .runtime.kernel import SymbolicKernel, VulkanKernel
 
 _OPTIONS = ("device", "profile", "remote")
-SURE_ITERATIONS = 65_535
+_SAFE_ITERATIONS = 65_535
+"""Every known driver lets one invocation run this many loop iterations."""
 _LONG_LOOP = """
 @T.prim_func
 def long_loop(X: T.Buffer((2,), "int32"), Y: T.Buffer((1,), "int32")):
@@ -37,16 +39,22 @@ def long_loop(X: T.Buffer((2,), "int32"), Y: T.Buffer((1,), "int32")):
 
 
 @cache
-def cuts_loops_short(device: driver.Device) -> bool:
-    """Whether the driver stops an invocation's loops early, as older lavapipe silently does."""
+def truncates_long_loops(device: driver.Device) -> bool:
+    """Return whether the driver silently ends long loops early, as older lavapipe does."""
     if device.profile.kind != "cpu":
         return False
     probe = parse(_LONG_LOOP)
-    plan = plan_of(probe, lower(probe.func, device.profile), device.profile)
+    plan = build_plan(probe, lower(probe.func, device.profile), device.profile)
     return bool(VulkanKernel(plan, lambda: device)(np.ones(2, "int32"))[0] != 70_000)
 
 
 class VulkanTarget(Target):
+    """Compiles programs to SPIR-V within the limits of a profile, and runs them on a device.
+
+    The profile is that of a local device, unless ``profile=`` names another. With ``remote=``, the
+    timings come from batches that are run on the named device.
+    """
+
     kind = "vulkan"
 
     def __init__(self, options: Mapping[str, str]) -> None:
@@ -55,22 +63,25 @@ class VulkanTarget(Target):
         self._options, index = dict(options), options.get("device")
         if index is not None and not (index.isdecimal() and len(index) < 4):
             raise TargetError(f"vulkan: device must be a number from 0 up, not {index!r}.")
-        self._index = None if index is None else int(index)
+        self._device_index = None if index is None else int(index)
         self.remote = options.get("remote")
         if "profile" in options:
             self.profile = load_profile(options["profile"])
         elif self.remote is not None:
             raise TargetError("vulkan: remote= needs profile= too, for that device's limits.")
         else:
-            self._index = self._index or 0
-            self.profile = driver.covering(load_profile("minimum"), self._index).profile
-        self._timed: tuple[Sequence[Any], list[Any]] | None = None
+            self._device_index = self._device_index or 0
+            self.profile = driver.find_device(load_profile("minimum"), self._device_index).profile
+        self._uploaded: tuple[Sequence[ArgumentValue], list[ArgumentValue]] | None = None
+        """The arguments that were last timed, and their copies on the device."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_timed": None}
+    def __getstate__(self) -> dict[str, object]:
+        # A target is pickled for the workers, and device memory cannot go with it.
+        return {**vars(self), "_uploaded": None}
 
     def _device(self) -> driver.Device:
-        return driver.covering(self.profile, self._index)
+        """Return the local device that runs the kernels. Raise ``TargetError`` if none can."""
+        return driver.find_device(self.profile, self._device_index)
 
     @property
     def can_check(self) -> bool:
@@ -82,7 +93,7 @@ class VulkanTarget(Target):
 
     @property
     def timed_profile(self) -> Profile:
-        """That of the device whose timings count."""
+        """The profile of the local device that times the kernels, or else the target's own."""
         return self._device().profile if self.remote is None and self.can_check else self.profile
 
     @property
@@ -97,9 +108,8 @@ class VulkanTarget(Target):
             where = self._device().identity
             if self.timed_profile.kind == "cpu":
                 where += f", in software on {usable_cores()} cores of {this_machine().name}"
-        return f"vulkan: {where}" + f", profile {self.profile.digest}" * (
-            "profile" in self._options
-        )
+        profile = f", profile {self.profile.digest}" if "profile" in self._options else ""
+        return f"vulkan: {where}{profile}"
 
     @property
     def cores(self) -> int:
@@ -121,10 +131,10 @@ class VulkanTarget(Target):
             raise TargetError(f"{self.remote} is timed there, not here. Use tw.write_batch.")
         self._device()
 
-    def array(self, array: Any) -> DeviceArray:
-        """A copy of an array that stays on the device. Its ``numpy()`` brings it back."""
-        is_foreign = hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
-        host = np.from_dlpack(array) if is_foreign else np.asarray(array)
+    def array(self, array: ArgumentValue) -> DeviceArray:
+        """Return a copy of an array that stays on the device. Its ``numpy()`` copies it back."""
+        is_dlpack = hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
+        host = np.from_dlpack(array) if is_dlpack else np.asarray(array)
         if str(host.dtype) not in SUPPORTED or not host.size:
             raise TargetError(f"a device array cannot hold {host.size} elements of {host.dtype}.")
         return upload(self._device(), host)
@@ -132,52 +142,57 @@ class VulkanTarget(Target):
     def build(self, program: Program, func: Func) -> Kernel:
         if program.sizes:
             return SymbolicKernel(
-                program.name, program.arguments, partial(self._sized, program, func)
+                program.name, program.arguments, partial(self._build_for_sizes, program, func)
             )
-        return self._fixed(program, func)
+        return self._build_concrete(program, func)
 
-    def _sized(self, program: Program, func: Func, /, **sizes: int) -> VulkanKernel:
+    def _build_for_sizes(self, program: Program, func: Func, /, **sizes: int) -> VulkanKernel:
         values = {var: sizes[str(var.name)] for var in size_variables(func)}
-        fixed = program.specialize(**{str(var.name): n for var, n in values.items()})
-        return self._fixed(fixed, specialize(func, values))
+        return self._build_concrete(
+            program.specialize(**{str(var.name): n for var, n in values.items()}),
+            specialize(func, values),
+        )
 
     def plan(self, program: Program, func: Func) -> tuple[DispatchPlan, int]:
-        """A plan within the limits, and the most loop iterations of one of its invocations."""
-        lowered = lower(func, self.profile)
-        plan = plan_of(program, lowered, self.profile)
-        if lacks := list(self.profile.shortfalls(plan.needs)):
-            raise TargetError(f"{program.name} {'; it '.join(lacks)}.")
-        return plan, most_iterations(lowered)
+        """Return a function's dispatch plan, and the most loop iterations that an invocation runs.
 
-    def _fixed(self, program: Program, func: Func) -> VulkanKernel:
-        plan, count = self.plan(program, func)
+        Raise ``TargetError`` if the plan needs more than the profile allows.
+        """
+        lowered = lower(func, self.profile)
+        plan = build_plan(program, lowered, self.profile)
+        if unmet := list(self.profile.unmet_needs(plan.needs)):
+            raise TargetError(f"{program.name} {'; it '.join(unmet)}.")
+        return plan, max_loop_iterations(lowered)
+
+    def _build_concrete(self, program: Program, func: Func) -> VulkanKernel:
+        plan, iterations = self.plan(program, func)
         kernel = VulkanKernel(plan, self._device)
         if self.can_check:
-            if count > SURE_ITERATIONS and cuts_loops_short(self._device()):
+            if iterations > _SAFE_ITERATIONS and truncates_long_loops(self._device()):
                 raise TargetError(
-                    f"{program.name} loops {count:,} times in one invocation, and "
-                    f"{self._device().profile.name} silently stops after {SURE_ITERATIONS:,}. "
+                    f"{program.name} loops {iterations:,} times in one invocation, and "
+                    f"{self._device().profile.name} silently stops after {_SAFE_ITERATIONS:,}. "
                     "Spread the work over more threads, or install a newer Mesa."
                 )
             kernel.load()
         return kernel
 
-    def warm_up(self, kernel: Kernel, values: Sequence[Any]) -> None:
+    def warm_up(self, kernel: Kernel, values: Sequence[ArgumentValue]) -> None:
         self.time(kernel, values, 1)
 
-    def run_once(self, kernel: Any, values: Sequence[Any]) -> float:
+    def run_once(self, kernel: Any, values: Sequence[ArgumentValue]) -> float:
         kernel(*values)
         return float(kernel.seconds)
 
-    def resident(self, values: Sequence[Any]) -> list[Any]:
+    def resident(self, values: Sequence[ArgumentValue]) -> list[ArgumentValue]:
         return [self.array(v) if isinstance(v, np.ndarray) else v for v in values]
 
-    def time(self, kernel: Any, values: Sequence[Any], calls: int) -> float:
-        """By the device's clock, on data that is already there."""
-        if self._timed is None or self._timed[0] is not values:
-            self._timed = values, self.resident(values)
+    def time(self, kernel: Any, values: Sequence[ArgumentValue], calls: int) -> float:
+        """Return the mean seconds of a call by the device's clock, with the data already on it."""
+        if self._uploaded is None or self._uploaded[0] is not values:
+            self._uploaded = values, self.resident(values)
         total = 0.0
         for _ in range(calls):
-            kernel(*self._timed[1])
+            kernel(*self._uploaded[1])
             total += kernel.seconds
         return total / calls

@@ -1,14 +1,27 @@
-"""A nest that multiplies matrices, on ``VK_KHR_cooperative_matrix``.
+"""Emitting a nest that multiplies matrices with the instructions of ``VK_KHR_cooperative_matrix``.
 
-The annotated loop starts a perfect nest: loops over steps, unrolled loops over tiles, and three
-loops the size of one of the device's matrices, around ``C[i, j] += A[i, k] * B[k, j]``. The tiles
-of C stay in matrices while the steps run.
+The annotated loop starts a perfect nest: reduction loops, then unrolled loops over tiles, then
+three loops of the size of one of the device's matrices.
+
+Before::
+
+    for k0 in range(K // 16):  # annotated with "cooperative_matrix"
+        for t in unroll(2):
+            for i, j, k in grid(16, 16, 16):
+                C[t * 16 + i, j] += A[t * 16 + i, k0 * 16 + k] * B[k0 * 16 + k, j]
+
+After, where the tiles of C stay in cooperative matrices while the reduction loops run::
+
+    c0, c1 = load(C, 0, 0), load(C, 16, 0)
+    for k0 in range(K // 16):
+        b = load(B, k0 * 16, 0)
+        c0, c1 = mul_add(load(A, 0, k0 * 16), b, c0), mul_add(load(A, 16, k0 * 16), b, c1)
+    store(C, 0, 0, c0), store(C, 16, 0, c1)
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, TypeAlias
 
 from tvm import tirx
 
@@ -16,18 +29,24 @@ from tilewright.programs import ir
 from tilewright.programs.analysis.reductions import as_update
 from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.errors import TargetError
-from tilewright.programs.ir import Expr, Loop
+from tilewright.programs.ir import Expr, LoadOrStore, Loop, Stmt
 
 from ...passes.tails import is_static
-from ..profile import Profile
-from .expressions import Expressions
-from .memory import Array, Index
-from .opcodes import Capability, Op, Scope, Storage
+from ..profile import MatrixShape, Profile
+from ..shader import loop_vars
+from .expressions import ExpressionTranslator
+from .memory import ArrayBuffer, Index
+from .module import EmitCode
+from .opcodes import Capability, Op, Scope, StorageClass
 
-_Run: TypeAlias = Callable[[], None]
 _ALL_SIGNED = 0xF
-_ALIGNMENT = 16
-_ARITHMETIC = {"float16": Capability.Float16, "int8": Capability.Int8, "uint8": Capability.Int8}
+"""The flags that mark the components of A, B, C and the result as signed."""
+_ALIGNMENT_BYTES = 16
+_TYPE_CAPABILITIES = {
+    "float16": Capability.Float16,
+    "int8": Capability.Int8,
+    "uint8": Capability.Int8,
+}
 
 
 def _refusal(loop: Loop, need: str) -> TargetError:
@@ -35,57 +54,59 @@ def _refusal(loop: Loop, need: str) -> TargetError:
 
 
 @dataclass(frozen=True)
-class _Operand:
-    memory: Array
+class _MatrixOperand:
+    """One of A, B and C, with what a cooperative load or store of it needs."""
+
+    memory: ArrayBuffer
     type: int
-    corner: Callable[[], Index]
+    origin: Callable[[], Index]
+    """Emits the index of the current tile's first element."""
     layout: tuple[int, int]
-    """The ids of its order, by rows or by columns, and of its stride."""
+    """The ids of two constants: 0 for row-major or 1 for column-major, and the stride."""
 
 
 def _operand(
-    top: Loop, access: Expr, rows: Loop, columns: Loop, use: int, within: Expressions
-) -> _Operand:
-    module, memory = within.module, within.memory[ir.buffer_of(access)]
-    name, dtype = ir.buffer_of(access).name, ir.dtype_of(ir.buffer_of(access))
+    top: Loop,
+    access: LoadOrStore,
+    rows: Loop,
+    columns: Loop,
+    use: int,
+    translator: ExpressionTranslator,
+) -> _MatrixOperand:
+    """Describe an operand, or refuse its layout. ``use`` is 0 for A, 1 for B and 2 for C."""
+    module, buffer = translator.module, ir.buffer_of(access)
+    memory, name, dtype = translator.memory[buffer], buffer.name, ir.dtype_of(buffer)
     if (
-        not isinstance(memory, Array)
-        or memory.in_vectors
-        or memory.stored != dtype
-        or not memory.access
+        not isinstance(memory, ArrayBuffer)
+        or memory.is_vectorized
+        or memory.stored_type != dtype
+        or not memory.memory_operands
     ):
         raise _refusal(top, f"{name} in storage memory, or of 32 bits in workgroup memory")
-    moving, corner = within.ranges.linear(access.indices[0]).split(
-        {rows.loop_var, columns.loop_var}
-    )
+    moving, origin = translator.ranges.linear(access.indices[0]).split(loop_vars((rows, columns)))
     down, across = (moving.terms.get(loop.loop_var, 0) for loop in (rows, columns))
-    stride, line = (down, columns) if across == 1 else (across, rows)
+    stride, contiguous = (down, columns) if across == 1 else (across, rows)
     itemsize = numpy_type(dtype).itemsize
-    unit = min(_ALIGNMENT, int(line.extent) * itemsize) // itemsize
-    steps = stride, corner.offset, *corner.terms.values()
-    if (
-        not moving.is_affine
-        or 1 not in (down, across)
-        or stride < 1
-        or any(s % unit for s in steps)
-    ):
+    unit = min(_ALIGNMENT_BYTES, int(contiguous.extent) * itemsize) // itemsize
+    is_aligned = not any(n % unit for n in (stride, origin.offset, *origin.terms.values()))
+    if not (moving.is_affine and 1 in (down, across) and stride >= 1 and is_aligned):
         raise _refusal(
             top, f"the rows or columns of {name} contiguous, and aligned to {unit} elements"
         )
-    if dtype in _ARITHMETIC:
-        module.capabilities.add(_ARITHMETIC[dtype])
+    if dtype in _TYPE_CAPABILITIES:
+        module.capabilities.add(_TYPE_CAPABILITIES[dtype])
     shape = map(module.constant, (Scope.Subgroup, int(rows.extent), int(columns.extent), use))
-    kind = module.type(Op.TypeCooperativeMatrixKHR, module.scalar(dtype), *shape)
-    return _Operand(
+    type_id = module.type(Op.TypeCooperativeMatrixKHR, module.scalar(dtype), *shape)
+    return _MatrixOperand(
         memory,
-        kind,
-        within.index(corner),
+        type_id,
+        translator.index(origin),
         (module.constant(int(across != 1)), module.constant(stride)),
     )
 
 
-def factors_of(store: ir.Stmt) -> list[Expr] | None:
-    """The two loads of a store of the form ``C += A * B``, where each may be cast."""
+def factors_of(store: Stmt) -> list[Expr] | None:
+    """Return the two loads of a store ``C += A * B``, or None. Each of them may be cast."""
     update = as_update(store) if isinstance(store, tirx.BufferStore) else None
     if update is None or update.operator is not tirx.Add or not isinstance(update.term, tirx.Mul):
         return None
@@ -93,10 +114,13 @@ def factors_of(store: ir.Stmt) -> list[Expr] | None:
     return factors if all(isinstance(x, ir.Load) for x in factors) else None
 
 
-def _parts(
-    top: Loop, profile: Profile, used: set[tuple[Any, ...]]
-) -> tuple[list[Loop], list[Loop], list[Loop], list[Expr]]:
-    """The loops over steps, over tiles, and over i, j and k; then the accesses of A, B and C."""
+def _match_nest(
+    top: Loop, profile: Profile, used: set[MatrixShape]
+) -> tuple[list[Loop], list[Loop], list[Loop], list[LoadOrStore]]:
+    """Return the reduction loops, the tile loops, the loops i, j, k, and the accesses A, B, C.
+
+    The product's shape is added to ``used``. A nest of any other form raises ``TargetError``.
+    """
     loops = [top]
     while isinstance(loops[-1].body, tirx.For):
         loops.append(loops[-1].body)
@@ -105,54 +129,60 @@ def _parts(
         raise _refusal(top, "three loops around `C += A * B`, with no guard and no init")
     outer, (i, j, k) = loops[:-3], loops[-3:]
     a, b = sorted(factors, key=lambda x: not ir.uses(x, {i.loop_var}))
-    roles = ((a, j), (b, i), (store, k))
-    if any(ir.uses(x.indices, {o.loop_var}) for x, o in roles):
-        raise _refusal(top, "their three innermost loops in the order of rows, columns and steps")
+    invariants = ((a, j), (b, i), (store, k))
+    if any(ir.uses(x.indices, {o.loop_var}) for x, o in invariants):
+        raise _refusal(top, "their three innermost loops in the order rows, columns, reduction")
     tiles = [loop for loop in outer if ir.uses(store.indices, {loop.loop_var})]
-    steps = outer[: len(outer) - len(tiles)]
-    if not all(map(is_static, tiles)) or ir.uses(store.indices, {loop.loop_var for loop in steps}):
-        raise _refusal(top, "their loops over tiles unrolled, inside those over steps")
-    shape = (
-        *(ir.constant_int(o.extent) for o in (i, j, k)),
-        ir.dtype_of(a),
-        ir.dtype_of(store.buffer),
-    )
+    reductions = outer[: len(outer) - len(tiles)]
+    if not all(map(is_static, tiles)) or ir.uses(store.indices, loop_vars(reductions)):
+        raise _refusal(top, "their loops over tiles unrolled, inside the reduction loops")
+    rows, columns, terms = (ir.constant_int(loop.extent) for loop in (i, j, k))
+    shape = rows, columns, terms, ir.dtype_of(a), ir.dtype_of(store.buffer)
     if shape not in profile.matrices or ir.dtype_of(a) != ir.dtype_of(b):
         known = ", ".join(map(str, profile.matrices)) or "none"
         raise _refusal(top, f"the shape and types {shape}; {profile.name} has {known}")
     used.add(shape)
-    return steps, tiles, [i, j, k], [a, b, store]
+    return reductions, tiles, [i, j, k], [a, b, store]
 
 
-def translate(
-    top: Loop, within: Expressions, profile: Profile, repeated: Callable[[Loop, _Run], _Run]
-) -> _Run:
-    steps, tiles, (i, j, k), accesses = _parts(top, profile, within.module.matrices)
-    shapes, module = ((i, k), (k, j), (i, j)), within.module
-    a, b, c = (_operand(top, accesses[use], *shapes[use], use, within) for use in range(3))
+def translate_matrix_nest(
+    top: Loop,
+    translator: ExpressionTranslator,
+    profile: Profile,
+    emit_loop: Callable[[Loop, EmitCode], EmitCode],
+) -> EmitCode:
+    """Return a closure that emits the nest. ``emit_loop`` wraps code in a serial loop."""
+    reductions, tiles, (i, j, k), accesses = _match_nest(top, profile, translator.module.matrices)
+    shapes, module = ((i, k), (k, j), (i, j)), translator.module
+    a, b, c = (_operand(top, accesses[use], *shapes[use], use, translator) for use in range(3))
     signs = [_ALL_SIGNED] * ir.dtype_of(accesses[0]).startswith("int")
     points = list(product(*(range(int(loop.extent)) for loop in tiles)))
-    held = [module.variable(Storage.Function, c.type) for _ in points]
+    accumulators = [module.variable(StorageClass.Function, c.type) for _ in points]
 
     def for_each_tile(action: Callable[[int], None]) -> None:
-        for point, variable in zip(points, held, strict=True):
+        for point, variable in zip(points, accumulators, strict=True):
             for loop, number in zip(tiles, point, strict=True):
-                within.slot(loop.loop_var)[0] = number
+                translator.slot(loop.loop_var)[0] = number
             action(variable)
 
-    def load(x: _Operand) -> int:
-        operands = x.memory.pointer(x.corner()), *x.layout, *x.memory.access
-        return module.result(Op.CooperativeMatrixLoadKHR, x.type, *operands)
+    def load(x: _MatrixOperand) -> int:
+        return module.result(
+            Op.CooperativeMatrixLoadKHR,
+            x.type,
+            x.memory.pointer(x.origin()),
+            *x.layout,
+            *x.memory.memory_operands,
+        )
 
     def multiply() -> None:
         loaded: dict[tuple[int, Index], int] = {}
 
-        def once(x: _Operand) -> int:
-            key = x.type, x.corner()
+        def load_once(x: _MatrixOperand) -> int:
+            key = x.type, x.origin()
             return loaded.get(key) or loaded.setdefault(key, load(x))
 
         def accumulate(variable: int) -> None:
-            operands = once(a), once(b), module.result(Op.Load, c.type, variable), *signs
+            operands = load_once(a), load_once(b), module.result(Op.Load, c.type, variable), *signs
             module.emit(
                 Op.Store, variable, module.result(Op.CooperativeMatrixMulAddKHR, c.type, *operands)
             )
@@ -160,20 +190,23 @@ def translate(
         for_each_tile(accumulate)
 
     def store(variable: int) -> None:
-        total, pointer = module.result(Op.Load, c.type, variable), c.memory.pointer(c.corner())
-        module.emit(Op.CooperativeMatrixStoreKHR, pointer, total, *c.layout, *c.memory.access)
+        total, pointer = module.result(Op.Load, c.type, variable), c.memory.pointer(c.origin())
+        module.emit(
+            Op.CooperativeMatrixStoreKHR, pointer, total, *c.layout, *c.memory.memory_operands
+        )
 
-    body: _Run = multiply
-    for loop in reversed(steps):
-        body = repeated(loop, body)
+    body: EmitCode = multiply
+    for loop in reversed(reductions):
+        body = emit_loop(loop, body)
 
     def run() -> None:
-        # Drivers drop these loads. Without them, the validation layer takes A and B as written.
+        # The validation layer takes a buffer with only cooperative loads to be written. These plain
+        # loads show it that A and B are read. Nothing uses them, so drivers drop them.
         for operand in (a, b):
             operand.memory.load(Index((), 0), whole_vector=False, clamps=False)
         for_each_tile(lambda variable: module.emit(Op.Store, variable, load(c)))
         body()
         for_each_tile(store)
-        c.memory.forget()
+        c.memory.forget_loads()
 
     return run

@@ -1,4 +1,4 @@
-"""SPIR-V as text, by the Khronos disassembler."""
+"""Turning a SPIR-V binary into text, with the Khronos disassembler ``spirv-dis``."""
 
 import shutil
 import subprocess

@@ -1,82 +1,101 @@
-"""From a lowered shader to a SPIR-V module."""
+"""Emitting the SPIR-V module of a lowered shader: its buffers, its inputs and its statements.
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+Like expressions, statements are first translated into closures, which then emit the instructions.
+"""
+
+from collections.abc import Iterable
 
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.ir import Buffer, Loop, Stmt
+from tilewright.programs.ir import Buffer, Expr, Loop, Stmt, Store, Var
 
 from ...passes.tails import is_static
-from ..profile import Profile
-from ..shader import AXES, IS_ELECTED, MATRIX, SUBGROUP_COUNT, SUBGROUP_ID, Shader, extents
-from . import cooperative_matrices
-from .expressions import Expressions, is_contiguous
-from .memory import LANES, Array, Cells
-from .module import Module
-from .opcodes import FEATURES, BuiltIn, Capability, Decoration, Op, Scope, Semantics, Storage
-from .values import Value
+from ..profile import MatrixShape, Profile
+from ..shader import (
+    AXES,
+    IS_ELECTED,
+    SUBGROUP_COUNT,
+    SUBGROUP_ID,
+    Shader,
+    extents,
+    is_matrix_loop,
+    loop_vars,
+    own_part,
+    written_buffers,
+)
+from .cooperative_matrices import translate_matrix_nest
+from .expressions import EmitValue, ExpressionTranslator, is_contiguous
+from .memory import LANES, ArrayBuffer, DeclaredBuffer, RegisterBuffer
+from .module import EmitCode, ModuleBuilder
+from .opcodes import FEATURES, BuiltIn, Capability, Decoration, Op, Scope, Semantics, StorageClass
+from .values import Value, component
 
-_Run: TypeAlias = Callable[[], None]
+
+def target_version(profile: Profile) -> tuple[int, int]:
+    """Return the SPIR-V version to emit. Nothing here needs one later than 1.3."""
+    return min(profile.spirv_version, (1, 3))
 
 
-def emit(shader: Shader, profile: Profile) -> tuple[bytes, set[str], set[tuple[Any, ...]]]:
-    """The module's binary, and the features and matrix products that it needs."""
-    module = Module(min(profile.spirv_version, (1, 3)))
-    _Emitter(module, shader, profile).statement(shader.body)()
+def emit(shader: Shader, profile: Profile) -> tuple[bytes, set[str], set[MatrixShape]]:
+    """Return the module's binary, and the features and cooperative matrix shapes that it needs."""
+    module = ModuleBuilder(target_version(profile))
+    _StatementTranslator(module, shader, profile).statement(shader.body)()
     code = module.binary(extents(shader.threads), "inf_nan_preserve" in profile.features)
     return code, {FEATURES[c] for c in module.capabilities if c in FEATURES}, module.matrices
 
 
-def _lanes_of(loops: Iterable[Loop]) -> list[ir.Var]:
+def _lane_vars(loops: Iterable[Loop]) -> list[Var]:
+    """Return the variables of the vectorized loops that cover whole vectors."""
     return [o.loop_var for o in loops if o.kind == ir.VECTORIZED and int(o.extent) % LANES == 0]
 
 
-class _Emitter:
-    def __init__(self, module: Module, shader: Shader, profile: Profile) -> None:
+class _StatementTranslator:
+    """Declares a shader's buffers and inputs, and translates its statements into closures."""
+
+    def __init__(self, module: ModuleBuilder, shader: Shader, profile: Profile) -> None:
         self._module, self._shader, self._profile = module, shader, profile
-        if any(MATRIX in loop.annotations for loop in ir.collect(shader.body, tirx.For)):
+        if any(map(is_matrix_loop, ir.collect(shader.body, tirx.For))):
             module.capabilities |= {Capability.VulkanMemoryModel, Capability.CooperativeMatrixKHR}
-        self._written = {store.buffer for store in ir.collect(shader.body, tirx.BufferStore)}
+        self._written = written_buffers(shader.body)
         self._memory = self._declare_buffers()
-        self._expressions = Expressions(module, shader.ranges, self._memory)
+        self._expressions = ExpressionTranslator(module, shader.ranges, self._memory)
         self._load_inputs()
 
-    def _declare_buffers(self) -> dict[Buffer, Array | Cells]:
+    def _declare_buffers(self) -> dict[Buffer, DeclaredBuffer]:
+        """Declare each buffer as registers, scalars or vectors, according to how it is indexed."""
         shader, module = self._shader, self._module
-        in_vectors, indexed, in_matrices = set(), set(), set()
+        in_vectors, dynamic, in_matrices = set(), set(), set()
         for path in ir.walk(shader.body):
             node, loops = path[-1], ir.loops_on(path[:-1])
-            static, lanes = {loop.loop_var for loop in loops if is_static(loop)}, _lanes_of(loops)
-            own = getattr(node, "condition", getattr(node, "extent", node))
-            for access in [] if isinstance(node, tirx.SeqStmt) else ir.accesses(own):
+            static, lanes = loop_vars(filter(is_static, loops)), _lane_vars(loops)
+            for access in [] if isinstance(node, tirx.SeqStmt) else ir.accesses(own_part(node)):
                 buffer, form = ir.buffer_of(access), shader.ranges.linear(access.indices[0])
                 if not (form.is_affine and form.terms.keys() <= static):
-                    indexed.add(buffer)
-                if any(MATRIX in loop.annotations for loop in loops):
+                    dynamic.add(buffer)
+                if any(map(is_matrix_loop, loops)):
                     in_matrices.add(buffer)
                 elif is_contiguous(form, lanes) and shader.spaces[buffer] != "private":
                     in_vectors.add(buffer)
-        memory: dict[Buffer, Array | Cells] = {}
+        memory: dict[Buffer, DeclaredBuffer] = {}
         bindings = {buffer: n for n, buffer in enumerate(shader.bindings)}
         has_barriers = any(ir.collect(x, ir.Call) for x in ir.collect(shader.body, tirx.Evaluate))
         for buffer, space in shader.spaces.items():
             dtype, size = ir.dtype_of(buffer), int(buffer.shape[0])
-            if space == "private" and buffer not in indexed:
-                memory[buffer] = Cells(module, dtype)
+            if space == "private" and buffer not in dynamic:
+                memory[buffer] = RegisterBuffer(module, dtype)
                 continue
-            is_viewed = buffer in in_vectors - in_matrices
-            memory[buffer] = array = Array(
-                module, dtype, size, space, is_viewed, bindings.get(buffer, 0)
-            )
+            as_vectors, binding = buffer in in_vectors - in_matrices, bindings.get(buffer, 0)
+            memory[buffer] = array = ArrayBuffer(module, dtype, size, space, as_vectors, binding)
             if space == "storage" and buffer not in self._written:
                 array.decorate(Decoration.NonWritable)
-            elif space == "storage" and has_barriers and not array.access:
+            elif space == "storage" and has_barriers and not array.memory_operands:
+                # Without Vulkan's memory model, a barrier orders only coherent storage.
                 array.decorate(Decoration.Coherent)
         return memory
 
     def _load_inputs(self) -> None:
+        """Load the built-in ids, the push constants and the scalar arguments into their slots."""
         module, shader, slot = self._module, self._shader, self._expressions.slot
         used, unsigned, signed = ir.variables(shader.body), *map(module.scalar, ("uint32", "int32"))
         for which, axes in (
@@ -85,12 +104,8 @@ class _Emitter:
         ):
             for axis, (var, _) in axes.items():
                 triple = module.built_in(which, module.vector("uint32", 3))
-                part = module.pure(Op.CompositeExtract, unsigned, triple, AXES.index(axis))
-                slot(var)[0] = Value(module, part, "uint32").cast("int32")
-        for var, which in (
-            (SUBGROUP_ID, BuiltIn.SubgroupId),
-            (SUBGROUP_COUNT, BuiltIn.NumSubgroups),
-        ):
+                slot(var)[0] = component(module, triple, AXES.index(axis), "uint32").cast("int32")
+        for var, which in (SUBGROUP_ID, BuiltIn.SubgroupId), (SUBGROUP_COUNT, BuiltIn.NumSubgroups):
             if var in used:
                 module.capabilities.add(Capability.GroupNonUniform)
                 slot(var)[0] = Value(module, module.built_in(which, unsigned), "uint32").cast(
@@ -100,38 +115,36 @@ class _Emitter:
             scope = module.constant(Scope.Subgroup)
             elected = module.result(Op.GroupNonUniformElect, module.scalar("bool"), scope)
             slot(IS_ELECTED)[0] = Value(module, elected, "bool")
-        if shader.constants:
-            numbers = module.new_type(Op.TypeArray, signed, module.constant(len(shader.constants)))
+        if shader.push_constants:
+            numbers = module.new_type(
+                Op.TypeArray, signed, module.constant(len(shader.push_constants))
+            )
             block = module.new_type(Op.TypeStruct, numbers)
             module.decorate(numbers, Decoration.ArrayStride, 4)
             module.decorate(block, Decoration.Block)
             module.decorate_member(block, Decoration.Offset, 0)
-            pushed, kind = (
-                module.variable(Storage.PushConstant, block),
-                module.pointer(Storage.PushConstant, signed),
-            )
-            for n, var in enumerate(shader.constants):
-                at = module.result(Op.AccessChain, kind, pushed, *map(module.constant, (0, n)))
+            pushed = module.variable(StorageClass.PushConstant, block)
+            type_id = module.pointer(StorageClass.PushConstant, signed)
+            for n, var in enumerate(shader.push_constants):
+                at = module.result(Op.AccessChain, type_id, pushed, *map(module.constant, (0, n)))
                 slot(var)[0] = Value(module, module.result(Op.Load, signed, at), "int32")
         for var, buffer in shader.scalars.items():
             slot(var)[0] = self._expressions.value(buffer[0])()
 
-    def _forget(self) -> None:
+    def _forget_loads(self) -> None:
         for buffer in self._written:
-            self._memory[buffer].forget()
+            self._memory[buffer].forget_loads()
 
-    def statement(self, stmt: Stmt) -> _Run:
+    def statement(self, stmt: Stmt) -> EmitCode:
         if isinstance(stmt, tirx.BufferStore):
             return self._store(stmt)
+        if is_matrix_loop(stmt):
+            return translate_matrix_nest(stmt, self._expressions, self._profile, self._serial)
         if isinstance(stmt, tirx.For):
-            if MATRIX in stmt.annotations:
-                return cooperative_matrices.translate(
-                    stmt, self._expressions, self._profile, self.repeated
-                )
             return (
                 self._unrolled(stmt)
                 if is_static(stmt)
-                else self.repeated(stmt, self.statement(stmt.body))
+                else self._serial(stmt, self.statement(stmt.body))
             )
         if isinstance(stmt, tirx.Evaluate):
             return self._barrier(stmt.value) if isinstance(stmt.value, ir.Call) else lambda: None
@@ -140,7 +153,7 @@ class _Emitter:
             return self._branch(stmt, parts)
         if isinstance(stmt, tirx.While):
             test = self._expressions.value(stmt.condition)
-            return lambda: self._loop(test, parts[0])
+            return lambda: self._emit_while(test, parts[0])
 
         def run() -> None:
             for part in parts:
@@ -148,17 +161,16 @@ class _Emitter:
 
         return run
 
-    def _stored_value(self, store: Stmt) -> Callable[[], Value]:
-        self._expressions.is_speculative = store.buffer in self._shader.speculative
-        value, self._expressions.is_speculative = self._expressions.value(store.value), False
-        return value
+    def _stored_value(self, store: Store) -> EmitValue:
+        return self._expressions.speculative(store.value, store.buffer in self._shader.speculative)
 
-    def _store(self, store: Stmt) -> _Run:
-        at = self._expressions.index(self._shader.ranges.linear(store.indices[0]))
+    def _store(self, store: Store) -> EmitCode:
+        index = self._expressions.index(self._shader.ranges.linear(store.indices[0]))
         memory, value = self._memory[store.buffer], self._stored_value(store)
-        return lambda: memory.store(at(), [value()])
+        return lambda: memory.store(index(), [value()])
 
-    def _branch(self, stmt: Stmt, branches: list[_Run]) -> _Run:
+    def _branch(self, stmt: Stmt, branches: list[EmitCode]) -> EmitCode:
+        """Translate an ``if``. If unrolling decides its condition, only one branch is emitted."""
         test = self._expressions.condition(stmt.condition)
 
         def run() -> None:
@@ -169,52 +181,58 @@ class _Emitter:
 
         return run
 
-    def _loop(self, test: Callable[[], Value], body: _Run) -> None:
-        self._forget()
+    def _emit_while(self, test: EmitValue, body: EmitCode) -> None:
+        # Loads from before the loop are stale in later iterations, and its own are stale after it.
+        self._forget_loads()
         self._module.loop(lambda: test().id, body)
-        self._forget()
+        self._forget_loads()
 
-    def repeated(self, loop: Loop, body: _Run) -> _Run:
-        """A loop that stays one, around the code of its body."""
+    def _serial(self, loop: Loop, body: EmitCode) -> EmitCode:
+        """Return a closure that emits a real loop around the code that ``body`` emits."""
         module, slot = self._module, self._expressions.slot(loop.loop_var)
         extent = self._expressions.index(self._shader.ranges.linear(loop.extent))
 
         def run() -> None:
-            limit, kind = extent().value(module), module.scalar("int32")
-            counter = module.variable(Storage.Function, kind)
+            limit, int32 = extent().value(module), module.scalar("int32")
+            counter = module.variable(StorageClass.Function, int32)
             module.emit(Op.Store, counter, module.constant(0))
 
             def test() -> Value:
-                slot[0] = count = Value(module, module.result(Op.Load, kind, counter), "int32")
+                slot[0] = count = Value(module, module.result(Op.Load, int32, counter), "int32")
                 return count < limit
 
-            def step() -> None:
+            def iteration() -> None:
                 body()
                 module.emit(Op.Store, counter, (slot[0] + 1).id)
 
-            self._loop(test, step)
+            self._emit_while(test, iteration)
 
         return run
 
-    def _unrolled(self, loop: Loop) -> _Run:
+    def _unrolled(self, loop: Loop) -> EmitCode:
+        """Translate an unrolled or vectorized loop. Contiguous stores merge into vector stores."""
         expressions, store = self._expressions, loop.body
         slot, extent, outer = expressions.slot(loop.loop_var), int(loop.extent), expressions.lanes
-        expressions.lanes = [*outer, *(lanes := _lanes_of([loop]))]
+        expressions.lanes = [*outer, *(lanes := _lane_vars([loop]))]
         width = 1
-        step: _Run | None = None
+        store_vector: EmitCode | None = None
         if isinstance(store, tirx.BufferStore):
             memory, form = self._memory[store.buffer], self._shader.ranges.linear(store.indices[0])
-            if isinstance(memory, Array) and memory.in_vectors and is_contiguous(form, lanes):
+            if (
+                isinstance(memory, ArrayBuffer)
+                and memory.is_vectorized
+                and is_contiguous(form, lanes)
+            ):
                 width, at, value = LANES, expressions.index(form), self._stored_value(store)
 
-                def step() -> None:
+                def store_vector() -> None:
                     index, values = at(), []
                     for _ in range(LANES):
                         values.append(value())
                         slot[0] += 1
                     memory.store(index, values)
 
-        body = self.statement(loop.body) if step is None else step
+        body = self.statement(loop.body) if store_vector is None else store_vector
         expressions.lanes = outer
 
         def run() -> None:
@@ -223,7 +241,7 @@ class _Emitter:
 
         return run
 
-    def _barrier(self, call: ir.Expr) -> _Run:
+    def _barrier(self, call: Expr) -> EmitCode:
         module, semantics = self._module, Semantics.AcquireRelease | Semantics.WorkgroupMemory
         if ir.constant_int(call.args[1]):
             semantics |= Semantics.UniformMemory
@@ -235,6 +253,6 @@ class _Emitter:
                 Op.ControlBarrier,
                 *map(module.constant, (Scope.Workgroup, Scope.Workgroup, semantics)),
             )
-            self._forget()
+            self._forget_loads()
 
         return run

@@ -1,50 +1,62 @@
 """Assembling one SPIR-V compute module: ids, types, constants, blocks and the binary form."""
 
+import itertools
 import struct
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
-from .opcodes import EXTENSIONS, Capability, Decoration, Op, Storage
+from ..profile import MatrixShape
+from .opcodes import EXTENSIONS, Capability, Decoration, Op, StorageClass
+
+EmitCode: TypeAlias = Callable[[], None]
+"""A closure that appends some instructions to a module each time that it is called."""
 
 _MAGIC = 0x07230203
 _GL_COMPUTE, _LOCAL_SIZE, _LOGICAL, _GLSL450, _VULKAN = 5, 17, 0, 1, 3
-_PRESERVE_SPECIALS = 4461
+_PRESERVE_INF_NAN = 4461
 
 
-def _text(text: str) -> tuple[int, ...]:
+def _string_words(text: str) -> tuple[int, ...]:
+    """Return a literal string as SPIR-V stores it: in words, with a terminating zero."""
     count = len(text) // 4 + 1
     return struct.unpack(f"<{count}I", text.encode().ljust(4 * count, b"\0"))
 
 
 def _instruction(op: int, *operands: int) -> list[int]:
+    """Return an instruction's words. The first holds its length and its opcode."""
     return [(len(operands) + 1) << 16 | op, *operands]
 
 
-class Module:
+class ModuleBuilder:
+    """Collects the declarations and the code of a module with one entry point.
+
+    The methods that declare or compute something return its id.
+    """
+
     def __init__(self, version: tuple[int, int]) -> None:
         self.version = version
         self.capabilities = {Capability.Shader}
-        self.matrices: set[tuple[Any, ...]] = set()
+        self.matrices: set[MatrixShape] = set()
         """The cooperative matrix products that it uses."""
-        self._bound = 1
+        self._ids = itertools.count(1)
         self._decorations: list[int] = []
         self._decorated: set[tuple[int, tuple[int, ...]]] = set()
         self._globals: list[int] = []
         self._locals: list[int] = []
         self._code: list[int] = []
-        self._declared: dict[Any, int] = {}
+        self._declared: dict[Hashable, int] = {}
+        """The ids of the types, constants and built-ins, each of which is declared only once."""
         self._inputs: list[int] = []
-        self.known: dict[Any, Any] = {}
-        """What the blocks that dominate this one have computed, oldest first."""
-        self._glsl = self.fresh()
+        self.available: dict[Hashable, int] = {}
+        """The ids of the reusable results that dominate the current point, oldest first."""
+        self._glsl = self.new_id()
 
-    def fresh(self) -> int:
-        self._bound += 1
-        return self._bound - 1
+    def new_id(self) -> int:
+        return next(self._ids)
 
     def decorate(self, target: int, *decoration: int) -> None:
         if (target, decoration) not in self._decorated:
@@ -52,28 +64,34 @@ class Module:
             self._decorations += _instruction(Op.Decorate, target, *decoration)
 
     def decorate_member(self, target: int, *decoration: int) -> None:
+        """Decorate the first member of a struct. The structs emitted here have no others."""
         self._decorations += _instruction(Op.MemberDecorate, target, 0, *decoration)
 
     def new_type(self, op: int, *operands: int) -> int:
-        """A type of its own, which can take decorations."""
-        self._globals += _instruction(op, made := self.fresh(), *operands)
-        return made
+        """Declare a type that is distinct from all others, so that it can be decorated."""
+        self._globals += _instruction(op, result := self.new_id(), *operands)
+        return result
 
     def type(self, op: int, *operands: int) -> int:
-        key = op, operands
-        return self._declared.get(key) or self._declared.setdefault(
-            key, self.new_type(op, *operands)
-        )
+        """Return a type, declaring it if this is its first use."""
+        if (key := (op, operands)) not in self._declared:
+            self._declared[key] = self.new_type(op, *operands)
+        return self._declared[key]
 
     def scalar(self, dtype: str) -> int:
-        """The type of a NumPy name. Narrow ones need a capability that depends on their use."""
+        """Return the type with a NumPy name.
+
+        A 64-bit type adds its capability here. That of a narrow type depends on how the type is
+        used, so the caller adds it.
+        """
         if dtype not in self._declared:
             bits = 8 * np.dtype(dtype).itemsize
             if bits == 64:
                 self.capabilities.add(Capability.Float64 if dtype[0] == "f" else Capability.Int64)
-            kinds = {"b": (Op.TypeBool,), "f": (Op.TypeFloat, bits)}
-            shape = kinds.get(dtype[0], (Op.TypeInt, bits, int(dtype[0] == "i")))
-            self._declared[dtype] = self.type(*shape)
+            declarations = {"b": (Op.TypeBool,), "f": (Op.TypeFloat, bits)}
+            self._declared[dtype] = self.type(
+                *declarations.get(dtype[0], (Op.TypeInt, bits, int(dtype[0] == "i")))
+            )
         return self._declared[dtype]
 
     def vector(self, dtype: str, lanes: int) -> int:
@@ -83,109 +101,113 @@ class Module:
         return self.type(Op.TypePointer, storage, pointee)
 
     def constant(self, value: float, dtype: str = "int32") -> int:
+        # Floats are told apart by their hex form, because 0.0 == -0.0 and NaN != NaN.
         key = dtype, value if dtype[0] != "f" else float(value).hex()
         if key not in self._declared:
             op, words = (Op.ConstantTrue if value else Op.ConstantFalse), ()
             if dtype != "bool":
                 size = np.dtype(dtype).itemsize
+                number = value if dtype[0] == "f" else int(value) % 256**size
                 with np.errstate(over="ignore"):
-                    is_float = dtype[0] == "f"
-                    held = np.array(
-                        value if is_float else int(value) % 256**size,
-                        dtype if is_float else f"u{size}",
-                    )
-                op, words = Op.Constant, struct.unpack(f"={size // 4}I", held.tobytes())
-            kind, self._declared[key] = self.scalar(dtype), self.fresh()
-            self._globals += _instruction(op, kind, self._declared[key], *words)
+                    raw = np.array(number, dtype if dtype[0] == "f" else f"u{size}").tobytes()
+                op, words = Op.Constant, struct.unpack(f"={size // 4}I", raw)
+            type_id, self._declared[key] = self.scalar(dtype), self.new_id()
+            self._globals += _instruction(op, type_id, self._declared[key], *words)
         return self._declared[key]
 
     def variable(self, storage: int, pointee: int) -> int:
-        instruction = _instruction(
-            Op.Variable, self.pointer(storage, pointee), self.fresh(), storage
-        )
-        (self._locals if storage == Storage.Function else self._globals).extend(instruction)
-        return instruction[2]
+        type_id, result = self.pointer(storage, pointee), self.new_id()
+        section = self._locals if storage == StorageClass.Function else self._globals
+        section += _instruction(Op.Variable, type_id, result, storage)
+        return result
 
-    def built_in(self, which: int, kind: int) -> int:
+    def built_in(self, which: int, type_id: int) -> int:
+        """Return the value of a built-in input, such as the workgroup's id."""
         if ("built in", which) not in self._declared:
-            self._inputs.append(self.variable(Storage.Input, kind))
+            self._inputs.append(self.variable(StorageClass.Input, type_id))
             self.decorate(self._inputs[-1], Decoration.BuiltIn, which)
             self._declared["built in", which] = self._inputs[-1]
-        return self.pure(Op.Load, kind, self._declared["built in", which])
+        return self.pure(Op.Load, type_id, self._declared["built in", which])
 
     def emit(self, op: int, *operands: int) -> None:
+        """Append an instruction that has no result."""
         self._code += _instruction(op, *operands)
 
-    def result(self, op: int, kind: int, *operands: int) -> int:
-        made = self.fresh()
-        self._code += ((len(operands) + 3) << 16 | op, kind, made, *operands)
-        return made
+    def result(self, op: int, type_id: int, *operands: int) -> int:
+        """Append an instruction that has a result."""
+        result = self.new_id()
+        self._code += ((len(operands) + 3) << 16 | op, type_id, result, *operands)
+        return result
 
     def pure(self, *instruction: int) -> int:
-        """The result of an instruction with no effects, emitted once where it dominates."""
-        made = self.known.get(instruction)
-        if made is None:
-            made = self.known[instruction] = self.result(*instruction)
-        return int(made)
+        """Return the result of an instruction with no side effects, reusing one that dominates."""
+        result = self.available.get(instruction)
+        if result is None:
+            result = self.available[instruction] = self.result(*instruction)
+        return result
 
-    def glsl(self, op: int, kind: int, *operands: int) -> int:
-        return self.pure(Op.ExtInst, kind, self._glsl, op, *operands)
+    def glsl(self, op: int, type_id: int, *operands: int) -> int:
+        """Return the result of an instruction from the extended set GLSL.std.450."""
+        return self.pure(Op.ExtInst, type_id, self._glsl, op, *operands)
 
     @contextmanager
     def _block(self, label: int, successor: int) -> Iterator[None]:
-        count = len(self.known)
+        """Emit a block that branches to its successor. Its results are not reused after it."""
+        count = len(self.available)
         self.emit(Op.Label, label)
         yield
         self.emit(Op.Branch, successor)
-        while len(self.known) > count:
-            self.known.popitem()
+        while len(self.available) > count:
+            self.available.popitem()
 
-    def branch(self, condition: int, branches: Sequence[Callable[[], None]]) -> None:
-        """An ``if`` with one or two branches."""
-        merge, labels = self.fresh(), [self.fresh() for _ in branches]
+    def branch(self, condition: int, branches: Sequence[EmitCode]) -> None:
+        """Emit an ``if`` with one or two branches."""
+        merge, labels = self.new_id(), [self.new_id() for _ in branches]
         self.emit(Op.SelectionMerge, merge, 0)
         self.emit(Op.BranchConditional, condition, *[*labels, merge][:2])
-        for label, fill in zip(labels, branches, strict=True):
+        for label, emit_branch in zip(labels, branches, strict=True):
             with self._block(label, merge):
-                fill()
+                emit_branch()
         self.emit(Op.Label, merge)
 
-    def loop(self, test: Callable[[], int], body: Callable[[], None]) -> None:
-        header, check, inside, again, merge = (self.fresh() for _ in range(5))
+    def loop(self, test: Callable[[], int], body: EmitCode) -> None:
+        """Emit a ``while`` loop. ``test`` emits the condition and returns its id."""
+        header, check, inside, continue_target, merge = (self.new_id() for _ in range(5))
         self.emit(Op.Branch, header)
         self.emit(Op.Label, header)
-        self.emit(Op.LoopMerge, merge, again, 0)
+        self.emit(Op.LoopMerge, merge, continue_target, 0)
         self.emit(Op.Branch, check)
         self.emit(Op.Label, check)
         self.emit(Op.BranchConditional, test(), inside, merge)
-        with self._block(inside, again):
+        with self._block(inside, continue_target):
             body()
-        with self._block(again, header):
+        with self._block(continue_target, header):
             pass
         self.emit(Op.Label, merge)
 
-    def binary(self, local_size: Sequence[int], preserves_specials: bool) -> bytes:
-        """Unless told to preserve them, a driver may assume that there is no NaN or infinity."""
-        widths = [n for n in (32, 64) if preserves_specials and f"float{n}" in self._declared]
+    def binary(self, local_size: Sequence[int], preserves_inf_nan: bool) -> bytes:
+        """Return the finished module.
+
+        Unless ``preserves_inf_nan`` is set, a driver may assume that there is no NaN or infinity.
+        """
+        widths = [n for n in (32, 64) if preserves_inf_nan and f"float{n}" in self._declared]
         if widths:
             self.capabilities.add(Capability.SignedZeroInfNanPreserve)
         void = self.type(Op.TypeVoid)
-        signature, main, entry = self.type(Op.TypeFunction, void), self.fresh(), self.fresh()
+        signature, main, entry = self.type(Op.TypeFunction, void), self.new_id(), self.new_id()
         capabilities = sorted(self.capabilities)
+        extensions = [EXTENSIONS[c] for c in capabilities if c in EXTENSIONS]
         model = _VULKAN if Capability.VulkanMemoryModel in capabilities else _GLSL450
         parts = [
-            [_MAGIC, self.version[0] << 16 | self.version[1] << 8, 0, self._bound, 0],
+            # The header's fourth word is a bound on the ids, which any unused id is.
+            [_MAGIC, self.version[0] << 16 | self.version[1] << 8, 0, self.new_id(), 0],
             *(_instruction(Op.Capability, capability) for capability in capabilities),
-            *(
-                _instruction(Op.Extension, *_text(EXTENSIONS[c]))
-                for c in capabilities
-                if c in EXTENSIONS
-            ),
-            _instruction(Op.ExtInstImport, self._glsl, *_text("GLSL.std.450")),
+            *(_instruction(Op.Extension, *_string_words(name)) for name in extensions),
+            _instruction(Op.ExtInstImport, self._glsl, *_string_words("GLSL.std.450")),
             _instruction(Op.MemoryModel, _LOGICAL, model),
-            _instruction(Op.EntryPoint, _GL_COMPUTE, main, *_text("main"), *self._inputs),
+            _instruction(Op.EntryPoint, _GL_COMPUTE, main, *_string_words("main"), *self._inputs),
             _instruction(Op.ExecutionMode, main, _LOCAL_SIZE, *local_size),
-            *(_instruction(Op.ExecutionMode, main, _PRESERVE_SPECIALS, n) for n in widths),
+            *(_instruction(Op.ExecutionMode, main, _PRESERVE_INF_NAN, n) for n in widths),
             self._decorations,
             self._globals,
             _instruction(Op.Function, void, main, 0, signature),

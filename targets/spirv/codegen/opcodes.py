@@ -1,11 +1,11 @@
-"""The numbers that the SPIR-V and GLSL.std.450 specifications give to what we use of them."""
+"""The opcodes and enumerants that the emitter uses, numbered as in SPIR-V and GLSL.std.450."""
 
 from enum import IntEnum
 from types import SimpleNamespace
-from typing import Any
 
 
-def _table(text: str) -> Any:
+def _table(text: str) -> SimpleNamespace:
+    """Return a namespace of constants from a text in which names and numbers alternate."""
     words = text.split()
     return SimpleNamespace(**dict(zip(words[::2], map(int, words[1::2]), strict=True)))
 
@@ -32,7 +32,7 @@ Op = _table("""
     CooperativeMatrixMulAddKHR 4459
 """)
 Glsl = _table("""
-    RoundEven 2  Trunc 3  FAbs 4  Floor 8  Ceil 9  Sqrt 31  InverseSqrt 32  UMin 38  Fma 50
+    RoundEven 2  Trunc 3  FAbs 4  Floor 8  Ceil 9  Sqrt 31  UMin 38  Fma 50
     FrexpStruct 52  Ldexp 53  PackHalf2x16 58  UnpackHalf2x16 62  FindUMsb 75
 """)
 Decoration = _table("""
@@ -40,7 +40,9 @@ Decoration = _table("""
     DescriptorSet 34  Offset 35  FPRoundingMode 39  NoContraction 42
 """)
 BuiltIn = _table("WorkgroupId 26  LocalInvocationId 27  NumSubgroups 38  SubgroupId 40")
-Storage = _table("Input 1  Uniform 2  Workgroup 4  Function 7  PushConstant 9  StorageBuffer 12")
+StorageClass = _table("""
+    Input 1  Uniform 2  Workgroup 4  Function 7  PushConstant 9  StorageBuffer 12
+""")
 Scope = _table("Workgroup 2  Subgroup 3")
 Semantics = _table("""
     AcquireRelease 8  UniformMemory 64  WorkgroupMemory 256  MakeAvailable 8192  MakeVisible 16384
@@ -49,6 +51,8 @@ NON_PRIVATE_POINTER = 0x20
 
 
 class Capability(IntEnum):
+    """The optional parts of SPIR-V that a module may declare that it uses."""
+
     Shader = 1
     Float16 = 9
     Float64 = 10
@@ -69,6 +73,7 @@ EXTENSIONS = {
     Capability.VulkanMemoryModel: "SPV_KHR_vulkan_memory_model",
     Capability.CooperativeMatrixKHR: "SPV_KHR_cooperative_matrix",
 }
+"""The SPIR-V extension that a module must declare to use each capability."""
 FEATURES = {
     Capability.Float16: "float16",
     Capability.Float64: "float64",

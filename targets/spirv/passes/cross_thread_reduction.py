@@ -1,4 +1,26 @@
-"""A reduction whose loop is bound to threads: each keeps a partial result, and they combine."""
+"""Lowering a reduction whose loop is bound to threads.
+
+Each thread reduces its own terms into a private partial result. The partial results are then
+combined through workgroup memory, by subgroup operations or by a tree.
+
+Before::
+
+    for t in thread_binding(64, "threadIdx.x"):
+        for k in range(16):
+            Y[i] += X[i, k * 64 + t]
+
+After, with a tree::
+
+    for t in thread_binding(64, "threadIdx.x"):
+        partial = 0
+        for k in range(16): partial += X[i, k * 64 + t]
+        partials[t] = partial
+    for t in thread_binding(8, "threadIdx.x"):
+        for n in unroll(7): partials[t] += partials[t + (n + 1) * 8]
+    for n in range(8): Y[i] += partials[n]
+"""
+
+from dataclasses import dataclass
 
 from tvm import tirx
 
@@ -11,135 +33,125 @@ from tilewright.programs.lowering.block_lowering import branch, decide
 
 from ...passes.accumulators import ReductionNest, nest_at, starts_at_first_step, tile_guards
 from ..profile import Profile
-from ..shader import IS_ELECTED, SUBGROUP_COUNT, SUBGROUP_ID, subgroup_total
-from .storage_classes import Placer
-from .workgroups import is_thread_loop, serial
+from ..shader import IS_ELECTED, SUBGROUP_COUNT, SUBGROUP_ID, loop_vars, subgroup_reduce
+from .storage_classes import StorageAllocator
+from .workgroups import as_serial, is_thread_loop
 
 _RADIX = 8
+"""How many partial results one thread combines at each level of the tree."""
 _SUBGROUP_OPERATORS = (tirx.Add, tirx.Mul, tirx.Min, tirx.Max)
 
 
-class Folder:
-    def __init__(
-        self, dataflow: Dataflow, ranges: Ranges, profile: Profile, placer: Placer
-    ) -> None:
-        self._dataflow, self._ranges, self._profile, self._placer = (
-            dataflow,
-            ranges,
-            profile,
-            placer,
-        )
+@dataclass
+class CrossThreadReducer:
+    """Rewrites the reductions of one dispatch that run across threads."""
 
-    def fold(self, body: Stmt) -> Stmt:
-        self._threads = list(filter(is_thread_loop, ir.collect(body, tirx.For)))
-        self._folded = {o.loop_var for o in self._threads if self._dataflow.is_folded(o.loop_var)}
-        return self._visit(body, ()) if self._folded else body
+    dataflow: Dataflow
+    ranges: Ranges
+    profile: Profile
+    allocator: StorageAllocator
+
+    def rewrite(self, body: Stmt) -> Stmt:
+        self._thread_loops = list(filter(is_thread_loop, ir.collect(body, tirx.For)))
+        self._reduction_vars = set(filter(self.dataflow.is_folded, loop_vars(self._thread_loops)))
+        return self._visit(body, ()) if self._reduction_vars else body
 
     def _visit(self, stmt: Stmt, outer: tuple[Loop, ...]) -> Stmt:
         if isinstance(stmt, tirx.For):
-            nest = nest_at(stmt, self._ranges)
-            if nest is not None and (combined := self._combined(nest, outer)) is not None:
-                return combined
-            stmt = serial(stmt) if stmt.loop_var in self._folded else stmt
+            nest = nest_at(stmt, self.ranges)
+            if nest is not None and (rewritten := self._rewrite_nest(nest, outer)) is not None:
+                return rewritten
+            # The threads of a reduction that cannot be rewritten would race, so it runs serially.
+            stmt = as_serial(stmt) if stmt.loop_var in self._reduction_vars else stmt
             outer = (*outer, stmt)
         return ir.map_children(stmt, lambda child: self._visit(child, outer))
 
-    def _uses_subgroups(
-        self, lanes: Loop, nest: ReductionNest, operator: type, outer: tuple[Loop, ...]
+    def _can_use_subgroups(
+        self, threads: Loop, dtype: str, operator: type, outer: tuple[Loop, ...]
     ) -> bool:
-        """Vulkan does not say which threads form a subgroup, so all must share the reduction."""
-        is_whole = not any(map(is_thread_loop, outer)) and all(
-            int(o.extent)
-            <= (int(lanes.extent) if ir.thread_axis(o) == ir.thread_axis(lanes) else 1)
-            for o in self._threads
-        )
-        has_operation = operator in _SUBGROUP_OPERATORS and ir.dtype_of(nest.store.buffer) in (
-            "float32",
-            "int32",
-        )
-        return is_whole and has_operation and "subgroup_arithmetic" in self._profile.features
+        """Return whether subgroup operations can combine the partial results.
 
-    def _new_loop(self, extent: Expr, like: Loop | None = None, kind: int = ir.SERIAL) -> Loop:
+        Vulkan does not say which threads form a subgroup, so every thread of the workgroup must
+        take part in the same reduction.
+        """
+        extents = {ir.thread_axis(threads): int(threads.extent)}
+        spans_workgroup = not any(map(is_thread_loop, outer)) and all(
+            int(loop.extent) <= extents.get(ir.thread_axis(loop), 1) for loop in self._thread_loops
+        )
+        is_supported = operator in _SUBGROUP_OPERATORS and dtype in ("float32", "int32")
+        return spans_workgroup and is_supported and "subgroup_arithmetic" in self.profile.features
+
+    def _new_loop(self, extent: Expr, kind: int = ir.SERIAL) -> Loop:
+        """Return a loop with a new variable and an empty body."""
         var = tirx.Var("lane", "int32")
-        self._ranges.bind(var, extent)
-        loop = ir.loop(var, extent, ir.no_op(), kind)
-        return (
-            loop
-            if like is None
-            else ir.replace(loop, kind=like.kind, thread_binding=like.thread_binding)
-        )
+        self.ranges.bind(var, extent)
+        return ir.loop(var, extent, ir.no_op(), kind)
 
-    def _combined(self, nest: ReductionNest, outer: tuple[Loop, ...]) -> Stmt | None:
-        ranges, store, tile = self._ranges, nest.store, nest.tile
-        lanes = next((loop for loop in nest.loops if loop.loop_var in self._folded), None)
+    def _rewrite_nest(self, nest: ReductionNest, outer: tuple[Loop, ...]) -> Stmt | None:
+        """Return the nest with partial results, or None if the rewrite does not apply to it."""
+        ranges, store, tile = self.ranges, nest.store, nest.tile
+        threads = next((o for o in nest.loops if o.loop_var in self._reduction_vars), None)
         update, guards = as_update(store), tile_guards(nest, ranges)
         if (
-            lanes is None
+            threads is None
             or update is None
             or guards is None
             or not starts_at_first_step(nest, ranges)
         ):
             return None
-        dtype, width, cell = (
-            ir.dtype_of(store.buffer),
-            int(lanes.extent),
-            [o.loop_var for o in tile],
-        )
-        shape = [loop.extent for loop in tile]
-        own = self._placer.add("partial", shape, dtype, (*outer, lanes), "private")
-        pooled = self._placer.add("partials", [*shape, width], dtype, outer, "workgroup")
-        partial = tirx.BufferLoad(own, cell)
+        dtype, width, combine = ir.dtype_of(store.buffer), int(threads.extent), update.operator
+        element, shape = [loop.loop_var for loop in tile], [loop.extent for loop in tile]
+        private = self.allocator.add("partial", shape, dtype, (*outer, threads), "private")
+        shared = self.allocator.add("partials", [*shape, width], dtype, outer, "workgroup")
+        partial = tirx.BufferLoad(private, element)
 
-        def pool(at: Expr) -> Expr:
-            return tirx.BufferLoad(pooled, [*cell, at])
+        def shared_at(index: Expr) -> Expr:
+            return tirx.BufferLoad(shared, [*element, index])
 
-        step = tirx.BufferStore(own, update.operator(partial, update.term), cell)
-        steps = [serial(o) if is_thread_loop(o) else o for o in nest.loops if not o.same_as(lanes)]
+        # Each thread reduces its own terms, and publishes the result in workgroup memory.
+        accumulate = tirx.BufferStore(private, combine(partial, update.term), element)
+        rest = [
+            as_serial(o) if is_thread_loop(o) else o for o in nest.loops if not o.same_as(threads)
+        ]
         count: Expr = width
-        share = tirx.BufferStore(pooled, partial, [*cell, lanes.loop_var])
-        if self._uses_subgroups(lanes, nest, update.operator, outer):
+        publish = tirx.BufferStore(shared, partial, [*element, threads.loop_var])
+        if self._can_use_subgroups(threads, dtype, combine, outer):
             ranges.bind(SUBGROUP_ID, width)
             ranges.bind(SUBGROUP_COUNT, width, 1)
-            elected = ir.guarded(
-                [IS_ELECTED], tirx.BufferStore(pooled, partial, [*cell, SUBGROUP_ID])
-            )
-            share = ir.sequence(
-                [tirx.BufferStore(own, subgroup_total(update.operator, partial), cell), elected]
-            )
-            count, width = SUBGROUP_COUNT, 0
-        each_thread = [
-            ir.nest(tile, tirx.BufferStore(own, update.identity, cell)),
-            ir.nest(steps, ir.guarded(nest.guards, step)),
-            ir.nest(tile, share),
+            reduce = tirx.BufferStore(private, subgroup_reduce(combine, partial), element)
+            publish = tirx.BufferStore(shared, partial, [*element, SUBGROUP_ID])
+            publish = ir.sequence([reduce, ir.guarded([IS_ELECTED], publish)])
+            count, width = SUBGROUP_COUNT, 0  # One result for each subgroup needs no tree.
+        per_thread = [
+            ir.nest(tile, tirx.BufferStore(private, update.identity, element)),
+            ir.nest(rest, ir.guarded(nest.guards, accumulate)),
+            ir.nest(tile, publish),
         ]
-        stmts = [ir.replace(lanes, body=ir.sequence(each_thread))]
+        stmts = [ir.replace(threads, body=ir.sequence(per_thread))]
+
+        # Each level of the tree leaves `count` partial results of the `width` before it.
         while width > _RADIX:
             count = -(-width // _RADIX)
-            thread, turn = (
-                self._new_loop(count, lanes),
-                self._new_loop(_RADIX - 1, kind=ir.UNROLLED),
+            level, peers = self._new_loop(count), self._new_loop(_RADIX - 1, ir.UNROLLED)
+            level = ir.replace(level, kind=threads.kind, thread_binding=threads.thread_binding)
+            own, peer = level.loop_var, level.loop_var + (peers.loop_var + 1) * count
+            add = tirx.BufferStore(
+                shared, combine(shared_at(own), shared_at(peer)), [*element, own]
             )
-            into, other = thread.loop_var, thread.loop_var + (turn.loop_var + 1) * count
-            fold = tirx.BufferStore(pooled, update.operator(pool(into), pool(other)), [*cell, into])
             stmts.append(
                 ir.nest(
-                    [thread, *tile, turn],
-                    branch([decide(other < width, ranges)], fold) or ir.no_op(),
+                    [level, *tile, peers], branch([decide(peer < width, ranges)], add) or ir.no_op()
                 )
             )
             width = count
-        last, result = self._new_loop(count), tirx.BufferLoad(store.buffer, store.indices)
-        finish = [
-            ir.replace(
-                last, body=ir.replace(store, value=update.operator(result, pool(last.loop_var)))
-            )
-        ]
-        if nest.init is not None:
-            first = ir.substitute(nest.init, nest.steps)
-            finish.insert(
-                0,
-                branch([decide(c, ranges) for c in ir.conjuncts(first.condition)], first.then_case),
-            )
-        return ir.sequence(
-            [*stmts, ir.nest(tile, branch(guards, ir.sequence(finish)) or ir.no_op())]
+
+        # One thread runs the init, and combines the remaining partial results into the output.
+        last, output = self._new_loop(count), tirx.BufferLoad(store.buffer, store.indices)
+        finish = ir.replace(
+            last, body=ir.replace(store, value=combine(output, shared_at(last.loop_var)))
         )
+        if nest.init is not None:
+            init = ir.substitute(nest.init, nest.steps)
+            conditions = [decide(c, ranges) for c in ir.conjuncts(init.condition)]
+            finish = ir.sequence([branch(conditions, init.then_case), finish])
+        return ir.sequence([*stmts, ir.nest(tile, branch(guards, finish) or ir.no_op())])

@@ -1,4 +1,19 @@
-"""Choosing each buffer's storage class, and how much of it a dispatch keeps."""
+"""Choosing each buffer's storage class, and the region of it that a dispatch must keep.
+
+Before, a temporary has its whole shape and no storage class::
+
+    T = alloc_buffer((1024, 4))
+    for t in thread_binding(1024, "threadIdx.x"):
+        for j in unroll(4): T[t, j] = X[t, j] * 2
+        for j in unroll(4): Y[t, j] = T[t, j] + 1
+
+After lowering applies the allocation that is chosen here, each thread has four registers::
+
+    T = private((1, 4))
+    for t in thread_binding(1024, "threadIdx.x"):
+        for j in unroll(4): T[0, j] = X[t, j] * 2
+        for j in unroll(4): Y[t, j] = T[0, j] + 1
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,228 +27,244 @@ from tilewright.programs.analysis.linear import Linear, Ranges
 from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.encodings import memory_spaces_of
 from tilewright.programs.errors import TargetError, unknown_name
-from tilewright.programs.ir import Buffer, Expr, Func, Loop, Stmt, Var
+from tilewright.programs.ir import Buffer, Expr, Func, Loop, Stmt, Store, Var
 from tilewright.programs.lowering.block_lowering import Window, aligned, branch, window_of
 
 from ...passes.tails import is_static
-from ..shader import MATRIX
-from .workgroups import diverges, is_thread_loop, written_in
+from ..shader import Axes, is_guard, is_matrix_loop, loop_vars, own_part, written_buffers
+from .workgroups import diverges, is_thread_loop
 
 SPACES = ("storage", "uniform", "workgroup", "private")
 DOUBLE_BUFFER = "double_buffer"
-"""The annotation of a loop whose iterations take turns with two copies of its shared buffers."""
-MOST_PRIVATE_BYTES = 1 << 14
-_MOST_UNASKED_BYTES = 1 << 12
-_WIDEST_TILE = 1 << 14
+"""The annotation of a loop whose iterations alternate between two copies of its shared buffers."""
+_MAX_PRIVATE_BYTES = 1 << 14
+_MAX_DEFAULT_SHARED_BYTES = 1 << 12
+"""A larger temporary goes to workgroup memory only on request."""
+_MAX_TILE_EXTENT = 1 << 14
 
 
 @dataclass(frozen=True)
-class Place:
+class Allocation:
+    """Where and how one dispatch stores a buffer."""
+
     space: str
     window: Window | None = None
+    """The region to which the buffer shrinks, or None if it is kept whole."""
     copies: tuple[tuple[Expr, int], ...] = ()
-    """For threads, workgroups or turns that each need their own: an index and its extent."""
-    doubled_at: Var | None = None
+    """Extra leading dimensions, as index and extent, for a copy per thread, workgroup or parity."""
+    double_buffer_var: Var | None = None
+    """The variable of the loop whose iterations alternate between two copies."""
     is_speculative: bool = False
+    """Whether guards were removed, so that the loads that compute it may be out of bounds."""
 
 
-def _bytes(buffer: Buffer, shape: Sequence[Expr]) -> int:
+def local_bytes(buffer: Buffer, shape: Sequence[Expr]) -> int:
+    """Return a region's size in private or workgroup memory, at 4 bytes or more an element."""
     return math.prod(map(int, shape)) * max(numpy_type(ir.dtype_of(buffer)).itemsize, 4)
 
 
 def _paths_to(buffer: Buffer, body: Stmt) -> list[tuple[Stmt, ...]]:
-    """The paths to the statements that touch a buffer themselves."""
+    """Return the paths to the statements that use a buffer directly, not only in their children."""
     paths = (path for path in ir.walk(body) if not isinstance(path[-1], tirx.SeqStmt))
-    return [
-        p
-        for p in paths
-        if ir.uses(getattr(p[-1], "condition", getattr(p[-1], "extent", p[-1])), {buffer})
-    ]
+    return [path for path in paths if ir.uses(own_part(path[-1]), {buffer})]
 
 
-class Placer:
+def _has_static_indices(buffer: Buffer, body: Stmt, loops: Sequence[Loop]) -> bool:
+    """Return whether unrolling removes the given loops' variables from every index of a buffer.
+
+    An index that is loaded from memory can point anywhere, so it is never static.
+    """
+    indices = [access.indices for access in ir.accesses(body, buffer)]
+    used = ir.variables(indices)
+    moving = [loop for loop in loops if loop.loop_var in used and ir.constant_int(loop.extent) != 1]
+    return not ir.collect(indices, ir.Load) and all(map(is_static, moving))
+
+
+class StorageAllocator:
+    """Chooses the allocations of a function's buffers, one dispatch at a time."""
+
     def __init__(
         self, func: Func, dataflow: Dataflow, ranges: Ranges, nests: Sequence[Stmt]
     ) -> None:
         self._func, self._ranges = func, ranges
-        self._asked: dict[Buffer, str] = {}
-        self._homes: dict[Buffer, tuple[Loop, ...]] = {}
-        """Of the temporaries that one dispatch alone uses."""
-        self._own: set[Buffer] = set()
-        wanted, used = memory_spaces_of(func), list(map(ir.variables, nests))
+        self._requested: dict[Buffer, str] = {}
+        self._outer_loops: dict[Buffer, tuple[Loop, ...]] = {}
+        """For each temporary that only one dispatch uses, the loops inside which it can live.
+
+        These loops carry none of its values, so each of their iterations can have its own copy.
+        """
+        self._added: set[Buffer] = set()
+        requests, used = memory_spaces_of(func), list(map(ir.variables, nests))
         for buffer in ir.temporaries(func):
             if sum(buffer in variables for variables in used) == 1:
-                self._homes[buffer] = dataflow.home(buffer)
+                self._outer_loops[buffer] = dataflow.home(buffer)
         for buffer in (*dataflow.arguments, *ir.temporaries(func)):
-            if (space := wanted.get(str(buffer.name))) is not None:
-                self._asked[buffer] = space
-                self._check(
-                    buffer, space, buffer in dataflow.arguments, buffer in set(dataflow.written)
-                )
+            if (space := requests.get(str(buffer.name))) is not None:
+                self._requested[buffer] = space
+                self._check_request(buffer, space, dataflow)
 
-    def _check(self, buffer: Buffer, space: str, is_argument: bool, is_written: bool) -> None:
+    def _check_request(self, buffer: Buffer, space: str, dataflow: Dataflow) -> None:
+        """Raise ``TargetError`` if the space that ``memory_space`` chose cannot hold the buffer."""
         if space not in SPACES:
             raise TargetError(
                 f"memory_space gave {buffer.name} an {unknown_name('space', space, SPACES)}"
             )
-        if space == "uniform" and is_written:
-            raise self._impossible(buffer, "the program writes it")
+        if space == "uniform" and buffer in set(dataflow.written):
+            raise self._refusal(buffer, "the program writes it")
         if space == "uniform" and numpy_type(ir.dtype_of(buffer)).itemsize < 4:
-            raise self._impossible(buffer, "its elements have fewer than 32 bits")
-        if space in ("workgroup", "private") and is_argument:
-            raise self._impossible(buffer, "it is an argument, which the host must reach")
+            raise self._refusal(buffer, "its elements have fewer than 32 bits")
+        if space in ("workgroup", "private") and buffer in dataflow.arguments:
+            raise self._refusal(buffer, "it is an argument, which the host must reach")
 
-    def _impossible(self, buffer: Buffer, reason: str) -> TargetError:
-        return TargetError(f"{buffer.name} cannot be in {self._asked[buffer]} memory: {reason}.")
-
-    def _wish(self, buffer: Buffer) -> str | None:
-        return self._asked.get(buffer, "workgroup" if buffer.scope().startswith("shared") else None)
-
-    def add(
-        self, name: str, shape: Sequence[Expr], dtype: str, home: tuple[Loop, ...], space: str
-    ) -> Buffer:
-        """A new temporary, which is kept whole."""
-        buffer = ir.new_buffer(name, shape, dtype)
-        self._homes[buffer], self._asked[buffer] = home, space
-        self._own.add(buffer)
-        return buffer
-
-    def _shared_window(self, buffer: Buffer, body: Stmt) -> Window:
-        """What all the threads together touch."""
-        home = [loop for loop in self._homes[buffer] if not is_thread_loop(loop)]
-        return window_of(buffer, body, home, self._ranges)
-
-    def uniform_buffers(self, body: Stmt) -> set[Buffer]:
-        """The shared buffers within thread loops that hold the same for every thread."""
-        per_thread = {
-            b
-            for b in ir.variables(body) & self._homes.keys()
-            if any(map(is_thread_loop, self._homes[b]))
-        }
-        uniform = {buffer for buffer in per_thread if self._wish(buffer) == "workgroup"}
-        stores = [path for path in ir.walk(body) if isinstance(path[-1], tirx.BufferStore)]
-
-        def is_alike(path: tuple[Stmt, ...]) -> bool:
-            buffer = path[-1].buffer
-            depth = next(n for n, stmt in enumerate(path) if written_in(stmt) <= uniform)
-            threads = {stmt.loop_var for stmt in path[:depth] if is_thread_loop(stmt)}
-            tests = [stmt.condition for stmt in path[:depth] if isinstance(stmt, tirx.IfThenElse)]
-            starts = self._shared_window(buffer, body).starts
-            return bool(threads) and not (
-                ir.uses(
-                    [path[depth], *tests, *map(Linear.expr, starts)],
-                    threads | (per_thread - uniform),
-                )
-                or any(diverges(stmt, threads) for stmt in path[:depth])
-            )
-
-        while differing := {
-            p[-1].buffer for p in stores if p[-1].buffer in uniform and not is_alike(p)
-        }:
-            uniform -= differing
-        return uniform
-
-    def place(
-        self,
-        body: Stmt,
-        hosts: Sequence[Loop],
-        groups: Sequence[tuple[Var, int]],
-        uniform: set[Buffer],
-    ) -> tuple[dict[Buffer, Place], Stmt]:
-        """The place of each buffer of a dispatch, and its body without needless guards."""
-        places, outer = {}, {*(loop.loop_var for loop in hosts), *(var for var, _ in groups)}
-        for buffer in dict.fromkeys(map(ir.buffer_of, ir.accesses(body))):
-            home = self._homes.get(buffer)
-            if home is not None and (buffer in self._own or outer <= {o.loop_var for o in home}):
-                places[buffer], body = self._within_workgroup(
-                    buffer, body, groups, buffer in uniform
-                )
-            elif self._asked.get(buffer) in ("workgroup", "private"):
-                raise self._impossible(
-                    buffer, "several workgroups share it. Move its blocks into one with compute_at"
-                )
-            elif home:
-                # Loops that carry none of its values may reuse its cells, and run at once.
-                copies = [g for g in groups if g[0] in {o.loop_var for o in home}]
-                copies += self._thread_copies(buffer, body)
-                places[buffer] = Place(
-                    "storage", window_of(buffer, body, home, self._ranges, outer), tuple(copies)
-                )
-            else:
-                places[buffer] = Place(self._asked.get(buffer, "storage"))
-        return places, body
-
-    def _thread_copies(self, buffer: Buffer, body: Stmt) -> list[tuple[Var, int]]:
-        home = {loop.loop_var for loop in self._homes[buffer]}
-        loops = filter(is_thread_loop, _paths_to(buffer, body)[0])
-        return [(loop.loop_var, int(loop.extent)) for loop in loops if loop.loop_var in home]
-
-    def _within_workgroup(
-        self, buffer: Buffer, body: Stmt, groups: Sequence[tuple[Var, int]], is_uniform: bool
-    ) -> tuple[Place, Stmt]:
-        home, wish, paths = self._homes[buffer], self._wish(buffer), _paths_to(buffer, body)
-        inner = [
-            o for p in paths for o in ir.loops_on(p) if o.loop_var not in {h.loop_var for h in home}
-        ]
-        is_shared = any(is_thread_loop(loop) or MATRIX in loop.annotations for loop in inner)
-        if wish == "private" and is_shared:
-            raise self._impossible(buffer, "several threads share it")
-        window = Window([Linear()] * len(buffer.shape), list(buffer.shape))
-        if is_uniform:
-            window = self._shared_window(buffer, body)
-        elif buffer not in self._own:
-            window = window_of(buffer, body, home, self._ranges)
-        if not is_shared and wish in (None, "private"):
-            if (
-                all(map(is_static, self._loops_moving(buffer, body, inner)))
-                and buffer not in self._own
-            ):
-                tile = self._tile(buffer, body, window)
-                unguarded = self._unguarded(buffer, body, tile)
-                return Place("private", tile, is_speculative=not unguarded.same_as(body)), unguarded
-            if (size := _bytes(buffer, window.shape)) <= MOST_PRIVATE_BYTES:
-                return Place("private", window), body
-            if wish:
-                raise self._impossible(
-                    buffer, f"it needs {size:,} bytes, and the limit is {MOST_PRIVATE_BYTES:,}"
-                )
-        copies = [] if is_uniform else self._thread_copies(buffer, body)
-        is_small = _bytes(buffer, [*window.shape, *(n for _, n in copies)]) <= _MOST_UNASKED_BYTES
-        if wish == "workgroup" or (wish is None and is_small):
-            turn = home[-1].loop_var if home and DOUBLE_BUFFER in home[-1].annotations else None
-            turns = [] if turn is None else [(turn % 2, 2)]
-            return Place(
-                "workgroup", aligned(window, buffer, self._func), (*turns, *copies), turn
-            ), body
-        return Place("storage", window, (*groups, *copies)), body
-
-    def _loops_moving(self, buffer: Buffer, body: Stmt, loops: Sequence[Loop]) -> list[Loop]:
-        indices = [access.indices for access in ir.accesses(body, buffer)]
-        moving = ir.variables(indices)
-        # An index that is looked up can be anywhere, as if every loop moved it.
-        return (
-            [ir.loop(tirx.Var("any", "int32"), 2, body)]
-            if ir.collect(indices, ir.Load)
-            else [o for o in loops if o.loop_var in moving and ir.constant_int(o.extent) != 1]
+    def _refusal(self, buffer: Buffer, reason: str) -> TargetError:
+        return TargetError(
+            f"{buffer.name} cannot be in {self._requested[buffer]} memory: {reason}."
         )
 
-    def _tile(self, buffer: Buffer, body: Stmt, window: Window) -> Window:
-        """The window of a register tile, even where that is larger than the buffer."""
-        inner = {o.loop_var for o in ir.collect(body, tirx.For)} - {
-            o.loop_var for o in self._homes[buffer]
+    def _preferred_space(self, buffer: Buffer) -> str | None:
+        """Return the space that was requested, or else the one that the buffer's scope implies."""
+        is_shared = buffer.scope().startswith("shared")
+        return self._requested.get(buffer, "workgroup" if is_shared else None)
+
+    def add(
+        self, name: str, shape: Sequence[Expr], dtype: str, outer: tuple[Loop, ...], space: str
+    ) -> Buffer:
+        """Return a new temporary that lives inside the ``outer`` loops, and is never shrunk."""
+        buffer = ir.new_buffer(name, shape, dtype)
+        self._outer_loops[buffer], self._requested[buffer] = outer, space
+        self._added.add(buffer)
+        return buffer
+
+    def _workgroup_window(self, buffer: Buffer, body: Stmt) -> Window:
+        """Return the region of a buffer that all the threads of a workgroup touch together."""
+        outer = [loop for loop in self._outer_loops[buffer] if not is_thread_loop(loop)]
+        return window_of(buffer, body, outer, self._ranges)
+
+    def cooperative_buffers(self, body: Stmt) -> set[Buffer]:
+        """Return the shared buffers inside thread loops whose contents all threads agree on.
+
+        The threads can fill one copy of such a buffer together.
+        """
+        per_thread = {
+            b
+            for b in (ir.variables(body) & self._outer_loops.keys())
+            if any(map(is_thread_loop, self._outer_loops[b]))
         }
+        cooperative = {b for b in per_thread if self._preferred_space(b) == "workgroup"}
+        stores = [path for path in ir.walk(body) if isinstance(path[-1], tirx.BufferStore)]
+
+        def depends_on_thread(path: tuple[Stmt, ...]) -> bool:
+            # `fill` is the outermost statement around the store that writes only such buffers.
+            level = next(n for n, stmt in enumerate(path) if written_buffers(stmt) <= cooperative)
+            around, fill = path[:level], path[level]
+            threads = loop_vars(filter(is_thread_loop, around))
+            tests = [stmt.condition for stmt in around if isinstance(stmt, tirx.IfThenElse)]
+            starts = map(Linear.expr, self._workgroup_window(path[-1].buffer, body).starts)
+            return (
+                not threads
+                or ir.uses([fill, *tests, *starts], threads | (per_thread - cooperative))
+                or any(diverges(stmt, threads) for stmt in around)
+            )
+
+        # A buffer that drops out also disqualifies those that are computed from it.
+        while dependent := {
+            p[-1].buffer for p in stores if p[-1].buffer in cooperative and depends_on_thread(p)
+        }:
+            cooperative -= dependent
+        return cooperative
+
+    def allocate(
+        self, body: Stmt, host_loops: Sequence[Loop], groups: Axes, cooperative: set[Buffer]
+    ) -> tuple[dict[Buffer, Allocation], Stmt]:
+        """Return the allocation of each buffer of a dispatch, and its body with fewer guards."""
+        allocations, around = {}, loop_vars(host_loops) | {var for var, _ in groups.values()}
+        for buffer in dict.fromkeys(map(ir.buffer_of, ir.accesses(body))):
+            outer = self._outer_loops.get(buffer)
+            if outer is not None and (buffer in self._added or around <= loop_vars(outer)):
+                allocations[buffer], body = self._allocate_in_workgroup(
+                    buffer, body, groups, buffer in cooperative
+                )
+            elif self._requested.get(buffer) in ("workgroup", "private"):
+                raise self._refusal(
+                    buffer, "several workgroups share it. Move its blocks into one with compute_at"
+                )
+            elif outer:
+                # The iterations of its outer loops may write the same elements. Those that run at
+                # the same time, as workgroups or threads, therefore need a copy each.
+                copies = [(var, n) for var, n in groups.values() if var in loop_vars(outer)]
+                copies += self._thread_copies(buffer, body)
+                window = window_of(buffer, body, outer, self._ranges, around)
+                allocations[buffer] = Allocation("storage", window, tuple(copies))
+            else:
+                allocations[buffer] = Allocation(self._requested.get(buffer, "storage"))
+        return allocations, body
+
+    def _thread_copies(self, buffer: Buffer, body: Stmt) -> list[tuple[Var, int]]:
+        """Return the variable and extent of each thread loop among a buffer's outer loops."""
+        outer = loop_vars(self._outer_loops[buffer])
+        loops = filter(is_thread_loop, _paths_to(buffer, body)[0])
+        return [(loop.loop_var, int(loop.extent)) for loop in loops if loop.loop_var in outer]
+
+    def _allocate_in_workgroup(
+        self, buffer: Buffer, body: Stmt, groups: Axes, is_cooperative: bool
+    ) -> tuple[Allocation, Stmt]:
+        """Allocate a temporary whose values never leave one workgroup. Also return the new body.
+
+        In order of preference it becomes a register tile, a private array, a workgroup array, or
+        a storage buffer with a copy for each workgroup.
+        """
+        outer, preferred = self._outer_loops[buffer], self._preferred_space(buffer)
+        loops = [loop for path in _paths_to(buffer, body) for loop in ir.loops_on(path)]
+        inner = [loop for loop in loops if loop.loop_var not in loop_vars(outer)]
+        is_shared = any(is_thread_loop(loop) or is_matrix_loop(loop) for loop in inner)
+        if preferred == "private" and is_shared:
+            raise self._refusal(buffer, "several threads share it")
+        window = Window([Linear()] * len(buffer.shape), list(buffer.shape))
+        if is_cooperative:
+            window = self._workgroup_window(buffer, body)
+        elif buffer not in self._added:
+            window = window_of(buffer, body, outer, self._ranges)
+        if not is_shared and preferred in (None, "private"):
+            if _has_static_indices(buffer, body, inner) and buffer not in self._added:
+                tile = self._register_tile(buffer, body, window)
+                new_body = self._remove_bounds_guards(buffer, body, tile)
+                return Allocation(
+                    "private", tile, is_speculative=not new_body.same_as(body)
+                ), new_body
+            if (size := local_bytes(buffer, window.shape)) <= _MAX_PRIVATE_BYTES:
+                return Allocation("private", window), body
+            if preferred:
+                raise self._refusal(
+                    buffer, f"it needs {size:,} bytes, and the limit is {_MAX_PRIVATE_BYTES:,}"
+                )
+        copies = [] if is_cooperative else self._thread_copies(buffer, body)
+        size = local_bytes(buffer, [*window.shape, *(n for _, n in copies)])
+        if preferred == "workgroup" or (preferred is None and size <= _MAX_DEFAULT_SHARED_BYTES):
+            var = outer[-1].loop_var if outer and DOUBLE_BUFFER in outer[-1].annotations else None
+            parity = [] if var is None else [(var % 2, 2)]
+            return Allocation(
+                "workgroup", aligned(window, buffer, self._func), (*parity, *copies), var
+            ), body
+        return Allocation("storage", window, (*groups.values(), *copies)), body
+
+    def _register_tile(self, buffer: Buffer, body: Stmt, window: Window) -> Window:
+        """Return the region that the unrolled loops span, even where it exceeds the buffer."""
+        inner = loop_vars(ir.collect(body, tirx.For)) - loop_vars(self._outer_loops[buffer])
         starts, shape = list(window.starts), list(window.shape)
         for dim in range(len(shape)):
             found = self._ranges.window([a.indices[dim] for a in ir.accesses(body, buffer)], inner)
-            if found is not None and found[1] <= _WIDEST_TILE:
+            if found is not None and found[1] <= _MAX_TILE_EXTENT:
                 starts[dim], shape[dim] = found[0], ir.cast(found[1], "int32")
         return Window(starts, shape)
 
-    def _unguarded(self, buffer: Buffer, body: Stmt, tile: Window) -> Stmt:
-        """Compute a tile's cells past the buffer's end too, untested. Nothing reads them."""
+    def _remove_bounds_guards(self, buffer: Buffer, body: Stmt, tile: Window) -> Stmt:
+        """Remove the guards that only keep the stores to a register tile within the buffer's shape.
+
+        The tile has room for the elements past the buffer's end, and nothing uses their values.
+        """
         ranges = self._ranges
 
-        def is_the_end(condition: Expr, store: Stmt) -> bool:
+        def is_bounds_guard(condition: Expr, store: Store) -> bool:
             form = ranges.below_zero(condition)
             for index, size, start, span in zip(
                 store.indices, buffer.shape, tile.starts, tile.shape, strict=True
@@ -244,16 +275,12 @@ class Placer:
             return False
 
         def rule(stmt: Stmt) -> Stmt | None:
-            if (
-                not isinstance(stmt, tirx.IfThenElse)
-                or stmt.else_case is not None
-                or written_in(stmt) != {buffer}
-            ):
+            if not is_guard(stmt) or written_buffers(stmt) != {buffer}:
                 return stmt
             if any(diverges(path[-1], ()) for path in ir.walk(stmt)):
                 return stmt
             tests, stores = ir.conjuncts(stmt.condition), ir.collect(stmt, tirx.BufferStore)
-            kept = [test for test in tests if not all(is_the_end(test, store) for store in stores)]
+            kept = [test for test in tests if not all(is_bounds_guard(test, s) for s in stores)]
             return stmt if len(kept) == len(tests) else branch(kept, stmt.then_case)
 
         return ir.transform(body, rule)

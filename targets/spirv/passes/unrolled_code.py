@@ -1,4 +1,19 @@
-"""Making unrolled code straight: guards move out of loops, and vectors get a GPU's length."""
+"""Preparing loops for unrolling: long vectors are split, and invariant guards move out of loops.
+
+The emitter unrolls every vectorized loop, so a long one would bloat the code, and a guard inside
+one would be tested once for each lane.
+
+Before::
+
+    for j in vectorized(64):
+        if i < 10: Y[i, j] = X[i, j]
+
+After::
+
+    if i < 10:
+        for vector in range(16):
+            for lane in vectorized(4): Y[i, vector * 4 + lane] = X[i, vector * 4 + lane]
+"""
 
 from tvm import tirx
 
@@ -8,14 +23,15 @@ from tilewright.programs.ir import Expr, Loop, Stmt
 
 from ...passes.tails import is_static
 from ..codegen.memory import LANES
-from ..shader import MATRIX
+from ..shader import is_guard, is_matrix_loop
 
-_LONGEST_VECTOR = 16
+_MAX_VECTOR_LENGTH = 16
 
 
-def _shortened(loop: Loop, ranges: Ranges) -> Loop:
+def _split_vector(loop: Loop, ranges: Ranges) -> Loop:
+    """Split a long vectorized loop into vectors of four, or else make it serial."""
     extent = ir.constant_int(loop.extent)
-    if loop.kind != ir.VECTORIZED or (extent is not None and extent <= _LONGEST_VECTOR):
+    if loop.kind != ir.VECTORIZED or (extent is not None and extent <= _MAX_VECTOR_LENGTH):
         return loop
     if extent is None or extent % LANES:
         return ir.replace(loop, kind=ir.SERIAL)
@@ -23,11 +39,13 @@ def _shortened(loop: Loop, ranges: Ranges) -> Loop:
     ranges.bind(vector, extent // LANES)
     ranges.bind(lane, LANES)
     body = ir.substitute(loop.body, {loop.loop_var: vector * LANES + lane})
-    return ir.loop(vector, extent // LANES, _hoisted(ir.loop(lane, LANES, body, loop.kind), ranges))
+    return ir.loop(
+        vector, extent // LANES, _hoist_guards(ir.loop(lane, LANES, body, loop.kind), ranges)
+    )
 
 
-def _for_all_iterations(condition: Expr, loop: Loop, ranges: Ranges) -> Expr | None:
-    """A condition without the loop's variable, if it is the same in every iteration."""
+def _invariant_form(condition: Expr, loop: Loop, ranges: Ranges) -> Expr | None:
+    """Return a condition without the loop's variable, or None if iterations may disagree on it."""
     if ir.collect(condition, ir.Load):
         return None
     if not ir.uses(condition, {loop.loop_var}):
@@ -37,29 +55,32 @@ def _for_all_iterations(condition: Expr, loop: Loop, ranges: Ranges) -> Expr | N
         return None
     moving, fixed = form.split({loop.loop_var})
     span = moving.terms.get(loop.loop_var, 0) * int(loop.extent) if moving.is_affine else 0
-    is_whole = span > 0 and not any(n % span for n in (fixed.offset, *fixed.terms.values()))
-    return is_negative(fixed) if is_whole or not moving.terms else None
+    # If `fixed` is a multiple of the span that the loop covers, the loop cannot change its sign.
+    is_aligned = span > 0 and not any(n % span for n in (fixed.offset, *fixed.terms.values()))
+    return is_negative(fixed) if is_aligned or not moving.terms else None
 
 
-def _hoisted(loop: Loop, ranges: Ranges) -> Stmt:
+def _hoist_guards(loop: Loop, ranges: Ranges) -> Stmt:
+    """Move the invariant parts of the guard around a loop's body out of the loop."""
     body = loop.body
-    if (
-        not isinstance(body, tirx.IfThenElse)
-        or body.else_case is not None
-        or MATRIX in loop.annotations
-    ):
+    if not is_guard(body) or is_matrix_loop(loop):
         return loop
-    tests = [
-        (test, _for_all_iterations(test, loop, ranges)) for test in ir.conjuncts(body.condition)
-    ]
-    inside = ir.guarded([test for test, outside in tests if outside is None], body.then_case)
+    tests = [(test, _invariant_form(test, loop, ranges)) for test in ir.conjuncts(body.condition)]
+    inside = ir.guarded([test for test, invariant in tests if invariant is None], body.then_case)
     return ir.guarded(
-        [outside for _, outside in tests if outside is not None], ir.replace(loop, body=inside)
+        [invariant for _, invariant in tests if invariant is not None],
+        ir.replace(loop, body=inside),
     )
 
 
-def straighten(body: Stmt, ranges: Ranges) -> Stmt:
+def simplify_loops(body: Stmt, ranges: Ranges) -> Stmt:
+    """Split the long vectors of a shader's body, and hoist its invariant guards."""
+
     def rule(stmt: Stmt) -> Stmt:
-        return _hoisted(_shortened(stmt, ranges), ranges) if isinstance(stmt, tirx.For) else stmt
+        return (
+            _hoist_guards(_split_vector(stmt, ranges), ranges)
+            if isinstance(stmt, tirx.For)
+            else stmt
+        )
 
     return ir.transform(body, rule)

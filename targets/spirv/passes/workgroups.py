@@ -1,18 +1,37 @@
-"""From loops bound to threads to the one program that all of a workgroup's invocations run.
+"""Lowering loops bound to threads into the one program that every invocation of a workgroup runs.
 
-Code outside the thread loops of an axis runs on that axis's first thread. A thread loop inside
-another of the same axis is *cooperative* if it fills a shared buffer that is the same for all
-threads: they then fill one copy together. Barriers follow from the accesses.
+Before::
+
+    for t in thread_binding(32, "threadIdx.x"): S[t] = X[t]
+    for t in thread_binding(16, "threadIdx.x"): Y[t] = S[2 * t] + S[2 * t + 1]
+
+After::
+
+    S[thread_x] = X[thread_x]
+    barrier()
+    if thread_x < 16: Y[thread_x] = S[2 * thread_x] + S[2 * thread_x + 1]
+
+Code outside the thread loops of an axis runs on that axis's first thread. Barriers are placed
+between accesses that conflict.
+
+A *cooperative* buffer is a shared buffer that is computed inside thread loops, with the same
+contents for every thread. The threads fill one copy of it together, so the statement that writes it
+may bind an axis again that the loops around it have already bound.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.ir import Buffer, Expr, Loop, Stmt, Var
 
-from ..shader import MATRIX, SUBGROUP_ID, barrier
+from ..shader import SUBGROUP_ID, Axes, barrier, is_matrix_loop, written_buffers
+
+_Accesses: TypeAlias = set[tuple[Buffer, bool]]
+"""Buffers that are accessed, each with whether the access is a write."""
 
 
 def is_group_loop(loop: Loop) -> bool:
@@ -23,16 +42,20 @@ def is_thread_loop(stmt: Stmt) -> bool:
     return isinstance(stmt, tirx.For) and ir.thread_axis(stmt).startswith("threadIdx")
 
 
-def written_in(stmt: Stmt) -> set[Buffer]:
-    return {store.buffer for store in ir.collect(stmt, tirx.BufferStore)}
-
-
-def serial(loop: Loop) -> Loop:
+def as_serial(loop: Loop) -> Loop:
     return ir.replace(loop, kind=ir.SERIAL, thread_binding=None)
 
 
+def branches_of(stmt: Stmt) -> Iterator[tuple[Stmt, Expr]]:
+    """Return the one or two branches of an ``if``, each with the condition under which it runs."""
+    return zip(ir.children(stmt), (stmt.condition, tirx.Not(stmt.condition)), strict=False)
+
+
 def diverges(stmt: Stmt, threads: Collection[Var]) -> bool:
-    """Whether a statement's own control flow rules out a barrier inside it."""
+    """Return whether threads may take different paths through a statement's own control flow.
+
+    No barrier can be placed inside such a statement.
+    """
     if isinstance(stmt, tirx.For):
         return ir.uses(stmt.extent, threads) or bool(ir.collect(stmt.extent, ir.Load))
     if isinstance(stmt, tirx.IfThenElse):
@@ -40,115 +63,110 @@ def diverges(stmt: Stmt, threads: Collection[Var]) -> bool:
     return isinstance(stmt, tirx.While)
 
 
-def settle_threads(
-    stmt: Stmt, uniform: set[Buffer], outer: Sequence[Loop] = (), is_divergent: bool = False
+def legalize_threads(
+    stmt: Stmt, cooperative: set[Buffer], outer: Sequence[Loop] = (), is_divergent: bool = False
 ) -> Stmt:
-    """Run in order each bound loop that cannot have threads of its own."""
-    if outer and uniform and written_in(stmt) <= uniform:
-        outer, uniform = (), set()
+    """Make serial each parallel or bound loop that cannot have threads of its own.
+
+    A ``threadIdx`` loop keeps its threads if its extent is constant, no loop around it has bound
+    the same axis, and the control flow around it does not diverge.
+    """
+    if outer and cooperative and written_buffers(stmt) <= cooperative:
+        outer, cooperative = (), set()
     is_divergent = is_divergent or diverges(stmt, {loop.loop_var for loop in outer})
     if isinstance(stmt, tirx.For) and stmt.kind in (ir.THREAD_BINDING, ir.PARALLEL):
         is_free = ir.thread_axis(stmt) not in map(ir.thread_axis, outer)
         if is_thread_loop(stmt) and is_free and ir.constant_int(stmt.extent) and not is_divergent:
             outer = (*outer, stmt)
         else:
-            stmt = serial(stmt)
-    return ir.map_children(stmt, lambda child: settle_threads(child, uniform, outer, is_divergent))
+            stmt = as_serial(stmt)
+    return ir.map_children(stmt, lambda c: legalize_threads(c, cooperative, outer, is_divergent))
 
 
-class _Spreader:
-    def __init__(
-        self,
-        threads: Mapping[str, tuple[Var, int]],
-        spaces: Mapping[Buffer, str],
-        uniform: set[Buffer],
-        doubled: Mapping[Buffer, Var],
-    ) -> None:
-        self._threads, self._spaces, self._uniform, self._doubled = (
-            threads,
-            spaces,
-            uniform,
-            doubled,
-        )
-        self._pending: set[tuple[Buffer, bool]] = set()
-        """The buffers touched since the last barrier, each with whether it was a write."""
+@dataclass
+class ThreadLowering:
+    """Replaces the thread loops of one dispatch by thread ids, and inserts its barriers."""
 
-    def _touched(self, stmt: Stmt) -> set[tuple[Buffer, bool]]:
+    threads: Axes
+    spaces: Mapping[Buffer, str]
+    cooperative: set[Buffer]
+    double_buffered: Mapping[Buffer, Var | None]
+    """For each buffer, the variable of the loop that alternates between its two copies, if any."""
+    _pending: _Accesses = field(default_factory=set)
+    """The accesses that no barrier has ordered yet."""
+
+    def _shared_accesses(self, stmt: Stmt) -> _Accesses:
         found = {(ir.buffer_of(a), isinstance(a, tirx.BufferStore)) for a in ir.accesses(stmt)}
-        return {touch for touch in found if self._spaces[touch[0]] != "private"}
+        return {(b, is_write) for b, is_write in found if self.spaces[b] != "private"}
 
-    def _barrier_before(self, touched: set[tuple[Buffer, bool]]) -> Stmt | None:
-        pending = self._pending
-        if not any(
-            (b, True) in pending or (writes and (b, False) in pending) for b, writes in touched
-        ):
-            return None
-        # Storage that is touched on both sides of a barrier must be ordered by it, or by the next.
-        in_storage = {b for b, _ in pending if self._spaces[b] == "storage"}
-        orders_storage = any(
-            b in in_storage and (writes or (b, True) in pending) for b, writes in touched
-        )
-        self._pending = {
-            touch for touch in pending if touch[0] in in_storage and not orders_storage
+    def _barrier_before(self, accesses: _Accesses) -> Stmt | None:
+        """Return a barrier if any of the accesses conflicts with a pending one."""
+        hazards = {
+            buffer
+            for buffer, is_write in accesses
+            if (buffer, True) in self._pending or (is_write and (buffer, False) in self._pending)
         }
+        if not hazards:
+            return None
+        # Every barrier orders workgroup memory, but storage memory only where it has a hazard.
+        # Otherwise the accesses to storage stay pending, for a later barrier.
+        orders_storage = any(self.spaces[buffer] == "storage" for buffer in hazards)
+        in_storage = {access for access in self._pending if self.spaces[access[0]] == "storage"}
+        self._pending = set() if orders_storage else in_storage
         return barrier(orders_storage)
 
     def _leaf(self, stmt: Stmt, guards: Sequence[Expr]) -> Stmt:
-        touched = self._touched(stmt)
-        wait = self._barrier_before(touched)
-        self._pending |= touched
+        """Guard a statement that needs no barrier inside, and put one before it if necessary."""
+        accesses = self._shared_accesses(stmt)
+        wait = self._barrier_before(accesses)
+        self._pending |= accesses
         return ir.sequence([wait, ir.guarded(guards, stmt)])
 
-    def visit(self, stmt: Stmt, bound: frozenset[str], guards: tuple[Expr, ...]) -> Stmt:
-        written, loops = written_in(stmt), ir.collect(stmt, tirx.For)
-        if bound and written and written <= self._uniform:
-            ids = {var for var, _ in self._threads.values()}
-            uniform, self._uniform = self._uniform, set()
-            together = self.visit(
-                stmt, frozenset(), tuple(g for g in guards if not ir.uses(g, ids))
-            )
-            self._uniform = uniform
-            return together
-        if isinstance(stmt, tirx.For) and MATRIX in stmt.annotations and not bound:
+    def lower(
+        self, stmt: Stmt, bound: frozenset[str] = frozenset(), guards: tuple[Expr, ...] = ()
+    ) -> Stmt:
+        """Return the code that one invocation runs for a statement.
+
+        ``bound`` has the axes of the thread loops around the statement, and ``guards`` the
+        conditions around it. Every thread must reach every barrier, so the conditions are pushed
+        down to the statements between the barriers.
+        """
+        written, loops = written_buffers(stmt), ir.collect(stmt, tirx.For)
+        if bound and written and written <= self.cooperative:
+            # All threads help to fill it, even those that a guard on their ids would leave out.
+            ids = {var for var, _ in self.threads.values()}
+            cooperative, self.cooperative = self.cooperative, set()
+            fill = self.lower(stmt, frozenset(), tuple(g for g in guards if not ir.uses(g, ids)))
+            self.cooperative = cooperative
+            return fill
+        if is_matrix_loop(stmt) and not bound:
             return self._leaf(stmt, (*guards, SUBGROUP_ID == 0))
-        has_regions = any(
-            is_thread_loop(o) or (MATRIX in o.annotations and not bound) for o in loops
-        )
-        if not has_regions and not (bound and written & self._uniform):
-            idle = [
-                var == 0
-                for axis, (var, size) in self._threads.items()
-                if axis not in bound and size > 1
+        needs_threads = any(is_thread_loop(o) or (is_matrix_loop(o) and not bound) for o in loops)
+        if not needs_threads and not (bound and written & self.cooperative):
+            unbound = [
+                var for axis, (var, n) in self.threads.items() if axis not in bound and n > 1
             ]
-            return self._leaf(stmt, (*guards, *idle))
+            return self._leaf(stmt, (*guards, *(var == 0 for var in unbound)))
         if is_thread_loop(stmt):
             axis = ir.thread_axis(stmt)[-1]
-            var, size = self._threads[axis]
-            inside = [var < int(stmt.extent)] * (int(stmt.extent) < size)
-            return self.visit(
-                ir.substitute(stmt.body, {stmt.loop_var: var}), bound | {axis}, (*guards, *inside)
-            )
+            var, size = self.threads[axis]
+            in_range = [var < int(stmt.extent)] if int(stmt.extent) < size else []
+            body = ir.substitute(stmt.body, {stmt.loop_var: var})
+            return self.lower(body, bound | {axis}, (*guards, *in_range))
         if isinstance(stmt, tirx.For):
             before = set(self._pending)
-            body = self.visit(stmt.body, bound, guards)
-            again = {
-                t for t in self._touched(stmt) if not stmt.loop_var.same_as(self._doubled.get(t[0]))
+            body = self.lower(stmt.body, bound, guards)
+            # The next iteration repeats the accesses, though on the other copy of a double buffer.
+            repeated = {
+                (buffer, is_write)
+                for buffer, is_write in self._shared_accesses(stmt)
+                if not stmt.loop_var.same_as(self.double_buffered.get(buffer))
             }
-            body = ir.sequence([body, self._barrier_before(again)])
-            self._pending |= before
+            body = ir.sequence([body, self._barrier_before(repeated)])
+            self._pending |= before  # The loop may have no iterations.
             return ir.replace(stmt, body=body)
         if isinstance(stmt, tirx.IfThenElse):
-            sides = zip(ir.children(stmt), (stmt.condition, tirx.Not(stmt.condition)), strict=False)
-            return ir.sequence([self.visit(side, bound, (*guards, test)) for side, test in sides])
-        return ir.sequence([self.visit(part, bound, guards) for part in stmt.seq])
-
-
-def spread(
-    body: Stmt,
-    threads: Mapping[str, tuple[Var, int]],
-    spaces: Mapping[Buffer, str],
-    uniform: set[Buffer],
-    doubled: Mapping[Buffer, Var],
-) -> Stmt:
-    """The code of one invocation. Conditions sink below the barriers, which all must reach."""
-    return _Spreader(threads, spaces, uniform, doubled).visit(body, frozenset(), ())
+            return ir.sequence(
+                [self.lower(case, bound, (*guards, test)) for case, test in branches_of(stmt)]
+            )
+        return ir.sequence([self.lower(part, bound, guards) for part in stmt.seq])

@@ -1,34 +1,44 @@
-"""A compiled program as data: its modules, buffers and dispatches. On disk, it is a folder."""
+"""A compiled program as plain data: its modules, buffers and dispatches. An export stores one."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from tilewright.programs.files import FileName
 from tilewright.programs.signature import Argument
 
 from ...runtime.manifest import Export, arguments_from, as_data, write_export
-from ..profile import Profile, from_data
+from ..profile import Profile, parse_profile
+
+Dispatch: TypeAlias = tuple[int, tuple[int, ...]]
+"""The number of the pipeline to run, and the values of its push constants."""
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    """One SPIR-V module, with the buffers that it binds and the size of its dispatch."""
+
     code: bytes
     bindings: tuple[tuple[int, str], ...]
-    """Each binding's buffer, counting arguments and then temporaries, and its memory space."""
+    """Each binding's buffer number and memory space. Arguments come before temporaries."""
     groups: tuple[int, ...]
+    """The number of workgroups along x, y and z."""
 
 
 @dataclass(frozen=True)
 class DispatchPlan:
+    """Everything that a device needs to run a program."""
+
     name: str
     arguments: tuple[Argument, ...]
     temporaries: tuple[int, ...]
-    """The bytes of each."""
+    """The size of each temporary in storage memory, in bytes."""
     pipelines: tuple[Pipeline, ...]
-    dispatches: tuple[tuple[int, tuple[int, ...]], ...]
-    """A pipeline's number, and its push constants."""
+    dispatches: tuple[Dispatch, ...]
     needs: Profile
+    """The features and limits that a device must have to run the plan."""
 
     def write(self, folder: FileName, is_checked: bool, name: str | None = None) -> None:
+        """Export the plan to a folder, as a manifest and one ``.spv`` file for each pipeline."""
         write_export(
             folder,
             {f"{number}.spv": pipeline.code for number, pipeline in enumerate(self.pipelines)},
@@ -54,5 +64,5 @@ def read_plan(export: Export) -> DispatchPlan:
         tuple(export["temporaries"]),
         pipelines,
         tuple((number, tuple(constants)) for number, constants in export["dispatches"]),
-        from_data(export["needs"]),
+        parse_profile(export["needs"]),
     )

@@ -1,4 +1,7 @@
-"""Finding Vulkan devices, and opening one. Only this module imports the binding."""
+"""Finding Vulkan devices, querying their profiles, and opening them.
+
+Only this module imports the ``vulkan`` package, and only when a device is first needed.
+"""
 
 import os
 import threading
@@ -6,11 +9,15 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 from tilewright.programs.errors import LostDeviceError, TargetError
 
-from ..profile import Profile
+from ..profile import MatrixShape, Profile
+
+VkObject: TypeAlias = Any
+"""A Vulkan handle or structure. The binding makes these with cffi, so they have no classes."""
 
 _HOW_TO_INSTALL = (
     "Install your GPU's Vulkan driver, or the software driver lavapipe: conda-forge's "
@@ -33,15 +40,17 @@ _FEATURES = {
         "VK_KHR_cooperative_matrix",
     ),
 }
-"""Each one's structure, its field, and the extension that has it."""
+"""For each optional feature: Vulkan's structure, the field in it, and the extension, if any."""
 _FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 _COMPONENTS = {0: "float16", 1: "float32", 3: "int8", 5: "int32", 7: "uint8", 9: "uint32"}
-_PREFERENCE = {2: 0, 1: 1, 3: 2}
-"""By VkPhysicalDeviceType: discrete, integrated, virtual, and then software."""
+"""The type that each VkComponentTypeKHR stands for."""
+_DEVICE_ORDER = {2: 0, 1: 1, 3: 2}
+"""The sort key of each VkPhysicalDeviceType: discrete, integrated, virtual, and then the rest."""
 
 
 @cache
-def binding() -> Any:
+def binding() -> ModuleType:
+    """Return the ``vulkan`` package, or raise ``TargetError`` with how to install it."""
     try:
         import vulkan
     except ImportError:
@@ -54,85 +63,105 @@ def binding() -> Any:
 
 
 @contextmanager
-def explained(doing: str) -> Iterator[None]:
+def translating_errors(action: str) -> Iterator[None]:
+    """Turn the binding's exceptions into Tilewright's, with the action that failed."""
     vk = binding()
     try:
         yield
     except vk.VkErrorDeviceLost:
-        raise LostDeviceError(f"the Vulkan device was lost while {doing}.") from None
+        raise LostDeviceError(f"the Vulkan device was lost while {action}.") from None
     except (vk.VkError, vk.VkException) as error:
-        raise TargetError(f"Vulkan failed while {doing}: {type(error).__name__}.") from None
+        raise TargetError(f"Vulkan failed while {action}: {type(error).__name__}.") from None
 
 
-def _destroy(undo: list[Callable[[], Any]], process: int) -> None:
+def _destroy(destructors: list[Callable[[], object]], pid: int) -> None:
     # A forked child shares its parent's handles, and must leave them alone.
-    while undo and os.getpid() == process:
-        undo.pop()()
+    while destructors and os.getpid() == pid:
+        destructors.pop()()
 
 
-class Owner:
-    """Destroys what it made, last first, when it is collected or the process exits."""
+class HandleOwner:
+    """Destroys its Vulkan handles in reverse order, when it is collected or the process exits."""
 
-    def __init__(self, parent: "Owner | None") -> None:
-        self._parent = parent
-        self._undo: list[Callable[[], Any]] = []
-        weakref.finalize(self, _destroy, self._undo, os.getpid())
+    def __init__(self, parent: "HandleOwner | None") -> None:
+        # The parent is referenced only so that its handles outlive this object's.
+        self._parent, self._pid = parent, os.getpid()
+        self._destructors: list[Callable[[], object]] = []
+        weakref.finalize(self, _destroy, self._destructors, self._pid)
 
-    def own(self, handle: Any, destroy: Callable[..., Any], *before: Any) -> Any:
-        self._undo.append(lambda: destroy(*before, handle, None))
+    def own(self, handle: VkObject, destroy: Callable[..., object], *parents: VkObject) -> VkObject:
+        """Return a handle, and arrange to call ``destroy(*parents, handle, None)`` for it later."""
+        self._destructors.append(lambda: destroy(*parents, handle, None))
         return handle
 
+    def create(self, device: "Device", kind: str, **fields: object) -> VkObject:
+        """Create and own an object of a device, such as a ``"Buffer"``, from its create info."""
+        vk = binding()
+        info = getattr(vk, f"Vk{kind}CreateInfo")(**fields)
+        return self.own(
+            getattr(vk, f"vkCreate{kind}")(device.handle, info, None),
+            getattr(vk, f"vkDestroy{kind}"),
+            device.handle,
+        )
 
-class _Instance(Owner):
+
+class _Instance(HandleOwner):
+    """The Vulkan instance that all the devices of this process share."""
+
     def __init__(self) -> None:
         super().__init__(None)
         vk = binding()
         application = vk.VkApplicationInfo(pApplicationName="tilewright", apiVersion=_VERSION_1_3)
-        made = vk.vkCreateInstance(vk.VkInstanceCreateInfo(pApplicationInfo=application), None)
-        self.handle = self.own(made, vk.vkDestroyInstance)
+        self.handle = self.own(
+            vk.vkCreateInstance(vk.VkInstanceCreateInfo(pApplicationInfo=application), None),
+            vk.vkDestroyInstance,
+        )
 
 
 @cache
 def devices() -> list["Device"]:
-    """Those of Vulkan 1.1 or later, GPUs first."""
+    """Return the devices of Vulkan 1.1 or later, GPUs first, or raise ``TargetError``."""
     vk = binding()
     try:
         instance = _Instance()
         found = [
-            (p, vk.vkGetPhysicalDeviceProperties(p))
-            for p in vk.vkEnumeratePhysicalDevices(instance.handle)
+            (handle, vk.vkGetPhysicalDeviceProperties(handle))
+            for handle in vk.vkEnumeratePhysicalDevices(instance.handle)
         ]
     except (vk.VkErrorIncompatibleDriver, vk.VkErrorInitializationFailed):
         found = []
-    found.sort(key=lambda entry: _PREFERENCE.get(entry[1].deviceType, 3))
+    found.sort(key=lambda entry: _DEVICE_ORDER.get(entry[1].deviceType, 3))
     usable = [Device(instance, *entry) for entry in found if entry[1].apiVersion >= _VERSION_1_1]
     if not usable:
         raise TargetError(f"no Vulkan 1.1 device was found. {_HOW_TO_INSTALL}")
     return usable
 
 
-def covering(needs: Profile, index: int | None) -> "Device":
-    """The device with an index, or the first that meets some needs."""
+def find_device(needs: Profile, index: int | None) -> "Device":
+    """Return the first device that meets some needs. With an index, only that device is tried."""
     if index is not None and not 0 <= index < len(devices()):
         known = ", ".join(f"{n} ({device.profile.name})" for n, device in enumerate(devices()))
         raise TargetError(f"vulkan: there is no device {index}. Known: {known}.")
     candidates = devices() if index is None else [devices()[index]]
     for device in candidates:
-        if not any(device.profile.shortfalls(needs)):
+        if not any(device.profile.unmet_needs(needs)):
             return device
-    lacks = "; ".join(candidates[0].profile.shortfalls(needs))
-    raise TargetError(f"no local device covers {needs.name}: it {lacks}.")
+    unmet = "; ".join(candidates[0].profile.unmet_needs(needs))
+    raise TargetError(f"no local device covers {needs.name}: it {unmet}.")
 
 
-class Device(Owner):
-    def __init__(self, instance: _Instance, physical: Any, properties: Any) -> None:
+class Device(HandleOwner):
+    """A physical device with its profile. It is opened when ``handle`` is first used."""
+
+    def __init__(self, instance: _Instance, physical: VkObject, properties: VkObject) -> None:
         super().__init__(instance)
         vk = binding()
         self._instance, self._physical, self._properties = instance, physical, properties
         self.lock = threading.RLock()
-        self._process = os.getpid()
-        listed = vk.vkEnumerateDeviceExtensionProperties(physical, None)
-        self._extensions = {extension.extensionName for extension in listed}
+        self._extensions = {
+            extension.extensionName
+            for extension in vk.vkEnumerateDeviceExtensionProperties(physical, None)
+        }
         self._features = self._query_features()
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)
         self.family = next(
@@ -143,9 +172,9 @@ class Device(Owner):
         self.identity = f"{properties.deviceName}, driver {properties.driverVersion}"
         self.profile = self._query_profile()
 
-    def _chain(self, enabled: dict[str, int]) -> tuple[Any, dict[str, Any]]:
-        """A chain of feature structures with the given values, and each structure by name."""
-        vk, structures, last = binding(), dict[str, Any](), None
+    def _feature_chain(self, enabled: dict[str, int]) -> tuple[VkObject, dict[str, VkObject]]:
+        """Return the head of a ``pNext`` chain with the given features set, and its structures."""
+        vk, structures, last = binding(), dict[str, VkObject](), None
         for name, (structure, field, _) in _FEATURES.items():
             if name in enabled:
                 if structure not in structures:
@@ -158,7 +187,7 @@ class Device(Owner):
     def _query_features(self) -> set[str]:
         vk = binding()
         known = [name for name, entry in _FEATURES.items() if entry[2] in (None, *self._extensions)]
-        chain, structures = self._chain(dict.fromkeys(known, 0))
+        chain, structures = self._feature_chain(dict.fromkeys(known, 0))
         features = vk.VkPhysicalDeviceFeatures2(pNext=chain)
         vk.vkGetPhysicalDeviceFeatures2(self._physical, features)
         found = {
@@ -169,7 +198,8 @@ class Device(Owner):
             found.discard("cooperative_matrix")
         return found | {name for name, is_present in core.items() if is_present}
 
-    def _query_matrices(self) -> tuple[tuple[Any, ...], ...]:
+    def _query_matrices(self) -> tuple[MatrixShape, ...]:
+        """Return the subgroup matrix products whose operands share a type and do not saturate."""
         vk = binding()
         if "cooperative_matrix" not in self._features:
             return ()
@@ -184,20 +214,22 @@ class Device(Owner):
             entry.sType = vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR
         query(self._physical, count, listed)
         shapes = (
-            (m.MSize, m.NSize, m.KSize, _COMPONENTS.get(m.AType), _COMPONENTS.get(m.CType))
+            (m.MSize, m.NSize, m.KSize, _COMPONENTS[m.AType], _COMPONENTS[m.CType])
             for m in listed
             if (m.AType, m.CType, m.scope, m.saturatingAccumulation)
             == (m.BType, m.ResultType, vk.VK_SCOPE_SUBGROUP_KHR, 0)
+            and {m.AType, m.CType} <= _COMPONENTS.keys()
         )
-        return tuple(dict.fromkeys(shape for shape in shapes if None not in shape))
+        return tuple(dict.fromkeys(shapes))
 
     def _query_profile(self) -> Profile:
         vk, properties = binding(), self._properties
         subgroups, limits = vk.VkPhysicalDeviceSubgroupProperties(), properties.limits
         floats = vk.VkPhysicalDeviceFloatControlsProperties()
-        for asked in (subgroups, *[floats] * (_FLOAT_CONTROLS in self._extensions)):
-            wanted = vk.VkPhysicalDeviceProperties2(pNext=asked)
-            vk.vkGetPhysicalDeviceProperties2(self._physical, wanted)
+        for extra in (subgroups, *[floats] * (_FLOAT_CONTROLS in self._extensions)):
+            vk.vkGetPhysicalDeviceProperties2(
+                self._physical, vk.VkPhysicalDeviceProperties2(pNext=extra)
+            )
         features = self._features - {"memory_model"}
         if floats.shaderSignedZeroInfNanPreserveFloat32 and (
             floats.shaderSignedZeroInfNanPreserveFloat64 or "float64" not in features
@@ -205,15 +237,12 @@ class Device(Owner):
             features |= {"inf_nan_preserve"}
         if subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT:
             features |= {"subgroup_arithmetic"}
-        minor = (
-            3
-            if properties.apiVersion < _VERSION_1_2
-            else 5 + (properties.apiVersion >= _VERSION_1_3)
-        )
+        # Vulkan 1.1, 1.2 and 1.3 guarantee SPIR-V 1.3, 1.5 and 1.6.
+        minors = {_VERSION_1_1: 3, _VERSION_1_2: 5, _VERSION_1_3: 6}
         return Profile(
             name=str(properties.deviceName),
             kind="cpu" if properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU else "gpu",
-            spirv_version=(1, minor),
+            spirv_version=(1, max(n for api, n in minors.items() if api <= properties.apiVersion)),
             subgroup_size=subgroups.subgroupSize,
             features=tuple(sorted(features)),
             matrices=self._query_matrices(),
@@ -232,10 +261,11 @@ class Device(Owner):
         )
 
     @cached_property
-    def handle(self) -> Any:
+    def handle(self) -> VkObject:
         """The logical device, with every feature of its profile enabled."""
         vk, features = binding(), self._features
-        chain, _alive = self._chain(dict.fromkeys(features, 1))
+        # The chain holds raw pointers, so the structures must stay referenced until the call.
+        chain, _structures = self._feature_chain(dict.fromkeys(features, 1))
         extensions = sorted({e for name, (*_, e) in _FEATURES.items() if e and name in features})
         extensions += self._extensions & {_FLOAT_CONTROLS}
         core = vk.VkPhysicalDeviceFeatures(
@@ -244,21 +274,21 @@ class Device(Owner):
         queue = vk.VkDeviceQueueCreateInfo(
             queueFamilyIndex=self.family, queueCount=1, pQueuePriorities=[1.0]
         )
-        wanted = vk.VkDeviceCreateInfo(
+        info = vk.VkDeviceCreateInfo(
             pNext=chain,
             pQueueCreateInfos=[queue],
             ppEnabledExtensionNames=extensions,
             pEnabledFeatures=core,
         )
-        with explained(f"opening {self.profile.name}"):
-            return self.own(vk.vkCreateDevice(self._physical, wanted, None), vk.vkDestroyDevice)
+        with translating_errors(f"opening {self.profile.name}"):
+            return self.own(vk.vkCreateDevice(self._physical, info, None), vk.vkDestroyDevice)
 
     @cached_property
-    def _queue(self) -> Any:
+    def _queue(self) -> VkObject:
         return binding().vkGetDeviceQueue(self.handle, self.family, 0)
 
     def memory_type(self, allowed: int, *preferences: int) -> int:
-        """The first allowed type that has all the flags of a preference, trying them in order."""
+        """Return the first allowed type with all the flags of a preference, tried in order."""
         memory = binding().vkGetPhysicalDeviceMemoryProperties(self._physical)
         types = [n for n in range(memory.memoryTypeCount) if allowed >> n & 1]
         return next(
@@ -268,11 +298,11 @@ class Device(Owner):
             if memory.memoryTypes[n].propertyFlags & flags == flags
         )
 
-    def run(self, submission: Any) -> None:
+    def run(self, submission: VkObject) -> None:
         """Submit recorded commands, and wait for them."""
-        if os.getpid() != self._process:
+        if os.getpid() != self._pid:
             raise TargetError("Vulkan cannot be used after a fork. Start the process with spawn.")
         vk = binding()
-        with self.lock, explained("running a kernel"):
+        with self.lock, translating_errors("running a kernel"):
             vk.vkQueueSubmit(self._queue, 1, submission, None)
             vk.vkQueueWaitIdle(self._queue)

@@ -1,40 +1,43 @@
-"""A kernel that runs on a Vulkan device. Importing this module does not import TVM."""
+"""Kernels that run on a Vulkan device. Importing this module does not import TVM."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
 
 import numpy as np
 
+from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.files import FileName
-from tilewright.programs.signature import Argument
+from tilewright.programs.signature import Argument, ArgumentValue
 
 from ...runtime.kernel import Kernel
 from ...runtime.manifest import Export
 from ..codegen.disassembly import disassemble
 from . import driver
-from .arrays import DeviceArray, Recycler, memory_of, upload
+from .arrays import ArrayRecycler, DeviceArray, DeviceBuffer, upload
 from .dispatch_plan import DispatchPlan, read_plan
-from .runner import Runner
+from .runner import PlanRunner
 
-_SHAPES_KEPT = 16
+_CACHED_SHAPES = 16
+"""How many compiled shapes a kernel with symbolic sizes keeps."""
 
 
 class VulkanKernel(Kernel):
+    """A dispatch plan that can be called. It needs a device only once it is loaded or called."""
+
     def __init__(self, plan: DispatchPlan, find_device: Callable[[], driver.Device]) -> None:
         super().__init__(plan.name, plan.arguments)
         self.plan, self._find_device = plan, find_device
-        self._recyclers: dict[int, Recycler] = {}
+        self._recyclers: dict[int, ArrayRecycler] = {}
         self.seconds = 0.0
-        """What the last call's dispatches took, by the device's own clock."""
+        """How long the last call's dispatches took, by the device's own clock."""
 
     @cached_property
-    def _runner(self) -> Runner:
-        return Runner(self._find_device(), self.plan)
+    def _runner(self) -> PlanRunner:
+        return PlanRunner(self._find_device(), self.plan)
 
     def load(self) -> None:
-        """Let the driver compile it now, instead of at the first call."""
+        """Have the driver compile the kernel now, instead of at its first call."""
         _ = self._runner
 
     def source(self, form: str) -> str:
@@ -45,60 +48,63 @@ class VulkanKernel(Kernel):
     def export(self, folder: FileName, *, name: str | None = None) -> None:
         self.plan.write(folder, self.is_checked, name)
 
-    def _allocate(self, n: int, sizes: dict[str, int], values: Sequence[Any]) -> Any:
-        """Outputs stay on the device if an input is there."""
-        if not any(isinstance(value, DeviceArray) and not value.is_bound for value in values):
+    def _allocate(
+        self, n: int, sizes: dict[str, int], values: Sequence[ArgumentValue]
+    ) -> ArgumentValue:
+        """Allocate an output, on the device if the caller passed a device array."""
+        if not any(isinstance(value, DeviceArray) and not value.is_snapshot for value in values):
             return super()._allocate(n, sizes, values)
         if n not in self._recyclers:
-            shape: Any = self.arguments[n].shape
-            self._recyclers[n] = Recycler(self._runner.device, shape, self._dtypes[n])
+            shape = tuple(size for size in self.arguments[n].shape if isinstance(size, int))
+            self._recyclers[n] = ArrayRecycler(self._runner.device, shape, self._dtypes[n])
         return self._recyclers[n].make()
 
-    def _snapshot(self, n: int, value: Any, sizes: dict[str, int]) -> Any:
+    def _snapshot(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> DeviceArray:
         host = value.numpy() if isinstance(value, DeviceArray) else value
         array = upload(self._runner.device, super()._snapshot(n, host, sizes))
-        array.is_bound = True
+        array.is_snapshot = True
         return array
 
-    def _checked(self, n: int, value: Any) -> Any:
+    def _runner_value(self, n: int, value: ArgumentValue) -> Array | DeviceBuffer:
+        """Check an argument, and return it as a NumPy array or as its buffer on the device."""
         if self.arguments[n].role == "scalar":
             return np.array(self._scalar(n, value), self._dtypes[n])
         if not isinstance(value, DeviceArray):
             return self._checked_array(n, value, {})
         self._check_type_and_shape(n, value, {})
-        if memory_of(value).device is not self._runner.device:
+        if value.memory.device is not self._runner.device:
             raise TargetError(f"argument {self.arguments[n].name} is on another device.")
-        return memory_of(value)
+        return value.memory
 
-    def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
-        checked = [self._checked(n, value) for n, value in enumerate(values)]
+    def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
+        checked = [self._runner_value(n, value) for n, value in enumerate(values)]
         self._check_apart(checked)
         self.seconds = self._runner.run(checked)
 
 
 class SymbolicKernel(Kernel):
-    """Compiles a program with symbolic sizes for the sizes of each call."""
+    """A kernel with symbolic sizes, which is compiled anew for the sizes of each call."""
 
     def __init__(
         self, name: str, arguments: Sequence[Argument], build: Callable[..., VulkanKernel]
     ) -> None:
         super().__init__(name, arguments)
-        self._build = lru_cache(_SHAPES_KEPT)(build)
+        self._build = lru_cache(_CACHED_SHAPES)(build)
         self.seconds = 0.0
 
-    def _as_numpy(self, n: int, value: Any) -> Any:
+    def _as_numpy(self, n: int, value: ArgumentValue) -> ArgumentValue:
         return value if isinstance(value, DeviceArray) else super()._as_numpy(n, value)
 
-    def _needs_sizes(self) -> TargetError:
+    def _symbolic_error(self) -> TargetError:
         return TargetError(f"{self.name} has symbolic sizes. Compile program.specialize(...).")
 
     def source(self, form: str) -> str:
-        raise self._needs_sizes()
+        raise self._symbolic_error()
 
     def export(self, folder: FileName, *, name: str | None = None) -> None:
-        raise self._needs_sizes()
+        raise self._symbolic_error()
 
-    def _run(self, values: Sequence[Any], sizes: dict[str, int]) -> None:
+    def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
         for n, (argument, value) in enumerate(zip(self.arguments, values, strict=True)):
             if argument.role != "scalar":
                 self._check_type_and_shape(n, self._as_numpy(n, value), sizes)
@@ -109,7 +115,8 @@ class SymbolicKernel(Kernel):
 
 
 def loaded(export: Export, device: int | None = None) -> VulkanKernel:
+    """Return the kernel in an export, loaded on the given device or on the first that suits it."""
     plan = read_plan(export)
-    kernel = VulkanKernel(plan, lambda: driver.covering(plan.needs, device))
+    kernel = VulkanKernel(plan, lambda: driver.find_device(plan.needs, device))
     kernel.load()
     return kernel

@@ -1,33 +1,31 @@
-"""A plan made ready on a device: pipelines, descriptors, temporaries and recorded commands."""
+"""Running a dispatch plan on a device: its pipelines, descriptors, temporaries and commands."""
 
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from .arrays import Commands, Memory
+from tilewright.programs.dtypes import Array
+
+from .arrays import CommandBuffer, DeviceBuffer
 from .dispatch_plan import DispatchPlan, Pipeline
-from .driver import Device, Owner, binding, explained
+from .driver import Device, HandleOwner, binding, translating_errors
 
 
 def _descriptor_type(space: str) -> int:
     vk = binding()
-    is_uniform = space == "uniform"
     return int(
-        vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER if is_uniform else vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+        vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER
+        if (space == "uniform")
+        else vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
     )
 
 
-class _Stage(Owner):
-    def __init__(self, device: Device, pipeline: Pipeline, constants: int) -> None:
+class _LoadedPipeline(HandleOwner):
+    """A pipeline that the driver has compiled, with its descriptor set."""
+
+    def __init__(self, device: Device, pipeline: Pipeline, constant_count: int) -> None:
         vk, handle, self._plan = binding(), device.handle, pipeline
         super().__init__(device)
-        self._handle, compute = handle, vk.VK_SHADER_STAGE_COMPUTE_BIT
-
-        def make(kind: str, **fields: Any) -> Any:
-            made = getattr(vk, f"vkCreate{kind}")(
-                handle, getattr(vk, f"Vk{kind}CreateInfo")(**fields), None
-            )
-            return self.own(made, getattr(vk, f"vkDestroy{kind}"), handle)
+        self._handle, code, compute = handle, pipeline.code, vk.VK_SHADER_STAGE_COMPUTE_BIT
 
         kinds = [_descriptor_type(space) for _, space in pipeline.bindings]
         slots = [
@@ -36,16 +34,20 @@ class _Stage(Owner):
             )
             for n, kind in enumerate(kinds)
         ]
-        layout = make("DescriptorSetLayout", pBindings=slots)
-        pushed = (
-            [vk.VkPushConstantRange(stageFlags=compute, size=4 * constants)] if constants else None
+        layout = self.create(device, "DescriptorSetLayout", pBindings=slots)
+        push_ranges = (
+            [vk.VkPushConstantRange(stageFlags=compute, size=4 * constant_count)]
+            if constant_count
+            else None
         )
-        self._layout = make("PipelineLayout", pSetLayouts=[layout], pPushConstantRanges=pushed)
-        module = make("ShaderModule", codeSize=len(pipeline.code), pCode=pipeline.code)
+        self._layout = self.create(
+            device, "PipelineLayout", pSetLayouts=[layout], pPushConstantRanges=push_ranges
+        )
+        module = self.create(device, "ShaderModule", codeSize=len(code), pCode=code)
         stage = vk.VkPipelineShaderStageCreateInfo(stage=compute, module=module, pName="main")
-        wanted = vk.VkComputePipelineCreateInfo(stage=stage, layout=self._layout)
+        info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self._layout)
         self._pipeline = self.own(
-            vk.vkCreateComputePipelines(handle, None, 1, [wanted], None)[0],
+            vk.vkCreateComputePipelines(handle, None, 1, [info], None)[0],
             vk.vkDestroyPipeline,
             handle,
         )
@@ -53,11 +55,12 @@ class _Stage(Owner):
             vk.VkDescriptorPoolSize(type=kind, descriptorCount=kinds.count(kind))
             for kind in set(kinds)
         ]
-        pool = make("DescriptorPool", maxSets=1, pPoolSizes=sizes)
-        wanted = vk.VkDescriptorSetAllocateInfo(descriptorPool=pool, pSetLayouts=[layout])
-        self._set = vk.vkAllocateDescriptorSets(handle, wanted)[0]
+        pool = self.create(device, "DescriptorPool", maxSets=1, pPoolSizes=sizes)
+        info = vk.VkDescriptorSetAllocateInfo(descriptorPool=pool, pSetLayouts=[layout])
+        self._set = vk.vkAllocateDescriptorSets(handle, info)[0]
 
-    def point_at(self, buffers: Sequence[Memory]) -> None:
+    def bind_buffers(self, buffers: Sequence[DeviceBuffer]) -> None:
+        """Point the descriptors at their buffers, among all the arguments and temporaries."""
         vk = binding()
         for n, (number, space) in enumerate(self._plan.bindings):
             whole = vk.VkDescriptorBufferInfo(
@@ -72,11 +75,11 @@ class _Stage(Owner):
             )
             vk.vkUpdateDescriptorSets(self._handle, 1, [write], 0, None)
 
-    def dispatch(self, commands: Commands, constants: Sequence[int]) -> None:
+    def dispatch(self, commands: CommandBuffer, constants: Sequence[int]) -> None:
         vk, handle = binding(), commands.handle
-        point = vk.VK_PIPELINE_BIND_POINT_COMPUTE
-        vk.vkCmdBindPipeline(handle, point, self._pipeline)
-        vk.vkCmdBindDescriptorSets(handle, point, self._layout, 0, 1, [self._set], 0, None)
+        compute = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+        vk.vkCmdBindPipeline(handle, compute, self._pipeline)
+        vk.vkCmdBindDescriptorSets(handle, compute, self._layout, 0, 1, [self._set], 0, None)
         if constants:
             values = vk.ffi.new("int32_t[]", list(constants))
             vk.vkCmdPushConstants(
@@ -85,88 +88,101 @@ class _Stage(Owner):
         vk.vkCmdDispatch(handle, *self._plan.groups)
 
 
-class Runner(Owner):
+class PlanRunner(HandleOwner):
+    """Runs one plan. Its commands are recorded again only when the arguments' buffers change."""
+
     def __init__(self, device: Device, plan: DispatchPlan) -> None:
-        vk, self.device, self._plan, handle = binding(), device, plan, device.handle
+        vk, self.device, self._plan = binding(), device, plan
         super().__init__(device)
         constants = {number: len(values) for number, values in plan.dispatches}
-        with explained(f"loading {plan.name}"):
-            self._stages = [_Stage(device, p, constants[n]) for n, p in enumerate(plan.pipelines)]
-            self._commands = Commands(device)
-            wanted = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=2)
-            self._clock = self.own(
-                vk.vkCreateQueryPool(handle, wanted, None), vk.vkDestroyQueryPool, handle
+        with translating_errors(f"loading {plan.name}"):
+            self._pipelines = [
+                _LoadedPipeline(device, p, constants[n]) for n, p in enumerate(plan.pipelines)
+            ]
+            self._commands = CommandBuffer(device)
+            self._queries = self.create(
+                device, "QueryPool", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=2
             )
         self._ticks = vk.ffi.new("uint64_t[2]")
-        self._temporaries: list[Memory] = []
-        self._given: list[Memory | None] = []
-        self._staging: dict[int, tuple[Memory, Memory]] = {}
-        """For each argument that comes from the host: its buffer there, and on the device."""
+        self._temporaries: list[DeviceBuffer] = []
+        self._recorded_for: list[DeviceBuffer | None] = []
+        """The arguments for which the commands were recorded. None stands for a host array."""
+        self._staging: dict[int, tuple[DeviceBuffer, DeviceBuffer]] = {}
+        """For each argument that comes from the host, its staging buffer and its device buffer."""
 
-    def _record(self, given: list[Memory | None], sizes: Sequence[int]) -> None:
+    def _record(self, on_device: list[DeviceBuffer | None], sizes: Mapping[int, int]) -> None:
+        """Record the uploads, the timed dispatches and the downloads of one call.
+
+        ``sizes`` has the bytes of each argument that is on the host. New temporaries and new
+        buffers for outputs are first filled with NaN.
+        """
         vk, device, commands, plan = binding(), self.device, self._commands, self._plan
-        fresh = [] if self._temporaries else [Memory(device, size) for size in plan.temporaries]
-        self._temporaries, self._given = self._temporaries or fresh, []
-        staging = {n: self._staging.get(n) for n, memory in enumerate(given) if memory is None}
+        fresh = (
+            [] if self._temporaries else [DeviceBuffer(device, size) for size in plan.temporaries]
+        )
+        self._temporaries, self._recorded_for = self._temporaries or fresh, []
+        staging = {n: self._staging.get(n) for n, memory in enumerate(on_device) if memory is None}
         self._staging = {
-            n: pair or (Memory(device, sizes[n], is_staging=True), Memory(device, sizes[n]))
+            n: pair
+            or (DeviceBuffer(device, sizes[n], is_staging=True), DeviceBuffer(device, sizes[n]))
             for n, pair in staging.items()
         }
-        fresh += [
-            self._staging[n][1]
-            for n, pair in staging.items()
-            if pair is None and plan.arguments[n].role == "output"
-        ]
+        new = [n for n, pair in staging.items() if pair is None]
+        fresh += [self._staging[n][1] for n in new if plan.arguments[n].role == "output"]
         if fresh:
             with commands.recording():
                 for memory in fresh:
                     commands.poison(memory)
             commands.run()
-        buffers = [memory or self._staging[n][1] for n, memory in enumerate(given)]
-        for stage in self._stages:
-            stage.point_at([*buffers, *self._temporaries])
+        buffers = [memory or self._staging[n][1] for n, memory in enumerate(on_device)]
+        for pipeline in self._pipelines:
+            pipeline.bind_buffers([*buffers, *self._temporaries])
 
-        def stamp(query: int) -> None:
+        def write_timestamp(query: int) -> None:
             if device.timestamp_bits:
                 vk.vkCmdWriteTimestamp(
-                    commands.handle, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._clock, query
+                    commands.handle,
+                    vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT,
+                    self._queries,
+                    query,
                 )
 
         with commands.recording():
-            vk.vkCmdResetQueryPool(commands.handle, self._clock, 0, 2)
+            vk.vkCmdResetQueryPool(commands.handle, self._queries, 0, 2)
             for n, (host, local) in self._staging.items():
                 if plan.arguments[n].role != "output":
                     commands.copy(host, local)
             commands.barrier()
-            stamp(0)
+            write_timestamp(0)
             for number, constants in plan.dispatches:
-                self._stages[number].dispatch(commands, constants)
+                self._pipelines[number].dispatch(commands, constants)
                 commands.barrier()
-            stamp(1)
+            write_timestamp(1)
             for n, (host, local) in self._staging.items():
                 if plan.arguments[n].is_written:
                     commands.copy(local, host)
-        self._given = given
+        self._recorded_for = on_device
 
-    def run(self, values: Sequence[Any]) -> float:
-        """Run on NumPy arrays and device memory. Gives the seconds that the dispatches took."""
+    def run(self, values: Sequence[Array | DeviceBuffer]) -> float:
+        """Run on NumPy arrays and device buffers. Return the seconds that the dispatches took."""
         vk, device, arguments = binding(), self.device, self._plan.arguments
-        given = [value if isinstance(value, Memory) else None for value in values]
+        on_device = [value if isinstance(value, DeviceBuffer) else None for value in values]
+        on_host = {n: v for n, v in enumerate(values) if not isinstance(v, DeviceBuffer)}
         with device.lock:
-            if given != self._given:
-                self._record(given, [getattr(value, "nbytes", 0) for value in values])
-            for n, (host, _) in self._staging.items():
+            if on_device != self._recorded_for:
+                self._record(on_device, {n: array.nbytes for n, array in on_host.items()})
+            for n, (staging, _) in self._staging.items():
                 if arguments[n].role != "output":
-                    host.put(values[n])
+                    staging.write(on_host[n])
             start = time.perf_counter()
             self._commands.run()
             seconds = time.perf_counter() - start
-            for n, (host, _) in self._staging.items():
+            for n, (staging, _) in self._staging.items():
                 if arguments[n].is_written:
-                    host.get(values[n])
+                    staging.read(on_host[n])
             if not device.timestamp_bits:
                 return seconds
             flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
-            vk.vkGetQueryPoolResults(device.handle, self._clock, 0, 2, 16, self._ticks, 8, flags)
+            vk.vkGetQueryPoolResults(device.handle, self._queries, 0, 2, 16, self._ticks, 8, flags)
             ticks = (self._ticks[1] - self._ticks[0]) % (1 << device.timestamp_bits)
             return float(max(ticks, 1) * device.seconds_per_tick)

@@ -1,4 +1,4 @@
-"""Devices, profiles, arrays, exports and batches."""
+"""Tests of the Vulkan runtime: devices, profiles, device arrays, exports and batches."""
 
 import ctypes
 import gc
@@ -17,7 +17,7 @@ import tilewright as tw
 from tilewright.cli import main
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring import local_workers
-from tilewright.targets.spirv.runtime.arrays import Commands, memory_of
+from tilewright.targets.spirv.runtime.arrays import CommandBuffer
 from tilewright.targets.spirv.runtime.driver import binding
 from tilewright.targets.spirv.target import VulkanTarget
 
@@ -26,8 +26,8 @@ ONES = np.ones((10, 14), "float32")
 WITHOUT_A_COMPILER = "import sys; sys.modules.update(tvm=None, xgboost=None, ml_dtypes=None)\n"
 
 
-def test_the_layer_would_notice_a_missing_barrier(monkeypatch, capfd):
-    monkeypatch.setattr(Commands, "barrier", lambda *_, **__: None)
+def test_the_validation_layer_would_notice_a_missing_barrier(monkeypatch, capfd):
+    monkeypatch.setattr(CommandBuffer, "barrier", lambda *_, **__: None)
     tw.compile(tw.Schedule(chain()), "vulkan", check=False)(ONES)
     gc.collect()
     ctypes.CDLL(None).fflush(None)
@@ -53,12 +53,12 @@ def test_an_outputs_memory_is_reused_only_once_it_is_dropped():
     kernel = tw.compile(chain(), target)
     kept = [kernel(target.array(ONES * n)) for n in range(4)]
     assert [y.numpy().max() for y in kept] == [1, 3, 5, 7]
-    memory = memory_of(kept.pop())
-    assert memory_of(kernel(target.array(ONES))) is memory
+    memory = kept.pop().memory
+    assert kernel(target.array(ONES)).memory is memory
 
 
-class Losing(VulkanTarget):
-    """Loses its device for good at a marked function."""
+class DeviceLosingTarget(VulkanTarget):
+    """After it builds a function marked ``loses``, every submission in its process fails."""
 
     def build(self, program, func):
         def lost(*_):
@@ -73,7 +73,7 @@ def test_a_lost_device_costs_one_trial():
     workload = chain()
     jobs = {"a": workload.func, "b": workload.func.with_attr("loses", 1), "c": workload.func}
     with local_workers.LocalWorkers(
-        workload, Losing({}), time.monotonic() + 300, most=1
+        workload, DeviceLosingTarget({}), time.monotonic() + 300, most=1
     ) as workers:
         workers.check_against(Reference(workload))
         outcomes = dict(workers.measure(jobs.items(), best_so_far=1))
@@ -81,7 +81,7 @@ def test_a_lost_device_costs_one_trial():
     assert "device was lost" in outcomes["b"].message
 
 
-def test_tuning(db):
+def test_tuning_returns_a_correct_kernel(db):
     workload = tw.workloads.matmul(12, 12, 12)
     result = tw.tune(workload, "vulkan:profile=mobile", trials=4, db=db, progress=False)
     assert (result.trials, result.failures) == (4, {})
@@ -89,20 +89,23 @@ def test_tuning(db):
     np.testing.assert_allclose(result.kernel(a, b), a @ b, atol=1e-5)
 
 
-def python(*arguments, **environment):
+def run_python(*arguments, **environment):
+    """Run a Python process, and assert that the validation layer reported nothing in it."""
     command, env = [sys.executable, *map(str, arguments)], {**os.environ, **environment}
     done = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
     assert "Validation " not in done.stdout
     return done
 
 
-def test_an_export_runs_with_no_compiler_and_leaves_nothing_behind(tmp_path):
+def test_an_export_runs_with_no_compiler_and_explains_a_missing_driver(tmp_path):
     tw.compile(chain(), "vulkan").export(tmp_path / "out")
     use = "k = tw.load_kernel(sys.argv[1]); print(k.is_checked, k(np.ones((10, 14), 'f4')).sum())"
     script = f"{WITHOUT_A_COMPILER}import numpy as np, tilewright as tw\n{use}"
-    assert python("-c", script, tmp_path / "out").stdout == "True 420.0\n"
-    lost = python("-c", script, tmp_path / "out", VK_ICD_FILENAMES=str(tmp_path / "none.json"))
-    assert "mesa-lavapipe" in lost.stderr
+    assert run_python("-c", script, tmp_path / "out").stdout == "True 420.0\n"
+    no_driver = run_python(
+        "-c", script, tmp_path / "out", VK_ICD_FILENAMES=str(tmp_path / "none.json")
+    )
+    assert "mesa-lavapipe" in no_driver.stderr
 
 
 def test_a_damaged_or_newer_export_is_refused(tmp_path):
@@ -139,15 +142,16 @@ def test_a_bad_profile_is_explained(text, message, tmp_path):
         tw.target(f"vulkan:profile={tmp_path / 'bad.toml'}")
 
 
-def test_a_batch_goes_out_and_its_checked_timings_come_back(tmp_path, db):
+def test_a_batch_is_written_run_and_read_back(tmp_path, db):
     workload, target = tw.workloads.matmul(8, 8, 8), "vulkan:profile=mobile,remote=phone"
     first, second = tmp_path / "first", tmp_path / "second"
     assert tw.write_batch(workload, target, first, trials=3, db=db) == 3
     with pytest.raises(tw.Error, match="no results yet"):
         tw.read_batch(workload, first, db=db)
+    # Replace the last candidate by a kernel that computes something else.
     other = tw.workloads.matmul(8, 8, 8).script().replace("] * B[", "] + B[")
     tw.compile(tw.parse(other), target).export(first / "2")
-    assert python(first).returncode == 0
+    assert run_python(first).returncode == 0
     assert tw.read_batch(workload, first, db=db) == {"ok": 2, "wrong": 1}
     with pytest.raises(tw.Error, match="another program"):
         tw.read_batch(chain(), first, db=db)
@@ -156,7 +160,7 @@ def test_a_batch_goes_out_and_its_checked_timings_come_back(tmp_path, db):
         {c["trace"] for c in json.loads((f / "batch.json").read_text())["candidates"]}
         for f in (first, second)
     )
-    assert old.isdisjoint(new)
+    assert len(old | new) == 6
     best = tw.compile(workload, target, db=db).plan.pipelines[0].code
     assert best in [(first / f"{n}/0.spv").read_bytes() for n in (0, 1)]
 
@@ -165,4 +169,5 @@ def test_a_batch_goes_out_and_its_checked_timings_come_back(tmp_path, db):
 def test_example(name, monkeypatch, capfd):
     monkeypatch.setattr(sys, "argv", ["example", "12"])
     runpy.run_path(str(ROOT / f"examples/vulkan_{name}.py"))
-    assert capfd.readouterr().out in ("Every element is 13.\n", "It matches NumPy.\n")
+    expected = "Every element is 13.\n" if name == "module" else "It matches NumPy.\n"
+    assert capfd.readouterr().out == expected

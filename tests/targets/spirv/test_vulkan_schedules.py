@@ -1,4 +1,4 @@
-"""Schedules on a real Vulkan driver: the tuner's candidates, and those written by hand."""
+"""Tests of schedules on a real Vulkan driver: the tuner's candidates, and those written by hand."""
 
 import catalogue
 import numpy as np
@@ -14,10 +14,23 @@ from tilewright.scheduler.spaces.rules import space_for
 from tilewright.targets.spirv import target as vulkan
 
 pytestmark = pytest.mark.usefixtures("validated")
+ROW_SUMS = """
+@T.prim_func
+def main(x: T.handle, y: T.handle):
+    m, n = T.int32(), T.int32()
+    X = T.match_buffer(x, (m, n))
+    Y = T.match_buffer(y, (m,))
+    for i, k in T.grid(m, n):
+        with T.block("sum"):
+            vi, vk = T.axis.remap("SR", [i, k])
+            with T.init():
+                Y[vi] = 0.0
+            Y[vi] += X[vi, vk]
+"""
 
 
 def candidate(workload, target="vulkan", **knobs):
-    """A small mapping with some knobs changed. It is replayed, so its steps are proved."""
+    """Return a candidate with small tiles and the given knobs, with each of its steps proved."""
     space = space_for(workload, tw.target(target))
     vector = Search(space, 0).propose(1)[0]
     wanted = {"threads_x": 4, "threads_y": 2, "columns": 4, "rows": 2, "unroll": 1, "mode": 0}
@@ -46,19 +59,20 @@ def test_odd_programs_match_numpy(name):
 
 
 @pytest.mark.parametrize("seed", range(100, 130))
-def test_random_sequences(seed):
+def test_random_sequences_of_steps_match_the_reference(seed):
     failure = failure_of(seed, "vulkan")
     assert failure is None or "workgroups cannot wait" in failure
 
 
-def code_of(sch, target="vulkan"):
+def checked_spirv(sch, target="vulkan"):
+    """Assert that a schedule's results are right, and return its disassembled SPIR-V."""
     return assert_right(sch, target).source("spirv")
 
 
 def test_staging_fetches_vectors_between_barriers():
     knobs = {"stage_0": 1, "stage_1": 1, "depth": 16, "pad": 1, "x_axis": 1}
     single, double = (
-        code_of(candidate(tw.workloads.matmul(24, 32, 48), **knobs, double=n)) for n in (0, 1)
+        checked_spirv(candidate(tw.workloads.matmul(24, 32, 48), **knobs, double=n)) for n in (0, 1)
     )
     assert "OpLoad %v4float" in single
     assert (single.count("OpControlBarrier"), double.count("OpControlBarrier")) == (2, 1)
@@ -66,9 +80,9 @@ def test_staging_fetches_vectors_between_barriers():
 
 def test_threads_share_a_reduction_through_subgroups_only_where_there_are_some():
     knobs, gemv = {"mode": 1, "threads_x": 64, "threads_y": 1}, tw.workloads.gemv(5, 700)
-    assert "OpGroupNonUniformFAdd" in code_of(candidate(gemv, **knobs))
-    least = "vulkan:profile=minimum"
-    plain = code_of(candidate(gemv, least, **knobs), least)
+    assert "OpGroupNonUniformFAdd" in checked_spirv(candidate(gemv, **knobs))
+    minimum = "vulkan:profile=minimum"
+    plain = checked_spirv(candidate(gemv, minimum, **knobs), minimum)
     assert [line.split()[-1] for line in plain.splitlines() if "OpCapability" in line] == ["Shader"]
 
 
@@ -81,14 +95,14 @@ def test_a_long_reduction_is_split_among_workgroups():
 @pytest.mark.parametrize(
     "spec", ["int8_matmul_add:m=32,n=16,k=48", "matmul:m=16,n=32,k=24,dtype=float16"]
 )
-def test_cooperative_matrices(spec):
-    assert "OpCooperativeMatrixMulAddKHR" in code_of(
+def test_matmuls_can_use_cooperative_matrices(spec):
+    assert "OpCooperativeMatrixMulAddKHR" in checked_spirv(
         candidate(tw.workloads.from_spec(spec), mode=2)
     )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int16", "uint8", "int64"])
-def test_other_types(dtype):
+def test_less_common_types_match_the_reference(dtype):
     assert_right(candidate(tw.workloads.matmul(5, 12, 7, dtype)), "vulkan")
 
 
@@ -123,20 +137,17 @@ def test_a_serial_loop_around_workgroups_runs_on_the_host():
 
 
 def test_a_symbolic_shape_is_compiled_for_each_call():
-    from test_loading import SYMBOLIC
-
-    kernel = tw.compile(tw.parse(SYMBOLIC), "vulkan")
-    assert kernel(np.ones((3, 5), "float32")).tolist() == [5, 5, 5]
+    assert tw.compile(tw.parse(ROW_SUMS), "vulkan")(np.ones((3, 5), "float32")).tolist() == [5] * 3
 
 
 @pytest.mark.parametrize("profile", ["minimum", "mobile", "desktop"])
 def test_the_search_stays_within_a_profile(profile):
+    """``target.plan`` raises an error for a candidate that exceeds any limit."""
     target = tw.target(f"vulkan:profile={profile}")
     for workload in (tw.workloads.matmul(4096, 4096, 512), tw.workloads.softmax(200_000, 40)):
         space = space_for(workload, target)
         for vector in space.sample(np.random.default_rng(0), 4):
-            plan, _ = target.plan(workload, function_of(space.build(vector)))
-            assert plan.needs.limits["invocations"] <= target.profile.limits["invocations"]
+            target.plan(workload, function_of(space.build(vector)))
 
 
 def test_a_schedule_past_a_limit_is_refused_with_both_numbers():
@@ -153,8 +164,8 @@ def test_float64_is_never_demoted():
         tw.compile(tw.workloads.matmul_f64(4, 4, 4), "vulkan:profile=mobile")
 
 
-def test_a_driver_that_cuts_loops_short_gives_an_error(monkeypatch):
-    monkeypatch.setattr(vulkan, "cuts_loops_short", lambda device: True)
+def test_a_driver_that_truncates_long_loops_raises_an_error(monkeypatch):
+    monkeypatch.setattr(vulkan, "truncates_long_loops", lambda device: True)
     with pytest.raises(tw.TargetError, match="silently stops after 65,535"):
         tw.compile(tw.Schedule(tw.workloads.matmul(64, 64, 64)), "vulkan", check=False)
 
