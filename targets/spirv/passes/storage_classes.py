@@ -44,7 +44,7 @@ _MAX_TILE_EXTENT = 1 << 14
 
 
 @dataclass(frozen=True)
-class Allocation:
+class StoragePlan:
     """Where and how one dispatch stores a buffer."""
 
     space: str
@@ -175,7 +175,7 @@ class StorageAllocator:
 
     def allocate(
         self, body: Stmt, host_loops: Sequence[Loop], groups: Axes, cooperative: set[Buffer]
-    ) -> tuple[dict[Buffer, Allocation], Stmt]:
+    ) -> tuple[dict[Buffer, StoragePlan], Stmt]:
         """Return the allocation of each buffer of a dispatch, and its body with fewer guards."""
         allocations, around = {}, loop_vars(host_loops) | {var for var, _ in groups.values()}
         for buffer in dict.fromkeys(map(ir.buffer_of, ir.accesses(body))):
@@ -194,9 +194,9 @@ class StorageAllocator:
                 copies = [(var, n) for var, n in groups.values() if var in loop_vars(outer)]
                 copies += self._thread_copies(buffer, body)
                 window = window_of(buffer, body, outer, self._ranges, around)
-                allocations[buffer] = Allocation("storage", window, tuple(copies))
+                allocations[buffer] = StoragePlan("storage", window, tuple(copies))
             else:
-                allocations[buffer] = Allocation(self._requested.get(buffer, "storage"))
+                allocations[buffer] = StoragePlan(self._requested.get(buffer, "storage"))
         return allocations, body
 
     def _thread_copies(self, buffer: Buffer, body: Stmt) -> list[tuple[Var, int]]:
@@ -207,7 +207,7 @@ class StorageAllocator:
 
     def _allocate_in_workgroup(
         self, buffer: Buffer, body: Stmt, groups: Axes, is_cooperative: bool
-    ) -> tuple[Allocation, Stmt]:
+    ) -> tuple[StoragePlan, Stmt]:
         """Allocate a temporary whose values never leave one workgroup. Also return the new body.
 
         In order of preference it becomes a register tile, a private array, a workgroup array, or
@@ -228,11 +228,11 @@ class StorageAllocator:
             if _has_static_indices(buffer, body, inner) and buffer not in self._added:
                 tile = self._register_tile(buffer, body, window)
                 new_body = self._remove_bounds_guards(buffer, body, tile)
-                return Allocation(
+                return StoragePlan(
                     "private", tile, is_speculative=not new_body.same_as(body)
                 ), new_body
             if (size := local_bytes(buffer, window.shape)) <= _MAX_PRIVATE_BYTES:
-                return Allocation("private", window), body
+                return StoragePlan("private", window), body
             if preferred:
                 raise self._refusal(
                     buffer, f"it needs {size:,} bytes, and the limit is {_MAX_PRIVATE_BYTES:,}"
@@ -242,10 +242,10 @@ class StorageAllocator:
         if preferred == "workgroup" or (preferred is None and size <= _MAX_DEFAULT_SHARED_BYTES):
             var = outer[-1].loop_var if outer and DOUBLE_BUFFER in outer[-1].annotations else None
             parity = [] if var is None else [(var % 2, 2)]
-            return Allocation(
+            return StoragePlan(
                 "workgroup", aligned(window, buffer, self._func), (*parity, *copies), var
             ), body
-        return Allocation("storage", window, (*groups.values(), *copies)), body
+        return StoragePlan("storage", window, (*groups.values(), *copies)), body
 
     def _register_tile(self, buffer: Buffer, body: Stmt, window: Window) -> Window:
         """Return the region that the unrolled loops span, even where it exceeds the buffer."""
