@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -79,3 +80,10 @@ def test_it_installs_and_tunes_beside_a_users_own_scheduler(route, tmp_path):
     )
     out = output_of(sys.executable, "mine.py", cwd=home, env=os.environ | {"PYTHONPATH": str(site)})
     assert json.loads(out) == [str(site / "tilewright" / "__init__.py"), 2, {}]
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(f.read_text()) for layer in LAYERS for f in (ROOT / layer).rglob("*.py")]
+    classes = [node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    counts = Counter(node.name for node in classes)
+    assert [name for name, count in counts.items() if count > 1] == []
