@@ -14,7 +14,7 @@ from tilewright.programs.ir import Expr, Func, Stmt
 
 from .core.arguments import Annotation, BlockLike, BlockOrLoop, BufferLike, check_known, find_buffer
 from .core.base import ScheduleBase
-from .core.cursor import Cursor, blocks_of, new_block_name
+from .core.cursor import Cursor, blocks_inside, new_block_name
 from .core.handles import Block, Loop
 from .core.recording import primitive
 from .core.trace import map_values
@@ -29,7 +29,7 @@ def _block_around(
 ) -> Stmt:
     """Returns a block around statements, with an axis for each outer loop that they use."""
     realize = ir.BlockRealize([], True, s_tir.SBlock([], [], [], name, body))
-    reducing = set().union(*(member.loops_feeding(ir.REDUCE) for member in members))
+    reducing = set().union(*(member.loop_vars_of(ir.REDUCE) for member in members))
     for loop in loops:
         if ir.uses(body, {loop.loop_var}):
             kind = ir.REDUCE if loop.loop_var in reducing else ir.SPATIAL
@@ -121,7 +121,7 @@ class BlockStructure(ScheduleBase):
             self._commit_unproved(func)
             return self._block_handle(name)
         cursor = self._loop(target)
-        members = blocks_of(cursor)
+        members = blocks_inside(cursor)
 
         rewritten = [member.name for member in members]
         by_tvm: Callable[[], str] = partial(

@@ -9,17 +9,17 @@ import json
 from tilewright.programs import ir
 from tilewright.programs.encodings import SHARDINGS, buffers_of, tags, with_tags
 from tilewright.programs.errors import ScheduleError
-from tilewright.programs.grid_axes import as_written, grid_axes_from
-from tilewright.programs.sharding import GRID_AXES, IS_SPREAD, PANELS, check_sharding
+from tilewright.programs.grid_axes import grid_axes_from, plain_axes
+from tilewright.programs.sharding import GRID_AXES, IS_DISTRIBUTED, PANELS, check_sharding
 
 from .core.arguments import GridAxesLike, check_known, checked_int
 from .core.base import ScheduleBase
-from .core.cursor import Cursor, find_again, loops_in, root_of
+from .core.cursor import Cursor, find_again, loops_in, root_block
 from .core.handles import Loop
 from .core.loop_alignment import split_off
 from .core.recording import primitive
 
-MOST_PANELS = 256
+MAX_PANELS = 256
 
 
 def _isolate_loop(cursor: Cursor) -> ir.Func:
@@ -50,7 +50,7 @@ class Distribution(ScheduleBase):
         annotations = {**cursor.node.annotations, key: json.dumps(value)}
         func = cursor.replaced_by(ir.replace(cursor.node, annotations=annotations))
         check_sharding(func)
-        self._commit_unproved(func.with_attr(IS_SPREAD, True))
+        self._commit_unproved(func.with_attr(IS_DISTRIBUTED, True))
 
     @primitive
     def distribute(self, loop: Loop, grid_axes: GridAxesLike) -> None:
@@ -68,8 +68,8 @@ class Distribution(ScheduleBase):
         share a reduction loop combine their results, with the initial value counted once.
         Statements beside the loop move to nests of their own.
         """
-        cursor, axes = self._loop(loop), as_written(grid_axes_from(grid_axes))
-        loops = loops_in(cursor.outermost_below(root_of(self._func)))
+        cursor, axes = self._loop(loop), plain_axes(grid_axes_from(grid_axes))
+        loops = loops_in(cursor.outermost_below(root_block(self._func)))
         with self._hinting("Legal loops", loops, lambda sch, at: sch.distribute(at, axes)):
             self._annotate_loop(cursor, GRID_AXES, axes)
 
@@ -92,9 +92,9 @@ class Distribution(ScheduleBase):
         it computes the current one.
         """
         cursor, count = self._loop(loop), checked_int(panels, "panels")
-        if count > MOST_PANELS:
-            raise ScheduleError(f"asks for {count:,} panels; the limit is {MOST_PANELS}.")
-        loops = loops_in(cursor.outermost_below(root_of(self._func)))
+        if count > MAX_PANELS:
+            raise ScheduleError(f"asks for {count:,} panels; the limit is {MAX_PANELS}.")
+        loops = loops_in(cursor.outermost_below(root_block(self._func)))
         with self._hinting("Legal loops", loops, lambda sch, at: sch.stream(at, count)):
             self._annotate_loop(cursor, PANELS, [count, bool(overlap)])
 
@@ -118,7 +118,7 @@ class Distribution(ScheduleBase):
         known = {str(b.name): b for b in buffers_of(self._func)}
         name = str(getattr(buffer, "name", buffer))
         check_known("buffer", name, known)
-        ndim, axes = len(known[name].shape), as_written(grid_axes_from(grid_axes))
+        ndim, axes = len(known[name].shape), plain_axes(grid_axes_from(grid_axes))
         if checked_int(dim, "dim", -ndim) >= ndim:
             raise ScheduleError(f"names dimension {dim}, and {name} has {ndim}.")
         shardings = tags(self._func, SHARDINGS)
@@ -127,4 +127,4 @@ class Distribution(ScheduleBase):
             raise ScheduleError(f"finds dimension {dim} of {name} already cut along {dims[dim]}.")
         dims[dim] = axes
         func = with_tags(self._func, SHARDINGS, {**shardings, name: json.dumps(dims)})
-        self._commit_unproved(func.with_attr(IS_SPREAD, True))
+        self._commit_unproved(func.with_attr(IS_DISTRIBUTED, True))

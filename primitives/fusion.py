@@ -15,7 +15,7 @@ from .core.arguments import BlockLike
 from .core.base import ScheduleBase
 from .core.cursor import (
     Cursor,
-    blocks_of,
+    blocks_inside,
     find_again,
     leaf_blocks,
     new_block_name,
@@ -191,7 +191,7 @@ class Fusion(ScheduleBase):
         """
         first, second = self._inner_block(producer), self._inner_block(consumer)
         first = self._direct_producer(first, second)
-        if second.axes(ir.REDUCE) or second.block.init is not None or blocks_of(second):
+        if second.axes(ir.REDUCE) or second.block.init is not None or blocks_inside(second):
             raise ScheduleError(
                 f'needs an elementwise consumer, unlike "{second.name}". '
                 f'Try compute_at("{first.name}", loop) with one of its loops.'
@@ -242,7 +242,7 @@ class Fusion(ScheduleBase):
 
     def _fuse_epilogue(self, producer: Cursor, consumer: Cursor, load: Expr) -> None:
         """Run the consumer as an epilogue, right after the producer's outermost reduction loop."""
-        loops, reducing = producer.loops, producer.loops_feeding(ir.REDUCE)
+        loops, reducing = producer.loops, producer.loop_vars_of(ir.REDUCE)
         depth = next((n for n, loop in enumerate(loops) if loop.loop_var in reducing), len(loops))
         nest = producer.at(loops[depth]) if depth < len(loops) else producer
         epilogue = aligned_nest(producer, depth, consumer, load)

@@ -10,7 +10,7 @@ from tvm import s_tir
 from tilewright.programs import ir
 from tilewright.programs.errors import ScheduleError, last_line
 from tilewright.programs.ir import Func
-from tilewright.programs.lowering.block_lowering import IMPLEMENTATION
+from tilewright.programs.lowering.block_lowering import TENSORIZED_BODY
 
 from .core import tvm_bridge
 from .core.cursor import find_block
@@ -48,4 +48,4 @@ def with_intrinsic_code(func: Func) -> Func:
         raise ScheduleError(
             f"would pass an intrinsic buffers that it does not accept: {cause}"
         ) from None
-    return func.with_attr(IMPLEMENTATION, plain.body)
+    return func.with_attr(TENSORIZED_BODY, plain.body)

@@ -6,14 +6,14 @@ import numpy as np
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.analysis.dataflow import cell_text
+from tilewright.programs.analysis.dataflow import format_element
 from tilewright.programs.analysis.integer_sets import (
     IN,
     OUT,
-    Texts,
+    IslPrinter,
+    isl_tuple,
     relation,
     sample_point,
-    tuple_of,
 )
 from tilewright.programs.dtypes import SUPPORTED, numpy_type
 from tilewright.programs.errors import ScheduleError
@@ -50,7 +50,7 @@ def _check_injective(formula: IndexFunction, buffer: Buffer) -> None:
     """Refuse an index map unless isl proves that it keeps a buffer's elements apart."""
     ndim = len(buffer.shape)
     element = [tirx.Var(f"c{dim}", "int32") for dim in range(ndim)]
-    printer = Texts({var: str(var.name) for var in element})
+    printer = IslPrinter({var: str(var.name) for var in element})
     images = [printer.value(index) for index in formula.indices(element)]
     if None in images:
         raise ScheduleError(
@@ -59,14 +59,14 @@ def _check_injective(formula: IndexFunction, buffer: Buffer) -> None:
         )
     bounds = [f"0 <= c{d} < {ir.constant_int(n) or 2**31}" for d, n in enumerate(buffer.shape)]
     equations = [f"m{dim} = {image}" for dim, image in enumerate(images)]
-    source, target = tuple_of("", "c", ndim), tuple_of("", "m", len(images))
+    source, target = isl_tuple("", "c", ndim), isl_tuple("", "m", len(images))
     constraints = " and ".join(["0 = 0", *bounds, *equations])
     forward = relation(f"{{ {source} -> {target} : {constraints} }}")
     same_image = forward.apply_range(forward.reverse())
     for dim in range(ndim):
         if not (clash := same_image.order_lt(IN, dim, OUT, dim)).is_empty():
             both = sample_point(clash.lexmin().wrap().lexmin())
-            one, other = cell_text(buffer, both[:ndim]), cell_text(buffer, both[ndim:])
+            one, other = format_element(buffer, both[:ndim]), format_element(buffer, both[ndim:])
             raise ScheduleError(
                 f"got an index map that is not injective: it puts {one} and {other} in one element."
             )

@@ -7,7 +7,7 @@ from tilewright.programs.errors import ScheduleError
 
 from .core.arguments import BlockLike, BlockOrLoop, check_known
 from .core.base import ScheduleBase
-from .core.cursor import Cursor, blocks_of, child_blocks
+from .core.cursor import Cursor, blocks_inside, child_blocks
 from .core.handles import Block, Loop
 from .core.recording import primitive
 
@@ -87,7 +87,7 @@ class Lookup(ScheduleBase):
     def get_output_blocks(self, scope_block: BlockLike) -> list[Block]:
         """Returns the blocks inside a block that write one of the program's arguments."""
         arguments = set(self._func.params)
-        inside = blocks_of(self._block(scope_block))
+        inside = blocks_inside(self._block(scope_block))
         return self._handles(inner for inner in inside if not arguments.isdisjoint(inner.written))
 
     def get(self, rand_var_or_sref: Block | Loop | int) -> ir.Node:

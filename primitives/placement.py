@@ -8,7 +8,7 @@ from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Func
 
 from .core.arguments import BlockLike, checked_int
-from .core.cursor import Cursor, blocks_of, child_blocks, find_again
+from .core.cursor import Cursor, blocks_inside, child_blocks, find_again
 from .core.handles import Loop
 from .core.loop_alignment import aligned_nest, latest_first, nest_over_axes, producer_nest
 from .core.recording import primitive
@@ -20,7 +20,7 @@ INLINE, KEEP_IN_PLACE = "inline", "root"
 
 def readers_in(loop: Cursor, producer: Cursor) -> list[Cursor]:
     """Returns the leaf blocks inside a loop or a block that read what a producer writes."""
-    leaves = [block for block in blocks_of(loop) if not blocks_of(block)]
+    leaves = [block for block in blocks_inside(loop) if not blocks_inside(block)]
     return [leaf for leaf in leaves if not leaf.is_within(producer) and producer.feeds(leaf)]
 
 

@@ -60,13 +60,13 @@ def _factor_reduction(block: Cursor, factored_loop: ir.Loop, axis: int) -> tuple
     The old block then combines them.
     """
     update, store, bindings = _update_of(block), block.block.body, ir.bindings(block.node)
-    reducing = block.loops_feeding(ir.REDUCE)
+    reducing = block.loop_vars_of(ir.REDUCE)
     if factored_loop.loop_var not in reducing:
         names = ", ".join(
             str(loop.loop_var.name) for loop in block.loops if loop.loop_var in reducing
         )
         raise ScheduleError(f'needs a reduction loop of "{block.name}". Those are: {names}.')
-    if not reducing.isdisjoint(block.loops_feeding(ir.SPATIAL) | block.loops_feeding(ir.OPAQUE)):
+    if not reducing.isdisjoint(block.loop_vars_of(ir.SPATIAL) | block.loop_vars_of(ir.OPAQUE)):
         raise ScheduleError(
             "needs each loop to be either spatial or reducing. Factor before fusing them."
         )

@@ -51,7 +51,7 @@ def _shrink_accumulators(analyzed: AnalyzedFunc) -> Func:
     reduced = {b for leaf in leaves if leaf.axes(ir.REDUCE) for b in leaf.written}
     for old in ir.temporaries(func):
         if old in fused & reduced:
-            ranges, home = Ranges(), analyzed.value_flow.dataflow.home(old)
+            ranges, home = Ranges(), analyzed.value_flow.dataflow.allocation_loops(old)
             shape = window_of(old, lower_blocks(analyzed.func.body, ranges, {}), home, ranges).shape
             func = with_new_layout(func, old, shape, partial(_wrap_around, old.shape, shape))
     return func
@@ -121,12 +121,12 @@ class Schedule(
         return "\n".join(difflib.unified_diff(ours, theirs, "this", "other", lineterm=""))
 
 
-def function_of(sch: Schedule) -> Func:
+def scheduled_func(sch: Schedule) -> Func:
     """Returns a schedule's function in the form that targets compile."""
     return sch._state.analyzed.for_targets
 
 
-def unproved(sch: Schedule) -> Schedule:
+def without_proofs(sch: Schedule) -> Schedule:
     """Returns a copy of a schedule that skips the proofs of further steps.
 
     The search builds candidates in this way, because it checks each candidate's results anyway.
@@ -148,5 +148,5 @@ def with_pinned_layouts(source: ProgramLike | Schedule) -> ProgramLike | Schedul
         name for name in {step.primitive for step in source.trace} if not name.startswith("get_")
     } != {"shard"}:
         return source
-    pinned = with_tags(source.program.func, SHARDINGS, tags(function_of(source), SHARDINGS))
+    pinned = with_tags(source.program.func, SHARDINGS, tags(scheduled_func(source), SHARDINGS))
     return Program(pinned, source.program.name)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tilewright.programs.errors import ProgramError, ScheduleError
 from tilewright.programs.files import FileName
-from tilewright.programs.frontends.user_scripts import blamed_on, read_script, run_script
+from tilewright.programs.frontends.user_scripts import locate_errors_in, read_script, run_script
 from tilewright.programs.program import Program
 
 from .schedule import Schedule
@@ -23,13 +23,13 @@ def load_schedule(path: FileName) -> Callable[[Schedule], object]:
         raise ScheduleError(f"{path} must define a function schedule(sch).")
 
     def schedule(sch: Schedule) -> object:
-        with blamed_on(str(path), ScheduleError):
+        with locate_errors_in(str(path), ScheduleError):
             return function(sch)
 
     return schedule
 
 
-def scheduled_by(path: FileName, program: Program) -> Schedule:
+def schedule_from_file(path: FileName, program: Program) -> Schedule:
     """Returns the schedule that a file makes of a program. Any samples are drawn with seed 0."""
     sch = Schedule(program, seed=0)
     returned = load_schedule(path)(sch)

@@ -18,7 +18,7 @@ from .ir import Buffer, Func
 ENCODINGS, MEMORY_SPACES = "tilewright.encodings", "tilewright.memory_spaces"
 SHARDINGS = "tilewright.shardings"
 TAGS = (ENCODINGS, MEMORY_SPACES, SHARDINGS)
-Hook: TypeAlias = Callable[[tuple[Any, ...], str, Any], str | None]
+MemorySpaceHook: TypeAlias = Callable[[tuple[Any, ...], str, Any], str | None]
 """The ``memory_space=`` option: maps a buffer's shape, dtype and encoding to a memory space.
 
 It returns None for the default space.
@@ -72,7 +72,7 @@ def copy_tags(source: Func, func: Func) -> Func:
     return func
 
 
-def inherited(before: Func, after: Func) -> Func:
+def inherit_encodings(before: Func, after: Func) -> Func:
     """Returns ``after`` with each buffer that a step made given the encoding of its origin.
 
     A step names a new buffer after its origin, such as ``A_shared`` for a cache of ``A``.
@@ -87,7 +87,7 @@ def inherited(before: Func, after: Func) -> Func:
     return with_tags(after, ENCODINGS, texts)
 
 
-def placed(func: Func, hook: Hook, originals: set[str]) -> Func:
+def tag_memory_spaces(func: Func, hook: MemorySpaceHook, originals: set[str]) -> Func:
     """Returns the function with each buffer tagged with the memory space that the hook chooses.
 
     ``originals`` names the buffers of the unscheduled program. The others are copies that the

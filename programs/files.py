@@ -18,7 +18,7 @@ def cause_of(error: Exception) -> str:
     return str(getattr(error, "strerror", None) or error).rstrip(".")
 
 
-def write_whole(files: Mapping[Path, bytes], kind: type[Error] = Error) -> None:
+def write_atomically(files: Mapping[Path, bytes], kind: type[Error] = Error) -> None:
     """Write several files, replacing the old ones only once all the new contents are on disk.
 
     A failure is raised as an error of class ``kind``.
@@ -39,7 +39,7 @@ def write_whole(files: Mapping[Path, bytes], kind: type[Error] = Error) -> None:
                 temporary.unlink()
 
 
-def too_new(what: object, found: object, newest: int) -> str:
+def too_new_message(what: object, found: object, newest: int) -> str:
     """Returns the message for stored data whose format version this release cannot read."""
     return (
         f"{what} has format {found!r}, and this Tilewright reads formats up to {newest}. "
@@ -59,5 +59,5 @@ def read_json(file: Path, format_name: str, newest: int, kind: type[Error] = Err
     if not isinstance(data, dict) or data.get("format") != format_name:
         raise kind(f"{file} is no {format_name} file.")
     if data.get("version") not in range(1, newest + 1):
-        raise kind(too_new(file, data.get("version"), newest))
+        raise kind(too_new_message(file, data.get("version"), newest))
     return data

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from .errors import ScheduleError
 
-MOST_RANKS = 1 << 16
-MOST_GRID_AXES = 16
+MAX_RANKS = 1 << 16
+MAX_GRID_AXES = 16
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,18 @@ def grid_axes_from(listed: Any) -> Axes:
     for entry in listed if isinstance(listed, list | tuple) else [listed]:
         is_factor = isinstance(entry, list | tuple) and len(entry) == 3
         number, *factor = entry if is_factor else [entry]
-        if not _is_within(number, 0, MOST_GRID_AXES - 1) or not all(
-            _is_within(n, 1, MOST_RANKS) for n in factor
+        if not _is_within(number, 0, MAX_GRID_AXES - 1) or not all(
+            _is_within(n, 1, MAX_RANKS) for n in factor
         ):
             raise ScheduleError(
-                f"needs grid_axes to list axes from 0 to {MOST_GRID_AXES - 1}, or factors "
+                f"needs grid_axes to list axes from 0 to {MAX_GRID_AXES - 1}, or factors "
                 f"(axis, size, stride), not {entry!r}."
             )
         axes.append(GridAxis(int(number), *map(int, factor)))
     return tuple(axes)
 
 
-def as_written(axes: Iterable[GridAxis]) -> list[int | tuple[int, int, int]]:
+def plain_axes(axes: Iterable[GridAxis]) -> list[int | tuple[int, int, int]]:
     """Returns grid axes as the numbers and tuples that ``grid_axes_from`` reads."""
     return [axis.plain for axis in axes]
 

@@ -4,14 +4,14 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-MOST_SOURCE_BYTES = 1 << 20
+MAX_SOURCE_BYTES = 1 << 20
 MAX_BLOCKS = 500
 MAX_NESTED_LOOPS = 48
 MAX_ELEMENTS = 2**31 - 1
 """The limit for one buffer, because kernels index with 32 bits."""
 MAX_BYTES = 1 << 36
 """The limit for all of a program's buffers together."""
-MOST_SWEEP_POINTS = 10_000
+MAX_SWEEP_POINTS = 10_000
 
 
 def usable_memory() -> int:

@@ -10,14 +10,14 @@ from collections import Counter
 from tvm import tirx
 
 from . import ir
-from .analysis.footprints import REDUCES, Footprint, footprints_of
+from .analysis.footprints import REDUCTION_LOOP, Footprint, footprints_of
 from .encodings import SHARDINGS, buffers_of, tags
 from .errors import ScheduleError
 from .grid_axes import Axes, grid_axes_from, reused_axis
 from .ir import Func, Loop
 
 GRID_AXES, PANELS = "tilewright.grid_axes", "tilewright.panels"
-IS_SPREAD = "tilewright.is_spread"
+IS_DISTRIBUTED = "tilewright.is_spread"
 """The attribute of a function that a step has distributed. Every later step is then checked."""
 
 
@@ -57,7 +57,7 @@ def _check_nest(nest: Footprint) -> None:
             )
         if obstacle := nest.obstacles[level]:
             raise ScheduleError(f"cannot spread {name} over ranks: {obstacle}")
-        if PANELS in loop.annotations and nest.roles[level] != REDUCES:
+        if PANELS in loop.annotations and nest.roles[level] != REDUCTION_LOOP:
             raise ScheduleError(f"cannot run {name} in panels: it is no loop of a reduction.")
     if sum(PANELS in loop.annotations for loop in distributed) > 1:
         raise ScheduleError("cannot run two loops of one nest in panels.")

@@ -15,9 +15,9 @@ from typing import Any, get_args
 import numpy as np
 
 from tilewright.primitives.core.trace import Trace
-from tilewright.primitives.schedule import function_of
+from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs.dtypes import Array
-from tilewright.programs.encodings import Hook
+from tilewright.programs.encodings import MemorySpaceHook
 from tilewright.programs.errors import Error, ProgramError, ScheduleError, TargetError
 from tilewright.programs.files import FileName, JsonObject, read_json
 from tilewright.programs.frontends.loading import ProgramLike, load
@@ -32,7 +32,7 @@ from tilewright.targets.spirv.target import VulkanTarget
 from .compiling import with_memory_spaces
 from .measuring.outcome import Outcome, Status
 from .records.trials import Records
-from .search.evolution import Search
+from .search.evolution import EvolutionarySearch
 from .search.tuning_run import Budget
 from .spaces.rules import space_for
 
@@ -65,7 +65,7 @@ def _write_runner(folder: Path, reference: Reference) -> None:
     (folder / "__main__.py").write_text(_MAIN_SCRIPT)
     arrays: dict[str, Array] = {}
     for n, (argument, value) in enumerate(
-        zip(reference.arguments, reference.specimen().values, strict=True)
+        zip(reference.arguments, reference.guarded_arguments().values, strict=True)
     ):
         arrays[f"value{n}"] = reference.inputs.get(argument.name, value)
         if argument.is_written:
@@ -88,7 +88,7 @@ def write_candidates(
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise Error(f"{path} is not an empty folder. Its timings might be lost, so name a new one.")
     space = space_for(program, target)
-    search, candidates = Search(space, seed), list[JsonObject]()
+    search, candidates = EvolutionarySearch(space, seed), list[JsonObject]()
     with Records(db, program, target.machine, writes=False) as records:
         for trial in records.trials_of_space(target.kind):
             if (known := space.vector_of(trial.decisions)) is not None:
@@ -97,7 +97,7 @@ def write_candidates(
     for vector in search.propose(count):
         try:
             sch = space.build(vector)
-            plan = target.plan(program, function_of(sch))[0]
+            plan = target.plan(program, scheduled_func(sch))[0]
         except (ScheduleError, TargetError) as error:
             last_error = error
             continue
@@ -121,7 +121,7 @@ def write_batch(
     seed: int = 0,
     inputs: Inputs | None = None,
     tolerance: float | None = None,
-    memory_space: Hook | None = None,
+    memory_space: MemorySpaceHook | None = None,
 ) -> int:
     """Writes the next candidates for a remote Vulkan device to a folder, with a runner.
 
@@ -174,7 +174,7 @@ def read_batch(
     folder: FileName,
     *,
     db: FileName | None = None,
-    memory_space: Hook | None = None,
+    memory_space: MemorySpaceHook | None = None,
 ) -> dict[str, int]:
     """Records the outcomes of a batch that has been run on its device.
 

@@ -64,7 +64,7 @@ def compare(
         raise Error("compare takes a dict or a list of at least one Schedule.")
     device = with_records(registry.target(target), None)
     device.check_runnable()
-    return device.together(partial(_check_and_time, schedules, device, inputs, tolerance))
+    return device.run_on_lead(partial(_check_and_time, schedules, device, inputs, tolerance))
 
 
 def _check_and_time(
@@ -75,7 +75,7 @@ def _check_and_time(
 ) -> Comparison:
     programs = {sch.program.key: sch.program for sch in schedules.values()}
     references = {key: Reference(program, inputs, tolerance) for key, program in programs.items()}
-    values = {key: reference.specimen().values for key, reference in references.items()}
+    values = {key: reference.guarded_arguments().values for key, reference in references.items()}
     timers = [
         partial(
             device.time,

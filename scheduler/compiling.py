@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from tilewright.primitives.core.trace import Trace
-from tilewright.primitives.schedule import Schedule, function_of
-from tilewright.programs.encodings import Hook, placed
+from tilewright.primitives.schedule import Schedule, scheduled_func
+from tilewright.programs.encodings import MemorySpaceHook, tag_memory_spaces
 from tilewright.programs.errors import Error, ScheduleError, TargetError
 from tilewright.programs.files import FileName
 from tilewright.programs.frontends.loading import ProgramLike, load
@@ -17,18 +17,18 @@ from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel
 
-from .known_schedules import predicted, recorded
+from .known_schedules import predicted_traces, recorded_traces
 from .spaces.rules import space_for, with_records
 
 
-def fault_of(kernel: Kernel, reference: Reference) -> str | None:
+def find_mismatch(kernel: Kernel, reference: Reference) -> str | None:
     """Runs a kernel, and returns how its results differ from the reference, or None if they match.
 
     It also sets ``kernel.is_checked``.
     """
-    specimen = reference.specimen()
-    kernel(*specimen.values)
-    mismatch = specimen.fault()
+    guarded = reference.guarded_arguments()
+    kernel(*guarded.values)
+    mismatch = guarded.fault()
     kernel.is_checked = mismatch is None
     return mismatch
 
@@ -41,7 +41,7 @@ def compile(
     inputs: Inputs | None = None,
     tolerance: float | None = None,
     check: bool = True,
-    memory_space: Hook | None = None,
+    memory_space: MemorySpaceHook | None = None,
 ) -> Kernel:
     """Compiles a schedule exactly as it is written, or a program with its best known schedule.
 
@@ -70,24 +70,24 @@ def compile(
     options = db, inputs, tolerance, check, memory_space
     source = program if isinstance(program, Schedule) else load(program)
     subject = source.program if isinstance(source, Schedule) else source
-    return device.together(lambda: choose(source, device, *options)[1], subject)
+    return device.run_on_lead(lambda: schedule_and_compile(source, device, *options)[1], subject)
 
 
-def with_memory_spaces(program: Program, hook: Hook | None) -> Program:
+def with_memory_spaces(program: Program, hook: MemorySpaceHook | None) -> Program:
     """Returns the program with each buffer in the memory space that the user's hook chooses."""
     if hook is None:
         return program
-    return Program(placed(program.func, hook, set(program.names)), program.name)
+    return Program(tag_memory_spaces(program.func, hook, set(program.names)), program.name)
 
 
-def choose(
+def schedule_and_compile(
     source: Program | Schedule,
     target: Target,
     db: FileName | None,
     inputs: Inputs | None,
     tolerance: float | None,
     check: bool,
-    hook: Hook | None = None,
+    hook: MemorySpaceHook | None = None,
 ) -> tuple[Schedule, Kernel]:
     """Does the work of :func:`compile`, and returns the schedule that it used with the kernel."""
     target = with_records(target, db)
@@ -95,17 +95,19 @@ def choose(
     reference = Reference(program, inputs, tolerance) if check and target.can_check else None
     if isinstance(source, Schedule):
         return source, checked_kernel(source, target, reference, hook)
-    traces = chain(recorded(program, target, db), fallback_traces(program, target, db))
+    traces = chain(recorded_traces(program, target, db), fallback_traces(program, target, db))
     return first_correct(program, target, reference, traces)
 
 
 def checked_kernel(
-    sch: Schedule, target: Target, reference: Reference | None, hook: Hook | None = None
+    sch: Schedule, target: Target, reference: Reference | None, hook: MemorySpaceHook | None = None
 ) -> Kernel:
     """Builds a schedule, and raises if its results differ from the reference, if there is one."""
-    func, names = function_of(sch), set(sch.program.names)
-    kernel = target.build(sch.program, func if hook is None else placed(func, hook, names))
-    if reference is not None and (mismatch := fault_of(kernel, reference)):
+    func, names = scheduled_func(sch), set(sch.program.names)
+    kernel = target.build(
+        sch.program, func if hook is None else tag_memory_spaces(func, hook, names)
+    )
+    if reference is not None and (mismatch := find_mismatch(kernel, reference)):
         raise _blame_step(sch, target, reference, mismatch)
     return kernel
 
@@ -113,7 +115,7 @@ def checked_kernel(
 def fallback_traces(program: Program, target: Target, db: FileName | None) -> Iterator[Trace]:
     """Yields the traces to try when no recorded one works: predicted ones, then the empty one."""
     if not program.sizes:
-        yield from predicted(program, target, db, space_for)
+        yield from predicted_traces(program, target, db, space_for)
     yield Trace()
 
 
@@ -128,11 +130,11 @@ def first_correct(
     for trace in traces:
         try:
             sch = Schedule.from_trace(program, trace)
-            kernel = target.build(program, function_of(sch))
+            kernel = target.build(program, scheduled_func(sch))
         except (ScheduleError, TargetError) as error:
             failures.append(error)
             continue
-        mismatch = None if reference is None else fault_of(kernel, reference)
+        mismatch = None if reference is None else find_mismatch(kernel, reference)
         if mismatch is None:
             return sch, kernel
         failures.append(
@@ -159,7 +161,7 @@ def _mismatch_if_it_builds(
     The first few steps of a valid schedule may exceed a device's limits.
     """
     try:
-        return fault_of(target.build(program, func), reference)
+        return find_mismatch(target.build(program, func), reference)
     except TargetError:
         return None
 
@@ -167,12 +169,12 @@ def _mismatch_if_it_builds(
 def _blame_step(sch: Schedule, target: Target, reference: Reference, mismatch: str) -> Error:
     """Returns an error that names the first step of a schedule that changes the results."""
     replayed = Schedule(sch.program)
-    func = function_of(replayed)
+    func = scheduled_func(replayed)
     if unscheduled := _mismatch_if_it_builds(sch.program, func, target, reference):
         return _tolerance_error(sch.program, unscheduled)
     for number, step in enumerate(sch.trace.replay(replayed), 1):
-        if not function_of(replayed).same_as(func):
-            func = function_of(replayed)
+        if not scheduled_func(replayed).same_as(func):
+            func = scheduled_func(replayed)
             if changed := _mismatch_if_it_builds(sch.program, func, target, reference):
                 return ScheduleError(
                     f"step {number}, `{step}`, is the first to change the result: {changed}."

@@ -11,7 +11,7 @@ from tilewright.programs.program import Program
 from tilewright.targets.base import Target
 
 from .records.trials import Records
-from .search.evolution import Search
+from .search.evolution import EvolutionarySearch
 from .spaces.base import Space
 
 _T = TypeVar("_T", bound=Target)
@@ -25,13 +25,13 @@ about 8. Further off, the cost model predicts better than the record does.
 """
 
 
-def recorded(program: Program, target: Target, db: FileName | None) -> list[Trace]:
+def recorded_traces(program: Program, target: Target, db: FileName | None) -> list[Trace]:
     """Returns the traces of the program's best trials on this machine, best first."""
     with Records(db, program, target.machine, writes=False) as records:
         return [records.trace_of(trial) for trial in records.best(_RECORDS_TRIED)]
 
 
-def predicted(
+def predicted_traces(
     program: Program, target: _T, db: FileName | None, space_for: Callable[[Program, _T], Space]
 ) -> Iterator[Trace]:
     """Yields the traces that are likely to be fast, without measuring any.
@@ -40,7 +40,7 @@ def predicted(
     enough. The rest are those that the cost model ranks highest.
     """
     space = space_for(program, target)
-    search = Search(space, seed=0)
+    search = EvolutionarySearch(space, seed=0)
     with Records(db, program, target.machine, writes=False) as records:
         for distance, trial in records.nearest_winners(str(space.name), 1):
             if distance <= _MAX_SHAPE_DISTANCE:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from tilewright.cost_model.mpi import Rates, estimate_time
-from tilewright.primitives.schedule import Schedule, function_of, with_pinned_layouts
+from tilewright.primitives.schedule import Schedule, scheduled_func, with_pinned_layouts
 from tilewright.programs.errors import Error
 from tilewright.programs.frontends.loading import ProgramLike, load
 from tilewright.targets.mpi.planning.sharded_program import ShardedProgram
@@ -66,7 +66,7 @@ def simulate(
     if not isinstance(sch, Schedule):
         limit = None if memory is None else parse_bytes(str(memory))
         sch = MpiSpace(load(program), ranks, limit, rates).predicted_best()
-    plan, count = ShardedProgram(sch.program, function_of(sch), ranks), ranks.count
+    plan, count = ShardedProgram(sch.program, scheduled_func(sch), ranks), ranks.count
     sample = {(count - 1) * n // (_RANKS_SAMPLED - 1) for n in range(_RANKS_SAMPLED)}
     scripts = list(map(plan.script, sample))
     seconds = max(estimate_time(script, rates).seconds for script in scripts)

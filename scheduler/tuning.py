@@ -10,7 +10,7 @@ from numbers import Integral
 
 from tilewright.primitives.schedule import Schedule, with_pinned_layouts
 from tilewright.primitives.schedule_files import load_schedule
-from tilewright.programs.encodings import Hook
+from tilewright.programs.encodings import MemorySpaceHook
 from tilewright.programs.errors import Error, ProgramError, TargetError
 from tilewright.programs.files import FileName
 from tilewright.programs.frontends.loading import ProgramLike, load
@@ -57,7 +57,7 @@ def tune(
     space: Callable[[Schedule], object] | FileName | None = None,
     inputs: Inputs | None = None,
     tolerance: float | None = None,
-    memory_space: Hook | None = None,
+    memory_space: MemorySpaceHook | None = None,
     progress: bool = True,
     executor: Executor | None = None,
 ) -> TuningResult:
@@ -112,19 +112,21 @@ def tune(
     job = Job(
         program, target, budget, db, int(seed), progress, executor, function, inputs, tolerance
     )
-    return target.together(partial(_run_job, job), program)
+    return target.run_on_lead(partial(_run_job, job), program)
 
 
 def _run_job(job: Job) -> TuningResult:
     """Runs the search, then replays its winner with every proof, and checks and times it."""
     run, target = RULES[job.target.kind].tune(job), job.target
-    if job.function is not None and not run.winners:
+    if job.space_function is not None and not run.winners:
         raise _no_winner_error(run)
     traces = chain(
-        run.winners, () if job.function else fallback_traces(job.program, target, job.db)
+        run.winners, () if job.space_function else fallback_traces(job.program, target, job.db)
     )
     sch, kernel = first_correct(job.program, target, job.reference, traces)
-    latency = timing.trial_latency(partial(target.time, kernel, job.reference.specimen().values))
+    latency = timing.trial_latency(
+        partial(target.time, kernel, job.reference.guarded_arguments().values)
+    )
     failures = {status: count for status, count in run.statuses.items() if status != "ok"}
     if job.budget.elapsed > _MIN_SECONDS_FOR_ROOFLINE:
         record_roofline(target, job.db)
@@ -138,7 +140,7 @@ def record_roofline(target: Target, db: FileName | None) -> None:
     """
 
     def seconds_of(call: Callable[[], object]) -> float:
-        return timing.contest([call], rounds=1, turn=0.02)[0]
+        return timing.median_turns([call], rounds=1, turn=0.02)[0]
 
     with Database(db, writes=True) as database:
         is_known = any(database.rows("SELECT 1 FROM rooflines WHERE machine = ?", target.machine))

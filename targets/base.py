@@ -72,7 +72,7 @@ class Target(ABC):
     def build(self, program: Program, func: Func) -> Kernel:
         """Compiles ``func``, which is a scheduled form of the program."""
 
-    def together(self, work: Callable[[], _Result], program: Program | None = None) -> _Result:
+    def run_on_lead(self, work: Callable[[], _Result], program: Program | None = None) -> _Result:
         """Runs ``work`` on the lead process only, and returns its result on every process.
 
         This matters under an MPI launcher, where each process runs the user's script. All the
@@ -81,22 +81,22 @@ class Target(ABC):
         return work()
 
     @property
-    def speaks(self) -> bool:
+    def is_lead_process(self) -> bool:
         """Whether this is the process that prints, when several run the user's script."""
         return True
 
-    def resident(self, values: Sequence[ArgumentValue]) -> Sequence[ArgumentValue]:
+    def to_device(self, values: Sequence[ArgumentValue]) -> Sequence[ArgumentValue]:
         """Returns the arguments in the form that a kernel takes without a transfer."""
         return values
 
-    def caller(
+    def prepare_call(
         self, kernel: Kernel, values: Sequence[ArgumentValue], allocates: bool
     ) -> Callable[[], object]:
         """Returns a function that calls the kernel without transfers, for timing.
 
         With ``allocates``, the outputs are left out, so that each call allocates its own.
         """
-        pairs = zip(kernel.arguments, self.resident(values), strict=True)
+        pairs = zip(kernel.arguments, self.to_device(values), strict=True)
         return partial(kernel, *(v for a, v in pairs if a.role != "output" or not allocates))
 
     def warm_up(self, kernel: Kernel, values: Sequence[ArgumentValue]) -> None:  # noqa: B027

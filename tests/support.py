@@ -13,7 +13,7 @@ import pytest
 import tilewright as tw
 from tilewright.cli import main
 from tilewright.programs.reference.checking import Reference
-from tilewright.scheduler.compiling import fault_of
+from tilewright.scheduler.compiling import find_mismatch
 
 ROOT = Path(__file__).parent.parent
 
@@ -62,10 +62,10 @@ def chain(m=10, n=14):
     )
 
 
-def assert_right(sch, target="cpu", **checking):
+def assert_matches_reference(sch, target="cpu", **checking):
     """Compiles a schedule, asserts that it matches the reference, and returns the kernel."""
     kernel = tw.compile(sch, target, check=False)
-    assert fault_of(kernel, Reference(sch.program, **checking)) is None
+    assert find_mismatch(kernel, Reference(sch.program, **checking)) is None
     return kernel
 
 
@@ -88,7 +88,7 @@ def validation_errors(code):
     return done.stderr.decode() if done.returncode else ""
 
 
-def run(capsys, *arguments):
+def run_cli(capsys, *arguments):
     """Runs the ``tilewright`` command in this process. Returns its status, stdout and stderr."""
     try:
         status = main(list(map(str, arguments)))
@@ -106,7 +106,7 @@ def output_of(*command, **options):
     return done.stdout
 
 
-def python(code, *arguments, **options):
+def run_python(code, *arguments, **options):
     """Runs Python code in a new process, asserts that it succeeds, and returns its stdout."""
     return output_of(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)
 

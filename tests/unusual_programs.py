@@ -8,7 +8,7 @@ def histogram(labels):
     return np.bincount(labels % 7, minlength=7)
 
 
-ODD = {
+UNUSUAL_PROGRAMS = {
     "scalars": (
         """
 @T.prim_func
@@ -108,7 +108,7 @@ def main(A: T.Buffer((17, 17), "float32"), x: T.Buffer((17,), "float32"), y: T.B
 
 
 def assert_matches_numpy(name, kernel, inputs):
-    got, expected = kernel(*inputs), ODD[name][1](*inputs)
+    got, expected = kernel(*inputs), UNUSUAL_PROGRAMS[name][1](*inputs)
     pairs = zip(got, expected, strict=True) if isinstance(got, tuple) else [(got, expected)]
     for actual, wanted in pairs:
         tolerance = 1e-4 * (actual.dtype.kind == "f")

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.cost_model.cpu.pretrained import Model
+from tilewright.cost_model.cpu.pretrained import PretrainedModel
 from tilewright.primitives.schedule import Schedule
-from tilewright.primitives.schedule_files import scheduled_by
+from tilewright.primitives.schedule_files import schedule_from_file
 from tilewright.programs.catalogue import workloads
 from tilewright.programs.errors import ProgramError, TargetError
 from tilewright.programs.frontends.loading import is_file_name, load
@@ -23,7 +23,7 @@ from tilewright.scheduler.sweeps import running
 from tilewright.scheduler.sweeps.points import read_sweep
 from tilewright.targets import registry
 from tilewright.targets.base import Target
-from tilewright.targets.mpi.runtime.transport import binding
+from tilewright.targets.mpi.runtime.transport import load_mpi
 from tilewright.targets.runtime.kernel import Kernel
 
 
@@ -39,7 +39,7 @@ def _load_program(options: Namespace) -> Program:
 
 def _source(program: Program, options: Namespace) -> Program | Schedule:
     """Returns what to compile: the schedule from ``--schedule`` if given, else the program."""
-    return program if options.schedule is None else scheduled_by(options.schedule, program)
+    return program if options.schedule is None else schedule_from_file(options.schedule, program)
 
 
 def _timed(program: Program, target: Target, kernel: Kernel, as_json: bool, **more: Any) -> str:
@@ -48,13 +48,13 @@ def _timed(program: Program, target: Target, kernel: Kernel, as_json: bool, **mo
     ``more`` holds the further fields that ``tune`` reports.
     """
     reference = Reference(program)
-    values = reference.specimen().values
+    values = reference.guarded_arguments().values
     inputs = [v for v, a in zip(values, program.arguments, strict=True) if a.role != "output"]
     baseline = np.matmul if workloads.is_matmul(program) else None
-    calls = [target.caller(kernel, values, allocates=baseline is not None)]
+    calls = [target.prepare_call(kernel, values, allocates=baseline is not None)]
     if baseline is not None:
         calls.append(lambda: baseline(*inputs))
-    latency, *numpy_latency = timing.contest(calls)
+    latency, *numpy_latency = timing.median_turns(calls)
     operations = (program.specialize(**reference.sizes) if program.sizes else program).operations
     if as_json:
         where = {"program": program.name, "target": target.spec, "machine": target.machine}
@@ -95,7 +95,7 @@ def _run(program: Program, target: Target, options: Namespace) -> str:
 
 
 def _show(program: Program, target: Target, options: Namespace) -> str:
-    sch, kernel = compiling.choose(
+    sch, kernel = compiling.schedule_and_compile(
         _source(program, options), target, options.db, None, None, check=False
     )
     if options.form == "tir":
@@ -124,15 +124,17 @@ def _targets() -> str:
 
 
 def _model(options: Namespace) -> str:
-    trial_sets = training.pools_in(options.db)
+    trial_sets = training.trial_sets_in(options.db)
     counted = f"{sum(len(s.latencies) for s in trial_sets):,} trials of {len(trial_sets)} programs"
     if options.action == "train":
         training.train(trial_sets).write(
-            path := Path(options.model or model_files.own_model_path())
+            path := Path(options.model or model_files.user_model_path())
         )
         return f"Trained on {counted}, and wrote {path}."
-    model = Model.read(Path(options.model)) if options.model else model_files.current_model()
-    return f"{counted}\n\n{training.table(training.evaluate(trial_sets, model))}"
+    model = (
+        PretrainedModel.read(Path(options.model)) if options.model else model_files.current_model()
+    )
+    return f"{counted}\n\n{training.format_scores(training.evaluate(trial_sets, model))}"
 
 
 def sweep(options: Namespace) -> tuple[str, int]:
@@ -151,7 +153,7 @@ def _tune_over_ranks(program: Program, target: Target, options: Namespace) -> st
     """Runs ``tune --spread``: rank 0 searches, and the other ranks measure its candidates."""
     if target.kind == "mpi":
         raise TargetError("--spread uses the ranks for trials, so the target cannot be mpi too.")
-    binding()
+    load_mpi()
     from mpi4py.futures import MPICommExecutor
 
     with MPICommExecutor() as options.executor:
@@ -170,5 +172,5 @@ def output_of(options: Namespace) -> str | None:
     program, target = _load_program(options), registry.target(options.target)
     if vars(options).get("spread"):
         return _tune_over_ranks(program, target, options)
-    text = target.together(lambda: _PROGRAM_COMMANDS[options.command](program, target, options))
-    return text if target.speaks else None
+    text = target.run_on_lead(lambda: _PROGRAM_COMMANDS[options.command](program, target, options))
+    return text if target.is_lead_process else None

@@ -35,7 +35,9 @@ def verdict(kernel: tw.Kernel) -> str:
     if not isinstance(kernel, MpiKernel):
         return "correct"
     plan = kernel.plan
-    loads = [sum(p.operations for p in plan.shares(r).values()) for r in range(plan.grid.count)]
+    loads = [
+        sum(p.operations for p in plan.local_programs(r).values()) for r in range(plan.grid.count)
+    ]
     return f"correct, busiest rank {max(loads) * len(loads) / plan.program.operations:.2f}"
 
 

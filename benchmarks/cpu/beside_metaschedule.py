@@ -21,7 +21,7 @@ import tvm
 import tilewright as tw
 from tilewright.programs.dtypes import Array
 from tilewright.programs.reference.checking import Reference
-from tilewright.scheduler.measuring.timing import contest
+from tilewright.scheduler.measuring.timing import median_turns
 from tilewright.scheduler.records.trials import Records
 from tilewright.targets.base import Target
 from tilewright.targets.cpu.runtime.threads import use_threads
@@ -82,7 +82,7 @@ def seconds_to_reach(
             if (row["latency"] or math.inf) < best:
                 best, trace = row["latency"], tw.Trace.from_json(row["trace"])
                 kernel = tw.compile(tw.Schedule.from_trace(program, trace), target)
-                ours, theirs = contest([lambda: kernel(*inputs), baseline])  # noqa: B023
+                ours, theirs = median_turns([lambda: kernel(*inputs), baseline])  # noqa: B023
                 if ours <= theirs:
                     return seconds
     return math.inf

@@ -11,7 +11,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.programs.reference.checking import Reference
-from tilewright.scheduler.measuring.timing import format_seconds, turns
+from tilewright.scheduler.measuring.timing import format_seconds, time_turns
 
 WORKLOADS = ["matmul:m=64,n=64,k=64", "matmul_prime", "conv_relu", "layer_norm", "attention"]
 LOADING_SCRIPT = """
@@ -35,9 +35,9 @@ def main() -> None:
             kernel.export(folder)
             command = [sys.executable, "-c", LOADING_SCRIPT, folder]
             loading = statistics.median(float(subprocess.check_output(command)) for _ in range(3))
-            values = Reference(program).specimen().values
+            values = Reference(program).guarded_arguments().values
             calls = [partial(k, *values) for k in (kernel, tw.load_kernel(folder))]
-        compiled, exported = np.array(turns(calls, 41, 0.02))
+        compiled, exported = np.array(time_turns(calls, 41, 0.02))
         times = (
             format_seconds(np.median(compiled)),
             f"{np.median(exported / compiled):.3f}",

@@ -13,7 +13,7 @@ import numpy as np
 
 import tilewright as tw
 from benchmarks.memory import sampled_memory
-from tilewright.scheduler.search.evolution import Search
+from tilewright.scheduler.search.evolution import EvolutionarySearch
 from tilewright.scheduler.spaces.rules import space_for
 
 
@@ -28,7 +28,7 @@ def tuning_costs(program: tw.Program, seconds: float) -> tuple[int, float, int]:
 def ranked_per_second(program: tw.Program) -> float:
     """Returns how many candidates the cost model ranks a second, after 200 made-up trials."""
     space, rng = space_for(program, tw.target()), np.random.default_rng(0)
-    search = Search(space, 0)
+    search = EvolutionarySearch(space, 0)
     for vector in space.sample(rng, 200):
         search.observe(vector, 1 + rng.random())
     search.propose(1)

@@ -39,7 +39,7 @@ from benchmarks.cpu.beside_metaschedule import seconds_to_reach, tuned_baseline
 from benchmarks.memory import sampled_memory
 from tilewright.programs.catalogue.library_calls import LIBRARIES
 from tilewright.programs.reference.checking import Reference
-from tilewright.scheduler.measuring.timing import contest, format_seconds
+from tilewright.scheduler.measuring.timing import format_seconds, median_turns
 from tilewright.scheduler.sweeps.baselines import checked_baselines
 from tilewright.targets.cpu import roofline_probes
 from tilewright.targets.roofline import Roofline
@@ -111,15 +111,15 @@ def measure(spec: str, options: argparse.Namespace, db: Path) -> tuple[dict, dic
     workload = tw.workloads.parsed_spec(spec)
     libraries = checked_baselines(LIBRARIES, program, workload, inputs, [ours])[0]
     size = sum(argument.size for argument in program.arguments)
-    peak, operations = roofline_probes.arithmetic(target)
-    stream, streamed = roofline_probes.reading(target, size)
+    peak, operations = roofline_probes.arithmetic_probe(target)
+    stream, streamed = roofline_probes.bandwidth_probe(target, size)
     calls = {"ours": lambda: kernel(*inputs), **libraries, "peak": peak, "stream": stream}
     for n in (n for n, a in enumerate(program.arguments) if n and a.name in ("B", "W")):
         bound = kernel.bind(**{program.arguments[n].name: inputs[n]})
         calls["bound"] = partial(bound, *inputs[:n], *inputs[n + 1 :])
     if metaschedule:
         calls["metaschedule"] = metaschedule.checked_call(inputs, reference)
-    seconds = dict(zip(calls, contest(list(calls.values()), rounds=9, turn=0.1), strict=True))
+    seconds = dict(zip(calls, median_turns(list(calls.values()), rounds=9, turn=0.1), strict=True))
     own, library = seconds["ours"], min(libraries, key=seconds.get)
     rates = operations / seconds["peak"], [size], [streamed / seconds["stream"]]
     roofline = Roofline(*rates, target.instructions.byte_dot_factor)

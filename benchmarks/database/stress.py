@@ -23,7 +23,7 @@ from contextlib import closing
 from pathlib import Path
 
 import tilewright as tw
-from tilewright.scheduler.known_schedules import recorded
+from tilewright.scheduler.known_schedules import recorded_traces
 
 COMMAND = str(Path(sys.executable).with_name("tilewright"))
 # Installed as sitecustomize.py, this appends each trial's id to a plain file once the tuner has
@@ -93,7 +93,7 @@ def sizes(folder: Path) -> None:
     times = []
     for _ in range(21):
         start = time.perf_counter()
-        assert recorded(program, target, large)
+        assert recorded_traces(program, target, large)
         times.append(time.perf_counter() - start)
     found = f"{statistics.median(times) * 1e3:.1f} ms; the slowest of 21, {max(times) * 1e3:.1f} ms"
     print(f"| Opening 1,000,000 trials and looking up the best | {found} |")

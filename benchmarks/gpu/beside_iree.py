@@ -18,10 +18,10 @@ from iree import compiler, runtime
 
 import tilewright as tw
 from benchmarks.gpu.iree_programs import module_for
-from tilewright.primitives.schedule import function_of
+from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs.dtypes import Array
 from tilewright.programs.reference.checking import Reference
-from tilewright.scheduler.measuring.timing import contest, format_seconds
+from tilewright.scheduler.measuring.timing import format_seconds, median_turns
 from tilewright.targets.spirv.target import VulkanTarget
 
 SHAPES = [
@@ -80,7 +80,7 @@ def measure(spec: str, target: VulkanTarget, seconds: float, db: Path) -> float 
     resident = list(map(target.array, inputs))
     if fault := reference.compare({output: result.kernel(*resident).numpy()}):
         raise SystemExit(f"{spec}: {fault}")
-    emit = partial(target.plan, program, function_of(result.schedule))
+    emit = partial(target.plan, program, scheduled_func(result.schedule))
     emit_seconds = statistics.median(
         timeit.repeat(emit, "gc.enable()", number=1, globals={"gc": gc})
     )
@@ -93,7 +93,7 @@ def measure(spec: str, target: VulkanTarget, seconds: float, db: Path) -> float 
         calls.pop()
     except compiler.CompilerToolError:
         pass
-    own, *other = contest(calls, rounds=5, turn=0.1)
+    own, *other = median_turns(calls, rounds=5, turn=0.1)
     if other:
         ratio, theirs = other[0] / own, format_seconds(other[0])
     columns = [f"`{spec}`", format_seconds(own), theirs, f"{ratio:.2f}" if ratio else ""]

@@ -25,7 +25,7 @@ import numpy as np
 import tilewright as tw
 from benchmarks.correctness.schedule_fuzzing.sharding import AXES, failure_of
 from benchmarks.mpi.rank_cases import chain_of_gathers, lower_bound
-from tilewright.primitives.schedule import function_of
+from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring import timing
 from tilewright.scheduler.search import over_ranks
@@ -89,9 +89,9 @@ def predictions(options: argparse.Namespace, db: Path) -> None:
         program = tw.workloads.from_spec(f"matmul:{spec}")
         job = Job(program, target, Budget(None, options.seconds), db, 0, progress=False)
         space = over_ranks.PlanTuner(job, target).calibrated_space()
-        values, timers = Reference(program).specimen().values, []
+        values, timers = Reference(program).guarded_arguments().values, []
         for number in range(len(space.candidates)):
-            kernel = target.build(program, function_of(space.build(np.array([number]))))
+            kernel = target.build(program, scheduled_func(space.build(np.array([number]))))
             target.warm_up(kernel, values)
             timers.append(partial(target.time, kernel, values))
         measured = np.array(timing.side_by_side(timers, 15))

@@ -26,7 +26,7 @@ from benchmarks.search.search_efficiency import (
 )
 from tilewright.programs.dtypes import Array
 from tilewright.scheduler.measuring.timing import side_by_side
-from tilewright.scheduler.search.evolution import Search
+from tilewright.scheduler.search.evolution import EvolutionarySearch
 
 WORKLOADS = {
     "matmul": "matmul:m=300,n=420,k=350",
@@ -36,7 +36,7 @@ WORKLOADS = {
 BUDGET, TRIAL_COUNTS, SEEDS = 64, (1, 8, 32, 64), range(3)
 
 
-class SearchWithDescent(Search):
+class SearchWithDescent(EvolutionarySearch):
     """A search that spends its last quarter on candidates one knob away from the best."""
 
     def propose(self, count: int, progress: float = 0.0) -> list[Array]:
@@ -56,9 +56,11 @@ class SearchWithDescent(Search):
 STRATEGIES = {
     "The search": guided_search,
     "With coordinate descent at the end": partial(guided_search, kind=SearchWithDescent),
-    "No online learning": partial(guided_search, kind=partial(Search, learns=False)),
+    "No online learning": partial(guided_search, kind=partial(EvolutionarySearch, learns=False)),
     "No pretrained model": partial(guided_search, is_pretrained=False),
-    "No analytic seeds either": partial(guided_search, kind=partial(Search, estimates=False)),
+    "No analytic seeds either": partial(
+        guided_search, kind=partial(EvolutionarySearch, estimates=False)
+    ),
     "Random search": random_search,
 }
 
@@ -90,7 +92,11 @@ def speed_curves(name: str, spec: str) -> dict[str, list[list[float]]]:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     results = [speed_curves(*entry) for entry in WORKLOADS.items()]
-    headings = ["Search", *(f"After {n}" for n in TRIAL_COUNTS), f"Trials to {GOAL:.0%}"]
+    headings = [
+        "EvolutionarySearch",
+        *(f"After {n}" for n in TRIAL_COUNTS),
+        f"Trials to {GOAL:.0%}",
+    ]
     print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for label in STRATEGIES:
         curves = [curve for result in results for curve in result[label]]

@@ -27,7 +27,7 @@ from pathlib import Path
 
 import tilewright as tw
 from benchmarks.search.training_programs import KINDS
-from tilewright.primitives.schedule import function_of
+from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs.files import JsonObject
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring import local_workers
@@ -81,12 +81,12 @@ def retimed(
     The search times slow candidates only briefly, which is too noisy to evaluate a model on. Two
     processes compile at once. The barrier and the lock let only one run while it takes timings.
     """
-    program, target = program_of(entry["source"]), CpuTarget.as_on(entry["machine"])
-    space, values = CpuSpace(program, target), Reference(program).specimen().values
+    program, target = program_of(entry["source"]), CpuTarget.from_record(entry["machine"])
+    space, values = CpuSpace(program, target), Reference(program).guarded_arguments().values
     vectors = [
         space.vector_of(dict(zip(entry["names"], row, strict=True))) for row, _ in entry["trials"]
     ]
-    kernels = [target.build(program, function_of(space.build(vector))) for vector in vectors]
+    kernels = [target.build(program, scheduled_func(space.build(vector))) for vector in vectors]
     times, rng = [[] for _ in kernels], random.Random(0)
     barrier.wait()
     with lock:
@@ -128,10 +128,10 @@ def transfer(source: str, destination: str) -> None:
     held_out = list(trial_sets(are_held_out=True, cpu=destination))
     for name, model in (
         (f"{source} alone", training.train(list(trial_sets(are_held_out=False, cpu=source)))),
-        ("both", training.Model.read(model_files.SHIPPED)),
+        ("both", training.PretrainedModel.read(model_files.SHIPPED_MODEL_PATH)),
     ):
         print(f"{len(held_out)} programs on {destination}, by a model trained on {name}\n")
-        print(training.table(training.evaluate(held_out, model)), end="\n\n")
+        print(training.format_scores(training.evaluate(held_out, model)), end="\n\n")
 
 
 def evaluate(retrain: bool) -> None:
@@ -139,8 +139,12 @@ def evaluate(retrain: bool) -> None:
     chosen = list(trial_sets(are_held_out=not retrain))
     print(f"{sum(len(each.latencies) for each in chosen):,} trials of {len(chosen)} programs\n")
     if retrain:
-        training.train(chosen).write(model_files.SHIPPED)
-    print(training.table(training.evaluate(chosen, training.Model.read(model_files.SHIPPED))))
+        training.train(chosen).write(model_files.SHIPPED_MODEL_PATH)
+    print(
+        training.format_scores(
+            training.evaluate(chosen, training.PretrainedModel.read(model_files.SHIPPED_MODEL_PATH))
+        )
+    )
 
 
 def main() -> None:

@@ -19,11 +19,11 @@ from pathlib import Path
 import numpy as np
 
 import tilewright as tw
-from tilewright.primitives.schedule import function_of
+from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs.dtypes import Array
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring import timing
-from tilewright.scheduler.search.evolution import Search
+from tilewright.scheduler.search.evolution import EvolutionarySearch
 from tilewright.scheduler.spaces.base import Space
 from tilewright.scheduler.spaces.cpu.space import CpuSpace
 from tilewright.scheduler.spaces.rules import space_for
@@ -37,7 +37,7 @@ class CandidateTimings:
     def __init__(self, spec: str, target: str, file: Path | None) -> None:
         self.program, self.target = tw.workloads.from_spec(spec), tw.target(target)
         self.space = space_for(self.program, self.target)
-        self.specimen = Reference(self.program).specimen()
+        self.guarded = Reference(self.program).guarded_arguments()
         self.known: dict[str, float] = (
             json.loads(file.read_text()) if file and file.exists() else {}
         )
@@ -50,20 +50,20 @@ class CandidateTimings:
 
     @cached_property
     def reference_timer(self) -> timing.Timer:
-        return self.timer(Search(self.untrained_space, 0).propose(1)[0])
+        return self.timer(EvolutionarySearch(self.untrained_space, 0).propose(1)[0])
 
     def timer(self, vector: Array) -> timing.Timer:
         """Compiles and checks a candidate, and returns its timer. Exits if it is wrong."""
-        kernel = self.target.build(self.program, function_of(self.space.build(vector)))
-        self.target.warm_up(kernel, self.specimen.values)
-        self.specimen.reset()
-        kernel(*self.specimen.values)
-        if fault := self.specimen.fault():
+        kernel = self.target.build(self.program, scheduled_func(self.space.build(vector)))
+        self.target.warm_up(kernel, self.guarded.values)
+        self.guarded.reset()
+        kernel(*self.guarded.values)
+        if fault := self.guarded.fault():
             raise SystemExit(fault)
-        return partial(self.target.time, kernel, self.specimen.values)
+        return partial(self.target.time, kernel, self.guarded.values)
 
     def key(self, vector: Array) -> str:
-        return hashlib.sha256(self.space.identify(vector[None])[0]).hexdigest()[:10]
+        return hashlib.sha256(self.space.schedule_keys(vector[None])[0]).hexdigest()[:10]
 
     def of(self, vector: Array) -> float:
         """Returns a candidate's relative time, or infinity if its steps are refused."""
@@ -89,7 +89,7 @@ def guided_search(
     timings: CandidateTimings,
     seed: int,
     budget: int,
-    kind: Callable[[Space, int], Search] = Search,
+    kind: Callable[[Space, int], EvolutionarySearch] = EvolutionarySearch,
     is_pretrained: bool = True,
 ) -> Iterator[Array]:
     """Yields the candidates that the search tries, in order, and tells it the time of each."""
@@ -102,7 +102,7 @@ def guided_search(
 
 def random_search(timings: CandidateTimings, seed: int, budget: int) -> Iterator[Array]:
     vectors = timings.space.sample(np.random.default_rng(seed), 4 * budget)
-    distinct = dict(zip(timings.space.identify(vectors), vectors, strict=True))
+    distinct = dict(zip(timings.space.schedule_keys(vectors), vectors, strict=True))
     return iter(distinct.values())
 
 

@@ -7,7 +7,7 @@ models correct it. The argument ``f`` always holds the result of ``features.desc
 import numpy as np
 
 from tilewright.programs.dtypes import Array
-from tilewright.targets.cpu.passes.math_functions import INSTRUCTIONS
+from tilewright.targets.cpu.passes.math_functions import INSTRUCTION_COUNTS
 
 from ..loop_nest import Features, LoopNest, Work
 from .features import CpuHardware
@@ -29,13 +29,13 @@ _EXPOSED_OVERLAP_FRACTION = 0.15
 
 def _vector_instructions(work: Work) -> float:
     """Counts the instructions, including those of math functions that lowering vectorizes."""
-    return work.operations + sum(INSTRUCTIONS.get(name, 0) for name in work.calls)
+    return work.operations + sum(INSTRUCTION_COUNTS.get(name, 0) for name in work.calls)
 
 
 def _cycles_per_vector(work: Work, lanes: int) -> float:
     """Code with branches, and math functions that have no vector form, run one lane at a time."""
     instructions = _vector_instructions(work) * (lanes if work.has_branches else 1)
-    scalar_calls = sum(name not in INSTRUCTIONS for name in work.calls)
+    scalar_calls = sum(name not in INSTRUCTION_COUNTS for name in work.calls)
     return instructions / _ARITHMETIC_PORTS + scalar_calls * lanes * _SCALAR_CALL_CYCLES
 
 

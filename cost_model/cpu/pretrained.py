@@ -15,7 +15,7 @@ import xgboost
 
 from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import Error
-from tilewright.programs.files import too_new, write_whole
+from tilewright.programs.files import too_new_message, write_atomically
 
 from ..loop_nest import Features
 
@@ -33,22 +33,22 @@ _PARAMETERS = {
 
 
 @dataclass(frozen=True)
-class Stages:
+class StageFeatures:
     """The model's input: one row for each stage of each of some candidates."""
 
     features: Features
     cycles: Array
     """The analytic estimate of each row."""
-    owners: Array
+    candidate_indices: Array
     """The index of the candidate to which each row belongs."""
 
     @classmethod
-    def joined(cls, parts: Sequence["Stages"]) -> "Stages":
+    def concatenate(cls, parts: Sequence["StageFeatures"]) -> "StageFeatures":
         features = {
             name: np.concatenate([p.features[name] for p in parts]) for name in parts[0].features
         }
         cycles = np.concatenate([p.cycles for p in parts])
-        return cls(features, cycles, np.concatenate([p.owners for p in parts]))
+        return cls(features, cycles, np.concatenate([p.candidate_indices for p in parts]))
 
     def matrix(self, names: Sequence[str]) -> Array:
         """Returns the named features as columns. One that is no longer computed is NaN."""
@@ -56,7 +56,7 @@ class Stages:
         return np.array([self.features.get(name, missing) for name in names], np.float32).T.copy()
 
 
-class Model:
+class PretrainedModel:
     """Gradient-boosted trees that predict the log of a factor on each stage's analytic time."""
 
     def __init__(self, trees: xgboost.Booster) -> None:
@@ -64,7 +64,7 @@ class Model:
         # XGBoost's extra threads would keep spinning after a call, and disturb the next timing.
         trees.set_param("nthread", 1)
 
-    def corrected(self, stages: Stages) -> Array:
+    def corrected_cycles(self, stages: StageFeatures) -> Array:
         """Returns the predicted cycles of each row."""
         # Candidates of one generation have many stages in common, so predict each row only once.
         matrix = stages.matrix(self._feature_names)
@@ -74,7 +74,7 @@ class Model:
         return np.asarray(stages.cycles * np.exp(margins[inverse]))
 
     @classmethod
-    def trained(cls, stages: Stages, latencies: Array, sets: Array) -> "Model":
+    def trained(cls, stages: StageFeatures, latencies: Array, sets: Array) -> "PretrainedModel":
         """Trains a model on the measured latencies of candidates.
 
         ``sets`` holds the number of each candidate's trial set, which is one program on one
@@ -84,7 +84,7 @@ class Model:
         """
         best = np.full(sets.max() + 1, np.inf)
         np.minimum.at(best, sets, latencies)
-        weights, owners = (best[sets] / latencies) ** 0.75, stages.owners
+        weights, owners = (best[sets] / latencies) ** 0.75, stages.candidate_indices
 
         def objective(margins: Array, _: xgboost.DMatrix) -> tuple[Array, Array]:
             cycles = stages.cycles * np.exp(margins)
@@ -103,10 +103,10 @@ class Model:
         return cls(trees)
 
     def write(self, path: Path) -> None:
-        write_whole({path: self._trees.save_raw("ubj")})
+        write_atomically({path: self._trees.save_raw("ubj")})
 
     @classmethod
-    def read(cls, path: Path) -> "Model":
+    def read(cls, path: Path) -> "PretrainedModel":
         try:
             trees = xgboost.Booster(model_file=bytearray(path.read_bytes() or b"?"))
             version = int(trees.attr("tilewright"))
@@ -115,5 +115,5 @@ class Model:
         except (ValueError, TypeError):
             raise Error(f"{path} is damaged, or is not a Tilewright model.") from None
         if version > FORMAT_VERSION:
-            raise Error(too_new(f"the model {path}", version, FORMAT_VERSION))
+            raise Error(too_new_message(f"the model {path}", version, FORMAT_VERSION))
         return cls(trees)

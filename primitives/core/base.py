@@ -21,11 +21,11 @@ from tilewright.programs.ir import Func, Var
 
 from . import tvm_bridge
 from .arguments import BlockLike, BlockOrLoop, IndexMapLike
-from .cursor import Cursor, blocks_of, find_again, find_block, find_loop, loops_in, root_of
+from .cursor import Cursor, blocks_inside, find_again, find_block, find_loop, loops_in, root_block
 from .formulas import Formula
 from .handles import Block, Loop
 from .index_maps import IndexFunction
-from .legality import check_races, prove
+from .legality import check_races, prove_equivalent
 from .refusals import HintedError
 from .state import AnalyzedFunc, ScheduleState, with_distinct_instances
 from .trace import Trace
@@ -124,7 +124,7 @@ class ScheduleBase:
         name = block if isinstance(block, str) else self._referent(block)
         if (cursor := find_block(self._func, name)) is not None:
             return cursor
-        known = [other.name for other in blocks_of(root_of(self._func))]
+        known = [other.name for other in blocks_inside(root_block(self._func))]
         if isinstance(block, Block):
             raise ScheduleError(
                 f'got "{name}", which an earlier step removed. Blocks: {", ".join(known)}.'
@@ -143,7 +143,7 @@ class ScheduleBase:
         raise ScheduleError(f"got {loop!r}, which an earlier step replaced. Loops: {known}.")
 
     def _all_loops(self) -> list[Cursor]:
-        return loops_in(root_of(self._func))
+        return loops_in(root_block(self._func))
 
     def _block_or_loop(self, target: BlockOrLoop) -> Cursor:
         return self._loop(target) if isinstance(target, Loop) else self._block(target)
@@ -167,7 +167,7 @@ class ScheduleBase:
         """
         analyzed = AnalyzedFunc(func)
         if self._proves_steps:
-            prove(self._state.analyzed.value_flow, analyzed.value_flow, rewritten)
+            prove_equivalent(self._state.analyzed.value_flow, analyzed.value_flow, rewritten)
         self._state = replace(self._state, analyzed=analyzed)
 
     def _commit_by_tvm(self, primitive: str, *args: object, rewritten: Collection[str] = ()) -> str:

@@ -89,7 +89,7 @@ class Cursor:
         """Returns a block's axes of one kind: ``ir.SPATIAL``, ``ir.REDUCE`` or ``ir.OPAQUE``."""
         return [axis for axis in self.block.iter_vars if axis.iter_type == kind]
 
-    def loops_feeding(self, kind: int) -> set[Var]:
+    def loop_vars_of(self, kind: int) -> set[Var]:
         """Returns the variables that a block's axes of one kind are bound to."""
         values = ir.bindings(self.node)
         return ir.variables([values[axis.var] for axis in self.axes(kind)])
@@ -135,11 +135,11 @@ def _with_child(parent: Stmt, old: Stmt, new: Stmt | None) -> Stmt | None:
     return ir.map_children(parent, lambda child: new if child.same_as(old) else child)
 
 
-def root_of(func: Func) -> Cursor:
+def root_block(func: Func) -> Cursor:
     return Cursor(func, (func.body,))
 
 
-def blocks_of(cursor: Cursor) -> list[Cursor]:
+def blocks_inside(cursor: Cursor) -> list[Cursor]:
     """Returns the blocks strictly inside a statement, at any depth, in program order."""
     blocks = [inner for inner in cursor.inside() if isinstance(inner.node, ir.BlockRealize)]
     return blocks[1:] if isinstance(cursor.node, ir.BlockRealize) else blocks
@@ -148,7 +148,7 @@ def blocks_of(cursor: Cursor) -> list[Cursor]:
 def child_blocks(cursor: Cursor) -> list[Cursor]:
     """Returns the outermost blocks inside a block or a loop."""
     scope = cursor if isinstance(cursor.node, ir.BlockRealize) else cursor.scope
-    return [inner for inner in blocks_of(cursor) if inner.scope.name == scope.name]
+    return [inner for inner in blocks_inside(cursor) if inner.scope.name == scope.name]
 
 
 def loops_in(cursor: Cursor) -> list[Cursor]:
@@ -158,7 +158,7 @@ def loops_in(cursor: Cursor) -> list[Cursor]:
 
 def leaf_blocks(func: Func) -> list[Cursor]:
     """Returns the blocks that contain no other block, in program order."""
-    return [cursor for cursor in blocks_of(root_of(func)) if not blocks_of(cursor)]
+    return [cursor for cursor in blocks_inside(root_block(func)) if not blocks_inside(cursor)]
 
 
 def find_block(func: Func, name: str) -> Cursor | None:

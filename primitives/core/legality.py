@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis import reaching_writes
-from tilewright.programs.analysis.dataflow import cell_text
+from tilewright.programs.analysis.dataflow import format_element
 from tilewright.programs.analysis.integer_sets import (
     OUT,
     Points,
@@ -29,7 +29,7 @@ _MAX_CHAIN_LENGTH = 12
 """Through how many statements in a row a value is followed."""
 
 
-def prove(before: ValueFlow, after: ValueFlow, rewritten: Collection[str] = ()) -> None:
+def prove_equivalent(before: ValueFlow, after: ValueFlow, rewritten: Collection[str] = ()) -> None:
     """Raise ``ScheduleError`` unless the two functions compute the same results.
 
     Statements are matched by name. One that only one of the functions has, such as a copy or an
@@ -66,7 +66,7 @@ def _check_bounds(before: ValueFlow, after: ValueFlow) -> None:
             continue
         if outside := after.dataflow.out_of_bounds(statement):
             raise ScheduleError(
-                f'would make "{statement.block}" touch {cell_text(*outside)}, '
+                f'would make "{statement.block}" touch {format_element(*outside)}, '
                 f"outside the shape {tuple(outside[0].shape)}."
             )
 
@@ -74,7 +74,7 @@ def _check_bounds(before: ValueFlow, after: ValueFlow) -> None:
 def check_races(flow: ValueFlow) -> None:
     """Refuse a parallel, vectorized or thread-bound loop whose iterations conflict."""
     for loop in ir.collect(flow.dataflow.func.body, tirx.For):
-        if loop.kind not in (ir.SERIAL, ir.UNROLLED) and (race := flow.dataflow.race(loop)):
+        if loop.kind not in (ir.SERIAL, ir.UNROLLED) and (race := flow.dataflow.find_race(loop)):
             raise ScheduleError(
                 f"would run the iterations of {loop.loop_var.name} at once, but {race}"
             )
@@ -85,7 +85,9 @@ def _is_unchanged(name: str, before: ValueFlow, after: ValueFlow, kept: Collecti
     # If an instance runs several times, its readers decide which execution counts. They may have
     # changed even if the buffers that it reads have not.
     statement = after.statements.get(name)
-    if statement is not None and not reaching_writes.runs_once(after.dataflow.placement(statement)):
+    if statement is not None and not reaching_writes.runs_once(
+        after.dataflow.instance_map(statement)
+    ):
         all_uses = map(after.dataflow.uses, after.buffers_read_by(name))
         if any(reaching_writes.regular_flow(uses) is None for uses in all_uses):
             return False
@@ -143,7 +145,7 @@ def _example_value(values: Points, flow: ValueFlow) -> tuple[str | None, Stateme
         if name != UNDEFINED and not points.is_empty():
             if name in flow.statements:
                 return flow.element_written(flow.statements[name], points), flow.statements[name]
-            return cell_text(flow.buffers[name], sample_point(points)), None
+            return format_element(flow.buffers[name], sample_point(points)), None
     return None, None
 
 

@@ -151,11 +151,11 @@ def loops_over_writes(block: Cursor, depth: int) -> tuple[list[Loop], list[Expr]
     Loops that only reduce are dropped, and their variables are set to 0.
     """
     bindings, inner = ir.bindings(block.node), block.loops[depth:]
-    spatial = block.loops_feeding(ir.SPATIAL) | block.loops_feeding(ir.OPAQUE)
+    spatial = block.loop_vars_of(ir.SPATIAL) | block.loop_vars_of(ir.OPAQUE)
     dropped = {loop.loop_var: 0 for loop in inner if loop.loop_var not in spatial}
     kept = [loop for loop in inner if loop.loop_var in spatial]
     conditions = ir.conjuncts(block.node.predicate)
-    if block.loops_feeding(ir.REDUCE) & {loop.loop_var for loop in kept}:
+    if block.loop_vars_of(ir.REDUCE) & {loop.loop_var for loop in kept}:
         conditions += [ir.substitute(first, bindings) for first in ir.init_conditions(block.block)]
     analyzer = Ranges(block.all_loops).analyzer
     conditions = [

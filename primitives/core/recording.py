@@ -11,9 +11,9 @@ import tvm
 from tvm import tirx
 
 from tilewright.programs.analysis.integer_sets import bounded_effort
-from tilewright.programs.encodings import ENCODINGS, inherited
+from tilewright.programs.encodings import ENCODINGS, inherit_encodings
 from tilewright.programs.errors import ScheduleError
-from tilewright.programs.sharding import IS_SPREAD, check_sharding_kept
+from tilewright.programs.sharding import IS_DISTRIBUTED, check_sharding_kept
 
 from .base import ScheduleBase
 from .formulas import Formula
@@ -51,8 +51,8 @@ def primitive(method: _Method[_Self, _Params, _Returned]) -> _Method[_Self, _Par
             with bounded_effort():
                 returned = method(self, *args, **kwargs)
             if ENCODINGS in self._func.attrs and not self._func.same_as(start.analyzed.func):
-                self._commit_unproved(inherited(start.analyzed.func, self._func))
-            if IS_SPREAD in self._func.attrs and not self._func.same_as(start.analyzed.func):
+                self._commit_unproved(inherit_encodings(start.analyzed.func, self._func))
+            if IS_DISTRIBUTED in self._func.attrs and not self._func.same_as(start.analyzed.func):
                 check_sharding_kept(start.analyzed.func, self._func)
             _ = self._state.analyzed.for_targets  # Raises if an intrinsic no longer fits its block.
             self._state = _with_step(start, self._state, name, call, returned)

@@ -60,7 +60,7 @@ def with_distinct_instances(func: Func) -> AnalyzedFunc:
     """
     analyzed = AnalyzedFunc(func)
     flow = analyzed.value_flow
-    placements = map(flow.dataflow.placement, flow.statements.values())
+    placements = map(flow.dataflow.instance_map, flow.statements.values())
     if all(map(reaching_writes.runs_once, placements)):
         return analyzed
     try:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright.programs.errors import ScheduleError, unknown_name
-from tilewright.programs.files import too_new
+from tilewright.programs.files import too_new_message
 
 from .formulas import Formula
 
@@ -138,7 +138,7 @@ class Trace:
         try:
             data = json.loads(text)
             if data["version"] > FORMAT_VERSION:
-                raise ScheduleError(too_new("the trace", data["version"], FORMAT_VERSION))
+                raise ScheduleError(too_new_message("the trace", data["version"], FORMAT_VERSION))
             steps = tuple(
                 Step(
                     _identifier(primitive),

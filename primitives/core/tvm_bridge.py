@@ -10,7 +10,7 @@ from tilewright.programs import ir
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Buffer, Func, SBlock, Stmt
 
-from .cursor import Cursor, blocks_of, update_regions
+from .cursor import Cursor, blocks_inside, update_regions
 
 
 class TvmRefusalError(ScheduleError):
@@ -25,7 +25,7 @@ def _tvm_argument(sch: s_tir.Schedule, argument: object) -> object:
         return argument
     if isinstance(argument.node, ir.BlockRealize):
         return sch.get_sblock(argument.name)
-    blocks = blocks_of(argument)
+    blocks = blocks_inside(argument)
     if not blocks:
         raise TvmRefusalError(f"needs a loop around a block, and {argument.name} is inside one.")
     return sch.get_loops(sch.get_sblock(blocks[0].name))[len(argument.loops)]

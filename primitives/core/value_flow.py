@@ -12,7 +12,12 @@ from functools import cached_property
 import islpy as isl
 
 from tilewright.programs.analysis import reaching_writes
-from tilewright.programs.analysis.dataflow import Dataflow, cell_text, cells_name, result_name
+from tilewright.programs.analysis.dataflow import (
+    Dataflow,
+    buffer_tuple_name,
+    format_element,
+    result_name,
+)
 from tilewright.programs.analysis.integer_sets import (
     IN,
     OUT,
@@ -63,7 +68,7 @@ class ValueFlow:
     def buffers(self) -> dict[str, Buffer]:
         """Each buffer, by the name that its elements have in isl."""
         used = (a.buffer for s in self.statements.values() for a in (s.write, *s.reads))
-        return {cells_name(buffer): buffer for buffer in (*used, *self.dataflow.arguments)}
+        return {buffer_tuple_name(buffer): buffer for buffer in (*used, *self.dataflow.arguments)}
 
     def buffers_read_by(self, name: str) -> list[Buffer]:
         if name in self.results:
@@ -72,8 +77,10 @@ class ValueFlow:
 
     def instances(self, name: str) -> Points:
         if name in self.results:
-            return reaching_writes.instances(self.dataflow.uses(self.results[name])[-1].placement)
-        return reaching_writes.instances(self.dataflow.placement(self.statements[name]))
+            return reaching_writes.instances(
+                self.dataflow.uses(self.results[name])[-1].instance_map
+            )
+        return reaching_writes.instances(self.dataflow.instance_map(self.statements[name]))
 
     def sources(self, name: str) -> Relation:
         """Returns the relation from a statement's instances to the values that they consume."""
@@ -104,15 +111,18 @@ class ValueFlow:
     def _exact_sources(self, reader: BufferUse, buffer: Buffer) -> Relation:
         """Returns the sources of one reader of a buffer, from the flow between executions."""
         uses = self.dataflow.uses(buffer)
-        flow, placement = reaching_writes.execution_flow(uses), union([relation(reader.placement)])
-        repeats = not reaching_writes.runs_once(reader.placement)
+        flow, placement = (
+            reaching_writes.execution_flow(uses),
+            union([relation(reader.instance_map)]),
+        )
+        repeats = not reaching_writes.runs_once(reader.instance_map)
         if repeats:
             placement = placement.intersect_domain(self._live_executions(reader.name))
         writers = flow.writers.intersect_domain(placement.domain())
         for update in uses:
-            if update.role == "update" and not reaching_writes.runs_once(update.placement):
+            if update.role == "update" and not reaching_writes.runs_once(update.instance_map):
                 self._check_counted_once(update, writers)
-        instances = union(relation(use.placement) for use in uses if use.role != "read")
+        instances = union(relation(use.instance_map) for use in uses if use.role != "read")
         initial = self._initial_values(buffer, flow.initial.intersect_domain(placement.domain()))
         values = writers.apply_range(instances).union(initial)
         sources = values.apply_domain(placement)
@@ -127,7 +137,7 @@ class ValueFlow:
 
     def _check_counted_once(self, update: BufferUse, writers: Relation) -> None:
         """Refuse a reduction if a reader's value includes two executions of one of its terms."""
-        statement, placement = self.statements[update.name], relation(update.placement)
+        statement, placement = self.statements[update.name], relation(update.instance_map)
         for flow in maps_of(writers):
             if flow.get_tuple_name(OUT) == update.name:
                 same_reader = flow.reverse().apply_range(flow)
@@ -142,11 +152,13 @@ class ValueFlow:
     def _live_executions(self, name: str) -> Points:
         """Returns the executions of a statement whose value may reach a result."""
         if name in self.results:
-            return union([relation(self.dataflow.uses(self.results[name])[-1].placement)]).domain()
+            return union(
+                [relation(self.dataflow.uses(self.results[name])[-1].instance_map)]
+            ).domain()
         if name not in self._live:
             statement = self.statements[name]
             # If the recursion comes back to this statement, all its executions count as live.
-            everything = union([relation(self.dataflow.placement(statement))]).domain()
+            everything = union([relation(self.dataflow.instance_map(statement))]).domain()
             self._live[name] = everything
             uses = self.dataflow.uses(statement.write.buffer)
             writers = reaching_writes.execution_flow(uses).writers
@@ -159,5 +171,5 @@ class ValueFlow:
 
     def element_written(self, statement: Statement, instances: Points) -> str:
         """Returns an element that one of some instances writes, as text such as ``P[3]``."""
-        elements = instances.apply(relation(self.dataflow.access(statement, [statement.write])))
-        return cell_text(statement.write.buffer, sample_point(elements))
+        elements = instances.apply(relation(self.dataflow.access_map(statement, [statement.write])))
+        return format_element(statement.write.buffer, sample_point(elements))

@@ -13,25 +13,25 @@ from . import reaching_writes
 from .integer_sets import (
     IN,
     OUT,
+    IslPrinter,
     Points,
     Relation,
-    Texts,
     isl_name,
+    isl_tuple,
     maps_of,
     relation,
     sample_point,
-    tuple_of,
 )
 from .reaching_writes import BufferUse, touched_elements
 from .statements import Access, Statement, assumptions, isl_parameters, list_statements
 
 
-def cells_name(buffer: Buffer) -> str:
+def buffer_tuple_name(buffer: Buffer) -> str:
     """Returns the name of the isl tuple whose points are a buffer's elements."""
     return isl_name("B", buffer.name)
 
 
-def cell_text(buffer: Buffer, element: Sequence[int]) -> str:
+def format_element(buffer: Buffer, element: Sequence[int]) -> str:
     """Returns an element as messages show it, such as ``A[3, 0]``."""
     return f"{buffer.name}[{', '.join(map(str, element)) or '()'}]"
 
@@ -77,35 +77,37 @@ class Dataflow:
         """The buffers that the function writes, in program order."""
         return list(dict.fromkeys(statement.write.buffer for statement in self.statements))
 
-    def placement(self, statement: Statement) -> str:
+    def instance_map(self, statement: Statement) -> str:
         """Returns the map from a statement's executions to its instances, as isl text."""
-        execution = tuple_of(statement.name, "l", len(statement.loops))
-        instance = tuple_of(statement.name, "x", statement.num_axes)
+        execution = isl_tuple(statement.name, "l", len(statement.loops))
+        instance = isl_tuple(statement.name, "x", statement.num_axes)
         return f"{self._prefix}{{ {execution} -> {instance} : {statement.constraints} }}"
 
-    def access(self, statement: Statement, accesses: Sequence[Access]) -> str:
+    def access_map(self, statement: Statement, accesses: Sequence[Access]) -> str:
         """Returns the map from instances to elements for accesses of one buffer, as isl text."""
         buffer = accesses[0].buffer
-        instance = tuple_of(statement.name, "x", statement.num_axes)
-        element = tuple_of(cells_name(buffer), "c", len(buffer.shape))
+        instance = isl_tuple(statement.name, "x", statement.num_axes)
+        element = isl_tuple(buffer_tuple_name(buffer), "c", len(buffer.shape))
         where = " or ".join(dict.fromkeys(f"({access.constraints})" for access in accesses))
         return f"{self._prefix}{{ {instance} -> {element} : {where} }}"
 
     def elements(self, statement: Statement, accesses: Sequence[Access]) -> Relation:
         """Maps the instances that run to the elements that they touch."""
-        running = reaching_writes.instances(self.placement(statement))
-        return relation(self.access(statement, accesses)).intersect_domain(running)
+        running = reaching_writes.instances(self.instance_map(statement))
+        return relation(self.access_map(statement, accesses)).intersect_domain(running)
 
     def _identity_map(self, buffer: Buffer, source: str, target: str) -> str:
         """Returns the identity on a buffer's index space between two tuple names, as isl text."""
-        sizes = [Texts(self._isl_parameters).value(size) for size in buffer.shape]
+        sizes = [IslPrinter(self._isl_parameters).value(size) for size in buffer.shape]
         bounds = [f"0 <= c{d}" + (f" < {size}" if size else "") for d, size in enumerate(sizes)]
         where = " and ".join((*bounds, *assumptions(self.func)))
-        one, other = (tuple_of(name, "c", len(sizes)) for name in (source, target))
+        one, other = (isl_tuple(name, "c", len(sizes)) for name in (source, target))
         return f"{self._prefix}{{ {one} -> {other} : {where} }}"
 
     def all_elements(self, buffer: Buffer) -> Points:
-        return relation(self._identity_map(buffer, cells_name(buffer), cells_name(buffer))).range()
+        return relation(
+            self._identity_map(buffer, buffer_tuple_name(buffer), buffer_tuple_name(buffer))
+        ).range()
 
     def users(self, buffer: Buffer) -> list[Statement]:
         """Returns the statements that read or write a buffer."""
@@ -129,17 +131,17 @@ class Dataflow:
             # statement does not miss the caches in `reaching_writes`.
             prefixes = (statement.position[: n + 1] for n in range(len(statement.position)))
             position = tuple(numbers.setdefault(prefix, len(numbers)) for prefix in prefixes)
-            place = statement.name, position, self.placement(statement)
+            place = statement.name, position, self.instance_map(statement)
             if reads := [read for read in statement.reads if read.buffer.same_as(buffer)]:
-                uses.append(BufferUse("read", *place, self.access(statement, reads)))
+                uses.append(BufferUse("read", *place, self.access_map(statement, reads)))
             if statement.write.buffer.same_as(buffer):
-                access = self.access(statement, [statement.write])
+                access = self.access_map(statement, [statement.write])
                 uses.append(BufferUse("update" if statement.reducer else "write", *place, access))
         if buffer in self.arguments:
             name = result_name(buffer)
             position = (len(numbers),) + (0,) * len(buffer.shape)
             placement = self._identity_map(buffer, name, name)
-            access = self._identity_map(buffer, name, cells_name(buffer))
+            access = self._identity_map(buffer, name, buffer_tuple_name(buffer))
             uses.append(BufferUse("read", name, position, placement, access))
         return uses
 
@@ -160,7 +162,7 @@ class Dataflow:
                     return access.buffer, sample_point(outside)
         return None
 
-    def home(self, temporary: Buffer) -> tuple[Loop, ...]:
+    def allocation_loops(self, temporary: Buffer) -> tuple[Loop, ...]:
         """Returns the loops inside which a temporary can be allocated, outermost first.
 
         They enclose all its uses, and no value in it passes from one of their iterations to
@@ -176,7 +178,7 @@ class Dataflow:
                 return loops[:level]
         return loops
 
-    def race(self, loop: Loop) -> str | None:
+    def find_race(self, loop: Loop) -> str | None:
         """Returns why a loop's iterations cannot run in parallel, or None if they can.
 
         A reduction over vector lanes or threads is no race, because lowering gives each a partial
@@ -187,11 +189,11 @@ class Dataflow:
         if can_reduce and _is_one_reduction(inside):
             # A loop that repeats a whole reduction has no partial results to combine.
             level = next(n for n, other in enumerate(inside[0].loops) if other.same_as(loop))
-            if all(reaching_writes.runs_once(self.placement(s), level) for s in inside):
+            if all(reaching_writes.runs_once(self.instance_map(s), level) for s in inside):
                 return None
         return self._find_conflict(loop, inside)
 
-    def is_folded(self, var: ir.Var) -> bool:
+    def is_reduction_loop(self, var: ir.Var) -> bool:
         """Whether a loop is that of a reduction, so that parallel iterations must be combined."""
         pairs = [
             (statement, loop)
@@ -207,18 +209,22 @@ class Dataflow:
         for writer in inside:
             buffer = writer.write.buffer
             level = next(n for n, other in enumerate(writer.loops) if other.same_as(loop))
-            if buffer not in self.arguments and len(self.home(buffer)) > level:
+            if buffer not in self.arguments and len(self.allocation_loops(buffer)) > level:
                 continue
-            written = touched_elements(self.placement(writer), self.access(writer, [writer.write]))
+            written = touched_elements(
+                self.instance_map(writer), self.access_map(writer, [writer.write])
+            )
             for other in inside:
                 accesses = [a for a in (other.write, *other.reads) if a.buffer.same_as(buffer)]
                 if not accesses:
                     continue
-                touched = touched_elements(self.placement(other), self.access(other, accesses))
+                touched = touched_elements(
+                    self.instance_map(other), self.access_map(other, accesses)
+                )
                 if (element := _conflicting_element(written, touched, level)) is not None:
                     who = "" if other.block == writer.block else f' that "{other.block}" uses'
                     return (
-                        f'"{writer.block}" writes {cell_text(buffer, element)}{who}, '
+                        f'"{writer.block}" writes {format_element(buffer, element)}{who}, '
                         "and so depends on another iteration."
                     )
         return None

@@ -17,22 +17,22 @@ from ..lowering.block_lowering import lower_blocks
 from ..program import operations_in
 from .dataflow import Dataflow
 from .linear import Ranges
-from .reductions import Update, as_update, reads_own_cell
+from .reductions import Update, as_update, reads_own_element
 
-INDEPENDENT, REDUCES, ORDERED = "independent", "reduces", "ordered"
+SPATIAL_LOOP, REDUCTION_LOOP, ORDERED_LOOP = "independent", "reduces", "ordered"
 """The roles of an outer loop: its iterations write separate regions, or add terms to one reduction,
 or must run in order.
 """
 
 
 @dataclass(frozen=True)
-class Reach:
+class AccessBounds:
     """The bounds of one access's indices, as a function of the nest's outer loop variables.
 
     In each dimension the index lies from ``low`` to ``high``, inclusive, plus ``strides @ loops``.
     """
 
-    steps: NDArray[np.int64]
+    strides: NDArray[np.int64]
     low: NDArray[np.int64]
     high: NDArray[np.int64]
 
@@ -44,12 +44,12 @@ class BufferFootprint:
     name: str
     shape: tuple[int, ...]
     dtype: str
-    reaches: tuple[Reach, ...]
+    accesses: tuple[AccessBounds, ...]
     """The bounds of every load and store."""
-    writes: tuple[Reach, ...]
+    writes: tuple[AccessBounds, ...]
     overwrites: bool
     """Whether the nest fills the whole region that it writes, without reading the old values."""
-    is_only_initial: bool
+    is_init_only: bool
     """Whether only a reduction's ``init`` touches the buffer."""
 
 
@@ -71,9 +71,9 @@ class Footprint:
     update: Update | None
     """The reduction's update, if the nest is a single reduction."""
     has_init: bool
-    is_plain: bool
+    is_single_block: bool
     """Whether the nest is one unguarded store in one block, whose axes are the outer loops."""
-    is_uniform: bool
+    is_shift_invariant: bool
     """Whether it is a single block that uses its axes only in affine indices.
 
     Then equal-sized ranges of the outer loops run the same code on shifted regions.
@@ -90,7 +90,7 @@ def outer_loops(stmt: Stmt) -> list[Loop]:
     return loops
 
 
-def _bounds_of(access: LoadOrStore, loops: Sequence[Loop], ranges: Ranges) -> Reach:
+def _bounds_of(access: LoadOrStore, loops: Sequence[Loop], ranges: Ranges) -> AccessBounds:
     variables, dims = [loop.loop_var for loop in loops], max(len(access.indices), 1)
     strides, bounds = np.zeros((dims, len(loops)), np.int64), np.zeros((dims, 2), np.int64)
     for dim, index in enumerate(access.indices):
@@ -98,15 +98,15 @@ def _bounds_of(access: LoadOrStore, loops: Sequence[Loop], ranges: Ranges) -> Re
         strides[dim] = [form.terms.get(var, 0) for var in variables]
         rest = {t: c for t, c in form.terms.items() if t not in set(variables)}
         bounds[dim] = np.clip(ranges.bounds(type(form)(rest, form.offset)), -(2**40), 2**40)
-    return Reach(strides, *bounds.T)
+    return AccessBounds(strides, *bounds.T)
 
 
 def _has_disjoint_slabs(use: BufferFootprint, level: int, extents: Sequence[int]) -> bool:
     """Whether a loop's iterations touch disjoint ranges of some dimension of the buffer."""
     others = np.where(np.arange(len(extents)) == level, 0, np.array(extents) - 1)
-    low = np.min([r.low + np.minimum(r.steps, 0) @ others for r in use.reaches], axis=0)
-    high = np.max([r.high + np.maximum(r.steps, 0) @ others for r in use.reaches], axis=0)
-    strides = np.array([r.steps[:, level] for r in use.reaches])
+    low = np.min([r.low + np.minimum(r.strides, 0) @ others for r in use.accesses], axis=0)
+    high = np.max([r.high + np.maximum(r.strides, 0) @ others for r in use.accesses], axis=0)
+    strides = np.array([r.strides[:, level] for r in use.accesses])
     return bool(((strides == strides[0]).all(axis=0) & (high - low < np.abs(strides[0]))).any())
 
 
@@ -118,11 +118,11 @@ def _reduction_in(stmt: Stmt) -> Update | None:
         return None
     if init is not None and not (
         isinstance(init, tirx.BufferStore)
-        and reads_own_cell(tirx.BufferLoad(init.buffer, init.indices), store)
+        and reads_own_element(tirx.BufferLoad(init.buffer, init.indices), store)
     ):
         return None
     loads = [load for load in ir.collect(stmt, ir.Load) if load.source.same_as(store.buffer)]
-    return as_update(store) if all(reads_own_cell(load, store) for load in loads) else None
+    return as_update(store) if all(reads_own_element(load, store) for load in loads) else None
 
 
 def _starts_at_zero(realize: ir.Realize, loop: Loop, ranges: Ranges) -> bool:
@@ -207,14 +207,14 @@ def _footprint(stmt: Stmt, private_depths: dict[str, int]) -> Footprint:
         ]
         reduces = (
             update is not None
-            and not any(w.steps[:, level].any() for use in shared for w in use.writes)
+            and not any(w.strides[:, level].any() for use in shared for w in use.writes)
             and (first.block.init is None or _starts_at_zero(first, loop, ranges))
         )
-        roles.append(INDEPENDENT if not shared else REDUCES if reduces else ORDERED)
+        roles.append(SPATIAL_LOOP if not shared else REDUCTION_LOOP if reduces else ORDERED_LOOP)
         obstacles.append(
             f"its iterations do not each have a separate slab of {shared[0].name}, "
             "and it is not a reduction loop in a nest that has only that reduction."
-            if roles[-1] == ORDERED
+            if roles[-1] == ORDERED_LOOP
             else ""
         )
     return Footprint(
@@ -227,8 +227,8 @@ def _footprint(stmt: Stmt, private_depths: dict[str, int]) -> Footprint:
         uses=uses,
         update=update,
         has_init=first.block.init is not None,
-        is_plain=single is not None,
-        is_uniform=single is not None and _is_shift_invariant(single, ranges),
+        is_single_block=single is not None,
+        is_shift_invariant=single is not None and _is_shift_invariant(single, ranges),
         operations=operations_in(stmt, min_per_store=1),
     )
 
@@ -239,5 +239,5 @@ def footprints_of(func: Func) -> list[Footprint]:
     counts = Counter(b for stmt in nests for b in set(map(ir.buffer_of, ir.accesses(stmt))))
     local = [buffer for buffer in ir.temporaries(func) if counts[buffer] == 1]
     dataflow = Dataflow(func) if local else None
-    private_depths = {str(b.name): len(dataflow.home(b)) for b in local if dataflow}
+    private_depths = {str(b.name): len(dataflow.allocation_loops(b)) for b in local if dataflow}
     return [_footprint(stmt, private_depths) for stmt in nests]

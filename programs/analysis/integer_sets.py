@@ -39,7 +39,7 @@ class _NotAffineError(Exception):
     """An expression cannot be written in isl's syntax."""
 
 
-class Texts:
+class IslPrinter:
     """Prints integer expressions in isl's syntax.
 
     ``known`` has the text of each variable in scope, or None if the variable's value is not affine.
@@ -150,6 +150,6 @@ def sample_point(points: Points) -> list[int]:
     return [point.get_coordinate_val(SET, dim).to_python() for dim in range(points.dim(SET))]
 
 
-def tuple_of(name: str, letter: str, count: int) -> str:
+def isl_tuple(name: str, letter: str, count: int) -> str:
     """Returns the text of an isl tuple: ``tuple_of("S", "x", 2)`` is ``S[x0, x1]``."""
     return f"{name}[{', '.join(f'{letter}{n}' for n in range(count))}]"

@@ -161,7 +161,7 @@ class Ranges:
         """An integer expression in its linear form."""
         return ir.cast(self.linear(expr).expr(ir.dtype_of(expr)), ir.dtype_of(expr))
 
-    def below_zero(self, condition: Expr) -> Linear | None:
+    def inequality_form(self, condition: Expr) -> Linear | None:
         """Returns the form ``f`` for which an inequality of indices means ``f < 0``, else None."""
         if not isinstance(condition, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
             return None
@@ -193,7 +193,7 @@ class Ranges:
         return Linear(start.terms, low), high - low + 1
 
 
-def is_negative(form: Linear) -> Expr:
+def less_than_zero(form: Linear) -> Expr:
     """Returns the condition ``form < 0``, written as ``terms < -offset``."""
     value = Linear(form.terms).expr()
     return tirx.LT(value, tirx.const(-form.offset, ir.dtype_of(value)))

@@ -15,7 +15,7 @@ from typing import Literal
 
 import islpy as isl
 
-from .integer_sets import IN, OUT, Points, Relation, relation, tuple_of, union
+from .integer_sets import IN, OUT, Points, Relation, isl_tuple, relation, union
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class BufferUse:
     """The name of the statement's isl tuples."""
     position: tuple[int, ...]
     """The statement's place in program order, as in ``Statement.position``."""
-    placement: str
+    instance_map: str
     """The map from the statement's executions to its instances."""
     access: str
     """The map from the statement's instances to the elements that they touch."""
@@ -69,7 +69,7 @@ def touched_elements(placement: str, access: str) -> Relation:
 
 def _elements_of(use: BufferUse) -> Relation:
     """Maps the instances that run to the elements that they touch."""
-    return relation(use.access).intersect_domain(instances(use.placement))
+    return relation(use.access).intersect_domain(instances(use.instance_map))
 
 
 def shared_depth(uses: Sequence[BufferUse]) -> int:
@@ -99,7 +99,7 @@ def _can_precede(
 
 def _accesses_before(first: BufferUse, second: BufferUse, depth: int) -> bool:
     """Whether ``first`` can touch an element before ``second`` does, in one outer iteration."""
-    one, other = (touched_elements(use.placement, use.access) for use in (first, second))
+    one, other = (touched_elements(use.instance_map, use.access) for use in (first, second))
     pairs = one.apply_range(other.reverse())
     return _can_precede(pairs, first, second, depth, ties_count=first.role == "read")
 
@@ -133,7 +133,7 @@ def regular_flow(uses: tuple[BufferUse, ...]) -> FlowDependences | None:
         return None
     if not all(a.range().is_disjoint(b.range()) for a, b in combinations(written, 2)):
         return None
-    if not all(runs_once(use.placement, depth) for use in writers):
+    if not all(runs_once(use.instance_map, depth) for use in writers):
         return None
     too_early = (*product(updates, writes), *product(reads, writers))
     if any(_accesses_before(first, second, depth) for first, second in too_early):
@@ -144,8 +144,8 @@ def regular_flow(uses: tuple[BufferUse, ...]) -> FlowDependences | None:
         for writer in writers:
             sources.append(_elements_of(read).apply_range(_elements_of(writer).reverse()))
             if depth:
-                needed = instances_at(read.placement, depth).apply_range(sources[-1])
-                if not needed.is_subset(instances_at(writer.placement, depth)):
+                needed = instances_at(read.instance_map, depth).apply_range(sources[-1])
+                if not needed.is_subset(instances_at(writer.instance_map, depth)):
                     return None
             if writer.role == "write":
                 unwritten = unwritten.subtract_range(_elements_of(writer).range())
@@ -158,7 +158,7 @@ def _schedule_tree(entries: Sequence[BufferUse], level: int) -> str:
     branches = []
     for _, members in groupby(entries, key=lambda use: use.position[level]):
         group = list(members)
-        points = [tuple_of(use.name, "l", use.depth) for use in group]
+        points = [isl_tuple(use.name, "l", use.depth) for use in group]
         child = ""
         if group[0].depth > level:
             times = "; ".join(f"{point} -> [(l{level})]" for point in points)
@@ -174,11 +174,11 @@ def _schedule_tree(entries: Sequence[BufferUse], level: int) -> str:
 def execution_flow(uses: tuple[BufferUse, ...]) -> FlowDependences:
     """Returns the dependences between executions, for any use of the buffer, regular or not."""
     reads, writes, updates = (
-        union(touched_elements(use.placement, use.access) for use in uses if use.role == role)
+        union(touched_elements(use.instance_map, use.access) for use in uses if use.role == role)
         for role in ("read", "write", "update")
     )
     statements = sorted({use.name: use for use in uses}.values(), key=lambda use: use.position)
-    domain = "; ".join(tuple_of(use.name, "l", use.depth) for use in statements)
+    domain = "; ".join(isl_tuple(use.name, "l", use.depth) for use in statements)
     order = isl.Schedule(f'{{ domain: "{{ {domain} }}"{_schedule_tree(statements, 0)} }}')
     accesses = isl.UnionAccessInfo.from_sink(reads).set_must_source(writes).set_may_source(updates)
     flow = accesses.set_schedule(order).compute_flow()

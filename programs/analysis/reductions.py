@@ -60,7 +60,7 @@ def _chain(expr: Expr, operator: type[Expr]) -> list[Expr]:
     return [expr]
 
 
-def reads_own_cell(expr: Expr, store: Store) -> bool:
+def reads_own_element(expr: Expr, store: Store) -> bool:
     """Whether an expression is a load of the very element that the store writes."""
     return (
         isinstance(expr, ir.Load)
@@ -75,10 +75,10 @@ def as_update(store: Store) -> Update | None:
     operator = tirx.Add if isinstance(value, tirx.Sub) else type(value)
     if operator not in _OPERATORS:
         return None
-    if sum(reads_own_cell(load, store) for load in ir.collect(value, ir.Load)) != 1:
+    if sum(reads_own_element(load, store) for load in ir.collect(value, ir.Load)) != 1:
         return None
     parts = summands(value) if operator is tirx.Add else [(1, e) for e in _chain(value, operator)]
-    others = [(sign, e) for sign, e in parts if sign < 0 or not reads_own_cell(e, store)]
+    others = [(sign, e) for sign, e in parts if sign < 0 or not reads_own_element(e, store)]
     if len(others) == len(parts):
         return None
     term = signed_sum(others) if operator is tirx.Add else reduce(operator, (e for _, e in others))

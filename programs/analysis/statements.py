@@ -16,8 +16,8 @@ from tvm import tirx
 from .. import ir
 from ..errors import ScheduleError
 from ..ir import Buffer, Expr, Func, LoadOrStore, Loop, Realize, Stmt, Store, Var
-from .integer_sets import Texts, isl_name
-from .reductions import as_update, reads_own_cell
+from .integer_sets import IslPrinter, isl_name
+from .reductions import as_update, reads_own_element
 
 _UNKNOWN_SIZE = 2**31
 
@@ -88,7 +88,9 @@ class _Scope:
         return (*self.position, self.counter[0])
 
 
-def _access(node: LoadOrStore, printer: Texts, guards: Sequence[str], is_exact: bool) -> Access:
+def _access(
+    node: LoadOrStore, printer: IslPrinter, guards: Sequence[str], is_exact: bool
+) -> Access:
     buffer = ir.buffer_of(node)
     constraints = list(guards)
     for dim, index in enumerate(node.indices):
@@ -102,7 +104,7 @@ def _access(node: LoadOrStore, printer: Texts, guards: Sequence[str], is_exact: 
 
 def _reads(
     expr: Expr,
-    printer: Texts,
+    printer: IslPrinter,
     exact: bool,
     store: Store | None = None,
     guards: tuple[str, ...] = (),
@@ -115,7 +117,7 @@ def _reads(
             yield from _reads(value, printer, exact and is_exact, store, (*guards, f"({text})"))
         return
     if isinstance(expr, ir.Load):
-        is_own_element = store is not None and reads_own_cell(expr, store)
+        is_own_element = store is not None and reads_own_element(expr, store)
         yield replace(_access(expr, printer, guards, exact), is_own_element=is_own_element)
     for operand in ir.operands(expr):
         yield from _reads(operand, printer, exact, store, guards)
@@ -127,7 +129,7 @@ class _StatementCollector:
     def __init__(self, func: Func) -> None:
         self.statements: list[Statement] = []
         self._isl_parameters, self._params = isl_parameters(func), set(func.params)
-        self._loop_printer = Texts(dict(self._isl_parameters))
+        self._loop_printer = IslPrinter(dict(self._isl_parameters))
         self._counts: Counter[tuple[str, str]] = Counter()
 
     def visit(self, stmt: Stmt, scope: _Scope) -> None:
@@ -201,7 +203,7 @@ class _StatementCollector:
     def _store(self, store: Store, scope: _Scope) -> None:
         coordinates = list(enumerate((*scope.axes, *scope.own_loops)))
         named = {var: f"x{n}" for n, (var, _) in coordinates if var is not None}
-        printer = Texts({**self._isl_parameters, **named})
+        printer = IslPrinter({**self._isl_parameters, **named})
         reads = list(_reads(store.value, printer, scope.is_exact, store))
         reads += [r for index in store.indices for r in _reads(index, printer, scope.is_exact)]
         reads += [read for expr in scope.opaque for read in _reads(expr, printer, False)]

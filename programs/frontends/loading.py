@@ -15,7 +15,7 @@ from ..ir import Func
 from ..program import Program
 from .normalize import normalize
 from .tvmscript import parse_class, prim_funcs_of
-from .user_scripts import blamed_on, read_script, run_script
+from .user_scripts import locate_errors_in, read_script, run_script
 
 ProgramLike: TypeAlias = Program | FileName | tirx.PrimFunc | tvm.IRModule | type
 """Whatever ``load`` takes. A class is one whose methods are marked with ``T.prim_func``."""
@@ -43,7 +43,7 @@ def load(source: ProgramLike, entry: str | None = None) -> Program:
             f"not {type(source).__name__}."
         )
     name = str(source.attrs.get("global_symbol", "main"))
-    with blamed_on("the program"):
+    with locate_errors_in("the program"):
         return _load_entry(_find_entries({name: source}), entry, "the module")
 
 
@@ -62,7 +62,7 @@ def parse(text: str, entry: str | None = None) -> Program:
 
 def _from_text(text: str, file: str, entry: str | None) -> Program:
     names = run_script(text, file)
-    with blamed_on(file):
+    with locate_errors_in(file):
         found = {
             name: parse_class(value, names) if isinstance(value, type) else value
             for name, value in list(names.items())

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..errors import Error, ProgramError, unknown_name
 from ..files import FileName
-from ..limits import MOST_SOURCE_BYTES
+from ..limits import MAX_SOURCE_BYTES
 from .tvmscript import script_globals
 
 
@@ -32,12 +32,12 @@ def read_script(path: FileName) -> str:
 
 
 def _check_size(size: int, name: str) -> None:
-    if size > MOST_SOURCE_BYTES:
-        raise ProgramError(f"{name} has {size:,} bytes; the limit is {MOST_SOURCE_BYTES:,}.")
+    if size > MAX_SOURCE_BYTES:
+        raise ProgramError(f"{name} has {size:,} bytes; the limit is {MAX_SOURCE_BYTES:,}.")
 
 
 @contextmanager
-def blamed_on(file: str, kind: type[Error] = ProgramError) -> Iterator[None]:
+def locate_errors_in(file: str, kind: type[Error] = ProgramError) -> Iterator[None]:
     """Turn an exception in a user's code into an error that names the file and the line."""
     try:
         yield
@@ -63,7 +63,7 @@ def run_script(text: str, file: str, kind: type[Error] = ProgramError) -> dict[s
     # TVM's parser reads a function's source, which it finds here.
     linecache.cache[file] = (len(text), None, lines, file)
     names = {**script_globals(), "__file__": file}
-    with blamed_on(file, kind):
+    with locate_errors_in(file, kind):
         # Annotations are for the TIR parser, which knows names that Python does not.
         flags = __future__.annotations.compiler_flag
         exec(compile("".join(lines), file, "exec", flags, dont_inherit=True), names)

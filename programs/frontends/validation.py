@@ -5,7 +5,7 @@ import math
 from tvm import tirx
 
 from .. import ir
-from ..analysis.dataflow import Dataflow, cell_text
+from ..analysis.dataflow import Dataflow, format_element
 from ..analysis.integer_sets import sample_point
 from ..analysis.statements import size_variables
 from ..dtypes import SUPPORTED, numpy_type
@@ -65,7 +65,7 @@ def check_dataflow(dataflow: Dataflow) -> None:
     for statement in dataflow.statements:
         if overrun := dataflow.out_of_bounds(statement):
             raise ProgramError(
-                f'block "{statement.block}" touches {cell_text(*overrun)}, '
+                f'block "{statement.block}" touches {format_element(*overrun)}, '
                 f"outside the shape {tuple(overrun[0].shape)}."
             )
     for buffer in ir.temporaries(dataflow.func):
@@ -78,11 +78,11 @@ def check_dataflow(dataflow: Dataflow) -> None:
                 if not elements.is_empty():
                     raise ProgramError(
                         f'block "{statement.block}" reads '
-                        f"{cell_text(buffer, sample_point(elements))}, "
+                        f"{format_element(buffer, sample_point(elements))}, "
                         "which nothing has initialised. A reduction needs `with T.init():`."
                     )
     for loop in ir.collect(dataflow.func.body, tirx.For):
-        if loop.kind not in (ir.SERIAL, ir.UNROLLED) and (race := dataflow.race(loop)):
+        if loop.kind not in (ir.SERIAL, ir.UNROLLED) and (race := dataflow.find_race(loop)):
             raise ProgramError(
                 f"loop {loop.loop_var.name} cannot run its iterations at once: {race}"
             )

@@ -18,11 +18,11 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from .. import ir
-from ..analysis.linear import Linear, Ranges, is_negative
+from ..analysis.linear import Linear, Ranges, less_than_zero
 from ..ir import Buffer, Expr, Func, Loop, Node, Stmt, Var
 from . import llvm
 
-IMPLEMENTATION = "tilewright.implementation"
+TENSORIZED_BODY = "tilewright.implementation"
 """The attribute that holds a function's body with its tensor intrinsics in place.
 
 If a function has it, that body is compiled instead of the function's own.
@@ -32,7 +32,7 @@ _UNBOUNDED_WINDOW = 2**30
 _MAX_PADDING = 4096
 
 
-def decide(condition: Expr, ranges: Ranges) -> Expr | bool:
+def fold_condition(condition: Expr, ranges: Ranges) -> Expr | bool:
     """Returns True or False if the ranges settle a condition, else the condition itself.
 
     A comparison of indices is returned in its linear form.
@@ -42,13 +42,13 @@ def decide(condition: Expr, ranges: Ranges) -> Expr | bool:
     if isinstance(condition, tirx.EQ) and ir.dtype_of(condition.a) in ("int32", "int64"):
         gap = ranges.linear(condition.a) - ranges.linear(condition.b)
         return tirx.EQ(gap.expr("int64"), ir.cast(0, "int64")) if gap.terms else gap.offset == 0
-    if (form := ranges.below_zero(condition)) is None:
+    if (form := ranges.inequality_form(condition)) is None:
         return condition
     low, high = ranges.bounds(form)
-    return high < 0 if high < 0 or low >= 0 else is_negative(form)
+    return high < 0 if high < 0 or low >= 0 else less_than_zero(form)
 
 
-def branch(
+def folded_if(
     conditions: Sequence[Expr | bool], yes: Stmt | None, no: Stmt | None = None
 ) -> Stmt | None:
     """Returns an ``if`` on all the conditions, or only the branch taken if they are settled."""
@@ -69,19 +69,21 @@ def lower_blocks(stmt: Stmt, ranges: Ranges, values: Mapping[Var, Expr]) -> Stmt
     """
 
     def conditions(condition: Expr, known: Mapping[Var, Expr]) -> list[Expr | bool]:
-        return [decide(part, ranges) for part in ir.conjuncts(ir.substitute(condition, known))]
+        return [
+            fold_condition(part, ranges) for part in ir.conjuncts(ir.substitute(condition, known))
+        ]
 
     if isinstance(stmt, ir.BlockRealize):
         block = stmt.block
         own = {var: ir.substitute(value, values) for var, value in ir.bindings(stmt).items()}
         inner = {**values, **own}
         init = None if block.init is None else lower_blocks(block.init, ranges, inner)
-        first = branch(conditions(ir.all_of(ir.init_conditions(block)), inner), init)
+        first = folded_if(conditions(ir.all_of(ir.init_conditions(block)), inner), init)
         body = ir.sequence([first, lower_blocks(block.body, ranges, inner)])
-        return branch(conditions(stmt.predicate, values), body)
+        return folded_if(conditions(stmt.predicate, values), body)
     if isinstance(stmt, tirx.IfThenElse):
         branches = [lower_blocks(child, ranges, values) for child in ir.children(stmt)]
-        return branch(conditions(stmt.condition, values), *branches)
+        return folded_if(conditions(stmt.condition, values), *branches)
     if isinstance(stmt, tirx.For):
         start, extent = ir.substitute([stmt.min, stmt.extent], values)
         if ir.constant_int(start) != 0:
@@ -130,7 +132,7 @@ def window_of(
     return Window(starts, shape)
 
 
-def aligned(window: Window, buffer: Buffer, func: Func) -> Window:
+def with_alignment(window: Window, buffer: Buffer, func: Func) -> Window:
     """Returns a window with the padding that ``storage_align`` asked for."""
     shape = list(window.shape)
     for realize in ir.blocks_in(func.body):
@@ -145,7 +147,7 @@ def aligned(window: Window, buffer: Buffer, func: Func) -> Window:
     return Window(window.starts, shape)
 
 
-def shrink(
+def compact_buffer(
     lowered: Stmt,
     buffer: Buffer,
     window: Window,
@@ -169,7 +171,7 @@ def shrink(
     return ir.redirect(lowered, buffer, compact, shift), compact
 
 
-def flatten(body: Stmt, flat: Mapping[Buffer, Buffer], ranges: Ranges) -> Stmt:
+def flatten_accesses(body: Stmt, flat: Mapping[Buffer, Buffer], ranges: Ranges) -> Stmt:
     """Send each access to the buffer's one-dimensional version in ``flat``, in row-major order."""
 
     def move(node: Node) -> Node:

@@ -42,7 +42,7 @@ def row_major(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
     return flat
 
 
-def wrapped(expr: Expr) -> Expr:
+def wrap_on_overflow(expr: Expr) -> Expr:
     """Returns an integer ``+``, ``-`` or ``*`` in a form that wraps on overflow, as NumPy's does.
 
     TVM tells LLVM that 32- and 64-bit arithmetic never overflows. So the operation is done at twice
@@ -62,7 +62,7 @@ def with_wrapping(body: Stmt) -> Stmt:
     def value(expr: Expr) -> Expr:
         if isinstance(expr, ir.Load) or not hasattr(expr, "ty"):
             return expr
-        return wrapped(ir.with_operands(expr, list(map(value, ir.operands(expr)))))
+        return wrap_on_overflow(ir.with_operands(expr, list(map(value, ir.operands(expr)))))
 
     def rule(stmt: Stmt) -> Stmt:
         if isinstance(stmt, tirx.IfThenElse | tirx.While) and ir.collect(stmt.condition, ir.Load):

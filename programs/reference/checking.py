@@ -184,9 +184,9 @@ class Reference:
                 excess = np.nan_to_num(error[usable] / expected.margin[usable], posinf=0).max()
                 expected.set_margin(expected.margin * max(1, 2 * excess))
 
-    def specimen(self) -> "Specimen":
+    def guarded_arguments(self) -> "GuardedArguments":
         """Returns new arrays to call a kernel with, which can then tell what it did wrong."""
-        return Specimen(self)
+        return GuardedArguments(self)
 
     def limits(self, name: str) -> tuple[Array, Array, NDArray[np.bool_]]:
         """Returns each element's least and greatest accepted value, and whether it goes unchecked.
@@ -238,7 +238,7 @@ def _margin(
     )
 
 
-class Specimen:
+class GuardedArguments:
     """Arguments for a kernel: the reference's inputs, and outputs filled with a poison value.
 
     Each array lies between two guard zones of known bytes, which reveal writes out of bounds.

@@ -248,7 +248,7 @@ class Evaluator:
             is_safe = b.value != tirx.const(0, dtype)
             self._require(is_safe, b, BAD_DIVISOR)
             values[1] = tirx.Select(is_safe, b.value, tirx.const(1, dtype))
-        value, error = self.bind(llvm.wrapped(kind(*values))), error_sum(a.error, b.error)
+        value, error = self.bind(llvm.wrap_on_overflow(kind(*values))), error_sum(a.error, b.error)
         if kind in (tirx.Min, tirx.Max):
             if a.error is not None and b.error is not None:
                 error = tirx.Select(error < UNKNOWN, tirx.Max(a.error, b.error), UNKNOWN)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from .. import ir
-from ..analysis.reductions import as_update, reads_own_cell
+from ..analysis.reductions import as_update, reads_own_element
 from ..dtypes import Array, numpy_type, roundoff
 from ..encodings import buffers_of
 from ..errors import ProgramError
@@ -202,7 +202,7 @@ class _Translator:
     def _accumulate(self, store: Store, term: Expr, dtype: str) -> Bounded:
         """Adds one term to a float sum, with a bound that holds for any order of the terms."""
         evaluator = self._evaluator
-        own = next(e for e in ir.collect(store.value, ir.Load) if reads_own_cell(e, store))
+        own = next(e for e in ir.collect(store.value, ir.Load) if reads_own_element(e, store))
         length = max(1, ir.trip_count(self._loops) // math.prod(map(int, store.buffer.shape)))
         self.longest_sum = max(self.longest_sum, length)
         weight, unit = f64(min(1, _DEVIATIONS / math.sqrt(length))), f64(roundoff(dtype))

@@ -62,13 +62,13 @@ def _measure_in_worker(
             target = registry.target(text)
             target.check_runnable()
             _state.other = "" if target.machine == machine else target.machine
-            _state.workers, _state.run = LocalWorkers(program, target, math.inf, most=1), run
+            _state.workers, _state.run = LocalWorkers(program, target, math.inf, max_workers=1), run
             _state.workers.check_against(reference)
         workers = _state.workers
         # The reference kernel's latency and the best so far hold only on the tuner's own machine.
         # Each trial brings a new copy of that kernel, so a change is detected by its latency.
-        if fixed and not _state.other and fixed[1] != (workers.pacer or (None, 0))[1]:
-            workers.pacer = fixed
+        if fixed and not _state.other and fixed[1] != (workers.reference_kernel or (None, 0))[1]:
+            workers.reference_kernel = fixed
         outcome = workers.retime(uuid.uuid4().hex, func, math.inf if _state.other else best)
         return replace(outcome, machine=_state.other)
 
@@ -114,7 +114,7 @@ class ExecutorWorkers(Measurer):
 
         def submit(key: str, func: Func, tries: int, setup: bytes | None = None) -> None:
             future = self._executor.submit(
-                _measure_in_worker, self._run_id, setup, func, self.pacer, best_so_far
+                _measure_in_worker, self._run_id, setup, func, self.reference_kernel, best_so_far
             )
             self._pending[future] = key, func, tries
 

@@ -21,7 +21,7 @@ from tilewright.targets.base import Target
 
 from .outcome import Outcome
 from .processes import SECONDS_TO_START, WorkerProcess
-from .worker import Bench
+from .worker import CandidateRunner
 
 SECONDS_TO_COMPILE = 30.0
 SECONDS_FOR_A_FIRST_RUN = 120.0
@@ -52,7 +52,7 @@ class _PoolWorker(WorkerProcess):
     def __init__(self) -> None:
         super().__init__({**os.environ, "OPENBLAS_NUM_THREADS": "1"})
         self.is_ready = False
-        self.pacer: tuple[Func, float] | None = None
+        self.reference_kernel: tuple[Func, float] | None = None
 
 
 class Measurer(AbstractContextManager["Measurer"]):
@@ -64,7 +64,7 @@ class Measurer(AbstractContextManager["Measurer"]):
 
     batch_size = 8
     """How many candidates to pass to ``measure`` at a time."""
-    pacer: tuple[Func, float] | None = None
+    reference_kernel: tuple[Func, float] | None = None
     """A candidate and its latency. The others are timed in turns with it, to cancel drift."""
 
     def __exit__(self, *_: object) -> None:
@@ -92,7 +92,7 @@ class LocalWorkers(Measurer):
     """Measures in a pool of processes on this machine."""
 
     def __init__(
-        self, program: Program, target: Target, deadline: float, most: int = _MAX_WORKERS
+        self, program: Program, target: Target, deadline: float, max_workers: int = _MAX_WORKERS
     ) -> None:
         """Starts the processes, which import TVM while the caller computes the reference."""
         self._program, self._target, self.deadline = program, target, deadline
@@ -104,7 +104,9 @@ class LocalWorkers(Measurer):
             a.size // numpy_type(a.dtype).itemsize * (32 if a.is_written else 8)
             for a in program.arguments
         )
-        count = max(1, min(target.cores, most, _MEMORY_LIMIT // (_BARE_WORKER_BYTES + data_bytes)))
+        count = max(
+            1, min(target.cores, max_workers, _MEMORY_LIMIT // (_BARE_WORKER_BYTES + data_bytes))
+        )
         self._workers = [
             _spare_workers.pop() if _spare_workers else _PoolWorker() for _ in range(count)
         ]
@@ -114,7 +116,7 @@ class LocalWorkers(Measurer):
             if _spare_workers is None or worker.is_stopped or worker.due < math.inf:
                 worker.stop()
             else:
-                worker.is_ready, worker.pacer = False, None
+                worker.is_ready, worker.reference_kernel = False, None
                 _spare_workers.append(worker)
 
     def check_against(self, reference: Reference) -> None:
@@ -128,19 +130,21 @@ class LocalWorkers(Measurer):
                 self._workers[n] = _PoolWorker()
         starting = [worker for worker in self._workers if not worker.is_ready]
         for worker in starting:
-            worker.ask(Bench, (self._program, self._target, self._reference), SECONDS_TO_START)
+            worker.ask(
+                CandidateRunner, (self._program, self._target, self._reference), SECONDS_TO_START
+            )
         for worker in starting:
             if failure := worker.answer(self.deadline):
                 raise TargetError(f"a worker process could not start: {failure.message}")
             worker.is_ready = True
-        if kernel := self.pacer:
-            outdated = [worker for worker in self._workers if worker.pacer is not kernel]
+        if kernel := self.reference_kernel:
+            outdated = [worker for worker in self._workers if worker.reference_kernel is not kernel]
             for worker in outdated:
-                worker.ask(Bench.pace_by, kernel, SECONDS_TO_COMPILE)
+                worker.ask(CandidateRunner.set_reference_kernel, kernel, SECONDS_TO_COMPILE)
             for worker in outdated:
-                worker.pacer = self.pacer
+                worker.reference_kernel = self.reference_kernel
                 if worker.answer(self.deadline):
-                    self.pacer = None
+                    self.reference_kernel = None
 
     def _compile(
         self, jobs: Iterable[tuple[str, Func]], workers: Sequence[_PoolWorker]
@@ -154,7 +158,7 @@ class LocalWorkers(Measurer):
         while job is not None or busy:
             idle = [worker for worker in workers if worker not in busy and not worker.is_stopped]
             if job is not None and idle and time.monotonic() < cutoff:
-                idle[0].ask(Bench.compile, job, SECONDS_TO_COMPILE)
+                idle[0].ask(CandidateRunner.compile, job, SECONDS_TO_COMPILE)
                 busy[idle[0]], job = job[0], next(pending, None)
             elif not busy:
                 return
@@ -170,7 +174,7 @@ class LocalWorkers(Measurer):
         if isinstance(compiled, Outcome):
             return compiled
         timeout = min(SECONDS_FOR_A_FIRST_RUN, SECONDS_FOR_ANY_RUN + 50 * best_so_far)
-        compiled.ask(Bench.measure, (key, best_so_far), timeout)
+        compiled.ask(CandidateRunner.measure, (key, best_so_far), timeout)
         self._last_worker[key] = compiled
         return compiled.answer(self.deadline)
 

@@ -20,7 +20,7 @@ _HOPELESS, _FAR_BEHIND, _PROMISING, _USUAL_DRIFT = 1.6, 1.2, 1.03, 1.1
 which a machine's speed commonly varies within a run."""
 _SECONDS_FOR_A_TRIAL = 0.03
 _SECONDS_FOR_A_TURN = 0.005
-_SECONDS_FOR_A_PACED_TURN = 0.002
+_SECONDS_FOR_A_SHORT_TURN = 0.002
 _MAX_ROUNDS, _ROUNDS_OF_SLOW_CALLS = 40, 3
 _IDLE_INTERVAL = 0.01
 
@@ -68,8 +68,8 @@ class ReferenceKernel:
         """Returns a candidate's latency: its median ratio to this kernel, times this one's."""
         start, latencies, fastest = time.perf_counter(), [], math.inf
         while True:
-            own = fastest_call(timer, _SECONDS_FOR_A_PACED_TURN, 1)
-            reference = fastest_call(self._timer, _SECONDS_FOR_A_PACED_TURN, 1)
+            own = fastest_call(timer, _SECONDS_FOR_A_SHORT_TURN, 1)
+            reference = fastest_call(self._timer, _SECONDS_FOR_A_SHORT_TURN, 1)
             fastest, self._fastest = min(fastest, own), min(self._fastest, reference)
             latencies.append(self._latency * own / reference)
             slowdown = statistics.median_low(latencies) / best_so_far
@@ -119,7 +119,9 @@ def _mean_seconds(call: Callable[[], object], count: int) -> float:
     return (time.perf_counter() - start) / count
 
 
-def turns(calls: Sequence[Callable[[], object]], rounds: int, turn: float) -> list[list[float]]:
+def time_turns(
+    calls: Sequence[Callable[[], object]], rounds: int, turn: float
+) -> list[list[float]]:
     """Times several calls in turns of ``turn`` seconds, and returns the turns of each.
 
     The calls may be libraries with thread pools of their own, so each turn waits until the threads
@@ -135,8 +137,8 @@ def turns(calls: Sequence[Callable[[], object]], rounds: int, turn: float) -> li
     return all_times
 
 
-def contest(
+def median_turns(
     calls: Sequence[Callable[[], object]], rounds: int = 5, turn: float = 0.05
 ) -> list[float]:
     """Times several calls in turns of ``turn`` seconds, and returns the median turn of each."""
-    return list(map(statistics.median, turns(calls, rounds, turn)))
+    return list(map(statistics.median, time_turns(calls, rounds, turn)))

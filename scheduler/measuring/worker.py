@@ -20,26 +20,26 @@ _KEEP_MARGIN = 1.2
 _MAX_KEPT_KERNELS = 32
 
 
-class Bench:
+class CandidateRunner:
     """Compiles the candidates of one program, checks them against the reference and times them."""
 
     def __init__(self, program: Program, target: Target, reference: Reference) -> None:
         self._program, self._target = program, target
-        self._specimen = reference.specimen()
+        self._guarded = reference.guarded_arguments()
         self._kernels: dict[str, Kernel] = {}
         """By key, oldest first: kernels about to be measured, and those that may be timed again."""
         self._reference_kernel: timing.ReferenceKernel | None = None
 
     def _timer(self, kernel: Kernel) -> timing.Timer:
-        return partial(self._target.time, kernel, self._specimen.values)
+        return partial(self._target.time, kernel, self._guarded.values)
 
-    def pace_by(self, func: Func, latency: float) -> None:
+    def set_reference_kernel(self, func: Func, latency: float) -> None:
         """Makes a candidate of known latency the reference kernel for all later timings."""
         self._reference_kernel = timing.ReferenceKernel(self._timer(self._build(func)), latency)
 
     def _build(self, func: Func) -> Kernel:
         kernel = self._target.build(self._program, func)
-        self._target.warm_up(kernel, self._specimen.values)
+        self._target.warm_up(kernel, self._guarded.values)
         return kernel
 
     def compile(self, key: str, func: Func) -> Outcome | None:
@@ -61,9 +61,9 @@ class Bench:
         return outcome
 
     def _check_and_time(self, kernel: Kernel, best_so_far: float) -> Outcome:
-        self._specimen.reset()
-        first, timer = self._target.run_once(kernel, self._specimen.values), self._timer(kernel)
-        if fault := self._specimen.fault():
+        self._guarded.reset()
+        first, timer = self._target.run_once(kernel, self._guarded.values), self._timer(kernel)
+        if fault := self._guarded.fault():
             return Outcome("wrong", message=fault)
         # A call this slow cannot win, or takes too long to repeat, so its one timing is enough.
         if first > min(_MAX_SECONDS_TO_REPEAT, _COLD_START_SECONDS + 5 * best_so_far):

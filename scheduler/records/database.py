@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tilewright.programs.errors import Error
-from tilewright.programs.files import FileName, cause_of, too_new
+from tilewright.programs.files import FileName, cause_of, too_new_message
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = 0x54574442
@@ -152,7 +152,7 @@ class Database:
         if tables and application != _APPLICATION_ID:
             raise Error(f"{self.path} is an SQLite file, but not a Tilewright database.")
         if version > FORMAT_VERSION:
-            raise Error(too_new(f"the database {self.path}", version, FORMAT_VERSION))
+            raise Error(too_new_message(f"the database {self.path}", version, FORMAT_VERSION))
         return bool(tables)
 
     def _prepare(self, writes: bool) -> None:

@@ -135,7 +135,7 @@ class Records(Database):
         statement = "UPDATE trials SET status = ?, latency = ?, message = ? WHERE id = ?"
         self.change(statement, outcome.status, outcome.latency, outcome.message, trial.id)
 
-    def crown(self, trial: Trial, latency: float) -> None:
+    def set_winner(self, trial: Trial, latency: float) -> None:
         """Records the winner of a run. Only a later trial with a lower latency can displace it."""
         statement = "REPLACE INTO winners VALUES (?, ?, ?, ?, (SELECT max(id) FROM trials))"
         self.change(statement, *self._where, trial.id, latency)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from tilewright.primitives.core.trace import Trace
 from tilewright.programs.errors import Error
-from tilewright.programs.files import FileName, write_whole
+from tilewright.programs.files import FileName, write_atomically
 
 from ..measuring.timing import format_seconds
 from ..records.database import open_existing
@@ -169,4 +169,4 @@ def report(path: FileName, *, db: FileName | None = None, program: str | None = 
             for n, (heading, caption, content) in enumerate(sections)
         ),
     )
-    write_whole({Path(path): page.encode(errors="replace")})
+    write_atomically({Path(path): page.encode(errors="replace")})

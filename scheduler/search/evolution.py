@@ -26,7 +26,7 @@ _EXPLORED_FRACTION = 1 / 8
 _MIN_TRIALS_TO_LEARN = 4
 
 
-class Search:
+class EvolutionarySearch:
     """Breeds candidates under the cost model, proposes the best, and learns from their latencies.
 
     A family is a set of candidates that agree in their most important knobs. Early batches draw on
@@ -56,7 +56,7 @@ class Search:
 
     def observe(self, vector: Array, latency: float | None) -> None:
         """Records a candidate's latency, or replaces an earlier one. None means that it failed."""
-        (key,) = self._space.identify(vector[None])
+        (key,) = self._space.schedule_keys(vector[None])
         self._seen.add(key)
         index = self._index_of.setdefault(key, len(self._vectors))
         self._vectors[index : index + 1] = [vector]
@@ -76,7 +76,9 @@ class Search:
         if self._suggested:
             fallback, suggested, self._suggested = self._evolve()[0], self._suggested, []
             self._take(
-                chosen, np.array([self._space.adapted(d, fallback) for d in suggested]), count
+                chosen,
+                np.array([self._space.closest_vector(d, fallback) for d in suggested]),
+                count,
             )
         if len(chosen) < count:
             ranked = self._evolve()
@@ -139,14 +141,16 @@ class Search:
         """Keeps the first ``limit`` of each family, so that one cannot crowd out a better one."""
         counts: Counter[bytes] = Counter()
         kept = []
-        for n, family in enumerate(self._space.families(ranked) if len(ranked) else ()):
+        for n, family in enumerate(self._space.family_keys(ranked) if len(ranked) else ()):
             counts[family] += 1
             kept += [n] * (counts[family] <= limit)
         return ranked[kept]
 
     def _distinct(self, vectors: Array, without: Container[bytes] = ()) -> Array:
         """Keeps the first vector for each schedule, except those whose key is in ``without``."""
-        firsts = {key: n for n, key in reversed(list(enumerate(self._space.identify(vectors))))}
+        firsts = {
+            key: n for n, key in reversed(list(enumerate(self._space.schedule_keys(vectors))))
+        }
         return vectors[sorted(n for key, n in firsts.items() if key not in without)]
 
     def _breed(self, parents: Array) -> Array:
@@ -173,7 +177,7 @@ class Search:
         """
         if len(chosen) >= count or not len(ranked):
             return
-        for vector, key in zip(ranked, self._space.identify(ranked), strict=True):
+        for vector, key in zip(ranked, self._space.schedule_keys(ranked), strict=True):
             if key not in self._seen and all(
                 (vector != other).sum() >= min_distance for other in chosen
             ):

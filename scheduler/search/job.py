@@ -41,7 +41,7 @@ class Job:
     seed: int
     progress: bool
     executor: Executor | None = None
-    function: Callable[[Schedule], object] | None = None
+    space_function: Callable[[Schedule], object] | None = None
     """The user's own search space, if any: a function that samples decisions on a schedule."""
     inputs: Inputs | None = None
     tolerance: float | None = None
@@ -63,7 +63,9 @@ class Job:
             )
             with measurer:
                 measurer.check_against(self.reference)
-                searched = UserSpace(self.program, self.function) if self.function else space()
+                searched = (
+                    UserSpace(self.program, self.space_function) if self.space_function else space()
+                )
                 run = TuningRun(self.program, searched, self.seed, records, self.budget)
                 _search_with_progress_bar(run, measurer, self.progress)
             run.finish()

@@ -16,7 +16,7 @@ from itertools import chain
 import numpy as np
 
 from tilewright.cost_model.mpi import Rates
-from tilewright.primitives.schedule import Schedule, function_of
+from tilewright.primitives.schedule import Schedule, scheduled_func
 from tilewright.programs.errors import LostDeviceError, ProgramError, ScheduleError
 from tilewright.programs.files import FileName
 from tilewright.programs.ir import Func
@@ -26,12 +26,12 @@ from tilewright.targets.mpi.planning.sharded_program import ShardedProgram
 from tilewright.targets.mpi.runtime.spawned import RankTimeoutError
 from tilewright.targets.mpi.target import MpiTarget
 
-from ..known_schedules import predicted, recorded
+from ..known_schedules import predicted_traces, recorded_traces
 from ..measuring import timing
 from ..measuring.local_workers import SECONDS_FOR_A_FIRST_RUN, Measurer
 from ..measuring.outcome import Outcome, Status
 from ..measuring.processes import OutOfTimeError
-from ..measuring.worker import Bench
+from ..measuring.worker import CandidateRunner
 from ..spaces.cpu.space import CpuSpace
 from ..spaces.mpi.space import MpiSpace
 from .job import SECONDS_OF_GRACE, Job
@@ -54,9 +54,11 @@ def with_records(target: MpiTarget, db: FileName | None) -> MpiTarget:
 
     def schedule(local: Program) -> Func:
         cpu = target.cpu
-        for trace in chain(recorded(local, cpu, db), predicted(local, cpu, db, CpuSpace)):
+        for trace in chain(
+            recorded_traces(local, cpu, db), predicted_traces(local, cpu, db, CpuSpace)
+        ):
             with contextlib.suppress(ScheduleError):
-                return function_of(Schedule.from_trace(local, trace))
+                return scheduled_func(Schedule.from_trace(local, trace))
         return local.func
 
     return target.with_schedules(schedule)
@@ -79,16 +81,16 @@ class _RankMeasurer(Measurer):
         self._has_measured = False
 
     def check_against(self, reference: Reference) -> None:
-        self._bench = Bench(self._program, self._target, reference)
+        self._bench = CandidateRunner(self._program, self._target, reference)
 
     def retime(self, key: str, func: Func, best_so_far: float) -> Outcome:
         if self._has_measured and time.monotonic() > self._deadline:
             raise OutOfTimeError
         self._has_measured = True
         try:
-            if self.pacer and self.pacer is not self._timed_against:
-                self._bench.pace_by(*self.pacer)
-                self._timed_against = self.pacer
+            if self.reference_kernel and self.reference_kernel is not self._timed_against:
+                self._bench.set_reference_kernel(*self.reference_kernel)
+                self._timed_against = self.reference_kernel
             return self._bench.compile(key, func) or self._bench.measure(key, best_so_far)
         except LostDeviceError as error:
             status: Status = "timeout" if isinstance(error, RankTimeoutError) else "crash"
@@ -134,9 +136,11 @@ class PlanTuner:
         sizes, only the first is tuned: the others are near enough to reuse its decisions.
         """
         job, grid, cpu = self._job, self._target.grid, self._target.cpu
-        plan = ShardedProgram(job.program, function_of(sch), grid)
+        plan = ShardedProgram(job.program, scheduled_func(sch), grid)
         weights, programs = Counter[str](), dict[str, Program]()
-        for program in (p for rank in (0, grid.count - 1) for p in plan.shares(rank).values()):
+        for program in (
+            p for rank in (0, grid.count - 1) for p in plan.local_programs(rank).values()
+        ):
             sizes = [round(math.log2(extent)) for extent in program.extents]
             weights[kind := f"{program.family}{sizes}"] += max(program.operations, 1)
             programs.setdefault(kind, program)
@@ -163,8 +167,8 @@ class PlanTuner:
         space.set_rates(rates := calibrated(target, space.rates))
         candidate, sch = space.candidates[space.estimates.argmin()], space.predicted_best()
         self.tune_kernels(sch, _KERNEL_FRACTION)
-        kernel = target.build(job.program, function_of(sch))
-        timer = partial(target.time, kernel, job.reference.specimen().values)
+        kernel = target.build(job.program, scheduled_func(sch))
+        timer = partial(target.time, kernel, job.reference.guarded_arguments().values)
         (seconds,) = timing.side_by_side([timer], min(1, job.budget.seconds / 40))
         overhead = candidate.seconds(replace(rates, flops=math.inf))
         flops = candidate.global_plan.flop_counts.max() / max(seconds - overhead, seconds / 10)
@@ -183,7 +187,7 @@ class PlanTuner:
 def tune_plans(job: Job) -> TuningRun:
     assert isinstance(job.target, MpiTarget)
     tuner = PlanTuner(job, job.target)
-    run = tuner.search_plans(None if job.function else tuner.calibrated_space())
+    run = tuner.search_plans(None if job.space_function else tuner.calibrated_space())
     for trace in run.winners[:1]:
         tuner.tune_kernels(Schedule.from_trace(job.program, trace), 1)
     run.statuses = tuner.statuses

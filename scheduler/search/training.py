@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 import tvm
 
-from tilewright.cost_model.cpu.pretrained import Model, Stages
+from tilewright.cost_model.cpu.pretrained import PretrainedModel, StageFeatures
 from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import Error
 from tilewright.programs.files import FileName, JsonObject
@@ -29,7 +29,7 @@ _Timing = tuple[JsonObject, float]
 class TrialSet:
     """The timed candidates of one program on one machine."""
 
-    stages: Stages
+    stages: StageFeatures
     latencies: Array
 
     @classmethod
@@ -38,20 +38,24 @@ class TrialSet:
 
         Trials whose decisions are not in the current search space are left out.
         """
-        space = CpuSpace(program, CpuTarget.as_on(machine), is_pretrained=False)
+        space = CpuSpace(program, CpuTarget.from_record(machine), is_pretrained=False)
         known = [(v, t) for decisions, t in trials if (v := space.vector_of(decisions)) is not None]
         if len(known) < _MIN_TRIALS:
             return None
         vectors, latencies = map(np.array, zip(*known, strict=True))
-        stages = space.stages(vectors)
+        stages = space.stage_features(vectors)
         return None if stages is None else cls(stages, latencies)
 
-    def estimates(self, model: Model | None) -> Array:
+    def estimates(self, model: PretrainedModel | None) -> Array:
         """Returns each candidate's cycles as the model predicts them, or else the analytic
         estimate.
         """
-        cycles = self.stages.cycles if model is None else model.corrected(self.stages)
-        return np.bincount(self.stages.owners, cycles, len(self.latencies))
+        cycles = (
+            self.stage_features.cycles
+            if model is None
+            else model.corrected_cycles(self.stage_features)
+        )
+        return np.bincount(self.stage_features.candidate_indices, cycles, len(self.latencies))
 
 
 def timings_in(database: Database) -> Iterator[tuple[Program, str, list[_Timing]]]:
@@ -71,7 +75,7 @@ def timings_in(database: Database) -> Iterator[tuple[Program, str, list[_Timing]
         yield program, machine, [(database.parsed(row[4]), row[5]) for row in rows]
 
 
-def pools_in(db: FileName | None) -> list[TrialSet]:
+def trial_sets_in(db: FileName | None) -> list[TrialSet]:
     """Returns the sets of trials in a database that are large enough. Raises if there are none."""
     with Database(db, writes=False) as database:
         trial_sets = [TrialSet.of(*recorded) for recorded in timings_in(database)]
@@ -83,19 +87,19 @@ def pools_in(db: FileName | None) -> list[TrialSet]:
     return list(filter(None, trial_sets))
 
 
-def train(trial_sets: Sequence[TrialSet]) -> Model:
+def train(trial_sets: Sequence[TrialSet]) -> PretrainedModel:
     counts = [len(trials.latencies) for trials in trial_sets]
     stages = [
-        replace(trials.stages, owners=trials.stages.owners + offset)
+        replace(trials.stages, owners=trials.stages.candidate_indices + offset)
         for trials, offset in zip(trial_sets, np.cumsum([0, *counts]), strict=False)
     ]
     latencies = np.concatenate([trials.latencies for trials in trial_sets])
-    return Model.trained(
-        Stages.joined(stages), latencies, np.repeat(range(len(trial_sets)), counts)
+    return PretrainedModel.trained(
+        StageFeatures.concatenate(stages), latencies, np.repeat(range(len(trial_sets)), counts)
     )
 
 
-def _model_score(trials: TrialSet, model: Model | None, picks: int) -> float:
+def _model_score(trials: TrialSet, model: PretrainedModel | None, picks: int) -> float:
     """Returns the best latency of all, divided by the best among the model's first ``picks``."""
     first = np.argsort(trials.estimates(model), kind="stable")[:picks]
     return float(trials.latencies.min() / trials.latencies[first].min())
@@ -111,7 +115,9 @@ def _random_score(trials: TrialSet, picks: int) -> float:
     return float(ordered[0] / ordered @ chances)
 
 
-def evaluate(trial_sets: Sequence[TrialSet], model: Model | None) -> dict[str, dict[int, float]]:
+def evaluate(
+    trial_sets: Sequence[TrialSet], model: PretrainedModel | None
+) -> dict[str, dict[int, float]]:
     """Returns the mean score of each way of ranking, by the number of picks.
 
     A score is the best latency of all, divided by the best among the picks. 1 is perfect.
@@ -127,7 +133,7 @@ def evaluate(trial_sets: Sequence[TrialSet], model: Model | None) -> dict[str, d
     }
 
 
-def table(scores: dict[str, dict[int, float]]) -> str:
+def format_scores(scores: dict[str, dict[int, float]]) -> str:
     """Returns the result of :func:`evaluate` as a Markdown table."""
     rows = [["Ranked by", *(f"First {picks}" for picks in _PICKS)], ["---"] * (1 + len(_PICKS))]
     rows += [[name, *(f"{score:.3f}" for score in row.values())] for name, row in scores.items()]

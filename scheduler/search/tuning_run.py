@@ -10,7 +10,7 @@ from numbers import Integral, Real
 import numpy as np
 
 from tilewright.primitives.core.trace import Trace
-from tilewright.primitives.schedule import Schedule, function_of, unproved
+from tilewright.primitives.schedule import Schedule, scheduled_func, without_proofs
 from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import Error, ScheduleError
 from tilewright.programs.ir import Func
@@ -19,7 +19,7 @@ from tilewright.programs.program import Program
 from ..measuring.local_workers import Measurer
 from ..records.trials import Records, Trial
 from ..spaces.base import Space
-from .evolution import Search
+from .evolution import EvolutionarySearch
 from .leaderboard import Leaderboard, LeaderboardEntry
 
 _DEFAULT_SECONDS = 60
@@ -70,7 +70,7 @@ class TuningRun:
         self, program: Program, space: Space, seed: int, records: Records, budget: Budget
     ) -> None:
         self.program, self.budget = program, budget
-        self._space, self._search, self._records = space, Search(space, seed), records
+        self._space, self._search, self._records = space, EvolutionarySearch(space, seed), records
         self.leaderboard = Leaderboard()
         self.statuses: Counter[str] = Counter()
         """How many of this run's trials ended with each status."""
@@ -107,10 +107,10 @@ class TuningRun:
         If the trace no longer applies, it returns None and the entry drops out of the ranking.
         """
         if entry.func is None:
-            sch = unproved(Schedule(self.program))
+            sch = without_proofs(Schedule(self.program))
             try:
                 self._records.trace_of(entry.trial).apply_to_schedule(sch)
-                entry.func = function_of(sch)
+                entry.func = scheduled_func(sch)
             except ScheduleError:
                 entry.timings.clear()
         return entry.func
@@ -134,8 +134,8 @@ class TuningRun:
             if trial := self._records.find(sch.trace):
                 self._observe(trial, vector)
             elif (key := sch.trace.to_json()) not in batch:
-                batch[key] = vector, sch.trace, function_of(sch)
-                yield key, function_of(sch)
+                batch[key] = vector, sch.trace, scheduled_func(sch)
+                yield key, scheduled_func(sch)
 
     def _estimates(self, vectors: list[Array]) -> dict[bytes, float]:
         """Returns the space's estimated times, if it has any, by the bytes of each vector."""
@@ -148,11 +148,11 @@ class TuningRun:
 
         Changes are kept rare, since at each one a single lucky timing would shift all later ones.
         """
-        latency = math.inf if measurer.pacer is None else measurer.pacer[1]
+        latency = math.inf if measurer.reference_kernel is None else measurer.reference_kernel[1]
         if self.leaderboard.best < min(latency / _REFERENCE_MARGIN, _SLOWEST_REFERENCE):
             leader = self.leaderboard.ranked()[0]
             if (func := self._function_of(leader)) is not None:
-                measurer.pacer = func, leader.latency
+                measurer.reference_kernel = func, leader.latency
 
     def _retime(self, measurer: Measurer, seconds: float) -> None:
         """Times the leaders again, until the winner is clear or ``seconds`` have passed."""
@@ -213,5 +213,5 @@ class TuningRun:
         """Sets ``winners``, and records the best as the winner if the space is a built-in one."""
         order = self.leaderboard.final_order()[:_FINALISTS]
         if order and self._space.name:
-            self._records.crown(order[0].trial, self.leaderboard.best)
+            self._records.set_winner(order[0].trial, self.leaderboard.best)
         self.winners = [self._records.trace_of(entry.trial) for entry in order]

@@ -55,7 +55,7 @@ class Space(ABC):
         chosen = {k.name: k.values[index] for k, index in zip(self.knobs, vector, strict=True)}
         return chosen | {f"{k.name} of": k.divided_extent for k in self.knobs if k.divided_extent}
 
-    def adapted(self, decisions: Decisions, fallback: Array) -> Array:
+    def closest_vector(self, decisions: Decisions, fallback: Array) -> Array:
         """Returns the vector closest to decisions that were made for another shape.
 
         A knob that the decisions do not settle takes its value from ``fallback``.
@@ -80,16 +80,16 @@ class Space(ABC):
         return np.array([knob.values.index(decisions[knob.name]) for knob in self.knobs], np.int64)
 
     @abstractmethod
-    def identify(self, vectors: Array) -> list[bytes]:
+    def schedule_keys(self, vectors: Array) -> list[bytes]:
         """Returns a key for each vector. Vectors that build the same schedule have equal keys."""
 
-    def families(self, vectors: Array) -> list[bytes]:
+    def family_keys(self, vectors: Array) -> list[bytes]:
         """Returns a key for each vector that is equal among similar candidates.
 
         The search keeps candidates of several families, so that one design cannot crowd out the
         rest.
         """
-        return self.identify(vectors)
+        return self.schedule_keys(vectors)
 
     @abstractmethod
     def describe(self, vectors: Array) -> tuple[Array, Array | None]:

@@ -113,7 +113,7 @@ class StagedSpace(Space, Generic[_Rules]):
         for number in np.unique(vectors[:, 0]).tolist():
             yield number, np.flatnonzero(vectors[:, 0] == number)
 
-    def identify(self, vectors: Array) -> list[bytes]:
+    def schedule_keys(self, vectors: Array) -> list[bytes]:
         keys = [b""] * len(vectors)
         for number, rows in self._by_structure(vectors):
             columns = [vectors[rows, 0], *self._key_columns(number, vectors[rows])]
@@ -121,7 +121,7 @@ class StagedSpace(Space, Generic[_Rules]):
                 keys[row] = key.tobytes()
         return keys
 
-    def families(self, vectors: Array) -> list[bytes]:
+    def family_keys(self, vectors: Array) -> list[bytes]:
         keys = [vector.tobytes() for vector in vectors]
         if not all(key in self._family_cache for key in keys):
             self.describe(vectors)

@@ -11,9 +11,9 @@ import numpy as np
 from tvm import tirx
 
 from tilewright.cost_model.loop_nest import LoopNest, Operand, Work
-from tilewright.primitives.core.cursor import Cursor, blocks_of, leaf_blocks, root_of
+from tilewright.primitives.core.cursor import Cursor, blocks_inside, leaf_blocks, root_block
 from tilewright.primitives.core.handles import Loop
-from tilewright.primitives.schedule import Schedule, function_of
+from tilewright.primitives.schedule import Schedule, scheduled_func
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.analysis.reductions import as_update
@@ -72,7 +72,7 @@ def fuse_all(sch: Schedule, loops: Sequence[Loop]) -> Loop:
 
 def nests_of(sch: Schedule) -> list[list[Cursor]]:
     """Returns the blocks in each top-level loop nest, in program order."""
-    root = root_of(function_of(sch))
+    root = root_block(scheduled_func(sch))
     tops = [cursor.outermost_below(root) for cursor in leaf_blocks(root.func)]
     return [
         [cursor for cursor in top.inside() if isinstance(cursor.node, ir.BlockRealize)]
@@ -89,7 +89,7 @@ def _is_perfect(nest: list[Cursor]) -> bool:
     return (
         len(nest) == 1
         and others == isinstance(path[1], tirx.SeqStmt)
-        and not blocks_of(nest[0])
+        and not blocks_inside(nest[0])
         and all(
             o.kind == ir.SERIAL and not o.annotations and ir.constant_int(o.extent) for o in loops
         )
@@ -98,7 +98,7 @@ def _is_perfect(nest: list[Cursor]) -> bool:
     )
 
 
-def separated(sch: Schedule) -> Schedule:
+def with_separate_nests(sch: Schedule) -> Schedule:
     """Returns a schedule in which each block has its own perfect nest, wherever that is legal."""
     for blocks in nests_of(sch):
         if not _is_perfect(blocks):

@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tilewright.primitives.core.cursor import Cursor, find_block, leaf_blocks
 from tilewright.primitives.fusion import EPILOGUE_OF
-from tilewright.primitives.schedule import Schedule, function_of
+from tilewright.primitives.schedule import Schedule, scheduled_func
 from tilewright.programs import ir
 from tilewright.programs.program import Program
 
@@ -19,10 +19,10 @@ from .stages import (
     Stage,
     nests_of,
     perfectly_nested_blocks,
-    separated,
     spatial_axes_first,
     stage_of,
     try_steps,
+    with_separate_nests,
     work_of,
 )
 
@@ -47,7 +47,7 @@ class Structure:
 
 def _readers(sch: Schedule, producer: Cursor) -> list[Cursor]:
     written = set(producer.written)
-    cursors = leaf_blocks(function_of(sch))
+    cursors = leaf_blocks(scheduled_func(sch))
     return [s for s in cursors if s.name != producer.name and not written.isdisjoint(s.read)]
 
 
@@ -70,9 +70,9 @@ def _is_worth_inlining(sch: Schedule, cursor: Cursor, is_eager: bool) -> bool:
 
 
 def _inline_producers(sch: Schedule, is_eager: bool) -> Schedule:
-    arguments = set(function_of(sch).params)
+    arguments = set(scheduled_func(sch).params)
     for name in [cursor.name for cursor in perfectly_nested_blocks(sch)]:
-        cursor = find_block(function_of(sch), name)
+        cursor = find_block(scheduled_func(sch), name)
         if (
             cursor
             and arguments.isdisjoint(cursor.written)
@@ -84,7 +84,7 @@ def _inline_producers(sch: Schedule, is_eager: bool) -> Schedule:
 
 def _fuse_epilogues(sch: Schedule, block: str, spatial_counts: dict[str, int]) -> Schedule:
     """Fuses a reduction's readers into it, as long as no stage gets more than one epilogue."""
-    cursor = find_block(function_of(sch), block)
+    cursor = find_block(scheduled_func(sch), block)
     if cursor is None or not cursor.axes(ir.REDUCE):
         return sch
     readers = _readers(sch, cursor)
@@ -153,7 +153,7 @@ def _with_attached_producers(structure: Structure) -> Structure | None:
     attached: dict[str, str] = {}
     consumers = {stage.block: stage for stage in structure.stages if stage.spatial_count}
     for stage in structure.stages:
-        cursor = find_block(function_of(sch), stage.block)
+        cursor = find_block(scheduled_func(sch), stage.block)
         if cursor is None or stage.has_reduction or stage.block in attached.values():
             continue
         readers = _readers(sch, cursor)
@@ -169,7 +169,7 @@ def inlined_schedules(program: Program) -> tuple[Schedule, Schedule | None]:
 
     The second is None for a program with many blocks, which then gets a single structure.
     """
-    cheap_inlined = _inline_producers(separated(Schedule(program)), is_eager=False)
+    cheap_inlined = _inline_producers(with_separate_nests(Schedule(program)), is_eager=False)
     is_short = len(leaf_blocks(program.func)) <= _MAX_BLOCKS_WITH_ALTERNATIVES
     return cheap_inlined, _inline_producers(cheap_inlined, is_eager=True) if is_short else None
 

@@ -63,7 +63,7 @@ class UserSpace(Space):
                 vectors[:, n] = rng.choice(len(weights), count, p=np.divide(weights, sum(weights)))
         return vectors
 
-    def identify(self, vectors: Array) -> list[bytes]:
+    def schedule_keys(self, vectors: Array) -> list[bytes]:
         return [vector.tobytes() for vector in vectors]
 
     def describe(self, vectors: Array) -> tuple[Array, None]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.primitives.schedule import Schedule
-from tilewright.primitives.schedule_files import scheduled_by
+from tilewright.primitives.schedule_files import schedule_from_file
 from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.errors import Error
 from tilewright.programs.files import JsonObject
@@ -19,7 +19,7 @@ from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel
 
-from ..compiling import choose
+from ..compiling import schedule_and_compile
 from ..measuring import local_workers, timing
 from ..tuning import record_roofline, tune
 from .baselines import checked_baselines
@@ -53,8 +53,8 @@ class PointMeasurer:
             return result.schedule, result.kernel, counts
         source: Program | Schedule = point.program
         if point.schedule not in (TUNED, PREDICTED):
-            source = scheduled_by(point.folder / point.schedule, point.program)
-        return *choose(source, target, self._db, None, None, check=True), {}
+            source = schedule_from_file(point.folder / point.schedule, point.program)
+        return *schedule_and_compile(source, target, self._db, None, None, check=True), {}
 
     def _build_and_time(self, point: Point) -> JsonObject:
         """Builds a point's kernel, and times it in turns with its baselines."""
@@ -80,8 +80,11 @@ class PointMeasurer:
         calls, reasons = checked_baselines(
             point.baselines, program, workload, inputs, expected, point.folder
         )
-        timed, start = [target.caller(kernel, values, True), *calls.values()], time.monotonic()
-        own, *others = map(_summarize, timing.turns(timed, _ROUNDS, _SECONDS_FOR_A_TURN))
+        timed, start = (
+            [target.prepare_call(kernel, values, True), *calls.values()],
+            time.monotonic(),
+        )
+        own, *others = map(_summarize, timing.time_turns(timed, _ROUNDS, _SECONDS_FOR_A_TURN))
         baselines = dict(zip(calls, others, strict=True))
         if fastest := min(baselines, key=lambda name: baselines[name]["latency"], default=None):
             fields |= {"baseline": fastest, "ratio": baselines[fastest]["latency"] / own["latency"]}

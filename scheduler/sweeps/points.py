@@ -18,7 +18,7 @@ from tilewright.programs.errors import Error, unknown_name
 from tilewright.programs.files import JsonObject, cause_of
 from tilewright.programs.frontends.loading import is_file_name, load
 from tilewright.programs.frontends.user_scripts import read_script
-from tilewright.programs.limits import MOST_SOURCE_BYTES, MOST_SWEEP_POINTS
+from tilewright.programs.limits import MAX_SOURCE_BYTES, MAX_SWEEP_POINTS
 from tilewright.programs.program import Program
 from tilewright.targets import registry
 from tilewright.targets.base import Target
@@ -235,8 +235,8 @@ def _checked_baseline(name: str, folder: Path) -> str:
 def read_sweep(path: Path) -> Sweep:
     """Reads a sweep file and expands it into points. A mistake anywhere in it raises ``Error``."""
     try:
-        if (size := path.stat().st_size) > MOST_SOURCE_BYTES:
-            raise ValueError(f"it has {size:,} bytes; the limit is {MOST_SOURCE_BYTES:,}")
+        if (size := path.stat().st_size) > MAX_SOURCE_BYTES:
+            raise ValueError(f"it has {size:,} bytes; the limit is {MAX_SOURCE_BYTES:,}")
         data = tomllib.loads(path.read_text("utf-8-sig"))
     except RecursionError:
         raise Error(f"{path} is nested too deeply.") from None
@@ -251,8 +251,8 @@ def read_sweep(path: Path) -> Sweep:
                 entries.append(
                     _ProgramEntry(entry, {k: table[k] for k in _SHARED_KEYS if k in table})
                 )
-        if (count := sum(entry.count for entry in entries)) > MOST_SWEEP_POINTS:
-            raise Error(f"it has {count:,} points; the limit is {MOST_SWEEP_POINTS:,}.")
+        if (count := sum(entry.count for entry in entries)) > MAX_SWEEP_POINTS:
+            raise Error(f"it has {count:,} points; the limit is {MAX_SWEEP_POINTS:,}.")
         folder, targets = path.absolute().parent, dict[str, Target]()
         for number, entry in enumerate(entries, 1):
             with _errors_at(f"program {number}"):

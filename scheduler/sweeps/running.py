@@ -14,7 +14,7 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from tilewright.programs.errors import Error
-from tilewright.programs.files import FileName, JsonObject, write_whole
+from tilewright.programs.files import FileName, JsonObject, write_atomically
 from tilewright.targets.mpi.runtime.transport import is_launched
 
 from ..measuring.outcome import Outcome
@@ -125,7 +125,7 @@ def _write_results(results: Results, database: Database, folder: Path) -> None:
         if row["t4"]:
             files[folder / row["t4"]] = t4_of(database, row)
     files |= {folder / "results.json": results.to_json(), folder / "results.csv": results.to_csv()}
-    write_whole({path: text.encode() for path, text in files.items()})
+    write_atomically({path: text.encode() for path, text in files.items()})
 
 
 def results_folder(path: FileName) -> Path:
@@ -167,7 +167,7 @@ def sweep(
     place, versions = Path(folder or results_folder(path)), _versions(plan.points)
     points = {point.key(versions): point for point in plan.points}
     # Find out now whether the results can be written, and not after hours of tuning.
-    write_whole({place / ".writable": b""})
+    write_atomically({place / ".writable": b""})
     (place / ".writable").unlink()
     with Database(plan.db if db is None else db, writes=True) as database:
         if fresh:

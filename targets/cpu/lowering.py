@@ -18,12 +18,12 @@ from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.ir import Buffer, Expr, Func, Stmt, Var
 from tilewright.programs.lowering import llvm
 from tilewright.programs.lowering.block_lowering import (
-    IMPLEMENTATION,
-    aligned,
-    flatten,
+    TENSORIZED_BODY,
+    compact_buffer,
+    flatten_accesses,
     lower_blocks,
-    shrink,
     window_of,
+    with_alignment,
 )
 
 from ..passes import narrow_floats
@@ -50,7 +50,7 @@ class LoweredFunction:
 
 def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     dataflow, ranges = Dataflow(func), Ranges()
-    code = func.attrs.get(IMPLEMENTATION, func.body)
+    code = func.attrs.get(TENSORIZED_BODY, func.body)
     body = lower_blocks(code, ranges, {}) or ir.no_op()
     # A tensor intrinsic may take addresses and rely on the strides that it was matched with, so
     # in a function that has one, no buffer is shrunk or stored differently.
@@ -60,10 +60,10 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     homes: dict[Buffer, set[Var]] = {}
     for buffer in ir.temporaries(func):
         if has_intrinsics or ir.accesses(body, buffer):
-            home = dataflow.home(buffer)
+            home = dataflow.allocation_loops(buffer)
             if not has_intrinsics:
-                window = aligned(window_of(buffer, body, home, ranges), buffer, func)
-                body, buffer = shrink(body, buffer, window, ranges)
+                window = with_alignment(window_of(buffer, body, home, ranges), buffer, func)
+                body, buffer = compact_buffer(body, buffer, window, ranges)
             homes[buffer] = {loop.loop_var for loop in home}
     for param in () if has_intrinsics else filter(tirx.is_buffer_var, func.params):
         # Simplify away redundant modulos now. Once a vectorized loop is rounded up to whole
@@ -78,7 +78,9 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     for param in filter(tirx.is_buffer_var, func.params):
         flat[param] = llvm.flat_argument(param.name, math.prod(param.shape), ir.dtype_of(param))
     params = [flat.get(param, param) for param in func.params]
-    body, new_vars = narrow_floats.widen(flatten(body, flat, ranges), [*params, *flat.values()])
+    body, new_vars = narrow_floats.widen(
+        flatten_accesses(body, flat, ranges), [*params, *flat.values()]
+    )
     owned = {new_vars[flat[buffer]]: homes.get(buffer) for buffer in (*homes, *registers)}
     tiles, flipped = list[Buffer](), set[Buffer]()
     body = with_dot_products(peel(body) or ir.no_op(), isa, tiles, flipped)

@@ -38,7 +38,7 @@ def _probe(
     return partial(target.build(program, program.func), *arrays)
 
 
-def arithmetic(target: "CpuTarget") -> tuple[Callable[[], object], int]:
+def arithmetic_probe(target: "CpuTarget") -> tuple[Callable[[], object], int]:
     """Returns a call that is bound by arithmetic, and its number of operations.
 
     Three quarters of the registers hold independent sums, which hides the latency of an FMA.
@@ -48,7 +48,7 @@ def arithmetic(target: "CpuTarget") -> tuple[Callable[[], object], int]:
     return call, 2 * target.threads * _ARITHMETIC_ITERATIONS * rows * target.vector_bytes // 4
 
 
-def reading(target: "CpuTarget", size: int) -> tuple[Callable[[], object], int]:
+def bandwidth_probe(target: "CpuTarget", size: int) -> tuple[Callable[[], object], int]:
     """Returns a call that reads about ``size`` bytes, and the exact number that it reads."""
     iteration_bytes = target.threads * _STREAMS * target.vector_bytes
     # The extra 22 keeps the streams from lying a power of two apart and sharing cache sets.

@@ -59,7 +59,7 @@ class CpuTarget(Target):
         return CpuKey(self.host.name, self.isa, self.host.caches, self.threads, cores).encode()
 
     @classmethod
-    def as_on(cls, machine: str) -> "CpuTarget":
+    def from_record(cls, machine: str) -> "CpuTarget":
         """Returns a target with the instructions, threads and caches of a record's ``machine``.
 
         It is used to compute the features of candidates that were timed on that machine.
@@ -78,9 +78,9 @@ class CpuTarget(Target):
         return self.threads
 
     def roofline(self, seconds_of: Callable[[Callable[[], object]], float]) -> Roofline:
-        call, operations = roofline_probes.arithmetic(self)
+        call, operations = roofline_probes.arithmetic_probe(self)
         flops, sizes, bandwidths = operations / seconds_of(call), [], []
-        for call, size in (roofline_probes.reading(self, size) for size in _ROOFLINE_SIZES):
+        for call, size in (roofline_probes.bandwidth_probe(self, size) for size in _ROOFLINE_SIZES):
             sizes.append(size)
             bandwidths.append(size / seconds_of(call))
         return Roofline(flops, sizes, bandwidths, self.instructions.byte_dot_factor)
@@ -143,13 +143,13 @@ class CpuTarget(Target):
         arguments = [*program.arguments, *(replace(argument, role="input") for argument in hoisted)]
         kernel = BoundKernel(self._compile(program.name, arguments, split.main), values)
         try:
-            specimen = Reference(program, constants).specimen() if check else None
+            guarded = Reference(program, constants).guarded_arguments() if check else None
         except ProgramError:
             return None
-        if specimen:
-            pairs = zip(program.arguments, specimen.values, strict=True)
+        if guarded:
+            pairs = zip(program.arguments, guarded.values, strict=True)
             kernel(*(value for argument, value in pairs if argument.name not in constants))
-        return None if specimen and specimen.fault() else kernel
+        return None if guarded and guarded.fault() else kernel
 
     def _compile(self, name: str, arguments: Sequence[Argument], func: Func) -> CpuKernel:
         try:

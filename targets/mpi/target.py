@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.programs.errors import TargetError, unknown_name
-from tilewright.programs.grid_axes import MOST_GRID_AXES, MOST_RANKS
+from tilewright.programs.grid_axes import MAX_GRID_AXES, MAX_RANKS
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
 
@@ -25,8 +25,8 @@ from .runtime.executor import Values
 from .runtime.kernel import MpiKernel, Shards
 from .runtime.launched import launched_ranks
 from .runtime.rank_group import Result
-from .runtime.spawned import SpawnedRanks, launcher, spawned_ranks
-from .runtime.transport import binding, is_launched
+from .runtime.spawned import SpawnedRanks, find_mpiexec, spawned_ranks
+from .runtime.transport import is_launched, load_mpi
 
 _OPTIONS = ("grid", "threads", "isa", "memory")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -35,10 +35,10 @@ _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 def parse_grid(text: str) -> RankGrid:
     sizes = [size.strip() for size in text.lower().split("x")]
     shape = [int(size) if size.isdecimal() and len(size) < 9 else 0 for size in sizes]
-    if not 1 <= math.prod(shape) <= MOST_RANKS or len(shape) > MOST_GRID_AXES:
+    if not 1 <= math.prod(shape) <= MAX_RANKS or len(shape) > MAX_GRID_AXES:
         raise TargetError(
-            f"mpi: a grid is written as in mpi:4 or mpi:2x3, with 1 to {MOST_RANKS:,} ranks on up "
-            f"to {MOST_GRID_AXES} axes, not {text!r}."
+            f"mpi: a grid is written as in mpi:4 or mpi:2x3, with 1 to {MAX_RANKS:,} ranks on up "
+            f"to {MAX_GRID_AXES} axes, not {text!r}."
         )
     return RankGrid(shape)
 
@@ -59,7 +59,7 @@ class MpiTarget(Target):
     def __init__(self, options: Mapping[str, str]) -> None:
         for option in options.keys() - set(_OPTIONS):
             raise TargetError(f"mpi: {unknown_name('option', option, _OPTIONS)}")
-        size = binding().COMM_WORLD.size if is_launched() else None
+        size = load_mpi().COMM_WORLD.size if is_launched() else None
         self.grid = parse_grid(options.get("grid", str(size or usable_cores())))
         self.memory = parse_bytes(options["memory"]) if "memory" in options else None
         if size not in (None, self.grid.count):
@@ -111,12 +111,12 @@ class MpiTarget(Target):
         return usable_cores()
 
     @property
-    def speaks(self) -> bool:
+    def is_lead_process(self) -> bool:
         return self.rank_group.rank == 0
 
     def describe(self) -> dict[str, str]:
         return {
-            "launcher": "this job's" if is_launched() else launcher(),
+            "launcher": "this job's" if is_launched() else find_mpiexec(),
             "grid": str(self.grid),
             "threads a rank": str(self.cpu.threads),
         }
@@ -130,7 +130,7 @@ class MpiTarget(Target):
         if isinstance(self.rank_group, SpawnedRanks):
             self.rank_group.check()
 
-    def together(self, work: Callable[[], Result], program: Program | None = None) -> Result:
+    def run_on_lead(self, work: Callable[[], Result], program: Program | None = None) -> Result:
         return self.rank_group.run_on_lead(work, program.key if program else "")
 
     def close(self) -> None:
@@ -160,7 +160,7 @@ class MpiTarget(Target):
         pairs = zip(kernel.arguments, values, strict=True)
         return [kernel.shard(a.name, v) if isinstance(v, np.ndarray) else v for a, v in pairs]
 
-    def caller(self, kernel: Any, values: Values, allocates: bool) -> Callable[[], object]:
+    def prepare_call(self, kernel: Any, values: Values, allocates: bool) -> Callable[[], object]:
         pairs = zip(kernel.arguments, self._to_shards(kernel, values), strict=True)
         return partial(kernel.local, *(v for a, v in pairs if a.role != "output" or not allocates))
 

@@ -23,11 +23,11 @@ from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
-from tilewright.programs.analysis.reductions import Update, as_update, reads_own_cell
+from tilewright.programs.analysis.reductions import Update, as_update, reads_own_element
 from tilewright.programs.ir import Buffer, Expr, Loop, Stmt, Var
-from tilewright.programs.lowering.block_lowering import branch, decide
+from tilewright.programs.lowering.block_lowering import fold_condition, folded_if
 
-from .tails import is_static
+from .tails import is_straight_line
 
 _MAX_TILE_ELEMENTS = 1024
 
@@ -47,7 +47,7 @@ class ReductionNest:
         return [loop for loop in self.loops if ir.uses(self.store.indices, {loop.loop_var})]
 
     @property
-    def steps(self) -> dict[Var, int]:
+    def reduction_vars(self) -> dict[Var, int]:
         """The variables of the reduction loops, each mapped to its first value, zero."""
         tile = {loop.loop_var for loop in self.tile}
         return {loop.loop_var: 0 for loop in self.loops if loop.loop_var not in tile}
@@ -55,13 +55,13 @@ class ReductionNest:
 
 def accumulate_in_registers(stmt: Stmt, ranges: Ranges, registers: list[Buffer]) -> Stmt:
     """Rewrites each nest that allows it. Appends the new local buffers to ``registers``."""
-    nest = nest_at(stmt, ranges) if isinstance(stmt, tirx.For) else None
+    nest = match_reduction_nest(stmt, ranges) if isinstance(stmt, tirx.For) else None
     if nest is not None and (rewritten := _with_accumulator(nest, ranges, registers)) is not None:
         return rewritten
     return ir.map_children(stmt, lambda child: accumulate_in_registers(child, ranges, registers))
 
 
-def nest_at(top: Loop, ranges: Ranges) -> ReductionNest | None:
+def match_reduction_nest(top: Loop, ranges: Ranges) -> ReductionNest | None:
     """Returns the nest that starts at the reduction loop ``top``, or None if there is none.
 
     The nest must have no parallel loop, and its spatial loops must be unrolled or vectorized and
@@ -92,7 +92,7 @@ def nest_at(top: Loop, ranges: Ranges) -> ReductionNest | None:
     is_supported = (
         all(loop.kind != ir.PARALLEL and not ir.uses(loop.extent, variables) for loop in loops)
         and ir.dtype_of(store.value) == ir.dtype_of(store.buffer)
-        and all(map(is_static, nest.tile))
+        and all(map(is_straight_line, nest.tile))
         and math.prod(int(loop.extent) for loop in nest.tile) <= _MAX_TILE_ELEMENTS
         and not ir.collect([store.indices, *guards, *(loop.extent for loop in loops)], ir.Load)
         and all(ir.same(a.indices, store.indices) for a in ir.accesses(node, store.buffer))
@@ -132,19 +132,19 @@ def tile_guards(nest: ReductionNest, ranges: Ranges) -> list[Expr | bool] | None
     They are the guards at the first iteration of the reduction. Returns None if a guard could fail
     there and hold later, since the first iteration then does not decide the matter.
     """
-    reduction_vars = nest.steps
+    reduction_vars = nest.reduction_vars
     guards = [loop.extent > 0 for loop in nest.loops if ir.constant_int(loop.extent) is None]
     for guard in nest.guards:
         if ir.uses(guard, reduction_vars):
-            form = ranges.below_zero(guard)
+            form = ranges.inequality_form(guard)
             moving = None if form is None else form.split(reduction_vars)[0]
             if moving is None or not moving.is_affine or min(moving.terms.values(), default=1) < 0:
                 return None
         guards.append(ir.substitute(guard, reduction_vars))
-    return [decide(guard, ranges) for guard in guards]
+    return [fold_condition(guard, ranges) for guard in guards]
 
 
-def starts_at_first_step(nest: ReductionNest, ranges: Ranges) -> bool:
+def init_runs_first(nest: ReductionNest, ranges: Ranges) -> bool:
     """Whether the ``init`` can run only when all the reduction loops are at zero."""
     at_zero = {loop.loop_var for loop in nest.loops if ir.constant_int(loop.extent) == 1}
     for condition in ir.conjuncts(nest.init.condition) if nest.init is not None else ():
@@ -152,7 +152,7 @@ def starts_at_first_step(nest: ReductionNest, ranges: Ranges) -> bool:
             difference = ranges.linear(condition.a) - ranges.linear(condition.b)
             if ranges.bounds(difference)[0] == 0 and min(difference.terms.values(), default=0) > 0:
                 at_zero |= {term for term in difference.terms if isinstance(term, tirx.Var)}
-    return nest.init is None or at_zero >= nest.steps.keys()
+    return nest.init is None or at_zero >= nest.reduction_vars.keys()
 
 
 def _partial_loops(nest: ReductionNest) -> list[Loop]:
@@ -161,9 +161,15 @@ def _partial_loops(nest: ReductionNest) -> list[Loop]:
     These are an innermost vectorized reduction loop and, if it is short, the nearest unrolled one.
     """
     last = nest.loops[-1]
-    if last.kind != ir.VECTORIZED or last.loop_var not in nest.steps or not is_static(last):
+    if (
+        last.kind != ir.VECTORIZED
+        or last.loop_var not in nest.reduction_vars
+        or not is_straight_line(last)
+    ):
         return []
-    unrolled = [o for o in nest.loops if o.kind == ir.UNROLLED and o.loop_var in nest.steps]
+    unrolled = [
+        o for o in nest.loops if o.kind == ir.UNROLLED and o.loop_var in nest.reduction_vars
+    ]
     return [*(o for o in unrolled[-1:] if int(o.extent) <= 8), last]
 
 
@@ -172,7 +178,7 @@ def _with_accumulator(nest: ReductionNest, ranges: Ranges, registers: list[Buffe
     guards, store, tile = tile_guards(nest, ranges), nest.store, nest.tile
     if guards is None:
         return None
-    is_hoistable, update = starts_at_first_step(nest, ranges), as_update(store)
+    is_hoistable, update = init_runs_first(nest, ranges), as_update(store)
     partials = _partial_loops(nest) if update is not None and is_hoistable else []
     shape = [loop.extent for loop in (*tile, *partials)]
     registers.append(acc := ir.new_buffer("held", shape, ir.dtype_of(store.buffer), "local"))
@@ -182,14 +188,17 @@ def _with_accumulator(nest: ReductionNest, ranges: Ranges, registers: list[Buffe
         return ir.redirect(stmt, store.buffer, acc, lambda _: at)
 
     def over_tile(body: Stmt) -> Stmt | None:
-        guarded = branch(guards, body)
+        guarded = folded_if(guards, body)
         return None if guarded is None else ir.nest(tile, guarded)
 
     # The init that can run before the reduction loops, and the tests that say whether it runs.
     tests, init = list[Expr | bool]([False]), None
     if nest.init is not None and is_hoistable:
-        first = ir.substitute(nest.init, nest.steps)
-        tests, init = [decide(c, ranges) for c in ir.conjuncts(first.condition)], first.then_case
+        first = ir.substitute(nest.init, nest.reduction_vars)
+        tests, init = (
+            [fold_condition(c, ranges) for c in ir.conjuncts(first.condition)],
+            first.then_case,
+        )
     body = ir.sequence([None if is_hoistable else nest.init, store])
     reduction = ir.nest(nest.loops, ir.guarded(nest.guards, in_registers(body)))
     output = tirx.BufferLoad(store.buffer, store.indices)
@@ -201,16 +210,16 @@ def _with_accumulator(nest: ReductionNest, ranges: Ranges, registers: list[Buffe
             *_fold_partials(acc, tile, partials, update),
             ir.replace(store, value=update.operator(output, total)),
         ]
-        prologue = over_tile(ir.sequence([branch(tests, init), clear]))
+        prologue = over_tile(ir.sequence([folded_if(tests, init), clear]))
         return ir.sequence([prologue, reduction, over_tile(ir.sequence(finish))])
     # The accumulator starts from the init where that runs, and otherwise from the output.
     fetch = tirx.BufferStore(acc, output, at)
-    if init is not None and any(reads_own_cell(x, store) for x in ir.collect(init, ir.Load)):
-        load = over_tile(ir.sequence([fetch, branch(tests, in_registers(init))]))
+    if init is not None and any(reads_own_element(x, store) for x in ir.collect(init, ir.Load)):
+        load = over_tile(ir.sequence([fetch, folded_if(tests, in_registers(init))]))
     elif init is None or ir.uses([s for s in tests if not isinstance(s, bool)], at):
-        load = over_tile(branch(tests, init and in_registers(init), fetch))
+        load = over_tile(folded_if(tests, init and in_registers(init), fetch))
     else:
-        load = branch(tests, over_tile(in_registers(init)), over_tile(fetch))
+        load = folded_if(tests, over_tile(in_registers(init)), over_tile(fetch))
     return ir.sequence(
         [load, reduction, over_tile(ir.replace(store, value=tirx.BufferLoad(acc, at)))]
     )

@@ -12,7 +12,7 @@ LN2_PARTS = (0.693359375, -2.1219444005469057e-4)
 
 
 @cache
-def fit(
+def fit_polynomial(
     function: Callable[[float], float],
     low: float,
     high: float,
@@ -31,7 +31,7 @@ def fit(
     return series
 
 
-def powers(series: Chebyshev, origin: float = 0, scale: float = 1) -> list[float]:
+def power_coefficients(series: Chebyshev, origin: float = 0, scale: float = 1) -> list[float]:
     """Returns the coefficients of the powers of ``(x - origin) / scale``, lowest first."""
     variable = Polynomial(np.array([origin, scale], np.longdouble))
     return list(map(float, series(variable).coef))

@@ -26,9 +26,9 @@ from functools import partial
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.analysis.linear import Linear, Ranges, is_negative
+from tilewright.programs.analysis.linear import Linear, Ranges, less_than_zero
 from tilewright.programs.ir import Expr, Loop, Stmt, Var
-from tilewright.programs.lowering.block_lowering import branch, decide
+from tilewright.programs.lowering.block_lowering import fold_condition, folded_if
 
 _MAX_PARTIAL_TILES = 2
 """With more kinds of partial tile than this, they share one copy that keeps its guard."""
@@ -37,7 +37,7 @@ _MAX_COPIES = 32
 _UNBOUNDED = 2**62
 
 
-def is_static(loop: Loop) -> bool:
+def is_straight_line(loop: Loop) -> bool:
     """Whether a loop's iterations all become straight-line code."""
     return loop.kind in (ir.VECTORIZED, ir.UNROLLED) and ir.constant_int(loop.extent) is not None
 
@@ -67,8 +67,8 @@ class _TailPeeler:
         the outer parts for which this loop has already been split.
         """
         if isinstance(stmt, tirx.IfThenElse):
-            tests = [decide(part, self._ranges) for part in ir.conjuncts(stmt.condition)]
-            return branch(tests, *(self.visit(child, copies) for child in ir.children(stmt)))
+            tests = [fold_condition(part, self._ranges) for part in ir.conjuncts(stmt.condition)]
+            return folded_if(tests, *(self.visit(child, copies) for child in ir.children(stmt)))
         if not isinstance(stmt, tirx.For):
             return ir.map_children(stmt, lambda child: self.visit(child, copies))
         if ir.constant_int(stmt.extent) == 1:
@@ -92,16 +92,16 @@ class _TailPeeler:
         for guarded in ir.collect(loop.body, tirx.IfThenElse):
             for condition in ir.conjuncts(guarded.condition):
                 form = (
-                    self._ranges.below_zero(condition)
+                    self._ranges.inequality_form(condition)
                     if ir.uses(condition, {loop.loop_var})
                     else None
                 )
-                if form is None or isinstance(decide(condition, self._ranges), bool):
+                if form is None or isinstance(fold_condition(condition, self._ranges), bool):
                     continue
                 moving, fixed = form.split(inner)
-                if moving.is_affine and all(is_static(inner[var]) for var in moving.terms):
+                if moving.is_affine and all(is_straight_line(inner[var]) for var in moving.terms):
                     low, high = self._ranges.bounds(moving + fixed.offset)
-                    if not is_static(loop) or list(fixed.terms) == [loop.loop_var]:
+                    if not is_straight_line(loop) or list(fixed.terms) == [loop.loop_var]:
                         yield _TileEdge(Linear(fixed.terms), -high, -low)
 
     def _specialize(
@@ -110,7 +110,7 @@ class _TailPeeler:
         """Returns the body with its guards simplified for ``low <= edge.outer <= high``."""
 
         def simplify(condition: Expr) -> Expr | bool:
-            form = self._ranges.below_zero(condition)
+            form = self._ranges.inequality_form(condition)
             if form is None:
                 return condition
             moving, fixed = form.split(inner)
@@ -119,12 +119,12 @@ class _TailPeeler:
             least, most = self._ranges.bounds(moving + fixed.offset)
             if most + high < 0 or least + low >= 0:
                 return most + high < 0
-            return is_negative(moving + fixed.offset + low) if low == high else condition
+            return less_than_zero(moving + fixed.offset + low) if low == high else condition
 
         def rule(stmt: Stmt) -> Stmt | None:
             if not isinstance(stmt, tirx.IfThenElse):
                 return stmt
-            return branch(list(map(simplify, ir.conjuncts(stmt.condition))), *ir.children(stmt))
+            return folded_if(list(map(simplify, ir.conjuncts(stmt.condition))), *ir.children(stmt))
 
         return ir.transform(body, rule)
 
@@ -146,7 +146,7 @@ class _TailPeeler:
         body_for = partial(self._specialize, loop.body, edge, inner)
 
         def before(limit: int) -> Expr:
-            return is_negative(edge.outer - limit)
+            return less_than_zero(edge.outer - limit)
 
         full = body_for(-_UNBOUNDED, edge.full - 1) if least < edge.full else None
         empty = body_for(edge.empty, _UNBOUNDED) if most >= edge.empty else None
@@ -159,10 +159,10 @@ class _TailPeeler:
         else:
             for at in reversed(cuts):
                 is_last = at == cuts[-1] and empty is None and (is_split or most < edge.empty)
-                tail = branch([is_last or before(at + 1)], body_for(at, at), tail)
+                tail = folded_if([is_last or before(at + 1)], body_for(at, at), tail)
         count = 1 + min(len(cuts), _MAX_PARTIAL_TILES)
         if not is_split:
-            body = branch([least < edge.full and before(edge.full)], full, tail)
+            body = folded_if([least < edge.full and before(edge.full)], full, tail)
             return [] if body is None else [ir.replace(loop, body=body)], count
         start, stop = loop.min, loop.min + loop.extent
 

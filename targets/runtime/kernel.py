@@ -94,7 +94,7 @@ class Kernel(ABC):
             if (argument := self.arguments[positions[name]]).is_written:
                 raise TargetError(f"argument {name} is written, so it cannot be bound.")
             snapshots[name] = (
-                self._scalar(positions[name], value)
+                self._checked_scalar(positions[name], value)
                 if argument.role == "scalar"
                 else self._snapshot(positions[name], value, sizes)
             )
@@ -133,7 +133,7 @@ class Kernel(ABC):
         sizes: dict[str, int] = {}
         for n, (argument, value) in enumerate(zip(self.arguments, values, strict=True)):
             if argument.role == "scalar" and self._dtypes[n].kind in "iu" and value is not None:
-                sizes[argument.name] = int(self._scalar(n, value))
+                sizes[argument.name] = int(self._checked_scalar(n, value))
         for n, (argument, value) in enumerate(zip(self.arguments, values, strict=True)):
             if argument.role != "scalar" and value is not None:
                 argument.learn_sizes(self._as_numpy(n, value).shape, sizes)
@@ -151,7 +151,7 @@ class Kernel(ABC):
             )
         return aligned_empty(shape, dtype)
 
-    def _scalar(self, n: int, value: ArgumentValue) -> int | float | bool:
+    def _checked_scalar(self, n: int, value: ArgumentValue) -> int | float | bool:
         """Returns scalar argument ``n`` as a Python number, after checking its type and range."""
         argument, dtype = self.arguments[n], self._dtypes[n]
         if dtype.kind == "b" and isinstance(value, bool | np.bool_):
@@ -204,7 +204,7 @@ class Kernel(ABC):
             raise TargetError(f"argument {argument.name} is written, but the array is read-only.")
         return array
 
-    def _check_apart(self, values: Sequence[ArgumentValue]) -> None:
+    def _check_no_overlap(self, values: Sequence[ArgumentValue]) -> None:
         """Raises ``TargetError`` if a written argument overlaps another one.
 
         NumPy arrays are compared by their memory, and device arrays and shards by identity.

@@ -6,7 +6,7 @@ from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.files import FileName
 
 from .kernel import Kernel
-from .manifest import Export
+from .manifest import Manifest
 
 _LOADERS = {
     "cpu": "..cpu.runtime.library",
@@ -22,13 +22,13 @@ def load_kernel(folder: FileName, *, device: int | None = None) -> Kernel:
     By default a Vulkan kernel takes the first device that has the features it needs. A CPU or MPI
     kernel is machine code, so load only folders that you trust, as with any library.
     """
-    manifest = Export(folder)
+    manifest = Manifest(folder)
     if (kind := str(manifest.get("target"))) not in _LOADERS:
         raise TargetError(f"the kernel in {folder} has an {unknown_name('target', kind, _LOADERS)}")
     if device is not None and kind != "vulkan":
         raise TargetError(f"device= is for Vulkan kernels, and the one in {folder} is for {kind}.")
     options = {} if device is None else {"device": device}
-    with manifest.reading():
+    with manifest.reporting_damage():
         kernel: Kernel = import_module(_LOADERS[kind], __package__).loaded(manifest, **options)
         kernel.is_checked = manifest["checked"]
     return kernel

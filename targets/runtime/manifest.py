@@ -11,18 +11,18 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tilewright.programs.errors import TargetError
-from tilewright.programs.files import FileName, JsonObject, read_json, write_whole
+from tilewright.programs.files import FileName, JsonObject, read_json, write_atomically
 from tilewright.programs.signature import Argument, Size
 
 FORMAT_VERSION = 1
 _FORMAT, _MANIFEST = "tilewright kernel", "manifest.json"
 
 
-def as_data(arguments: Sequence[Argument]) -> list[JsonObject]:
+def arguments_to_json(arguments: Sequence[Argument]) -> list[JsonObject]:
     return list(map(asdict, arguments))
 
 
-def arguments_from(data: Sequence[JsonObject]) -> tuple[Argument, ...]:
+def arguments_from_json(data: Sequence[JsonObject]) -> tuple[Argument, ...]:
     def size(s: int | JsonObject) -> int | Size:
         return s if isinstance(s, int) else Size(tuple(map(tuple, s["terms"])), s["offset"])
 
@@ -36,21 +36,21 @@ def write_export(folder: FileName, files: Mapping[str, bytes], **fields: object)
     """
     path = Path(folder)
     if (path / _MANIFEST).exists():
-        Export(path)  # Raises rather than overwrite a manifest that is not a kernel's.
+        Manifest(path)  # Raises rather than overwrite a manifest that is not a kernel's.
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     manifest = {"format": _FORMAT, "version": FORMAT_VERSION, **fields, "files": digests}
     contents = {**files, _MANIFEST: json.dumps(manifest, indent=1).encode()}
-    write_whole({path / name: content for name, content in contents.items()}, TargetError)
+    write_atomically({path / name: content for name, content in contents.items()}, TargetError)
 
 
-class Export(JsonObject):
+class Manifest(JsonObject):
     """The contents of an export's ``manifest.json``, with access to the files that it lists."""
 
     def __init__(self, folder: FileName) -> None:
         self._folder = Path(folder)
         super().__init__(read_json(self._folder / _MANIFEST, _FORMAT, FORMAT_VERSION, TargetError))
 
-    def file(self, name: str) -> bytes:
+    def read_file(self, name: str) -> bytes:
         """Returns a file's bytes, after checking them against the manifest's digest."""
         content = (self._folder / name).read_bytes()
         if hashlib.sha256(content).hexdigest() != self["files"][name]:
@@ -58,7 +58,7 @@ class Export(JsonObject):
         return content
 
     @contextmanager
-    def reading(self) -> Iterator[None]:
+    def reporting_damage(self) -> Iterator[None]:
         """Turns the errors that a damaged export causes while loading into a ``TargetError``."""
         try:
             yield

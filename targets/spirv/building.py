@@ -11,7 +11,7 @@ from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.ir import Buffer, Stmt
 from tilewright.programs.program import Program
 
-from ..passes.tails import is_static
+from ..passes.tails import is_straight_line
 from .codegen.emitter import emit, target_version
 from .codegen.memory import LANES
 from .lowering import LoweredShaders
@@ -58,7 +58,7 @@ def _loop_iterations(stmt: Stmt, ranges: Ranges) -> int:
         return inside
     is_bounded = not ir.collect(stmt.extent, ir.Load)
     trip_count = ranges.bounds(ranges.linear(stmt.extent))[1] if is_bounded else 1
-    return trip_count * (inside + (not is_static(stmt)))
+    return trip_count * (inside + (not is_straight_line(stmt)))
 
 
 def max_loop_iterations(lowered: LoweredShaders) -> int:

@@ -27,10 +27,10 @@ from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.errors import TargetError
 from tilewright.programs.ir import Buffer, Expr, Func, Loop, Stmt, Var
 from tilewright.programs.lowering.block_lowering import (
-    IMPLEMENTATION,
-    flatten,
+    TENSORIZED_BODY,
+    compact_buffer,
+    flatten_accesses,
     lower_blocks,
-    shrink,
 )
 
 from .passes.cross_thread_reduction import CrossThreadReducer
@@ -45,7 +45,7 @@ from .passes.workgroups import (
 )
 from .profile import Profile
 from .runtime.dispatch_plan import Dispatch
-from .shader import MATRIX, Axes, Shader, is_guard, is_matrix_loop
+from .shader import COOPERATIVE_MATRIX, Axes, Shader, is_guard, is_matrix_loop
 
 _MAX_DISPATCHES = 20_000
 
@@ -169,9 +169,9 @@ def _flat_buffer(buffer: Buffer) -> Buffer:
 
 def lower(func: Func, profile: Profile) -> LoweredShaders:
     """Return a function's shaders. Raise ``TargetError`` if one of its nests cannot be one."""
-    if IMPLEMENTATION in func.attrs:
+    if TENSORIZED_BODY in func.attrs:
         raise TargetError(
-            f"tensor intrinsics run on the CPU alone. Annotate a loop with {MATRIX!r}."
+            f"tensor intrinsics run on the CPU alone. Annotate a loop with {COOPERATIVE_MATRIX!r}."
         )
     dataflow, ranges = Dataflow(func), Ranges()
     nests = list(_shader_nests(lower_blocks(func.body, ranges, {}) or ir.no_op()))
@@ -188,7 +188,9 @@ def lower(func: Func, profile: Profile) -> LoweredShaders:
         spaces, double_buffered = {}, {}
         for buffer, allocation in allocations.items():
             if allocation.window is not None:
-                body, shrunk = shrink(body, buffer, allocation.window, ranges, allocation.copies)
+                body, shrunk = compact_buffer(
+                    body, buffer, allocation.window, ranges, allocation.copies
+                )
                 flat[buffer] = flat[shrunk] = _flat_buffer(shrunk)
             elif buffer not in flat:
                 flat[buffer] = _flat_buffer(buffer)
@@ -200,7 +202,7 @@ def lower(func: Func, profile: Profile) -> LoweredShaders:
             p: flat[p] for p in func.params if not tirx.is_buffer_var(p) and ir.uses(body, {p})
         }
         spaces.update(dict.fromkeys(scalars.values(), "storage"))
-        body = simplify_loops(flatten(body, flat, ranges), ranges)
+        body = simplify_loops(flatten_accesses(body, flat, ranges), ranges)
         threads = _thread_axes(body, ranges, profile)
         cooperative = {flat[buffer] for buffer in cooperative}
         body = ThreadLowering(threads, spaces, cooperative, double_buffered).lower(body)

@@ -19,12 +19,12 @@ Axes: TypeAlias = Mapping[str, tuple[Var, int]]
 SUBGROUP_ID, SUBGROUP_COUNT = tirx.Var("subgroup", "int32"), tirx.Var("subgroups", "int32")
 IS_ELECTED = tirx.Var("is_elected", "bool")
 """True in one invocation of each subgroup."""
-MATRIX = "cooperative_matrix"
+COOPERATIVE_MATRIX = "cooperative_matrix"
 """The annotation of a loop whose nest runs on cooperative matrices."""
 
 
 def is_matrix_loop(stmt: Stmt) -> bool:
-    return isinstance(stmt, tirx.For) and MATRIX in stmt.annotations
+    return isinstance(stmt, tirx.For) and COOPERATIVE_MATRIX in stmt.annotations
 
 
 def is_guard(stmt: Stmt) -> bool:

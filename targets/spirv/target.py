@@ -184,13 +184,13 @@ class VulkanTarget(Target):
         kernel(*values)
         return float(kernel.seconds)
 
-    def resident(self, values: Sequence[ArgumentValue]) -> list[ArgumentValue]:
+    def to_device(self, values: Sequence[ArgumentValue]) -> list[ArgumentValue]:
         return [self.array(v) if isinstance(v, np.ndarray) else v for v in values]
 
     def time(self, kernel: Any, values: Sequence[ArgumentValue], calls: int) -> float:
         """Return the mean seconds of a call by the device's clock, with the data already on it."""
         if self._uploaded is None or self._uploaded[0] is not values:
-            self._uploaded = values, self.resident(values)
+            self._uploaded = values, self.to_device(values)
         total = 0.0
         for _ in range(calls):
             kernel(*self._uploaded[1])

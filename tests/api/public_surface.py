@@ -8,7 +8,7 @@ import inspect
 import json
 
 import tilewright as tw
-from tilewright.cli import parser
+from tilewright.cli.parser import parser
 
 WORKLOADS = """matmul matmul_prime matmul_f64 int8_matmul_add dense_gelu batch_matmul gemv conv_relu
 depthwise softmax layer_norm attention"""
@@ -54,15 +54,10 @@ def flags_of(command, path="tilewright"):
 
 
 def surface():
-    (make_parser,) = (
-        function
-        for name, function in inspect.getmembers(inspect.getmodule(parser), inspect.isfunction)
-        if name.endswith("parser") and not name.startswith("_")
-    )
     return {
         "names": sorted(tw.__all__),
         "parameters": {name: parameters_of(value) for name, value in public_callables().items()},
-        "flags": flags_of(make_parser()),
+        "flags": flags_of(parser()),
     }
 
 

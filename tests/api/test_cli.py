@@ -5,25 +5,25 @@ import subprocess
 import sys
 
 import pytest
-from support import run, script
+from support import run_cli, script
 
 SMALL = "matmul:m=24,n=32,k=16"
 
 
 def test_tune_then_show_and_run_its_schedule(capsys, db, tmp_path):
-    status, out, progress = run(capsys, "tune", SMALL, "--trials", 3, "--db", db, "--json")
+    status, out, progress = run_cli(capsys, "tune", SMALL, "--trials", 3, "--db", db, "--json")
     result = json.loads(out)
     assert (status, result["trials"], result["checked"]) == (0, 3, True)
     assert "3 trials" in progress
-    assert run(capsys, "show", SMALL, "--db", db, "--as", "schedule")[1] == result["schedule"]
+    assert run_cli(capsys, "show", SMALL, "--db", db, "--as", "schedule")[1] == result["schedule"]
     (tmp_path / "best.py").write_text(result["schedule"])
-    assert "NumPy's speed" in run(capsys, "run", SMALL, "--schedule", tmp_path / "best.py")[1]
+    assert "NumPy's speed" in run_cli(capsys, "run", SMALL, "--schedule", tmp_path / "best.py")[1]
 
 
 def test_show_and_targets(capsys):
-    assert "T.sblock" in run(capsys, "show", SMALL)[1]
-    assert ".text" in run(capsys, "show", SMALL, "--as", "asm")[1]
-    assert "vector registers" in run(capsys, "targets")[1]
+    assert "T.sblock" in run_cli(capsys, "show", SMALL)[1]
+    assert ".text" in run_cli(capsys, "show", SMALL, "--as", "asm")[1]
+    assert "vector registers" in run_cli(capsys, "targets")[1]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_mistake_exits_with_2_and_its_cause(arguments, message, capsys, tmp_pa
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bad.py").write_text(script("X[4] Y[4]", "", ("b", "i=4", "Y[i] = Z[i]")))
     (tmp_path / "steps.py").write_text("def schedule(sch):\n    sch.get_loops('nothing')\n")
-    status, out, error = run(capsys, *arguments)
+    status, out, error = run_cli(capsys, *arguments)
     assert (status, out) == (2, "")
     assert message in error
 

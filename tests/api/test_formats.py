@@ -13,11 +13,11 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from support import ROOT, assert_right, output_of, random_inputs, run
+from support import ROOT, assert_matches_reference, output_of, random_inputs, run_cli
 
 import tilewright as tw
-from tilewright.scheduler.known_schedules import recorded
-from tilewright.targets.mpi.runtime.spawned import launcher
+from tilewright.scheduler.known_schedules import recorded_traces
+from tilewright.targets.mpi.runtime.spawned import find_mpiexec
 
 LAYER = tw.workloads.dense_gelu(m=6, n=20, k=12)
 INPUTS = X, W, BIAS = random_inputs(LAYER)
@@ -33,9 +33,9 @@ def stored(request, tmp_path):
 
 def test_the_database_lists_merges_and_reports_all_that_it_held(stored, db, capsys):
     expected = json.loads((stored / "listing.json").read_text())
-    assert run(capsys, "db", "merge", stored / "tuning.db", "--db", db)[0] == 0
+    assert run_cli(capsys, "db", "merge", stored / "tuning.db", "--db", db)[0] == 0
     for path in (stored / "tuning.db", db):
-        listed = json.loads(run(capsys, "db", "list", "--json", "--db", path)[1])
+        listed = json.loads(run_cli(capsys, "db", "list", "--json", "--db", path)[1])
         assert [{key: new[key] for key in expected[0]} for new in listed] == expected
     tw.report(stored / "report.html", db=stored / "tuning.db")
     trials = sum(group["trials"] for group in expected)
@@ -51,7 +51,7 @@ def test_a_program_finds_its_winner_which_still_works(stored, number):
         for table in ("trials", "winners"):
             move = f"UPDATE {table} SET machine = ? WHERE machine = ?"
             connection.execute(move, (target.machine, row["machine"]))
-    winner = tw.Schedule.from_trace(LAYER, recorded(LAYER, target, db)[0])
+    winner = tw.Schedule.from_trace(LAYER, recorded_traces(LAYER, target, db)[0])
     assert str(winner.trace) == row["code"]
     np.testing.assert_allclose(tw.compile(winner, target)(*INPUTS), EXPECTED, atol=1e-5)
     if target.kind == "mpi":
@@ -61,14 +61,14 @@ def test_a_program_finds_its_winner_which_still_works(stored, number):
 def test_the_trace_replays_as_data_and_as_code(stored, capsys):
     sch = tw.Schedule.from_trace(LAYER, (stored / "trace.json").read_text())
     assert str(sch.trace) == (stored / "trace.txt").read_text()
-    assert_right(sch)
+    assert_matches_reference(sch)
     file = (stored / "trace.txt").rename(stored / "trace.py")
-    shown = run(capsys, "show", "dense_gelu:m=6,n=20,k=12", "--schedule", file)[1]
+    shown = run_cli(capsys, "show", "dense_gelu:m=6,n=20,k=12", "--schedule", file)[1]
     assert shown.strip() == sch.mod.script().strip()
 
 
 def test_the_model_ranks_the_trials_that_it_learned_from(stored, capsys):
-    status, out, _ = run(
+    status, out, _ = run_cli(
         capsys, "model", "eval", "--db", stored / "tuning.db", "--model", stored / "model.ubj"
     )
     assert status == 0
@@ -94,7 +94,7 @@ def test_an_mpi_export_runs(stored):
         "import os, numpy as np, tilewright as tw\n"
         "np.save(f'out{os.getpid()}', tw.load_kernel('mpi')(*np.load('inputs.npz').values()))"
     )
-    output_of(launcher(), "-n", 2, sys.executable, "-c", code, cwd=stored)
+    output_of(find_mpiexec(), "-n", 2, sys.executable, "-c", code, cwd=stored)
     results = list(map(np.load, stored.glob("out*.npy")))
     np.testing.assert_allclose(results, [EXPECTED] * 2, atol=1e-5)
 

@@ -5,9 +5,9 @@ import pytest
 
 import tilewright as tw
 from tilewright.cli import main
-from tilewright.cost_model.cpu.pretrained import Model
+from tilewright.cost_model.cpu.pretrained import PretrainedModel
 from tilewright.primitives.core.trace import Step, Trace
-from tilewright.scheduler.compiling import choose
+from tilewright.scheduler.compiling import schedule_and_compile
 from tilewright.scheduler.measuring.outcome import Outcome
 from tilewright.scheduler.records.trials import Records
 from tilewright.scheduler.search import training
@@ -33,7 +33,7 @@ def test_a_trained_model_corrects_the_estimate_and_tuning_uses_it(tmp_path, db, 
     record_timings(unseen := tmp_path / "unseen.db", 144)
     assert main(["model", "train", "--db", str(db)]) == 0
     assert "450 trials of 3 programs" in capsys.readouterr().out
-    scores = training.evaluate(training.pools_in(unseen), model_files.current_model())
+    scores = training.evaluate(training.trial_sets_in(unseen), model_files.current_model())
     assert scores["model"][1] > 0.7 > max(scores["analytic estimate"][1], scores["random picks"][1])
     assert main(["model", "eval", "--db", str(unseen)]) == 0
     assert f"| model | {scores['model'][1]:.3f} |" in capsys.readouterr().out
@@ -48,19 +48,23 @@ def test_an_empty_database_or_a_damaged_model_is_explained(tmp_path, db, capsys)
     for content in (b"", b"{not a model"):
         (tmp_path / "bad.ubj").write_bytes(content)
         with pytest.raises(tw.Error, match="damaged"):
-            Model.read(tmp_path / "bad.ubj")
+            PretrainedModel.read(tmp_path / "bad.ubj")
 
 
 def test_the_best_schedule_of_a_similar_shape_is_reused_but_not_that_of_a_distant_one(db):
     workload, target = tw.workloads.matmul(60, 64, 64), tw.target("cpu")
     space = CpuSpace(workload, target)
-    vector = space.adapted({"block 0: rows": 7, "block 0: vector axis": 1}, space.sizes * 0)
+    vector = space.closest_vector({"block 0: rows": 7, "block 0: vector axis": 1}, space.sizes * 0)
     with Records(db, workload, target.machine, writes=True) as records:
         trace, decisions = space.build(vector).trace, space.decisions(vector)
-        records.crown(records.add(trace, "cpu", decisions, Outcome("ok", 1)), 1)
+        records.set_winner(records.add(trace, "cpu", decisions, Outcome("ok", 1)), 1)
 
     def chosen_trace(*sizes):
-        return str(choose(tw.workloads.matmul(*sizes), target, db, None, None, False)[0].trace)
+        return str(
+            schedule_and_compile(tw.workloads.matmul(*sizes), target, db, None, None, False)[
+                0
+            ].trace
+        )
 
     assert chosen_trace(70, 80, 64) == str(trace)
     assert chosen_trace(700, 800, 64) != str(trace)

@@ -8,7 +8,7 @@ import ast
 import tomllib
 
 import pytest
-from support import ROOT, assert_right
+from support import ROOT, assert_matches_reference
 
 import tilewright as tw
 from benchmarks.correctness.schedule_fuzzing.sequences import SEQUENCES_PER_PROGRAM, failure_of
@@ -32,7 +32,7 @@ def test_a_case_is_right_or_is_refused_where_allowed(file):
     except tw.ScheduleError as error:
         assert case["expect"] == "refuse_or_correct", error
         assert not hasattr(error, "__notes__")
-    assert_right(sch)
+    assert_matches_reference(sch)
     replayed = tw.Schedule.from_trace(sch.program, sch.trace.to_json())
     assert str(replayed) == str(sch)
 

@@ -4,7 +4,7 @@ import json
 import runpy
 
 import pytest
-from support import ROOT, assert_right, chain
+from support import ROOT, assert_matches_reference, chain
 
 import tilewright as tw
 
@@ -44,7 +44,7 @@ def test_a_trace_replays_on_another_shape():
     tile_and_vectorize(sch)
     other = tw.Schedule.from_trace(tw.workloads.matmul(5, 37, 11), sch.trace)
     assert "vectorized" in str(other)
-    assert_right(other)
+    assert_matches_reference(other)
 
 
 def test_a_replay_that_is_refused_leaves_the_schedule_alone():
@@ -96,11 +96,11 @@ def test_a_function_with_samples_is_a_space(db):
     result = tw.tune(tw.workloads.matmul(8, 32, 8), space=tile_and_vectorize, trials=20, db=db)
     assert result.trials == 5, "the divisors of 32 up to 16"
     assert "sample_perfect_tile" in str(result.schedule.trace)
-    assert_right(result.schedule)
+    assert_matches_reference(result.schedule)
 
 
 @pytest.mark.parametrize("lesson", sorted(ROOT.glob("examples/lesson*.py")), ids=lambda p: p.stem)
 def test_a_lesson_runs_and_its_schedule_is_right(lesson, capsys):
     names = runpy.run_path(str(lesson), run_name="__main__")
-    assert_right(names["sch"])
+    assert_matches_reference(names["sch"])
     assert "Speed" in capsys.readouterr().out

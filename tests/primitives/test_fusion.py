@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_right, chain, program, random_inputs, refusal
+from support import assert_matches_reference, chain, program, random_inputs, refusal
 
 import tilewright as tw
 from tilewright.programs import ir
@@ -50,7 +50,7 @@ def test_an_addend_becomes_the_initial_value(steps):
     assert temporaries(sch) == {}
     a, b, c = random_inputs(sch.program)
     expected = a.astype("int32") @ b.T.astype("int32") + c
-    np.testing.assert_array_equal(assert_right(sch)(a, b, c), expected)
+    np.testing.assert_array_equal(assert_matches_reference(sch)(a, b, c), expected)
 
 
 EPILOGUES = {
@@ -81,7 +81,7 @@ def test_an_epilogue_runs_once_from_an_accumulator_the_size_of_the_tile(name, up
     sch.decompose_reduction("dot", i0)
     sch.fuse_blocks("dot_update", "tail")
     assert temporaries(sch) == {"S": (4, 8)}
-    assert_right(sch)
+    assert_matches_reference(sch)
 
 
 def test_a_chain_of_epilogues_becomes_one():
@@ -98,7 +98,7 @@ def test_a_chain_of_epilogues_becomes_one():
     for consumer in ("bias", "relu", "scale"):
         sch.fuse_blocks("sum", consumer)
     assert list(temporaries(sch).values()) == [(1,)]
-    assert_right(sch)
+    assert_matches_reference(sch)
 
 
 def test_a_temporary_that_something_else_reads_stays():
@@ -113,7 +113,7 @@ def test_a_temporary_that_something_else_reads_stays():
     )
     sch.fuse_blocks("sum", "bias")
     assert temporaries(sch) == {"S": (6,)}
-    assert_right(sch)
+    assert_matches_reference(sch)
 
 
 def test_elementwise_blocks_become_one_store():
@@ -121,7 +121,7 @@ def test_elementwise_blocks_become_one_store():
     sch.fuse_blocks("scale", "shift")
     assert temporaries(sch) == {}
     assert len(sch.get_child_blocks("root")) == 1
-    assert_right(sch)
+    assert_matches_reference(sch)
 
 
 def test_what_cannot_be_fused_is_explained():

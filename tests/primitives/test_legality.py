@@ -1,7 +1,7 @@
 """Each kind of illegal step is refused, with the reason and, if possible, an alternative."""
 
 import pytest
-from support import assert_right, chain, program, refusal
+from support import assert_matches_reference, chain, program, refusal
 
 import tilewright as tw
 
@@ -35,7 +35,7 @@ def test_a_read_before_its_write_lists_the_legal_places():
 def test_a_consumer_that_only_overwrites_may_sit_in_the_reduction():
     sch = sum_then("Y[i] = S[i] * S[i]")
     sch.reverse_compute_at("use", sch.get_loops("sum")[1])
-    assert_right(sch)
+    assert_matches_reference(sch)
 
 
 def test_a_consumer_that_accumulates_may_not_sit_in_the_reduction():
@@ -109,7 +109,7 @@ def test_padding_is_the_reductions_identity(update):
     fold = ("fold", "i=3, k=7R", f"S[i] = {update}", "S[i] = -20.0")
     sch = tw.Schedule(program("X[3, 7] S[3]", "", fold))
     sch.pad_einsum("fold", [1, 4])
-    assert_right(sch)
+    assert_matches_reference(sch)
 
 
 def test_an_index_map_must_be_injective():
@@ -130,7 +130,7 @@ def test_steps_on_which_tvm_crashes_work():
     ):
         sch = tw.Schedule(in_place)
         step(sch)
-        assert_right(sch)
+        assert_matches_reference(sch)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import tvm
-from support import assert_right, program
+from support import assert_matches_reference, program
 from tvm.script import tirx as T
 
 import tilewright as tw
@@ -97,7 +97,7 @@ def test_a_step_changes_the_loops_keeps_the_results_and_replays(steps):
     sch = scheduled(steps, start)
     assert STEPS[steps] in str(sch)
     assert STEPS[steps] not in str(start)
-    assert_right(sch)
+    assert_matches_reference(sch)
     assert str(tw.Schedule.from_trace(start, sch.trace.to_json())) == str(sch)
     names, again = {}, tw.Schedule(start)
     exec(sch.trace.as_python(), names)
@@ -117,7 +117,7 @@ def test_rolling_buffer():
     sch.compute_at("scale", sch.split(sch.get_loops("blur")[0], [None, 2])[0])
     sch.rolling_buffer("scale", 0)
     assert "P = T.sblock_alloc_buffer((4,))" in str(sch)
-    assert_right(sch)
+    assert_matches_reference(sch)
 
 
 def register_doubling(name, factor):
@@ -159,7 +159,7 @@ def tensorized(factor):
 def test_tensorize():
     sch = tensorized(2)
     assert "Broadcast" in str(sch)
-    assert_right(sch)
+    assert_matches_reference(sch)
 
 
 def test_compiling_names_the_first_step_that_changes_the_result():

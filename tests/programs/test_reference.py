@@ -38,7 +38,7 @@ def test_one_dropped_term_of_a_long_sum_is_noticed():
 
 
 def test_unwritten_outputs_stray_writes_and_changed_inputs_are_noticed():
-    arguments = Reference(tw.workloads.matmul(4, 4, 4)).specimen()
+    arguments = Reference(tw.workloads.matmul(4, 4, 4)).guarded_arguments()
     a, b, c = arguments.values
     assert "is nan" in arguments.fault()
     c[:] = a @ b

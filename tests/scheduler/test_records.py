@@ -9,7 +9,7 @@ import sys
 from contextlib import closing, suppress
 
 import pytest
-from support import chain, output_of, program, python, run
+from support import chain, output_of, program, run_cli, run_python
 
 import tilewright as tw
 from tilewright.scheduler.measuring.outcome import Outcome
@@ -28,7 +28,7 @@ def record(db, workload, latencies, machine="machine", winner=None):
             outcome = Outcome("ok" if latency else "wrong", latency)
             trials[factor] = records.add(sch.trace, None, {"factor": factor}, outcome)
         if winner:
-            records.crown(trials[winner], latencies[winner])
+            records.set_winner(trials[winner], latencies[winner])
 
 
 def best_factors(db, workload, machine="machine"):
@@ -40,7 +40,7 @@ def best_factors(db, workload, machine="machine"):
 
 
 def listed(capsys, db, *options):
-    return json.loads(run(capsys, "db", "list", "--db", db, "--json", *options)[1])
+    return json.loads(run_cli(capsys, "db", "list", "--db", db, "--json", *options)[1])
 
 
 def test_list_counts_filters_and_escapes(db, capsys):
@@ -49,10 +49,12 @@ def test_list_counts_filters_and_escapes(db, capsys):
     found = [(g["trials"], g["failed"], g["latency"]) for g in listed(capsys, db)]
     assert found == [(3, 1, 0.001), (1, 0, 0.5)]
     assert len(listed(capsys, db, "--machine", "'; DROP", "--program", chain().key[:8])) == 1
-    assert "1 ms" in (table := run(capsys, "db", "list", "--db", db)[1])
+    assert "1 ms" in (table := run_cli(capsys, "db", "list", "--db", db)[1])
     assert "\x1b" not in table
-    assert "Did you mean 'main'" in run(capsys, "db", "list", "--db", db, "--program", "mein")[2]
-    assert "no database" in run(capsys, "db", "list", "--db", db.with_name("typo.db"))[2]
+    assert (
+        "Did you mean 'main'" in run_cli(capsys, "db", "list", "--db", db, "--program", "mein")[2]
+    )
+    assert "no database" in run_cli(capsys, "db", "list", "--db", db.with_name("typo.db"))[2]
     assert not db.with_name("typo.db").exists()
 
 
@@ -66,18 +68,21 @@ def test_merge_translates_names_keeps_winners_and_adds_nothing_twice(db, tmp_pat
     record(db, chain(), {2: 3.0, 3: 4.0}, winner=2)
     record(other := tmp_path / "other.db", renamed, {3: 4.5, 4: 2.0, 5: 1.9}, winner=4)
     for added in (2, 0):
-        assert run(capsys, "db", "merge", other, "--db", db)[:2] == (0, f"Added {added} trials.\n")
+        assert run_cli(capsys, "db", "merge", other, "--db", db)[:2] == (
+            0,
+            f"Added {added} trials.\n",
+        )
         assert best_factors(db, chain()) == best_factors(db, renamed) == [4, 5, 2, 3]
-    assert "into itself" in run(capsys, "db", "merge", db, "--db", db)[2]
+    assert "into itself" in run_cli(capsys, "db", "merge", db, "--db", db)[2]
 
 
 def test_prune_keeps_the_winner(db, capsys):
     record(db, chain(), {2: 1.0, 3: 0.9, 4: None, 5: 3.0}, winner=2)
     record(db, chain(), {2: 1.0, 3: 2.0}, "elsewhere")
     prune = "db", "prune", "--db", db, "--keep", 1, "--machine", "machine"
-    assert run(capsys, *prune, "--dry-run")[1] == "Would remove 3 trials.\n"
+    assert run_cli(capsys, *prune, "--dry-run")[1] == "Would remove 3 trials.\n"
     assert best_factors(db, chain()) == [2, 3, 5]
-    assert run(capsys, *prune)[1] == "Removed 3 trials.\n"
+    assert run_cli(capsys, *prune)[1] == "Removed 3 trials.\n"
     assert (best_factors(db, chain()), best_factors(db, chain(), "elsewhere")) == ([2], [2, 3])
 
 
@@ -118,7 +123,7 @@ def test_a_damaged_or_newer_file_is_named_and_left_alone(damage, command, db, tm
         "report": ["report", "--db", db, "-o", tmp_path / "report.html"],
         "tune": ["tune", small, "--trials", 1, "--db", db],
     }
-    status, _, error = run(capsys, *arguments[command])
+    status, _, error = run_cli(capsys, *arguments[command])
     assert (status, str(db) in error) == (2, True)
     # The path is removed first, because it contains this test's name, and so the word "damaged".
     assert re.search(
@@ -139,7 +144,7 @@ def test_a_full_disk_leaves_the_data_as_it_was(db, tmp_path):
             assert c.main([*command.split(), "--db", "tuning.db"]) == 2
     """
     before = db.read_bytes()
-    errors = python(code, len(before), cwd=tmp_path).splitlines()
+    errors = run_python(code, len(before), cwd=tmp_path).splitlines()
     assert "tuning.db cannot be used: disk" in errors[0]
     assert "report.html cannot be written" in errors[1]
     assert (db.read_bytes(), page.read_text()) == (before, "the last report")
@@ -179,7 +184,7 @@ def test_listing_and_reporting_do_not_import_tvm(db, tmp_path):
             assert c.main([*command.split(), "--db", "tuning.db"]) == 0
         print({"tvm", "xgboost"} & set(sys.modules))
     """
-    assert python(code, cwd=tmp_path).endswith("set()\n")
+    assert run_python(code, cwd=tmp_path).endswith("set()\n")
     assert "sch.split(" in (tmp_path / "report.html").read_text()
     with pytest.raises(tw.Error, match="would replace the database"):
         tw.report(db, db=db)

@@ -4,11 +4,11 @@ import catalogue
 import numpy as np
 import pytest
 import unusual_programs
-from support import assert_right, program, random_inputs
+from support import assert_matches_reference, program, random_inputs
 
 import tilewright as tw
 from tilewright.scheduler.measuring import timing
-from tilewright.scheduler.search.evolution import Search
+from tilewright.scheduler.search.evolution import EvolutionarySearch
 from tilewright.scheduler.spaces.cpu.space import CpuSpace
 from tilewright.scheduler.spaces.rules import space_for
 from tilewright.targets.cpu.passes.loop_fitting import lanes_for
@@ -17,7 +17,10 @@ from tilewright.targets.cpu.passes.loop_fitting import lanes_for
 def candidates(workload, count):
     """Returns the best schedule by the estimate, then random ones. Replay proves their steps."""
     space = space_for(workload, tw.target("cpu:threads=2"))
-    vectors = [*Search(space, 0).propose(1), *space.sample(np.random.default_rng(0), count - 1)]
+    vectors = [
+        *EvolutionarySearch(space, 0).propose(1),
+        *space.sample(np.random.default_rng(0), count - 1),
+    ]
     return [tw.Schedule.from_trace(workload, space.build(vector).trace) for vector in vectors]
 
 
@@ -33,7 +36,9 @@ def test_candidates_of_each_workload_match_numpy(spec):
 def test_candidates_of_odd_programs_match_numpy(name):
     odd = tw.parse(unusual_programs.ODD[name][0])
     for sch in candidates(odd, 3):
-        unusual_programs.assert_matches_numpy(name, assert_right(sch), random_inputs(odd))
+        unusual_programs.assert_matches_numpy(
+            name, assert_matches_reference(sch), random_inputs(odd)
+        )
 
 
 def test_candidates_keep_an_in_out_buffers_contents():
@@ -48,7 +53,7 @@ def test_candidates_keep_an_in_out_buffers_contents():
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int16", "uint8", "int64"])
 def test_workloads_take_any_type(dtype):
-    assert_right(candidates(tw.workloads.matmul(9, 35, 21, dtype), 1)[0])
+    assert_matches_reference(candidates(tw.workloads.matmul(9, 35, 21, dtype), 1)[0])
 
 
 def test_the_space_follows_structure_and_not_names():
@@ -63,7 +68,9 @@ def first_primitives(is_pretrained):
     """Returns the primitives in the first candidate for a product with an epilogue."""
     target = tw.target("cpu:threads=2")
     space = CpuSpace(tw.workloads.dense_gelu(), target, is_pretrained=is_pretrained)
-    return {step.primitive for step in space.build(Search(space, 0).propose(1)[0]).trace}
+    return {
+        step.primitive for step in space.build(EvolutionarySearch(space, 0).propose(1)[0]).trace
+    }
 
 
 @pytest.mark.parametrize("is_pretrained", [False, True])
@@ -84,7 +91,7 @@ def test_the_search_and_lowering_agree_on_the_lanes_of_a_vector(dtype, lanes):
     double = ("double", "i=256", "Y[i] = X[i] + X[i]")
     workload = program(f"X[256]:{dtype} Y[256]:{dtype}", "", double)
     space = CpuSpace(workload, tw.target("cpu:isa=avx2"))
-    sch = space.build(space.adapted({"block 0: vectors": 1}, space.sizes * 0))
+    sch = space.build(space.closest_vector({"block 0: vectors": 1}, space.sizes * 0))
     loop = sch.get(sch.get_loops("double")[-1])
     assert int(loop.extent) == lanes_for(loop.body, 32) == lanes
 
@@ -92,10 +99,10 @@ def test_the_search_and_lowering_agree_on_the_lanes_of_a_vector(dtype, lanes):
 def simulated_search(seed, **switches):
     """Returns the best latency that a search finds, when the analytic estimate is the truth."""
     space = space_for(tw.workloads.matmul(512, 512, 512), tw.target("cpu:threads=2,isa=avx2"))
-    search, seen = Search(space, seed, estimates=False, **switches), {}
+    search, seen = EvolutionarySearch(space, seed, estimates=False, **switches), {}
     for _ in range(6):
         for vector in search.propose(8):
-            key = space.identify(vector[None])[0]
+            key = space.schedule_keys(vector[None])[0]
             assert key not in seen
             seen[key] = space.describe(vector[None])[1][0]
             search.observe(vector, seen[key])
@@ -133,7 +140,7 @@ def test_the_reference_kernel_cancels_drift_and_its_own_slowdown_makes_no_false_
 
 
 def test_one_interrupted_run_does_not_change_a_candidates_latency(monkeypatch):
-    monkeypatch.setattr(timing, "_SECONDS_FOR_A_PACED_TURN", 0)
+    monkeypatch.setattr(timing, "_SECONDS_FOR_A_SHORT_TURN", 0)
     times = iter([5])
     reference = timing.ReferenceKernel(lambda _: 1, 1)
     assert reference.latency_of(lambda _: next(times, 1), best_so_far=1) == 1

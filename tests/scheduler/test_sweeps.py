@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from support import ROOT, is_alive, run, wait_for
+from support import ROOT, is_alive, run_cli, wait_for
 
 import tilewright as tw
 from tilewright.scheduler.sweeps.points import read_sweep
@@ -151,12 +151,12 @@ def test_a_killed_sweep_resumes_and_a_finished_one_is_not_repeated(tmp_path, cap
         process.kill()
     assert children
     wait_for(lambda: not any(map(is_alive, children)))
-    status, out, progress = run(capsys, "sweep", path, "--db", db, "--json")
+    status, out, progress = run_cli(capsys, "sweep", path, "--db", db, "--json")
     assert (status, row_count(db, "trials")) == (0, 24)
     assert [row["trials"] for row in json.loads(out)["rows"]] == [12, 12]
     assert "1 of 2 points are on record" in progress
     assert " left" in progress
-    assert run(capsys, "sweep", path, "--db", db, "--json")[1] == out
+    assert run_cli(capsys, "sweep", path, "--db", db, "--json")[1] == out
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_a_killed_sweep_resumes_and_a_finished_one_is_not_repeated(tmp_path, cap
     ids=lambda text: text[:20],
 )
 def test_the_whole_file_is_checked_before_anything_runs(old, new, message, tmp_path, capsys):
-    status, out, error = run(capsys, "sweep", write_sweep(tmp_path, SWEEP.replace(old, new)))
+    status, out, error = run_cli(capsys, "sweep", write_sweep(tmp_path, SWEEP.replace(old, new)))
     assert (status, out) == (2, "")
     assert message in error
     assert not (tmp_path / "records.db").exists()
@@ -228,7 +228,7 @@ def test_only_changes_beyond_noise_are_regressions(tmp_path, capsys):
     assert [[line[:2] for line in lines] for lines in found] == [["p0", "p5"], ["p4"], ["p3", "p6"]]
     for name, results in {"old": old, "new": new}.items():
         (tmp_path / name).write_text(results.to_json())
-    assert run(capsys, "compare", tmp_path / "old", tmp_path / "new")[:2] == (1, f"{changes}\n")
-    assert run(capsys, "compare", tmp_path / "old", tmp_path / "old")[0] == 0
+    assert run_cli(capsys, "compare", tmp_path / "old", tmp_path / "new")[:2] == (1, f"{changes}\n")
+    assert run_cli(capsys, "compare", tmp_path / "old", tmp_path / "old")[0] == 0
     with pytest.raises(tw.Error, match="no point in common"):
         tw.compare_sweeps(old, results_with())

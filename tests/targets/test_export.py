@@ -5,13 +5,13 @@ import sys
 
 import numpy as np
 import pytest
-from support import ROOT, chain, output_of, program, python, random_inputs, run
+from support import ROOT, chain, output_of, program, random_inputs, run_cli, run_python
 
 import tilewright as tw
 from tilewright.programs.reference.checking import Reference
-from tilewright.scheduler.compiling import fault_of
+from tilewright.scheduler.compiling import find_mismatch
 from tilewright.targets.cpu import instruction_sets
-from tilewright.targets.mpi.runtime.spawned import launcher
+from tilewright.targets.mpi.runtime.spawned import find_mpiexec
 
 SCALE_SCRIPT = """
 @T.prim_func
@@ -82,7 +82,7 @@ def export_twice(folder):
 
 
 def test_the_c_example(tmp_path, capsys):
-    status, out, _ = run(capsys, "export", "matmul:m=64,n=48,k=32", "-o", tmp_path / "matmul")
+    status, out, _ = run_cli(capsys, "export", "matmul:m=64,n=48,k=32", "-o", tmp_path / "matmul")
     assert (status, out.endswith(": checked.\n")) == (0, True)
     executable = build_executable(tmp_path, ROOT / "examples/call_from_c.c", "matmul")
     assert output_of(executable, env={}) == f"{sum(k * k for k in range(32))}\n"
@@ -110,7 +110,7 @@ def test_a_loaded_kernel_matches_the_reference(spec, tmp_path):
     tw.compile(workload, "cpu:threads=3").export(tmp_path)
     kernel = tw.load_kernel(tmp_path)
     assert kernel.is_checked
-    assert fault_of(kernel, Reference(workload)) is None
+    assert find_mismatch(kernel, Reference(workload)) is None
 
 
 def test_loading_imports_no_compiler_and_starts_one_pool(tmp_path):
@@ -123,7 +123,7 @@ def test_loading_imports_no_compiler_and_starts_one_pool(tmp_path):
             y = tw.load_kernel(name)(y)
         print(y.min(), y.max(), count() - before, {"tvm", "tvm_ffi", "xgboost"} & set(sys.modules))
     """
-    assert python(code, cwd=tmp_path) == f"7.0 7.0 {min(2, tw.target('cpu').cores) - 1} set()\n"
+    assert run_python(code, cwd=tmp_path) == f"7.0 7.0 {min(2, tw.target('cpu').cores) - 1} set()\n"
 
 
 def test_symbolic_sizes_and_scalars(tmp_path):
@@ -168,7 +168,7 @@ def test_a_cpu_that_lacks_an_instruction_refuses_to_load(tmp_path, monkeypatch):
 @pytest.mark.parametrize("isa", ["avx512vnni", "avxvnni", "avx2", "sse2"])
 def test_the_library_and_llvm_agree_on_what_this_cpu_runs(isa, tmp_path, capsys):
     target = f"cpu:isa={isa}"
-    assert run(capsys, "export", "gemv:m=8,k=8", "--target", target, "-o", tmp_path)[0] == 0
+    assert run_cli(capsys, "export", "gemv:m=8,k=8", "--target", target, "-o", tmp_path)[0] == 0
     if tw.target(target).runs_here:
         assert tw.load_kernel(tmp_path).is_checked
     else:
@@ -215,9 +215,9 @@ def test_an_mpi_kernel_runs_under_mpiexec_with_no_compiler(tmp_path):
         "np.testing.assert_allclose(own, (a @ b)[kernel.layout['C'].slices()], atol=1e-5)\n"
         "sys.stdout.write(f\"{kernel.layout['B'].encoding} {'tvm' in sys.modules}\\n\")\n"
     )
-    output = output_of(launcher(), "-n", 3, sys.executable, "use.py", cwd=tmp_path)
+    output = output_of(find_mpiexec(), "-n", 3, sys.executable, "use.py", cwd=tmp_path)
     assert output == "weights False\n" * 3
     without_launcher = (
         "import tilewright as tw\ntry: tw.load_kernel('out')\nexcept tw.Error as e: print(e)"
     )
-    assert "mpiexec -n 3" in python(without_launcher, cwd=tmp_path)
+    assert "mpiexec -n 3" in run_python(without_launcher, cwd=tmp_path)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import tilewright as tw
-from tilewright.primitives.schedule import function_of
+from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs import ir
 from tilewright.programs.reference.checking import Reference
-from tilewright.scheduler.compiling import fault_of
+from tilewright.scheduler.compiling import find_mismatch
 
 from .programs import random_program
 from .steps import apply, random_step
@@ -44,7 +44,7 @@ def attempt_steps(sch: tw.Schedule, seed: int) -> Iterator[AttemptedStep]:
     """Applies random steps to ``sch``, and yields each one, accepted or refused."""
     rng = random.Random(seed)
     for _ in range(rng.choice((MAX_STEPS, rng.randint(1, MAX_STEPS)))):
-        before, refusal = function_of(sch), None
+        before, refusal = scheduled_func(sch), None
         primitive, call = random_step(rng, before)
         start = time.process_time()
         try:
@@ -65,11 +65,11 @@ def failure_of(seed: int, target: str = "cpu") -> str | None:
         elif notes := getattr(attempt.refusal, "__notes__", None):
             fault = f"internal error in {attempt.call}: {notes[0]}"
             break
-        elif not function_of(sch).same_as(attempt.before):
+        elif not scheduled_func(sch).same_as(attempt.before):
             fault = f"{attempt.call} was refused, and changed the schedule"
             break
     try:
-        fault = fault or fault_of(tw.compile(sch, target, check=False), reference_for(number))
+        fault = fault or find_mismatch(tw.compile(sch, target, check=False), reference_for(number))
     except tw.Error as error:
         fault = str(error)
     return fault and "\n".join([f"sequence {seed}: {fault}", random_program(number), *accepted])

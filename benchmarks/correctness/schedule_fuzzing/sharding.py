@@ -4,9 +4,9 @@ import random
 
 import tilewright as tw
 from tilewright.primitives.core.cursor import leaf_blocks
-from tilewright.primitives.schedule import function_of
+from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs.encodings import buffers_of
-from tilewright.scheduler.compiling import fault_of
+from tilewright.scheduler.compiling import find_mismatch
 
 from .programs import random_program
 from .sequences import SEQUENCES_PER_PROGRAM, program_for, reference_for
@@ -21,7 +21,7 @@ AXES = {
 
 def sharding_step(rng: random.Random, sch: tw.Schedule, grid: str) -> str:
     """Returns the source of a random call of ``shard``, ``stream`` or ``distribute``."""
-    func, axes = function_of(sch), rng.choice(AXES[grid])
+    func, axes = scheduled_func(sch), rng.choice(AXES[grid])
     cursor, buffer = rng.choice(leaf_blocks(func)), rng.choice(buffers_of(func))
     if not cursor.loops or rng.random() < 0.25:
         return f"sch.shard({str(buffer.name)!r}, {rng.randrange(len(buffer.shape) or 1)}, {axes})"
@@ -37,7 +37,7 @@ def failure_of(seed: int, grid: str) -> str | None:
     sch, probability = tw.Schedule(program_for(number)), rng.choice((1, 0.6))
     for _ in range(rng.randint(2, 12)):
         shards = rng.random() < probability
-        call = sharding_step(rng, sch, grid) if shards else random_step(rng, function_of(sch))[1]
+        call = sharding_step(rng, sch, grid) if shards else random_step(rng, scheduled_func(sch))[1]
         try:
             apply(sch, call)
             taken.append(call)
@@ -47,8 +47,8 @@ def failure_of(seed: int, grid: str) -> str | None:
     try:
         target = tw.target(grid)
         target.grid.max_peers = rng.choice((2, 16))
-        kernel = target.build(sch.program, function_of(sch))
-        fault = fault or fault_of(kernel, reference_for(number))
+        kernel = target.build(sch.program, scheduled_func(sch))
+        fault = fault or find_mismatch(kernel, reference_for(number))
     except tw.Error as error:
         fault = str(error)
     return fault and "\n".join([f"sequence {seed}: {fault}", random_program(number), *taken])

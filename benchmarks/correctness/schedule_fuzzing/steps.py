@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 
-from tilewright.primitives.core.cursor import Cursor, blocks_of, root_of
+from tilewright.primitives.core.cursor import Cursor, blocks_inside, root_block
 from tilewright.programs import ir
 
 PRIMITIVE_WEIGHTS = {
@@ -55,7 +55,7 @@ class _RandomArguments:
     """Draws arguments of the right kinds for a primitive, whether or not the step is legal."""
 
     def __init__(self, rng: random.Random, func: ir.Func) -> None:
-        self.rng, self.blocks = rng, blocks_of(root_of(func))
+        self.rng, self.blocks = rng, blocks_inside(root_block(func))
 
     def block(self, wanted: Callable[[Cursor], object] = lambda _: True) -> Cursor:
         """Returns a random block, which is nearly always one that ``wanted`` accepts."""
@@ -124,7 +124,7 @@ class _RandomArguments:
             case "decompose_reduction":
                 return [reducer, self.loop(reducer)]
             case "rfactor":
-                feeding = reducer.loops_feeding(ir.REDUCE)
+                feeding = reducer.loop_vars_of(ir.REDUCE)
                 positions = [n for n, o in enumerate(reducer.loops) if o.loop_var in feeding]
                 return [self.loop(reducer, rng.choice(positions)), rng.choice((0, -1))]
             case "pad_einsum":

@@ -11,15 +11,15 @@ from .steps import apply
 
 def is_right(func: ir.Func, reference: Reference) -> bool:
     """Returns whether TVM compiles the function, and its kernel matches the reference."""
-    specimen = reference.specimen()
-    tensors = [tvm.runtime.tensor(value) for value in specimen.values]
+    guarded = reference.guarded_arguments()
+    tensors = [tvm.runtime.tensor(value) for value in guarded.values]
     try:
         tvm.compile(func, "llvm")(*tensors)
     except Exception:
         return False
-    for value, tensor in zip(specimen.values, tensors, strict=True):
+    for value, tensor in zip(guarded.values, tensors, strict=True):
         np.copyto(value, tensor.numpy())
-    return specimen.fault() is None
+    return guarded.fault() is None
 
 
 def verdict(func: ir.Func, call: str, reference: Reference) -> str:

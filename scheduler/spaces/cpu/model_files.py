@@ -4,25 +4,25 @@ from functools import lru_cache
 from pathlib import Path
 
 from tilewright.cost_model.cpu import pretrained
-from tilewright.cost_model.cpu.pretrained import Model
+from tilewright.cost_model.cpu.pretrained import PretrainedModel
 
 from ...records.database import default_path
 
-SHIPPED = Path(pretrained.__file__).with_name("cpu.ubj")
+SHIPPED_MODEL_PATH = Path(pretrained.__file__).with_name("cpu.ubj")
 
 
-def own_model_path() -> Path:
+def user_model_path() -> Path:
     """Returns where a model that the user trains is kept: beside the default database."""
     return default_path().with_name("cpu.ubj")
 
 
 @lru_cache(maxsize=2)
-def _read_cached(path: Path, modified_ns: int) -> Model:
+def _read_cached(path: Path, modified_ns: int) -> PretrainedModel:
     """The modification time is part of the cache key, so a retrained model is read again."""
-    return Model.read(path)
+    return PretrainedModel.read(path)
 
 
-def current_model() -> Model | None:
+def current_model() -> PretrainedModel | None:
     """Returns the model that the user trained, or else the one in the package."""
-    path = next((path for path in (own_model_path(), SHIPPED) if path.exists()), None)
+    path = next((path for path in (user_model_path(), SHIPPED_MODEL_PATH) if path.exists()), None)
     return None if path is None else _read_cached(path, path.stat().st_mtime_ns)

@@ -6,10 +6,10 @@ import numpy as np
 
 from tilewright.cost_model.cpu import analytic, features
 from tilewright.cost_model.cpu.features import CacheContext, CpuHardware
-from tilewright.cost_model.cpu.pretrained import Stages
+from tilewright.cost_model.cpu.pretrained import StageFeatures
 from tilewright.cost_model.cpu.tilings import MIDDLE
 from tilewright.cost_model.loop_nest import Features
-from tilewright.primitives.schedule import Schedule, unproved
+from tilewright.primitives.schedule import Schedule, without_proofs
 from tilewright.programs.dtypes import Array
 from tilewright.programs.program import Program
 from tilewright.targets.cpu.target import CpuTarget
@@ -135,25 +135,27 @@ class CpuSpace(StagedSpace[StageKnobs]):
             described.append((knobs.stage, columns))
         return described
 
-    def _model_inputs(self, described: list[tuple[Stage, Features]], rows: Array) -> list[Stages]:
-        return [Stages(*analytic.estimate(*pair, self._cpu), rows) for pair in described]
+    def _model_inputs(
+        self, described: list[tuple[Stage, Features]], rows: Array
+    ) -> list[StageFeatures]:
+        return [StageFeatures(*analytic.estimate(*pair, self._cpu), rows) for pair in described]
 
-    def stages(self, vectors: Array) -> Stages | None:
+    def stage_features(self, vectors: Array) -> StageFeatures | None:
         """Returns the pretrained model's input for some candidates, or None if none has a stage."""
         parts = [
             stage
             for number, rows in self._by_structure(vectors)
             for stage in self._model_inputs(self._features(number, vectors[rows]), rows)
         ]
-        return Stages.joined(parts) if parts else None
+        return StageFeatures.concatenate(parts) if parts else None
 
     def _describe_stages(self, number: int, vectors: Array) -> tuple[list[Features], Array]:
         described, estimate = self._features(number, vectors), np.ones(len(vectors))
         if parts := self._model_inputs(described, np.arange(len(vectors))):
             # Predict all the stages in one call, because each call has a high fixed cost.
-            stages = Stages.joined(parts)
-            cycles = stages.cycles if self._model is None else self._model.corrected(stages)
-            np.add.at(estimate, stages.owners, cycles)
+            stages = StageFeatures.concatenate(parts)
+            cycles = stages.cycles if self._model is None else self._model.corrected_cycles(stages)
+            np.add.at(estimate, stages.candidate_indices, cycles)
         # Nests that cannot be tiled have no estimate, so each switch is assumed to save a tenth.
         switched = sum(self._switch_values(number, vectors), np.zeros(len(vectors)))
         return [columns for _, columns in described], estimate * 0.9**switched
@@ -161,7 +163,7 @@ class CpuSpace(StagedSpace[StageKnobs]):
     def build(self, vector: Array) -> Schedule:
         number, vectors = int(vector[0]), vector[None]
         structure = self._structures[number]
-        sch = unproved(structure.schedule)
+        sch = without_proofs(structure.schedule)
         build_stages = build_shared_loop if structure.shared_axes else build_separate_nests
         build_stages(sch, structure, self._tilings(number, vectors))
         values = self._switch_values(number, vectors)

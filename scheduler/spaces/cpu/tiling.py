@@ -28,7 +28,7 @@ from tilewright.cost_model.cpu.tilings import (
 from tilewright.cost_model.loop_nest import Work, at_axis
 from tilewright.programs.dtypes import Array
 from tilewright.targets.cpu.instruction_sets import InstructionSet
-from tilewright.targets.cpu.passes.dot_products import PAIRS, group_for, narrow_factors
+from tilewright.targets.cpu.passes.dot_products import PAIRS, narrow_factors, terms_per_instruction
 from tilewright.targets.cpu.passes.loop_fitting import lanes_for
 
 from ..base import Knob, KnobValue
@@ -69,7 +69,7 @@ class StageKnobs:
         self.stage = replace(stage, lanes=lanes_for(stage.body, cpu.vector_bytes))
         if self._packable == [0, 1] and len(stage.operands) == 3 and narrow_factors(stage.body):
             # An integer dot product handles several terms, with their casts, in one instruction.
-            length = group_for(list(stage.dtypes[:2]), isa)
+            length = terms_per_instruction(list(stage.dtypes[:2]), isa)
             if self._reduction_axes and 1 < length <= stage.extents[self._reduction_axes[-1]]:
                 self.stage = replace(self.stage, dot_length=length, work=Work(1))
         divided = {name: stage.extents[axis] for name, axis in self._block_knobs().items()}

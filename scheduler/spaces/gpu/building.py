@@ -13,11 +13,11 @@ from tilewright.cost_model.gpu import ACROSS_THREADS, ON_MATRICES, Mappings
 from tilewright.cost_model.loop_nest import Operand
 from tilewright.primitives.core.cursor import Cursor, find_block
 from tilewright.primitives.core.handles import Block, Loop
-from tilewright.primitives.schedule import Schedule, function_of
+from tilewright.primitives.schedule import Schedule, scheduled_func
 from tilewright.targets.spirv.codegen.memory import LANES
 from tilewright.targets.spirv.passes.storage_classes import DOUBLE_BUFFER
 from tilewright.targets.spirv.profile import Profile
-from tilewright.targets.spirv.shader import MATRIX
+from tilewright.targets.spirv.shader import COOPERATIVE_MATRIX
 
 from ..stages import Stage, fuse_all
 from .mapping import StageMapper
@@ -26,7 +26,7 @@ _MAX_UNROLLED_COPIES = 8
 
 
 def _block_cursor(sch: Schedule, block: str) -> Cursor:
-    cursor = find_block(function_of(sch), block)
+    cursor = find_block(scheduled_func(sch), block)
     assert cursor is not None
     return cursor
 
@@ -142,7 +142,7 @@ def _map_to_matrices(
     sch.reorder(i0, j0, k0, i1, j1, i2, j2, k1)
     _hoist_init(sch, block, k0)
     _set_kinds(sch, None, None, [i1, j1], [])
-    sch.annotate(k0, MATRIX, 1)
+    sch.annotate(k0, COOPERATIVE_MATRIX, 1)
     # The threads of the subgroup divide the tile's initialization and write-back among themselves.
     for other in sch.get_child_blocks(j0):
         if not sch.get(other).same_as(sch.get(block)):

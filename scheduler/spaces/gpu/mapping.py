@@ -14,7 +14,7 @@ from tilewright.cost_model.gpu import ACROSS_THREADS, IN_THREAD, ON_MATRICES, Ma
 from tilewright.cost_model.loop_nest import at_axis
 from tilewright.programs import ir
 from tilewright.programs.dtypes import Array
-from tilewright.targets.spirv.codegen.cooperative_matrices import factors_of
+from tilewright.targets.spirv.codegen.cooperative_matrices import multiplied_loads
 from tilewright.targets.spirv.profile import Profile
 
 from ..base import Knob
@@ -49,7 +49,7 @@ def _smallest(first: Array, *others: Array | int) -> Array:
 def _matrix_shape(stage: Stage, profile: Profile) -> tuple[int, int, int] | None:
     """Returns the M, N and K of a cooperative matrix product that tiles a stage exactly, if any."""
     is_product = len(stage.operands) == 3 and 2 <= stage.spatial_count == len(stage.extents) - 1
-    if not (stage.commutes and is_product) or (factors := factors_of(stage.body)) is None:
+    if not (stage.commutes and is_product) or (factors := multiplied_loads(stage.body)) is None:
         return None
     # Over the last three axes, the operands must be indexed like B[k, j] and A[i, k].
     patterns = sorted(operand.uses[-3:].tolist() for operand in stage.operands[:2])

@@ -10,7 +10,7 @@ from tilewright.cost_model import gpu
 from tilewright.cost_model.gpu import GpuHardware, Mappings
 from tilewright.cost_model.loop_nest import Features
 from tilewright.primitives.core.cursor import leaf_blocks
-from tilewright.primitives.schedule import Schedule, function_of, unproved
+from tilewright.primitives.schedule import Schedule, scheduled_func, without_proofs
 from tilewright.programs import ir
 from tilewright.programs.dtypes import Array
 from tilewright.programs.program import Program
@@ -100,7 +100,9 @@ class GpuSpace(StagedSpace[StageMapper]):
 
     def _fits_buffer_limit(self, structure: Structure) -> bool:
         """Whether no nest binds more buffers than the device allows."""
-        cursors = {cursor.name: cursor for cursor in leaf_blocks(function_of(structure.schedule))}
+        cursors = {
+            cursor.name: cursor for cursor in leaf_blocks(scheduled_func(structure.schedule))
+        }
         for stage in structure.stages:
             nodes = [cursors[name].node for name in (stage.block, stage.epilogue) if name]
             count = len(set(map(ir.buffer_of, ir.accesses(nodes)))) - bool(stage.epilogue)
@@ -128,7 +130,7 @@ class GpuSpace(StagedSpace[StageMapper]):
         return described, estimate
 
     def build(self, vector: Array) -> Schedule:
-        sch = unproved(self._structures[vector[0]].schedule)
+        sch = without_proofs(self._structures[vector[0]].schedule)
         for mapper, mappings in self._mappings(int(vector[0]), vector[None]):
             build_stage(sch, mapper, mappings, self._profile)
         return sch

@@ -12,7 +12,7 @@ from itertools import combinations_with_replacement, islice, product
 
 import numpy as np
 
-from tilewright.programs.analysis.footprints import ORDERED, REDUCES, Footprint
+from tilewright.programs.analysis.footprints import ORDERED_LOOP, REDUCTION_LOOP, Footprint
 from tilewright.programs.grid_axes import Axes
 from tilewright.targets.mpi.planning.mapping import Sharding, propagate
 from tilewright.targets.mpi.planning.regions import RankGrid
@@ -33,7 +33,7 @@ def _prime_factors(number: int) -> Iterator[int]:
 
 def _legal_loops(nest: Footprint) -> list[int]:
     """Returns the levels of the loops that can be distributed."""
-    return [n for n, role in enumerate(nest.roles) if role != ORDERED and nest.extents[n] > 1]
+    return [n for n, role in enumerate(nest.roles) if role != ORDERED_LOOP and nest.extents[n] > 1]
 
 
 def _splits(nest: Footprint, ranks: int) -> list[list[int]]:
@@ -58,11 +58,11 @@ def _best_splits(nest: Footprint, ranks: int, count: int, prior: Sequence[int]) 
     parts = np.array(splits) * prior
     sizes = -(-np.array(nest.extents) // parts)
     imbalance = (sizes * parts / nest.extents).prod(axis=1)
-    is_shared = (parts[:, [role == REDUCES for role in nest.roles]] > 1).any(axis=1)
+    is_shared = (parts[:, [role == REDUCTION_LOOP for role in nest.roles]] > 1).any(axis=1)
     elements = np.zeros(len(parts))
     for use in nest.uses.values():
-        reach = use.reaches[0]
-        spans = (sizes - 1) @ np.abs(reach.steps).T + reach.high - reach.low + 1
+        reach = use.accesses[0]
+        spans = (sizes - 1) @ np.abs(reach.strides).T + reach.high - reach.low + 1
         # Cutting a reduction loop costs a reduce-scatter, so it loses ties.
         factor = 1 + 0.01 * is_shared * bool(use.writes)
         elements += np.minimum(spans, use.shape).prod(axis=1, dtype=float) * factor

@@ -9,12 +9,12 @@ import numpy as np
 
 from tilewright.cost_model import mpi
 from tilewright.cost_model.mpi import Rates
-from tilewright.primitives.distribution import MOST_PANELS
-from tilewright.primitives.schedule import Schedule, function_of
-from tilewright.programs.analysis.footprints import REDUCES, footprints_of
+from tilewright.primitives.distribution import MAX_PANELS
+from tilewright.primitives.schedule import Schedule, scheduled_func
+from tilewright.programs.analysis.footprints import REDUCTION_LOOP, footprints_of
 from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import TargetError
-from tilewright.programs.grid_axes import as_written
+from tilewright.programs.grid_axes import plain_axes
 from tilewright.programs.program import Program
 from tilewright.programs.sharding import pinned_layouts
 from tilewright.targets.mpi.planning.global_plan import GlobalPlan
@@ -25,7 +25,7 @@ from tilewright.targets.mpi.planning.sharded_program import USE_TUNED_SCHEDULES
 from tilewright.targets.mpi.runtime.operations import RankScript, total_bytes
 
 from ..base import Knob, Space
-from ..stages import separated
+from ..stages import with_separate_nests
 from .mappings import MAX_IMBALANCE, candidate_shardings
 
 _MAPPINGS_WITH_PANELS = 4
@@ -59,7 +59,7 @@ class CandidatePlan:
     def name(self) -> str:
         """The value of the ``plan`` knob, which tuning records store."""
         return "; ".join(
-            f"{[as_written(axes) for axes in m.sharding]}"
+            f"{[plain_axes(axes) for axes in m.sharding]}"
             + f" {m.panels} panels of {m.streamed_loop}" * (m.panels > 1)
             + " overlapped" * (m.panels > 1 and m.overlaps)
             for m in self.mappings
@@ -73,8 +73,8 @@ class MpiSpace(Space):
 
     def __init__(self, program: Program, grid: RankGrid, memory: int | None, rates: Rates) -> None:
         self._program, self._grid, self.rates = program, grid, rates
-        self._start = separated(Schedule(program))
-        self._nests = footprints_of(function_of(self._start))
+        self._start = with_separate_nests(Schedule(program))
+        self._nests = footprints_of(scheduled_func(self._start))
         self._pinned = pinned_layouts(program.func)
         mappings = candidate_shardings(self._nests, self._pinned, grid)
         plain = [self._candidate(tuple(map(NestMapping, mapping))) for mapping in mappings]
@@ -114,7 +114,7 @@ class MpiSpace(Space):
         streams, counts = {}, {2}
         for n, (nest, mapping) in enumerate(zip(self._nests, plain.mappings, strict=True)):
             ranks = [self._grid.count_along(axes) for axes in mapping.sharding]
-            reducing = [level for level, role in enumerate(nest.roles) if role == REDUCES]
+            reducing = [level for level, role in enumerate(nest.roles) if role == REDUCTION_LOOP]
             if reducing and nest.operations > heaviest / 4:
                 level = max(reducing, key=lambda level: nest.extents[level] // ranks[level])
                 streams[n] = level, nest.extents[level] // ranks[level]
@@ -125,7 +125,7 @@ class MpiSpace(Space):
         wanted = {c for c in (*counts, 2 * max(counts)) if c * _MIN_PANEL_LENGTH <= shortest}
         shard_bytes = total_bytes(plain.scripts[0].arguments.values())
         needs_finer = shard_bytes < limit < plain.peak_bytes
-        for count in range(2, min(shortest, MOST_PANELS) + 1):
+        for count in range(2, min(shortest, MAX_PANELS) + 1):
             if count in wanted or (needs_finer and count.bit_count() == 1):
                 for overlaps in (True, False):
                     mappings = tuple(
@@ -148,10 +148,10 @@ class MpiSpace(Space):
     def predicted_best(self) -> Schedule:
         return self.build(np.array([self.estimates.argmin()]))
 
-    def identify(self, vectors: Array) -> list[bytes]:
+    def schedule_keys(self, vectors: Array) -> list[bytes]:
         return [vector.tobytes() for vector in vectors]
 
-    def adapted(self, decisions: Mapping[str, object], fallback: Array) -> Array:
+    def closest_vector(self, decisions: Mapping[str, object], fallback: Array) -> Array:
         """Ignores the decisions for another shape, since the best plan changes with the shape."""
         return fallback
 
@@ -168,7 +168,7 @@ class MpiSpace(Space):
             for level, axes in enumerate(mapping.sharding):
                 # Distributing over no axes keeps a nest whole, which propagation might cut.
                 if axes or (level == 0 and not any(mapping.sharding) and not nest.obstacles[0]):
-                    sch.distribute(loops[level], as_written(axes))
+                    sch.distribute(loops[level], plain_axes(axes))
             if mapping.streamed_loop is not None:
                 sch.stream(loops[mapping.streamed_loop], mapping.panels, mapping.overlaps)
         sch.annotate(self._nests[0].block, USE_TUNED_SCHEDULES, 1)

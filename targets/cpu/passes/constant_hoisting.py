@@ -18,13 +18,13 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tilewright.primitives.core.cursor import leaf_blocks
-from tilewright.primitives.core.legality import prove
+from tilewright.primitives.core.legality import prove_equivalent
 from tilewright.primitives.core.value_flow import ValueFlow
 from tilewright.programs import ir
 from tilewright.programs.analysis.integer_sets import TooComplexError, bounded_effort
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Buffer, Func, Stmt
-from tilewright.programs.lowering.block_lowering import IMPLEMENTATION
+from tilewright.programs.lowering.block_lowering import TENSORIZED_BODY
 
 
 @dataclass(frozen=True)
@@ -73,13 +73,15 @@ def hoist_constants(func: Func, names: Collection[str]) -> HoistedFunctions | No
         if written <= temporaries and is_only_writer and reads_constants and not varies:
             hoisted.add(cursor.name)
             buffers += cursor.written
-    if not hoisted or IMPLEMENTATION in func.attrs:
+    if not hoisted or TENSORIZED_BODY in func.attrs:
         return None
     setup = ir.with_fresh_variables(ir.transform(_keep_blocks(func, hoisted), _serialized))
     main = _keep_blocks(func, {cursor.name for cursor in cursors} - hoisted)
     try:
         with bounded_effort():
-            prove(ValueFlow(func), ValueFlow(ir.with_root(func, ir.sequence([setup, main]))))
+            prove_equivalent(
+                ValueFlow(func), ValueFlow(ir.with_root(func, ir.sequence([setup, main])))
+            )
     except (ScheduleError, TooComplexError):
         return None
 

@@ -25,7 +25,7 @@ from tilewright.programs.analysis.reductions import as_update
 from tilewright.programs.ir import Buffer, Expr, Loop, Stmt
 from tilewright.programs.lowering import llvm
 
-from ...passes.tails import is_static
+from ...passes.tails import is_straight_line
 from ..instruction_sets import InstructionSet
 from .vector_code import load, perfect_nest, ramp, shuffle
 
@@ -51,7 +51,7 @@ def narrow_factors(store: Stmt) -> list[Expr] | None:
     return loads if fits else None
 
 
-def group_for(dtypes: list[str], isa: InstructionSet) -> int:
+def terms_per_instruction(dtypes: list[str], isa: InstructionSet) -> int:
     """Returns how many terms one instruction can add for factors of these types: 4, 2 or 1."""
     if isa.has_byte_dots and "int8" in dtypes and "int16" not in dtypes:
         return QUADS
@@ -160,7 +160,7 @@ def _match_dot(stmt: Stmt, isa: InstructionSet) -> _DotProduct | None:
     lanes or hold each lane's group of terms side by side.
     """
     loops, store = perfect_nest(stmt)
-    if not loops or not all(map(is_static, loops)) or not (loads := narrow_factors(store)):
+    if not loops or not all(map(is_straight_line, loops)) or not (loads := narrow_factors(store)):
         return None
     *outer, lane = loops
     forms = [Ranges().linear(access.indices[0]) for access in (store, *loads)]
@@ -172,7 +172,7 @@ def _match_dot(stmt: Stmt, isa: InstructionSet) -> _DotProduct | None:
         moving = [form.split({loop.loop_var})[0] for form in forms]
         return [m.terms.get(loop.loop_var, 0) if m.is_affine else None for m in moving]
 
-    allowed = {PAIRS, group_for(list(map(ir.dtype_of, loads)), isa)}
+    allowed = {PAIRS, terms_per_instruction(list(map(ir.dtype_of, loads)), isa)}
     written, *read = strides(lane)
     group = max(stride or 0 for stride in read)
     if 1 in allowed or written != 1 or group not in allowed or not {*read} <= {0, group}:
@@ -192,7 +192,7 @@ def _pairs(dot: _DotProduct) -> Stmt:
     """Returns the tile's updates as ``pmaddwd``."""
     operands = [dot.operand(factor, "int16") for factor in dot.factors]
     products = tirx.call_llvm_pure_intrin(f"int32x{dot.lanes}", _PMADDWD[dot.lanes], *operands)
-    return dot.store(llvm.wrapped(tirx.Add(dot.total, products)))
+    return dot.store(llvm.wrap_on_overflow(tirx.Add(dot.total, products)))
 
 
 def _quads_with_row_sums(dot: _DotProduct, around: list[Loop], flipped: set[Buffer]) -> Stmt | None:
@@ -222,7 +222,7 @@ def _quads_with_row_sums(dot: _DotProduct, around: list[Loop], flipped: set[Buff
             piece = _with_zeros(piece, count, [n < count for n in range(width)])
         sums = dot.plus_excess(sums, piece)
     excess = tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.add", sums)
-    corrected = llvm.wrapped(tirx.Sub(dot.total, tirx.Broadcast(excess, dot.lanes)))
+    corrected = llvm.wrap_on_overflow(tirx.Sub(dot.total, tirx.Broadcast(excess, dot.lanes)))
     return ir.sequence([dot.store(corrected), ir.nest(around, update)])
 
 
@@ -255,7 +255,9 @@ def _quads(dot: _DotProduct, around: list[Loop], registers: list[Buffer]) -> Stm
     so_far, zero = load(excess, offset, dot.lanes), tirx.Broadcast(ir.cast(0, "int32"), dot.lanes)
     accumulate = ir.nest([*reductions, *columns], set_to(dot.plus_excess(so_far, signed)))
     loops = ir.nest(around, ir.sequence([update, accumulate]))
-    correction = replace(dot, tile=spatial).store(llvm.wrapped(tirx.Sub(dot.total, so_far)))
+    correction = replace(dot, tile=spatial).store(
+        llvm.wrap_on_overflow(tirx.Sub(dot.total, so_far))
+    )
     return ir.sequence([ir.nest(columns, set_to(zero)), loops, correction])
 
 

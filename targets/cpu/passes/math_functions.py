@@ -21,7 +21,13 @@ from tvm import tirx
 from tilewright.programs import ir
 from tilewright.programs.ir import Expr, Stmt
 
-from ...passes.polynomials import LN2_PARTS, erf_over_root, fit, powers, tanh_over_root
+from ...passes.polynomials import (
+    LN2_PARTS,
+    erf_over_root,
+    fit_polynomial,
+    power_coefficients,
+    tanh_over_root,
+)
 
 
 def _exp_remainder(x: float) -> float:
@@ -96,7 +102,7 @@ class _FormulaBuilder:
 
         ``degrees`` holds the degree for float32, then that for float64.
         """
-        return powers(fit(function, low, high, degrees[self._is_double]))
+        return power_coefficients(fit_polynomial(function, low, high, degrees[self._is_double]))
 
     def _clamped(self, x: Expr, low: float | None, high: float) -> Expr:
         """Returns ``x`` clamped to a range. A NaN passes through."""
@@ -150,7 +156,9 @@ class _FormulaBuilder:
         square, size = self._let(x * x), self._clamped(self._let(tirx.abs(x)), None, limit)
         near = x * self._horner(square, self._coefficients(erf_over_root, 0, 1, (6, 12)))
         # Expand around 1, where erfc is largest and so rounding errors matter the most.
-        series = powers(fit(_log_erfc, 1, limit, degree, _erfc_weight), origin=1)
+        series = power_coefficients(
+            fit_polynomial(_log_erfc, 1, limit, degree, _erfc_weight), origin=1
+        )
         beyond = self._let(tirx.Sub(size, self._const(1)))
         erfc = self._exp_in_range(self._horner(beyond, series))
         far = self._with_sign_of(self._const(1) - erfc, x)
@@ -178,7 +186,7 @@ class _FormulaBuilder:
         return tirx.Select(x > zero, tirx.Select(x < infinity, usual, x), edge)
 
 
-INSTRUCTIONS = {"exp": 16, "sigmoid": 24, "tanh": 32, "erf": 36, "log": 32}
+INSTRUCTION_COUNTS = {"exp": 16, "sigmoid": 24, "tanh": 32, "erf": 36, "log": 32}
 """The functions that this pass expands, and about how many instructions each one takes."""
 
 
@@ -187,7 +195,7 @@ def with_vector_functions(body: Stmt) -> Stmt:
 
     def rule(call: Expr) -> Expr:
         name, dtype = ir.call_name(call), ir.dtype_of(call)
-        if name not in INSTRUCTIONS or dtype not in ("float32", "float64"):
+        if name not in INSTRUCTION_COUNTS or dtype not in ("float32", "float64"):
             return call
         return _FormulaBuilder(dtype).expand(name, call.args[0])
 

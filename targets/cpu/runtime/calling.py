@@ -42,7 +42,7 @@ class NativeKernel(Kernel):
         for n, (dtype, shape, is_written) in enumerate(self._expected):
             array = arrays[n]
             if dtype is None:
-                raw.append(self._scalar(n, array))
+                raw.append(self._checked_scalar(n, array))
                 continue
             # A quick test accepts the usual case, since the full check would slow small calls.
             if not (

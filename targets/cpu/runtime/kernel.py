@@ -9,7 +9,7 @@ from tilewright.programs.files import FileName, JsonObject
 from tilewright.programs.signature import Argument, ArgumentValue
 
 from ...runtime.kernel import Kernel
-from ...runtime.manifest import as_data, write_export
+from ...runtime.manifest import arguments_to_json, write_export
 from ..linking import link_library, symbol_for
 from .calling import NativeKernel
 from .threads import use_threads
@@ -45,15 +45,19 @@ class CpuKernel(NativeKernel):
     def _with_constants(self, constants: dict[str, ArgumentValue]) -> Kernel:
         return self.bind_hoisted(constants, self.is_checked) or super()._with_constants(constants)
 
-    def exported(self, name: str | None) -> tuple[dict[str, bytes], JsonObject]:
+    def export_contents(self, name: str | None) -> tuple[dict[str, bytes], JsonObject]:
         """Returns the export's files by name, and the manifest fields that loading them needs."""
         symbol, sizes = symbol_for(self.name, name), self._size_names
         files = link_library(self._module, symbol, self.arguments, sizes, self._isa, self._threads)
-        fields = {"name": name or self.name, "arguments": as_data(self.arguments), "sizes": sizes}
+        fields = {
+            "name": name or self.name,
+            "arguments": arguments_to_json(self.arguments),
+            "sizes": sizes,
+        }
         return files, {**fields, "symbol": symbol, "isa": self._isa, "threads": self._threads}
 
     def export(self, folder: FileName, *, name: str | None = None) -> None:
-        files, fields = self.exported(name)
+        files, fields = self.export_contents(name)
         write_export(folder, files, target="cpu", checked=self.is_checked, **fields)
 
     def _invoke(self, raw: Sequence[object]) -> None:

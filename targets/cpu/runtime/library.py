@@ -11,7 +11,7 @@ from tilewright.programs.errors import TargetError
 from tilewright.programs.files import JsonObject
 from tilewright.programs.signature import Argument
 
-from ...runtime.manifest import Export, arguments_from
+from ...runtime.manifest import Manifest, arguments_from_json
 from ..instruction_sets import INSTRUCTION_SETS, this_architecture
 from .calling import NativeKernel
 from .cores import usable_cores
@@ -44,12 +44,12 @@ class LibraryKernel(NativeKernel):
     ``fields`` are the manifest fields that ``CpuKernel.export_contents`` returned for it.
     """
 
-    def __init__(self, manifest: Export, fields: JsonObject) -> None:
-        super().__init__(fields["name"], arguments_from(fields["arguments"]), fields["sizes"])
+    def __init__(self, manifest: Manifest, fields: JsonObject) -> None:
+        super().__init__(fields["name"], arguments_from_json(fields["arguments"]), fields["sizes"])
         symbol, isa = fields["symbol"], fields["isa"]
         if (needed := INSTRUCTION_SETS[isa].architecture) != this_architecture():
             raise TargetError(f"{self.name} is for {needed}, and this is {this_architecture()}.")
-        library = _load_library(manifest.file(f"lib{symbol}.so"))
+        library = _load_library(manifest.read_file(f"lib{symbol}.so"))
         self._function, self._status_text = library[symbol], library[f"{symbol}_error"]
         self._status_text.restype = ctypes.c_char_p
         if self._is_symbolic or any(argument.role == "scalar" for argument in self.arguments):
@@ -69,6 +69,6 @@ class LibraryKernel(NativeKernel):
             raise TargetError(self._error_message(status))
 
 
-def loaded(manifest: Export) -> LibraryKernel:
+def loaded(manifest: Manifest) -> LibraryKernel:
     """The entry point through which ``load_kernel`` loads a CPU export."""
     return LibraryKernel(manifest, manifest)

@@ -18,7 +18,12 @@ import numpy as np
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.analysis.footprints import INDEPENDENT, REDUCES, BufferFootprint, Footprint
+from tilewright.programs.analysis.footprints import (
+    REDUCTION_LOOP,
+    SPATIAL_LOOP,
+    BufferFootprint,
+    Footprint,
+)
 from tilewright.programs.dtypes import Array
 from tilewright.programs.grid_axes import Axes
 from tilewright.programs.signature import Argument
@@ -180,7 +185,9 @@ class GlobalPlan:
         group = _KernelGroup()
         for n, (nest, mapping) in enumerate(zip(nests, mappings, strict=True)):
             ranges, axes = grid.partition(nest.extents, mapping.sharding), mapping.axes(nest)
-            runs_alone = mapping.panels > 1 or grid.count_along(mapping.axes(nest, REDUCES)) > 1
+            runs_alone = (
+                mapping.panels > 1 or grid.count_along(mapping.axes(nest, REDUCTION_LOOP)) > 1
+            )
             if runs_alone or not group.can_add(nest, ranges, axes):
                 self._emit_group(group, nests[n:])
                 group = _KernelGroup()
@@ -292,10 +299,13 @@ class GlobalPlan:
         if (level := mapping.streamed_loop) is None:
             return [ranges]
         count = min(mapping.panels, int(ranges.sizes[ranges.nonempty, level].min()))
-        offset, may_rotate = np.zeros(self.grid.count, np.int64), nest.is_plain or not nest.has_init
+        offset, may_rotate = (
+            np.zeros(self.grid.count, np.int64),
+            nest.is_single_block or not nest.has_init,
+        )
         for axes, role in zip(mapping.sharding, nest.roles, strict=True):
             span = count
-            for axis in axes if role == INDEPENDENT and may_rotate else ():
+            for axis in axes if role == SPATIAL_LOOP and may_rotate else ():
                 offset += self.grid.coordinates(axis) * span // self.grid.size(axis)
                 span //= self.grid.size(axis)
         return [ranges.cut(level, count, (offset + n) % count) for n in range(count)]
@@ -306,7 +316,7 @@ class GlobalPlan:
         Only the leader of each reducing team starts from the initial value, so that it counts once.
         """
         assert nest.update is not None
-        grid, reducing = self.grid, mapping.axes(nest, REDUCES)
+        grid, reducing = self.grid, mapping.axes(nest, REDUCTION_LOOP)
         result = next(use for use in nest.uses.values() if use.writes)
         is_leader, identity = grid.team_leaders(reducing) == grid.ranks, nest.update.identity
         partial = RankArray(result.name, result.dtype, accessed(result, ranges))
@@ -318,7 +328,7 @@ class GlobalPlan:
         for panel in self._panels(nest, mapping, ranges):
             arrays, fetches = {result.name: partial}, list[Fetch]()
             for use in (use for use in nest.uses.values() if use is not result):
-                readers = (starts == FROM_INIT) | (not use.is_only_initial)
+                readers = (starts == FROM_INIT) | (not use.is_init_only)
                 regions = accessed(use, panel).only_on(readers)
                 arrays[use.name] = RankArray(use.name, use.dtype, regions)
                 fetches += self._fetches(arrays[use.name], regions)

@@ -135,9 +135,15 @@ def local_program_key(compute: Compute, rank: int) -> Hashable:
     arrays, parts = {**compute.arrays, **compute.scratch}, list[Hashable]()
     for nest, ranges in compute.nests:
         low = ranges.low[rank]
-        parts += [id(nest), shape_of(ranges[rank]), None if nest.is_uniform else low.tobytes()]
+        parts += [
+            id(nest),
+            shape_of(ranges[rank]),
+            None if nest.is_shift_invariant else low.tobytes(),
+        ]
         for name, use in nest.uses.items():
             regions = arrays[name].regions
-            offsets = [(access.steps @ low - regions.low[rank]).tobytes() for access in use.reaches]
+            offsets = [
+                (access.strides @ low - regions.low[rank]).tobytes() for access in use.accesses
+            ]
             parts += [shape_of(regions[rank]), *offsets]
     return (int(compute.starts[rank]), *parts)

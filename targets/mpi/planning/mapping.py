@@ -12,7 +12,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tilewright.programs.analysis.footprints import ORDERED, REDUCES, BufferFootprint, Footprint
+from tilewright.programs.analysis.footprints import (
+    ORDERED_LOOP,
+    REDUCTION_LOOP,
+    BufferFootprint,
+    Footprint,
+)
 from tilewright.programs.grid_axes import Axes, reused_axis
 from tilewright.programs.signature import Argument
 
@@ -46,8 +51,8 @@ class NestMapping:
 def accessed(use: BufferFootprint, ranges: Regions, only_writes: bool = False) -> Regions:
     """Returns the region of a buffer that each rank may access in its range of a nest's loops."""
     first, last, regions = ranges.low, ranges.high - 1, []
-    for access in use.writes if only_writes else use.reaches:
-        rising, falling = np.maximum(access.steps, 0).T, np.minimum(access.steps, 0).T
+    for access in use.writes if only_writes else use.accesses:
+        rising, falling = np.maximum(access.strides, 0).T, np.minimum(access.strides, 0).T
         low = access.low + first @ rising + last @ falling
         high = access.high + last @ rising + first @ falling + 1
         # A guarded access may lie wholly outside the buffer, but its array must not be empty.
@@ -61,7 +66,7 @@ def indexing_loops(nest: Footprint, use: BufferFootprint) -> Iterator[tuple[int,
 
     Only a loop that has the same positive stride in every access to the buffer counts.
     """
-    strides = np.array([access.steps for access in use.reaches])
+    strides = np.array([access.strides for access in use.accesses])
     common = np.where((strides == strides[0]).all(axis=0), strides[0], 0)
     for dim, span in enumerate(common * (np.array(nest.extents) - 1) if nest.extents else ()):
         if span.max() > 0:
@@ -82,11 +87,18 @@ def _infer_nest_sharding(nest: Footprint, known: Mapping[str, Sharding]) -> Shar
     Where buffers disagree, a written buffer wins, then a spatial loop, then the larger buffer.
     """
     proposals = [
-        (not use.writes, nest.roles[level] == REDUCES, -math.prod(use.shape), level, use.name, dim)
+        (
+            not use.writes,
+            nest.roles[level] == REDUCTION_LOOP,
+            -math.prod(use.shape),
+            level,
+            use.name,
+            dim,
+        )
         for use in nest.uses.values()
         if use.name in known
         for dim, level in indexing_loops(nest, use)
-        if nest.roles[level] != ORDERED
+        if nest.roles[level] != ORDERED_LOOP
     ]
     sharding: list[Axes] = [()] * len(nest.extents)
     for *_, level, name, dim in sorted(proposals):
@@ -167,7 +179,7 @@ def argument_layouts(
             dims = _buffer_sharding(nest, mapping.sharding, nest.uses[name])
             loops = indexing_loops(nest, nest.uses[name])
             prefer = [dim for dim, level in loops if level == mapping.streamed_loop]
-            reducing = mapping.axes(nest, REDUCES) * argument.is_written
+            reducing = mapping.axes(nest, REDUCTION_LOOP) * argument.is_written
         if shape and (argument.is_written or argument.size > small):
             rest = grid.round_factors((*reducing, *grid.other_axes([*sum(dims, ()), *reducing])))
             more = place_axes(grid.partition(shape, dims).sizes[0].tolist(), rest, grid, prefer)

@@ -12,9 +12,9 @@ from tilewright.programs import ir
 from tilewright.programs.analysis.footprints import Footprint, footprints_of
 from tilewright.programs.encodings import encodings_of
 from tilewright.programs.errors import ScheduleError, TargetError
-from tilewright.programs.grid_axes import as_written
+from tilewright.programs.grid_axes import plain_axes
 from tilewright.programs.ir import Func
-from tilewright.programs.lowering.block_lowering import IMPLEMENTATION
+from tilewright.programs.lowering.block_lowering import TENSORIZED_BODY
 from tilewright.programs.program import Program
 from tilewright.programs.sharding import check_sharding, grid_axes_of, panels_of, pinned_layouts
 from tilewright.programs.signature import Argument
@@ -82,7 +82,7 @@ class ShardedProgram:
                 f"ranks need concrete sizes, and {program.name} has the symbolic "
                 f"{', '.join(program.sizes)}. Compile program.specialize(...)."
             )
-        if IMPLEMENTATION in func.attrs:
+        if TENSORIZED_BODY in func.attrs:
             raise TargetError("a tensorized schedule cannot be spread over ranks.")
         try:
             check_sharding(func)
@@ -106,7 +106,7 @@ class ShardedProgram:
             a.name: Layout(
                 tuple(map(int, a.shape)),  # type: ignore[arg-type]
                 a.dtype,
-                tuple(tuple(as_written(axes)) for axes in global_plan.layouts[a.name]),
+                tuple(tuple(plain_axes(axes)) for axes in global_plan.layouts[a.name]),
                 encodings.get(a.name),
                 global_plan.arguments[a.name].regions,
             )
@@ -114,7 +114,7 @@ class ShardedProgram:
             if a.role != "scalar"
         }
 
-    def shares(self, rank: int) -> dict[int, Program]:
+    def local_programs(self, rank: int) -> dict[int, Program]:
         """Returns a rank's local programs, by ``RunKernel.compute_index``."""
         computes, found = self.global_plan.computes, {}
         for index in (run.compute_index for run in self.script(rank).kernel_runs):
@@ -128,7 +128,7 @@ class ShardedProgram:
         for rank in range(self.grid.count):
             kernels = {
                 index: (local, local.func if keep_schedule else schedules(local))
-                for index, local in self.shares(rank).items()
+                for index, local in self.local_programs(rank).items()
             }
             plans.append(RankPlan(self.script(rank), self.program.arguments, kernels))
         return plans

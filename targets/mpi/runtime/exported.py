@@ -12,13 +12,13 @@ from tilewright.programs.errors import TargetError
 from tilewright.programs.files import JsonObject
 
 from ...cpu.runtime.library import LibraryKernel
-from ...runtime.manifest import Export, arguments_from
+from ...runtime.manifest import Manifest, arguments_from_json
 from ..planning.regions import Regions
 from .executor import ScriptExecutor
 from .layout import Layout
 from .operations import Allocation, Copy, Fill, RankScript, RunKernel, Transfer, View, Wait
 from .peers import PeerKernel
-from .transport import Channel, binding
+from .transport import Channel, load_mpi
 
 _STORED_SPELLINGS: dict[type, tuple[str, list[str]]] = {
     Allocation: ("Block", ["name", "dtype", "box", "is_argument", "offset"]),
@@ -88,16 +88,16 @@ def _layout_from(data: JsonObject) -> Layout:
     return Layout(shape, data["dtype"], grid_axes, data["encoding"], regions)
 
 
-def _load_executor(export: Export, channel: Channel) -> ScriptExecutor:
+def _load_executor(export: Manifest, channel: Channel) -> ScriptExecutor:
     numbers = export["ranks"][channel.rank].items()
     kernels = {int(number): LibraryKernel(export, export["shares"][n]) for number, n in numbers}
-    script = script_from_json(export.file(f"rank{channel.rank}.json"))
-    return ScriptExecutor(script, arguments_from(export["arguments"]), kernels, channel.comm)
+    script = script_from_json(export.read_file(f"rank{channel.rank}.json"))
+    return ScriptExecutor(script, arguments_from_json(export["arguments"]), kernels, channel.comm)
 
 
-def loaded(export: Export) -> PeerKernel:
+def loaded(export: Manifest) -> PeerKernel:
     """Loads an exported kernel. All ranks must call this, and a failure on one raises on all."""
-    name, count, world = export["name"], len(export["ranks"]), binding().COMM_WORLD
+    name, count, world = export["name"], len(export["ranks"]), load_mpi().COMM_WORLD
     if world.size != count:
         raise TargetError(
             f"{name} was exported for {count} ranks, and this job has {world.size}. "
@@ -105,12 +105,12 @@ def loaded(export: Export) -> PeerKernel:
         )
     channel, error_text = Channel(world), ""
     try:
-        with export.reading():
+        with export.reporting_damage():
             executor = _load_executor(export, channel)
             layout = {name: _layout_from(data) for name, data in export["layout"].items()}
     except TargetError as error:
         error_text = str(error)
     channel.exchange(channel.all_ranks, None, error_text)
     key = hashlib.sha256(json.dumps(export).encode()).hexdigest()
-    arguments = arguments_from(export["arguments"])
+    arguments = arguments_from_json(export["arguments"])
     return PeerKernel(name, arguments, layout, channel, key, lambda: executor)

@@ -16,7 +16,7 @@ from tilewright.programs.dtypes import SUPPORTED, Array, numpy_type
 from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.files import JsonObject
 
-from .transport import Channel, Communicator, as_bytes, binding, post, wait
+from .transport import Channel, Communicator, as_bytes, load_mpi, post, wait
 
 _REDUCERS = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}
 _ANY_SHAPE = "every axis"
@@ -92,7 +92,7 @@ class Grid(AbstractContextManager["Grid"]):
     def __init__(self, shape: Sequence[int] | int, comm: "Communicator | None" = None) -> None:
         sizes = shape if isinstance(shape, list | tuple) else [shape]
         self.shape = tuple(_as_int(size, "a grid's size", 1) for size in sizes)
-        comm = binding().COMM_WORLD if comm is None else comm
+        comm = load_mpi().COMM_WORLD if comm is None else comm
         self.size, self.rank = math.prod(self.shape), int(comm.rank)
         if self.size != comm.size:
             raise TargetError(

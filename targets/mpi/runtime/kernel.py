@@ -16,7 +16,7 @@ from tilewright.programs.signature import ArgumentValue
 
 from ...cpu.target import CpuTarget
 from ...runtime.kernel import Kernel
-from ...runtime.manifest import as_data, write_export
+from ...runtime.manifest import arguments_to_json, write_export
 from ..planning.sharded_program import RankPlan, ShardedProgram
 from .executor import Values
 from .exported import layout_as_data, script_as_json
@@ -105,7 +105,9 @@ class MpiKernel(ShardedKernel):
             for local, func in rank_plan.kernels.values():
                 if local not in numbers:
                     numbers[local] = len(manifests)
-                    made, manifest = cpu.build(local, func).exported(f"share{len(manifests)}")
+                    made, manifest = cpu.build(local, func).export_contents(
+                        f"share{len(manifests)}"
+                    )
                     files |= {file: code for file, code in made.items() if file.endswith(".so")}
                     manifests.append(manifest)
         write_export(
@@ -114,7 +116,7 @@ class MpiKernel(ShardedKernel):
             target="mpi",
             name=name,
             checked=self.is_checked,
-            arguments=as_data(self.arguments),
+            arguments=arguments_to_json(self.arguments),
             layout={argument: layout_as_data(layout) for argument, layout in self.layout.items()},
             shares=manifests,
             ranks=[{n: numbers[local] for n, (local, _) in p.kernels.items()} for p in plans],
@@ -190,7 +192,7 @@ class _OnResidentShards(Kernel):
     def _checked(self, n: int, value: object) -> Shards | float:
         argument, group = self.arguments[n], self._group
         if argument.role == "scalar":
-            return self._scalar(n, value)
+            return self._checked_scalar(n, value)
         if not isinstance(value, Shards) or value._group is not group:
             raise TargetError(
                 f"argument {argument.name} must lie on this kernel's ranks. In a plain script, "
@@ -210,6 +212,6 @@ class _OnResidentShards(Kernel):
 
     def _run(self, values: Values, sizes: dict[str, int]) -> None:
         checked = [self._checked(n, value) for n, value in enumerate(values)]
-        self._check_apart(checked)
+        self._check_no_overlap(checked)
         self._kernel.run_on_ranks(self._kernel.handles(checked))
         self._group.live_keys.update(shards._key for shards in self._allocated)

@@ -9,14 +9,14 @@ from ...cpu.runtime.cores import allowed_cpus, usable_cores
 from .peers import abort_on_error
 from .rank_group import RankGroup, RankRequest, Reply, Result
 from .rank_server import RankServer
-from .transport import Channel, binding
+from .transport import Channel, load_mpi
 
 
 class LaunchedRanks(RankGroup):
     """Ranks that all run the user's script. Within ``run_on_lead``, they serve rank 0."""
 
     def __init__(self) -> None:
-        mpi = binding()
+        mpi = load_mpi()
         self.channel, self.is_serving_lead = Channel(mpi.COMM_WORLD), False
         self.server, comm = RankServer(self.channel), self.channel.comm
         same_host, allowed = comm.Split_type(mpi.COMM_TYPE_SHARED), set(allowed_cpus())

@@ -6,7 +6,7 @@ from numbers import Integral
 from tilewright.programs.errors import TargetError
 
 from ..planning.regions import Regions
-from .transport import binding, is_launched
+from .transport import is_launched, load_mpi
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Layout:
 
     def slices(self, rank: int | None = None) -> tuple[slice, ...]:
         """Returns the index of a rank's shard in the whole array."""
-        rank = binding().COMM_WORLD.rank if rank is None and is_launched() else rank
+        rank = load_mpi().COMM_WORLD.rank if rank is None and is_launched() else rank
         count = len(self.regions.low)
         if not isinstance(rank, Integral) or not 0 <= int(rank) < count:
             raise TargetError(f"a layout needs a rank from 0 to {count - 1}, not {rank!r}.")

@@ -38,10 +38,12 @@ class ShardedKernel(Kernel):
 
     def _checked(self, values: Values) -> list[ArgumentValue]:
         checked = [
-            self._scalar(n, value) if a.role == "scalar" else self._checked_array(n, value, {})
+            self._checked_scalar(n, value)
+            if a.role == "scalar"
+            else self._checked_array(n, value, {})
             for n, (a, value) in enumerate(zip(self.arguments, values, strict=True))
         ]
-        self._check_apart(checked)
+        self._check_no_overlap(checked)
         return checked
 
     def _checked_whole(self, name: str, whole: ArgumentValue) -> Array:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...cpu.runtime.cores import allowed_cpus
 from .rank_server import RankServer
-from .transport import Channel, binding, wait
+from .transport import Channel, load_mpi, wait
 
 
 def _exit_on_hangup(link: Connection) -> None:
@@ -45,7 +45,7 @@ def serve(address: str) -> None:
     (client := socket.socket(socket.AF_UNIX)).connect(address)
     link = Connection(client.detach())
     threading.Thread(target=_exit_on_hangup, args=[link], daemon=True).start()
-    server = RankServer(Channel(world := binding().COMM_WORLD))
+    server = RankServer(Channel(world := load_mpi().COMM_WORLD))
     _unlink_shared_memory(server.channel)
     link.send((world.rank, world.size, os.getpid()))
     _pin_to_own_cores(world.rank, world.size)

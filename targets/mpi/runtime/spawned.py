@@ -51,7 +51,7 @@ class RankTimeoutError(LostDeviceError):
     """The ranks did not answer in time, and were stopped."""
 
 
-def launcher() -> str:
+def find_mpiexec() -> str:
     """Returns the path of mpiexec, preferably the one beside Python.
 
     That one belongs to the MPI library that mpi4py finds first.
@@ -97,7 +97,7 @@ class _MpiexecJob:
             listener.listen(count)
             python = [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(sys.path), address]
             self._process = subprocess.Popen(
-                [launcher(), "-n", str(count), *python],
+                [find_mpiexec(), "-n", str(count), *python],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -127,7 +127,7 @@ class _MpiexecJob:
 
     def _register(self, link: Connection, rank: int, size: int, count: int) -> None:
         if size != count:
-            raise TargetError(f"{launcher()} belongs to another MPI than the one mpi4py loads.")
+            raise TargetError(f"{find_mpiexec()} belongs to another MPI than the one mpi4py loads.")
         self._links[rank] = link
         self._hangups.register(link, select.EPOLLRDHUP)
 
@@ -186,7 +186,7 @@ class SpawnedRanks(RankGroup):
             )
         if os.getpid() != self._owner:
             raise TargetError("ranks cannot be used after a fork. Start the process with spawn.")
-        launcher()
+        find_mpiexec()
 
     def _dispatch(self, requests: list[RankRequest], seconds: float) -> list[Reply]:
         with self._lock:

@@ -64,7 +64,7 @@ def missing_mpi(cause: object) -> TargetError:
 
 
 @cache
-def binding() -> ModuleType:
+def load_mpi() -> ModuleType:
     """Returns ``mpi4py.MPI``. The first call imports it, which initializes MPI."""
     try:
         from mpi4py import MPI
@@ -76,7 +76,7 @@ def binding() -> ModuleType:
 
 def _shut_down(process: int) -> None:
     """At exit, closes the channels, or aborts the job if this rank is ending with an exception."""
-    mpi = binding()
+    mpi = load_mpi()
     if mpi.Is_finalized() or os.getpid() != process:
         return
     # After an uncaught exception, MPI_Finalize would wait for ranks that wait for this one.
@@ -92,7 +92,7 @@ def abort(message: str) -> NoReturn:
     """Ends every rank of the job with a non-zero exit status."""
     sys.stdout.flush()
     print(f"tilewright: {message}\n" * bool(message), end="", file=sys.stderr, flush=True)
-    binding().COMM_WORLD.Abort(1)
+    load_mpi().COMM_WORLD.Abort(1)
     os._exit(1)
 
 
@@ -102,7 +102,7 @@ def wait(requests: Sequence[MpiRequest], watch: Callable[[], None] | None = None
     MPI's own waits spin, which starves the awaited rank when ranks share cores. With ``watch``, a
     long wait sleeps between polls, and calls ``watch`` after each sleep.
     """
-    test, start = binding().Request.Testall, time.monotonic()
+    test, start = load_mpi().Request.Testall, time.monotonic()
     while not test(requests):
         if watch is None or (waited := time.monotonic() - start) < _SECONDS_TO_SPIN:
             os.sched_yield()
@@ -118,7 +118,7 @@ def as_bytes(array: Array) -> Array:
 
 def _disconnect(comm: Communicator, groups: dict[Sequence[int], Communicator], pid: int) -> None:
     """Sends every peer a goodbye, and frees a channel's communicators."""
-    if os.getpid() != pid or binding().Is_finalized():
+    if os.getpid() != pid or load_mpi().Is_finalized():
         return
     _pending_goodbyes[:] = [request for request in _pending_goodbyes if not request.Test()]
     for peer in set(range(comm.size)) - {comm.rank}:
@@ -148,7 +148,7 @@ class Channel:
     def wait_for(self, members: Sequence[int], requests: Sequence[MpiRequest]) -> None:
         """Waits for the requests that open a collective. Aborts the job if a member has exited."""
         first_noticed: dict[int, float] = {}
-        status = binding().Status()
+        status = load_mpi().Status()
 
         def watch() -> None:
             if self.comm.Iprobe(tag=_GOODBYE, status=status):

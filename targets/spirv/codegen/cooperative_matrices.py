@@ -31,7 +31,7 @@ from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.errors import TargetError
 from tilewright.programs.ir import Expr, LoadOrStore, Loop, Stmt
 
-from ...passes.tails import is_static
+from ...passes.tails import is_straight_line
 from ..profile import MatrixShape, Profile
 from ..shader import loop_vars
 from .expressions import ExpressionTranslator
@@ -105,7 +105,7 @@ def _operand(
     )
 
 
-def factors_of(store: Stmt) -> list[Expr] | None:
+def multiplied_loads(store: Stmt) -> list[Expr] | None:
     """Return the two loads of a store ``C += A * B``, or None. Each of them may be cast."""
     update = as_update(store) if isinstance(store, tirx.BufferStore) else None
     if update is None or update.operator is not tirx.Add or not isinstance(update.term, tirx.Mul):
@@ -125,7 +125,7 @@ def _match_nest(
     while isinstance(loops[-1].body, tirx.For):
         loops.append(loops[-1].body)
     store = loops[-1].body
-    if len(loops) < 3 or (factors := factors_of(store)) is None:
+    if len(loops) < 3 or (factors := multiplied_loads(store)) is None:
         raise _refusal(top, "three loops around `C += A * B`, with no guard and no init")
     outer, (i, j, k) = loops[:-3], loops[-3:]
     a, b = sorted(factors, key=lambda x: not ir.uses(x, {i.loop_var}))
@@ -134,7 +134,7 @@ def _match_nest(
         raise _refusal(top, "their three innermost loops in the order rows, columns, reduction")
     tiles = [loop for loop in outer if ir.uses(store.indices, {loop.loop_var})]
     reductions = outer[: len(outer) - len(tiles)]
-    if not all(map(is_static, tiles)) or ir.uses(store.indices, loop_vars(reductions)):
+    if not all(map(is_straight_line, tiles)) or ir.uses(store.indices, loop_vars(reductions)):
         raise _refusal(top, "their loops over tiles unrolled, inside the reduction loops")
     rows, columns, terms = (ir.constant_int(loop.extent) for loop in (i, j, k))
     shape = rows, columns, terms, ir.dtype_of(a), ir.dtype_of(store.buffer)

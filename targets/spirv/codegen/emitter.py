@@ -10,7 +10,7 @@ from tvm import tirx
 from tilewright.programs import ir
 from tilewright.programs.ir import Buffer, Expr, Loop, Stmt, Store, Var
 
-from ...passes.tails import is_static
+from ...passes.tails import is_straight_line
 from ..profile import MatrixShape, Profile
 from ..shader import (
     AXES,
@@ -68,7 +68,7 @@ class _StatementTranslator:
         in_vectors, dynamic, in_matrices = set(), set(), set()
         for path in ir.walk(shader.body):
             node, loops = path[-1], ir.loops_on(path[:-1])
-            static, lanes = loop_vars(filter(is_static, loops)), _lane_vars(loops)
+            static, lanes = loop_vars(filter(is_straight_line, loops)), _lane_vars(loops)
             for access in [] if isinstance(node, tirx.SeqStmt) else ir.accesses(own_part(node)):
                 buffer, form = ir.buffer_of(access), shader.ranges.linear(access.indices[0])
                 if not (form.is_affine and form.terms.keys() <= static):
@@ -143,7 +143,7 @@ class _StatementTranslator:
         if isinstance(stmt, tirx.For):
             return (
                 self._unrolled(stmt)
-                if is_static(stmt)
+                if is_straight_line(stmt)
                 else self._serial(stmt, self.statement(stmt.body))
             )
         if isinstance(stmt, tirx.Evaluate):

@@ -149,7 +149,7 @@ class ExpressionTranslator:
 
     def _comparison(self, expr: Expr) -> Callable[[], Value | bool]:
         """Translate one conjunct. Indices are compared in their linear form."""
-        form, is_equality = self.ranges.below_zero(expr), isinstance(expr, tirx.EQ)
+        form, is_equality = self.ranges.inequality_form(expr), isinstance(expr, tirx.EQ)
         if is_equality and ir.dtype_of(expr.a) in ("int32", "int64"):
             form = self.ranges.linear(expr.a) - self.ranges.linear(expr.b)
         if form is None or not self._fits_int32(form):

@@ -11,7 +11,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from ...passes.polynomials import LN2_PARTS, erf_over_root, fit, powers, tanh_over_root
+from ...passes.polynomials import (
+    LN2_PARTS,
+    erf_over_root,
+    fit_polynomial,
+    power_coefficients,
+    tanh_over_root,
+)
 from .opcodes import Glsl, Op
 from .values import Value, component
 
@@ -38,8 +44,8 @@ def _approximate(
     ``degrees`` has its degree for float32 and for float64.
     """
     t = x * (2 / (high - low)) - (high + low) / (high - low)
-    series = fit(function, low, high, degrees[_is_double(x)])
-    return _horner(t, powers(series, (low + high) / 2, (high - low) / 2))
+    series = fit_polynomial(function, low, high, degrees[_is_double(x)])
+    return _horner(t, power_coefficients(series, (low + high) / 2, (high - low) / 2))
 
 
 def _subtract_multiple(x: Value, count: Value, parts: Sequence[Value | float]) -> Value:

@@ -29,9 +29,9 @@ from tilewright.programs.analysis.dataflow import Dataflow
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.analysis.reductions import as_update
 from tilewright.programs.ir import Expr, Loop, Stmt
-from tilewright.programs.lowering.block_lowering import branch, decide
+from tilewright.programs.lowering.block_lowering import fold_condition, folded_if
 
-from ...passes.accumulators import ReductionNest, nest_at, starts_at_first_step, tile_guards
+from ...passes.accumulators import ReductionNest, init_runs_first, match_reduction_nest, tile_guards
 from ..profile import Profile
 from ..shader import IS_ELECTED, SUBGROUP_COUNT, SUBGROUP_ID, loop_vars, subgroup_reduce
 from .storage_classes import StorageAllocator
@@ -53,12 +53,14 @@ class CrossThreadReducer:
 
     def rewrite(self, body: Stmt) -> Stmt:
         self._thread_loops = list(filter(is_thread_loop, ir.collect(body, tirx.For)))
-        self._reduction_vars = set(filter(self.dataflow.is_folded, loop_vars(self._thread_loops)))
+        self._reduction_vars = set(
+            filter(self.dataflow.is_reduction_loop, loop_vars(self._thread_loops))
+        )
         return self._visit(body, ()) if self._reduction_vars else body
 
     def _visit(self, stmt: Stmt, outer: tuple[Loop, ...]) -> Stmt:
         if isinstance(stmt, tirx.For):
-            nest = nest_at(stmt, self.ranges)
+            nest = match_reduction_nest(stmt, self.ranges)
             if nest is not None and (rewritten := self._rewrite_nest(nest, outer)) is not None:
                 return rewritten
             # The threads of a reduction that cannot be rewritten would race, so it runs serially.
@@ -92,12 +94,7 @@ class CrossThreadReducer:
         ranges, store, tile = self.ranges, nest.store, nest.tile
         threads = next((o for o in nest.loops if o.loop_var in self._reduction_vars), None)
         update, guards = as_update(store), tile_guards(nest, ranges)
-        if (
-            threads is None
-            or update is None
-            or guards is None
-            or not starts_at_first_step(nest, ranges)
-        ):
+        if threads is None or update is None or guards is None or not init_runs_first(nest, ranges):
             return None
         dtype, width, combine = ir.dtype_of(store.buffer), int(threads.extent), update.operator
         element, shape = [loop.loop_var for loop in tile], [loop.extent for loop in tile]
@@ -140,7 +137,8 @@ class CrossThreadReducer:
             )
             stmts.append(
                 ir.nest(
-                    [level, *tile, peers], branch([decide(peer < width, ranges)], add) or ir.no_op()
+                    [level, *tile, peers],
+                    folded_if([fold_condition(peer < width, ranges)], add) or ir.no_op(),
                 )
             )
             width = count
@@ -151,7 +149,7 @@ class CrossThreadReducer:
             last, body=ir.replace(store, value=combine(output, shared_at(last.loop_var)))
         )
         if nest.init is not None:
-            init = ir.substitute(nest.init, nest.steps)
-            conditions = [decide(c, ranges) for c in ir.conjuncts(init.condition)]
-            finish = ir.sequence([branch(conditions, init.then_case), finish])
-        return ir.sequence([*stmts, ir.nest(tile, branch(guards, finish) or ir.no_op())])
+            init = ir.substitute(nest.init, nest.reduction_vars)
+            conditions = [fold_condition(c, ranges) for c in ir.conjuncts(init.condition)]
+            finish = ir.sequence([folded_if(conditions, init.then_case), finish])
+        return ir.sequence([*stmts, ir.nest(tile, folded_if(guards, finish) or ir.no_op())])

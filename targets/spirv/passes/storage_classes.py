@@ -28,9 +28,9 @@ from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.encodings import memory_spaces_of
 from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.ir import Buffer, Expr, Func, Loop, Stmt, Store, Var
-from tilewright.programs.lowering.block_lowering import Window, aligned, branch, window_of
+from tilewright.programs.lowering.block_lowering import Window, folded_if, window_of, with_alignment
 
-from ...passes.tails import is_static
+from ...passes.tails import is_straight_line
 from ..shader import Axes, is_guard, is_matrix_loop, loop_vars, own_part, written_buffers
 from .workgroups import diverges, is_thread_loop
 
@@ -77,7 +77,7 @@ def _has_static_indices(buffer: Buffer, body: Stmt, loops: Sequence[Loop]) -> bo
     indices = [access.indices for access in ir.accesses(body, buffer)]
     used = ir.variables(indices)
     moving = [loop for loop in loops if loop.loop_var in used and ir.constant_int(loop.extent) != 1]
-    return not ir.collect(indices, ir.Load) and all(map(is_static, moving))
+    return not ir.collect(indices, ir.Load) and all(map(is_straight_line, moving))
 
 
 class StorageAllocator:
@@ -97,7 +97,7 @@ class StorageAllocator:
         requests, used = memory_spaces_of(func), list(map(ir.variables, nests))
         for buffer in ir.temporaries(func):
             if sum(buffer in variables for variables in used) == 1:
-                self._outer_loops[buffer] = dataflow.home(buffer)
+                self._outer_loops[buffer] = dataflow.allocation_loops(buffer)
         for buffer in (*dataflow.arguments, *ir.temporaries(func)):
             if (space := requests.get(str(buffer.name))) is not None:
                 self._requested[buffer] = space
@@ -243,7 +243,7 @@ class StorageAllocator:
             var = outer[-1].loop_var if outer and DOUBLE_BUFFER in outer[-1].annotations else None
             parity = [] if var is None else [(var % 2, 2)]
             return StoragePlan(
-                "workgroup", aligned(window, buffer, self._func), (*parity, *copies), var
+                "workgroup", with_alignment(window, buffer, self._func), (*parity, *copies), var
             ), body
         return StoragePlan("storage", window, (*groups.values(), *copies)), body
 
@@ -265,7 +265,7 @@ class StorageAllocator:
         ranges = self._ranges
 
         def is_bounds_guard(condition: Expr, store: Store) -> bool:
-            form = ranges.below_zero(condition)
+            form = ranges.inequality_form(condition)
             for index, size, start, span in zip(
                 store.indices, buffer.shape, tile.starts, tile.shape, strict=True
             ):
@@ -281,6 +281,6 @@ class StorageAllocator:
                 return stmt
             tests, stores = ir.conjuncts(stmt.condition), ir.collect(stmt, tirx.BufferStore)
             kept = [test for test in tests if not all(is_bounds_guard(test, s) for s in stores)]
-            return stmt if len(kept) == len(tests) else branch(kept, stmt.then_case)
+            return stmt if len(kept) == len(tests) else folded_if(kept, stmt.then_case)
 
         return ir.transform(body, rule)

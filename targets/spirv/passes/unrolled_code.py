@@ -18,10 +18,10 @@ After::
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.analysis.linear import Ranges, is_negative
+from tilewright.programs.analysis.linear import Ranges, less_than_zero
 from tilewright.programs.ir import Expr, Loop, Stmt
 
-from ...passes.tails import is_static
+from ...passes.tails import is_straight_line
 from ..codegen.memory import LANES
 from ..shader import is_guard, is_matrix_loop
 
@@ -50,14 +50,14 @@ def _invariant_form(condition: Expr, loop: Loop, ranges: Ranges) -> Expr | None:
         return None
     if not ir.uses(condition, {loop.loop_var}):
         return condition
-    form = ranges.below_zero(condition)
-    if form is None or not is_static(loop):
+    form = ranges.inequality_form(condition)
+    if form is None or not is_straight_line(loop):
         return None
     moving, fixed = form.split({loop.loop_var})
     span = moving.terms.get(loop.loop_var, 0) * int(loop.extent) if moving.is_affine else 0
     # If `fixed` is a multiple of the span that the loop covers, the loop cannot change its sign.
     is_aligned = span > 0 and not any(n % span for n in (fixed.offset, *fixed.terms.values()))
-    return is_negative(fixed) if is_aligned or not moving.terms else None
+    return less_than_zero(fixed) if is_aligned or not moving.terms else None
 
 
 def _hoist_guards(loop: Loop, ranges: Ranges) -> Stmt:

@@ -17,7 +17,7 @@ from tilewright.programs.dtypes import Array, numpy_type
 from tilewright.programs.errors import Error
 from tilewright.programs.files import JsonObject, read_json
 
-from ...runtime.manifest import Export
+from ...runtime.manifest import Manifest
 from . import driver
 from .arrays import upload
 from .dispatch_plan import read_plan
@@ -31,7 +31,7 @@ _TIMING_SECONDS = 0.2
 
 def _run_trial(folder: Path, number: int, device_index: int | None) -> JsonObject:
     """Check one candidate against the reference results, time it, and return its outcome."""
-    plan = read_plan(Export(folder / str(number)))
+    plan = read_plan(Manifest(folder / str(number)))
     data = np.load(folder / DATA, allow_pickle=False)
     try:
         device = driver.find_device(plan.needs, device_index)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from tilewright.programs.files import FileName
 from tilewright.programs.signature import Argument
 
-from ...runtime.manifest import Export, arguments_from, as_data, write_export
+from ...runtime.manifest import Manifest, arguments_from_json, arguments_to_json, write_export
 from ..profile import Profile, parse_profile
 
 Dispatch: TypeAlias = tuple[int, tuple[int, ...]]
@@ -45,7 +45,7 @@ class DispatchPlan:
             target="vulkan",
             name=name or self.name,
             checked=is_checked,
-            arguments=as_data(self.arguments),
+            arguments=arguments_to_json(self.arguments),
             temporaries=self.temporaries,
             pipelines=[{"bindings": p.bindings, "groups": p.groups} for p in self.pipelines],
             dispatches=self.dispatches,
@@ -53,14 +53,14 @@ class DispatchPlan:
         )
 
 
-def read_plan(export: Export) -> DispatchPlan:
+def read_plan(export: Manifest) -> DispatchPlan:
     pipelines = tuple(
-        Pipeline(export.file(f"{n}.spv"), tuple(map(tuple, p["bindings"])), tuple(p["groups"]))
+        Pipeline(export.read_file(f"{n}.spv"), tuple(map(tuple, p["bindings"])), tuple(p["groups"]))
         for n, p in enumerate(export["pipelines"])
     )
     return DispatchPlan(
         export["name"],
-        arguments_from(export["arguments"]),
+        arguments_from_json(export["arguments"]),
         tuple(export["temporaries"]),
         pipelines,
         tuple((number, tuple(constants)) for number, constants in export["dispatches"]),

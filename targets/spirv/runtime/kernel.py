@@ -11,7 +11,7 @@ from tilewright.programs.files import FileName
 from tilewright.programs.signature import Argument, ArgumentValue
 
 from ...runtime.kernel import Kernel
-from ...runtime.manifest import Export
+from ...runtime.manifest import Manifest
 from ..codegen.disassembly import disassemble
 from . import driver
 from .arrays import ArrayRecycler, DeviceArray, DeviceBuffer, upload
@@ -68,7 +68,7 @@ class VulkanKernel(Kernel):
     def _runner_value(self, n: int, value: ArgumentValue) -> Array | DeviceBuffer:
         """Check an argument, and return it as a NumPy array or as its buffer on the device."""
         if self.arguments[n].role == "scalar":
-            return np.array(self._scalar(n, value), self._dtypes[n])
+            return np.array(self._checked_scalar(n, value), self._dtypes[n])
         if not isinstance(value, DeviceArray):
             return self._checked_array(n, value, {})
         self._check_type_and_shape(n, value, {})
@@ -78,7 +78,7 @@ class VulkanKernel(Kernel):
 
     def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
         checked = [self._runner_value(n, value) for n, value in enumerate(values)]
-        self._check_apart(checked)
+        self._check_no_overlap(checked)
         self.seconds = self._runner.run(checked)
 
 
@@ -114,7 +114,7 @@ class SymbolicKernel(Kernel):
         self.seconds = kernel.seconds
 
 
-def loaded(export: Export, device: int | None = None) -> VulkanKernel:
+def loaded(export: Manifest, device: int | None = None) -> VulkanKernel:
     """Return the kernel in an export, loaded on the given device or on the first that suits it."""
     plan = read_plan(export)
     kernel = VulkanKernel(plan, lambda: driver.find_device(plan.needs, device))

@@ -5,16 +5,16 @@ import re
 
 import numpy as np
 import pytest
-from support import assert_right, program, random_inputs, refusal
+from support import assert_matches_reference, program, random_inputs, refusal
 from tvm import tirx
 
 import tilewright as tw
-from tilewright.primitives.schedule import function_of
+from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs import ir
 from tilewright.programs.lowering import llvm
 from tilewright.programs.reference.checking import Reference
-from tilewright.scheduler.compiling import fault_of
-from tilewright.scheduler.search.evolution import Search
+from tilewright.scheduler.compiling import find_mismatch
+from tilewright.scheduler.search.evolution import EvolutionarySearch
 from tilewright.scheduler.spaces.rules import space_for
 from tilewright.targets.cpu.passes import dot_products
 from tilewright.targets.cpu.passes.vector_code import shuffle
@@ -40,8 +40,8 @@ def extreme_inputs(workload):
 def candidates(workload, target, count):
     """Yields the kernels of the search's first two candidates, and then of random ones."""
     space, rng = space_for(workload, target), np.random.default_rng(1)
-    for vector in (*Search(space, 0).propose(2), *space.sample(rng, count - 2)):
-        yield target.build(workload, function_of(space.build(vector)))
+    for vector in (*EvolutionarySearch(space, 0).propose(2), *space.sample(rng, count - 2)):
+        yield target.build(workload, scheduled_func(space.build(vector)))
 
 
 TYPES = [("int8", "int8"), ("uint8", "int8"), ("int8", "uint8"), ("uint8", "int16")]
@@ -52,7 +52,7 @@ TYPES = [("int8", "int8"), ("uint8", "int8"), ("int8", "uint8"), ("uint8", "int1
 def test_dot_products_are_exact(a, b, is_transposed):
     workload = integer_matmul(a, b, is_transposed=is_transposed)
     kernels, reference = list(candidates(workload, tw.target("cpu"), 4)), extreme_inputs(workload)
-    assert [fault_of(kernel, reference) for kernel in kernels] == [None] * 4
+    assert [find_mismatch(kernel, reference) for kernel in kernels] == [None] * 4
     assert any("pmaddwd" in k.source("asm") or "vpdp" in k.source("asm") for k in kernels)
 
 
@@ -62,14 +62,14 @@ def test_the_ragged_ends_of_a_tile_take_dot_products_too(a, b, n, k):
     sch = tw.Schedule(integer_matmul(a, b, m=4, n=n, k=k))
     rows, columns, reduction = sch.get_loops("dot")
     outer, group = sch.split(
-        reduction, [None, dot_products.group_for([a, b], tw.target("cpu").instructions)]
+        reduction, [None, dot_products.terms_per_instruction([a, b], tw.target("cpu").instructions)]
     )
     sch.reorder(outer, rows, columns, group)
     sch.pack("dot", 1, None, None)
     sch.vectorize(columns)
     sch.unroll(rows)
     sch.unroll(group)
-    kernel = assert_right(sch, inputs=extreme_inputs(sch.program).inputs)
+    kernel = assert_matches_reference(sch, inputs=extreme_inputs(sch.program).inputs)
     assert "pmulld" not in kernel.source("asm")
 
 
@@ -78,7 +78,7 @@ def emulated_vpdpbusd(total, unsigned, signed, lanes):
     for n in range(4):
         picked = (shuffle([x], range(n, 4 * lanes, 4)) for x in (unsigned, signed))
         term = tirx.Mul(*(ir.cast(x, f"int32x{lanes}") for x in picked))
-        total = llvm.wrapped(tirx.Add(total, term))
+        total = llvm.wrap_on_overflow(tirx.Add(total, term))
     return total
 
 
@@ -92,7 +92,7 @@ def test_byte_dot_products_are_exact_with_vnni_emulated(a, b, k, monkeypatch):
         dot_products, "sum_of_quads", lambda *x: calls.append(x) or emulated_vpdpbusd(*x)
     )
     reference = extreme_inputs(workload)
-    assert [fault_of(k, reference) for k in candidates(workload, target, 4)] == [None] * 4
+    assert [find_mismatch(k, reference) for k in candidates(workload, target, 4)] == [None] * 4
     assert calls
 
 
@@ -108,9 +108,9 @@ def test_byte_dot_products_have_no_sign_flip_in_the_inner_loop(isa):
 def test_packing_a_whole_transposed_operand_shuffles():
     workload, target = tw.workloads.int8_matmul_add(), tw.target("cpu:isa=avx512vnni,threads=2")
     space = space_for(workload, target)
-    schedules = [space.build(vector) for vector in Search(space, 0).propose(24)]
+    schedules = [space.build(vector) for vector in EvolutionarySearch(space, 0).propose(24)]
     whole = [sch for sch in schedules if 'pack("multiply", 2, None' in str(sch.trace)]
-    assemblies = [target.build(workload, function_of(sch)).source("asm") for sch in whole[:2]]
+    assemblies = [target.build(workload, scheduled_func(sch)).source("asm") for sch in whole[:2]]
     assert assemblies
     assert all("vpunpck" in text and "vpinsrb" not in text for text in assemblies)
 
@@ -125,13 +125,13 @@ def test_a_transposing_copy_shuffles(shape, dtype):
     outer, lanes = sch.split(j, [None, 16])
     sch.reorder(outer, i)
     sch.vectorize(lanes)
-    assert "unpck" in assert_right(sch).source("asm")
+    assert "unpck" in assert_matches_reference(sch).source("asm")
 
 
 def test_a_copy_that_writes_an_element_twice_keeps_its_order():
     sch = tw.Schedule(program("X[8, 8] Y[15]", "", ("smear", "i=8, j=8", "Y[i + j] = X[j, i]")))
     sch.vectorize(sch.get_loops("smear")[1])
-    assert_right(sch)
+    assert_matches_reference(sch)
 
 
 def test_packing_only_widens():
@@ -143,7 +143,9 @@ def test_parallel_loops_in_a_row_wake_the_threads_once():
     sch = tw.Schedule(tw.workloads.softmax(64, 16))
     for block in sch.get_child_blocks("root"):
         sch.parallel(sch.get_loops(block)[0])
-    assert assert_right(sch, "cpu:threads=2").source("llvm").count("define private") == 1
+    assert (
+        assert_matches_reference(sch, "cpu:threads=2").source("llvm").count("define private") == 1
+    )
 
 
 @pytest.mark.parametrize("target", ["cpu", "vulkan"])

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 import pytest
 import tvm
-from support import assert_right, program
+from support import assert_matches_reference, program
 
 import tilewright as tw
-from tilewright.primitives.schedule import function_of
+from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs import ir
 from tilewright.targets.cpu.instruction_sets import INSTRUCTION_SETS
 from tilewright.targets.cpu.lowering import lower
@@ -117,11 +117,11 @@ def test_integers_wrap_around(dtype):
 
 
 def test_ragged_sizes_leave_no_guard_in_the_hot_loop():
-    body = lower(function_of(tiled()), INSTRUCTION_SETS["avx2"], 1).body
+    body = lower(scheduled_func(tiled()), INSTRUCTION_SETS["avx2"], 1).body
     reduction_loops = [o for o in ir.collect(body, tvm.tirx.For) if ir.constant_int(o.extent) == 30]
     assert len(reduction_loops) == 4, "whole tiles, and three kinds of edge"
     assert not ir.collect(reduction_loops, tvm.tirx.IfThenElse)
-    assert_right(tiled())
+    assert_matches_reference(tiled())
 
 
 @pytest.mark.parametrize(

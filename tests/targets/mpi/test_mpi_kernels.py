@@ -14,7 +14,7 @@ import catalogue
 import numpy as np
 import pytest
 import unusual_programs
-from support import assert_right, chain, is_alive, program, random_inputs
+from support import assert_matches_reference, chain, is_alive, program, random_inputs
 
 import tilewright as tw
 from benchmarks.correctness.schedule_fuzzing.sharding import failure_of
@@ -58,7 +58,7 @@ def test_an_epilogue_fused_into_a_distributed_reduction_counts_once(spec, panels
     sch.distribute(i, [0])
     sch.distribute(k, [1])
     sch.stream(k, panels)
-    assert_right(sch, "mpi:2x3")
+    assert_matches_reference(sch, "mpi:2x3")
 
 
 def test_an_in_out_argument_and_a_scalar_with_more_ranks_than_terms():

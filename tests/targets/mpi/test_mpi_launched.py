@@ -9,11 +9,11 @@ import time
 import pytest
 from support import ROOT
 
-from tilewright.targets.mpi.runtime.spawned import launcher
+from tilewright.targets.mpi.runtime.spawned import find_mpiexec
 
 
 def mpiexec(count, *arguments):
-    command = [launcher(), "-n", str(count), sys.executable, *map(str, arguments)]
+    command = [find_mpiexec(), "-n", str(count), sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=90, check=False)
 
 

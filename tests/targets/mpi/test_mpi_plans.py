@@ -5,7 +5,7 @@ from itertools import permutations
 import pytest
 from catalogue import RAGGED
 from support import ROOT, chain, program, refusal
-from unusual_programs import ODD
+from unusual_programs import UNUSUAL_PROGRAMS
 
 import tilewright as tw
 from benchmarks.mpi.rank_cases import chain_of_gathers, lower_bound
@@ -31,7 +31,7 @@ def matmul(*sizes):
 
 
 def test_a_loop_that_carries_values_is_refused_with_the_legal_ones():
-    sch = tw.Schedule(tw.parse(ODD["a running sum"][0]))
+    sch = tw.Schedule(tw.parse(UNUSUAL_PROGRAMS["a running sum"][0]))
     assert refusal(sch, "distribute", sch.get_loops("rest")[0], [0]).endswith("Legal loops: j_.")
 
 
@@ -107,13 +107,13 @@ def test_the_needed_collectives_are_inserted():
 
 def test_shards_keep_their_encodings():
     plan = plan_of(tw.workloads.matmul(8, 8, 8).with_encoding("B", "constant"))
-    assert [local.encodings for local in plan.shares(1).values()] == [{"B": "constant"}]
+    assert [local.encodings for local in plan.local_programs(1).values()] == [{"B": "constant"}]
 
 
 def test_a_local_program_has_the_key_of_the_same_program_at_its_size():
     sch, i, _, _ = matmul(8, 6, 5)
     sch.distribute(i, [0])
-    assert plan_of(sch).shares(1)[0].key == tw.workloads.matmul(4, 6, 5).key
+    assert plan_of(sch).local_programs(1)[0].key == tw.workloads.matmul(4, 6, 5).key
 
 
 def test_a_chain_of_gathers_needs_no_more_memory_as_it_grows():

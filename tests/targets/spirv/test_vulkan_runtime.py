@@ -73,7 +73,7 @@ def test_a_lost_device_costs_one_trial():
     workload = chain()
     jobs = {"a": workload.func, "b": workload.func.with_attr("loses", 1), "c": workload.func}
     with local_workers.LocalWorkers(
-        workload, DeviceLosingTarget({}), time.monotonic() + 300, most=1
+        workload, DeviceLosingTarget({}), time.monotonic() + 300, max_workers=1
     ) as workers:
         workers.check_against(Reference(workload))
         outcomes = dict(workers.measure(jobs.items(), best_so_far=1))

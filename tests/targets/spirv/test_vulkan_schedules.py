@@ -4,12 +4,12 @@ import catalogue
 import numpy as np
 import pytest
 import unusual_programs
-from support import assert_right, chain, program, random_inputs
+from support import assert_matches_reference, chain, program, random_inputs
 
 import tilewright as tw
 from benchmarks.correctness.schedule_fuzzing.sequences import failure_of
-from tilewright.primitives.schedule import function_of
-from tilewright.scheduler.search.evolution import Search
+from tilewright.primitives.schedule import scheduled_func
+from tilewright.scheduler.search.evolution import EvolutionarySearch
 from tilewright.scheduler.spaces.rules import space_for
 from tilewright.targets.spirv import target as vulkan
 
@@ -32,7 +32,7 @@ def main(x: T.handle, y: T.handle):
 def candidate(workload, target="vulkan", **knobs):
     """Return a candidate with small tiles and the given knobs, with each of its steps proved."""
     space = space_for(workload, tw.target(target))
-    vector = Search(space, 0).propose(1)[0]
+    vector = EvolutionarySearch(space, 0).propose(1)[0]
     wanted = {"threads_x": 4, "threads_y": 2, "columns": 4, "rows": 2, "unroll": 1, "mode": 0}
     wanted |= {"stage_0": 0, "stage_1": 0, **knobs}
     for n, knob in enumerate(space.knobs):
@@ -66,7 +66,7 @@ def test_random_sequences_of_steps_match_the_reference(seed):
 
 def checked_spirv(sch, target="vulkan"):
     """Assert that a schedule's results are right, and return its disassembled SPIR-V."""
-    return assert_right(sch, target).source("spirv")
+    return assert_matches_reference(sch, target).source("spirv")
 
 
 def test_staging_fetches_vectors_between_barriers():
@@ -89,7 +89,7 @@ def test_threads_share_a_reduction_through_subgroups_only_where_there_are_some()
 def test_a_long_reduction_is_split_among_workgroups():
     sch = candidate(tw.workloads.gemv(3, 5000), structure="split")
     assert "rfactor" in str(sch.trace)
-    assert_right(sch, "vulkan")
+    assert_matches_reference(sch, "vulkan")
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_matmuls_can_use_cooperative_matrices(spec):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int16", "uint8", "int64"])
 def test_less_common_types_match_the_reference(dtype):
-    assert_right(candidate(tw.workloads.matmul(5, 12, 7, dtype)), "vulkan")
+    assert_matches_reference(candidate(tw.workloads.matmul(5, 12, 7, dtype)), "vulkan")
 
 
 def test_a_schedule_in_tvms_style():
@@ -126,14 +126,16 @@ def test_a_schedule_in_tvms_style():
         for loop, axis in zip(sch.get_loops(shared)[-2:], "yx", strict=True):
             sch.bind(loop, f"threadIdx.{axis}")
     sch.decompose_reduction("matmul", k0)
-    assert assert_right(sch, "vulkan").plan.needs.limits["shared_bytes"] == 2 * 8 * 8 * 4
+    assert (
+        assert_matches_reference(sch, "vulkan").plan.needs.limits["shared_bytes"] == 2 * 8 * 8 * 4
+    )
 
 
 def test_a_serial_loop_around_workgroups_runs_on_the_host():
     wave = ("wave", "i=5, j=9", "Y[i + 1, j] = Y[i, j + 1] + 1.0")
     sch = tw.Schedule(program("Y[6, 10]", "", wave))
     sch.bind(sch.get_loops("wave")[1], "blockIdx.x")
-    assert len(assert_right(sch, "vulkan").plan.dispatches) == 5
+    assert len(assert_matches_reference(sch, "vulkan").plan.dispatches) == 5
 
 
 def test_a_symbolic_shape_is_compiled_for_each_call():
@@ -147,7 +149,7 @@ def test_the_search_stays_within_a_profile(profile):
     for workload in (tw.workloads.matmul(4096, 4096, 512), tw.workloads.softmax(200_000, 40)):
         space = space_for(workload, target)
         for vector in space.sample(np.random.default_rng(0), 4):
-            target.plan(workload, function_of(space.build(vector)))
+            target.plan(workload, scheduled_func(space.build(vector)))
 
 
 def test_a_schedule_past_a_limit_is_refused_with_both_numbers():
@@ -180,7 +182,7 @@ def test_a_gpus_first_candidates_have_the_registers_that_they_need():
     space = space_for(
         tw.workloads.matmul(4096, 4096, 4096), tw.target("vulkan:profile=desktop,remote=gpu")
     )
-    for vector in Search(space, 0).propose(4):
+    for vector in EvolutionarySearch(space, 0).propose(4):
         ((_, m),) = space._mappings(0, vector[None])
         sums, threads = m.rows[0] * m.columns[0], m.threads_x[0] * m.threads_y[0]
         assert sums >= 32

@@ -106,7 +106,7 @@ def main(shape):
         grid.shift(gathered, grid_axes=[0])
         assert list(grid._channel._groups.values()) == made
     assert made
-    assert all(comm == transport.binding().COMM_NULL for comm in made)
+    assert all(comm == transport.load_mpi().COMM_NULL for comm in made)
     with pytest.raises(tw.TargetError, match="closed"):
         grid.shift(gathered)
     assert "tvm" not in sys.modules
