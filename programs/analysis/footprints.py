@@ -19,7 +19,7 @@ from .dataflow import Dataflow
 from .linear import Ranges
 from .reductions import Update, as_update, reads_own_element
 
-SPATIAL_LOOP, REDUCTION_LOOP, ORDERED_LOOP = "independent", "reduces", "ordered"
+SPATIAL_LOOP, REDUCTION_LOOP, ORDERED_LOOP = "spatial", "reduction", "ordered"
 """The roles of an outer loop: its iterations write separate regions, or add terms to one reduction,
 or must run in order.
 """

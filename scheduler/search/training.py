@@ -50,12 +50,8 @@ class TrialSet:
         """Returns each candidate's cycles as the model predicts them, or else the analytic
         estimate.
         """
-        cycles = (
-            self.stage_features.cycles
-            if model is None
-            else model.corrected_cycles(self.stage_features)
-        )
-        return np.bincount(self.stage_features.candidate_indices, cycles, len(self.latencies))
+        cycles = self.stages.cycles if model is None else model.corrected_cycles(self.stages)
+        return np.bincount(self.stages.candidate_indices, cycles, len(self.latencies))
 
 
 def timings_in(database: Database) -> Iterator[tuple[Program, str, list[_Timing]]]:
@@ -90,7 +86,7 @@ def trial_sets_in(db: FileName | None) -> list[TrialSet]:
 def train(trial_sets: Sequence[TrialSet]) -> PretrainedModel:
     counts = [len(trials.latencies) for trials in trial_sets]
     stages = [
-        replace(trials.stages, owners=trials.stages.candidate_indices + offset)
+        replace(trials.stages, candidate_indices=trials.stages.candidate_indices + offset)
         for trials, offset in zip(trial_sets, np.cumsum([0, *counts]), strict=False)
     ]
     latencies = np.concatenate([trials.latencies for trials in trial_sets])
