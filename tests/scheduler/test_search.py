@@ -32,9 +32,9 @@ def test_candidates_of_each_workload_match_numpy(spec):
         catalogue.assert_matches_numpy(spec, kernel, random_inputs(workload))
 
 
-@pytest.mark.parametrize("name", unusual_programs.ODD)
+@pytest.mark.parametrize("name", unusual_programs.UNUSUAL_PROGRAMS)
 def test_candidates_of_odd_programs_match_numpy(name):
-    odd = tw.parse(unusual_programs.ODD[name][0])
+    odd = tw.parse(unusual_programs.UNUSUAL_PROGRAMS[name][0])
     for sch in candidates(odd, 3):
         unusual_programs.assert_matches_numpy(
             name, assert_matches_reference(sch), random_inputs(odd)

@@ -37,9 +37,9 @@ def test_workload(spec):
     catalogue.assert_matches_numpy(spec, tw.compile(workload, "mpi:2x3"), random_inputs(workload))
 
 
-@pytest.mark.parametrize("name", unusual_programs.ODD)
+@pytest.mark.parametrize("name", unusual_programs.UNUSUAL_PROGRAMS)
 def test_odd_program(name):
-    odd = tw.parse(unusual_programs.ODD[name][0])
+    odd = tw.parse(unusual_programs.UNUSUAL_PROGRAMS[name][0])
     unusual_programs.assert_matches_numpy(name, tw.compile(odd, "mpi:2"), random_inputs(odd))
 
 

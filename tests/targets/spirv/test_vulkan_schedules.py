@@ -52,9 +52,9 @@ def test_each_workload_matches_numpy(spec, knobs):
     catalogue.assert_matches_numpy(spec, kernel, random_inputs(workload))
 
 
-@pytest.mark.parametrize("name", unusual_programs.ODD)
+@pytest.mark.parametrize("name", unusual_programs.UNUSUAL_PROGRAMS)
 def test_odd_programs_match_numpy(name):
-    odd = tw.parse(unusual_programs.ODD[name][0])
+    odd = tw.parse(unusual_programs.UNUSUAL_PROGRAMS[name][0])
     unusual_programs.assert_matches_numpy(name, tw.compile(odd, "vulkan"), random_inputs(odd))
 
 
