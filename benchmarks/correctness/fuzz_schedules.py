@@ -11,16 +11,14 @@ import argparse
 import gc
 import multiprocessing
 import os
-import signal
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import Iterator
 
 import numpy as np
 
 import tilewright as tw
+from benchmarks.correctness.isolation import results_in_children, run_in_child
 from benchmarks.correctness.schedule_fuzzing import tvm_schedule
 from benchmarks.correctness.schedule_fuzzing.sequences import (
     SEQUENCES_PER_PROGRAM,
@@ -31,51 +29,12 @@ from benchmarks.correctness.schedule_fuzzing.sequences import (
     reference_for,
 )
 
-SECONDS_UNTIL_A_HANG = 30
-SEQUENCES_PER_PROCESS = 5 * SEQUENCES_PER_PROGRAM
-FORK = multiprocessing.get_context("fork")
-_Result = TypeVar("_Result")
-
-
-def run_in_child(work: Iterable[_Result]) -> list[_Result]:
-    """Runs a lazy iterable in a forked process. Returns its items up to any crash or hang."""
-    receiver, sender = FORK.Pipe(duplex=False)
-    if (child := os.fork()) == 0:
-        try:
-            signal.alarm(SECONDS_UNTIL_A_HANG)
-            for result in work:
-                sender.send(result)
-                signal.alarm(SECONDS_UNTIL_A_HANG)
-        except Exception:
-            sys.excepthook(*sys.exc_info())
-        os._exit(0)
-    sender.close()
-    results = []
-    with suppress(EOFError):
-        while True:
-            results.append(receiver.recv())
-    os.waitpid(child, 0)
-    return results
-
-
-def failures_in(seeds: range) -> list[str]:
-    """Returns a report for each sequence that fails. A new process takes over after a crash."""
-    found = run_in_child(map(failure_of, seeds))
-    if len(found) < len(seeds):
-        found += [f"sequence {seeds[len(found)]}: crashed or hung"]
-        found += failures_in(seeds[len(found) :])
-    return list(filter(None, found))
-
 
 def check(seeds: range, jobs: int) -> None:
-    chunks = [
-        seeds[n:][:SEQUENCES_PER_PROCESS] for n in range(0, len(seeds), SEQUENCES_PER_PROCESS)
-    ]
     count = 0
-    with FORK.Pool(jobs) as pool:
-        for failures in pool.imap(failures_in, chunks):
-            count += len(failures)
-            print("".join(f"{failure}\n\n" for failure in failures), end="", flush=True)
+    for failure in filter(None, results_in_children(failure_of, seeds, jobs)):
+        count += 1
+        print(failure, end="\n\n", flush=True)
     print(f"{len(seeds):,} sequences, {count} failures")
     sys.exit(count > 0)
 
@@ -112,7 +71,7 @@ def verdicts_of(seed: int) -> list[tuple[str, bool, str, str]]:
 
 def acceptance(seeds: range, jobs: int) -> None:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    with FORK.Pool(jobs) as pool:
+    with multiprocessing.get_context("fork").Pool(jobs) as pool:
         for found in pool.imap(verdicts_of, seeds, SEQUENCES_PER_PROGRAM):
             for primitive, is_accepted, verdict, reason in found:
                 for name in (primitive, "all"):

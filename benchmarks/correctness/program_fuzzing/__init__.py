@@ -1,0 +1,1 @@
+"""Random programs over every type and operator, with hard data and NumPy as the oracle."""
