@@ -14,7 +14,7 @@ from tilewright.programs.errors import TargetError
 from tilewright.programs.files import FileName, JsonObject, read_json, write_atomically
 from tilewright.programs.signature import Argument, Size
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT, _MANIFEST = "tilewright kernel", "manifest.json"
 
 
