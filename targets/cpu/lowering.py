@@ -28,6 +28,7 @@ from tilewright.programs.lowering.block_lowering import (
 
 from ..passes import narrow_floats
 from ..passes.accumulators import accumulate_in_registers
+from ..passes.bounds_checks import with_bounds_checks
 from ..passes.tails import peel
 from .instruction_sets import InstructionSet
 from .passes.dot_products import store_sign_flipped, with_dot_products
@@ -43,9 +44,12 @@ class LoweredFunction:
     """A function without blocks, over flat buffers, in the form that ``llvm.build`` takes."""
 
     params: list[Buffer | Var]
-    """The program's arguments, then its symbolic sizes."""
+    """The program's arguments, then its symbolic sizes, then the status if there are ``errors``."""
     body: Stmt
     is_parallel: bool
+    size_names: list[str]
+    errors: list[str]
+    """The caller zeroes the int32 status. After a call, ``n > 0`` stands for ``errors[n - 1]``."""
 
 
 def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
@@ -55,6 +59,8 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     # A tensor intrinsic may take addresses and rely on the strides that it was matched with, so
     # in a function that has one, no buffer is shrunk or stored differently.
     has_intrinsics = not code.same_as(func.body)
+    checked = with_bounds_checks(body, func, ranges)
+    body = checked.body
     # A temporary's home is the loops that carry none of its values. It shrinks to the region
     # that one iteration of them touches.
     homes: dict[Buffer, set[Var]] = {}
@@ -78,6 +84,7 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     for param in filter(tirx.is_buffer_var, func.params):
         flat[param] = llvm.flat_argument(param.name, math.prod(param.shape), ir.dtype_of(param))
     params = [flat.get(param, param) for param in func.params]
+    flat[checked.status] = llvm.flat_argument("status", 1, "int32")
     body, new_vars = narrow_floats.widen(
         flatten_accesses(body, flat, ranges), [*params, *flat.values()]
     )
@@ -95,7 +102,11 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
             )
     sizes = [var for var in size_variables(func) if var not in set(func.params)]
     is_parallel = any(loop.kind == ir.PARALLEL for loop in ir.collect(body, tirx.For))
-    return LoweredFunction([*(new_vars[param] for param in params), *sizes], body, is_parallel)
+    status = [flat[checked.status]] if checked.errors else []
+    params = [*(new_vars[param] for param in params), *sizes, *status]
+    return LoweredFunction(
+        params, body, is_parallel, [str(var.name) for var in sizes], checked.errors
+    )
 
 
 def _flat_temporary(buffer: Buffer, is_register: bool) -> Buffer:

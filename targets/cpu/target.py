@@ -155,8 +155,16 @@ class CpuTarget(Target):
         try:
             lowered = lower(func, self.instructions, self.threads)
             module = llvm.build(lowered.params, lowered.body, self._llvm_options())
-            sizes = [str(var.name) for var in lowered.params[len(func.params) :]]
             threads = self.threads if lowered.is_parallel else 1
-            return CpuKernel(name, arguments, module, sizes, threads, self.isa, self.runs_here)
+            return CpuKernel(
+                name,
+                arguments,
+                module,
+                lowered.size_names,
+                lowered.errors,
+                threads,
+                self.isa,
+                self.runs_here,
+            )
         except (RuntimeError, ValueError, TypeError) as error:
             raise TargetError(f"{name} does not compile for the CPU: {last_line(error)}") from error

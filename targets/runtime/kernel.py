@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from tilewright.programs.dtypes import Array, numpy_type
 from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.files import FileName
 from tilewright.programs.signature import Argument, ArgumentValue
+
+Origin: TypeAlias = Literal["tuned", "predicted", "given", "unscheduled"]
 
 _CACHE_LINE = 64
 _MIN_BYTES_TO_ALIGN = 1 << 15
@@ -43,6 +45,8 @@ class Kernel(ABC):
         self.arguments = tuple(arguments)
         self.is_checked = False
         """Whether its results have been compared with those of the unscheduled program."""
+        self.origin: Origin | None = None
+        """Where its schedule came from. None for a kernel whose export does not say."""
         self._dtypes = [numpy_type(argument.dtype) for argument in arguments]
         self._outputs = [n for n, argument in enumerate(arguments) if argument.role == "output"]
         self._is_symbolic = any(not isinstance(s, int) for a in arguments for s in a.shape)
@@ -99,7 +103,7 @@ class Kernel(ABC):
                 else self._snapshot(positions[name], value, sizes)
             )
         kernel = self._with_constants(snapshots)
-        kernel.is_checked = self.is_checked
+        kernel.is_checked, kernel.origin = self.is_checked, self.origin
         return kernel
 
     def _snapshot(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> ArgumentValue:

@@ -1,5 +1,6 @@
 """``CpuKernel``: a kernel that was compiled in this process, and runs on TVM's runtime."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 
 from tvm.runtime import Module
@@ -26,12 +27,14 @@ class CpuKernel(NativeKernel):
         arguments: Sequence[Argument],
         module: Module,
         sizes: Sequence[str],
+        errors: Sequence[str],
         threads: int,
         isa: str,
         runs_here: bool,
     ) -> None:
         super().__init__(name, arguments, sizes)
         self._module, self._threads, self._isa = module, threads, isa
+        self._errors = errors
         # Looking the function up generates its machine code, which must suit this CPU.
         self._function = module["main"] if runs_here else None
         self.bind_hoisted: Callable[..., Kernel | None] = lambda constants, check: None
@@ -65,4 +68,10 @@ class CpuKernel(NativeKernel):
             raise TargetError(f"{self.name} was compiled for instructions that this CPU lacks.")
         if self._threads > 1:
             use_threads(self._threads)
-        self._function(*raw)
+        if not self._errors:
+            self._function(*raw)
+            return
+        status = ctypes.c_int32()
+        self._function(*raw, ctypes.c_void_p(ctypes.addressof(status)))
+        if status.value:
+            raise TargetError(f"{self.name}: {self._errors[status.value - 1]}.")
