@@ -11,6 +11,7 @@ from . import encodings, ir
 from .analysis.dataflow import Dataflow
 from .analysis.integer_sets import TooComplexError, bounded_effort
 from .analysis.linear import Ranges
+from .analysis.size_expressions import as_size
 from .analysis.statements import size_variables
 from .encodings import ENCODINGS, TAGS
 from .errors import ProgramError, unknown_name
@@ -171,12 +172,10 @@ def _simplified_range(span: tvm.ir.Range, analyzer: tvm.sym.Analyzer) -> tvm.ir.
 
 
 def _size_of(expr: Expr, buffer: Buffer) -> int | Size:
-    """Returns one dimension of a buffer as plain data: a number, or a linear symbolic size."""
-    form = Ranges().linear(expr)
-    if not form.is_affine:
-        raise ProgramError(f"the size {expr} of {buffer.name} is not linear in its variables.")
-    terms = tuple((str(var.name), factor) for var, factor in form.terms.items())
-    return Size(terms, form.offset) if terms else form.offset
+    """Returns one dimension of a buffer as plain data: a number, or a symbolic size."""
+    if (size := as_size(expr)) is None:
+        raise ProgramError(f"the size {expr} of {buffer.name} is not integer arithmetic on sizes.")
+    return size
 
 
 def _argument_of(param: Buffer, dataflow: Dataflow) -> Argument:

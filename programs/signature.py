@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from .dtypes import numpy_type
+from .errors import TargetError
+from .sizes import Size as Size
+from .sizes import solve
 
 ArgumentValue: TypeAlias = Any
 """What a call takes: a NumPy array, a DLPack tensor, a device array or a Python scalar."""
@@ -13,24 +16,6 @@ Inputs: TypeAlias = Mapping[str, ArgumentValue] | Sequence[ArgumentValue]
 """The ``inputs=`` option: values by argument name, or in the order of the arguments."""
 Role: TypeAlias = Literal["input", "output", "inout", "scalar"]
 """How a program uses an argument. An ``inout`` buffer is read first, or only partly written."""
-
-
-@dataclass(frozen=True)
-class Size:
-    """A symbolic size: ``offset + sum(coefficient * variable)``."""
-
-    terms: tuple[tuple[str, int], ...]
-    offset: int = 0
-
-    def __repr__(self) -> str:
-        parts = [name if factor == 1 else f"{factor}*{name}" for name, factor in self.terms]
-        return " + ".join(parts + [str(self.offset)] * bool(self.offset))
-
-    def evaluate(self, sizes: dict[str, int]) -> int | None:
-        """Returns the size for these values of the variables, or None if one is missing."""
-        if any(name not in sizes for name, _ in self.terms):
-            return None
-        return self.offset + sum(factor * sizes[name] for name, factor in self.terms)
 
 
 @dataclass(frozen=True)
@@ -59,9 +44,45 @@ class Argument:
 
     def learn_sizes(self, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
         """Add to ``sizes`` the variables whose values follow from an actual array's shape."""
-        for size, actual in zip(self.shape, shape, strict=False):
-            if isinstance(size, Size):
-                unknown = [(name, factor) for name, factor in size.terms if name not in sizes]
-                if len(unknown) == 1:
-                    name, factor = unknown[0]
-                    sizes[name] = (actual - (size.evaluate({**sizes, name: 0}) or 0)) // factor
+        pairs = zip(self.shape, shape, strict=False)
+        solve([(size, actual) for size, actual in pairs if isinstance(size, Size)], sizes)
+
+
+def solve_sizes(
+    arguments: Sequence[Argument], shapes: Mapping[str, Sequence[int]], scalars: Mapping[str, int]
+) -> dict[str, int]:
+    """Returns the scalars, and the symbolic sizes that follow from them and from actual shapes.
+
+    Both are given by argument name. The caller must still compare each shape with ``shape_given``.
+    Raises ``TargetError`` if a size is negative, or if one is unknown although nothing is missing.
+    """
+    sizes = dict(scalars)
+    equations = [
+        (size, actual)
+        for argument in arguments
+        for size, actual in zip(argument.shape, shapes.get(argument.name, ()), strict=False)
+        if isinstance(size, Size)
+    ]
+    solve(equations, sizes)
+    for size, actual in equations:
+        for name in size.variables:
+            if sizes.get(name, 0) < 0:
+                raise TargetError(
+                    f"an axis of length {actual} has the size {size}, "
+                    f"but {name} cannot be negative ({sizes[name]})."
+                )
+            if name not in sizes and all(_is_given(a, shapes, scalars, name) for a in arguments):
+                raise TargetError(
+                    f"the arguments do not determine {name} in the size {size}. "
+                    f"Make {name} a scalar argument, or use program.specialize({name}=...)."
+                )
+    return sizes
+
+
+def _is_given(
+    argument: Argument, shapes: Mapping[str, Sequence[int]], scalars: Mapping[str, int], size: str
+) -> bool:
+    """Whether all that an argument could tell about one of the sizes is at hand."""
+    if argument.role == "scalar":
+        return argument.name != size or size in scalars
+    return len(shapes.get(argument.name, ())) == len(argument.shape)

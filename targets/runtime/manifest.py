@@ -12,7 +12,8 @@ from pathlib import Path
 
 from tilewright.programs.errors import TargetError
 from tilewright.programs.files import FileName, JsonObject, read_json, write_atomically
-from tilewright.programs.signature import Argument, Size
+from tilewright.programs.signature import Argument
+from tilewright.programs.sizes import Operation, Size, Term
 
 FORMAT_VERSION = 2
 _FORMAT, _MANIFEST = "tilewright kernel", "manifest.json"
@@ -24,7 +25,14 @@ def arguments_to_json(arguments: Sequence[Argument]) -> list[JsonObject]:
 
 def arguments_from_json(data: Sequence[JsonObject]) -> tuple[Argument, ...]:
     def size(s: int | JsonObject) -> int | Size:
-        return s if isinstance(s, int) else Size(tuple(map(tuple, s["terms"])), s["offset"])
+        if isinstance(s, int):
+            return s
+        return Size(tuple((term(t), factor) for t, factor in s["terms"]), s["offset"])
+
+    def term(t: str | JsonObject) -> Term:
+        return (
+            t if isinstance(t, str) else Operation(t["operator"], tuple(map(size, t["operands"])))
+        )
 
     return tuple(Argument(**{**a, "shape": tuple(map(size, a["shape"]))}) for a in data)
 
