@@ -37,7 +37,7 @@ from .search.tuning_run import Budget
 from .spaces.rules import space_for
 
 _RUNTIME_MODULES = {
-    "programs": "dtypes errors signature files",
+    "programs": "dlpack dtypes errors files limits signature sizes",
     "targets.runtime": "kernel manifest",
     "targets.spirv": "profile",
     "targets.spirv.codegen": "disassembly opcodes",
