@@ -35,6 +35,7 @@ BlockRealize = s_tir.SBlockRealize
 SPATIAL, REDUCE, OPAQUE = tirx.IterVar.DataPar, tirx.IterVar.CommReduce, tirx.IterVar.Opaque
 SERIAL, PARALLEL, VECTORIZED, UNROLLED, THREAD_BINDING = (int(kind) for kind in tirx.ForKind)
 DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 TRUE = tirx.const(True, "bool")
 
 _FIELDS = {
@@ -79,7 +80,11 @@ def constant_int(expr: Expr) -> int | None:
 
 
 def cast(expr: Expr, dtype: str) -> Expr:
-    """Returns an expression or a Python number as ``dtype``, with a ``Cast`` only where needed."""
+    """Returns an expression or a Python number as ``dtype``, with a ``Cast`` only where needed.
+
+    A ``Cast`` of a float to its own type, which this never makes, marks a stored value that was
+    inlined: it is rounded there, and never fused. A pass that rebuilds a cast must keep that one.
+    """
     if isinstance(expr, int | float):
         return tirx.const(expr, dtype)
     if dtype_of(expr) == dtype:
@@ -103,12 +108,18 @@ def operands(expr: Expr) -> list[Expr]:
         return list(expr.indices)
     if isinstance(expr, Call):
         return list(expr.args)
-    if isinstance(expr, tirx.Cast):
+    if isinstance(expr, tirx.Cast | tirx.Broadcast):
         return [expr.value]
     if isinstance(expr, tirx.Select):
         return [expr.condition, expr.true_value, expr.false_value]
     if isinstance(expr, tirx.Not | tirx.BitwiseNot):
         return [expr.a]
+    if isinstance(expr, tirx.Let):
+        return [expr.value, expr.body]
+    if isinstance(expr, tirx.Ramp):
+        return [expr.base, expr.stride]
+    if isinstance(expr, tirx.Shuffle):
+        return list(expr.vectors)
     return [expr.a, expr.b] if hasattr(expr, "b") else []
 
 
@@ -120,6 +131,12 @@ def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
         return tirx.BufferLoad(expr.source, list(new))
     if isinstance(expr, Call):
         return Call(expr.op, list(new), ret_ty=expr.ty)
+    if isinstance(expr, tirx.Let):
+        return tirx.Let(expr.var, *new)
+    if isinstance(expr, tirx.Broadcast | tirx.Ramp):
+        return type(expr)(*new, expr.lanes)
+    if isinstance(expr, tirx.Shuffle):
+        return tirx.Shuffle(list(new), expr.indices)
     return tirx.Cast(dtype_of(expr), *new) if isinstance(expr, tirx.Cast) else type(expr)(*new)
 
 

@@ -1,4 +1,9 @@
-"""Index expressions as sums of terms with constant coefficients."""
+"""Index expressions as sums of terms with constant coefficients.
+
+Loop variables and sizes count as mathematical integers. Arithmetic on data wraps, so it is one
+opaque term unless its bounds rule that out. ``programs/lowering/wrapping.py`` makes scalar
+arguments, and index arithmetic that overflows, look like data too.
+"""
 
 import math
 from collections.abc import Collection, Iterable
@@ -10,12 +15,22 @@ import tvm_ffi
 from tvm import tirx
 
 from .. import ir
-from ..ir import Expr, Loop, Var
+from ..ir import Expr, Loop, Tree, Var
+from .intervals import Interval, interval_of
 
 Term: TypeAlias = Var | tvm_ffi.StructuralKey
 """A variable, or a non-linear expression wrapped so that equal expressions are one dict key."""
 
+INDEX_TYPES = ("int32", "int64")
 _UNBOUNDED = 2**31 - 1
+
+
+def reads_data(node: Tree) -> bool:
+    """Whether a node has a load, or a value converted from a type that indices do not have."""
+    return any(
+        isinstance(part, ir.Load) or ir.dtype_of(part.value) not in INDEX_TYPES
+        for part in ir.collect(node, (ir.Load, tirx.Cast))
+    )
 
 
 @dataclass(frozen=True)
@@ -80,12 +95,21 @@ def _opaque(expr: Expr) -> Linear:
     return Linear({tvm_ffi.StructuralKey(expr): 1})
 
 
+def _combined(expr: Expr, a: Linear, b: Linear) -> Linear | None:
+    """The form of a sum, difference or product from its operands' forms, if it is linear."""
+    if not isinstance(expr, tirx.Mul):
+        return a + b if isinstance(expr, tirx.Add) else a - b
+    if a.terms and b.terms:
+        return None
+    return a * b.offset if a.terms else b * a.offset
+
+
 class Ranges:
     """The ranges of loop variables, and the linear forms that expressions have within them."""
 
     def __init__(self, loops: Iterable[Loop] = ()) -> None:
         self.analyzer = tvm.sym.Analyzer()
-        self._bounds: dict[Term, tuple[int, int]] = {}
+        self._bounds: dict[Term, Interval] = {}
         for loop in loops:
             self.enter(loop)
 
@@ -97,6 +121,7 @@ class Ranges:
         """Record that a variable takes ``extent`` values from ``start`` on."""
         first = self.linear(start)
         low, high = self.bounds(first)[0], self.bounds(first + self.linear(extent))[1] - 1
+        high = min(high, 2**63 - 2)
         self._bounds[var] = (low, max(low, high))
         self.analyzer.update(var, tvm.sym.ConstIntBound(low, max(low, high)), True)
 
@@ -104,37 +129,48 @@ class Ranges:
         """Returns a lower and an upper bound of a form, both inclusive."""
         low = high = form.offset
         for term, coefficient in form.terms.items():
-            known = self._bounds.get(term)
-            if known is None:
-                bound = self.analyzer.const_int_bound(_expr_of(term))
-                known = max(bound.min_value, -_UNBOUNDED), min(bound.max_value, _UNBOUNDED)
+            known = self._bounds.get(term) or self._bounds_of_term(_expr_of(term))
             low += coefficient * known[coefficient < 0]
             high += coefficient * known[coefficient > 0]
         return low, high
 
+    def _bounds_of_term(self, expr: Expr) -> Interval:
+        if reads_data(expr):
+            # TVM's analyzer assumes that nothing overflows.
+            return interval_of(expr, self._bounds)
+        bound = self.analyzer.const_int_bound(expr)
+        return max(bound.min_value, -_UNBOUNDED), min(bound.max_value, _UNBOUNDED)
+
     def linear(self, expr: Expr) -> Linear:
         """Returns an expression's linear form. A variable with one value becomes that value."""
+        is_leaf = isinstance(expr, int | tirx.Var | tirx.IntImm)
+        return self._of_indices(expr) if is_leaf or not reads_data(expr) else self._of_data(expr)
+
+    def _of_data(self, expr: Expr) -> Linear:
+        """Splits a sum or a multiple only if its terms fit an int32 in any order."""
+        if not isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul):
+            return _opaque(expr)
+        form = _combined(expr, self.linear(expr.a), self.linear(expr.b))
+        if form is None or ir.dtype_of(expr) not in INDEX_TYPES:
+            return _opaque(expr)
+        sizes = (max(map(abs, self.bounds(Linear({t: c})))) for t, c in form.terms.items())
+        return form if sum(sizes) + abs(form.offset) <= _UNBOUNDED else _opaque(expr)
+
+    def _of_indices(self, expr: Expr) -> Linear:
         if isinstance(expr, tirx.Var):
             known = self._bounds.get(expr)
             return Linear({}, known[0]) if known and known[0] == known[1] else Linear({expr: 1})
         if (value := ir.constant_int(expr)) is not None:
             return Linear({}, value)
-        if ir.dtype_of(expr) not in ("int32", "int64"):
+        if ir.dtype_of(expr) not in INDEX_TYPES:
             return _opaque(expr)
-        if isinstance(expr, tirx.Add):
-            return self.linear(expr.a) + self.linear(expr.b)
-        if isinstance(expr, tirx.Sub):
-            return self.linear(expr.a) - self.linear(expr.b)
-        if isinstance(expr, tirx.Mul):
-            a, b = self.linear(expr.a), self.linear(expr.b)
-            if not a.terms or not b.terms:
-                return a * b.offset if a.terms else b * a.offset
-        if isinstance(expr, tirx.Cast) and ir.dtype_of(expr.value) in ("int32", "int64"):
-            inner = self.linear(expr.value)
-            if ir.dtype_of(expr) == "int64" or not ir.collect(expr, ir.Load):
-                return inner
+        if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul):
+            form = _combined(expr, self._of_indices(expr.a), self._of_indices(expr.b))
+            return _opaque(expr) if form is None else form
+        if isinstance(expr, tirx.Cast):
+            return self._of_indices(expr.value)
         if isinstance(expr, tirx.FloorDiv | tirx.FloorMod) and (ir.constant_int(expr.b) or 0) > 0:
-            quotient, remainder = self.divide(self.linear(expr.a), int(expr.b))
+            quotient, remainder = self.divide(self._of_indices(expr.a), int(expr.b))
             return quotient if isinstance(expr, tirx.FloorDiv) else remainder
         return _opaque(expr)
 
@@ -154,7 +190,7 @@ class Ranges:
                 upper = Linear({t: c // unit for t, c in upper.terms.items()}, upper.offset // unit)
                 quotient, remainder = self.divide(upper, divisor // unit)
                 return Linear(divisible) + quotient, remainder * unit + lower
-        dividend = rest.expr()
+        dividend = rest.expr("int64" if divisor > _UNBOUNDED else "int32")
         return Linear(divisible) + _opaque(dividend // divisor), _opaque(dividend % divisor)
 
     def simplify(self, expr: Expr) -> Expr:
@@ -165,7 +201,7 @@ class Ranges:
         """Returns the form ``f`` for which an inequality of indices means ``f < 0``, else None."""
         if not isinstance(condition, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
             return None
-        if ir.dtype_of(condition.a) not in ("int32", "int64") or ir.collect(condition, ir.Load):
+        if ir.dtype_of(condition.a) not in INDEX_TYPES or reads_data(condition):
             return None
         difference = self.linear(condition.a) - self.linear(condition.b)
         if isinstance(condition, tirx.GT | tirx.GE):
@@ -180,7 +216,7 @@ class Ranges:
         start: Linear | None = None
         spans = []
         for index in indices:
-            if ir.collect(index, ir.Load):
+            if reads_data(index):
                 return None
             moving, fixed = self.linear(index).split(inner)
             if start is not None and fixed.terms != start.terms:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from .. import ir
-from ..analysis.linear import Linear, Ranges, less_than_zero
+from ..analysis.linear import INDEX_TYPES, Linear, Ranges, less_than_zero, reads_data
 from ..ir import Buffer, Expr, Func, Loop, Node, Stmt, Var
 from . import llvm
 
@@ -39,7 +39,8 @@ def fold_condition(condition: Expr, ranges: Ranges) -> Expr | bool:
     """
     if isinstance(condition, tirx.IntImm):
         return bool(condition.value)
-    if isinstance(condition, tirx.EQ) and ir.dtype_of(condition.a) in ("int32", "int64"):
+    is_equation = isinstance(condition, tirx.EQ) and ir.dtype_of(condition.a) in INDEX_TYPES
+    if is_equation and not reads_data(condition):
         gap = ranges.linear(condition.a) - ranges.linear(condition.b)
         return tirx.EQ(gap.expr("int64"), ir.cast(0, "int64")) if gap.terms else gap.offset == 0
     if (form := ranges.inequality_form(condition)) is None:

@@ -25,6 +25,7 @@ from tilewright.programs.lowering.block_lowering import (
     window_of,
     with_alignment,
 )
+from tilewright.programs.lowering.wrapping import with_wrapping_hidden
 
 from ..passes import narrow_floats
 from ..passes.accumulators import accumulate_in_registers
@@ -55,7 +56,7 @@ class LoweredFunction:
 def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     dataflow, ranges = Dataflow(func), Ranges()
     code = func.attrs.get(TENSORIZED_BODY, func.body)
-    body = lower_blocks(code, ranges, {}) or ir.no_op()
+    body = lower_blocks(with_wrapping_hidden(code, func), ranges, {}) or ir.no_op()
     # A tensor intrinsic may take addresses and rely on the strides that it was matched with, so
     # in a function that has one, no buffer is shrunk or stored differently.
     has_intrinsics = not code.same_as(func.body)
