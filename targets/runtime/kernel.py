@@ -5,17 +5,20 @@ Importing this module does not import TVM.
 
 import itertools
 import math
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from tilewright.programs.dlpack import is_foreign_tensor, view_of
 from tilewright.programs.dtypes import Array, numpy_type
 from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.files import FileName
-from tilewright.programs.signature import Argument, ArgumentValue
+from tilewright.programs.limits import MAX_ELEMENTS
+from tilewright.programs.signature import Argument, ArgumentValue, solve_sizes
 
 Origin: TypeAlias = Literal["tuned", "predicted", "given", "unscheduled"]
 
@@ -31,6 +34,20 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
     # A vector store that straddles two cache lines takes twice as long.
     memory = np.empty(size + _CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
+
+
+def aligned_copy(array: Array) -> Array:
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def check_within_limits(name: str, shape: tuple[int, ...]) -> None:
+    # An empty array can have an axis that is too long for a kernel's 32-bit sizes.
+    if max((math.prod(shape), *shape)) > MAX_ELEMENTS:
+        raise TargetError(
+            f"argument {name} has the shape {shape}, and the limit is {MAX_ELEMENTS:,} elements."
+        )
 
 
 class Kernel(ABC):
@@ -56,14 +73,14 @@ class Kernel(ABC):
 
     def __call__(self, *args: ArgumentValue) -> ArgumentValue:
         if len(args) == len(self.arguments):
-            self._run(args, self._infer_sizes(args) if self._is_symbolic else {})
+            self._run(args, self._sizes_of_call(args) if self._is_symbolic else {})
             return None
         if len(args) + len(self._outputs) != len(self.arguments):
             raise TargetError(self._wrong_count_message(len(args)))
         values = list(args)
         for n in self._outputs:
             values.insert(n, None)
-        sizes = self._infer_sizes(values) if self._is_symbolic else {}
+        sizes = self._sizes_of_call(values) if self._is_symbolic else {}
         for n in self._outputs:
             values[n] = self._allocate(n, sizes, args)
         self._run(values, sizes)
@@ -87,7 +104,7 @@ class Kernel(ABC):
         """
         positions = {a.name: n for n, a in enumerate(self.arguments)}
         sizes = (
-            self._infer_sizes([constants.get(name) for name in positions])
+            self._infer_sizes([constants.get(a.name) for a in self.arguments])
             if self._is_symbolic
             else {}
         )
@@ -95,6 +112,8 @@ class Kernel(ABC):
         for name, value in constants.items():
             if name not in positions:
                 raise TargetError(f"{self.name} has an {unknown_name('argument', name, positions)}")
+            if sum(argument.name == name for argument in self.arguments) > 1:
+                raise TargetError(f"{self.name} has several arguments with the name {name}.")
             if (argument := self.arguments[positions[name]]).is_written:
                 raise TargetError(f"argument {name} is written, so it cannot be bound.")
             snapshots[name] = (
@@ -109,9 +128,7 @@ class Kernel(ABC):
     def _snapshot(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> ArgumentValue:
         """Returns a checked, private copy of argument ``n``, for ``bind``."""
         self._check_type_and_shape(n, array := self._as_numpy(n, value), sizes)
-        copy = aligned_empty(array.shape, array.dtype)
-        copy[...] = array
-        return copy
+        return aligned_copy(array)
 
     def _with_constants(self, constants: dict[str, ArgumentValue]) -> "Kernel":
         """Returns the bound kernel. A subclass may precompute what depends on the constants."""
@@ -134,37 +151,68 @@ class Kernel(ABC):
 
     def _infer_sizes(self, values: Sequence[ArgumentValue]) -> dict[str, int]:
         """Returns the symbolic sizes that the arguments determine. None marks a missing value."""
-        sizes: dict[str, int] = {}
+        shapes, scalars = {}, {}
         for n, (argument, value) in enumerate(zip(self.arguments, values, strict=True)):
-            if argument.role == "scalar" and self._dtypes[n].kind in "iu" and value is not None:
-                sizes[argument.name] = int(self._checked_scalar(n, value))
+            if value is None:
+                continue
+            if argument.role != "scalar":
+                shapes[argument.name] = self._as_numpy(n, value).shape
+            elif self._dtypes[n].kind in "iu":
+                scalars[argument.name] = int(self._checked_scalar(n, value))
+        return self._solve_sizes(shapes, scalars)
+
+    def _solve_sizes(
+        self, shapes: Mapping[str, Sequence[int]], scalars: Mapping[str, int]
+    ) -> dict[str, int]:
+        """Returns the sizes that follow from some arguments' shapes and integers, by name."""
+        return solve_sizes(self.arguments, shapes, scalars)
+
+    def _sizes_of_call(self, values: Sequence[ArgumentValue]) -> dict[str, int]:
+        """Returns the symbolic sizes, after checking that they give every argument a shape."""
+        sizes = self._infer_sizes(values)
         for n, (argument, value) in enumerate(zip(self.arguments, values, strict=True)):
-            if argument.role != "scalar" and value is not None:
-                argument.learn_sizes(self._as_numpy(n, value).shape, sizes)
+            shape = argument.shape_given(sizes)
+            if not all(isinstance(size, int) and size >= 0 for size in shape):
+                if value is not None:
+                    self._check_type_and_shape(n, self._as_numpy(n, value), sizes)
+                advice = " Pass it too." * (value is None)
+                raise TargetError(
+                    f"argument {argument.name}: the inputs give it the shape {shape}.{advice}"
+                )
         return sizes
 
     def _allocate(
         self, n: int, sizes: dict[str, int], values: Sequence[ArgumentValue]
     ) -> ArgumentValue:
         """Returns an array for output ``n``. A subclass may put it where the ``values`` are."""
-        argument, dtype = self.arguments[n], self._dtypes[n]
-        shape: Any = argument.shape_given(sizes) if self._is_symbolic else argument.shape
-        if self._is_symbolic and not all(isinstance(size, int) and size > 0 for size in shape):
-            raise TargetError(
-                f"argument {argument.name}: the inputs give it the shape {shape}. Pass it too."
-            )
-        return aligned_empty(shape, dtype)
+        argument = self.arguments[n]
+        shape: Any = argument.shape
+        if self._is_symbolic:
+            shape = argument.shape_given(sizes)
+            check_within_limits(argument.name, shape)
+        try:
+            return aligned_empty(shape, self._dtypes[n])
+        except (MemoryError, ValueError) as error:
+            raise TargetError(f"argument {argument.name} cannot be allocated: {error}") from None
 
     def _checked_scalar(self, n: int, value: ArgumentValue) -> int | float | bool:
         """Returns scalar argument ``n`` as a Python number, after checking its type and range."""
-        argument, dtype = self.arguments[n], self._dtypes[n]
-        if dtype.kind == "b" and isinstance(value, bool | np.bool_):
-            return bool(value)
-        if dtype.kind in "iu" and isinstance(value, Integral):
-            if np.iinfo(dtype).min <= int(value) <= np.iinfo(dtype).max:
-                return int(value)
-        elif dtype.kind not in "biu" and isinstance(value, Real):
-            return float(dtype.type(value))
+        argument, dtype, number = self.arguments[n], self._dtypes[n], value
+        if type(value) not in (int, float, bool):
+            number = (
+                view_of(value, f"argument {argument.name}") if is_foreign_tensor(value) else value
+            )
+            if isinstance(number, np.ndarray | np.generic) and number.ndim == 0:
+                number = number.item()
+        if isinstance(number, int) and abs(number) > sys.float_info.max:
+            raise TargetError(f"argument {argument.name} is too large for the type {dtype}.")
+        if dtype.kind == "b" and isinstance(number, bool):
+            return number
+        if dtype.kind in "iu" and isinstance(number, Integral):
+            if np.iinfo(dtype).min <= int(number) <= np.iinfo(dtype).max:
+                return int(number)
+        elif dtype.kind not in "biu" and isinstance(number, Real):
+            return float(dtype.type(float(number)))
         raise TargetError(
             f"argument {argument.name} must be a number of type {dtype}, not {value!r}."
         )
@@ -174,26 +222,29 @@ class Kernel(ABC):
         if isinstance(value, np.ndarray):
             return value
         name, kind = self.arguments[n].name, type(value).__name__
-        if not hasattr(value, "__dlpack__"):
+        if not is_foreign_tensor(value):
             raise TargetError(
                 f"argument {name} must be a NumPy array or a DLPack tensor, not {kind}."
             )
-        try:
-            return np.from_dlpack(value)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise TargetError(f"argument {name} cannot be shared through DLPack: {error}") from None
+        return view_of(value, f"argument {name}")
 
     def _check_type_and_shape(self, n: int, array: ArgumentValue, sizes: dict[str, int]) -> None:
+        """A size that ``sizes`` leaves open, as it may in ``bind``, matches any number."""
         argument = self.arguments[n]
         shape, name = argument.shape_given(sizes), argument.name
         if array.dtype != self._dtypes[n]:
             raise TargetError(
                 f"argument {name} must have type {argument.dtype}, not {array.dtype}."
             )
-        if array.shape != shape:
+        if array.shape != shape and (
+            len(array.shape) != len(shape)
+            or any(
+                isinstance(s, int) and s != own for s, own in zip(shape, array.shape, strict=True)
+            )
+        ):
             raise TargetError(f"argument {name} must have shape {shape}, not {array.shape}.")
-        if self._is_symbolic and not 0 < (size := math.prod(array.shape)) < 2**31:
-            raise TargetError(f"argument {name} has {size:,} elements, not 1 to {2**31 - 1:,}.")
+        if self._is_symbolic:
+            check_within_limits(name, array.shape)
 
     def _checked_array(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> Array:
         """Returns argument ``n`` as a NumPy array that machine code can use in place."""
@@ -243,6 +294,10 @@ class BoundKernel(Kernel):
             for signature in (inputs, kernel.arguments)
         }
 
+    def __reduce__(self) -> tuple[object, ...]:
+        state = {"is_checked": self.is_checked, "origin": self.origin}
+        return _unpickle_bound_kernel, (self._kernel, self._constants), state
+
     def __call__(self, *args: ArgumentValue) -> ArgumentValue:
         if len(args) not in self._constants_by_count:
             raise TargetError(self._wrong_count_message(len(args)))
@@ -254,6 +309,15 @@ class BoundKernel(Kernel):
     def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
         self(*values)
 
+    def _solve_sizes(
+        self, shapes: Mapping[str, Sequence[int]], scalars: Mapping[str, int]
+    ) -> dict[str, int]:
+        constants = self._constants.items()
+        return self._kernel._solve_sizes(
+            {**shapes, **{name: c.shape for name, c in constants if hasattr(c, "shape")}},
+            {**scalars, **{name: c for name, c in constants if isinstance(c, int)}},
+        )
+
     def _snapshot(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> ArgumentValue:
         return self._kernel._snapshot(self._kernel.arguments.index(self.arguments[n]), value, sizes)
 
@@ -264,3 +328,9 @@ class BoundKernel(Kernel):
         raise TargetError(
             "a bound kernel is not exported. Export the kernel, and bind after loading."
         )
+
+
+def _unpickle_bound_kernel(kernel: Kernel, constants: dict[str, ArgumentValue]) -> BoundKernel:
+    """Puts the constants on cache lines again, as ``bind`` had them."""
+    arrays = {name: aligned_copy(c) for name, c in constants.items() if isinstance(c, np.ndarray)}
+    return BoundKernel(kernel, constants | arrays)

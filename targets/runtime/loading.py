@@ -31,4 +31,5 @@ def load_kernel(folder: FileName, *, device: int | None = None) -> Kernel:
     with manifest.reporting_damage():
         kernel: Kernel = import_module(_LOADERS[kind], __package__).loaded(manifest, **options)
         kernel.is_checked = manifest["checked"]
+        kernel.origin = manifest.get("origin")
     return kernel
