@@ -5,12 +5,12 @@ import re
 import zlib
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tilewright.programs.catalogue.library_calls import as_array
 from tilewright.programs.errors import TargetError
-from tilewright.programs.signature import Argument, ArgumentValue, Size
-from tilewright.targets.runtime.kernel import Kernel
+from tilewright.programs.signature import Argument, ArgumentValue
+from tilewright.targets.runtime.kernel import Kernel, check_within_limits
 
 from .openmp import OpenMpRuntime
 
@@ -26,7 +26,9 @@ def _schema_parameter(n: int, argument: Argument) -> str:
         return f"Tensor(a{n}!) arg{n}" if argument.is_written else f"Tensor arg{n}"
     if "float" in argument.dtype:
         return f"float arg{n}"
-    return f"bool arg{n}" if argument.dtype == "bool" else f"SymInt arg{n}"
+    # A SymInt is signed, and so lacks the upper half of a uint64.
+    kind = {"bool": "bool", "uint64": "Scalar"}.get(argument.dtype, "SymInt")
+    return f"{kind} arg{n}"
 
 
 class _TorchOperator:
@@ -37,40 +39,71 @@ class _TorchOperator:
         self.inputs = [argument for argument in kernel.arguments if argument.role != "output"]
         self.outputs = [argument for argument in kernel.arguments if argument.role == "output"]
 
+    def _device_of(self, tensors: "Sequence[tuple[Argument, Tensor]]") -> str:
+        """Returns ``"cpu"`` or ``"meta"``, after checking that all the tensors are there."""
+        device = "meta" if tensors and tensors[0][1].is_meta else "cpu"
+        for argument, tensor in tensors:
+            if tensor.device.type != device:
+                raise TargetError(
+                    f"{self._kernel.name} takes tensors that are all on the CPU, or all on the "
+                    f"meta device, and argument {argument.name} is on {tensor.device}."
+                )
+        return device
+
+    def _check_meta_tensor(
+        self, argument: Argument, tensor: "Tensor", sizes: dict[str, int]
+    ) -> None:
+        """Refuses what a real call would, since no kernel runs that could."""
+        wanted = f"{argument.dtype}{list(argument.shape_given(sizes))}"
+        given = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+        if given != wanted and all(isinstance(size, int) for size in tensor.shape):
+            raise TargetError(f"argument {argument.name} must be {wanted}, not {given}.")
+
     def _allocate_outputs(self, values: Sequence[ArgumentValue]) -> "list[Tensor]":
         """Returns empty output tensors. During tracing, their sizes may be symbolic."""
         pairs = list(zip(self.inputs, values, strict=True))
-        sizes = {a.name: value for a, value in pairs if a.role == "scalar"}
-        for argument, value in pairs:
-            if argument.role != "scalar":
-                argument.learn_sizes(value.shape, sizes)
-        shapes = [a.shape_given(sizes) for a in self.outputs]
-        if any(isinstance(size, Size) for shape in shapes for size in shape):
-            raise TargetError(
-                f"the inputs of {self._kernel.name} do not determine its outputs' shapes."
-            )
-        return [
-            self._torch.empty(shape, dtype=getattr(self._torch, a.dtype), device="cpu")
-            for a, shape in zip(self.outputs, shapes, strict=True)
-        ]
+        tensors = [(a, value) for a, value in pairs if a.role != "scalar"]
+        sizes = self._kernel._solve_sizes(
+            {a.name: tensor.shape for a, tensor in tensors},
+            {a.name: value for a, value in pairs if a.role == "scalar" and "int" in a.dtype},
+        )
+        device, outputs = self._device_of(tensors), []
+        for argument, tensor in tensors if device == "meta" else ():
+            self._check_meta_tensor(argument, tensor, sizes)
+        for argument in self.outputs:
+            shape: Any = argument.shape_given(sizes)
+            # Comparing a traced size would make PyTorch specialize the graph on it.
+            if not any(isinstance(size, self._torch.SymInt) for size in shape):
+                if not all(isinstance(size, int) and size >= 0 for size in shape):
+                    raise TargetError(
+                        f"argument {argument.name}: the inputs give it the shape {shape}."
+                    )
+                check_within_limits(argument.name, shape)
+            dtype = getattr(self._torch, argument.dtype)
+            outputs.append(self._torch.empty(shape, dtype=dtype, device=device))
+        return outputs
 
     def run_fake(self, *values: ArgumentValue) -> "Tensor | tuple[Tensor, ...] | None":
-        """Returns outputs of the right shapes without running, for ``torch.compile``'s tracing."""
+        """Returns outputs of the right shapes without running, for tracing and meta tensors."""
         outputs = self._allocate_outputs(values)
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
     def run(self, *values: ArgumentValue) -> "Tensor | tuple[Tensor, ...] | None":
         """Runs the kernel. A strided tensor is copied first, and copied back if it is written."""
-        outputs, copy_back = self._allocate_outputs(values), []
-        named = {a.name: tensor for a, tensor in zip(self.outputs, outputs, strict=True)}
-        for argument, value in zip(self.inputs, values, strict=True):
-            named[argument.name] = value if argument.role == "scalar" else value.contiguous()
-            if argument.is_written and named[argument.name] is not value:
-                copy_back.append((value, named[argument.name]))
-        arrays = [
-            named[a.name] if a.role == "scalar" else as_array(named[a.name])
-            for a in self._kernel.arguments
-        ]
+        outputs, arrays, copy_back = self._allocate_outputs(values), [], []
+        given, made = iter(values), iter(outputs)
+        for argument in self._kernel.arguments:
+            value = next(made if argument.role == "output" else given)
+            if argument.role == "scalar":
+                arrays.append(value)
+                continue
+            if value.dtype != getattr(self._torch, argument.dtype):
+                raise TargetError(
+                    f"argument {argument.name} must have type {argument.dtype}, not {value.dtype}."
+                )
+            arrays.append(as_array(contiguous := value.contiguous()))
+            if argument.is_written and contiguous is not value:
+                copy_back.append((value, contiguous))
         with self._openmp.workers_blocked(self._torch.get_num_threads()):
             self._kernel(*arrays)
         for value, contiguous in copy_back:
@@ -81,9 +114,9 @@ class _TorchOperator:
 def torch_op(kernel: Kernel, name: str | None = None) -> Callable[..., ArgumentValue]:
     """Returns a PyTorch custom op that takes a kernel's inputs and returns its outputs.
 
-    The op takes CPU tensors, does not copy contiguous ones, and works under ``torch.compile``. It
-    has no gradient unless you register one. With a ``name``, it is also
-    ``torch.ops.tilewright.<name>``.
+    The op takes CPU tensors, does not copy contiguous ones, and works under ``torch.compile``. Meta
+    tensors give meta outputs. It has no gradient unless you register one. With a ``name``, it is
+    also ``torch.ops.tilewright.<name>``.
     """
     try:
         import torch
@@ -105,7 +138,6 @@ def torch_op(kernel: Kernel, name: str | None = None) -> Callable[..., ArgumentV
         f"tilewright::{name}",
         operator.run,
         mutates_args=[f"arg{n}" for n, a in enumerate(operator.inputs) if a.is_written],
-        device_types="cpu" if any(a.role != "scalar" for a in operator.inputs) else None,
         schema=f"({parameters}) -> ({', '.join(['Tensor'] * len(operator.outputs))})",
     )
     op.register_fake(operator.run_fake)

@@ -18,6 +18,10 @@ def test_custom_ops_and_baselines(extras):
     assert output_of(sys.executable, SCRIPTS / "with_torch.py", env=extras) == "done\n"
 
 
+def test_unusual_tensors_and_bad_data(extras):
+    assert output_of(sys.executable, SCRIPTS / "with_hard_tensors.py", env=extras) == "done\n"
+
+
 def test_pytorchs_threads_wait_while_a_kernel_runs(extras):
     # The OpenMP team size after a failed call and during a good one, then the child's exit status.
     assert output_of(sys.executable, SCRIPTS / "with_openmp.py", env=extras) == "[1, 2] 0\n"

@@ -1,6 +1,7 @@
 """Checks that a kernel runs inside an OpenMP region, which ends even if the call fails.
 
-It also checks that a forked child, which has no OpenMP threads, does not hang in a call.
+It also checks that a forked child, which has no OpenMP threads, does not hang in a call, even
+of an op that it made itself.
 """
 
 import ctypes
@@ -24,5 +25,5 @@ assert op(ones, ones).tolist() == [[4] * 4] * 4
 assert torch.ones(1 << 20).sum() == 1 << 20
 if not (child := os.fork()):
     signal.alarm(20)
-    os._exit(op(ones, ones).tolist() != [[4] * 4] * 4)
+    os._exit(any(o(ones, ones).tolist() != [[4] * 4] * 4 for o in (op, tw.torch_op(kernel))))
 print(team_sizes, os.waitpid(child, 0)[1])
