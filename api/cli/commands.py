@@ -58,7 +58,8 @@ def _timed(program: Program, target: Target, kernel: Kernel, as_json: bool, **mo
     operations = (program.specialize(**reference.sizes) if program.sizes else program).operations
     if as_json:
         where = {"program": program.name, "target": target.spec, "machine": target.machine}
-        speed = {"checked": True, "latency": latency, "gflops": operations / latency / 1e9}
+        status = {"checked": kernel.is_checked, "origin": kernel.origin}
+        speed = {**status, "latency": latency, "gflops": operations / latency / 1e9}
         return json.dumps(
             {**where, **speed, "numpy_latency": next(iter(numpy_latency), None), **more}
         )
@@ -75,7 +76,10 @@ def _timed(program: Program, target: Target, kernel: Kernel, as_json: bool, **mo
     if "trials" in more:
         failed = "".join(f", {count} {status}" for status, count in more["failures"].items())
         lines.append(f"{more['trials']} trials{failed}.")
-    return "\n".join([*lines, "Checked against the unscheduled program."])
+    state = "Checked" if kernel.is_checked else "Not checked"
+    return "\n".join(
+        [*lines, f"Schedule: {kernel.origin}.", f"{state} against the unscheduled program."]
+    )
 
 
 def _tune(program: Program, target: Target, options: Namespace) -> str:
@@ -109,7 +113,7 @@ def _export(program: Program, target: Target, options: Namespace) -> str:
     )
     kernel.export(options.folder, name=options.name)
     state = "checked" if kernel.is_checked else "unchecked, since nothing here can run it"
-    return f"Wrote {program.name} to {options.folder}: {state}."
+    return f"Wrote {program.name} to {options.folder}: {state}.\nSchedule: {kernel.origin}."
 
 
 def _targets() -> str:
