@@ -1,7 +1,7 @@
 """Limits on the size of a program or a sweep, well above real use. Loading checks them first."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 
 MAX_SOURCE_BYTES = 1 << 20
@@ -14,10 +14,31 @@ MAX_BYTES = 1 << 36
 MAX_SWEEP_POINTS = 10_000
 
 
+def cgroup_memory_limits(cgroups: Path, membership: str) -> Iterator[int]:
+    """Yields the memory limit of this process's cgroup and of each one above it, v1 or v2.
+
+    ``cgroups`` is where they are mounted, and ``membership`` is ``/proc/self/cgroup``'s text.
+    """
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, group = cgroups / controllers, Path(path.lstrip("/"))
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        # A container may see only the lower end of the path, mounted as the root.
+        for depth in range(len(group.parts) + 1):
+            if os.access(root / (own := Path(*group.parts[depth:])), os.X_OK):
+                texts = (_text_of(root / part / name) for part in (own, *own.parents))
+                yield from (int(text) for text in texts if text.isdecimal())
+                break
+
+
+def _text_of(file: Path) -> str:
+    """Returns a file of the kernel's, or nothing where this system does not offer it."""
+    return file.read_text().strip() if os.access(file, os.R_OK) else ""
+
+
 def usable_memory() -> int:
-    """Returns the machine's memory in bytes, or the cgroup (v1 or v2) limit if that is lower."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
+    """Returns the machine's memory in bytes, or the tightest cgroup limit if that is lower."""
+    limits = cgroup_memory_limits(Path("/sys/fs/cgroup"), _text_of(Path("/proc/self/cgroup")))
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
