@@ -71,7 +71,7 @@ class MpiTarget(Target):
         self._cpu_options |= {name: options[name] for name in ("threads", "isa") if name in options}
         self.cpu = CpuTarget(self._cpu_options)
         self._schedules: LocalSchedules = lambda local: local.func
-        self._chosen: dict[str, Func] = {}
+        self._chosen: dict[tuple[str, ...], Func] = {}
         self._timed_shards = weakref.WeakKeyDictionary[Kernel, tuple[Values, Values]]()
         self._timeout = math.inf
 
@@ -82,9 +82,10 @@ class MpiTarget(Target):
         return clone
 
     def _schedule_of(self, local: Program) -> Func:
-        if local.key not in self._chosen:
-            self._chosen[local.key] = self._schedules(local)
-        return self._chosen[local.key]
+        # The names are in the key because a kernel's errors quote them.
+        if (key := (local.key, *local.names)) not in self._chosen:
+            self._chosen[key] = self._schedules(local)
+        return self._chosen[key]
 
     def forget_schedules(self) -> None:
         """Makes later kernels choose their local schedules again, after tuning added records."""

@@ -85,13 +85,20 @@ def _restrict_nest(nest: Footprint, ranges: Region, start: int) -> Stmt:
     return body
 
 
-def _restrict_buffer(body: Stmt, buffer: Buffer, region: Region) -> tuple[Stmt, Buffer]:
+def _restrict_buffer(
+    body: Stmt, buffer: Buffer, region: Region, scalars: set[Var]
+) -> tuple[Stmt, Buffer]:
     """Replaces a buffer by one that holds only a region. Returns the new body and buffer."""
     local = ir.new_buffer(buffer.name, shape_of(region), ir.dtype_of(buffer), buffer.scope())
 
     def shift(index: Expr, start: int) -> Expr:
+        if not start:
+            return index
         wide = index if ir.dtype_of(index) == "int32" else ir.cast(index, "int64")
-        return Ranges().simplify(wide - start) if start else index
+        shifted = tirx.Sub(wide, ir.cast(start, ir.dtype_of(wide)))
+        # Simplifying assumes that nothing wraps, which data and scalars may make untrue.
+        is_from_data = ir.collect(index, ir.Load) or ir.uses(index, scalars)
+        return shifted if is_from_data else Ranges().simplify(shifted)
 
     def shift_all(indices: list[Expr]) -> list[Expr]:
         pairs = zip(indices or [ir.cast(0, "int32")], region, strict=True)
@@ -108,11 +115,13 @@ def local_program(func: Func, compute: Compute, rank: int) -> Program:
     start = int(compute.starts[rank])
     body = ir.sequence(_restrict_nest(*member, start) for member in compute.on_rank(rank))
     buffers, local = {str(buffer.name): buffer for buffer in buffers_of(func)}, {}
+    scalars = [param for param in func.params if not tirx.is_buffer_var(param)]
     for name, array in {**compute.arrays, **compute.scratch}.items():
         if array.regions.nonempty[rank]:
-            body, local[name] = _restrict_buffer(body, buffers[name], array.regions[rank])
-    params = [local[name] for name in compute.arrays if name in local]
-    params += [param for param in func.params if not tirx.is_buffer_var(param)]
+            body, local[name] = _restrict_buffer(
+                body, buffers[name], array.regions[rank], set(scalars)
+            )
+    params = [local[name] for name in compute.arrays if name in local] + scalars
     scratch = [local[name] for name in compute.scratch if name in local]
 
     def refresh_regions(stmt: Stmt) -> Stmt:

@@ -1,11 +1,14 @@
 """Runs one rank's script. Importing this module does not import TVM."""
 
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
 from tilewright.programs.dtypes import Array, numpy_type
+from tilewright.programs.errors import TargetError
 from tilewright.programs.signature import Argument, ArgumentValue
 
 from ...runtime.kernel import Kernel, aligned_empty
@@ -25,6 +28,18 @@ from .transport import Communicator, post, wait
 
 Values: TypeAlias = Sequence[ArgumentValue]
 """One value for each argument of a kernel, in order."""
+
+
+@dataclass(frozen=True, order=True)
+class RankFailure:
+    """The error of a local kernel.
+
+    The least of several is the one to report, since later ones may come from undefined results.
+    """
+
+    compute_index: int
+    rank: int
+    message: str
 
 
 class ScriptExecutor:
@@ -50,9 +65,20 @@ class ScriptExecutor:
         shape = shape_of(self._script.arguments[argument.name].region)
         return aligned_empty(shape if argument.shape else (), numpy_type(argument.dtype))
 
-    def run(self, values: Values) -> None:
-        """Runs the script on this rank's shards. No transfer is pending when it returns."""
-        arrays, scalars, pending = dict(self._workspace), [], {}
+    def _describe(self, error: TargetError) -> str:
+        """Words a local kernel's error in terms of the whole program's buffers."""
+        if not (found := re.search(r"an index into (.+)\[.*\] is out of range", str(error))):
+            return str(error)
+        shape = next((list(a.shape) for a in self._arguments if a.name == found[1]), "")
+        return f"an index into {found[1]}{shape} is out of range."
+
+    def run(self, values: Values) -> RankFailure | None:
+        """Runs the script on this rank's shards. No transfer is pending when it returns.
+
+        After a kernel fails, the later ones are skipped. The transfers still happen, since the
+        other ranks wait for them.
+        """
+        arrays, scalars, pending, failure = dict(self._workspace), [], {}, None
         for argument, value in zip(self._arguments, values, strict=True):
             if argument.role == "scalar":
                 scalars.append(value)
@@ -65,8 +91,12 @@ class ScriptExecutor:
 
         for op in self._script.operations:
             match op:
-                case RunKernel():
-                    self._kernels[op.compute_index](*map(array_of, op.views), *scalars)
+                case RunKernel() if failure is None:
+                    try:
+                        self._kernels[op.compute_index](*map(array_of, op.views), *scalars)
+                    except TargetError as error:
+                        message = self._describe(error)
+                        failure = RankFailure(op.compute_index, self._comm.rank, message)
                 case Copy(combine=None):
                     array_of(op.target)[...] = array_of(op.source)
                 case Copy():
@@ -81,3 +111,4 @@ class ScriptExecutor:
                     pending[op] = post(self._comm, sends, receives)
                 case Wait():
                     wait(pending.pop(op.transfer))
+        return failure

@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from itertools import accumulate
 from numbers import Integral
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from tilewright.programs.dlpack import is_foreign_tensor, view_of
 from tilewright.programs.dtypes import SUPPORTED, Array, numpy_type
 from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.files import JsonObject
@@ -69,7 +70,12 @@ class _AgreedCall:
         shapes = dict.fromkeys(range(self.comm.size), self.own_shape(array.shape, axis))
         first, *rest = self.sendrecv(self.pieces(array, axis), shapes)
         reducer, dtype = _REDUCERS[self.options["op"]], numpy_type(self.options["dtype"])
-        return reduce(lambda total, x: reducer(total, x, out=total), rest, first.astype(dtype))
+        total = first.astype(np.float32 if dtype.name.endswith("float16") else dtype)
+        # An overflow is no error, and as one it would stop this member alone.
+        with np.errstate(all="ignore"):
+            for piece in rest:
+                reducer(total, piece, out=total)
+            return total.astype(dtype, copy=False)
 
     def all_gather(self, array: Array, axis: int, sizes: Sequence[int]) -> Array:
         # MPI joins whole buffers end to end, so the axis has to come first.
@@ -104,6 +110,9 @@ class Grid(AbstractContextManager["Grid"]):
 
     def __repr__(self) -> str:
         return f"<Grid {self.shape}, rank {self.rank} at {self.coords}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TargetError("a grid holds this job's communicators, so it cannot be pickled.")
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -141,11 +150,12 @@ class Grid(AbstractContextManager["Grid"]):
         try:
             root = None if root is None else _as_int(root, "root", 0, len(members))
             if root is None or members[root] == self.rank:
-                array = np.asarray(x, order="C")
+                array = np.asarray(view_of(x, "x") if is_foreign_tensor(x) else x, order="C")
                 if str(array.dtype) not in SUPPORTED:
                     raise TargetError(f"arrays of type {array.dtype} are not supported.")
                 report = [str(array.dtype), check(array), array.shape]
-        except (TargetError, TypeError, ValueError) as error:
+        except Exception as error:
+            # Converting a user's object may raise anything, and the other members must hear of it.
             error_text = f"{name}: {error}"
         messages = self._channel.exchange(members, [[name, root], report], error_text)
         calls, reports = zip(*messages, strict=True)

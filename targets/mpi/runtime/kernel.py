@@ -5,10 +5,11 @@ import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
+from typing import NoReturn
 
 import numpy as np
 
-from tilewright.programs.dtypes import Array
+from tilewright.programs.dtypes import Array, numpy_type
 from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.files import FileName
 from tilewright.programs.program import Program
@@ -25,18 +26,23 @@ from .layout import Layout
 from .peers import PeerKernel, ShardedKernel
 from .rank_group import RankGroup
 from .rank_server import CpuOptions, ShardHandle
+from .spawned import spawned_ranks
+from .transport import is_launched, load_mpi
 
 
 class Shards:
     """A handle on an array that is stored on spawned ranks. ``kernel.shard`` makes one."""
 
     def __init__(self, group: RankGroup, layout: Layout) -> None:
-        self.shape, self.dtype, self.layout = layout.shape, np.dtype(layout.dtype), layout
+        self.shape, self.dtype, self.layout = layout.shape, numpy_type(layout.dtype), layout
         self._group, self._key = group, uuid.uuid4().hex
         weakref.finalize(self, group.drop, self._key)
 
     def __repr__(self) -> str:
         return f"<Shards {self.dtype}{list(self.shape)} on {self._group.count} ranks>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TargetError("shards stay on their ranks, so they cannot be pickled. Use .numpy().")
 
     def _check_alive(self) -> None:
         if self._key not in self._group.live_keys:
@@ -75,9 +81,9 @@ class MpiKernel(ShardedKernel):
         weakref.finalize(self, group.drop, self._key)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Lets rank 0 send a kernel that it compiled to the other ranks of its job."""
-        state = {"is_checked": self.is_checked, "_key": self._key}
-        return _unpickle_kernel, (self.plan, self._cpu, self._plans()), state
+        """Rank 0 also sends a kernel that it compiled to the other ranks of its job this way."""
+        state = {"is_checked": self.is_checked, "origin": self.origin}
+        return _unpickle_kernel, (self.plan, self._cpu, self._plans(), self._key), state
 
     @cached_property
     def _peer_kernel(self) -> PeerKernel:
@@ -116,6 +122,7 @@ class MpiKernel(ShardedKernel):
             target="mpi",
             name=name,
             checked=self.is_checked,
+            origin=self.origin,
             arguments=arguments_to_json(self.arguments),
             layout={argument: layout_as_data(layout) for argument, layout in self.layout.items()},
             shares=manifests,
@@ -142,7 +149,10 @@ class MpiKernel(ShardedKernel):
         """Runs each rank on its own values. Returns each rank's written shards, except handles."""
         self.load()
         requests = [(self._key, own, calls) for own in values]
-        seconds, written = zip(*self._group.call_all("run", requests, self.timeout), strict=True)
+        replies = self._group.call_all("run", requests, self.timeout)
+        seconds, written, failures = zip(*replies, strict=True)
+        if failure := min(filter(None, failures), default=None):
+            raise TargetError(f"on rank {failure.rank}, {failure.message}")
         self.seconds = max(seconds)
         return list(written)
 
@@ -174,8 +184,17 @@ class MpiKernel(ShardedKernel):
         return [handles] * self._group.count
 
 
-def _unpickle_kernel(plan: ShardedProgram, cpu: CpuOptions, plans: list[RankPlan]) -> MpiKernel:
-    return MpiKernel(plan, launched_ranks(), cpu, lambda: plans)
+def _unpickle_kernel(
+    plan: ShardedProgram, cpu: CpuOptions, plans: list[RankPlan], key: str
+) -> MpiKernel:
+    count = plan.grid.count
+    if not is_launched():
+        return MpiKernel(plan, spawned_ranks(count), cpu, lambda: plans)
+    if (size := load_mpi().COMM_WORLD.size) != count:
+        raise TargetError(f"{plan.program.name} needs {count} ranks, and this job has {size}.")
+    kernel = MpiKernel(plan, launched_ranks(), cpu, lambda: plans)
+    kernel._key = key  # The ranks compare it, to see that they all call the same kernel.
+    return kernel
 
 
 class _OnResidentShards(Kernel):
@@ -213,5 +232,7 @@ class _OnResidentShards(Kernel):
     def _run(self, values: Values, sizes: dict[str, int]) -> None:
         checked = [self._checked(n, value) for n, value in enumerate(values)]
         self._check_no_overlap(checked)
-        self._kernel.run_on_ranks(self._kernel.handles(checked))
+        self._kernel.load()
+        # The ranks keep the new shards even if the call fails, and only live ones are ever freed.
         self._group.live_keys.update(shards._key for shards in self._allocated)
+        self._kernel.run_on_ranks(self._kernel.handles(checked))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from typing import NoReturn
 
 import numpy as np
 
@@ -17,7 +18,9 @@ from tilewright.programs.signature import Argument, ArgumentValue
 from ...runtime.kernel import Kernel
 from .executor import ScriptExecutor, Values
 from .layout import Layout
-from .transport import Channel, CollectiveError, abort, as_bytes, post, wait
+from .transport import Channel, CollectiveError, abort, as_bytes, load_mpi, post, wait
+
+_NO_FAILURE = np.iinfo(np.int64).max
 
 
 @contextmanager
@@ -102,6 +105,12 @@ class PeerKernel(_CollectiveKernel):
         self.layout, self.channel = layout, channel
         self._key, self._make_executor = key, make_executor
 
+    def __reduce__(self) -> NoReturn:
+        raise TargetError(
+            f"{self.name} holds one rank's part of a job, so it cannot be pickled. "
+            "Pass the folder of its export, and call tw.load_kernel on every rank."
+        )
+
     @cached_property
     def executor(self) -> ScriptExecutor:
         return self._make_executor()
@@ -123,6 +132,16 @@ class PeerKernel(_CollectiveKernel):
                     "Only the shards that kernel.local takes may differ."
                 )
 
+    def run_script(self, shards: Values) -> None:
+        """Runs this rank's script. If a local kernel fails on any rank, all raise its error."""
+        with abort_on_error(self.channel.rank):
+            failure = self.executor.run(shards)
+            first = np.array([failure.compute_index if failure else _NO_FAILURE], np.int64)
+            wait([self.channel.comm.Iallreduce((mpi := load_mpi()).IN_PLACE, first, mpi.MIN)])
+        if first[0] != _NO_FAILURE:
+            message = failure.message if failure and failure.compute_index == first[0] else ""
+            self.channel.exchange(self.channel.all_ranks, None, message)
+
     def _run(self, values: Values, sizes: dict[str, int]) -> None:
         values, own = self._checked(values), self.channel.rank
         pairs = zip(self.arguments, values, strict=True)
@@ -137,7 +156,8 @@ class PeerKernel(_CollectiveKernel):
             for n, shard in zip(results, written[own], strict=True):
                 shard[...] = 0 if shards[n] is None else shards[n]
                 shards[n] = shard
-            self.executor.run(shards)
+        self.run_script(shards)
+        with abort_on_error(own):
             others = [rank for rank in self.channel.all_ranks if rank != own]
             sends = [(shard, rank) for rank in others for shard in written[own]]
             receives = [(shard, rank) for rank in others for shard in written[rank]]
@@ -167,5 +187,4 @@ class _OnOwnShards(_CollectiveKernel):
         values = self._checked(values)
         pairs = zip(self.arguments, values, strict=True)
         self._kernel.check_same_call({a.name: value for a, value in pairs if a.role == "scalar"})
-        with abort_on_error(self.channel.rank):
-            self._kernel.executor.run(values)
+        self._kernel.run_script(values)

@@ -5,11 +5,13 @@ import re
 import select
 import socket
 import threading
+import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from ...cpu.runtime.cores import allowed_cpus
 from .rank_server import RankServer
+from .spawned import socket_address
 from .transport import Channel, load_mpi, wait
 
 
@@ -39,10 +41,11 @@ def _unlink_shared_memory(channel: Channel) -> None:
         Path(path).unlink(missing_ok=True)
 
 
-def serve(address: str) -> None:
+def serve(folder: str) -> None:
     # Watch the script before initializing MPI, which blocks for ever if the other ranks have
     # already exited because the script died.
-    (client := socket.socket(socket.AF_UNIX)).connect(address)
+    with socket_address(folder) as address:
+        (client := socket.socket(socket.AF_UNIX)).connect(address)
     link = Connection(client.detach())
     threading.Thread(target=_exit_on_hangup, args=[link], daemon=True).start()
     server = RankServer(Channel(world := load_mpi().COMM_WORLD))
@@ -55,4 +58,4 @@ def serve(address: str) -> None:
         except (EOFError, ConnectionError):
             os._exit(1)
         except Exception as error:
-            link.send((f"rank {world.rank} raised {error!r}.", None))
+            link.send((f"rank {world.rank} raised {error!r}.\n{traceback.format_exc()}", None))

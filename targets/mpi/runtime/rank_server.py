@@ -18,7 +18,7 @@ from tilewright.programs.program import Program
 from ...cpu.target import CpuTarget
 from ...runtime.kernel import Kernel
 from ..planning.sharded_program import RankPlan
-from .executor import ScriptExecutor, Values
+from .executor import RankFailure, ScriptExecutor, Values
 from .transport import Channel, MpiRequest, post, wait
 
 _KERNEL_CACHE_SIZE = 64
@@ -46,7 +46,8 @@ class RankServer:
 
     def _kernel(self, program: Program, func: Func, cpu: CpuOptions) -> Kernel:
         """Compiles a local program, or takes it from a cache of the most recently used."""
-        key = tvm_ffi.StructuralKey(func), *cpu.items()
+        # The names are in the key because a kernel's errors quote them.
+        key = tvm_ffi.StructuralKey(func), *program.names, *cpu.items()
         kernel = self._compiled.pop(key, None) or CpuTarget(cpu).build(program, func)
         self._compiled = dict([*self._compiled.items(), (key, kernel)][-_KERNEL_CACHE_SIZE:])
         return kernel
@@ -78,8 +79,10 @@ class RankServer:
     def fetch(self, key: str) -> Array:
         return self.stored[key]
 
-    def run(self, key: str, values: Values, calls: int) -> tuple[float, list[Array]]:
-        """Runs a stored kernel. Returns the seconds of a call, and the written arrays.
+    def run(
+        self, key: str, values: Values, calls: int
+    ) -> tuple[float, list[Array], RankFailure | None]:
+        """Runs a stored kernel. Returns the seconds of a call, the written arrays and any failure.
 
         Results that were passed as handles stay on the rank, and are not returned.
         """
@@ -97,11 +100,9 @@ class RankServer:
                     value.reshape(-1).view(np.uint8).fill(0xFF)
             shards.append(value)
 
-        def run_all() -> None:
-            for _ in range(calls):
-                executor.run(shards)
-
-        return self._timed(run_all) / calls, written
+        failures: list[RankFailure | None] = []
+        seconds = self._timed(lambda: failures.extend(executor.run(shards) for _ in range(calls)))
+        return seconds / calls, written, next(filter(None, failures), None)
 
     def _timed(self, action: Callable[[], object]) -> float:
         wait([self.channel.comm.Ibarrier()])

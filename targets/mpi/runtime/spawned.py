@@ -16,12 +16,13 @@ import tempfile
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from functools import cache
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from typing import Any
 
 from tilewright.programs.errors import LostDeviceError, TargetError
+from tilewright.programs.files import cause_of
 
 from ...cpu.runtime.cores import usable_cores
 from .rank_group import RankGroup, RankRequest, Reply
@@ -63,24 +64,42 @@ def find_mpiexec() -> str:
     return found
 
 
+@contextlib.contextmanager
+def socket_address(folder: str) -> Iterator[str]:
+    """Yields a name for the socket in a private folder, whose own path may be too long for one."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/ranks"
+    finally:
+        os.close(descriptor)
+
+
+def _has_hung_up(link: Connection, seconds: float) -> bool:
+    """Whether the rank at the other end has exited, or does so within some seconds."""
+    hangups = select.poll()
+    hangups.register(link, select.POLLRDHUP)
+    return bool(hangups.poll(seconds * 1000))
+
+
 def _stop_job(
-    process: subprocess.Popen[bytes], pidfds: list[int], files: list[Any], owner: int
+    process: subprocess.Popen[bytes], pids: dict[Connection, int], files: list[Any], owner: int
 ) -> None:
     """Kills the ranks and mpiexec, and closes their files. A forked child does nothing."""
     if os.getpid() != owner:
         return
-    for pidfd in pidfds:
-        with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+    for link, pid in pids.items():
+        # While a rank holds its link open, its id cannot have passed to another process.
+        if not _has_hung_up(link, 0):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
     process.terminate()
     try:
         process.wait(_SECONDS_TO_STOP)
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-    for pidfd in pidfds:
-        select.select([pidfd], [], [], _SECONDS_TO_STOP)
-        os.close(pidfd)
+    for link in pids:
+        _has_hung_up(link, _SECONDS_TO_STOP)
     for file in files:
         file.close()
 
@@ -91,11 +110,12 @@ class _MpiexecJob:
     def __init__(self, count: int) -> None:
         self._log, self._hangups = tempfile.TemporaryFile(), select.epoll()  # noqa: SIM115
         self._links: dict[int, Connection] = {}
-        pidfds, files = list[int](), [self._log, self._hangups]
+        pids, files = dict[Connection, int](), [self._log, self._hangups]
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(address := str(Path(folder, "ranks")))
+            with socket_address(folder) as address:
+                listener.bind(address)
             listener.listen(count)
-            python = [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(sys.path), address]
+            python = [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(sys.path), folder]
             self._process = subprocess.Popen(
                 [find_mpiexec(), "-n", str(count), *python],
                 stdin=subprocess.DEVNULL,
@@ -104,22 +124,21 @@ class _MpiexecJob:
                 env={**_ENVIRONMENT, **os.environ},
                 start_new_session=True,
             )
-            self.stop = weakref.finalize(self, _stop_job, self._process, pidfds, files, os.getpid())
+            self.stop = weakref.finalize(self, _stop_job, self._process, pids, files, os.getpid())
             try:
                 deadline, unidentified = time.monotonic() + _SECONDS_TO_START, list[Connection]()
                 while len(self._links) < count:
                     if self._process.poll() is not None or time.monotonic() > deadline:
                         raise TargetError(f"the ranks could not start: {self._log_tail()}")
-                    watched: list[Any] = [listener, *unidentified]
-                    for ready in select.select(watched, [], [], 0.1)[0]:
+                    readable: list[Any] = wait([listener, *unidentified], 0.1)
+                    for ready in readable:
                         if ready is listener:
                             unidentified.append(Connection(listener.accept()[0].detach()))
                             files.append(unidentified[-1])
                             continue
                         unidentified.remove(ready)
                         with contextlib.suppress(EOFError):  # mpiexec will report why.
-                            rank, size, pid = ready.recv()
-                            pidfds.append(os.pidfd_open(pid))
+                            rank, size, pids[ready] = ready.recv()
                             self._register(ready, rank, size, count)
             except BaseException:
                 self.stop()
@@ -192,7 +211,10 @@ class SpawnedRanks(RankGroup):
         with self._lock:
             if self._job is None or os.getpid() != self._owner:
                 self.check()
-                self._job = _MpiexecJob(self.count)
+                try:
+                    self._job = _MpiexecJob(self.count)
+                except OSError as error:
+                    raise TargetError(f"the ranks could not start: {cause_of(error)}.") from None
             try:
                 return self._job.dispatch(requests, seconds)
             except BaseException:
