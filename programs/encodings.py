@@ -67,7 +67,7 @@ def copy_tags(source: Func, func: Func) -> Func:
     for attribute in TAGS:
         texts = tags(source, attribute)
         # TVM prints a buffer whose name it reserves, such as R, with a suffix.
-        renamed = {f"{name}_1": text for name, text in texts.items() if name in "RTI"}
+        renamed = {f"{name}_1": text for name, text in texts.items() if name in ("R", "T", "I")}
         func = with_tags(func, attribute, renamed | texts)
     return func
 

@@ -1,6 +1,7 @@
 """``Program``, a normalized and validated tensor program, and the keys that identify it."""
 
 import hashlib
+from collections.abc import Callable
 from functools import cached_property
 from numbers import Integral
 
@@ -11,22 +12,24 @@ from . import encodings, ir
 from .analysis.dataflow import Dataflow
 from .analysis.integer_sets import TooComplexError, bounded_effort
 from .analysis.linear import Ranges
+from .analysis.roles import role_of
 from .analysis.size_expressions import as_size
-from .analysis.statements import size_variables
+from .analysis.statements import HAS_EDGE_CASES, size_variables
 from .encodings import ENCODINGS, TAGS
 from .errors import ProgramError, unknown_name
 from .files import JsonObject
+from .frontends.empty_reductions import has_no_iterations
+from .frontends.inlining import simplify_without_data
 from .frontends.normalize import normalize
-from .frontends.validation import check_dataflow, check_types
+from .frontends.validation import check_dataflow, check_types, without_races
 from .ir import Buffer, Expr, Func, Node, Var
-from .signature import Argument, Role, Size
+from .signature import Argument, Size
 
 
 class Program:
     """A TIR block function. Get one from ``tw.load``, ``tw.parse`` or ``tw.workloads``."""
 
     def __init__(self, func: Func, name: str) -> None:
-        self.func = func
         self.name = name
         check_types(func)
         encodings.encodings_of(func)  # Raises if a tag is not valid JSON.
@@ -34,6 +37,7 @@ class Program:
             with bounded_effort():
                 dataflow = Dataflow(func)
                 check_dataflow(dataflow)
+                self.func = without_races(dataflow)
                 self.arguments = tuple(_argument_of(param, dataflow) for param in func.params)
         except TooComplexError:
             raise ProgramError(f"the indices of {name} are too intricate to analyse.") from None
@@ -62,8 +66,10 @@ class Program:
         for name, value in sizes.items():
             if name not in variables:
                 raise ProgramError(unknown_name("size", name, variables))
-            if not isinstance(value, Integral) or not 0 < value < 2**31:
-                raise ProgramError(f"size {name} must be a positive 32-bit integer, not {value!r}.")
+            if not isinstance(value, Integral) or not 0 <= value < 2**31:
+                raise ProgramError(
+                    f"size {name} must be an integer from 0 to 2**31 - 1, not {value!r}."
+                )
         values = {variables[name]: int(value) for name, value in sizes.items()}
         return Program(normalize(specialize(self.func, values), {}), self.name)
 
@@ -150,25 +156,41 @@ def specialize(func: Func, values: dict[Var, int]) -> Func:
         sized[buffer] = ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer), buffer.scope())
         body = ir.redirect(body, buffer, sized[buffer])
 
+    scalars = {param for param in func.params if not tirx.is_buffer_var(param)}
+
+    def simplified(expr: Expr) -> Expr:
+        return simplify_without_data(expr, scalars)
+
     def simplify_extents(stmt: ir.Stmt) -> ir.Stmt:
         if isinstance(stmt, tirx.For):
-            return ir.replace(stmt, extent=analyzer.simplify(stmt.extent))
+            return ir.replace(stmt, extent=simplified(stmt.extent))
         if isinstance(stmt, ir.BlockRealize):
             axes = [
-                tirx.IterVar(_simplified_range(a.dom, analyzer), a.var, a.iter_type)
+                tirx.IterVar(_simplified_range(a.dom, simplified), a.var, a.iter_type)
                 for a in stmt.block.iter_vars
             ]
             return ir.replace(stmt, block=ir.with_regions(ir.replace(stmt.block, iter_vars=axes)))
         return stmt
 
     body = ir.transform(ir.substitute(body, values), simplify_extents)
+    if HAS_EDGE_CASES in func.attrs:
+        body = ir.sequence(_if_selected(nest, analyzer) for nest in ir.statements_of(body))
     params = [sized.get(param, param) for param in func.params if param not in values]
     specialized = tirx.PrimFunc(params, func.body, attrs=func.attrs)
     return ir.with_root(specialized, body, [sized[buffer] for buffer in ir.temporaries(func)])
 
 
-def _simplified_range(span: tvm.ir.Range, analyzer: tvm.sym.Analyzer) -> tvm.ir.Range:
-    return type(span).from_min_extent(analyzer.simplify(span.min), analyzer.simplify(span.extent))
+def _if_selected(nest: ir.Stmt, analyzer: tvm.sym.Analyzer) -> ir.Stmt | None:
+    """Settles as much as it can of the test that ``with_edge_cases`` put around a loop nest."""
+    condition = analyzer.simplify(nest.condition)
+    body = ir.transform(nest.then_case, lambda stmt: None if has_no_iterations(stmt) else stmt)
+    return (
+        None if body is None or ir.constant_int(condition) == 0 else ir.guarded([condition], body)
+    )
+
+
+def _simplified_range(span: tvm.ir.Range, simplified: Callable[[Expr], Expr]) -> tvm.ir.Range:
+    return type(span).from_min_extent(simplified(span.min), simplified(span.extent))
 
 
 def _size_of(expr: Expr, buffer: Buffer) -> int | Size:
@@ -182,11 +204,8 @@ def _argument_of(param: Buffer, dataflow: Dataflow) -> Argument:
     """Returns the description of a parameter, with the role that follows from the dataflow."""
     if not tirx.is_buffer_var(param):
         return Argument(str(param.name), (), ir.dtype_of(param), "scalar")
-    role: Role = "input"
-    if param in set(dataflow.written):
-        role = "inout" if dataflow.unwritten_reads(param) else "output"
     shape = tuple(_size_of(size, param) for size in param.shape)
-    return Argument(str(param.name), shape, ir.dtype_of(param), role)
+    return Argument(str(param.name), shape, ir.dtype_of(param), role_of(param, dataflow))
 
 
 def _describe(node: Node, numbers: dict[Var, int], for_family: bool = False) -> object:

@@ -1,7 +1,8 @@
 """The proof that a step keeps a function's results, whichever primitive made it.
 
 Primitives are trusted to keep each statement's arithmetic. Everything else is proved: each instance
-still consumes the same values, every access is within its buffer, and no loop has a race.
+still consumes the same values, no access leaves its buffer in a call where none did, and no loop
+has a race.
 """
 
 from collections.abc import Collection
@@ -59,16 +60,19 @@ def prove_equivalent(before: ValueFlow, after: ValueFlow, rewritten: Collection[
 
 
 def _check_bounds(before: ValueFlow, after: ValueFlow) -> None:
-    """Refuse a function in which a new or changed statement accesses a buffer out of bounds."""
+    """Refuse a function in which a new or changed statement overruns a buffer in a valid call."""
     for name, statement in after.statements.items():
         old = before.statements.get(name)
         if old and old.constraints == statement.constraints and old.store.same_as(statement.store):
             continue
-        if outside := after.dataflow.out_of_bounds(statement):
-            raise ScheduleError(
-                f'would make "{statement.block}" touch {format_element(*outside)}, '
-                f"outside the shape {tuple(outside[0].shape)}."
-            )
+        for buffer, outside in after.dataflow.overruns(statement):
+            added = outside.intersect_params(before.dataflow.valid_calls)
+            if not added.is_empty():
+                element, when = after.dataflow.example(buffer, added)
+                raise ScheduleError(
+                    f'would make "{statement.block}" touch {element}, '
+                    f"outside the shape {tuple(buffer.shape)}{when}."
+                )
 
 
 def check_races(flow: ValueFlow) -> None:

@@ -13,9 +13,9 @@ from . import reaching_writes
 from .integer_sets import (
     IN,
     OUT,
-    IslPrinter,
     Points,
     Relation,
+    exclusive_context,
     isl_name,
     isl_tuple,
     maps_of,
@@ -23,7 +23,7 @@ from .integer_sets import (
     sample_point,
 )
 from .reaching_writes import BufferUse, touched_elements
-from .statements import Access, Statement, assumptions, isl_parameters, list_statements
+from .statements import Access, Parameters, Statement, list_statements
 
 
 def buffer_tuple_name(buffer: Buffer) -> str:
@@ -66,10 +66,10 @@ class Dataflow:
 
     def __init__(self, func: Func) -> None:
         self.func = func
-        self.statements = _classify_updates(list_statements(func))
+        self._parameters = Parameters(func)
+        self.statements = _classify_updates(list_statements(func, self._parameters))
         self.arguments = {param for param in func.params if tirx.is_buffer_var(param)}
-        self._isl_parameters = isl_parameters(func)
-        self._prefix = f"[{', '.join(map(str, self._isl_parameters.values()))}] -> "
+        self._prefix = f"[{', '.join(self._parameters.names)}] -> "
         self._uses: dict[Buffer, tuple[BufferUse, ...]] = {}
 
     @cached_property
@@ -98,9 +98,9 @@ class Dataflow:
 
     def _identity_map(self, buffer: Buffer, source: str, target: str) -> str:
         """Returns the identity on a buffer's index space between two tuple names, as isl text."""
-        sizes = [IslPrinter(self._isl_parameters).value(size) for size in buffer.shape]
+        sizes = [self._parameters.printer({}).value(size) for size in buffer.shape]
         bounds = [f"0 <= c{d}" + (f" < {size}" if size else "") for d, size in enumerate(sizes)]
-        where = " and ".join((*bounds, *assumptions(self.func)))
+        where = " and ".join((*bounds, *self._parameters.assumptions))
         one, other = (isl_tuple(name, "c", len(sizes)) for name in (source, target))
         return f"{self._prefix}{{ {one} -> {other} : {where} }}"
 
@@ -145,23 +145,62 @@ class Dataflow:
             uses.append(BufferUse("read", name, position, placement, access))
         return uses
 
+    @exclusive_context()
     def unwritten_reads(self, buffer: Buffer) -> dict[str, Points]:
-        """For each statement, by name, the elements that it reads before anything writes them."""
+        """For each statement, by name, the elements that it reads before anything writes them.
+
+        Calls that end in an error, because an index is out of range, do not count.
+        """
         uses = self.uses(buffer)
         flow = reaching_writes.regular_flow(uses) or reaching_writes.execution_flow(uses)
         found = [part for part in maps_of(flow.initial) if not part.is_empty()]
-        return {part.get_tuple_name(IN): part.range() for part in found}
+        if found and self._parameters.names:
+            found = [part.intersect_params(self.valid_calls) for part in found]
+        return {part.get_tuple_name(IN): part.range() for part in found if not part.is_empty()}
 
-    def out_of_bounds(self, statement: Statement) -> tuple[Buffer, list[int]] | None:
-        """Returns a buffer that the statement surely overruns and an index outside it, or None."""
+    @exclusive_context()
+    def ever_runs(self, statement: Statement) -> bool:
+        return not reaching_writes.instances(self.instance_map(statement)).is_empty()
+
+    @exclusive_context()
+    def overruns(self, statement: Statement) -> list[tuple[Buffer, Points]]:
+        """Returns each buffer that a statement overruns in some call, and the indices outside it.
+
+        Accesses that depend on data are left out. They are checked in the call.
+        """
+        found = []
         for access in (statement.write, *statement.reads):
             if access.is_exact:
                 elements = self.elements(statement, [access]).range()
                 outside = elements.subtract(self.all_elements(access.buffer))
                 if not outside.is_empty():
-                    return access.buffer, sample_point(outside)
-        return None
+                    found.append((access.buffer, outside))
+        return found
 
+    @property
+    def all_calls(self) -> Points:
+        """The sizes and scalars that the analysis considers."""
+        return isl.Set(f"{self._prefix}{{ : {' and '.join(self._parameters.assumptions)} }}")
+
+    @cached_property
+    def valid_calls(self) -> Points:
+        """The sizes and scalars for which no statement has an overrun."""
+        valid = self.all_calls
+        for statement in self.statements:
+            for _, outside in self.overruns(statement):
+                valid = valid.subtract(outside.params()).coalesce()
+        return valid
+
+    def example(self, buffer: Buffer, elements: Points) -> tuple[str, str]:
+        """Returns one of a buffer's elements as text, and a clause that says in which call."""
+        point = elements.sample_point()
+        kind, names = isl.dim_type.param, elements.get_var_names(isl.dim_type.param)
+        values = {x: point.get_coordinate_val(kind, n).to_python() for n, x in enumerate(names)}
+        call = self._parameters.describe(values)
+        element = format_element(buffer, sample_point(isl.Set.from_point(point)))
+        return element, f" when {call}" * bool(call)
+
+    @exclusive_context()
     def allocation_loops(self, temporary: Buffer) -> tuple[Loop, ...]:
         """Returns the loops inside which a temporary can be allocated, outermost first.
 
@@ -178,6 +217,7 @@ class Dataflow:
                 return loops[:level]
         return loops
 
+    @exclusive_context()
     def find_race(self, loop: Loop) -> str | None:
         """Returns why a loop's iterations cannot run in parallel, or None if they can.
 
@@ -193,6 +233,7 @@ class Dataflow:
                 return None
         return self._find_conflict(loop, inside)
 
+    @exclusive_context()
     def is_reduction_loop(self, var: ir.Var) -> bool:
         """Whether a loop is that of a reduction, so that parallel iterations must be combined."""
         pairs = [

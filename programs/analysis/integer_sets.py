@@ -1,7 +1,7 @@
 """The bridge to isl: printing index expressions in its syntax, and limiting its effort."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache, reduce
 from typing import TypeAlias
@@ -11,6 +11,9 @@ from tvm import tirx
 
 from .. import ir
 from ..ir import Expr, Var
+from ..locking import COMPILER_LOCK
+from ..sizes import Operation, Size, Term
+from .size_expressions import as_size
 
 Relation: TypeAlias = isl.Map | isl.UnionMap
 Points: TypeAlias = isl.Set
@@ -39,14 +42,25 @@ class _NotAffineError(Exception):
     """An expression cannot be written in isl's syntax."""
 
 
+def is_affine(term: Term) -> bool:
+    """Whether isl's syntax has the outermost operation of a size's term."""
+    if isinstance(term, str) or term.operator in ("min", "max"):
+        return True
+    divisor = term.operands[-1]
+    return term.operator in ("//", "%") and isinstance(divisor, int) and divisor > 0
+
+
 class IslPrinter:
     """Prints integer expressions in isl's syntax.
 
     ``known`` has the text of each variable in scope, or None if the variable's value is not affine.
+    ``size_terms`` has the isl parameter for each size, and for each term such as ``n * m``.
     """
 
-    def __init__(self, known: dict[Var, str | None]) -> None:
-        self.known = known
+    def __init__(
+        self, known: dict[Var, str | None], size_terms: Mapping[Term, str] | None = None
+    ) -> None:
+        self.known, self._size_terms = known, size_terms
 
     def value(self, expr: Expr) -> str | None:
         """Returns the text of an integer expression, or None if it is not quasi-affine."""
@@ -79,7 +93,29 @@ class IslPrinter:
             if isinstance(expr, tirx.FloorDiv):
                 return f"floor({dividend}/{divisor})"
             return f"({dividend} mod {divisor})"
+        if self._size_terms:
+            return self._size(as_size(expr, lambda var: self.known.get(var) or ""))
         raise _NotAffineError
+
+    def _size(self, size: int | Size | None) -> str:
+        if size is None:
+            raise _NotAffineError
+        if isinstance(size, int):
+            return f"({size})"
+        terms = [f"({factor} * {self._size_term(term)})" for term, factor in size.terms]
+        return f"({' + '.join(terms)} + ({size.offset}))"
+
+    def _size_term(self, term: Term) -> str:
+        if self._size_terms and term in self._size_terms:
+            return self._size_terms[term]
+        if not isinstance(term, Operation) or not is_affine(term):
+            raise _NotAffineError
+        a, b = term.operands
+        if term.operator in ("min", "max"):
+            return f"{term.operator}({self._size(a)}, {self._size(b)})"
+        return (
+            f"floor({self._size(a)}/{b})" if term.operator == "//" else f"({self._size(a)} mod {b})"
+        )
 
     def condition(self, expr: Expr, holds: bool = True) -> tuple[str, bool]:
         """Returns a constraint that ``expr == holds`` implies, and whether the two are equivalent.
@@ -114,16 +150,27 @@ def bounded_effort() -> Iterator[None]:
     The limit counts operations rather than seconds, so that the outcome is the same on every run.
     """
     context = isl.DEFAULT_CONTEXT
-    outer_limit = context.get_max_operations()
-    if not outer_limit:
-        context.reset_operations()
-        context.set_max_operations(_MAX_OPERATIONS)
-    try:
+    with COMPILER_LOCK:
+        outer_limit = context.get_max_operations()
+        if not outer_limit:
+            context.reset_operations()
+            context.set_max_operations(_MAX_OPERATIONS)
+        try:
+            yield
+        except isl.Error as error:
+            raise TooComplexError(str(error)) from None
+        finally:
+            context.set_max_operations(outer_limit)
+
+
+@contextmanager
+def exclusive_context() -> Iterator[None]:
+    """Use isl in a ``with`` block or a decorated function, outside another thread's allowance.
+
+    All threads share isl's context, which counts the operations for ``bounded_effort``.
+    """
+    with COMPILER_LOCK:
         yield
-    except isl.Error as error:
-        raise TooComplexError(str(error)) from None
-    finally:
-        context.set_max_operations(outer_limit)
 
 
 @lru_cache(maxsize=4096)

@@ -8,7 +8,7 @@ affine is over-approximated: such an index can be any element, and such a guard 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tvm import tirx
@@ -16,8 +16,13 @@ from tvm import tirx
 from .. import ir
 from ..errors import ScheduleError
 from ..ir import Buffer, Expr, Func, LoadOrStore, Loop, Realize, Stmt, Store, Var
-from .integer_sets import IslPrinter, isl_name
+from ..sizes import Size, Term, factors_of
+from .integer_sets import IslPrinter, is_affine, isl_name
 from .reductions import as_update, reads_own_element
+from .size_expressions import as_size
+
+HAS_EDGE_CASES = "tilewright.has_edge_cases"
+"""The attribute of a function whose sizes may be zero. See ``programs/edge_cases.py``."""
 
 _UNKNOWN_SIZE = 2**31
 
@@ -109,12 +114,13 @@ def _reads(
     store: Store | None = None,
     guards: tuple[str, ...] = (),
 ) -> Iterator[Access]:
-    """Yields the loads in an expression, each guarded by the selects around it."""
-    if branches := ir.select_operands(expr):
-        yield from _reads(branches[0], printer, exact, store, guards)
-        for value, holds in ((branches[1], True), (branches[2], False)):
-            text, is_exact = printer.condition(branches[0], holds)
-            yield from _reads(value, printer, exact and is_exact, store, (*guards, f"({text})"))
+    """Yields the loads in an expression, each guarded by the conditions under which it runs."""
+    if isinstance(expr, tirx.And | tirx.Or) or ir.select_operands(expr):
+        condition, *sides = ir.operands(expr)
+        yield from _reads(condition, printer, exact, store, guards)
+        for side, holds in zip(sides, (not isinstance(expr, tirx.Or), False), strict=False):
+            text, is_exact = printer.condition(condition, holds)
+            yield from _reads(side, printer, exact and is_exact, store, (*guards, f"({text})"))
         return
     if isinstance(expr, ir.Load):
         is_own_element = store is not None and reads_own_element(expr, store)
@@ -126,10 +132,10 @@ def _reads(
 class _StatementCollector:
     """Walks a function and makes a ``Statement`` of each store."""
 
-    def __init__(self, func: Func) -> None:
+    def __init__(self, func: Func, parameters: "Parameters") -> None:
         self.statements: list[Statement] = []
-        self._isl_parameters, self._params = isl_parameters(func), set(func.params)
-        self._loop_printer = IslPrinter(dict(self._isl_parameters))
+        self._parameters, self._params = parameters, set(func.params)
+        self._loop_printer = parameters.printer({})
         self._counts: Counter[tuple[str, str]] = Counter()
 
     def visit(self, stmt: Stmt, scope: _Scope) -> None:
@@ -203,7 +209,7 @@ class _StatementCollector:
     def _store(self, store: Store, scope: _Scope) -> None:
         coordinates = list(enumerate((*scope.axes, *scope.own_loops)))
         named = {var: f"x{n}" for n, (var, _) in coordinates if var is not None}
-        printer = IslPrinter({**self._isl_parameters, **named})
+        printer = self._parameters.printer(named)
         reads = list(_reads(store.value, printer, scope.is_exact, store))
         reads += [r for index in store.indices for r in _reads(index, printer, scope.is_exact)]
         reads += [read for expr in scope.opaque for read in _reads(expr, printer, False)]
@@ -232,20 +238,49 @@ def size_variables(func: Func) -> list[Var]:
     return list(dict.fromkeys(ir.collect(shapes, tirx.Var)))
 
 
-def isl_parameters(func: Func) -> dict[Var, str | None]:
-    """The isl parameter for each size variable and each integer argument."""
+def integer_scalars(func: Func) -> list[Var]:
+    """The scalar arguments whose values isl follows."""
     scalars = [p for p in func.params if not tirx.is_buffer_var(p)]
-    integers = [p for p in scalars if ir.dtype_of(p) in ("int32", "int64")]
-    return {var: isl_name("P", var.name) for var in (*size_variables(func), *integers)}
+    return [p for p in scalars if ir.dtype_of(p) in ("int32", "int64")]
 
 
-def assumptions(func: Func) -> list[str]:
-    """Returns the constraints on isl's parameters: sizes are positive, as no array is empty."""
-    return ["0 = 0", *(f"{isl_name('P', var.name)} >= 1" for var in size_variables(func))]
+class Parameters:
+    """isl's parameters for one function: its sizes, its scalars and their products in shapes.
+
+    Sizes are assumed positive, as ``with_edge_cases`` ensures for all that is scheduled.
+    """
+
+    def __init__(self, func: Func) -> None:
+        sizes = size_variables(func)
+        self._variables = {v: isl_name("P", v.name) for v in (*sizes, *integer_scalars(func))}
+        names = [self._variables[var] for var in sizes]
+        self._size_terms: dict[Term, str] = {name: name for name in names}
+        buffers = [*filter(tirx.is_buffer_var, func.params), *ir.temporaries(func)] if sizes else []
+        for extent in (extent for buffer in buffers for extent in buffer.shape):
+            size = as_size(extent, lambda var: self._variables.get(var, ""))
+            if isinstance(size, Size) and size.variables <= set(names):
+                opaque = (term for term in size.all_terms() if not is_affine(term))
+                self._size_terms.update({term: isl_name("Q", repr(term)) for term in opaque})
+        least = 0 if HAS_EDGE_CASES in (func.attrs or {}) else 1
+        self.assumptions = ["0 = 0"] + [
+            f"{name} >= {least}"
+            for term, name in self._size_terms.items()
+            if all(isinstance(factor, str) for factor in factors_of(term))
+        ]
+        self.names = list(dict.fromkeys((*self._variables.values(), *self._size_terms.values())))
+
+    def printer(self, others: Mapping[Var, str]) -> IslPrinter:
+        """Returns a printer that knows the parameters and some other variables."""
+        return IslPrinter({**self._variables, **others}, self._size_terms)
+
+    def describe(self, values: Mapping[str, int]) -> str:
+        """Returns values of the parameters, given by their isl names, as text for a message."""
+        named = ((var.name, values.get(name)) for var, name in self._variables.items())
+        return ", ".join(f"{name} = {value}" for name, value in named if value is not None)
 
 
-def list_statements(func: Func) -> list[Statement]:
+def list_statements(func: Func, parameters: Parameters) -> list[Statement]:
     """Returns a function's stores in program order."""
-    collector = _StatementCollector(func)
-    collector.visit(func.body, _Scope(domain=tuple(assumptions(func))))
+    collector = _StatementCollector(func, parameters)
+    collector.visit(func.body, _Scope(domain=tuple(parameters.assumptions)))
     return collector.statements

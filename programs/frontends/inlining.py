@@ -8,7 +8,7 @@ for i in range(1, 4):                     P[i] = X[i] * 2
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import tvm
 from tvm import s_tir, tirx
@@ -19,6 +19,16 @@ from ..ir import Buffer, Expr, Func, Reindex, SBlock, Stmt, Var
 
 _LARGEST_INLINED_LET = 400
 """In expression nodes. Substituting larger values could make the program grow exponentially."""
+
+
+def simplify_without_data(expr: Expr, scalars: Collection[Var]) -> Expr:
+    """Simplifies the parts of an expression that use neither loads nor scalar arguments.
+
+    TVM's simplifier assumes that nothing overflows, which is not true of data.
+    """
+    if not ir.collect(expr, ir.Load) and not ir.uses(expr, scalars):
+        return expr if ir.is_float(ir.dtype_of(expr)) else tvm.sym.Analyzer().simplify(expr)
+    return ir.with_operands(expr, [simplify_without_data(x, scalars) for x in ir.operands(expr)])
 
 
 def _is_function_call(expr: Expr) -> bool:

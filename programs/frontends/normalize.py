@@ -11,29 +11,36 @@ buffers have unique names, and declared regions are the real ones.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from .. import ir
 from ..analysis.linear import Ranges
 from ..analysis.reductions import as_update
+from ..analysis.statements import size_variables
 from ..encodings import copy_tags
 from ..errors import ProgramError
-from ..ir import Buffer, Func, Loop, Realize, Stmt
+from ..ir import Buffer, Expr, Func, Loop, Realize, Stmt, Var
 from ..limits import MAX_BLOCKS, MAX_NESTED_LOOPS
+from .empty_reductions import with_empty_reductions
 from .inlining import Inliner
 
 
 def normalize(func: Func, module: Mapping[str, Func]) -> Func:
     """Returns a function in normal form. ``module`` has the functions that it may call."""
+    func = _with_unique_names(func)
     inliner = Inliner(module)
     body = inliner.body_of(func)
     if body is None:
         raise ProgramError("the program writes nothing.")
     _check_size(body)
     body = _wrap_in_blocks(ir.transform(body, _merge_branches), ())
+    sizes = set(size_variables(func))
+    scalars = {p for p in func.params if not tirx.is_buffer_var(p)} - sizes
+    body = with_empty_reductions(body, scalars)
     params, taken = [], {str(p.name) for p in func.params}
     for param in func.params:
         params.append(_dense_parameter(param))
@@ -47,10 +54,30 @@ def normalize(func: Func, module: Mapping[str, Func]) -> Func:
             renamed = ir.new_buffer(name, buffer.shape, ir.dtype_of(buffer), buffer.scope())
             temporaries.append(renamed)
             body = ir.redirect(body, buffer, renamed)
-    root = s_tir.SBlock([], [], [], "root", _finish_blocks(body), None, temporaries)
+    root = s_tir.SBlock([], [], [], "root", finish_blocks(body), None, temporaries)
     normalized = tirx.PrimFunc(params, ir.BlockRealize([], True, root))
     attributes = {"global_symbol": "main", "s_tir": True, "tirx.noalias": True}
     return copy_tags(func, normalized.with_attr(attributes))
+
+
+def _with_unique_names(func: Func) -> Func:
+    """Renames the arguments and sizes whose names are taken. Calls tell them apart by name."""
+    variables = list(dict.fromkeys((*func.params, *size_variables(func))))
+    names = [str(var.name) for var in variables]
+    if len(set(func.params)) < len(func.params):
+        twice = next(p for n, p in enumerate(func.params) if p in set(func.params[:n]))
+        raise ProgramError(f"the argument named {twice.name} is listed twice.")
+    if len(set(names)) == len(names):
+        return func
+    taken, renamed = set(names), {}
+    for n, var in enumerate(variables):
+        if names[n] in names[:n]:
+            taken.add(name := ir.unique_name(names[n], taken))
+            renamed[var] = tirx.Var(name, var.ty)
+    # A buffer's type holds its shape, so the sizes are replaced after the buffers.
+    buffers = {old: new for old, new in renamed.items() if tirx.is_buffer_var(old)}
+    func = ir.rewrite(func, tirx.Var, lambda var: buffers.get(var, var))
+    return ir.substitute(func, {old: new for old, new in renamed.items() if old not in buffers})
 
 
 def _check_size(body: Stmt) -> None:
@@ -102,7 +129,15 @@ def with_axes(realize: Realize, loops: Sequence[Loop], outer: Sequence[Loop], ki
     """
     if not loops:
         return realize
-    ranges, block = Ranges(outer), realize.block
+    # A load counts as a variable of unknown value, because these bounds are part of the key.
+    unknowns: dict[tvm_ffi.StructuralKey, Var] = {}
+
+    def unknown(load: Expr) -> Var:
+        return unknowns.setdefault(tvm_ffi.StructuralKey(load), tirx.Var("x", ir.dtype_of(load)))
+
+    ranges, block = Ranges(), realize.block
+    for loop in outer:
+        ranges.bind(loop.loop_var, ir.rewrite(loop.extent, ir.Load, unknown), loop.min)
     fresh = {
         loop.loop_var: tirx.Var(f"v{loop.loop_var.name}", ir.dtype_of(loop.loop_var))
         for loop in loops
@@ -110,7 +145,8 @@ def with_axes(realize: Realize, loops: Sequence[Loop], outer: Sequence[Loop], ki
     axes = []
     for loop in loops:
         varies = ir.uses(loop.extent, {other.loop_var for other in outer})
-        extent = ranges.bounds(ranges.linear(loop.extent))[1] if varies else loop.extent
+        form = ranges.linear(ir.rewrite(loop.extent, ir.Load, unknown))
+        extent = ranges.bounds(form)[1] if varies else loop.extent
         axes.append(ir.new_axis(fresh[loop.loop_var], extent, kind))
     block = ir.replace(ir.substitute(block, fresh), iter_vars=[*block.iter_vars, *axes])
     return ir.BlockRealize([*realize.iter_values, *fresh], realize.predicate, block)
@@ -139,9 +175,9 @@ def _wrap_in_blocks(stmt: Stmt, loops: tuple[Loop, ...]) -> Stmt:
     return realize
 
 
-def _finish_blocks(body: Stmt) -> Stmt:
+def finish_blocks(body: Stmt, reserved: Iterable[str] = ()) -> Stmt:
     """Give each block a unique name, and recompute the regions that it declares."""
-    taken = {"root"}
+    taken = {"root", *reserved}
 
     def finish(stmt: Stmt) -> Stmt:
         if not isinstance(stmt, ir.BlockRealize):

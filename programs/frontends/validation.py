@@ -1,16 +1,16 @@
 """Refusing programs that no kernel could compute safely."""
 
 import math
+import warnings
 
 from tvm import tirx
 
 from .. import ir
-from ..analysis.dataflow import Dataflow, format_element
-from ..analysis.integer_sets import sample_point
+from ..analysis.dataflow import Dataflow
 from ..analysis.statements import size_variables
 from ..dtypes import SUPPORTED, numpy_type
 from ..errors import ProgramError
-from ..ir import Func
+from ..ir import Func, Loop, Stmt
 from ..limits import MAX_BYTES, MAX_ELEMENTS
 
 MATH_FUNCTIONS = frozenset(
@@ -38,8 +38,10 @@ def check_types(func: Func) -> None:
             )
         if tirx.is_buffer_var(buffer):
             sizes = [n for n in map(ir.constant_int, buffer.shape) if n is not None]
-            if min(sizes, default=1) < 1:
-                raise ProgramError(f"{buffer.name} has shape {buffer.shape}; sizes start at 1.")
+            if min(sizes, default=0) < 0:
+                raise ProgramError(
+                    f"{buffer.name} has shape {buffer.shape}; no size can be negative."
+                )
             if math.prod(sizes) > MAX_ELEMENTS:
                 count = f"{math.prod(sizes):,} elements"
                 raise ProgramError(f"{buffer.name} has {count}; the limit is {MAX_ELEMENTS:,}.")
@@ -61,13 +63,19 @@ def check_types(func: Func) -> None:
 
 
 def check_dataflow(dataflow: Dataflow) -> None:
-    """Refuse out-of-bounds accesses, reads of unwritten temporaries, and races."""
-    for statement in dataflow.statements:
-        if overrun := dataflow.out_of_bounds(statement):
-            raise ProgramError(
-                f'block "{statement.block}" touches {format_element(*overrun)}, '
-                f"outside the shape {tuple(overrun[0].shape)}."
-            )
+    """Refuse reads of unwritten temporaries, and a program that overruns a buffer in every call.
+
+    An overrun for only some sizes or scalars is an error of those calls.
+    """
+    if dataflow.valid_calls.is_empty():
+        overruns = [(s, *found) for s in dataflow.statements for found in dataflow.overruns(s)]
+        always = (o for o in overruns if dataflow.all_calls.is_subset(o[2].params()))
+        statement, buffer, outside = next(always, overruns[0])
+        element, when = dataflow.example(buffer, outside)
+        raise ProgramError(
+            f'block "{statement.block}" touches {element}, '
+            f"outside the shape {tuple(buffer.shape)}{when}."
+        )
     for buffer in ir.temporaries(dataflow.func):
         unwritten = dataflow.unwritten_reads(buffer)
         for statement in dataflow.users(buffer):
@@ -76,13 +84,38 @@ def check_dataflow(dataflow: Dataflow) -> None:
                 read = dataflow.elements(statement, reads).range()
                 elements = unwritten[statement.name].intersect(read)
                 if not elements.is_empty():
+                    element, when = dataflow.example(buffer, elements)
                     raise ProgramError(
-                        f'block "{statement.block}" reads '
-                        f"{format_element(buffer, sample_point(elements))}, "
-                        "which nothing has initialised. A reduction needs `with T.init():`."
+                        f'block "{statement.block}" reads {element}, which nothing has '
+                        f"initialised{when}. A reduction needs `with T.init():`."
                     )
+
+
+def without_races(dataflow: Dataflow) -> Func:
+    """Returns the function with each parallel loop that may have a race made serial, and warns.
+
+    Running in order is one of the ways in which such a loop could run. That is not so for vector
+    lanes, or for threads that share memory, which run in step. A race between those is refused.
+    """
+    racing = set()
     for loop in ir.collect(dataflow.func.body, tirx.For):
         if loop.kind not in (ir.SERIAL, ir.UNROLLED) and (race := dataflow.find_race(loop)):
-            raise ProgramError(
-                f"loop {loop.loop_var.name} cannot run its iterations at once: {race}"
-            )
+            problem = f"loop {loop.loop_var.name} cannot run its iterations at once: {race}"
+            if _runs_in_step(loop):
+                raise ProgramError(problem)
+            warnings.warn(f"{problem} It runs in order.", stacklevel=2)
+            racing.add(loop.loop_var)
+
+    def in_order(stmt: Stmt) -> Stmt:
+        is_racing = isinstance(stmt, tirx.For) and stmt.loop_var in racing
+        return ir.loop(stmt.loop_var, stmt.extent, stmt.body) if is_racing else stmt
+
+    func = dataflow.func
+    return func.with_body(ir.transform(func.body, in_order)) if racing else func
+
+
+def _runs_in_step(loop: Loop) -> bool:
+    if loop.kind == ir.PARALLEL or ir.thread_axis(loop).startswith("blockIdx"):
+        return False
+    scopes = {store.buffer.scope() for store in ir.collect(loop, tirx.BufferStore)}
+    return loop.kind == ir.VECTORIZED or not scopes <= {"global", "local"}
