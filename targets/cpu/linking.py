@@ -1,7 +1,8 @@
-"""Links a kernel's object code with ``runtime.c`` into a shared library, and writes its header."""
+"""Links a kernel's object code with its runtime into a shared library, and writes its header."""
 
 import os
 import re
+import resource
 import shlex
 import subprocess
 import tempfile
@@ -9,12 +10,13 @@ from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
-from tvm.runtime import Module
-
 from tilewright.programs.errors import TargetError
+from tilewright.programs.files import cause_of
 from tilewright.programs.signature import Argument, Size
 
 from .instruction_sets import CPUID, INSTRUCTION_SETS
+from .runtime.jit import KernelCode, not_loaded_message
+from .runtime.memory_files import memory_file
 
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "bool"}
 _PREFIXES = {"input": "in", "output": "out", "inout": "inout", "scalar": "value"}
@@ -28,7 +30,8 @@ _HEADER = """/* {symbol}, for {isa} and up to {threads} threads. Link with -l{sy
 extern "C" {{
 #endif
 
-/* Arrays are dense and row-major. One that is written must not overlap another.
+/* Arrays are dense and row-major. One that is written must not overlap another. One that is
+   empty may be null.
 {shapes}
    Returns 0, or a status for {symbol}_error. Any number of threads may call it at once. */
 int {symbol}({parameters});
@@ -48,9 +51,12 @@ void {symbol}_set_threads(int count);
 """
 _ENTRY_POINTS = """
 int {symbol}({parameters}) {{
-    const Value arguments[] = {{{packed}}};
+    if (load_status) return load_status;
     const Span spans[] = {{{spans}}};
-    return call(arguments, sizeof arguments / sizeof(Value), spans, sizeof spans / sizeof(Span));
+    if ({bad_sizes}!are_valid(spans, sizeof spans / sizeof(Span))) return BAD_ARGUMENTS;
+    int32_t failed_check = 0;
+    const Value arguments[] = {{{packed}}};
+    return call(arguments, sizeof arguments / sizeof(Value), &failed_check);
 }}
 int {symbol}_check(void) {{ return load_status; }}
 const char *{symbol}_error(int status) {{ return status_message(status); }}
@@ -81,69 +87,124 @@ def _c_type(dtype: str) -> str:
     return _C_TYPES.get(dtype, "uint16_t" if "float" in dtype else f"{dtype}_t")
 
 
-def _template_fields(arguments: Sequence[Argument], sizes: Sequence[str]) -> dict[str, str]:
+def _c_string(text: str) -> str:
+    """Returns a C literal for any text, such as a message with a user's names in it."""
+    escaped = re.sub(rb"[^\w ,.\[\]]", lambda found: b"\\%03o" % ord(found[0]), text.encode())
+    return f'"{escaped.decode()}"'
+
+
+def _template_fields(arguments: Sequence[Argument], code: KernelCode) -> dict[str, str]:
     """Returns the fields of ``_HEADER`` and ``_ENTRY_POINTS`` that depend on the signature."""
-    names: dict[str, str] = {}
-    all_arguments = [*arguments, *(Argument(size, (), "int64", "scalar") for size in sizes)]
+    all_arguments = [*arguments, *(Argument(n, (), "int64", "scalar") for n in code.size_names)]
+    names: list[str] = []
     for n, argument in enumerate(all_arguments):
         name = f"{_PREFIXES[argument.role]}_{_sanitized(argument.name)}"
-        names[argument.name] = f"{name}__{n}" if name in names.values() else name
-
-    def extent(size: int | Size) -> str:
-        if isinstance(size, int):
-            return str(size)
-        return str(Size(tuple((names[name], factor) for name, factor in size.terms), size.offset))
+        names.append(f"{name}__{n}" if name in names else name)
+    named = list(zip(all_arguments, names, strict=True))
+    scalars = {argument.name: name for argument, name in named if argument.role == "scalar"}
 
     parameters, packed, spans, shapes = [], [], [], []
-    for argument in all_arguments:
-        name, c_type = names[argument.name], _c_type(argument.dtype)
+    for argument, name in named:
+        c_type = _c_type(argument.dtype)
         if argument.role == "scalar":
             is_real, is_bool = "float" in argument.dtype, argument.dtype == "bool"
             kind = "REAL" if is_real else "BOOLEAN" if is_bool else "INTEGER"
             parameters.append(f"{'float' if is_real and '16' in c_type else c_type} {name}")
             packed.append(f"{{{kind}, 0, {{.{'real' if is_real else 'integer'} = {name}}}}}")
             continue
-        extents = list(map(extent, argument.shape))
         parameters.append(f"{'const ' * (not argument.is_written)}{c_type} *{name}")
         packed.append(f"{{POINTER, 0, {{.pointer = {name}}}}}")
+        extents = (s if isinstance(s, int) else s.as_c(scalars) for s in argument.shape)
         count = " * ".join(f"extent({size})" for size in extents) or "1"
         spans.append(f"{{{name}, {count}, sizeof *{name}, {argument.is_written:d}}}")
-        shapes.append(f"     {name}: {argument.dtype}[{', '.join(extents)}]")
+        shape = (s if isinstance(s, int) else s.renamed(scalars) for s in argument.shape)
+        shapes.append(f"     {name}: {argument.dtype}[{', '.join(map(str, shape))}]")
+    if code.errors:
+        packed.append("{POINTER, 0, {.pointer = &failed_check}}")
+    # A shape such as n + 1 or n // 32 can be valid for an n that is not.
+    in_shapes = {v for a in arguments for s in a.shape if isinstance(s, Size) for v in s.variables}
+    tests = [f"{scalars[size]} < 0" for size in sorted(in_shapes.union(code.size_names))]
+    tests += [f"{scalars[size]} > INT32_MAX" for size in code.size_names]
     lists = {"parameters": parameters, "packed": packed, "spans": spans}
-    return {"shapes": "\n".join(shapes), **{key: ", ".join(part) for key, part in lists.items()}}
+    return {
+        "shapes": "\n".join(shapes),
+        "bad_sizes": "".join(f"{test} || " for test in tests),
+        **{key: ", ".join(part) for key, part in lists.items()},
+    }
+
+
+def _c_source(code: KernelCode, fields: dict[str, str]) -> str:
+    features = (CPUID[flag] for flag in INSTRUCTION_SETS[code.isa].features)
+    settings = {
+        "THREADS": code.threads_used,
+        "ISA": _c_string(code.isa),
+        "NEEDS": "".join(f"{{{str(feature)[1:-1]}}}, " for feature in features),
+        "ERRORS": ", ".join(map(_c_string, code.errors)),
+    }
+    parts = [f"#define {name} {value}\n" for name, value in settings.items()]
+    parts += [(files(__package__) / "runtime" / f).read_text() for f in ("runtime.c", "export.c")]
+    return "".join(parts) + _ENTRY_POINTS.format(**fields)
+
+
+def _object_code(code: KernelCode) -> bytes:
+    """Returns the contents of the kernel's object file.
+
+    LLVM ends the process if a write fails. So it writes to memory, where no disk can be full,
+    and only if the limit on the size of files is well above that of the much longer assembly.
+    """
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if limit != resource.RLIM_INFINITY and limit < 2 * len(code.module.inspect_source("asm")):
+        raise OSError(f"files are limited to {limit:,} bytes (ulimit -f)")
+    with memory_file() as path:
+        code.module.write_to_file(str(path), "o")
+        return path.read_bytes()
+
+
+def _link(name: str, code: KernelCode, folder: Path, library: str) -> None:
+    """Runs the C compiler on the files that ``link_library`` put in ``folder``."""
+    compiler, missing = shlex.split(os.environ.get("CC") or "cc"), code.missing_symbols()
+    # The pool's threads outlive a dlclose, so -z nodelete keeps their code loaded.
+    flags = f"-Wl,--version-script=symbols,-soname,{library},-z,nodelete,-S"
+    # The micro-kernels' functions that this process has are left for the library's user to load.
+    if missing or not code.externals:
+        flags += ",-z,defs"
+    command = [*compiler, "-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", flags]
+    command += ["entry.c", "kernel.o", "-lm", "-ldl", "-o", library]
+    try:
+        subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = (getattr(error, "stderr", None) or cause_of(error)).strip()
+        if undefined := [symbol for symbol in missing if symbol in cause]:
+            raise TargetError(not_loaded_message(name, undefined)) from None
+        raise TargetError(
+            f"exporting needs a C compiler for {INSTRUCTION_SETS[code.isa].architecture}, and room "
+            f"in {folder.parent}. {compiler[0]} failed: {cause}. CC names another compiler."
+        ) from None
 
 
 def link_library(
-    module: Module,
-    symbol: str,
-    arguments: Sequence[Argument],
-    sizes: Sequence[str],
-    isa: str,
-    threads: int,
+    name: str, code: KernelCode, symbol: str, arguments: Sequence[Argument]
 ) -> dict[str, bytes]:
     """Returns the contents of the shared library and of its header, by file name."""
-    fields = {"symbol": symbol, **_template_fields(arguments, sizes)}
-    features = "".join(f"{{{str(CPUID[flag])[1:-1]}}}, " for flag in INSTRUCTION_SETS[isa].features)
-    settings = f'#define THREADS {threads}\n#define ISA "{isa}"\n#define NEEDS {features}\n'
-    runtime = (files(__package__) / "runtime" / "runtime.c").read_text()
-    library, compiler = f"lib{symbol}.so", shlex.split(os.environ.get("CC") or "cc")
-    with tempfile.TemporaryDirectory() as directory:
-        folder = Path(directory)
-        module.write_to_file(str(folder / "kernel.o"), "o")
-        source = f"{settings}#include <stdbool.h>\n{runtime}{_ENTRY_POINTS.format(**fields)}"
-        (folder / "entry.c").write_text(source)
-        (folder / "symbols").write_text(f"{{ global: {symbol}*; tilewright_pool_*; local: *; }};")
-        # The pool's threads outlive a dlclose, so -z nodelete keeps their code loaded.
-        flags = f"-Wl,--version-script=symbols,-soname,{library},-z,nodelete,-z,defs,-S"
-        command = [*compiler, "-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", flags]
-        command += ["entry.c", "kernel.o", "-lm", "-o", library]
-        try:
-            subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            cause = getattr(error, "stderr", None) or getattr(error, "strerror", error)
-            raise TargetError(
-                f"exporting needs a C compiler for {INSTRUCTION_SETS[isa].architecture}, and "
-                f"{compiler[0]} failed: {str(cause).strip()}. CC names another."
-            ) from None
-        header = _HEADER.format(isa=isa, threads=threads, **fields).encode()
-        return {library: (folder / library).read_bytes(), f"{symbol}.h": header}
+    if "@__TVMFFIFunctionCall" in code.module.inspect_source("ll"):
+        raise TargetError(
+            f"a micro-kernel of {name} calls a packed function, which only TVM's runtime can do, "
+            "so it cannot be exported. Call a C function with T.call_extern."
+        )
+    fields, library = {"symbol": symbol, **_template_fields(arguments, code)}, f"lib{symbol}.so"
+    header = _HEADER.format(isa=code.isa, threads=code.threads_used, **fields).encode()
+    source = _c_source(code, fields)
+    exported = f"{symbol}*; tilewright_pool_*; tilewright_process_*;"
+    try:
+        with tempfile.TemporaryDirectory() as directory:
+            folder = Path(directory)
+            (folder / "kernel.o").write_bytes(_object_code(code))
+            (folder / "entry.c").write_text(source)
+            (folder / "symbols").write_text(f"{{ global: {exported} local: *; }};")
+            _link(name, code, folder, library)
+            return {library: (folder / library).read_bytes(), f"{symbol}.h": header}
+    except OSError as error:
+        raise TargetError(
+            f"exporting {name} cannot write its temporary files: {cause_of(error)}. "
+            "TMPDIR names their folder."
+        ) from None

@@ -1,5 +1,6 @@
 """The CPU target: ``cpu``, ``cpu:threads=1``, ``cpu:isa=avx2``."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,6 +9,7 @@ from tilewright.programs import ir
 from tilewright.programs.errors import ProgramError, TargetError, last_line, unknown_name
 from tilewright.programs.ir import Func
 from tilewright.programs.lowering import llvm
+from tilewright.programs.lowering.block_lowering import TENSORIZED_BODY
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
 from tilewright.programs.signature import Argument, ArgumentValue
@@ -21,6 +23,7 @@ from .lowering import lower
 from .machine import CpuKey, this_machine
 from .passes.constant_hoisting import hoist_constants
 from .runtime.cores import usable_cores
+from .runtime.jit import KernelCode, external_symbols, with_own_runtime
 from .runtime.kernel import CpuKernel
 
 _OPTIONS = ("threads", "isa")
@@ -126,8 +129,8 @@ class CpuTarget(Target):
     ) -> Kernel | None:
         """Returns a bound kernel whose work on the constants, such as packing, is already done.
 
-        Returns None if nothing can be hoisted, or if ``check`` is set and the new kernel's results
-        cannot be confirmed. ``bind`` then falls back to the original kernel.
+        Returns None if nothing can be hoisted. It does so too, with a warning, if ``check`` is set
+        and the new kernel's results cannot be confirmed. ``bind`` then uses the original kernel.
         """
         if program.sizes or not (split := hoist_constants(func, constants)):
             return None
@@ -142,29 +145,49 @@ class CpuTarget(Target):
         values = constants | {a.name: array for a, array in zip(hoisted, arrays, strict=True)}
         arguments = [*program.arguments, *(replace(argument, role="input") for argument in hoisted)]
         kernel = BoundKernel(self._compile(program.name, arguments, split.main), values)
-        try:
-            guarded = Reference(program, constants).guarded_arguments() if check else None
-        except ProgramError:
+        if check and (fault := _fault_of_bound(kernel, program, constants)):
+            warnings.warn(
+                f"{program.name} repeats its work on {', '.join(constants)} in every call, because "
+                f"the kernel that does it once {fault.rstrip('.')}.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
             return None
-        if guarded:
-            pairs = zip(program.arguments, guarded.values, strict=True)
-            kernel(*(value for argument, value in pairs if argument.name not in constants))
-        return None if guarded and guarded.fault() else kernel
+        return kernel
 
     def _compile(self, name: str, arguments: Sequence[Argument], func: Func) -> CpuKernel:
+        lowered = lower(func, self.instructions, self.threads)
+        body = with_own_runtime(lowered.body, self.threads)
+        has_micro_kernels = TENSORIZED_BODY in func.attrs
         try:
-            lowered = lower(func, self.instructions, self.threads)
-            module = llvm.build(lowered.params, lowered.body, self._llvm_options())
-            threads = self.threads if lowered.is_parallel else 1
-            return CpuKernel(
-                name,
-                arguments,
-                module,
-                lowered.size_names,
-                lowered.errors,
-                threads,
-                self.isa,
-                self.runs_here,
-            )
+            module = llvm.build(lowered.params, body, self._llvm_options())
         except (RuntimeError, ValueError, TypeError) as error:
-            raise TargetError(f"{name} does not compile for the CPU: {last_line(error)}") from error
+            # Only a micro-kernel is the user's own code. Any other failure is an internal error.
+            if not has_micro_kernels:
+                raise
+            raise TargetError(
+                f"{name} does not compile for the CPU with its micro-kernels: {last_line(error)}"
+            ) from error
+        code = KernelCode(
+            module,
+            self.isa,
+            self.threads,
+            lowered.is_parallel,
+            lowered.size_names,
+            lowered.errors,
+            external_symbols(module) if has_micro_kernels else [],
+        )
+        return CpuKernel(name, arguments, code)
+
+
+def _fault_of_bound(
+    kernel: Kernel, program: Program, constants: dict[str, ArgumentValue]
+) -> str | None:
+    """Returns why a bound kernel is not known to be correct, or None if it is."""
+    try:
+        guarded = Reference(program, constants).guarded_arguments()
+    except ProgramError as error:
+        return f"cannot be checked: {error}"
+    pairs = zip(program.arguments, guarded.values, strict=True)
+    kernel(*(value for argument, value in pairs if argument.name not in constants))
+    return (fault := guarded.fault()) and f"gives a wrong result: {fault}"

@@ -1,11 +1,14 @@
 """Exported CPU and MPI kernels, from C and from a Python that has no compiler."""
 
 import json
+import re
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 from support import ROOT, chain, output_of, program, random_inputs, run_cli, run_python
+from tvm import te
 
 import tilewright as tw
 from tilewright.programs.reference.checking import Reference
@@ -83,7 +86,7 @@ def export_twice(folder):
 
 def test_the_c_example(tmp_path, capsys):
     status, out, _ = run_cli(capsys, "export", "matmul:m=64,n=48,k=32", "-o", tmp_path / "matmul")
-    assert (status, out.endswith(": checked.\n")) == (0, True)
+    assert (status, ": checked.\n" in out) == (0, True)
     executable = build_executable(tmp_path, ROOT / "examples/call_from_c.c", "matmul")
     assert output_of(executable, env={}) == f"{sum(k * k for k in range(32))}\n"
 
@@ -134,6 +137,84 @@ def test_symbolic_sizes_and_scalars(tmp_path):
     assert "out_Y: float32[value_n, 2*value_n + 1]" in (tmp_path / "tw_main.h").read_text()
     with pytest.raises(tw.TargetError, match="argument X must have shape"):
         kernel(x[:2], 1, 1, 1, True)
+
+
+LOOK_UP_SCRIPT = """
+@T.prim_func
+def main(t: T.handle, r: T.handle, y: T.handle, mask: T.uint64):
+    n, m = T.int32(), T.int32()
+    Table = T.match_buffer(t, (n + 1,), "uint64")
+    Row = T.match_buffer(r, (m,), "int32")
+    Y = T.match_buffer(y, (m,), "uint64")
+    for i in range(m):
+        Y[i] = Table[Row[i]] ^ mask
+"""
+LOOK_UP_CALLER = """
+#include <stdio.h>
+#include "tw_main.h"
+#define SHOW(call) puts(tw_main_error(call))
+int main(void) {
+    uint64_t table[] = {1, 2, 3}, y[2];
+    int32_t rows[] = {2, 0, 3};
+    SHOW(tw_main(table, rows, y, UINT64_MAX, 2, 2));
+    if (y[0] != ~table[2] || y[1] != ~table[0]) return 1;
+    SHOW(tw_main(table, NULL, NULL, 0, 2, 0));
+    SHOW(tw_main(table, rows, table + 1, 0, 2, 0));
+    SHOW(tw_main(table, rows + 1, y, 0, 2, 2));
+    SHOW(tw_main(table, NULL, y, 0, 2, 2));
+    SHOW(tw_main(table, rows, y, 0, 2, -1));
+    SHOW(tw_main(table, rows, y, 0, -1, 0));
+    SHOW(tw_main(table, rows, y, 0, INT32_MAX, 0));
+    SHOW(tw_main(table, rows, y, 0, 2, INT64_C(1) << 32));
+    SHOW(-1), SHOW(99);
+}
+"""
+
+
+def test_checks_empty_arrays_and_wide_scalars_from_c_and_python(tmp_path):
+    compiled = tw.compile(tw.parse(LOOK_UP_SCRIPT))
+    compiled.export(tmp_path / "main")
+    (tmp_path / "a.c").write_text(LOOK_UP_CALLER)
+    lines = output_of(build_executable(tmp_path, tmp_path / "a.c", "main")).splitlines()
+    assert lines[:3] == ["no error"] * 3 and lines[9:] == ["unknown status"] * 2
+    assert "Table" in lines[3] and "out of range" in lines[3]
+    assert all(line.startswith("a size is negative or too large") for line in lines[4:9])
+    table, rows, mask = np.arange(3, dtype="uint64"), np.array([2, 0, 3], "int32"), 2**64 - 5
+    for kernel in (compiled, tw.load_kernel(tmp_path / "main")):
+        for call in (partial(kernel, table), kernel.bind(Table=table)):
+            assert call(rows[:2], mask).tolist() == [2 ^ mask, mask]
+            assert call(rows[:0], mask).shape == (0,)
+            with pytest.raises(tw.TargetError, match=f"^main: {re.escape(lines[3])}.$"):
+                call(rows, mask)
+        kernel(table, rows[:0], table[1:][:0], mask)
+
+
+def test_a_buffers_name_is_escaped_in_the_status_text(tmp_path):
+    name = 'grö"ße\\n */ ??/ %s\n'
+    table, rows = te.placeholder((4,), name=name), te.placeholder((2,), "int32", name="rows")
+    taken = te.compute((2,), lambda i: table[rows[i]], name="taken")
+    tw.compile(te.create_prim_func([table, rows, taken])).export(tmp_path)
+    with pytest.raises(tw.TargetError, match=re.escape(name)):
+        tw.load_kernel(tmp_path)(np.ones(4, "float32"), np.array([0, 4], "int32"))
+
+
+def test_an_export_that_cannot_write_its_files_is_an_error(tmp_path):
+    code = """
+        import resource, tempfile, tilewright as tw
+        kernel = tw.compile(tw.workloads.matmul(8, 8, 8), check=False)
+        def try_export():
+            try:
+                kernel.export("out")
+            except tw.TargetError as error:
+                print("cannot write its temporary files" in str(error))
+        tempfile.tempdir = "missing"
+        try_export()
+        tempfile.tempdir = "."
+        resource.setrlimit(resource.RLIMIT_FSIZE, (512, 512))
+        try_export()
+    """
+    assert run_python(code, cwd=tmp_path) == "True\nTrue\n"
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_export_replaces_the_last_one_even_in_a_process_that_loaded_it(tmp_path):

@@ -55,7 +55,7 @@ class NativeKernel(Kernel):
             raw.append(ctypes.c_void_p.from_address(id(array) + _DATA_OFFSET))
         for n, m in self._disjoint_pairs:
             distance = raw[m].value - raw[n].value
-            if -arrays[m].nbytes < distance < arrays[n].nbytes:
+            if -arrays[m].nbytes < distance < arrays[n].nbytes and arrays[n].size * arrays[m].size:
                 raise self._overlap_error(n, m)
         if sizes:
             raw += [sizes[name] for name in self._size_names]

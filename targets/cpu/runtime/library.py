@@ -1,35 +1,36 @@
 """An exported CPU kernel, called from Python. Importing this module does not import TVM."""
 
 import ctypes
-import os
+import re
 from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 
 from tilewright.programs.errors import TargetError
-from tilewright.programs.files import JsonObject
+from tilewright.programs.files import JsonObject, cause_of
 from tilewright.programs.signature import Argument
 
+from ...runtime.kernel import Origin
 from ...runtime.manifest import Manifest, arguments_from_json
 from ..instruction_sets import INSTRUCTION_SETS, this_architecture
 from .calling import NativeKernel
 from .cores import usable_cores
+from .memory_files import open_library
+
+_FIELDS = ("name", "arguments", "sizes", "symbol", "isa", "threads")
+_LACKS_INSTRUCTIONS, _FAILED_CHECK = 1, 4
+"""Two of the statuses in ``export.c``."""
 
 
 @cache
 def _load_library(code: bytes) -> ctypes.CDLL:
-    """Loads a shared library from an in-memory copy of its file.
-
-    ``dlopen`` caches by path, so loading by path would return the old code after a new export.
-    """
-    descriptor = os.memfd_create("tilewright")
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(code)
+    """Loads a library from its contents, since a new export may replace the file at its path."""
     try:
-        return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+        return open_library(code)
     except OSError as error:
-        raise TargetError(f"the exported library cannot be loaded here: {error}.") from None
+        cause = re.sub(r"^/proc/\S+: ", "", cause_of(error))
+        raise TargetError(f"the exported library cannot be loaded here: {cause}.") from None
 
 
 def _ctypes_type(argument: Argument) -> type:
@@ -45,11 +46,23 @@ class LibraryKernel(NativeKernel):
     """
 
     def __init__(self, manifest: Manifest, fields: JsonObject) -> None:
+        code = manifest.read_file(f"lib{fields['symbol']}.so")
+        self._load(code, {key: fields[key] for key in _FIELDS})
+
+    def __getstate__(self) -> tuple[bytes, JsonObject, bool, Origin | None]:
+        return self._code, self._fields, self.is_checked, self.origin
+
+    def __setstate__(self, state: tuple[bytes, JsonObject, bool, Origin | None]) -> None:
+        self._load(*state[:2])
+        self.is_checked, self.origin = state[2:]
+
+    def _load(self, code: bytes, fields: JsonObject) -> None:
         super().__init__(fields["name"], arguments_from_json(fields["arguments"]), fields["sizes"])
+        self._code, self._fields = code, fields
         symbol, isa = fields["symbol"], fields["isa"]
         if (needed := INSTRUCTION_SETS[isa].architecture) != this_architecture():
             raise TargetError(f"{self.name} is for {needed}, and this is {this_architecture()}.")
-        library = _load_library(manifest.read_file(f"lib{symbol}.so"))
+        library = _load_library(code)
         self._function, self._status_text = library[symbol], library[f"{symbol}_error"]
         self._status_text.restype = ctypes.c_char_p
         if self._is_symbolic or any(argument.role == "scalar" for argument in self.arguments):
@@ -58,11 +71,13 @@ class LibraryKernel(NativeKernel):
                 *(ctypes.c_int64 for _ in fields["sizes"]),
             ]
         if status := library[f"{symbol}_check"]():
-            raise TargetError(f"{self._error_message(status)} Export it for another isa=.")
+            advice = " Export it for another isa=." * (status == _LACKS_INSTRUCTIONS)
+            raise TargetError(self._error_message(status) + advice)
         library[f"{symbol}_set_threads"](min(fields["threads"], usable_cores()))
 
     def _error_message(self, status: int) -> str:
-        return f"{self.name} cannot run: {self._status_text(status).decode()}."
+        subject = self.name if status >= _FAILED_CHECK else f"{self.name} cannot run"
+        return f"{subject}: {self._status_text(status).decode()}."
 
     def _invoke(self, raw: Sequence[object]) -> None:
         if status := self._function(*raw):

@@ -1,20 +1,21 @@
-/* The runtime of an exported kernel, in place of TVM's: a thread pool, scratch memory, and checks
-   of the CPU and the arguments. linking.py defines THREADS, ISA and NEEDS before this text, and
-   appends the kernel's entry points after it. */
+/* The runtime of every CPU kernel, in place of TVM's: a thread pool and scratch memory.
+
+   Each exported library has a copy of this code, followed by export.c. Kernels that are compiled in
+   a Python process use a copy that is followed by jit.c. All the copies in a process share their
+   state. After a change to this file or to jit.c, run generate_ir.py. */
 #define _GNU_SOURCE
+#include <dlfcn.h>
+#include <link.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
+#include <unistd.h>
 
-enum { OK, LACKS_INSTRUCTIONS, BAD_ARGUMENTS, OUT_OF_MEMORY };
 enum { MAX_THREADS = 1024, CACHE_LINE = 64, NANOSECONDS_TO_SPIN = 1000000 };
 
 /* These two layouts are TVM's: TVMFFIAny and TVMParallelGroupEnv. */
@@ -47,13 +48,18 @@ typedef struct {
     Worker workers[MAX_THREADS];
 } Pool;
 
-/* All the exported kernels of a process share one pool. Otherwise one kernel's idle threads would
-   spin on the cores that the next kernel needs. Libraries from different releases meet here, so the
-   symbol's number must change whenever Pool, Team or the way they are used does. */
-__attribute__((visibility("default"))) Pool tilewright_pool_1 = {0};
-__asm__(".type tilewright_pool_1, %gnu_unique_object");
-static Pool *const pool = &tilewright_pool_1;
-static atomic_int thread_limit = THREADS;
+typedef struct { pthread_once_t once; int is_ready; pthread_key_t scratch; } Process;
+
+/* These point at the symbols tilewright_pool_1 and tilewright_process_1, of which a process has one
+   each. With a pool for each kernel, one kernel's idle threads would spin on the cores that the next
+   needs. Libraries from different releases meet here, so a symbol's number must change whenever its
+   types or the way they are used do. Team belongs to the first symbol, and Scratch to the second. */
+static Pool *pool;
+static Process *process;
+
+/* The settings of this copy of the runtime. */
+static atomic_int thread_limit;
+static int may_exceed_cores;
 
 static int64_t nanoseconds(void) {
     struct timespec now;
@@ -85,49 +91,146 @@ static void *worker_main(void *argument) {
     return NULL;
 }
 
-/* Runs on first use, and in a forked child, which has the pool but none of its threads. */
-static void reset_pool(void) {
-    for (int n = 0; n < pool->started; n++) pool->workers[n].team = NULL;
-    pool->started = pool->sleepers = 0;
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->wake, NULL);
-    if (sched_getaffinity(0, sizeof pool->allowed, &pool->allowed)) CPU_ZERO(&pool->allowed);
+typedef struct { const char *paths[8]; int count; } Libraries;
+
+static int note_openmp(struct dl_phdr_info *library, size_t size, void *list) {
+    (void)size;
+    Libraries *found = list;
+    const char *path = library->dlpi_name;
+    if (strstr(path, "libgomp") || strstr(path, "libomp") || strstr(path, "libiomp"))
+        found->paths[found->count++] = path;
+    return found->count == sizeof found->paths / sizeof *found->paths;
 }
 
-static void after_fork(void) {
-    reset_pool();
-    pool->is_taken = 0;
+/* Adds an OpenMP runtime's places to `cpus`, if the first of them is exactly `pinned`. */
+static void add_places(void *library, const cpu_set_t *pinned, cpu_set_t *cpus) {
+    int (*count_places)(void) = dlsym(library, "omp_get_num_places");
+    int (*count_cpus)(int) = dlsym(library, "omp_get_place_num_procs");
+    void (*list_cpus)(int, int *) = dlsym(library, "omp_get_place_proc_ids");
+    if (!count_places || !count_cpus || !list_cpus) return;
+    for (int place = 0; place < count_places() && count_cpus(place) <= CPU_SETSIZE; place++) {
+        int numbers[CPU_SETSIZE];
+        cpu_set_t members;
+        CPU_ZERO(&members);
+        list_cpus(place, numbers);
+        for (int n = count_cpus(place); n--;) CPU_SET(numbers[n], &members);
+        if (!place && !CPU_EQUAL(&members, pinned)) return;
+        CPU_OR(cpus, cpus, &members);
+    }
+}
+
+/* Finds the CPUs of the calling thread and of the main thread, or none if Linux does not say.
+   Under OMP_PROC_BIND, OpenMP pins the main thread to its first place, and its places together are
+   what the process was given. allowed_cpus in cores.py makes the same correction. */
+static void find_allowed_cpus(cpu_set_t *cpus) {
+    cpu_set_t of_main;
+    if (sched_getaffinity(0, sizeof *cpus, cpus)
+        || sched_getaffinity(getpid(), sizeof of_main, &of_main)) {
+        CPU_ZERO(cpus);
+        return;
+    }
+    CPU_OR(cpus, cpus, &of_main);
+    if (!getenv("OMP_PROC_BIND") && !getenv("OMP_PLACES") && !getenv("GOMP_CPU_AFFINITY")
+        && !getenv("KMP_AFFINITY"))
+        return;
+    /* A dlopen inside the callback could deadlock with one in another thread. */
+    Libraries found = {0};
+    dl_iterate_phdr(note_openmp, &found);
+    for (int n = 0; n < found.count; n++) {
+        void *library = dlopen(found.paths[n], RTLD_LAZY | RTLD_NOLOAD);
+        if (!library) continue;
+        add_places(library, &of_main, cpus);
+        dlclose(library);
+    }
+}
+
+/* Keeps the workers off the caller's core, as far as there are other cores for them. Linux can
+   leave one there for a second or more, which halves the speed. */
+static void place_workers(int here) {
+    cpu_set_t others = pool->allowed;
+    CPU_CLR(here, &others);
+    for (int n = 0, spare = CPU_COUNT(&others); n < pool->started; n++) {
+        const cpu_set_t *cpus = n < spare ? &others : &pool->allowed;
+        pthread_setaffinity_np(pool->workers[n].thread, sizeof *cpus, cpus);
+    }
 }
 
 /* Starts any workers that are missing. Returns the size of the team, including the caller. */
 static int start_workers(void) {
-    if (!pool->is_set_up) {
-        reset_pool();
-        pool->is_set_up = !pthread_atfork(NULL, NULL, after_fork);
+    /* The pool's own record is not enough, since an older copy may have missed OpenMP's places. */
+    static int last_cpu = -1, cores;
+    int wanted = thread_limit, here = sched_getcpu(), started = pool->started;
+    int has_moved = !pool->is_set_up || here != pool->avoided_cpu || here != last_cpu;
+    if (has_moved) {
+        find_allowed_cpus(&pool->allowed);
+        cores = CPU_COUNT(&pool->allowed);
+        pool->avoided_cpu = last_cpu = here;
+        pool->is_set_up = 1;
     }
-    int wanted = thread_limit, cores = CPU_COUNT(&pool->allowed), here = sched_getcpu();
-    if (cores && wanted > cores) wanted = cores;
-    if (pool->started < wanted - 1) {
+    if (cores && wanted > cores && !may_exceed_cores) wanted = cores;
+    if (started < wanted - 1) {
         sigset_t all, before; /* Workers must not receive the application's signals. */
         sigfillset(&all);
         pthread_sigmask(SIG_SETMASK, &all, &before);
-        for (Worker *next = pool->workers + pool->started; pool->started < wanted - 1; next++) {
+        for (Worker *next = pool->workers + started; pool->started < wanted - 1; next++) {
             if (pthread_create(&next->thread, NULL, worker_main, next)) break;
             pool->started++;
         }
         pthread_sigmask(SIG_SETMASK, &before, NULL);
-        pool->avoided_cpu = -1;
     }
-    /* Keep the workers off the caller's core. Linux can leave one there for a second or more,
-       which halves the speed. */
-    if (here != pool->avoided_cpu && here >= 0 && cores > 1) {
-        cpu_set_t others = pool->allowed;
-        CPU_CLR(here, &others);
-        for (int n = 0; n < pool->started; n++)
-            pthread_setaffinity_np(pool->workers[n].thread, sizeof others, &others);
-        pool->avoided_cpu = here;
-    }
+    if (cores && (has_moved || pool->started > started)) place_workers(here);
     return wanted <= pool->started ? wanted : pool->started + 1;
+}
+
+/* Each thread keeps its scratch memory between calls, since new pages are slow to touch. Its blocks
+   form a list, whose head is the thread's value of the key `process->scratch`. */
+typedef struct Scratch {
+    _Alignas(CACHE_LINE) struct Scratch *next;
+    uint64_t size;
+    int is_used;
+} Scratch;
+
+static void free_scratch(void *list) {
+    for (Scratch *block = list, *next; block; block = next) {
+        next = block->next;
+        free(block);
+    }
+}
+
+/* After a failure, TVM's code returns without releasing its blocks. Other threads may still use
+   them, but not by the time that this thread allocates again, which is in its next call. */
+static void *abandon_scratch(void) {
+    for (Scratch *block = pthread_getspecific(process->scratch); block; block = block->next)
+        block->is_used = 0;
+    return NULL;
+}
+
+static void *allocate_scratch(int device, int number, uint64_t size, int type, int bits) {
+    (void)device, (void)number, (void)type, (void)bits;
+    Scratch *previous = NULL, *old = pthread_getspecific(process->scratch);
+    for (; old && old->is_used; old = old->next) previous = old;
+    Scratch *block = old;
+    if (!old || old->size < size) {
+        if (size > PTRDIFF_MAX) return abandon_scratch();
+        size = (size + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+        if (!(block = aligned_alloc(CACHE_LINE, sizeof *block + size))) return abandon_scratch();
+        *block = (Scratch){old ? old->next : NULL, size, 0};
+        if (previous) {
+            previous->next = block;
+        } else if (pthread_setspecific(process->scratch, block)) {
+            free(block);
+            return abandon_scratch();
+        }
+        free(old);
+    }
+    block->is_used = 1;
+    return block + 1;
+}
+
+static int release_scratch(int device, int number, void *memory) {
+    (void)device, (void)number;
+    ((Scratch *)memory - 1)->is_used = 0;
+    return 0;
 }
 
 static int launch(Task task, void *closure, int unused) {
@@ -145,9 +248,11 @@ static int launch(Task task, void *closure, int unused) {
     run_task(&team, 0);
     while (team.running) sched_yield();
     if (has_pool) pool->is_taken = 0;
+    if (team.has_failed) abandon_scratch();
     return -team.has_failed;
 }
 
+/* A thread that has failed never arrives, so a failure opens every barrier. */
 static int barrier(int number, Group *group) {
     (void)number;
     Team *team = group->team;
@@ -160,91 +265,24 @@ static int barrier(int number, Group *group) {
     return 0;
 }
 
-/* Each thread keeps its scratch memory between calls, since new pages are slow to touch. */
-typedef struct Scratch { _Alignas(CACHE_LINE) struct Scratch *next; uint64_t size; } Scratch;
-static pthread_key_t spare_scratch;
-
-static void free_scratch(void *list) {
-    for (Scratch *block = list, *next; block; block = next) {
-        next = block->next;
-        free(block);
-    }
+/* A forked child has the pool but none of its threads. */
+static void after_fork(void) {
+    for (int n = 0; n < pool->started; n++) pool->workers[n].team = NULL;
+    pool->started = pool->sleepers = pool->is_taken = 0;
+    pool->avoided_cpu = -1;
+    pthread_mutex_init(&pool->lock, NULL);
+    pthread_cond_init(&pool->wake, NULL);
 }
 
-static void *allocate_scratch(int device, int number, uint64_t size, int type, int bits) {
-    (void)device, (void)number, (void)type, (void)bits;
-    Scratch *block = pthread_getspecific(spare_scratch);
-    if (block) pthread_setspecific(spare_scratch, block->next);
-    if (!block || block->size < size) {
-        free(block);
-        size = (size + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
-        if (!(block = aligned_alloc(CACHE_LINE, sizeof *block + size))) return NULL;
-        block->size = size;
-    }
-    return block + 1;
+static void set_up_process(void) {
+    process->is_ready = !pthread_key_create(&process->scratch, free_scratch)
+        && !pthread_atfork(NULL, NULL, after_fork);
 }
 
-static int release_scratch(int device, int number, void *memory) {
-    (void)device, (void)number;
-    Scratch *block = (Scratch *)memory - 1;
-    block->next = pthread_getspecific(spare_scratch);
-    if (pthread_setspecific(spare_scratch, block)) free(block);
-    return 0;
-}
-
-/* The code that TVM generates calls the runtime through these pointers. */
-void *__TVMBackendParallelLaunch = launch, *__TVMBackendParallelBarrier = barrier;
-void *__TVMBackendAllocWorkspace = allocate_scratch, *__TVMBackendFreeWorkspace = release_scratch;
-int __tvm_ffi_main(void *module, const Value *arguments, int32_t count, Value *result);
-
-/* OK, or the reason why the kernel cannot run in this process. */
-static int load_status;
-
-__attribute__((constructor)) static void set_up(void) {
-    if (pthread_key_create(&spare_scratch, free_scratch)) load_status = OUT_OF_MEMORY;
-#ifdef __x86_64__
-    static const struct { unsigned leaf, subleaf, reg, bit, states; } needs[] = {NEEDS {0}};
-    unsigned found[4] = {0}, states = 0, unused;
-    /* XCR0 tells whether the operating system saves the wide vector registers. */
-    if (__get_cpuid(1, found, found + 1, found + 2, found + 3) && found[2] & bit_OSXSAVE)
-        __asm__("xgetbv" : "=a"(states), "=d"(unused) : "c"(0));
-    for (int n = 0; needs[n].leaf; n++)
-        if (!__get_cpuid_count(needs[n].leaf, needs[n].subleaf, found, found + 1, found + 2, found + 3)
-            || !(found[needs[n].reg] >> needs[n].bit & 1) || ~states & needs[n].states)
-            load_status = LACKS_INSTRUCTIONS;
-#endif
-}
-
-/* An array argument. Its element count is a double, so that a product of sizes cannot overflow. */
-typedef struct { const void *start; double elements; size_t itemsize; int is_written; } Span;
-
-/* Checks the arrays, and runs the kernel. Returns a status. */
-static int call(const Value *arguments, int count, const Span *spans, int arrays) {
-    if (load_status) return load_status;
-    for (const Span *a = spans; a < spans + arrays; a++)
-        if (!a->start || a->elements < 1 || a->elements > INT32_MAX) return BAD_ARGUMENTS;
-    for (const Span *a = spans; a < spans + arrays; a++)
-        for (const Span *b = spans; b < spans + arrays; b++)
-            if (a != b && (a->is_written || b->is_written)
-                && (uintptr_t)b->start - (uintptr_t)a->start < (size_t)a->elements * a->itemsize)
-                return BAD_ARGUMENTS;
-    Value result = {0};
-    return __tvm_ffi_main(NULL, arguments, count, &result) ? OUT_OF_MEMORY : OK;
-}
-
-/* Maps an invalid size to 0, so that two negative sizes cannot multiply to a valid count. */
-static inline double extent(double size) { return size < 1 ? 0 : size; }
-
-static void limit_threads(int count) {
-    thread_limit = count < 1 ? THREADS : count < MAX_THREADS ? count : MAX_THREADS;
-}
-
-static const char *status_message(int status) {
-    switch (status) {
-    case OK: return "no error";
-    case LACKS_INSTRUCTIONS: return "the kernel needs " ISA " instructions, which this CPU lacks";
-    case BAD_ARGUMENTS: return "an array is null, empty or too large, or overlaps a written one";
-    case OUT_OF_MEMORY: return "there is no memory for the kernel's temporaries";
-    default: return "unknown status";
-    }
+/* Connects this copy of the runtime to the shared state. Returns 0 if there is no memory for that.
+   The copy's code must then stay loaded, because threads and handlers outlive any kernel. */
+static int attach(Pool *shared_pool, Process *shared_process, int threads) {
+    pool = shared_pool, process = shared_process, thread_limit = threads;
+    pthread_once(&process->once, set_up_process);
+    return process->is_ready;
 }

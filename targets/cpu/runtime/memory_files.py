@@ -1,0 +1,33 @@
+"""Files in memory, for loaders that take only a path. This module does not import TVM."""
+
+import ctypes
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_CLOSE_ON_EXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+_library_numbers = itertools.count(1)
+
+
+@contextmanager
+def memory_file(content: bytes = b"") -> Iterator[Path]:
+    """Yields the path of a file that needs no disk, and that only this process can open by it."""
+    # Many builds of Python from uv and conda lack os.memfd_create.
+    if (descriptor := _libc.memfd_create(b"tilewright", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    with os.fdopen(descriptor, "wb") as file:
+        file.write(content)
+        file.flush()
+        yield Path(f"/proc/self/fd/{descriptor}")
+
+
+def open_library(code: bytes) -> ctypes.CDLL:
+    """Loads a shared library from the contents of its file, and keeps no descriptor open."""
+    # dlopen returns the old library for a path that it has seen, and descriptors are reused. So
+    # each path spells a new number in binary, with components that lead nowhere.
+    detour = "".join("./" if bit == "1" else "/" for bit in f"{next(_library_numbers):b}")
+    with memory_file(code) as path:
+        return ctypes.CDLL(f"{path.parent}/{detour}{path.name}")
