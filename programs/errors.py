@@ -1,6 +1,7 @@
 """The errors that users see. Importing this module does not import TVM."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 
 _MAX_NAMES_LISTED = 30
@@ -32,6 +33,11 @@ class TargetError(Error):
 
 class LostDeviceError(TargetError):
     """A Vulkan device or an MPI rank stopped working, and the data that it held is lost."""
+
+
+def warn(message: str) -> None:
+    """Tells the user of something that was survived, such as a fallback or a dropped record."""
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

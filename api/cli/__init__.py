@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 
@@ -28,6 +29,7 @@ def _dispatch(options: Namespace) -> tuple[str | None, int]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns its exit status."""
     options, status = parser().parse_args(argv), 0
+    warnings.formatwarning = lambda message, *_, **__: f"tilewright: warning: {message}\n"
     try:
         text, status = _dispatch(options)
         if text is not None:

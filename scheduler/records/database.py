@@ -9,23 +9,27 @@ Its tables are:
     points     the start and the result of each point of a sweep
 """
 
-import json
 import math
 import os
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from tilewright.programs.errors import Error
-from tilewright.programs.files import FileName, cause_of, too_new_message
+from tilewright.primitives.core.trace import Trace
+from tilewright.programs.errors import Error, ScheduleError, warn
+from tilewright.programs.files import FileName, JsonObject, cause_of, too_new_message
+
+from .row_checks import COLUMNS, parse_row
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = 0x54574442
 _SECONDS_TO_WAIT_FOR_LOCK = 60
 OF_PROGRAM = "WHERE program = ? AND machine = ?"
 """Selects the rows of one program on one machine, from the trials or the winners."""
+OF_TRACE = f"{OF_PROGRAM} AND digest = ?"
 _SCHEMA = """
 CREATE TABLE programs (
     key TEXT PRIMARY KEY, name TEXT NOT NULL, signature TEXT NOT NULL, names TEXT NOT NULL,
@@ -68,6 +72,7 @@ class Database:
         if not isinstance(path, str | os.PathLike | None):
             raise Error(f"db= takes a file name, not {type(path).__name__}.")
         self.path = default_path() if path is None else Path(path).expanduser()
+        self._reported: set[str] = set()
         with self._translating_errors():
             if writes:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -87,12 +92,12 @@ class Database:
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
-        """Turns the failures of SQLite, of the file system and of JSON into ``Error``."""
+        """Turns the failures of SQLite and of the file system into ``Error``."""
         try:
             yield
         except (sqlite3.Error, OSError) as error:
             raise Error(f"the database {self.path} cannot be used: {cause_of(error)}.") from None
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        except UnicodeDecodeError as error:
             raise Error(f"the database {self.path} is damaged: {error}.") from None
 
     @contextmanager
@@ -108,6 +113,30 @@ class Database:
             cursor.row_factory = sqlite3.Row
             yield from cursor.execute(query, values)
 
+    def report_damage(self, table: str, fault: str) -> None:
+        """Warns that a row is left out, unless this connection has done so for the table."""
+        if table not in self._reported:
+            self._reported.add(table)
+            warn(
+                f"the database {self.path} is damaged: a row of {table} {fault}. Such rows are "
+                "left out, as they are by `tilewright db merge` into a new file."
+            )
+
+    def select(
+        self, table: str, rest: str = "", *values: object, only: str = ""
+    ) -> Iterator[JsonObject]:
+        """Yields the intact rows that match the ``rest`` of a query, with their JSON parsed.
+
+        Damaged rows are left out, with a warning. ``only`` names the columns, by default all.
+        Writers wait until the iteration ends.
+        """
+        columns = only.split() or list(COLUMNS[table])
+        for stored in self.rows(f"SELECT {', '.join(columns)} FROM {table} {rest}", *values):
+            if column := parse_row(table, row := dict(zip(columns, stored, strict=True))):
+                self.report_damage(table, f"has a bad value in its column {column}")
+            else:
+                yield row
+
     def change(self, statement: str, *values: object) -> int:
         """Executes a statement that writes, and returns the number of rows that it changed."""
         with self._translating_errors():
@@ -122,25 +151,46 @@ class Database:
         statement = f"INSERT OR {verb} INTO {table} ({', '.join(row)}) VALUES ({marks})"
         return self.change(statement, *row.values())
 
-    def parsed(self, text: str) -> Any:
-        """Returns the value of a column that holds JSON."""
-        with self._translating_errors():
-            return json.loads(text)
+    def add_trial(self, row: JsonObject) -> int:
+        """Adds a trial, and returns 1, or 0 if the same trace is on record already.
 
-    def best_trials(self, program: str, machine: str, count: int) -> list[sqlite3.Row]:
+        It replaces a damaged record. Its timing replaces a crash or a timeout, since a worker can
+        be killed or stalled through no fault of the candidate.
+        """
+        if self.insert("trials", row):
+            return 1
+        where = row["program"], row["machine"], row["digest"]
+        for known in list(self.select("trials", OF_TRACE, *where)):
+            if row["status"] == "ok" and known["status"] in ("crash", "timeout"):
+                self.insert("trials", {**row, "id": known["id"]}, replaces=True)
+            return 0
+        return self.insert("trials", row, replaces=True)
+
+    def stored_trace(self, text: str) -> Trace:
+        try:
+            return Trace.from_json(text)
+        except ScheduleError as error:
+            raise Error(f"the database {self.path} cannot be used: {error}") from None
+
+    def best_trials(self, program: str, machine: str, count: int) -> list[JsonObject]:
         """Returns up to ``count`` successful trials, best first.
 
         The latest run's winner was confirmed by repeated timings, so it ranks above every trial
         that existed then, even one with a lower latency. Only faster, newer trials precede it.
         """
-        query = (
-            f"SELECT * FROM trials {OF_PROGRAM} AND latency < ? AND id > ? ORDER BY latency LIMIT ?"
-        )
-        where, found = (program, machine), list[sqlite3.Row]()
-        for winner in list(self.rows(f"SELECT * FROM winners {OF_PROGRAM}", *where)):
-            found += self.rows(query, *where, winner["latency"], winner["newest_trial"], count)
-            found += self.rows("SELECT * FROM trials WHERE id = ?", winner["trial"])
-        found += self.rows(query, *where, math.inf, 0, count)
+        where, found = (program, machine), list[JsonObject]()
+
+        def fastest(below: float, after: int) -> Iterator[JsonObject]:
+            query = f"{OF_PROGRAM} AND latency < ? AND id > ? ORDER BY latency"
+            return islice(self.select("trials", query, *where, below, after), count)
+
+        for winner in list(self.select("winners", OF_PROGRAM, *where)):
+            found += fastest(winner["latency"], winner["newest_trial"])
+            own = list(self.select("trials", f"{OF_PROGRAM} AND id = ?", *where, winner["trial"]))
+            if not own:
+                self.report_damage("winners", "names a trial that is not there")
+            found += (trial for trial in own if trial["latency"])
+        found += fastest(math.inf, 0)
         return list({row["id"]: row for row in found}.values())[:count]
 
     def _has_schema(self) -> bool:

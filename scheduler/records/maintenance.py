@@ -1,24 +1,23 @@
 """Listing, merging and pruning databases. Importing this module does not import TVM."""
 
-import math
-import sqlite3
-
-from tilewright.primitives.core.trace import Trace
 from tilewright.programs.errors import Error, unknown_name
 from tilewright.programs.files import FileName, JsonObject
 
-from .database import OF_PROGRAM, Database, open_existing
+from .database import OF_PROGRAM, OF_TRACE, Database, open_existing
+from .row_checks import as_stored
 from .trace_columns import as_columns, with_names
 
 
-def selected_programs(database: Database, wanted: str | None) -> dict[str, sqlite3.Row]:
+def selected_programs(database: Database, wanted: str | None) -> dict[str, JsonObject]:
     """Returns the rows of the programs that ``--program`` selects, by key.
 
     Those are the programs named ``wanted``, or else those whose key starts with it. None selects
     all.
     """
-    query = "SELECT key, name, signature, operations, bytes, dtype FROM programs ORDER BY rowid"
-    programs = {row["key"]: row for row in database.rows(query)}
+    rows = database.select(
+        "programs", "ORDER BY rowid", only="key name signature operations bytes dtype"
+    )
+    programs = {row["key"]: row for row in rows}
     if wanted is None:
         return programs
     found = {key: row for key, row in programs.items() if row["name"] == wanted} or {
@@ -38,7 +37,10 @@ def _summaries(database: Database, program: str | None, machine: str | None) -> 
     )
     summaries = []
     for row in list(database.rows(query, machine or "")):
-        if known := programs.get(row["program"]):
+        known = programs.get(row["program"])
+        if not isinstance(row["machine"], str) or not (known or program):
+            database.report_damage("trials", "belongs to no known program or machine")
+        elif known:
             best = database.best_trials(row["program"], row["machine"], 1)
             fields = {"key": row["program"], "name": known["name"], "signature": known["signature"]}
             fields |= {name: row[name] for name in ("machine", "trials", "failed")}
@@ -62,28 +64,40 @@ def _check_integrity(database: Database) -> None:
 def _copy_trials(source: Database, target: Database) -> int:
     """Copies the programs, trials and winners, and returns the number of trials that were new."""
     names, digests, added = {}, {}, 0
-    for row in source.rows("SELECT * FROM programs"):
-        target.insert("programs", dict(row))
-        (kept,) = target.rows("SELECT names FROM programs WHERE key = ?", row["key"])
-        names[row["key"]] = source.parsed(row["names"]), target.parsed(kept["names"])
-    winners = {row["trial"]: dict(row) for row in source.rows("SELECT * FROM winners")}
+    for row in source.select("programs"):
+        kept = next(target.select("programs", "WHERE key = ?", row["key"]), None)
+        if kept is None:
+            target.insert("programs", as_stored(kept := row), replaces=True)
+        if len(kept["names"]) != len(row["names"]):
+            raise Error(
+                f"the database {source.path} or {target.path} is damaged: they disagree about the "
+                f"blocks and buffers of {row['name']}."
+            )
+        names[row["key"]] = row["names"], kept["names"]
+    winners = {row["trial"]: row for row in source.select("winners")}
     # A winner of the source has already beaten the source's other trials. So it competes only with
     # the target's best trial, which is looked up before anything is copied.
     to_beat = {n: target.best_trials(w["program"], w["machine"], 1) for n, w in winners.items()}
-    for row in source.rows("SELECT * FROM trials ORDER BY id"):
+    for row in source.select("trials", "ORDER BY id"):
+        if row["program"] not in names:
+            source.report_damage("trials", "belongs to no known program")
+            continue
         trial, (source_names, target_names) = {**row, "id": None}, names[row["program"]]
         if source_names != target_names:
-            trial |= as_columns(
-                with_names(Trace.from_json(row["trace"]), source_names, target_names)
-            )
-        added += target.insert("trials", trial)
-        if row["id"] in winners:
+            trace = source.stored_trace(row["trace"])
+            trial |= as_columns(with_names(trace, source_names, target_names))
+        added += target.add_trial(as_stored(trial))
+        if (winner := winners.get(row["id"])) and all(
+            winner[k] == row[k] for k in ("program", "machine")
+        ):
             digests[row["id"]] = trial["digest"]
+    if len(digests) < len(winners):
+        source.report_damage("winners", "names a trial that is not there")
     (newest,) = next(target.rows("SELECT max(id) FROM trials"))
     for number, digest in digests.items():
         winner = winners[number]
-        if all(winner["latency"] <= (best["latency"] or math.inf) for best in to_beat[number]):
-            query = f"SELECT id FROM trials {OF_PROGRAM} AND digest = ?"
+        if all(winner["latency"] <= best["latency"] for best in to_beat[number]):
+            query = f"SELECT id FROM trials {OF_TRACE}"
             (found,) = target.rows(query, winner["program"], winner["machine"], digest)
             winner |= {"trial": found["id"], "newest_trial": newest}
             target.insert("winners", winner, replaces=True)
@@ -104,8 +118,8 @@ def merge(sources: list[FileName], path: FileName | None) -> int:
                     raise Error(f"{name} cannot be merged into itself.")
                 added += _copy_trials(source, target)
                 for table in ("rooflines", "points"):
-                    for row in source.rows(f"SELECT * FROM {table}"):
-                        target.insert(table, dict(row))
+                    for row in source.select(table):
+                        target.insert(table, as_stored(row))
     return added
 
 

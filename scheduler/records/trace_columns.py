@@ -16,7 +16,11 @@ def with_names(trace: Trace, source: list[str], target: list[str]) -> Trace:
     return trace if source == target else trace.renamed(dict(pairs))
 
 
+def digest_of(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def as_columns(trace: Trace) -> dict[str, str]:
     """Returns the trace's JSON, and the digest that identifies it, as columns of a trial."""
     text = trace.to_json()
-    return {"digest": hashlib.sha256(text.encode()).hexdigest(), "trace": text}
+    return {"digest": digest_of(text), "trace": text}

@@ -2,7 +2,6 @@
 
 import json
 import math
-import sqlite3
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,10 +14,12 @@ from tilewright.programs.files import FileName, JsonObject
 from tilewright.programs.program import Program
 
 from ..measuring.outcome import Outcome
-from .database import OF_PROGRAM, Database
+from .database import OF_PROGRAM, OF_TRACE, Database
 from .trace_columns import as_columns, with_names
 
 _COMPILER = f"tilewright {version('tilewright')}, tvm {version('apache-tvm')}"
+_SHORTEST_LATENCY = 1e-9
+"""Stands for a call that a device's clock could not tell from none. Speeds divide by it."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,17 @@ class Records(Database):
     def _prepare(self, writes: bool) -> None:
         """Also registers the program, and reads the names that it was first recorded under."""
         super()._prepare(writes)
-        program = self._program
-        if writes:
+        with self.transaction(writes=writes):
+            self._register_program(writes)
+
+    def _register_program(self, writes: bool) -> None:
+        program, is_known = self._program, False
+        for known in list(self.select("programs", "WHERE key = ?", program.key, only="names")):
+            if is_known := len(known["names"]) == len(self._names):
+                self._recorded_names = known["names"]
+            else:
+                self.report_damage("programs", "has a bad value in its column names")
+        if writes and not is_known:
             arrays = [argument for argument in program.arguments if argument.role != "scalar"]
             row = {
                 "key": program.key,
@@ -62,34 +72,30 @@ class Records(Database):
                 "extents": json.dumps(program.extents),
                 "ir": tvm.ir.save_json(program.func),
             }
-            self.insert("programs", row)
-        for (names,) in self._db.execute("SELECT names FROM programs WHERE key = ?", [program.key]):
-            self._recorded_names = json.loads(names)
+            self.insert("programs", row, replaces=True)
 
     def trace_of(self, trial: Trial) -> Trace:
-        return with_names(Trace.from_json(trial.trace_json), self._recorded_names, self._names)
+        return with_names(self.stored_trace(trial.trace_json), self._recorded_names, self._names)
 
     def _trace_columns(self, trace: Trace) -> dict[str, str]:
         return as_columns(with_names(trace, self._names, self._recorded_names))
 
-    def _to_trial(self, row: sqlite3.Row) -> Trial:
+    def _to_trial(self, row: JsonObject) -> Trial:
         outcome = Outcome(row["status"], row["latency"], row["message"])
-        return Trial(row["id"], row["trace"], self.parsed(row["decisions"]), outcome)
+        return Trial(row["id"], row["trace"], row["decisions"], outcome)
 
-    def _select(self, rest: str, *values: object, machine: str = "") -> list[Trial]:
-        """Returns the program's trials that match the ``rest`` of a query, after its ``WHERE``."""
-        query, key = f"SELECT * FROM trials {OF_PROGRAM} {rest}", self._program.key
-        return list(map(self._to_trial, self.rows(query, key, machine or self._where[1], *values)))
+    def _select(self, where: str, *values: object, machine: str = "") -> list[Trial]:
+        """Returns the trials that match a clause which starts with ``OF_PROGRAM``."""
+        rows = self.select("trials", where, self._program.key, machine or self._where[1], *values)
+        return list(map(self._to_trial, rows))
 
     def find(self, trace: Trace) -> Trial | None:
         """Returns the trial of this very trace, if it was measured before."""
-        return next(
-            iter(self._select("AND digest = ?", self._trace_columns(trace)["digest"])), None
-        )
+        return next(iter(self._select(OF_TRACE, self._trace_columns(trace)["digest"])), None)
 
     def trials_of_space(self, space: str) -> list[Trial]:
         """Returns the trials that came from the search space of this name, oldest first."""
-        return self._select("AND space = ? ORDER BY id", space)
+        return self._select(f"{OF_PROGRAM} AND space = ? ORDER BY id", space)
 
     def nearest_winners(self, space: str, count: int) -> list[tuple[float, Trial]]:
         """Returns the winners of the ``count`` nearest other shapes, each after its distance.
@@ -97,18 +103,19 @@ class Records(Database):
         The distance is the sum of ``abs(log2(ratio))`` over the two shapes' loop lengths. A winner
         that came from another space is left out.
         """
-        own, found = self._program.extents, []
-        query = (
-            "SELECT key, extents, trial FROM programs JOIN winners ON program = key "
-            "WHERE family = ? AND key != ? AND machine = ?"
-        )
-        for key, extents, trial in self.rows(query, self._program.family, *self._where):
-            pairs = zip(own, self.parsed(extents), strict=False)
-            found.append((sum(abs(math.log2(a / b)) for a, b in pairs), key, trial))
+        own, found, (key, machine) = self._program.extents, [], self._where
+        query = "WHERE family = ? AND key != ? AND key IN (SELECT program FROM winners)"
+        for other in list(
+            self.select("programs", query, self._program.family, key, only="key extents")
+        ):
+            pairs = zip(own, other["extents"], strict=False)
+            distance = sum(abs(math.log2(max(a, 1) / max(b, 1))) for a, b in pairs)
+            winners = self.select("winners", OF_PROGRAM, other["key"], machine)
+            found += [(distance, other["key"], winner["trial"]) for winner in winners]
         return [
             (distance, self._to_trial(row))
             for distance, _, n in sorted(found)[:count]
-            for row in self.rows("SELECT * FROM trials WHERE id = ? AND space = ?", n, space)
+            for row in self.select("trials", "WHERE id = ? AND space = ?", n, space)
         ]
 
     def add(
@@ -120,7 +127,7 @@ class Records(Database):
         estimate: float | None = None,
         spent: float = 0.0,
     ) -> Trial:
-        """Stores a trial at once. If another process stored the same trace first, that one stays.
+        """Stores a trial at once. If the trace is on record already, see ``add_trial``.
 
         ``estimate`` is the space's prediction, in units of its own. ``spent`` is the seconds since
         the run's previous trial, or since its start.
@@ -128,8 +135,10 @@ class Records(Database):
         machine, stored = outcome.machine or self._where[1], self._trace_columns(trace)
         row: JsonObject = {**vars(outcome), "program": self._program.key, "machine": machine}
         row |= {"space": space, "decisions": json.dumps(decisions), "estimate": estimate} | stored
-        self.insert("trials", row | {"spent": spent, "created": time.time(), "compiler": _COMPILER})
-        return self._select("AND digest = ?", stored["digest"], machine=machine)[0]
+        if outcome.latency == 0:
+            row["latency"] = _SHORTEST_LATENCY
+        self.add_trial(row | {"spent": spent, "created": time.time(), "compiler": _COMPILER})
+        return self._select(OF_TRACE, stored["digest"], machine=machine)[0]
 
     def update_outcome(self, trial: Trial, outcome: Outcome) -> None:
         statement = "UPDATE trials SET status = ?, latency = ?, message = ? WHERE id = ?"

@@ -9,7 +9,6 @@ from pathlib import Path
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from tilewright.primitives.core.trace import Trace
 from tilewright.programs.errors import Error
 from tilewright.programs.files import FileName, write_atomically
 
@@ -85,7 +84,7 @@ def _schedules(data: ReportData) -> Iterator[str]:
             return
         speed = f"{format_seconds(tuning.winner['latency'])}, {tuning.gflops:.1f} GFLOP/s"
         facts = f"{speed}, {tuning.statuses.total():,} trials on {tuning.machine}"
-        code = Trace.from_json(tuning.winner["trace"]).as_python()
+        code = tuning.winning_trace.as_python()
         entry = (
             f"<details{' open' * (len(tunings) < 3)}><summary>{html.escape(tuning.label)} "
             f"<small>{html.escape(facts)}</small></summary><pre>{html.escape(code)}</pre></details>"

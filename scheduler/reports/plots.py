@@ -168,7 +168,7 @@ def rooflines(data: ReportData) -> Iterator[Figure]:
     """Draws each winner's speed against its arithmetic intensity, under its machine's limits."""
     machines = defaultdict(list)
     for tuning in data.tunings:
-        if tuning.winner and tuning.gflops:
+        if tuning.winner and tuning.gflops and tuning.program["bytes"]:
             machines[tuning.machine].append(tuning)
     for machine, tunings in sorted(machines.items(), key=lambda m: -len(m[1]))[:MAX_PANELS]:
         axes = _axes("Operations for each byte of the arguments", "GFLOP/s", 3.8, machine, "xy")

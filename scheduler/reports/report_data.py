@@ -1,10 +1,11 @@
 """The data that a report shows, read from one consistent state of a database."""
 
-import sqlite3
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
+from tilewright.primitives.core.trace import Trace
 from tilewright.programs.files import JsonObject
 from tilewright.targets.roofline import Roofline
 
@@ -16,7 +17,7 @@ from ..records.maintenance import selected_programs
 class TuningHistory:
     """The trials of one program on one machine, over all runs."""
 
-    program: sqlite3.Row
+    program: JsonObject
     """Its row in the table of programs."""
     machine: str
     label: str
@@ -28,6 +29,7 @@ class TuningHistory:
     """The estimate and the measured latency of each trial that has both."""
     winner: Any = None
     """The best trial's row, or None if no trial succeeded."""
+    winning_trace: Trace = field(default_factory=Trace)
 
     @property
     def gflops(self) -> float:
@@ -46,13 +48,11 @@ class ReportData:
     """How many trials failed, by status and message."""
 
 
-def _points(database: Database, programs: dict[str, sqlite3.Row] | None) -> list[JsonObject]:
+def _points(database: Database, programs: dict[str, JsonObject] | None) -> list[JsonObject]:
     """Returns the latest result of each sweep point, of the given programs or of all."""
     latest = {}
-    for sweep, text in database.rows(
-        "SELECT sweep, result FROM points WHERE result NOT NULL ORDER BY started"
-    ):
-        row = {**database.parsed(text), "sweep": sweep}
+    for point in database.select("points", "WHERE result NOT NULL ORDER BY started"):
+        row = {**point["result"], "sweep": (sweep := point["sweep"])}
         if programs is None or row["key"] in programs:
             latest[sweep, row["program"], row["target"], row["machine"], row["schedule"]] = row
     return list(latest.values())
@@ -64,11 +64,12 @@ def read_report_data(database: Database, program: str | None) -> ReportData:
     points = _points(database, programs if program else None)
     tunings: dict[tuple[str, str], TuningHistory] = {}
     labels = defaultdict(str, {row["key"]: row["program"] for row in points})
-    query = (
-        "SELECT program, machine, status, latency, estimate, spent, message FROM trials ORDER BY id"
-    )
-    for key, machine, status, latency, estimate, spent, message in database.rows(query):
+    columns = itemgetter(*"program machine status latency estimate spent message".split())
+    for trial in database.select("trials", "ORDER BY id"):
+        key, machine, status, latency, estimate, spent, message = columns(trial)
         if (row := programs.get(key)) is None:
+            if not program:
+                database.report_damage("trials", "belongs to no known program")
             continue
         if (key, machine) not in tunings:
             label = labels[key] or f"{row['name']} {row['signature']}"
@@ -83,11 +84,7 @@ def read_report_data(database: Database, program: str | None) -> ReportData:
         if estimate and latency is not None:
             tuning.predictions.append((estimate, latency))
     for (key, machine), tuning in tunings.items():
-        tuning.winner = next(
-            (t for t in database.best_trials(key, machine, 1) if t["latency"]), None
-        )
-    rooflines = {
-        machine: Roofline(**database.parsed(text))
-        for machine, text in database.rows("SELECT machine, roofline FROM rooflines")
-    }
+        for winner in database.best_trials(key, machine, 1):
+            tuning.winner, tuning.winning_trace = winner, database.stored_trace(winner["trace"])
+    rooflines = {r["machine"]: Roofline(**r["roofline"]) for r in database.select("rooflines")}
     return ReportData(list(tunings.values()), points, rooflines, failures)

@@ -1,21 +1,21 @@
 """Training the CPU's cost model on a database's trials, and scoring how well it ranks them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 
 import numpy as np
-import tvm
 
 from tilewright.cost_model.cpu.pretrained import PretrainedModel, StageFeatures
 from tilewright.programs.dtypes import Array
-from tilewright.programs.errors import Error
-from tilewright.programs.files import FileName, JsonObject
+from tilewright.programs.errors import Error, TargetError
+from tilewright.programs.files import FileName, JsonObject, cause_of
 from tilewright.programs.program import Program
 from tilewright.targets.cpu.target import CpuTarget
 
 from ..records.database import Database
+from ..records.stored_programs import load_programs
 from ..spaces.cpu.space import CpuSpace
 
 _MIN_TRIALS = 8
@@ -56,19 +56,25 @@ class TrialSet:
 
 def timings_in(database: Database) -> Iterator[tuple[Program, str, list[_Timing]]]:
     """Yields each program on each CPU, with the decisions and latency of its successful trials."""
-    query = (
-        "SELECT key, machine, name, ir, decisions, latency FROM trials JOIN programs "
-        "ON program = key WHERE space = ? AND latency IS NOT NULL ORDER BY key, machine, id"
-    )
-    for (_, machine, name, text), rows in groupby(
-        database.rows(query, CpuSpace.name), lambda row: row[:4]
-    ):
+    # All is read first, since a tuner cannot write while a query is open, and features take long.
+    timings = defaultdict[tuple[str, str], list[_Timing]](list)
+    with database.transaction(writes=False):
+        stored = {row["key"]: row for row in database.select("programs")}
+        query = "WHERE space = ? AND latency IS NOT NULL ORDER BY id"
+        for row in database.select("trials", query, CpuSpace.name):
+            timings[row["program"], row["machine"]].append((row["decisions"], row["latency"]))
+    keys = {key for key, _ in timings}
+    if not keys <= stored.keys():
+        database.report_damage("trials", "belongs to no known program")
+    programs = load_programs(database, (row for key, row in stored.items() if key in keys))
+    for (key, machine), trials in sorted(timings.items()):
         try:
-            # The program is loaded from its JSON, because parsing its script would execute code.
-            program = Program(tvm.ir.load_json(text), name)
-        except (RuntimeError, ValueError, TypeError, KeyError):
-            continue  # Another release of TVM wrote it.
-        yield program, machine, [(database.parsed(row[4]), row[5]) for row in rows]
+            CpuTarget.from_record(machine)
+        except TargetError as error:
+            database.report_damage("trials", f"has a bad machine ({cause_of(error)})")
+            continue
+        if key in programs:
+            yield programs[key], machine, trials
 
 
 def trial_sets_in(db: FileName | None) -> list[TrialSet]:

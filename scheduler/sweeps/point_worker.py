@@ -97,4 +97,4 @@ class PointMeasurer:
         try:
             return self._build_and_time(point)
         except (Error, MemoryError) as error:
-            return {"status": "error", "message": str(error)}
+            return {"status": "error", "message": str(error) or type(error).__name__}

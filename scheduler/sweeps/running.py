@@ -172,8 +172,8 @@ def sweep(
     with Database(plan.db if db is None else db, writes=True) as database:
         if fresh:
             database.change("DELETE FROM points WHERE sweep = ?", plan.name)
-        query = "SELECT key, result FROM points WHERE sweep = ? AND result NOT NULL"
-        known = {key: database.parsed(text) for key, text in database.rows(query, plan.name)}
+        finished = database.select("points", "WHERE sweep = ? AND result NOT NULL", plan.name)
+        known = {point["key"]: EMPTY_ROW | point["result"] for point in finished}
         rows = {key: known[key] for key in points if known.get(key, {}).get("status") == "ok"}
         todo = [key for key in points if key not in rows]
         if rows and progress:

@@ -22,14 +22,13 @@ def t4_of(database: Database, row: JsonObject) -> str:
 
     Each point gets a file of its own, because a T4 file describes a single search space.
     """
-    query = f"SELECT * FROM trials {OF_PROGRAM} ORDER BY id"
     results = []
-    for trial in database.rows(query, row["key"], row["machine"]):
+    for trial in database.select("trials", f"{OF_PROGRAM} ORDER BY id", row["key"], row["machine"]):
         runtimes = [] if trial["latency"] is None else [trial["latency"] * 1e3]
         results.append(
             {
                 "timestamp": datetime.fromtimestamp(trial["created"], UTC).isoformat(" "),
-                "configuration": database.parsed(trial["decisions"]),
+                "configuration": trial["decisions"],
                 "times": {"runtimes": runtimes, "framework": trial["spent"] * 1e3},
                 "invalidity": _INVALIDITY[trial["status"]],
                 "correctness": int(trial["status"] == "ok"),
