@@ -127,7 +127,7 @@ class ExecutorWorkers(Measurer):
             for future in done:
                 key, func, tries = self._pending.pop(future)
                 if error := future.exception():
-                    raise TargetError(f"a worker of the executor failed: {error}")
+                    raise TargetError(f"a worker of the executor failed: {error}") from error
                 if (outcome := future.result()) is None:
                     submit(key, func, tries, self._setup)
                 else:

@@ -32,6 +32,8 @@ _MAX_COMPILE_PHASE_SECONDS = 3.0
 Where compiling is slow, the deadline could otherwise come before a batch's first timing.
 """
 _MAX_WORKERS = 4
+_ATTEMPTS_TO_START = 3
+"""A worker may be killed from outside while it starts, which should not end the run."""
 _MEMORY_LIMIT = 1200 << 20
 """The bytes that all workers together should stay within."""
 _BARE_WORKER_BYTES = 250 << 20
@@ -122,8 +124,8 @@ class LocalWorkers(Measurer):
     def check_against(self, reference: Reference) -> None:
         self._reference = reference
 
-    def _prepare_workers(self) -> None:
-        """Replaces dead workers, and sends each the program and reference kernel that it lacks."""
+    def _start_workers(self) -> list[Outcome]:
+        """Replaces dead workers, and sends the program to new ones. Returns their failures."""
         for n, worker in enumerate(self._workers):
             if worker.is_stopped or (worker.is_ready and worker.process.poll() is not None):
                 worker.stop()
@@ -133,10 +135,20 @@ class LocalWorkers(Measurer):
             worker.ask(
                 CandidateRunner, (self._program, self._target, self._reference), SECONDS_TO_START
             )
+        failures = []
         for worker in starting:
             if failure := worker.answer(self.deadline):
-                raise TargetError(f"a worker process could not start: {failure.message}")
-            worker.is_ready = True
+                failures.append(failure)
+            worker.is_ready = not failure
+        return failures
+
+    def _prepare_workers(self) -> None:
+        """Replaces dead workers, and sends each the program and reference kernel that it lacks."""
+        for attempts_left in reversed(range(_ATTEMPTS_TO_START)):
+            if not (failures := self._start_workers()):
+                break
+            if not attempts_left or failures[0].status == "timeout":
+                raise TargetError(f"a worker process could not start: {failures[0].message}")
         if kernel := self.reference_kernel:
             outdated = [worker for worker in self._workers if worker.reference_kernel is not kernel]
             for worker in outdated:

@@ -3,15 +3,21 @@
 import json
 import math
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import traceback
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
+
+from tilewright.programs.errors import Error, TargetError, last_line, warn
+from tilewright.programs.files import cause_of
 
 from .outcome import Outcome
 
@@ -40,6 +46,14 @@ class WorkerProcess:
     """
 
     def __init__(self, environment: Mapping[str, str]) -> None:
+        try:
+            self._start(environment)
+        except OSError as error:
+            raise TargetError(f"a worker process could not start: {cause_of(error)}.") from None
+        self.due = math.inf
+        """When the open request times out, on the monotonic clock. Infinite if none is open."""
+
+    def _start(self, environment: Mapping[str, str]) -> None:
         self.connection, child_end = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         arguments = [json.dumps(sys.path), str(child_end.fileno()), str(os.getpid())]
@@ -53,8 +67,6 @@ class WorkerProcess:
             start_new_session=True,
         )
         child_end.close()
-        self.due = math.inf
-        """When the open request times out, on the monotonic clock. Infinite if none is open."""
 
     def ask(
         self, function: Callable[..., object], arguments: Sequence[object], seconds: float
@@ -74,7 +86,8 @@ class WorkerProcess:
         """Waits for the open request, and returns what the method returned, or None for a class.
 
         A worker that dies or times out is stopped, and an ``Outcome`` that says so is returned. If
-        ``deadline`` comes first, ``OutOfTimeError`` is raised and the request stays open.
+        ``deadline`` comes first, ``OutOfTimeError`` is raised and the request stays open. The
+        worker's warnings are given again here, and so is the traceback of an internal error.
         """
         if not self.connection.poll(max(0, min(self.due, deadline) - time.monotonic())):
             if time.monotonic() < self.due:
@@ -82,15 +95,19 @@ class WorkerProcess:
             self.stop()
             return Outcome("timeout", message="the worker did not answer in time")
         try:
-            reply, self.due = self.connection.recv(), math.inf
-        except (EOFError, ConnectionError):
+            (reply, failure, messages), self.due = self.connection.recv(), math.inf
+        except (EOFError, OSError):
             code = self.process.wait()
             self._log.seek(0)
             last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
             self.stop()
             cause = signal.strsignal(-code) if code < 0 else last_line or f"exit status {code}"
             return Outcome("crash", message=f"the worker died: {cause}")
-        return reply
+        if failure:
+            self.stop()
+        for message in messages:
+            warn(message)
+        return Outcome("crash", message=f"the worker died: {failure}") if failure else reply
 
     @property
     def is_stopped(self) -> bool:
@@ -113,17 +130,23 @@ def _exit_with_parent(parent: int) -> None:
 def serve(descriptor: int, parent: int) -> None:
     """The worker's main loop, which answers the requests that arrive on a pipe until it closes."""
     threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
-    connection, instance = Connection(descriptor), None
+    connection, instance, messages = Connection(descriptor), None, list[str]()
+    warnings.showwarning = lambda message, *_, **__: messages.append(str(message))
     try:
         while True:
-            function, arguments = connection.recv()
-            if isinstance(function, type):
-                instance = (
-                    None  # Free the old object's memory before the new one allocates its own.
-                )
-                instance = function(*arguments)
-                connection.send(None)
-            else:
-                connection.send(function(instance, *arguments))
+            request, reply, failure = connection.recv_bytes(), None, ""
+            try:
+                function, arguments = pickle.loads(request)
+                if isinstance(function, type):
+                    instance = None  # Free the old object's memory before the new one allocates.
+                    instance = function(*arguments)
+                else:
+                    reply = function(instance, *arguments)
+            except Exception as error:
+                failure = f"{type(error).__name__}: {last_line(error)}"
+                if not isinstance(error, Error | MemoryError):
+                    messages.append(f"a worker process failed:\n{traceback.format_exc()}")
+            connection.send((reply, failure, messages))
+            messages.clear()
     except (EOFError, ConnectionError):
         os._exit(0)

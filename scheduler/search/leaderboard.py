@@ -14,6 +14,7 @@ _MARGIN = 1.15
 """Of the first few candidates, those within this factor of the best are contenders."""
 _MIN_TIMINGS_TO_WIN = 3
 _MAX_TIMINGS = 7
+_MAX_LOST_TIMINGS = 2
 
 
 @dataclass
@@ -26,6 +27,8 @@ class LeaderboardEntry:
     func: Func | None = None
     """The scheduled function. For a recorded trial, it is built only when it is needed."""
     timings: list[float] = field(default_factory=list)
+    lost_timings: int = 0
+    """How often its worker died or stalled while it was timed again."""
 
     @property
     def latency(self) -> float:
@@ -58,6 +61,8 @@ class Leaderboard(dict[int, LeaderboardEntry]):
         """Returns the contender that most needs another timing, or None if the winner is clear."""
         close = [e for e in self.ranked()[:_MAX_CONTENDERS] if e.latency <= _MARGIN * self.best]
         if len(close) < 2:
+            return None
+        if not (close := [entry for entry in close if entry.lost_timings < _MAX_LOST_TIMINGS]):
             return None
         if len(close[0].timings) < _MIN_TIMINGS_TO_WIN:
             return close[0]

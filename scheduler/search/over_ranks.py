@@ -4,7 +4,6 @@ The budget goes in turn to the local programs of the plan that is predicted best
 and to the local programs of the winning plan.
 """
 
-import contextlib
 import math
 import time
 from collections import Counter
@@ -17,7 +16,7 @@ import numpy as np
 
 from tilewright.cost_model.mpi import Rates
 from tilewright.primitives.schedule import Schedule, scheduled_func
-from tilewright.programs.errors import LostDeviceError, ProgramError, ScheduleError
+from tilewright.programs.errors import LostDeviceError, ProgramError, ScheduleError, warn
 from tilewright.programs.files import FileName
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
@@ -57,8 +56,11 @@ def with_records(target: MpiTarget, db: FileName | None) -> MpiTarget:
         for trace in chain(
             recorded_traces(local, cpu, db), predicted_traces(local, cpu, db, CpuSpace)
         ):
-            with contextlib.suppress(ScheduleError):
+            try:
                 return scheduled_func(Schedule.from_trace(local, trace))
+            except ScheduleError as error:
+                warn(f"a schedule of the local program {local.name} is dropped: {error}")
+        warn(f"the local program {local.name} runs unscheduled, since no schedule applies.")
         return local.func
 
     return target.with_schedules(schedule)
@@ -150,10 +152,11 @@ class PlanTuner:
             budget, left = self._sub_budget(weight / left), left - weight
             if budget:
                 own = Job(programs[key], cpu, budget, job.db, job.seed, job.progress, job.executor)
-                # Skip a local program that cannot run on random data: the user's inputs fit only
-                # the whole program.
-                with contextlib.suppress(ProgramError):
+                try:
                     self._tally(own.search(partial(CpuSpace, own.program, cpu)))
+                except ProgramError as error:
+                    # It needs other than random data, and the user's fit only the whole program.
+                    warn(f"the local program {own.program.name} is not tuned: {error}")
         self._target.forget_schedules()
 
     def calibrated_space(self) -> MpiSpace:

@@ -12,11 +12,12 @@ import numpy as np
 from tilewright.primitives.core.trace import Trace
 from tilewright.primitives.schedule import Schedule, scheduled_func, without_proofs
 from tilewright.programs.dtypes import Array
-from tilewright.programs.errors import Error, ScheduleError
+from tilewright.programs.errors import Error, ScheduleError, warn
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
 
 from ..measuring.local_workers import Measurer
+from ..measuring.outcome import Outcome
 from ..records.trials import Records, Trial
 from ..spaces.base import Space
 from .evolution import EvolutionarySearch
@@ -79,6 +80,7 @@ class TuningRun:
         self.winners: list[Trace] = []
         """The traces of the best few candidates, best first. ``finish`` sets them."""
         self.is_interrupted = False
+        self._failures: list[Outcome] = []
         self._seconds_retiming = 0.0
         self._recorded_until = 0.0
         """The seconds of this run that are already attributed to stored trials."""
@@ -111,7 +113,11 @@ class TuningRun:
             try:
                 self._records.trace_of(entry.trial).apply_to_schedule(sch)
                 entry.func = scheduled_func(sch)
-            except ScheduleError:
+            except ScheduleError as error:
+                warn(
+                    f"a schedule of {self.program.name} in the database {self._records.path} no "
+                    f"longer applies, and is dropped: {error}"
+                )
                 entry.timings.clear()
         return entry.func
 
@@ -154,6 +160,23 @@ class TuningRun:
             if (func := self._function_of(leader)) is not None:
                 measurer.reference_kernel = func, leader.latency
 
+    def _add_timing(self, entry: LeaderboardEntry, outcome: Outcome) -> None:
+        """Records the outcome of timing an entry again.
+
+        Only a wrong result outweighs its earlier timings. It has compiled and run before, so any
+        other failure is more likely the worker's, which may have been killed or starved.
+        """
+        if outcome.latency:
+            entry.timings.append(outcome.latency)
+            self._records.update_outcome(entry.trial, replace(outcome, latency=entry.latency))
+            return
+        self._failures.append(outcome)
+        if outcome.status == "wrong":
+            entry.timings.clear()
+            self._records.update_outcome(entry.trial, outcome)
+        else:
+            entry.lost_timings += 1
+
     def _retime(self, measurer: Measurer, seconds: float) -> None:
         """Times the leaders again, until the winner is clear or ``seconds`` have passed."""
         start = time.monotonic()
@@ -163,10 +186,7 @@ class TuningRun:
                 outcome = measurer.retime(key, func, self.leaderboard.best)
                 if outcome.machine:  # A timing from another kind of machine is not comparable.
                     continue
-                entry.timings = [*entry.timings, outcome.latency] if outcome.latency else []
-                self._records.update_outcome(
-                    entry.trial, replace(outcome, latency=outcome.latency and entry.latency)
-                )
+                self._add_timing(entry, outcome)
             if entry.vector is not None:
                 self._search.observe(entry.vector, entry.latency)
         self._seconds_retiming += time.monotonic() - start
@@ -199,6 +219,8 @@ class TuningRun:
                 if key not in counted:
                     counted.add(key)
                     self.statuses[outcome.status] += 1
+                if outcome.status != "ok":
+                    self._failures.append(outcome)
                 on_trial()
             fruitless = 0 if len(self.leaderboard) > known else fruitless + 1
             if not vectors or fruitless > _MAX_FRUITLESS_BATCHES:
@@ -209,9 +231,22 @@ class TuningRun:
         self._choose_reference_kernel(measurer)
         self._retime(measurer, _FINAL_FRACTION * min(self.budget.seconds, self.budget.elapsed))
 
+    def _warn_of_failures(self) -> None:
+        """Warns once of each kind of failure that a correct compiler and machine would not have."""
+        name = self.program.name
+        for status, what in (("wrong", "gave a wrong result"), ("crash", "lost its worker")):
+            if found := [outcome for outcome in self._failures if outcome.status == status]:
+                times = f" {len(found)} times" * (len(found) > 1)
+                warn(f"a candidate for {name} {what}{times}. The first cause: {found[0].message}")
+        cause = self._failures[0].message if self._failures else self.build_error
+        # For a user's own space, this is an error of the whole call instead.
+        if self._space.name and cause and not self.leaderboard.ranked():
+            warn(f"no candidate for {name} works. The first cause: {cause}")
+
     def finish(self) -> None:
         """Sets ``winners``, and records the best as the winner if the space is a built-in one."""
         order = self.leaderboard.final_order()[:_FINALISTS]
         if order and self._space.name:
             self._records.set_winner(order[0].trial, self.leaderboard.best)
         self.winners = [self._records.trace_of(entry.trial) for entry in order]
+        self._warn_of_failures()

@@ -1,5 +1,6 @@
 """Whole runs: workers, failures, records and interruptions."""
 
+import math
 import os
 import re
 import signal
@@ -20,7 +21,10 @@ from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring import local_workers
 from tilewright.scheduler.measuring.outcome import Outcome
 from tilewright.scheduler.records.trials import Records, Trial
+from tilewright.scheduler.search.job import Job
 from tilewright.scheduler.search.leaderboard import Leaderboard
+from tilewright.scheduler.search.tuning_run import Budget
+from tilewright.scheduler.spaces.cpu.space import CpuSpace
 from tilewright.targets.cpu.target import CpuTarget
 
 SCRIPT = """
@@ -86,6 +90,8 @@ class FaultyTarget(CpuTarget):
         fault = func.attrs.get("fault")
         if fault == "compile":
             raise tw.TargetError("as asked")
+        if fault == "internal":
+            raise KeyError("a slip")
         if fault == "crash":
             return lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         if fault == "timeout":
@@ -102,6 +108,60 @@ def test_each_failure_has_its_class_and_costs_one_trial(monkeypatch):
         outcomes = dict(workers.measure(jobs.items(), best_so_far=1))
     assert [outcomes[key].status for key in jobs] == faults
     assert [outcomes[key].latency is not None for key in jobs] == [f == "ok" for f in faults]
+
+
+def test_an_internal_error_in_a_worker_comes_with_its_traceback():
+    workload = chain()
+    with local_workers.LocalWorkers(workload, FaultyTarget({}), math.inf, max_workers=1) as workers:
+        workers.check_against(Reference(workload))
+        workers._workers[0].process.kill()  # One that dies while it starts is replaced.
+        with pytest.warns(RuntimeWarning, match=r"(?s)Traceback.*in build.*KeyError: 'a slip'"):
+            outcome = workers.retime("key", workload.func.with_attr("fault", "internal"), 1)
+    assert (outcome.status, "a slip" in outcome.message) == ("crash", True)
+
+
+class FailingAgain(local_workers.Measurer):
+    """Times every candidate alike at first, and fails with one status whenever it times again."""
+
+    def __init__(self, status):
+        self.status, self.retimed = status, 0
+
+    def check_against(self, reference):
+        pass
+
+    def measure(self, jobs, best_so_far):
+        return [(key, Outcome("ok", 1.0)) for key, _ in jobs]
+
+    def retime(self, key, func, best_so_far):
+        self.retimed += 1
+        return Outcome(self.status, message="as asked")
+
+
+def search_with(measurer, db):
+    workload, target = tw.workloads.matmul(16, 16, 16), tw.target("cpu")
+    job = Job(workload, target, Budget(3, None), db, seed=0, progress=False)
+    return job.search(partial(CpuSpace, workload, target), measurer)
+
+
+@pytest.mark.parametrize("status", ["crash", "timeout", "compile", "wrong"])
+def test_only_a_wrong_result_erases_a_good_timing(status, db, recwarn):
+    run = search_with(measurer := FailingAgain(status), db)
+    erased = measurer.retimed if status == "wrong" else 0
+    assert 1 < measurer.retimed <= 6
+    assert query(db, "SELECT count(latency), count(*) FROM trials") == [(3 - erased, 3)]
+    assert len(run.winners) == 3 - erased
+    assert ["as asked" in str(w.message) for w in recwarn] == [True] * (
+        status in ("crash", "wrong")
+    )
+
+
+def test_a_recorded_trace_that_no_longer_applies_is_dropped_with_a_warning(db):
+    stale = tw.Schedule(chain())
+    stale.compute_inline("scale")
+    with Records(db, tw.workloads.matmul(16, 16, 16), tw.target("cpu").machine, writes=True) as old:
+        old.add(stale.trace, None, {}, Outcome("ok", 0.1))
+    with pytest.warns(RuntimeWarning, match=r"tuning\.db no longer applies.*scale"):
+        assert stale.trace not in search_with(FailingAgain("timeout"), db).winners
 
 
 def test_one_lucky_timing_does_not_win():
