@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.programs import ir
+from tilewright.programs.edge_cases import with_edge_cases
 from tilewright.programs.errors import ProgramError, TargetError, last_line, unknown_name
 from tilewright.programs.ir import Func
 from tilewright.programs.lowering import llvm
@@ -120,6 +121,7 @@ class CpuTarget(Target):
         return {"mcpu": isa.generic_cpu, "mtriple": f"{isa.architecture}-linux-gnu"}
 
     def build(self, program: Program, func: Func) -> CpuKernel:
+        func = with_edge_cases(program.func, func)
         kernel = self._compile(program.name, program.arguments, func)
         kernel.bind_hoisted = partial(self._bind_hoisted, program, func)
         return kernel
