@@ -15,7 +15,7 @@ from tilewright.programs.files import cause_of
 from tilewright.programs.signature import Argument, Size
 
 from .instruction_sets import CPUID, INSTRUCTION_SETS
-from .runtime.jit import KernelCode, not_loaded_message
+from .runtime.jit import KernelCode, not_loaded_message, runtime_symbols
 from .runtime.memory_files import memory_file
 
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "bool"}
@@ -140,6 +140,7 @@ def _c_source(code: KernelCode, fields: dict[str, str]) -> str:
         "ISA": _c_string(code.isa),
         "NEEDS": "".join(f"{{{str(feature)[1:-1]}}}, " for feature in features),
         "ERRORS": ", ".join(map(_c_string, code.errors)),
+        **runtime_symbols(code.threads),
     }
     parts = [f"#define {name} {value}\n" for name, value in settings.items()]
     parts += [(files(__package__) / "runtime" / f).read_text() for f in ("runtime.c", "export.c")]

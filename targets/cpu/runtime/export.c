@@ -1,6 +1,6 @@
 /* What an exported library adds to runtime.c: checks of the CPU and of the arguments, and statuses.
-   linking.py defines THREADS, ISA, NEEDS and ERRORS before this text, and appends the kernel's
-   entry points after it. */
+   linking.py defines THREADS, ISA, NEEDS, ERRORS and the four names of the runtime's functions
+   before this text, and appends the kernel's entry points after it. */
 #include <math.h>
 #include <stdbool.h>
 #ifdef __x86_64__
@@ -17,17 +17,17 @@ __attribute__((visibility("default"))) Process tilewright_process_1 = {.once = P
 __asm__(".type tilewright_pool_1, %gnu_unique_object");
 __asm__(".type tilewright_process_1, %gnu_unique_object");
 
-/* The code that TVM generates calls the runtime through these pointers. */
-extern void *__TVMBackendParallelLaunch, *__TVMBackendParallelBarrier;
-extern void *__TVMBackendAllocWorkspace, *__TVMBackendFreeWorkspace;
+/* The kernel's code calls the runtime by these names. */
+__typeof__(launch) ParallelLaunch __attribute__((alias("launch")));
+__typeof__(barrier) ParallelBarrier __attribute__((alias("barrier")));
+__typeof__(allocate_scratch) AllocWorkspace __attribute__((alias("allocate_scratch")));
+__typeof__(release_scratch) FreeWorkspace __attribute__((alias("release_scratch")));
 int __tvm_ffi_main(void *module, const Value *arguments, int32_t count, Value *result);
 
 /* OK, or the reason why the kernel cannot run in this process. */
 static int load_status;
 
 __attribute__((constructor)) static void set_up(void) {
-    __TVMBackendParallelLaunch = launch, __TVMBackendParallelBarrier = barrier;
-    __TVMBackendAllocWorkspace = allocate_scratch, __TVMBackendFreeWorkspace = release_scratch;
     if (!attach(&tilewright_pool_1, &tilewright_process_1, THREADS)) load_status = OUT_OF_MEMORY;
 #ifdef __x86_64__
     static const struct { unsigned leaf, subleaf, reg, bit, states; } needs[] = {NEEDS {0}};

@@ -1,7 +1,7 @@
 /* What a kernel that is compiled in a Python process adds to runtime.c. generate_ir.py turns the two
    files into LLVM IR, which jit.py compiles with TVM's LLVM, so that users need no C compiler. */
 
-/* The library in shared_state.py reserves this much for each shared symbol. */
+/* The library in symbols.py reserves this much for each shared symbol. */
 _Static_assert(sizeof(Pool) <= 1 << 17 && sizeof(Process) <= 1 << 17, "the state does not fit");
 
 /* glibc has pthread_atfork only in a static library, where the JIT compiler cannot find it. */

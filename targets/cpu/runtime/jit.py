@@ -1,9 +1,9 @@
 """Turns a kernel's LLVM module into a function that runs on ``runtime.c``.
 
-TVM's code reaches its runtime through four pointers. When TVM compiles a module to machine code, it
-fills in each global variable whose name is registered as a context symbol. ``with_own_runtime``
-makes the four pointers aliases of variables with other names, under which our functions are
-registered. So other users of TVM in the process keep TVM's runtime.
+TVM's code reaches its runtime through four pointers, which TVM fills in with its own functions if
+they are global variables. ``with_own_runtime`` makes them aliases, which TVM leaves alone, of
+variables that point at our functions. An export defines those functions itself. In this process,
+they come from a copy of the runtime that TVM's LLVM compiles.
 """
 
 import ctypes
@@ -15,7 +15,6 @@ from importlib.resources import files
 from pathlib import Path
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.runtime import Module
 
@@ -25,7 +24,7 @@ from tilewright.programs.ir import Stmt
 
 from ..instruction_sets import this_architecture
 from .memory_files import memory_file
-from .shared_state import shared_addresses
+from .symbols import publish, shared_state
 
 _POINTERS = ("ParallelLaunch", "ParallelBarrier", "AllocWorkspace", "FreeWorkspace")
 """In the order in which ``jit.c`` returns its functions."""
@@ -34,18 +33,20 @@ _DECLARATION = re.compile(
 )
 
 
-def _variable_name(pointer: str, threads: int) -> str:
+def runtime_symbols(threads: int) -> dict[str, str]:
+    """Returns the name of the function that each of TVM's pointers leads to."""
     # TVM's code does not tell the runtime which kernel calls, so each thread count has a copy.
-    return f"tilewright_{pointer}_{threads}"
+    return {pointer: f"tilewright_{pointer}_{threads}" for pointer in _POINTERS}
 
 
 def with_own_runtime(body: Stmt, threads: int) -> Stmt:
     """Returns a function's body whose parallel loops will run on that many threads of our pool."""
     lines = []
-    for pointer in _POINTERS:
-        name = _variable_name(pointer, threads)
-        lines.append(f"@{name} = linkonce global ptr null")
-        lines.append(f"@__TVMBackend{pointer} = alias ptr, ptr @{name}")
+    for pointer, function in runtime_symbols(threads).items():
+        # The function is declared as data, since TVM expects an imported function to have a body.
+        lines.append(f"@{function} = external global i8")
+        lines.append(f"@tilewright_{pointer} = linkonce global ptr @{function}")
+        lines.append(f"@__TVMBackend{pointer} = alias ptr, ptr @tilewright_{pointer}")
     code = tvm.ir.StringImm("\n".join(lines))
     return tirx.AttrStmt("default", "pragma_import_llvm", code, body)
 
@@ -65,24 +66,23 @@ def _parse_module(text: str) -> Module:
 
 @cache
 def _start_runtime(threads: int) -> None:
-    """Compiles a copy of the runtime, and registers it for the kernels with that thread count."""
+    """Compiles a copy of the runtime, and publishes it for the kernels with that thread count."""
     module = _read_module(Path(str(files(__package__) / f"jit_{this_architecture()}.ll")))
     # The pool's threads run this code until the process ends, so Python's exit must not free it.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
     functions = (ctypes.c_void_p * len(_POINTERS))()
     try:
-        module["attach"](*shared_addresses(), threads, ctypes.c_void_p(ctypes.addressof(functions)))
+        module["attach"](*shared_state(), threads, ctypes.c_void_p(ctypes.addressof(functions)))
+        publish(dict(zip(runtime_symbols(threads).values(), functions, strict=True)))
     except (OSError, MemoryError) as error:
         cause = cause_of(error) or "there is no memory or no thread-specific key for it"
         raise TargetError(f"the thread pool cannot be set up: {cause}.") from None
-    register = ctypes.PyDLL(None).TVMFFIEnvModRegisterContextSymbol
-    for pointer, address in zip(_POINTERS, functions, strict=True):
-        register(_variable_name(pointer, threads).encode(), ctypes.c_void_p(address))
 
 
 def external_symbols(module: Module) -> list[str]:
-    """Returns the C functions and variables that a module uses and does not define."""
-    return [a or b for a, b in _DECLARATION.findall(module.inspect_source("ll"))]
+    """Returns the C functions and variables that a module needs, other than the runtime's."""
+    names = (a or b for a, b in _DECLARATION.findall(module.inspect_source("ll")))
+    return [name for name in names if not name.startswith("tilewright_")]
 
 
 def _is_loaded(symbol: str) -> bool:
@@ -136,9 +136,6 @@ class KernelCode:
         if missing := self.missing_symbols():
             raise TargetError(not_loaded_message(name, missing))
         _start_runtime(self.threads)
-        # The lookup keeps the GIL, so that no thread registers a symbol while TVM reads them.
-        look_up = tvm_ffi.get_global_func("ffi.ModuleGetFunction")
-        look_up.release_gil = False
-        function = look_up(self.module, "main", False)
+        function = self.module["main"]
         function.release_gil = True
         return function

@@ -1,4 +1,4 @@
-; Do not edit. generate_ir.py made this from sources with the SHA-256 93255dac683adcf05b8cce48b1cdaecce376be2776777fe62038def877f77263.
+; Do not edit. generate_ir.py made this from sources with the SHA-256 fa970ca86a9e5bb63c4cb15d79516131afafd4f609907a7056192482d9f1bfba.
 ; ModuleID = '-'
 source_filename = "-"
 target datalayout = "e-m:e-p270:32:32-p271:32:32-p272:64:64-i64:64-i128:128-f80:128-n8:16:32:64-S128"

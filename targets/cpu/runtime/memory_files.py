@@ -24,10 +24,10 @@ def memory_file(content: bytes = b"") -> Iterator[Path]:
         yield Path(f"/proc/self/fd/{descriptor}")
 
 
-def open_library(code: bytes) -> ctypes.CDLL:
+def open_library(code: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
     """Loads a shared library from the contents of its file, and keeps no descriptor open."""
     # dlopen returns the old library for a path that it has seen, and descriptors are reused. So
     # each path spells a new number in binary, with components that lead nowhere.
     detour = "".join("./" if bit == "1" else "/" for bit in f"{next(_library_numbers):b}")
     with memory_file(code) as path:
-        return ctypes.CDLL(f"{path.parent}/{detour}{path.name}")
+        return ctypes.CDLL(f"{path.parent}/{detour}{path.name}", mode)

@@ -67,7 +67,7 @@ def test_the_generated_ir_is_current_and_compiles(architecture):
 @pytest.mark.parametrize("order", ["compiled exported", "old exported compiled"])
 def test_all_kernels_share_one_pool_whichever_comes_first(order, folder):
     code = """
-        from tilewright.targets.cpu.runtime.jit import shared_addresses
+        from tilewright.targets.cpu.runtime.symbols import shared_state
         old_pool = lambda: ctypes.c_char.in_dll(ctypes.CDLL(sys.argv[2]), "tilewright_pool_1")
         before, kernels = tasks(), []
         for kind in sys.argv[1].split():
@@ -76,7 +76,7 @@ def test_all_kernels_share_one_pool_whichever_comes_first(order, folder):
                 continue
             kernels.append(unpickled("2") if kind == "compiled" else tw.load_kernel("export"))
             assert (kernels[-1](x) == 3).all() and len(tasks() - before) == 1
-        assert ctypes.addressof(old_pool()) == shared_addresses()[0].value
+        assert ctypes.addressof(old_pool()) == shared_state()[0].value
         if not (child := os.fork()):
             signal.alarm(60)
             assert all((kernel(x) == 3).all() for kernel in kernels)
