@@ -84,7 +84,8 @@ class _SharedMemory:
         strides = tensor.strides[: tensor.ndim] if tensor.strides else ()
         self.__array_interface__ = {
             "version": 3,
-            "typestr": f"V{size}",
+            # This notation has no bfloat16, and NumPy 2.1 crashes on raw bytes.
+            "typestr": "<u2" if self.dtype.kind == "V" else self.dtype.str,
             "shape": shape,
             "strides": tuple([stride * size for stride in strides]) or None,
             # An empty tensor may have a null pointer, which NumPy refuses.
