@@ -18,6 +18,7 @@ from typing import Any
 
 from tilewright.programs.errors import Error, TargetError, last_line, warn
 from tilewright.programs.files import cause_of
+from tilewright.targets.cpu.runtime.cores import on_allowed_cpus
 
 from .outcome import Outcome
 
@@ -47,7 +48,8 @@ class WorkerProcess:
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         try:
-            self._start(environment)
+            with on_allowed_cpus():
+                self._start(environment)
         except OSError as error:
             raise TargetError(f"a worker process could not start: {cause_of(error)}.") from None
         self.due = math.inf

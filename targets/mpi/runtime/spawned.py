@@ -24,7 +24,7 @@ from typing import Any
 from tilewright.programs.errors import LostDeviceError, TargetError
 from tilewright.programs.files import cause_of
 
-from ...cpu.runtime.cores import usable_cores
+from ...cpu.runtime.cores import on_allowed_cpus, usable_cores
 from .rank_group import RankGroup, RankRequest, Reply
 from .transport import missing_mpi
 
@@ -212,7 +212,8 @@ class SpawnedRanks(RankGroup):
             if self._job is None or os.getpid() != self._owner:
                 self.check()
                 try:
-                    self._job = _MpiexecJob(self.count)
+                    with on_allowed_cpus():
+                        self._job = _MpiexecJob(self.count)
                 except OSError as error:
                     raise TargetError(f"the ranks could not start: {cause_of(error)}.") from None
             try:
