@@ -42,7 +42,9 @@ def _limits_needed(shader: Shader) -> dict[str, int]:
         needs |= {f"{kind}_{axis}": n for axis, n in zip(AXES, extents(axes), strict=True)}
     needs["shared_bytes"] = sum(map(_workgroup_bytes, buffers_in("workgroup")))
     for space in ("storage", "uniform"):
-        needs[f"{space}_bytes"] = padded_size(max(map(_bytes, buffers_in(space)), default=0))
+        needs[f"{space}_bytes"] = max(
+            (padded_size(_bytes(b)) for b in buffers_in(space)), default=0
+        )
         needs[f"{space}_buffers"] = len(buffers_in(space))
     return needs
 
@@ -63,12 +65,12 @@ def _loop_iterations(stmt: Stmt, ranges: Ranges) -> int:
 
 def max_loop_iterations(lowered: LoweredShaders) -> int:
     """Return the most loop iterations that an invocation of any of the shaders runs."""
-    return max(_loop_iterations(shader.body, shader.ranges) for shader in lowered.shaders)
+    return max((_loop_iterations(s.body, s.ranges) for s in lowered.shaders), default=0)
 
 
 def build_plan(program: Program, lowered: LoweredShaders, profile: Profile) -> DispatchPlan:
     """Emit each shader. The plan's ``needs`` is the smallest profile that can run them all."""
-    numbers = {buffer: n for n, buffer in enumerate(lowered.buffers)}
+    numbers = {buffer: n for n, buffer in enumerate([*lowered.buffers, lowered.status])}
     pipelines, limits, features, matrices = [], dict[str, int](), set[str](), set[MatrixShape]()
     for shader in lowered.shaders:
         code, new_features, new_matrices = emit(shader, profile)
@@ -92,4 +94,5 @@ def build_plan(program: Program, lowered: LoweredShaders, profile: Profile) -> D
         tuple(pipelines),
         tuple(lowered.dispatches),
         needs,
+        tuple(lowered.errors),
     )

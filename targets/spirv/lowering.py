@@ -32,7 +32,9 @@ from tilewright.programs.lowering.block_lowering import (
     flatten_accesses,
     lower_blocks,
 )
+from tilewright.programs.lowering.wrapping import with_wrapping_hidden
 
+from ..passes.bounds_checks import with_bounds_checks
 from .passes.cross_thread_reduction import CrossThreadReducer
 from .passes.storage_classes import StorageAllocator
 from .passes.unrolled_code import simplify_loops
@@ -45,7 +47,7 @@ from .passes.workgroups import (
 )
 from .profile import Profile
 from .runtime.dispatch_plan import Dispatch
-from .shader import COOPERATIVE_MATRIX, Axes, Shader, is_guard, is_matrix_loop
+from .shader import COOPERATIVE_MATRIX, Axes, Shader, is_guard, is_matrix_loop, written_buffers
 
 _MAX_DISPATCHES = 20_000
 
@@ -58,6 +60,9 @@ class LoweredShaders:
     """A flat buffer for each argument, and then for each temporary in storage memory."""
     shaders: list[Shader]
     dispatches: list[Dispatch]
+    status: Buffer
+    errors: list[str]
+    """What each status from 1 up stands for. If there are none, no shader uses the status."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +71,12 @@ class _ShaderNest:
 
     body: Stmt
     host_loops: tuple[Loop, ...]
+
+
+def _unless_empty(stmt: Stmt) -> Stmt | None:
+    """Drop a loop that has no iterations, since no workgroup or register tile can be empty."""
+    extent = ir.constant_int(stmt.extent) if isinstance(stmt, tirx.For) else None
+    return None if extent is not None and extent <= 0 else stmt
 
 
 def _has_group_loops(stmt: Stmt) -> bool:
@@ -80,6 +91,8 @@ def _shader_nests(
     if isinstance(stmt, tirx.SeqStmt):
         for part in stmt.seq:
             yield from _shader_nests(part, host_loops, guards)
+    elif isinstance(stmt, tirx.Evaluate):
+        return
     elif is_plain_loop and _has_group_loops(stmt) and ir.constant_int(stmt.extent):
         yield from _shader_nests(stmt.body, (*host_loops, stmt), guards)
     elif (
@@ -91,6 +104,26 @@ def _shader_nests(
             yield from _shader_nests(case, host_loops, (*guards, test))
     else:
         yield _ShaderNest(ir.guarded(guards, stmt), host_loops)
+
+
+def _with_checks_apart(nest: _ShaderNest, status: Buffer) -> list[_ShaderNest]:
+    """Give a nest's bounds checks a shader of their own, unless they read what the nest writes."""
+
+    def only_stores_to(buffers: set[Buffer]) -> Stmt | None:
+        return ir.transform(
+            nest.body,
+            lambda s: None if isinstance(s, tirx.BufferStore) and s.buffer not in buffers else s,
+        )
+
+    written = written_buffers(nest.body)
+    checks, work = only_stores_to({status}), only_stores_to(written - {status})
+    if (
+        checks is None
+        or work is None
+        or any(x.source in written for x in ir.collect(checks, ir.Load))
+    ):
+        return [nest]
+    return [_ShaderNest(body, nest.host_loops) for body in (checks, work)]
 
 
 def _dispatch_order(nests: Sequence[_ShaderNest]) -> list[Dispatch]:
@@ -174,11 +207,20 @@ def lower(func: Func, profile: Profile) -> LoweredShaders:
             f"tensor intrinsics run on the CPU alone. Annotate a loop with {COOPERATIVE_MATRIX!r}."
         )
     dataflow, ranges = Dataflow(func), Ranges()
-    nests = list(_shader_nests(lower_blocks(func.body, ranges, {}) or ir.no_op()))
+    code = lower_blocks(with_wrapping_hidden(func.body, func), ranges, {}) or ir.no_op()
+    checked = with_bounds_checks(ir.transform(code, _unless_empty) or ir.no_op(), func, ranges)
+    status, nests = checked.status, list[_ShaderNest]()
+    bindable = {*func.params, *ir.temporaries(func), status}
+    for nest in _shader_nests(checked.body):
+        # The status takes a binding, of which a device may have as few as four.
+        used = ir.variables(nest.body) & bindable if checked.errors else ()
+        is_crowded = len(used) > profile.limits["storage_buffers"]
+        nests += _with_checks_apart(nest, status) if is_crowded else [nest]
     allocator = StorageAllocator(func, dataflow, ranges, [nest.body for nest in nests])
     reducer = CrossThreadReducer(dataflow, ranges, profile, allocator)
     flat = {param: _flat_buffer(param) for param in func.params}
     bound_buffers, shaders = list(flat.values()), []
+    flat[status] = status
     for nest in nests:
         groups: dict[str, tuple[Var, int]] = {}
         body = _strip_group_loops(nest.body, groups, profile)
@@ -196,7 +238,7 @@ def lower(func: Func, profile: Profile) -> LoweredShaders:
                 flat[buffer] = _flat_buffer(buffer)
             spaces[flat[buffer]] = allocation.space
             double_buffered[flat[buffer]] = allocation.double_buffer_var
-            if allocation.space == "storage" and flat[buffer] not in set(bound_buffers):
+            if allocation.space == "storage" and flat[buffer] not in {*bound_buffers, status}:
                 bound_buffers.append(flat[buffer])
         scalars = {
             p: flat[p] for p in func.params if not tirx.is_buffer_var(p) and ir.uses(body, {p})
@@ -205,7 +247,7 @@ def lower(func: Func, profile: Profile) -> LoweredShaders:
         body = simplify_loops(flatten_accesses(body, flat, ranges), ranges)
         threads = _thread_axes(body, ranges, profile)
         cooperative = {flat[buffer] for buffer in cooperative}
-        body = ThreadLowering(threads, spaces, cooperative, double_buffered).lower(body)
+        body = ThreadLowering(threads, spaces, cooperative, double_buffered, status).lower(body)
         speculative = {
             flat[b] for b, allocation in allocations.items() if allocation.is_speculative
         }
@@ -219,6 +261,7 @@ def lower(func: Func, profile: Profile) -> LoweredShaders:
                 spaces,
                 scalars,
                 speculative,
+                status,
             )
         )
-    return LoweredShaders(bound_buffers, shaders, _dispatch_order(nests))
+    return LoweredShaders(bound_buffers, shaders, _dispatch_order(nests), status, checked.errors)

@@ -71,6 +71,8 @@ class Shader:
     """For each scalar argument, the one-element buffer in which it is passed."""
     speculative: set[Buffer]
     """Register tiles that are computed with no bounds guards, so their loads must be clamped."""
+    status: Buffer
+    """Where a failed bounds check leaves its number. It is among the spaces only if one can."""
 
     @property
     def bindings(self) -> list[Buffer]:

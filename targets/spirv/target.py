@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.programs.analysis.statements import size_variables
+from tilewright.programs.dlpack import is_foreign_tensor, view_of
 from tilewright.programs.dtypes import SUPPORTED
-from tilewright.programs.errors import TargetError, unknown_name
+from tilewright.programs.edge_cases import with_edge_cases
+from tilewright.programs.errors import ProgramError, TargetError, unknown_name
 from tilewright.programs.frontends.loading import parse
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program, specialize
@@ -133,25 +135,27 @@ class VulkanTarget(Target):
 
     def array(self, array: ArgumentValue) -> DeviceArray:
         """Return a copy of an array that stays on the device. Its ``numpy()`` copies it back."""
-        is_dlpack = hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
-        host = np.from_dlpack(array) if is_dlpack else np.asarray(array)
-        if str(host.dtype) not in SUPPORTED or not host.size:
-            raise TargetError(f"a device array cannot hold {host.size} elements of {host.dtype}.")
+        host = view_of(array, "the array") if is_foreign_tensor(array) else np.asarray(array)
+        if str(host.dtype) not in SUPPORTED:
+            raise TargetError(f"a device array cannot hold elements of type {host.dtype}.")
         return upload(self._device(), host)
 
     def build(self, program: Program, func: Func) -> Kernel:
+        func = with_edge_cases(program.func, func)
         if program.sizes:
-            return SymbolicKernel(
-                program.name, program.arguments, partial(self._build_for_sizes, program, func)
-            )
+            names = [str(var.name) for var in size_variables(func)]
+            build = partial(self._build_for_sizes, program, func)
+            return SymbolicKernel(program.name, program.arguments, names, build)
         return self._build_concrete(program, func)
 
     def _build_for_sizes(self, program: Program, func: Func, /, **sizes: int) -> VulkanKernel:
+        try:
+            sized = program.specialize(**sizes)
+        except ProgramError as error:
+            listed = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+            raise TargetError(f"{program.name} cannot run with {listed}: {error}") from None
         values = {var: sizes[str(var.name)] for var in size_variables(func)}
-        return self._build_concrete(
-            program.specialize(**{str(var.name): n for var, n in values.items()}),
-            specialize(func, values),
-        )
+        return self._build_concrete(sized, specialize(func, values))
 
     def plan(self, program: Program, func: Func) -> tuple[DispatchPlan, int]:
         """Return a function's dispatch plan, and the most loop iterations that an invocation runs.
@@ -166,7 +170,7 @@ class VulkanTarget(Target):
 
     def _build_concrete(self, program: Program, func: Func) -> VulkanKernel:
         plan, iterations = self.plan(program, func)
-        kernel = VulkanKernel(plan, self._device)
+        kernel = VulkanKernel(plan, partial(driver.find_device, self.profile, self._device_index))
         if self.can_check:
             if iterations > _SAFE_ITERATIONS and truncates_long_loops(self._device()):
                 raise TargetError(

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from tvm import tirx
 
 from tilewright.programs import ir
+from tilewright.programs.analysis.linear import reads_data
 from tilewright.programs.ir import Buffer, Expr, Loop, Stmt, Store, Var
 
 from ...passes.tails import is_straight_line
@@ -26,7 +27,7 @@ from ..shader import (
 )
 from .cooperative_matrices import translate_matrix_nest
 from .expressions import EmitValue, ExpressionTranslator, is_contiguous
-from .memory import LANES, ArrayBuffer, DeclaredBuffer, RegisterBuffer
+from .memory import LANES, ArrayBuffer, DeclaredBuffer, RegisterBuffer, StatusBuffer
 from .module import EmitCode, ModuleBuilder
 from .opcodes import FEATURES, BuiltIn, Capability, Decoration, Op, Scope, Semantics, StorageClass
 from .values import Value, component
@@ -41,7 +42,7 @@ def emit(shader: Shader, profile: Profile) -> tuple[bytes, set[str], set[MatrixS
     """Return the module's binary, and the features and cooperative matrix shapes that it needs."""
     module = ModuleBuilder(target_version(profile))
     _StatementTranslator(module, shader, profile).statement(shader.body)()
-    code = module.binary(extents(shader.threads), "inf_nan_preserve" in profile.features)
+    code = module.binary(extents(shader.threads), profile.features)
     return code, {FEATURES[c] for c in module.capabilities if c in FEATURES}, module.matrices
 
 
@@ -82,6 +83,9 @@ class _StatementTranslator:
         has_barriers = any(ir.collect(x, ir.Call) for x in ir.collect(shader.body, tirx.Evaluate))
         for buffer, space in shader.spaces.items():
             dtype, size = ir.dtype_of(buffer), int(buffer.shape[0])
+            if buffer.same_as(shader.status):
+                memory[buffer] = StatusBuffer(module, bindings[buffer])
+                continue
             if space == "private" and buffer not in dynamic:
                 memory[buffer] = RegisterBuffer(module, dtype)
                 continue
@@ -162,7 +166,7 @@ class _StatementTranslator:
         return run
 
     def _stored_value(self, store: Store) -> EmitValue:
-        return self._expressions.speculative(store.value, store.buffer in self._shader.speculative)
+        return self._expressions.stored_value(store, store.buffer in self._shader.speculative)
 
     def _store(self, store: Store) -> EmitCode:
         index = self._expressions.index(self._shader.ranges.linear(store.indices[0]))
@@ -187,13 +191,21 @@ class _StatementTranslator:
         self._module.loop(lambda: test().id, body)
         self._forget_loads()
 
+    def _trip_count(self, extent: Expr) -> EmitValue:
+        """Translate a loop's extent to an int32. One from data saturates if it does not fit."""
+        if ir.dtype_of(extent) in ("uint32", "int64", "uint64") and reads_data(extent):
+            value = self._expressions.value(extent)
+            return lambda: value().max(0).min(2**31 - 1).cast("int32")
+        index = self._expressions.index(self._shader.ranges.linear(extent))
+        return lambda: index().value(self._module)
+
     def _serial(self, loop: Loop, body: EmitCode) -> EmitCode:
         """Return a closure that emits a real loop around the code that ``body`` emits."""
         module, slot = self._module, self._expressions.slot(loop.loop_var)
-        extent = self._expressions.index(self._shader.ranges.linear(loop.extent))
+        extent = self._trip_count(loop.extent)
 
         def run() -> None:
-            limit, int32 = extent().value(module), module.scalar("int32")
+            limit, int32 = extent(), module.scalar("int32")
             counter = module.variable(StorageClass.Function, int32)
             module.emit(Op.Store, counter, module.constant(0))
 

@@ -4,7 +4,7 @@ The body of a register tile is emitted hundreds of times as its loops are unroll
 TVM's nodes from Python is slow. So each node is read once, and its closure is called for each copy.
 """
 
-import operator
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -12,45 +12,21 @@ import tvm_ffi
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.analysis.linear import Linear, Ranges
+from tilewright.programs.analysis.linear import Linear, Ranges, reads_data
+from tilewright.programs.analysis.reductions import reads_own_element
 from tilewright.programs.errors import TargetError
-from tilewright.programs.ir import Buffer, Expr, Var
+from tilewright.programs.ir import Buffer, Expr, Store, Var
 
+from .conversions import as_rounded, convert, from_bits, to_bits
 from .math_functions import FUNCTIONS
 from .memory import LANES, ArrayBuffer, DeclaredBuffer, Index
 from .module import ModuleBuilder
-from .opcodes import Capability, Glsl, Op, Scope
-from .values import Value, constant, register_type
+from .opcodes import Op
+from .operators import OPERATORS, add_product, floor_divmod, reduce_subgroup
+from .values import Value, constant
 
 EmitValue: TypeAlias = Callable[[], Value]
 """A closure that emits an expression each time that it is called, and returns the result."""
-
-_OPERATORS: dict[type, Callable[..., Value]] = {
-    tirx.Add: operator.add,
-    tirx.Sub: operator.sub,
-    tirx.Mul: operator.mul,
-    tirx.Div: operator.truediv,
-    tirx.Mod: Value.remainder,
-    tirx.FloorDiv: operator.floordiv,
-    tirx.FloorMod: operator.mod,
-    tirx.Min: Value.min,
-    tirx.Max: Value.max,
-    tirx.LT: operator.lt,
-    tirx.LE: operator.le,
-    tirx.GT: operator.gt,
-    tirx.GE: operator.ge,
-    tirx.EQ: Value.equals,
-    tirx.NE: lambda a, b: ~a.equals(b),
-    **dict.fromkeys((tirx.And, tirx.BitwiseAnd), operator.and_),
-    **dict.fromkeys((tirx.Or, tirx.BitwiseOr), operator.or_),
-    tirx.Not: operator.invert,
-    tirx.BitwiseNot: operator.invert,
-    tirx.BitwiseXor: operator.xor,
-    tirx.LShift: operator.lshift,
-    tirx.RShift: operator.rshift,
-}
-_REDUCE = 0
-"""The group operation that returns the total to every invocation, as opposed to a scan."""
 
 
 def is_contiguous(form: Linear, lanes: Sequence[Var]) -> bool:
@@ -62,11 +38,22 @@ def is_contiguous(form: Linear, lanes: Sequence[Var]) -> bool:
     return False
 
 
+def _exact_reciprocal(divisor: Expr) -> float | None:
+    """Return the reciprocal of a constant that is a moderate power of two, or else None."""
+    if not isinstance(divisor, tirx.FloatImm):
+        return None
+    fraction, exponent = math.frexp(divisor.value)
+    return 1 / divisor.value if abs(fraction) == 0.5 and abs(exponent) < 15 else None
+
+
 class ExpressionTranslator:
     """Translates the expressions of one shader. Each translating method returns a closure."""
 
     def __init__(
-        self, module: ModuleBuilder, ranges: Ranges, memory: Mapping[Buffer, DeclaredBuffer]
+        self,
+        module: ModuleBuilder,
+        ranges: Ranges,
+        memory: Mapping[Buffer, DeclaredBuffer],
     ) -> None:
         self.module, self.ranges, self.memory = module, ranges, memory
         self._slots: dict[Var, list[Any]] = {}
@@ -105,7 +92,7 @@ class ExpressionTranslator:
         expr = term.key
         if isinstance(expr, tirx.FloorDiv | tirx.FloorMod) and (ir.constant_int(expr.b) or 0) > 0:
             form, divisor = self.ranges.linear(expr.a), int(expr.b)
-            if self._fits_int32(form):
+            if self._fits_int32(form) and not reads_data(expr):
                 dividend, is_quotient = self.index(form), isinstance(expr, tirx.FloorDiv)
                 is_signed = self.ranges.bounds(form)[0] < 0
 
@@ -114,18 +101,33 @@ class ExpressionTranslator:
                         return divmod(index.offset, divisor)[not is_quotient]
                     value = index.value(self.module)
                     if is_signed:
-                        return value // divisor if is_quotient else value % divisor
+                        return floor_divmod(value, value.like(divisor))[not is_quotient]
                     return value.bitcast("uint32").apply(
                         Op.UDiv if is_quotient else Op.UMod, divisor
                     )
 
                 return divide
-        return self.value(expr)
+        return self._low_word(expr)
+
+    def _low_word(self, expr: Expr) -> EmitValue:
+        """Translate an integer to an int32, which wraps. Sums and products then need no int64."""
+        if isinstance(expr, tirx.IntImm):
+            return lambda: constant(self.module, expr.value, "int32")
+        if isinstance(expr, tirx.Var):
+            index = self.index(Linear({expr: 1}))
+            return lambda: index().value(self.module)
+        if ir.dtype_of(expr).endswith("64"):
+            if isinstance(expr, tirx.Cast) and not ir.is_float(ir.dtype_of(expr.value)):
+                return self._low_word(expr.value)
+            if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul):
+                apply, a, b = OPERATORS[type(expr)], *map(self._low_word, ir.operands(expr))
+                return lambda: apply(a(), b())
+        value = self.value(expr)
+        return lambda: value().cast("int32")
 
     def _fits_int32(self, form: Linear) -> bool:
         """Return whether an index surely fits. TVM may use int64, which many devices lack."""
-        has_loads = ir.collect([t.key for t in form.terms if not isinstance(t, tirx.Var)], ir.Load)
-        return not has_loads and all(abs(bound) < 2**30 for bound in self.ranges.bounds(form))
+        return all(abs(bound) < 2**30 for bound in self.ranges.bounds(form))
 
     def condition(self, expr: Expr) -> Callable[[], Value | bool]:
         """Translate a condition. Its closure returns a ``bool`` where unrolling decides it."""
@@ -149,6 +151,8 @@ class ExpressionTranslator:
 
     def _comparison(self, expr: Expr) -> Callable[[], Value | bool]:
         """Translate one conjunct. Indices are compared in their linear form."""
+        if reads_data(expr):
+            return self._operation(expr)
         form, is_equality = self.ranges.inequality_form(expr), isinstance(expr, tirx.EQ)
         if is_equality and ir.dtype_of(expr.a) in ("int32", "int64"):
             form = self.ranges.linear(expr.a) - self.ranges.linear(expr.b)
@@ -175,7 +179,7 @@ class ExpressionTranslator:
         module, dtype = self.module, ir.dtype_of(expr)
         if isinstance(expr, tirx.IntImm | tirx.FloatImm):
             number = constant(module, expr.value, dtype)
-            return lambda: number
+            return lambda: as_rounded(number)
         if isinstance(expr, tirx.Var):
             slot = self.slot(expr)
             return lambda: (
@@ -191,21 +195,21 @@ class ExpressionTranslator:
             return self._call(expr)
         if isinstance(expr, tirx.Cast):
             operand = self.value(expr.value)
-            return lambda: operand().cast(dtype)
-        if isinstance(expr, tirx.Add) and ir.is_float(dtype):
-            for product, addend in ((expr.b, expr.a), (expr.a, expr.b)):
-                if isinstance(product, tirx.Mul):
-                    a, b, c = map(self.value, (product.a, product.b, addend))
-                    return lambda: a().glsl(Glsl.Fma, b(), c())
+            return lambda: convert(operand(), dtype)
+        if isinstance(expr, tirx.Div) and (reciprocal := _exact_reciprocal(expr.b)):
+            dividend = self.value(expr.a)
+            return lambda: dividend() * reciprocal
         # Both sides of `or` are computed, though the right may be in bounds only if the left fails.
         translate = self.speculative if isinstance(expr, tirx.Or) else self.value
-        apply, operands = _OPERATORS[type(expr)], list(map(translate, ir.operands(expr)))
+        apply, operands = OPERATORS[type(expr)], list(map(translate, ir.operands(expr)))
         return lambda: apply(*[operand() for operand in operands])
 
     def _load(self, load: Expr) -> EmitValue:
         form, memory = self.ranges.linear(load.indices[0]), self.memory[load.source]
         index, (low, high) = self.index(form), self.ranges.bounds(form)
-        clamps = self.is_speculative and (low < 0 or high >= int(load.source.shape[0]))
+        clamps = self.is_speculative and (
+            low < 0 or high >= int(load.source.shape[0]) or reads_data(load.indices[0])
+        )
         vector = (
             isinstance(memory, ArrayBuffer)
             and memory.is_vectorized
@@ -213,11 +217,36 @@ class ExpressionTranslator:
         )
         return lambda: memory.load(index(), vector, clamps)
 
-    def speculative(self, expr: Expr, may_go_unused: bool = True) -> EmitValue:
-        """Translate an expression. If its value may go unused, clamp its loads into bounds."""
-        outer, self.is_speculative = self.is_speculative, may_go_unused
+    def speculative(self, expr: Expr) -> EmitValue:
+        """Translate an expression whose value may go unused. Its loads are clamped into bounds."""
+        outer, self.is_speculative = self.is_speculative, True
         emit, self.is_speculative = self.value(expr), outer
         return emit
+
+    def stored_value(self, store: Store, may_go_unused: bool) -> EmitValue:
+        """Translate the value of a store. Only the update of a sum may fuse its products."""
+        self.is_speculative = may_go_unused
+        is_float = ir.is_float(ir.dtype_of(store.buffer))
+        emit = (self._sum(store.value, store) if is_float else None) or self.value(store.value)
+        self.is_speculative = False
+        return emit
+
+    def _sum(self, expr: Expr, store: Store) -> EmitValue | None:
+        """Translate a store's own element plus some terms. Return None for anything else."""
+        if reads_own_element(expr, store):
+            return self.value(expr)
+        if not isinstance(expr, tirx.Add | tirx.Sub):
+            return None
+        subtracts, total, term = isinstance(expr, tirx.Sub), self._sum(expr.a, store), expr.b
+        if total is None and not subtracts:
+            total, term = self._sum(expr.b, store), expr.a
+        if total is None:
+            return None
+        if isinstance(term, tirx.Mul):
+            a, b = self.value(term.a), self.value(term.b)
+            return lambda: add_product(total(), a(), b(), subtracts)
+        addend, apply = self.value(term), OPERATORS[type(expr)]
+        return lambda: apply(total(), addend())
 
     def _select(self, condition: Expr, if_true: Expr, if_false: Expr) -> EmitValue:
         """Translate a selection. Both sides are computed, which is faster than a branch."""
@@ -231,30 +260,20 @@ class ExpressionTranslator:
         return emit
 
     def _call(self, call: Expr) -> EmitValue:
-        name, dtype, module = ir.call_name(call), ir.dtype_of(call), self.module
+        name, dtype = ir.call_name(call), ir.dtype_of(call)
         if name == "call_pure_extern":
             # This is a subgroup reduction, whose first argument names the operator.
             reducer, term = call.args[0].value, self.value(call.args[1])
-            kind = "F" if ir.is_float(dtype) else "S" if reducer in ("Min", "Max") else "I"
-            op = getattr(Op, f"GroupNonUniform{kind}{reducer}")
-            module.capabilities |= {
-                Capability.GroupNonUniform,
-                Capability.GroupNonUniformArithmetic,
-            }
-            prefix = op, module.scalar(dtype), module.constant(Scope.Subgroup), _REDUCE
-            return lambda: Value(module, module.result(*prefix, term().id), dtype)
+            return lambda: reduce_subgroup(reducer, term())
         operands = list(map(self.value, call.args))
         if name == "reinterpret":
-            return lambda: operands[0]().bits().as_bits_of(dtype)
-        if name not in FUNCTIONS:
+            return lambda: from_bits(to_bits(operands[0]()), dtype)
+        function = OPERATORS[tirx.Mod] if name == "fmod" else FUNCTIONS.get(name or "")
+        if function is None:
             raise TargetError(f"T.{name} is not supported on Vulkan.")
 
         def emit() -> Value:
-            wide = [
-                v.bitcast(register_type(v.dtype)) if v.kind == "f" else v
-                for v in [operand() for operand in operands]
-            ]
-            result = FUNCTIONS[name](*wide)
-            return result.bitcast(dtype) if result.kind == "f" else result.cast(dtype)
+            values = [operand() for operand in operands]
+            return function(*(v.widened() if v.kind == "f" else v for v in values)).cast(dtype)
 
         return emit

@@ -2,12 +2,13 @@
 
 GLSL.std.450 has no ``erf`` and no transcendental functions in float64. Vulkan also allows large
 errors in those that it has: 2^-11 in ``sin``, and 4096 ulps in ``atan``. So none of them is used.
+
+A plain ``/`` may be 2.5 ulps off and lose NaN, so it is used only where the divisor is moderate.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from itertools import pairwise
 
 import numpy as np
 
@@ -18,21 +19,36 @@ from ...passes.polynomials import (
     power_coefficients,
     tanh_over_root,
 )
-from .opcodes import Glsl, Op
-from .values import Value, component
-
-_HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529")
-
-
-def _is_double(x: Value) -> bool:
-    return x.dtype == "float64"
+from .angle_reduction import reduce_angle
+from .conversions import highest_bit, to_bits
+from .float_arithmetic import divide, floor, fma, is_odd, round_to_even, sqrt
+from .float_parts import (
+    Pair,
+    copysign,
+    decompose,
+    exact_product,
+    exact_sum,
+    format_of,
+    is_double,
+    is_finite,
+    is_negative,
+    is_normal,
+    is_zero,
+    ldexp,
+    nearest_integer,
+    pair_product,
+    pair_sum,
+    times_sign_of,
+)
+from .opcodes import Op
+from .values import Value, bit_width
 
 
 def _horner(x: Value, coefficients: Sequence[float]) -> Value:
     """Evaluate a polynomial whose coefficients are listed from the lowest power up."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        total = total.glsl(Glsl.Fma, x, coefficient)
+        total = total * x + coefficient
     return total
 
 
@@ -44,28 +60,14 @@ def _approximate(
     ``degrees`` has its degree for float32 and for float64.
     """
     t = x * (2 / (high - low)) - (high + low) / (high - low)
-    series = fit_polynomial(function, low, high, degrees[_is_double(x)])
+    series = fit_polynomial(function, low, high, degrees[is_double(x)])
     return _horner(t, power_coefficients(series, (low + high) / 2, (high - low) / 2))
 
 
-def _subtract_multiple(x: Value, count: Value, parts: Sequence[Value | float]) -> Value:
-    """Return ``x - count * sum(parts)``, one part at a time so that little precision is lost."""
-    for part in parts:
-        x = (x - (count * part).precise()).precise()
-    return x
-
-
-def _ldexp(x: Value, exponent: Value) -> Value:
-    """Return ``x * 2**exponent``, in two multiplications, since that power alone may overflow."""
-    for half in (exponent >> 1, exponent - (exponent >> 1)):
-        x = (x * x.like(1).glsl(Glsl.Ldexp, half)).precise()
-    return x
-
-
-def _scaled_exp(rest: Value, count: Value) -> Value:
-    """Return ``exp(rest) * 2**count`` for a small ``rest``, by the Taylor series."""
-    series = _horner(rest, [1 / math.factorial(n) for n in range(14 if _is_double(rest) else 8)])
-    return _ldexp(series, count.cast("int32"))
+def _scaled_exp(rest: Value, exponent: Value) -> Value:
+    """Return ``exp(rest) * 2**exponent`` for a small ``rest``, by the Taylor series."""
+    series = _horner(rest, [1 / math.factorial(n) for n in range(14 if is_double(rest) else 8)])
+    return ldexp(series, exponent)
 
 
 def _clamp(x: Value, limit: float) -> Value:
@@ -74,81 +76,86 @@ def _clamp(x: Value, limit: float) -> Value:
     return (abs(x) > limit).select((x < 0).select(x.like(-limit), limit), x)
 
 
-def exp(x: Value) -> Value:
-    x = _clamp(x, 760 if _is_double(x) else 110)
-    count = (x * (1 / math.log(2))).glsl(Glsl.RoundEven)
-    return _scaled_exp(_subtract_multiple(x, count, LN2_PARTS), count)
+def exp(x: Value, correction: Value | None = None) -> Value:
+    """Return ``exp(x + correction)``, where the correction is about an ulp of ``x``."""
+    limit = 760 if is_double(x) else 110
+    rest = _clamp(x, limit)
+    count, exponent = nearest_integer(rest * (1 / math.log(2)))
+    for part in LN2_PARTS:
+        rest = rest - count * part
+    if correction is not None:
+        rest = rest + (abs(x) > limit).select(0, correction)
+    return _scaled_exp(rest, exponent)
 
 
 def exp2(x: Value) -> Value:
-    x = _clamp(x, 1100 if _is_double(x) else 160)
-    count = x.glsl(Glsl.RoundEven)
-    return _scaled_exp((x - count).precise() * math.log(2), count)
+    x = _clamp(x, 1100 if is_double(x) else 160)
+    count, exponent = nearest_integer(x)
+    return _scaled_exp((x - count) * math.log(2), exponent)
 
 
-def _log_parts(x: Value) -> tuple[Value, Value]:
-    """Return ``exponent`` and ``rest`` such that ``log(x) = exponent * log(2) + rest``."""
-    module = x.module
-    pair = module.glsl(
-        Glsl.FrexpStruct, module.type(Op.TypeStruct, x.type, module.scalar("int32")), x.id
+def _near_one(x: Value) -> tuple[Value, Value]:
+    """Return two floats, a fraction near 1 and an exponent, for the size of a normal number."""
+    fraction, exponent = decompose(x)
+    is_high = fraction > math.sqrt(2)
+    return is_high.select(fraction * 0.5, fraction), (exponent + is_high.cast("int32")).cast(
+        x.dtype
     )
-    fraction, exponent = component(module, pair, 0, x.dtype), component(module, pair, 1, "int32")
-    is_low = fraction < math.sqrt(0.5)
-    fraction = is_low.select(fraction * 2, fraction)
-    ratio = (fraction - 1).precise() / (fraction + 1)
-    # log(fraction) = 2 * atanh(ratio), whose series converges fast for a fraction near 1.
-    rest = ratio * _horner(
-        ratio * ratio, [2 / (2 * n + 1) for n in range(12 if _is_double(x) else 5)]
-    )
-    special = x.equals(0).select(-math.inf, (x > 0).select(x, math.nan))
-    is_regular = (x > 0) & ~x.is_infinite()
-    exponent = (exponent - is_low.cast("int32")).cast(x.dtype)
-    return is_regular.select(exponent, 0), is_regular.select(rest, special)
+
+
+def _atanh_series(x: Value) -> list[float]:
+    """The coefficients of ``log(f) / r`` in powers of ``r * r``, for ``r = (f - 1) / (f + 1)``."""
+    return [2 / (2 * n + 1) for n in range(13 if is_double(x) else 7)]
+
+
+def _logarithm(x: Value, base: float) -> Value:
+    fraction, exponent = _near_one(x)
+    ratio = (fraction - 1) / (fraction + 1)
+    series = [term / math.log(base) for term in _atanh_series(x)[:-2]]
+    result = exponent * math.log(2, base) + ratio * _horner(ratio * ratio, series)
+    special = is_zero(x).select(-math.inf, (x > 0).select(x, math.nan))
+    return (is_normal(x) & (x > 0)).select(result, special)
 
 
 def log(x: Value) -> Value:
-    exponent, rest = _log_parts(x)
-    return exponent * math.log(2) + rest
-
-
-def log2(x: Value) -> Value:
-    exponent, rest = _log_parts(x)
-    return exponent + rest * (1 / math.log(2))
+    return _logarithm(x, math.e)
 
 
 def log1p(x: Value) -> Value:
-    total = (x + 1).precise()
-    rounding_error = (x - (total - 1).precise()).precise()
-    return log(total) + ((total > 0) & ~total.is_infinite()).select(rounding_error / total, 0)
+    total = x + 1
+    rounding_error = x - (total - 1)
+    result = log(total) + ((total > 0) & (total < 1e20)).select(rounding_error / total, 0)
+    return total.equals(1).select(x, result)
+
+
+def _constant_pair(x: Value, number: Fraction) -> Pair:
+    high = float(np.dtype(x.dtype).type(number))
+    return x.like(high), x.like(float(number - Fraction(high)))
+
+
+def _precise_log(x: Value) -> Pair:
+    """Return the logarithm of a normal number's size, with a dozen bits more than a float has."""
+    (fraction, exponent), zero = _near_one(x), x.like(0)
+    above, (total, total_error) = fraction - 1, exact_sum(fraction, 1)
+    estimate = above / total
+    product, product_error = exact_product(estimate, total)
+    ratio = estimate, (((above - product) - product_error) - estimate * total_error) / total
+    square = pair_product(ratio, ratio)
+    series = _horner(square[0], _atanh_series(x)[2:]), zero
+    for term in (Fraction(2, 3), Fraction(2)):
+        series = pair_sum(_constant_pair(x, term), pair_product(series, square))
+    ln2 = _constant_pair(x, Fraction("0.693147180559945309417232121458176568"))
+    return pair_sum(pair_product((exponent, zero), ln2), pair_product(ratio, series))
 
 
 def power(x: Value, y: Value) -> Value:
-    exponent, rest = _log_parts(abs(x))
-    # |x|**y = 2**(y * exponent) * exp(y * rest). The integer part of the first power is split off
-    # exactly, so that a large result keeps its precision.
-    count = _clamp((y * exponent).precise(), 4000 if _is_double(x) else 500).glsl(Glsl.RoundEven)
-    mantissa = exp(y.glsl(Glsl.Fma, exponent, -count) * math.log(2) + y * rest)
-    twos = count.cast("int32")
-    result = _ldexp(_ldexp(mantissa, twos >> 1), twos - (twos >> 1))
-    result = y.is_infinite().select(exp(y * log(abs(x))), result)
-    is_integer = y.glsl(Glsl.Floor).equals(y)
-    is_odd = is_integer & ~((y * 0.5).glsl(Glsl.Floor) * 2).equals(y)
-    signed = _is_negative(x).select(
-        (is_integer | x.is_infinite() | x.equals(0)).select(
-            is_odd.select(-result, result), math.nan
-        ),
-        result,
-    )
-    return (y.equals(0) | x.equals(1)).select(1, signed)
-
-
-def _is_negative(x: Value) -> Value:
-    """Return whether the sign bit is set, as it also is in -0.0."""
-    return x.cast("float32").bitcast("int32") < 0
-
-
-def copysign(x: Value, sign: Value) -> Value:
-    return _is_negative(sign).select(-abs(x), abs(x))
+    # Past this limit an exponent is even, and overflows or underflows any base but 1 and -1.
+    y = _clamp(y, 2.0**12 / format_of(x).epsilon)
+    size = exp(*pair_product(_precise_log(x), (y, y.like(0))))
+    size = is_normal(x).select(size, (is_zero(x) ^ (y < 0)).select(x.like(0), math.inf))
+    is_nan = x.is_nan() | y.is_nan() | (x < 0) & is_normal(x) & (floor(y) < y)
+    result = is_nan.select(math.nan, is_odd(abs(y)).select(times_sign_of(size, x), size))
+    return (y.equals(0) | x.equals(1)).select(1, result)
 
 
 def _scaled_erfc(inverse: float) -> float:
@@ -157,28 +164,29 @@ def _scaled_erfc(inverse: float) -> float:
 
 
 def erf(x: Value) -> Value:
-    limit = 6 if _is_double(x) else 4
+    limit = 6 if is_double(x) else 4
     abs_x = _clamp(abs(x), limit)
     near = x * _approximate(erf_over_root, x * x, 0, 1, (5, 12))
     far = 1 - exp(-(abs_x * abs_x)) * _approximate(_scaled_erfc, 1 / abs_x, 1 / limit, 1, (7, 22))
-    return (abs_x < 1).select(near, (x < 0).select(-far, far))
+    return (abs_x >= 1).select(times_sign_of(far, x), near)
 
 
 def _sinh_near_zero(x: Value) -> Value:
     return x * _horner(
-        x * x, [1 / math.factorial(2 * n + 1) for n in range(10 if _is_double(x) else 6)]
+        x * x, [1 / math.factorial(2 * n + 1) for n in range(10 if is_double(x) else 6)]
     )
 
 
 def _half_exponentials(x: Value) -> tuple[Value, Value]:
     """Return ``exp(|x|) / 2`` and ``exp(-|x|) / 2``, even where ``exp(|x|)`` itself overflows."""
     root = exp(abs(x) * 0.5)
-    return ((root * 0.5).precise() * root).precise(), 0.5 / root / root
+    large = root * 0.5 * root
+    return large, (large < 1e20).select(0.25 / large, 0)
 
 
 def sinh(x: Value) -> Value:
     large, small = _half_exponentials(x)
-    return (abs(x) < 1).select(_sinh_near_zero(x), copysign(large - small, x))
+    return (abs(x) < 1).select(_sinh_near_zero(x), times_sign_of(large - small, x))
 
 
 def cosh(x: Value) -> Value:
@@ -189,69 +197,59 @@ def cosh(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     far = 1 - 2 / (exp(_clamp(abs(x), 20) * 2) + 1)
     near = x * _approximate(tanh_over_root, x * x, 0, 0.4, (5, 12))
-    return (x * x < 0.4).select(near, (x < 0).select(-far, far))
+    return (x * x >= 0.4).select(times_sign_of(far, x), near)
+
+
+def sigmoid(x: Value) -> Value:
+    small = exp(-abs(x))
+    return (x >= 0).select(1, small) * (1 / (small + 1))
 
 
 def _sine(x: Value, quarter_turns: int) -> Value:
-    """Return ``sin(x + quarter_turns * pi / 2)``."""
-    count = (x * (2 / math.pi)).glsl(Glsl.RoundEven)
-    # Cody-Waite reduction: pi/2 is split into pieces of so few bits that each one's product with
-    # the count is exact, as long as the count fits in the remaining bits of a float.
-    bits, pieces, range_bits, terms = (23, 3, 30, 10) if _is_double(x) else (4, 9, 20, 6)
-    prefixes = [
-        Fraction(math.floor(_HALF_PI * 2 ** (bits * n - 1)), 2 ** (bits * n - 1))
-        for n in range(1, pieces + 1)
-    ]
-    prefixes = [Fraction(0), *prefixes, _HALF_PI]
-    rest = _subtract_multiple(x, count, [float(b - a) for a, b in pairwise(prefixes) if a != b])
+    """Return ``sin(|x| + quarter_turns * pi / 2)`` for a finite ``x``."""
+    quarters, rest = reduce_angle(abs(x))
+    terms = range(10 if is_double(x) else 6)
     odd, even = (
-        _horner(rest * rest, [(-1) ** n / math.factorial(2 * n + k) for n in range(terms)])
-        for k in (1, 0)
+        _horner(rest * rest, [(-1) ** n / math.factorial(2 * n + k) for n in terms]) for k in (1, 0)
     )
-    quadrant = count.cast("int32") + quarter_turns
+    quadrant = quarters + quarter_turns
     value = (quadrant & 1).equals(0).select(rest * odd, even)
-    # For larger arguments the reduction is not exact, and NaN is better than a wrong number.
-    return (abs(x) < 2.0**range_bits).select(
-        (quadrant & 2).equals(0).select(value, -value), math.nan
-    )
+    return (quadrant & 2).equals(0).select(value, -value)
+
+
+def sin(x: Value) -> Value:
+    return is_finite(x).select(times_sign_of(_sine(x, 0), x), math.nan)
+
+
+def cos(x: Value) -> Value:
+    return is_finite(x).select(_sine(x, 1), math.nan)
+
+
+def tan(x: Value) -> Value:
+    return sin(x) * (1 / _sine(x, 1))
 
 
 def _atan_over_root(square: float) -> float:
     return math.atan(math.sqrt(square)) / math.sqrt(square)
 
 
+def _slope(x: Value, y: Value) -> Value:
+    """Return the smaller size over the larger one. That of zeros is 0, and of infinities 1."""
+    low, high = abs(x).min(abs(y)), abs(x).max(abs(y))
+    return is_zero(high).select(0, low.equals(high).select(1, divide(low, high)))
+
+
 def atan2(y: Value, x: Value) -> Value:
-    is_steep = abs(y) > abs(x)
-    low, high = is_steep.select(abs(x), abs(y)), is_steep.select(abs(y), abs(x))
-    ratio = low.equals(high).select((low > 0).cast(x.dtype), low / high)
+    ratio = _slope(x, y)
     angle = ratio * _approximate(_atan_over_root, ratio * ratio, 0, 1, (9, 21))
-    angle = is_steep.select(math.pi / 2 - angle, angle)
-    return copysign(_is_negative(x).select(math.pi - angle, angle), y)
-
-
-def sqrt(x: Value) -> Value:
-    return (x < 0).select(math.nan, x.glsl(Glsl.Sqrt))
+    angle = (abs(y) > abs(x)).select(math.pi / 2 - angle, angle)
+    return copysign(is_negative(x).select(math.pi - angle, angle), y)
 
 
 def hypot(x: Value, y: Value) -> Value:
-    is_wider = abs(x) > abs(y)
-    low, high = is_wider.select(abs(y), abs(x)), is_wider.select(abs(x), abs(y))
-    ratio = low.equals(high).select(1, low / high)
-    return high * sqrt(ratio * ratio + 1)
-
-
-def fmod(x: Value, y: Value) -> Value:
-    if x.kind != "f":
-        return x.remainder(y)
-    abs_x, abs_y, bits = abs(x), abs(y), 26 if _is_double(x) else 12
-    count = (abs_x / abs_y).glsl(Glsl.Floor)
-    # Veltkamp's splitting cuts the divisor into two halves, whose products with the count are
-    # exact. The count may be off by one, which the last correction of the remainder repairs.
-    scaled = (abs_y * (2.0 ** (bits + _is_double(x)) + 1)).precise()
-    high = (scaled - (scaled - abs_y).precise()).precise()
-    rest = _subtract_multiple(abs_x, count, [high, (abs_y - high).precise()])
-    rest = (rest < 0).select(rest + abs_y, (rest >= abs_y).select(rest - abs_y, rest))
-    return (abs_x < abs_y).select(x, (count < 2.0**bits).select(copysign(rest, x), math.nan))
+    ratio = _slope(x, y)
+    result = abs(x).max(abs(y)) * sqrt(ratio * ratio + 1)
+    return (x.is_infinite() | y.is_infinite()).select(math.inf, result)
 
 
 def _inverse_hyperbolic(abs_x: Value, log1p_argument: Value) -> Value:
@@ -264,53 +262,40 @@ def asinh(x: Value) -> Value:
 
 
 def acosh(x: Value) -> Value:
-    above = (x - 1).precise()
+    above = x - 1
     return (x < 1).select(math.nan, _inverse_hyperbolic(x, above + sqrt(above * (x + 1))))
 
 
-def _words(x: Value) -> list[Value]:
-    """Return a value's bits as one or two 32-bit words, the most significant first."""
-    if (bits := x.bits()).dtype == "uint64":
-        return [(bits >> 32).cast("uint32"), bits.cast("uint32")]
-    return [bits.cast("uint32")]
-
-
 def popcount(x: Value) -> Value:
-    first, *rest = (half.apply(Op.BitCount) for half in _words(x))
-    return sum(rest, first).cast(x.dtype)
+    first, *rest = (word.apply(Op.BitCount) for word in to_bits(x).words())
+    return sum(rest, first)
 
 
 def clz(x: Value) -> Value:
-    *upper, lower = (half.glsl(Glsl.FindUMsb).bitcast("int32") for half in _words(x))
-    highest = (upper[0] < 0).select(lower, upper[0] + 32) if upper else lower
-    return 8 * np.dtype(x.dtype).itemsize - 1 - highest
+    return bit_width(x.dtype) - 1 - highest_bit(to_bits(x))
 
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
-    **{f.__name__: f for f in (exp, exp2, log, log2, log1p, erf, sinh, cosh, tanh, sqrt)},
-    **{f.__name__: f for f in (atan2, hypot, copysign, asinh, acosh, fmod, popcount, clz)},
+    **{f.__name__: f for f in (exp, exp2, log, log1p, erf, sinh, cosh, tanh, sigmoid, sqrt, fma)},
+    **{f.__name__: f for f in (sin, cos, tan, atan2, hypot, copysign, asinh, acosh, popcount, clz)},
     "pow": power,
     "exp10": lambda x: power(x.like(10), x),
-    "log10": lambda x: log(x) * (1 / math.log(10)),
-    "sigmoid": lambda x: 1 / (exp(-x) + 1),
-    "sin": lambda x: _sine(x, 0),
-    "cos": lambda x: _sine(x, 1),
-    "tan": lambda x: _sine(x, 0) / _sine(x, 1),
+    "log2": lambda x: _logarithm(x, 2),
+    "log10": lambda x: _logarithm(x, 10),
     "atan": lambda x: atan2(x, x.like(1)),
     "asin": lambda x: atan2(x, sqrt((1 - x) * (x + 1))),
     "acos": lambda x: atan2(sqrt((1 - x) * (x + 1)), x),
     "atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
-    "rsqrt": lambda x: 1 / sqrt(x),
+    "rsqrt": lambda x: divide(x.like(1), sqrt(x)),
     "fabs": abs,
-    "fma": lambda x, y, z: x.glsl(Glsl.Fma, y, z),
-    "floor": lambda x: x.glsl(Glsl.Floor),
-    "ceil": lambda x: x.glsl(Glsl.Ceil),
-    "trunc": lambda x: x.glsl(Glsl.Trunc),
-    "round": lambda x: x.glsl(Glsl.RoundEven),
-    "nearbyint": lambda x: x.glsl(Glsl.RoundEven),
+    "floor": floor,
+    "ceil": lambda x: -floor(-x),
+    "trunc": lambda x: copysign(floor(abs(x)), x),
+    "round": round_to_even,
+    "nearbyint": round_to_even,
     "isnan": Value.is_nan,
     "isinf": Value.is_infinite,
-    "isfinite": lambda x: ~(x.is_nan() | x.is_infinite()),
+    "isfinite": is_finite,
     "likely": lambda x: x,
 }
 """The implementation of each TIR intrinsic, by name. Some keys are the functions' own names."""

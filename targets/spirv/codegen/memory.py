@@ -7,8 +7,9 @@ from typing import TypeAlias
 
 from tilewright.programs.dtypes import numpy_type
 
+from .conversions import as_rounded, from_bits, rounded, to_bits
 from .module import ModuleBuilder
-from .opcodes import NON_PRIVATE_POINTER, Capability, Decoration, Glsl, Op, StorageClass
+from .opcodes import NON_PRIVATE_POINTER, Capability, Decoration, Glsl, Op, Scope, StorageClass
 from .values import Value, component, register_type
 
 LANES = 4
@@ -66,14 +67,11 @@ class RegisterBuffer:
         """Do nothing, since no loads are remembered."""
 
     def load(self, index: Index, whole_vector: bool, clamps: bool) -> Value:
-        return Value(
-            self._module,
-            self._module.result(Op.Load, self._type, self._variables[index.offset]),
-            self._dtype,
-        )
+        loaded = self._module.result(Op.Load, self._type, self._variables[index.offset])
+        return as_rounded(Value(self._module, loaded, self._dtype))
 
     def store(self, index: Index, values: Sequence[Value]) -> None:
-        self._module.emit(Op.Store, self._variables[index.offset], values[0].rounded().id)
+        self._module.emit(Op.Store, self._variables[index.offset], rounded(values[0]).id)
 
 
 class ArrayBuffer:
@@ -92,7 +90,7 @@ class ArrayBuffer:
         self.is_vectorized = in_vectors or space == "uniform"
         """Whether it is an array of vectors. Uniform arrays need strides of at least 16 bytes."""
         lanes = LANES if self.is_vectorized else 1
-        self._length = -(-size // lanes)
+        self._length = max(-(-size // lanes), 1)  # SPIR-V has no empty arrays.
         self._is_bound, self._version = space in ("storage", "uniform"), 0
         self._register_type = "uint32" if dtype == "bool" else register_type(dtype)
         self.stored_type = (
@@ -170,6 +168,9 @@ class ArrayBuffer:
         )
         if dtype == "float16":
             module.decorate(result, Decoration.FPRoundingMode, _NEAREST_EVEN)
+        if op == Op.FConvert:
+            # Otherwise a driver may cancel the rounding of a store against a later load.
+            module.decorate(result, Decoration.NoContraction)
         return result
 
     def load(self, index: Index, whole_vector: bool, clamps: bool) -> Value:
@@ -189,16 +190,18 @@ class ArrayBuffer:
             loaded = component(module, loaded, index.offset % LANES, self._loaded_type).id
         value = Value(module, loaded, self._loaded_type)
         if self.stored_type == "uint16" and self._dtype == "bfloat16":
-            return value.as_bits_of("bfloat16")
-        return value.cast("bool") if self._dtype == "bool" else value.bitcast(self._dtype)
+            return from_bits(value, "bfloat16")
+        return (
+            value.cast("bool") if self._dtype == "bool" else as_rounded(value.bitcast(self._dtype))
+        )
 
     def _encode(self, value: Value) -> int:
         """Return the id of a value in the form that is stored, but still at a register's width."""
         if self._dtype == "bool":
             return value.cast("uint32").id
         if not self._is_bound:
-            return value.rounded().id
-        return (value.bits() if self._dtype == "bfloat16" else value).id
+            return rounded(value).id
+        return (to_bits(value) if self._dtype == "bfloat16" else value).id
 
     def store(self, index: Index, values: Sequence[Value]) -> None:
         """Store one value, or the four values of an aligned vector."""
@@ -216,6 +219,27 @@ class ArrayBuffer:
             *self.memory_operands,
         )
         self.forget_loads()
+
+
+class StatusBuffer(ArrayBuffer):
+    """The status of the bounds checks. Any invocation may set it, so its accesses are atomic."""
+
+    def __init__(self, module: ModuleBuilder, binding: int) -> None:
+        super().__init__(module, "int32", 1, "storage", False, binding)
+
+    def _operands(self, index: Index) -> tuple[int, int, int]:
+        """Return the pointer, the scope and the semantics, which order no other access."""
+        # Under Vulkan's memory model, the scope of a whole device would need one more feature.
+        scope = Scope.QueueFamily if self.memory_operands else Scope.Device
+        return self.pointer(index), self._module.constant(scope), self._module.constant(0)
+
+    def load(self, index: Index, whole_vector: bool, clamps: bool) -> Value:
+        loaded = self._module.result(Op.AtomicLoad, self._scalar, *self._operands(index))
+        return Value(self._module, loaded, "int32")
+
+    def store(self, index: Index, values: Sequence[Value]) -> None:
+        # The highest number wins, so the error does not depend on the order of the invocations.
+        self._module.result(Op.AtomicSMax, self._scalar, *self._operands(index), values[0].id)
 
 
 DeclaredBuffer: TypeAlias = RegisterBuffer | ArrayBuffer

@@ -3,21 +3,22 @@
 import itertools
 import struct
 from array import array
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
 import numpy as np
 
 from ..profile import MatrixShape
-from .opcodes import EXTENSIONS, Capability, Decoration, Op, StorageClass
+from .opcodes import EXTENSIONS, FEATURES, Capability, Decoration, Op, StorageClass
 
 EmitCode: TypeAlias = Callable[[], None]
 """A closure that appends some instructions to a module each time that it is called."""
 
 _MAGIC = 0x07230203
 _GL_COMPUTE, _LOCAL_SIZE, _LOGICAL, _GLSL450, _VULKAN = 5, 17, 0, 1, 3
-_PRESERVE_INF_NAN = 4461
+_FLOAT_MODES = {Capability.SignedZeroInfNanPreserve: 4461, Capability.RoundingModeRTE: 4462}
+"""The execution mode that goes with each capability of SPV_KHR_float_controls."""
 
 
 def _string_words(text: str) -> tuple[int, ...]:
@@ -115,6 +116,14 @@ class ModuleBuilder:
             self._globals += _instruction(op, type_id, self._declared[key], *words)
         return self._declared[key]
 
+    def switch(self, number: int) -> int:
+        """Return a boolean specialization constant, which is false unless the host sets it."""
+        if (key := ("switch", number)) not in self._declared:
+            type_id, self._declared[key] = self.scalar("bool"), self.new_id()
+            self._globals += _instruction(Op.SpecConstantFalse, type_id, self._declared[key])
+            self.decorate(self._declared[key], Decoration.SpecId, number)
+        return self._declared[key]
+
     def variable(self, storage: int, pointee: int) -> int:
         type_id, result = self.pointer(storage, pointee), self.new_id()
         section = self._locals if storage == StorageClass.Function else self._globals
@@ -185,18 +194,19 @@ class ModuleBuilder:
             pass
         self.emit(Op.Label, merge)
 
-    def binary(self, local_size: Sequence[int], preserves_inf_nan: bool) -> bytes:
-        """Return the finished module.
+    def binary(self, local_size: Sequence[int], features: Collection[str]) -> bytes:
+        """Return the finished module, with the float modes that are among a device's features.
 
-        Unless ``preserves_inf_nan`` is set, a driver may assume that there is no NaN or infinity.
+        Without them, a driver may round either way, and assume that there is no NaN or infinity.
         """
-        widths = [n for n in (32, 64) if preserves_inf_nan and f"float{n}" in self._declared]
-        if widths:
-            self.capabilities.add(Capability.SignedZeroInfNanPreserve)
+        widths = [n for n in (32, 64) if f"float{n}" in self._declared]
+        controls = [c for c in _FLOAT_MODES if widths and FEATURES[c] in features]
+        self.capabilities.update(controls)
+        modes = itertools.product(map(_FLOAT_MODES.__getitem__, controls), widths)
         void = self.type(Op.TypeVoid)
         signature, main, entry = self.type(Op.TypeFunction, void), self.new_id(), self.new_id()
         capabilities = sorted(self.capabilities)
-        extensions = [EXTENSIONS[c] for c in capabilities if c in EXTENSIONS]
+        extensions = dict.fromkeys(EXTENSIONS[c] for c in capabilities if c in EXTENSIONS)
         model = _VULKAN if Capability.VulkanMemoryModel in capabilities else _GLSL450
         parts = [
             # The header's fourth word is a bound on the ids, which any unused id is.
@@ -207,7 +217,7 @@ class ModuleBuilder:
             _instruction(Op.MemoryModel, _LOGICAL, model),
             _instruction(Op.EntryPoint, _GL_COMPUTE, main, *_string_words("main"), *self._inputs),
             _instruction(Op.ExecutionMode, main, _LOCAL_SIZE, *local_size),
-            *(_instruction(Op.ExecutionMode, main, _PRESERVE_INF_NAN, n) for n in widths),
+            *(_instruction(Op.ExecutionMode, main, mode, width) for mode, width in modes),
             self._decorations,
             self._globals,
             _instruction(Op.Function, void, main, 0, signature),

@@ -14,6 +14,7 @@ Op = _table("""
     Extension 10  ExtInstImport 11  ExtInst 12  MemoryModel 14  EntryPoint 15  ExecutionMode 16
     Capability 17  TypeVoid 19  TypeBool 20  TypeInt 21  TypeFloat 22  TypeVector 23  TypeArray 28
     TypeStruct 30  TypePointer 32  TypeFunction 33  ConstantTrue 41  ConstantFalse 42  Constant 43
+    SpecConstantFalse 49  UMulExtended 151  AtomicLoad 227  AtomicSMax 238
     Function 54  FunctionEnd 56  Variable 59  Load 61  Store 62  AccessChain 65  Decorate 71
     MemberDecorate 72  CompositeConstruct 80  CompositeExtract 81
     ConvertFToU 109  ConvertFToS 110  ConvertSToF 111  ConvertUToF 112  UConvert 113  SConvert 114
@@ -26,28 +27,29 @@ Op = _table("""
     ControlBarrier 224  LoopMerge 246  SelectionMerge 247  Label 248  Branch 249
     BranchConditional 250  Return 253  GroupNonUniformElect 333
     GroupNonUniformIAdd 349  GroupNonUniformFAdd 350  GroupNonUniformIMul 351
-    GroupNonUniformFMul 352  GroupNonUniformSMin 353  GroupNonUniformFMin 355
-    GroupNonUniformSMax 356  GroupNonUniformFMax 358
+    GroupNonUniformFMul 352  GroupNonUniformSMin 353  GroupNonUniformSMax 356
     TypeCooperativeMatrixKHR 4456  CooperativeMatrixLoadKHR 4457  CooperativeMatrixStoreKHR 4458
     CooperativeMatrixMulAddKHR 4459
 """)
 Glsl = _table("""
-    RoundEven 2  Trunc 3  FAbs 4  Floor 8  Ceil 9  Sqrt 31  UMin 38  Fma 50
-    FrexpStruct 52  Ldexp 53  PackHalf2x16 58  UnpackHalf2x16 62  FindUMsb 75
+    RoundEven 2  Floor 8  Sqrt 31  UMin 38
+    PackHalf2x16 58  UnpackHalf2x16 62  FindUMsb 75
 """)
 Decoration = _table("""
-    Block 2  BufferBlock 3  ArrayStride 6  BuiltIn 11  Coherent 23  NonWritable 24  Binding 33
-    DescriptorSet 34  Offset 35  FPRoundingMode 39  NoContraction 42
+    SpecId 1  Block 2  BufferBlock 3  ArrayStride 6  BuiltIn 11  Coherent 23  NonWritable 24
+    Binding 33  DescriptorSet 34  Offset 35  FPRoundingMode 39  NoContraction 42
 """)
 BuiltIn = _table("WorkgroupId 26  LocalInvocationId 27  NumSubgroups 38  SubgroupId 40")
 StorageClass = _table("""
     Input 1  Uniform 2  Workgroup 4  Function 7  PushConstant 9  StorageBuffer 12
 """)
-Scope = _table("Workgroup 2  Subgroup 3")
+Scope = _table("Device 1  Workgroup 2  Subgroup 3  QueueFamily 5")
 Semantics = _table("""
     AcquireRelease 8  UniformMemory 64  WorkgroupMemory 256  MakeAvailable 8192  MakeVisible 16384
 """)
 NON_PRIVATE_POINTER = 0x20
+DIVIDES_EXACTLY = 0
+"""The id of our specialization constant: whether the driver rounds ``/`` and ``sqrt`` correctly."""
 
 
 class Capability(IntEnum):
@@ -63,6 +65,7 @@ class Capability(IntEnum):
     StorageBuffer16BitAccess = 4433
     StorageBuffer8BitAccess = 4448
     SignedZeroInfNanPreserve = 4466
+    RoundingModeRTE = 4467
     VulkanMemoryModel = 5345
     CooperativeMatrixKHR = 6022
 
@@ -70,6 +73,7 @@ class Capability(IntEnum):
 EXTENSIONS = {
     Capability.StorageBuffer8BitAccess: "SPV_KHR_8bit_storage",
     Capability.SignedZeroInfNanPreserve: "SPV_KHR_float_controls",
+    Capability.RoundingModeRTE: "SPV_KHR_float_controls",
     Capability.VulkanMemoryModel: "SPV_KHR_vulkan_memory_model",
     Capability.CooperativeMatrixKHR: "SPV_KHR_cooperative_matrix",
 }
@@ -83,6 +87,7 @@ FEATURES = {
     Capability.StorageBuffer16BitAccess: "storage_16bit",
     Capability.StorageBuffer8BitAccess: "storage_8bit",
     Capability.SignedZeroInfNanPreserve: "inf_nan_preserve",
+    Capability.RoundingModeRTE: "round_to_nearest",
     Capability.CooperativeMatrixKHR: "cooperative_matrix",
 }
 """The feature of a profile that each capability needs."""

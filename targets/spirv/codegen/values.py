@@ -1,22 +1,30 @@
 """Scalar SSA values, with Python operators that emit the instructions for them.
 
+These operators are SPIR-V's own: a float division may be 2.5 ulps off, and an integer division by
+zero or a cast that does not fit is undefined. ``operators.py`` and ``conversions.py`` build the
+operators of programs from them.
+
 Types narrower than 32 bits live in 32-bit registers, so that a device needs only the features for
 storing them. Narrow integers wrap after each operation. Narrow floats are rounded only where the
 program casts or stores them.
 """
 
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
+
+import numpy as np
 
 from tilewright.programs.dtypes import numpy_type
 
 from .module import ModuleBuilder
-from .opcodes import Decoration, Glsl, Op
+from .opcodes import Decoration, Op, StorageClass
 
 _REGISTER_TYPES = {
     **dict.fromkeys(("float16", "bfloat16"), "float32"),
     **dict.fromkeys(("int8", "int16"), "int32"),
     **dict.fromkeys(("uint8", "uint16"), "uint32"),
 }
+SIGN_BIT = 1 << 31
 ValueLike: TypeAlias = "Value | float"
 
 
@@ -25,9 +33,14 @@ def register_type(dtype: str) -> str:
     return _REGISTER_TYPES.get(dtype, dtype)
 
 
+def bit_width(dtype: str) -> int:
+    return 8 * numpy_type(dtype).itemsize
+
+
 def constant(module: ModuleBuilder, number: float, dtype: str) -> "Value":
     if dtype in ("float16", "bfloat16"):
-        number = float(numpy_type(dtype).type(number))
+        with np.errstate(over="ignore"):
+            number = float(numpy_type(dtype).type(number))
     return Value(module, module.constant(number, register_type(dtype)), dtype)
 
 
@@ -38,6 +51,39 @@ def component(module: ModuleBuilder, composite: int, index: int, dtype: str) -> 
         module.pure(Op.CompositeExtract, module.scalar(register_type(dtype)), composite, index),
         dtype,
     )
+
+
+def from_words(words: Sequence["Value"], dtype: str) -> "Value":
+    """Return the value whose register holds these words. The inverse of :meth:`Value.words`."""
+    if len(words) == 1:
+        return words[0].bitcast(dtype)
+    module = words[0].module
+    pair = module.pure(Op.CompositeConstruct, module.vector("uint32", 2), words[1].id, words[0].id)
+    return Value(module, module.pure(Op.Bitcast, module.scalar(dtype), pair), dtype)
+
+
+def iterate(
+    state: Sequence["Value"],
+    goes_on: Callable[..., "Value"],
+    step: Callable[..., Sequence["Value"]],
+) -> list["Value"]:
+    """Emit ``while goes_on(*state): state = step(*state)``, and return the final state."""
+    module = state[0].module
+    variables = [module.variable(StorageClass.Function, value.type) for value in state]
+
+    def load() -> list[Value]:
+        return [
+            Value(module, module.result(Op.Load, value.type, variable), value.dtype)
+            for value, variable in zip(state, variables, strict=True)
+        ]
+
+    def store(values: Sequence[Value]) -> None:
+        for value, variable in zip(values, variables, strict=True):
+            module.emit(Op.Store, variable, value.id)
+
+    store(state)
+    module.loop(lambda: goes_on(*load()).id, lambda: store(step(*load())))
+    return load()
 
 
 class Value:
@@ -68,32 +114,29 @@ class Value:
 
     def _arithmetic(self, on_floats: int, on_integers: int, other: ValueLike) -> "Value":
         if self.kind == "f":
-            return self.apply(on_floats, other)
-        if self.kind == "b":
-            wide = self.cast("uint32")._arithmetic(0, on_integers, self.like(other).cast("uint32"))
-            return (wide & 1).cast("bool")
+            return self.apply(on_floats, other).precise()
         return self.apply(on_integers, other).wrapped()
+
+    def precise(self) -> "Value":
+        """Forbid the driver to reassociate, cancel or fuse the operation that gave this value."""
+        self.module.decorate(self.id, Decoration.NoContraction)
+        return self
 
     def wrapped(self) -> "Value":
         """Return a narrow integer reduced to its type's range, by sign or zero extension."""
         if self.dtype not in _REGISTER_TYPES or self.kind == "f":
             return self
-        unused_bits = 32 - 8 * numpy_type(self.dtype).itemsize
+        unused_bits = 32 - bit_width(self.dtype)
         return self.apply(Op.ShiftLeftLogical, unused_bits) >> unused_bits
 
-    def precise(self) -> "Value":
-        """Forbid the driver to reorder or fuse the operation that computed this value."""
-        self.module.decorate(self.id, Decoration.NoContraction)
-        return self
-
     def __add__(self, other: ValueLike) -> "Value":
-        return self._arithmetic(Op.FAdd, Op.IAdd, other)
+        return self | other if self.kind == "b" else self._arithmetic(Op.FAdd, Op.IAdd, other)
 
     def __sub__(self, other: ValueLike) -> "Value":
-        return self._arithmetic(Op.FSub, Op.ISub, other)
+        return self ^ other if self.kind == "b" else self._arithmetic(Op.FSub, Op.ISub, other)
 
     def __mul__(self, other: ValueLike) -> "Value":
-        return self._arithmetic(Op.FMul, Op.IMul, other)
+        return self & other if self.kind == "b" else self._arithmetic(Op.FMul, Op.IMul, other)
 
     def __truediv__(self, other: ValueLike) -> "Value":
         """Divide. The quotient of integers is rounded toward zero."""
@@ -105,27 +148,15 @@ class Value:
     def __rtruediv__(self, other: float) -> "Value":
         return self.like(other) / self
 
-    def remainder(self, other: ValueLike) -> "Value":
-        """Return the remainder that has the sign of the dividend, as C's ``%`` does."""
-        # Vulkan leaves OpSRem and OpSMod undefined for negative operands.
-        quotient = self / other
-        return self - (quotient.glsl(Glsl.Trunc) if self.kind == "f" else quotient) * other
-
-    def __floordiv__(self, other: ValueLike) -> "Value":
-        if self.kind != "i":
-            return (self / other).glsl(Glsl.Floor) if self.kind == "f" else self / other
-        rest = self.remainder(other)
-        overshoots = ~rest.equals(0) & ((rest ^ other) < 0)
-        return self / other - overshoots.cast(self.dtype)
-
-    def __mod__(self, other: ValueLike) -> "Value":
-        return self - self // other * other
-
     def __neg__(self) -> "Value":
-        return self.apply(Op.FNegate if self.kind == "f" else Op.SNegate)
+        return self.apply(Op.FNegate) if self.kind == "f" else 0 - self
 
     def __abs__(self) -> "Value":
-        return self.glsl(Glsl.FAbs) if self.kind == "f" else self.max(0 - self)
+        if self.kind != "f":
+            return self.max(-self) if self.kind == "i" else self
+        # GLSL's FAbs need not preserve NaN.
+        top, *rest = self.words()
+        return from_words([top & (SIGN_BIT - 1), *rest], self.dtype)
 
     def _compare(self, ops: tuple[int, int, int], other: ValueLike) -> "Value":
         """Compare by one of three opcodes: for floats, for signed and for unsigned integers."""
@@ -173,11 +204,15 @@ class Value:
         typed = next(x for x in (if_true, if_false) if isinstance(x, Value))
         return self.apply(Op.Select, typed.like(if_true), typed.like(if_false), dtype=typed.dtype)
 
+    def _unless_beaten(self, wins: "Value", other: ValueLike) -> "Value":
+        """Return this value if it wins or is NaN. Nothing wins against another that is NaN."""
+        return (wins | self.is_nan() if self.kind == "f" else wins).select(self, other)
+
     def min(self, other: ValueLike) -> "Value":
-        return (self < other).select(self, other)
+        return self._unless_beaten(self < other, other)
 
     def max(self, other: ValueLike) -> "Value":
-        return (self > other).select(self, other)
+        return self._unless_beaten(self > other, other)
 
     def is_nan(self) -> "Value":
         return self.apply(Op.IsNan, dtype="bool")
@@ -191,7 +226,19 @@ class Value:
             return Value(self.module, self.id, dtype)
         return self.apply(Op.Bitcast, dtype=dtype)
 
+    def widened(self) -> "Value":
+        """Return the same value in the type of its register."""
+        return self.bitcast(register_type(self.dtype))
+
+    def words(self) -> list["Value"]:
+        """Return the register as one or two uint32, most significant first. It needs no int64."""
+        if not self.dtype.endswith("64"):
+            return [self.bitcast("uint32")]
+        pair = self.module.pure(Op.Bitcast, self.module.vector("uint32", 2), self.id)
+        return [component(self.module, pair, index, "uint32") for index in (1, 0)]
+
     def cast(self, dtype: str) -> "Value":
+        """Convert as SPIR-V does: a float must fit an integer type, and 16 bits are not rounded."""
         if dtype == self.dtype:
             return self
         target, source = register_type(dtype), register_type(self.dtype)
@@ -201,47 +248,13 @@ class Value:
             return self.select(constant(self.module, 1, dtype), 0)
         if target[0] == "f":
             op = {"f": Op.FConvert, "i": Op.ConvertSToF, "u": Op.ConvertUToF}[self.kind]
-            wide = self if target == source else self.apply(op, dtype=target)
-            return wide.bitcast(dtype).rounded()
+            wide = self if target == source else self.apply(op, dtype=target).precise()
+            return wide.bitcast(dtype)
         if self.kind == "f":
             op = Op.ConvertFToS if target[0] == "i" else Op.ConvertFToU
-            return self.apply(op, dtype=dtype).wrapped()
+            return self.apply(op, dtype=dtype).precise()
         resized = self
         if target[-2:] != source[-2:]:
             op = Op.SConvert if self.kind == "i" else Op.UConvert
             resized = self.apply(op, dtype=source[:-2] + target[-2:])
         return resized.bitcast(dtype).wrapped()
-
-    def rounded(self) -> "Value":
-        """Return a narrow float rounded to its type's precision. Other values are unchanged."""
-        return (
-            self.bits().as_bits_of(self.dtype)
-            if (self.kind == "f" and self.dtype in _REGISTER_TYPES)
-            else self
-        )
-
-    def bits(self) -> "Value":
-        """Return the value's representation in memory, as an unsigned integer of the same size."""
-        module, unsigned = self.module, f"uint{8 * numpy_type(self.dtype).itemsize}"
-        if self.dtype == "float16":
-            zero = module.constant(0, "float32")
-            pair = module.pure(Op.CompositeConstruct, module.vector("float32", 2), self.id, zero)
-            return Value(
-                module, module.glsl(Glsl.PackHalf2x16, module.scalar("uint32"), pair), unsigned
-            )
-        if self.dtype == "bfloat16":
-            # Round to nearest even. A NaN gets its quiet bit, so that it cannot become infinity.
-            word = self.bitcast("uint32")
-            nearest = (word + ((word >> 16) & 1) + 0x7FFF) >> 16
-            return self.is_nan().select((word >> 16) | 0x40, nearest).bitcast(unsigned)
-        return self.bitcast(unsigned).wrapped()
-
-    def as_bits_of(self, dtype: str) -> "Value":
-        """Return the value of a type that these bits represent. The inverse of :meth:`bits`."""
-        module = self.module
-        if dtype == "float16":
-            pair = module.glsl(Glsl.UnpackHalf2x16, module.vector("float32", 2), self.id)
-            return component(module, pair, 0, dtype)
-        if dtype == "bfloat16":
-            return (self.bitcast("uint32") << 16).bitcast(dtype)
-        return self.bitcast(dtype).wrapped()

@@ -92,11 +92,14 @@ class ThreadLowering:
     cooperative: set[Buffer]
     double_buffered: Mapping[Buffer, Var | None]
     """For each buffer, the variable of the loop that alternates between its two copies, if any."""
+    status: Buffer
+    """The status of the bounds checks, whose atomic accesses need no barrier."""
     _pending: _Accesses = field(default_factory=set)
     """The accesses that no barrier has ordered yet."""
 
     def _shared_accesses(self, stmt: Stmt) -> _Accesses:
         found = {(ir.buffer_of(a), isinstance(a, tirx.BufferStore)) for a in ir.accesses(stmt)}
+        found -= {(self.status, False), (self.status, True)}
         return {(b, is_write) for b, is_write in found if self.spaces[b] != "private"}
 
     def _barrier_before(self, accesses: _Accesses) -> Stmt | None:

@@ -2,13 +2,14 @@
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tilewright.programs.dtypes import Array
+from tilewright.programs.errors import TargetError
 
 from .driver import Device, HandleOwner, binding, translating_errors
 
@@ -17,7 +18,8 @@ _SIZE_MULTIPLE = 64
 
 
 def padded_size(size: int) -> int:
-    return -(-size // _SIZE_MULTIPLE) * _SIZE_MULTIPLE
+    # Vulkan has no empty buffers.
+    return -(-max(size, 1) // _SIZE_MULTIPLE) * _SIZE_MULTIPLE
 
 
 class CommandBuffer(HandleOwner):
@@ -63,6 +65,9 @@ class CommandBuffer(HandleOwner):
     def poison(self, memory: "DeviceBuffer") -> None:
         """Fill a buffer with NaN, so that another kernel's stale results cannot pass a check."""
         binding().vkCmdFillBuffer(self.handle, memory.buffer, 0, memory.size, 0xFFFFFFFF)
+
+    def clear(self, memory: "DeviceBuffer") -> None:
+        binding().vkCmdFillBuffer(self.handle, memory.buffer, 0, memory.size, 0)
 
     def run(self) -> None:
         self._device.run(self._submission)
@@ -117,14 +122,14 @@ def _copy_now(source: DeviceBuffer, target: DeviceBuffer) -> None:
 class DeviceArray:
     """An array that stays on a Vulkan device between calls. ``target.array(x)`` makes one."""
 
-    is_snapshot = False
-    """Whether ``kernel.bind`` made it. Such an input does not keep the outputs on the device."""
-
     def __init__(self, memory: DeviceBuffer, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         self.memory, self.shape, self.dtype = memory, shape, np.dtype(dtype)
 
     def __repr__(self) -> str:
         return f"<DeviceArray {self.dtype}{list(self.shape)} on {self.memory.device.profile.name}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        raise TargetError("a device array cannot be pickled. Pickle its numpy() instead.")
 
     def numpy(self) -> Array:
         """Return a copy on the host."""
@@ -132,6 +137,20 @@ class DeviceArray:
         _copy_now(self.memory, staging)
         staging.read(array := np.empty(self.shape, self.dtype))
         return array
+
+
+class Snapshot(DeviceArray):
+    """An input that ``kernel.bind`` uploaded. It does not keep the outputs on the device.
+
+    It is pickled with its kernel's way of finding a device, so that both arrive on the same one.
+    """
+
+    def __init__(self, find_device: Callable[[], Device], array: Array) -> None:
+        super().__init__(upload(find_device(), array).memory, array.shape, array.dtype)
+        self._find_device = find_device
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Snapshot, (self._find_device, self.numpy())
 
 
 class ArrayRecycler:

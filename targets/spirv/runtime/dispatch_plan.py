@@ -6,6 +6,7 @@ from typing import TypeAlias
 from tilewright.programs.files import FileName
 from tilewright.programs.signature import Argument
 
+from ...runtime.kernel import Origin
 from ...runtime.manifest import Manifest, arguments_from_json, arguments_to_json, write_export
 from ..profile import Profile, parse_profile
 
@@ -19,7 +20,9 @@ class Pipeline:
 
     code: bytes
     bindings: tuple[tuple[int, str], ...]
-    """Each binding's buffer number and memory space. Arguments come before temporaries."""
+    """Each binding's buffer number and memory space. The arguments come first, then the
+    temporaries, and then the status.
+    """
     groups: tuple[int, ...]
     """The number of workgroups along x, y and z."""
 
@@ -36,8 +39,16 @@ class DispatchPlan:
     dispatches: tuple[Dispatch, ...]
     needs: Profile
     """The features and limits that a device must have to run the plan."""
+    errors: tuple[str, ...]
+    """What each status from 1 up stands for. A plan with no errors has no status buffer."""
 
-    def write(self, folder: FileName, is_checked: bool, name: str | None = None) -> None:
+    def write(
+        self,
+        folder: FileName,
+        is_checked: bool,
+        name: str | None = None,
+        origin: Origin | None = None,
+    ) -> None:
         """Export the plan to a folder, as a manifest and one ``.spv`` file for each pipeline."""
         write_export(
             folder,
@@ -45,11 +56,13 @@ class DispatchPlan:
             target="vulkan",
             name=name or self.name,
             checked=is_checked,
+            origin=origin,
             arguments=arguments_to_json(self.arguments),
             temporaries=self.temporaries,
             pipelines=[{"bindings": p.bindings, "groups": p.groups} for p in self.pipelines],
             dispatches=self.dispatches,
             needs=self.needs.as_data(),
+            errors=self.errors,
         )
 
 
@@ -65,4 +78,5 @@ def read_plan(export: Manifest) -> DispatchPlan:
         pipelines,
         tuple((number, tuple(constants)) for number, constants in export["dispatches"]),
         parse_profile(export["needs"]),
+        tuple(export["errors"] if export["version"] > 1 else ()),
     )

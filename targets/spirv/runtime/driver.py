@@ -34,6 +34,11 @@ _FEATURES = {
         "vulkanMemoryModel",
         "VK_KHR_vulkan_memory_model",
     ),
+    "device_scope": (
+        "VulkanMemoryModelFeatures",
+        "vulkanMemoryModelDeviceScope",
+        "VK_KHR_vulkan_memory_model",
+    ),
     "cooperative_matrix": (
         "CooperativeMatrixFeaturesKHR",
         "cooperativeMatrix",
@@ -41,6 +46,8 @@ _FEATURES = {
     ),
 }
 """For each optional feature: Vulkan's structure, the field in it, and the extension, if any."""
+_MEMORY_MODEL = {"memory_model", "device_scope"}
+"""Cooperative matrices need the first. Once it is on, an atomic access needs the second."""
 _FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 _COMPONENTS = {0: "float16", 1: "float32", 3: "int8", 5: "int32", 7: "uint8", 9: "uint32"}
 """The type that each VkComponentTypeKHR stands for."""
@@ -171,6 +178,8 @@ class Device(HandleOwner):
         self.seconds_per_tick = properties.limits.timestampPeriod * 1e-9
         self.identity = f"{properties.deviceName}, driver {properties.driverVersion}"
         self.profile = self._query_profile()
+        self.divides_exactly = self.profile.name.startswith("llvmpipe")
+        """Whether ``/`` and ``sqrt`` are IEEE's, as lavapipe's are. Vulkan has no such query."""
 
     def _feature_chain(self, enabled: dict[str, int]) -> tuple[VkObject, dict[str, VkObject]]:
         """Return the head of a ``pNext`` chain with the given features set, and its structures."""
@@ -194,8 +203,8 @@ class Device(HandleOwner):
             name for name in known if getattr(structures[_FEATURES[name][0]], _FEATURES[name][1])
         }
         core = {"float64": features.features.shaderFloat64, "int64": features.features.shaderInt64}
-        if "memory_model" not in found:
-            found.discard("cooperative_matrix")
+        if not found >= _MEMORY_MODEL:
+            found -= {*_MEMORY_MODEL, "cooperative_matrix"}
         return found | {name for name, is_present in core.items() if is_present}
 
     def _query_matrices(self) -> tuple[MatrixShape, ...]:
@@ -230,11 +239,15 @@ class Device(HandleOwner):
             vk.vkGetPhysicalDeviceProperties2(
                 self._physical, vk.VkPhysicalDeviceProperties2(pNext=extra)
             )
-        features = self._features - {"memory_model"}
+        features = self._features - _MEMORY_MODEL
         if floats.shaderSignedZeroInfNanPreserveFloat32 and (
             floats.shaderSignedZeroInfNanPreserveFloat64 or "float64" not in features
         ):
             features |= {"inf_nan_preserve"}
+        if floats.shaderRoundingModeRTEFloat32 and (
+            floats.shaderRoundingModeRTEFloat64 or "float64" not in features
+        ):
+            features |= {"round_to_nearest"}
         if subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT:
             features |= {"subgroup_arithmetic"}
         # Vulkan 1.1, 1.2 and 1.3 guarantee SPIR-V 1.3, 1.5 and 1.6.

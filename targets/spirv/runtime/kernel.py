@@ -1,7 +1,7 @@
 """Kernels that run on a Vulkan device. Importing this module does not import TVM."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from ...runtime.kernel import Kernel
 from ...runtime.manifest import Manifest
 from ..codegen.disassembly import disassemble
 from . import driver
-from .arrays import ArrayRecycler, DeviceArray, DeviceBuffer, upload
+from .arrays import ArrayRecycler, DeviceArray, DeviceBuffer, Snapshot
 from .dispatch_plan import DispatchPlan, read_plan
 from .runner import PlanRunner
 
@@ -32,6 +32,11 @@ class VulkanKernel(Kernel):
         self.seconds = 0.0
         """How long the last call's dispatches took, by the device's own clock."""
 
+    def __getstate__(self) -> dict[str, object]:
+        # The driver's handles stay behind, and the copy loads the plan again at its first call.
+        state = {name: value for name, value in vars(self).items() if name != "_runner"}
+        return {**state, "_recyclers": {}}
+
     @cached_property
     def _runner(self) -> PlanRunner:
         return PlanRunner(self._find_device(), self.plan)
@@ -46,13 +51,13 @@ class VulkanKernel(Kernel):
         return "\n\n".join(disassemble(pipeline.code) for pipeline in self.plan.pipelines)
 
     def export(self, folder: FileName, *, name: str | None = None) -> None:
-        self.plan.write(folder, self.is_checked, name)
+        self.plan.write(folder, self.is_checked, name, self.origin)
 
     def _allocate(
         self, n: int, sizes: dict[str, int], values: Sequence[ArgumentValue]
     ) -> ArgumentValue:
         """Allocate an output, on the device if the caller passed a device array."""
-        if not any(isinstance(value, DeviceArray) and not value.is_snapshot for value in values):
+        if not any(type(value) is DeviceArray for value in values):
             return super()._allocate(n, sizes, values)
         if n not in self._recyclers:
             shape = tuple(size for size in self.arguments[n].shape if isinstance(size, int))
@@ -61,9 +66,7 @@ class VulkanKernel(Kernel):
 
     def _snapshot(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> DeviceArray:
         host = value.numpy() if isinstance(value, DeviceArray) else value
-        array = upload(self._runner.device, super()._snapshot(n, host, sizes))
-        array.is_snapshot = True
-        return array
+        return Snapshot(self._find_device, super()._snapshot(n, host, sizes))
 
     def _runner_value(self, n: int, value: ArgumentValue) -> Array | DeviceBuffer:
         """Check an argument, and return it as a NumPy array or as its buffer on the device."""
@@ -86,11 +89,26 @@ class SymbolicKernel(Kernel):
     """A kernel with symbolic sizes, which is compiled anew for the sizes of each call."""
 
     def __init__(
-        self, name: str, arguments: Sequence[Argument], build: Callable[..., VulkanKernel]
+        self,
+        name: str,
+        arguments: Sequence[Argument],
+        size_names: Collection[str],
+        build: Callable[..., VulkanKernel],
     ) -> None:
         super().__init__(name, arguments)
-        self._build = lru_cache(_CACHED_SHAPES)(build)
+        self._size_names, self._build = size_names, build
         self.seconds = 0.0
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_kernel_for"}
+
+    @cached_property
+    def _kernel_for(self) -> Callable[..., VulkanKernel]:
+        return lru_cache(_CACHED_SHAPES)(self._build)
+
+    def _snapshot(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> ArgumentValue:
+        host = value.numpy() if isinstance(value, DeviceArray) else value
+        return super()._snapshot(n, host, sizes)
 
     def _as_numpy(self, n: int, value: ArgumentValue) -> ArgumentValue:
         return value if isinstance(value, DeviceArray) else super()._as_numpy(n, value)
@@ -108,7 +126,7 @@ class SymbolicKernel(Kernel):
         for n, (argument, value) in enumerate(zip(self.arguments, values, strict=True)):
             if argument.role != "scalar":
                 self._check_type_and_shape(n, self._as_numpy(n, value), sizes)
-        kernel = self._build(**sizes)
+        kernel = self._kernel_for(**{name: sizes[name] for name in self._size_names})
         named = {a.name: value for a, value in zip(self.arguments, values, strict=True)}
         kernel(*(named[argument.name] for argument in kernel.arguments))
         self.seconds = kernel.seconds
@@ -117,6 +135,6 @@ class SymbolicKernel(Kernel):
 def loaded(export: Manifest, device: int | None = None) -> VulkanKernel:
     """Return the kernel in an export, loaded on the given device or on the first that suits it."""
     plan = read_plan(export)
-    kernel = VulkanKernel(plan, lambda: driver.find_device(plan.needs, device))
+    kernel = VulkanKernel(plan, partial(driver.find_device, plan.needs, device))
     kernel.load()
     return kernel

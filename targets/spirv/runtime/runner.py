@@ -3,8 +3,12 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from tilewright.programs.dtypes import Array
+import numpy as np
 
+from tilewright.programs.dtypes import Array
+from tilewright.programs.errors import TargetError
+
+from ..codegen.opcodes import DIVIDES_EXACTLY
 from .arrays import CommandBuffer, DeviceBuffer
 from .dispatch_plan import DispatchPlan, Pipeline
 from .driver import Device, HandleOwner, binding, translating_errors
@@ -44,7 +48,12 @@ class _LoadedPipeline(HandleOwner):
             device, "PipelineLayout", pSetLayouts=[layout], pPushConstantRanges=push_ranges
         )
         module = self.create(device, "ShaderModule", codeSize=len(code), pCode=code)
-        stage = vk.VkPipelineShaderStageCreateInfo(stage=compute, module=module, pName="main")
+        switch = vk.ffi.new("uint32_t *", int(device.divides_exactly))
+        entries = [vk.VkSpecializationMapEntry(constantID=DIVIDES_EXACTLY, size=4)]
+        switches = vk.VkSpecializationInfo(pMapEntries=entries, dataSize=4, pData=switch)
+        stage = vk.VkPipelineShaderStageCreateInfo(
+            stage=compute, module=module, pName="main", pSpecializationInfo=switches
+        )
         info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self._layout)
         self._pipeline = self.own(
             vk.vkCreateComputePipelines(handle, None, 1, [info], None)[0],
@@ -60,7 +69,7 @@ class _LoadedPipeline(HandleOwner):
         self._set = vk.vkAllocateDescriptorSets(handle, info)[0]
 
     def bind_buffers(self, buffers: Sequence[DeviceBuffer]) -> None:
-        """Point the descriptors at their buffers, among all the arguments and temporaries."""
+        """Point the descriptors at their buffers, among all those of the plan."""
         vk = binding()
         for n, (number, space) in enumerate(self._plan.bindings):
             whole = vk.VkDescriptorBufferInfo(
@@ -88,6 +97,18 @@ class _LoadedPipeline(HandleOwner):
         vk.vkCmdDispatch(handle, *self._plan.groups)
 
 
+class _Status:
+    """The buffer in which a failed bounds check leaves its number, and its copy on the host."""
+
+    def __init__(self, device: Device) -> None:
+        self.buffer = DeviceBuffer(device, 4)
+        self.staging = DeviceBuffer(device, 4, is_staging=True)
+
+    def read(self) -> int:
+        self.staging.read(number := np.zeros((), "int32"))
+        return int(number)
+
+
 class PlanRunner(HandleOwner):
     """Runs one plan. Its commands are recorded again only when the arguments' buffers change."""
 
@@ -104,6 +125,7 @@ class PlanRunner(HandleOwner):
                 device, "QueryPool", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=2
             )
         self._ticks = vk.ffi.new("uint64_t[2]")
+        self._status = _Status(device) if plan.errors else None
         self._temporaries: list[DeviceBuffer] = []
         self._recorded_for: list[DeviceBuffer | None] = []
         """The arguments for which the commands were recorded. None stands for a host array."""
@@ -120,7 +142,7 @@ class PlanRunner(HandleOwner):
         fresh = (
             [] if self._temporaries else [DeviceBuffer(device, size) for size in plan.temporaries]
         )
-        self._temporaries, self._recorded_for = self._temporaries or fresh, []
+        self._temporaries, self._recorded_for = self._temporaries or [*fresh], []
         staging = {n: self._staging.get(n) for n, memory in enumerate(on_device) if memory is None}
         self._staging = {
             n: pair
@@ -135,8 +157,9 @@ class PlanRunner(HandleOwner):
                     commands.poison(memory)
             commands.run()
         buffers = [memory or self._staging[n][1] for n, memory in enumerate(on_device)]
+        buffers += [*self._temporaries, *([self._status.buffer] if self._status else [])]
         for pipeline in self._pipelines:
-            pipeline.bind_buffers([*buffers, *self._temporaries])
+            pipeline.bind_buffers(buffers)
 
         def write_timestamp(query: int) -> None:
             if device.timestamp_bits:
@@ -152,6 +175,8 @@ class PlanRunner(HandleOwner):
             for n, (host, local) in self._staging.items():
                 if plan.arguments[n].role != "output":
                     commands.copy(host, local)
+            if self._status:
+                commands.clear(self._status.buffer)
             commands.barrier()
             write_timestamp(0)
             for number, constants in plan.dispatches:
@@ -161,6 +186,8 @@ class PlanRunner(HandleOwner):
             for n, (host, local) in self._staging.items():
                 if plan.arguments[n].is_written:
                     commands.copy(local, host)
+            if self._status:
+                commands.copy(self._status.buffer, self._status.staging)
         self._recorded_for = on_device
 
     def run(self, values: Sequence[Array | DeviceBuffer]) -> float:
@@ -180,6 +207,8 @@ class PlanRunner(HandleOwner):
             for n, (staging, _) in self._staging.items():
                 if arguments[n].is_written:
                     staging.read(on_host[n])
+            if self._status and (number := self._status.read()):
+                raise TargetError(f"{self._plan.name}: {self._plan.errors[number - 1]}.")
             if not device.timestamp_bits:
                 return seconds
             flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT

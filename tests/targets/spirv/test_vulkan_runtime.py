@@ -113,7 +113,7 @@ def test_a_damaged_or_newer_export_is_refused(tmp_path):
     (tmp_path / "0.spv").write_bytes(b"")
     with pytest.raises(tw.TargetError, match="not the file that was exported"):
         tw.load_kernel(tmp_path)
-    (tmp_path / "manifest.json").write_text('{"format": "tilewright kernel", "version": 2}')
+    (tmp_path / "manifest.json").write_text('{"format": "tilewright kernel", "version": 99}')
     with pytest.raises(tw.TargetError, match="Upgrade"):
         tw.load_kernel(tmp_path)
 
