@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -24,9 +25,18 @@ from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring.timing import median_turns
 from tilewright.scheduler.records.trials import Records
 from tilewright.targets.base import Target
-from tilewright.targets.cpu.runtime.threads import use_threads
+from tilewright.targets.cpu.runtime.cores import allowed_cpus, on_allowed_cpus
 
 TRIALS = 256
+_ONE_CORE_EACH = -2
+
+
+def configure_tvm_pool(threads: int) -> None:
+    """Gives TVM's pool as many threads as ours, and as short a spin. It would take half as many."""
+    os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "3000")
+    configure = tvm.get_global_func("runtime.config_threadpool")
+    with on_allowed_cpus():  # TVM pins the caller, and leaving this block undoes that.
+        configure(_ONE_CORE_EACH, threads, list(map(str, allowed_cpus())))
 
 
 class MetaScheduleBaseline:
@@ -42,10 +52,8 @@ class MetaScheduleBaseline:
         output, threads = reference.arguments[-1], tw.target("cpu").threads
         tensors = list(map(tvm.runtime.tensor, [*inputs, np.zeros(output.shape, output.dtype)]))
 
-        def call() -> None:
-            use_threads(threads)
-            function(*tensors)
-
+        configure_tvm_pool(threads)
+        call = partial(function, *tensors)
         call()
         if fault := reference.compare({output.name: tensors[-1].numpy()}):
             sys.exit(f"MetaSchedule's kernel in {self._folder} is wrong: {fault}")
