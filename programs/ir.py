@@ -41,6 +41,7 @@ TRUE = tirx.const(True, "bool")
 _FIELDS = {
     tirx.For: ("loop_var", "min", "extent", "kind", "body", "thread_binding", "annotations"),
     tirx.While: ("condition", "body"),
+    tirx.AttrStmt: ("node", "attr_key", "value", "body"),
     tirx.IfThenElse: ("condition", "then_case", "else_case"),
     tirx.BufferStore: ("buffer", "value", "indices"),
     s_tir.SBlockRealize: ("iter_values", "predicate", "block"),
@@ -283,7 +284,7 @@ def no_op() -> Stmt:
 
 def children(stmt: Stmt) -> list[Stmt]:
     """Returns the statements directly inside a statement. A block's ``init`` precedes its body."""
-    if isinstance(stmt, tirx.For | tirx.While):
+    if isinstance(stmt, tirx.For | tirx.While | tirx.AttrStmt):
         return [stmt.body]
     if isinstance(stmt, tirx.SeqStmt):
         return list(stmt.seq)

@@ -45,7 +45,7 @@ def before_wrapping(expr: Expr, known: Mapping[Var, Interval]) -> Interval | Non
         return known.get(expr)
     if (value := ir.constant_int(expr)) is not None:
         return value, value
-    if isinstance(expr, tirx.Cast):
+    if isinstance(expr, tirx.Cast | tirx.Broadcast):
         return None if ir.is_float(ir.dtype_of(expr.value)) else interval_of(expr.value, known)
     if sides := ir.select_operands(expr):
         (a_low, a_high), (b_low, b_high) = (interval_of(side, known) for side in sides[1:])

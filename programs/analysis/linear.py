@@ -67,20 +67,22 @@ class Linear:
         return all(isinstance(term, tirx.Var) for term in self.terms)
 
     def expr(self, dtype: str = "int32") -> Expr:
-        """The expression, widened to int64 if one of its terms is."""
-        if any(ir.dtype_of(_expr_of(term)) == "int64" for term in self.terms):
+        """The expression, widened to int64 if one of its terms is, or a number needs it."""
+        is_large = max(map(abs, (self.offset, *self.terms.values()))) > _UNBOUNDED
+        if is_large or any(ir.dtype_of(_expr_of(term)) == "int64" for term in self.terms):
             dtype = "int64"
         total = None
         for term, coefficient in sorted(self.terms.items(), key=lambda item: -item[1]):
             value = ir.cast(_expr_of(term), dtype)
             if total is None:
-                total = value * coefficient
+                total = value * tirx.const(coefficient, dtype)
             else:
-                product = value * abs(coefficient)
+                product = value * tirx.const(abs(coefficient), dtype)
                 total = total + product if coefficient > 0 else total - product
         if total is None:
             return tirx.const(self.offset, dtype)
-        return total + self.offset if self.offset >= 0 else total - -self.offset
+        offset = tirx.const(abs(self.offset), dtype)
+        return total + offset if self.offset >= 0 else total - offset
 
 
 def _expr_of(term: Term) -> Expr:
@@ -231,5 +233,5 @@ class Ranges:
 
 def less_than_zero(form: Linear) -> Expr:
     """Returns the condition ``form < 0``, written as ``terms < -offset``."""
-    value = Linear(form.terms).expr()
+    value = Linear(form.terms).expr("int64" if abs(form.offset) > _UNBOUNDED else "int32")
     return tirx.LT(value, tirx.const(-form.offset, ir.dtype_of(value)))

@@ -29,6 +29,8 @@ class Update:
             lowest = self.operator is tirx.Max
             if ir.is_float(dtype):
                 return tirx.const(float("-inf" if lowest else "inf"), dtype)
+            if dtype == "bool":
+                return tirx.const(not lowest, dtype)
             return tirx.min_value(dtype) if lowest else tirx.max_value(dtype)
         if self.operator is tirx.BitwiseAnd:
             return tirx.BitwiseNot(tirx.const(0, dtype))

@@ -148,6 +148,11 @@ def with_alignment(window: Window, buffer: Buffer, func: Func) -> Window:
     return Window(window.starts, shape)
 
 
+def _as_index(index: Expr) -> Expr:
+    """Returns an index that is in range in a signed type that is wide enough to add it up."""
+    return index if ir.dtype_of(index).startswith(INDEX_TYPES) else ir.cast(index, "int32")
+
+
 def compact_buffer(
     lowered: Stmt,
     buffer: Buffer,
@@ -165,7 +170,7 @@ def compact_buffer(
 
     def shift(indices: list[Expr]) -> list[Expr]:
         return [at for at, _ in copies] + [
-            (ranges.linear(i) - start).expr()
+            (ranges.linear(_as_index(i)) - start).expr()
             for i, start in zip(indices, window.starts, strict=True)
         ]
 
@@ -181,7 +186,7 @@ def flatten_accesses(body: Stmt, flat: Mapping[Buffer, Buffer], ranges: Ranges) 
             return tirx.buffer_data(flat[node.args[0]]) if is_pointer else node
         if (buffer := ir.buffer_of(node)) not in flat:
             return node
-        index = llvm.row_major(node.indices, buffer.shape)
+        index = llvm.row_major(list(map(_as_index, node.indices)), buffer.shape)
         is_vector = "x" in ir.dtype_of(index)
         index = ranges.analyzer.simplify(index) if is_vector else ranges.linear(index).expr()
         if isinstance(node, ir.Load):

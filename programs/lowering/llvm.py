@@ -56,23 +56,6 @@ def wrap_on_overflow(expr: Expr) -> Expr:
     return tirx.Cast(ir.dtype_of(expr), type(expr)(a, b))
 
 
-def with_wrapping(body: Stmt) -> Stmt:
-    """Make integer arithmetic on data wrap on overflow. Indices are proved in range, and stay."""
-
-    def value(expr: Expr) -> Expr:
-        if isinstance(expr, ir.Load) or not hasattr(expr, "ty"):
-            return expr
-        return wrap_on_overflow(ir.with_operands(expr, list(map(value, ir.operands(expr)))))
-
-    def rule(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, tirx.IfThenElse | tirx.While) and ir.collect(stmt.condition, ir.Load):
-            return ir.replace(stmt, condition=value(stmt.condition))
-        is_store = isinstance(stmt, tirx.BufferStore) and "x" not in ir.dtype_of(stmt.value)
-        return ir.replace(stmt, value=value(stmt.value)) if is_store else stmt
-
-    return ir.transform(body, rule)
-
-
 def _from_libm(call: Expr) -> Expr:
     """Replaces a call that TVM lowers badly by one to the C library."""
     name, dtype = ir.call_name(call), ir.dtype_of(call)

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.analysis.linear import INDEX_TYPES, Ranges, reads_data
 from tilewright.programs.analysis.reductions import Update, as_update, reads_own_element
 from tilewright.programs.ir import Buffer, Expr, Loop, Stmt, Var
 from tilewright.programs.lowering.block_lowering import fold_condition, folded_if
@@ -148,7 +148,8 @@ def init_runs_first(nest: ReductionNest, ranges: Ranges) -> bool:
     """Whether the ``init`` can run only when all the reduction loops are at zero."""
     at_zero = {loop.loop_var for loop in nest.loops if ir.constant_int(loop.extent) == 1}
     for condition in ir.conjuncts(nest.init.condition) if nest.init is not None else ():
-        if isinstance(condition, tirx.EQ):
+        is_equation = isinstance(condition, tirx.EQ) and ir.dtype_of(condition.a) in INDEX_TYPES
+        if is_equation and not reads_data(condition):
             difference = ranges.linear(condition.a) - ranges.linear(condition.b)
             if ranges.bounds(difference)[0] == 0 and min(difference.terms.values(), default=0) > 0:
                 at_zero |= {term for term in difference.terms if isinstance(term, tirx.Var)}

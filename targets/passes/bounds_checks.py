@@ -24,11 +24,12 @@ import islpy as isl
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.analysis.integer_sets import IslPrinter
-from tilewright.programs.analysis.intervals import interval_of
+from tilewright.programs.analysis.integer_sets import IslPrinter, exclusive_context
+from tilewright.programs.analysis.intervals import Interval, interval_of
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.analysis.statements import size_variables
 from tilewright.programs.ir import Buffer, Expr, Func, LoadOrStore, Loop, Stmt, Var
+from tilewright.programs.limits import MAX_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,11 @@ def with_bounds_checks(body: Stmt, func: Func, ranges: Ranges) -> CheckedBody:
     inserter = _CheckInserter(ranges)
     names: dict[Var, str | None] = {var: f"n{number}" for number, var in enumerate(sizes)}
     # At fixed sizes, loading and scheduling have proved every access that data does not steer.
-    context = _Context(names, tuple(f"{name} >= 0" for name in names.values()), not sizes)
+    # They have not proved a load in a binding, which by now looks like any other.
+    blocks = ir.collect(func.body, ir.BlockRealize)
+    is_proved = not sizes and not ir.collect([block.iter_values for block in blocks], ir.Load)
+    constraints = tuple(f"{name} >= 0" for name in names.values())
+    context = _Context(names, constraints, dict.fromkeys(sizes, (0, MAX_ELEMENTS)), is_proved)
     checks, body = inserter.visit(body, context)
     return CheckedBody(ir.sequence([*checks, body]), inserter.status, inserter.errors)
 
@@ -58,39 +63,54 @@ class _Context:
     names: dict[Var, str | None]
     """The sizes, and the variables of the loops whose extents do not depend on data."""
     constraints: tuple[str, ...]
+    intervals: dict[Var, Interval]
+    """The bounds of the sizes and of all the loop variables, for an index that is not affine."""
     is_proved: bool
-    """Whether an affine index here is already known to be in range."""
+    """Whether an access here is already known to be in range if all its indices are affine."""
+
+    @property
+    def unproved(self) -> "_Context":
+        return replace(self, is_proved=False)
 
     def given(self, condition: Expr, holds: bool) -> "_Context":
         text, is_exact = IslPrinter(self.names).condition(condition, holds)
-        return _Context(self.names, (*self.constraints, f"({text})"), self.is_proved and is_exact)
+        known = self if is_exact else self.unproved
+        return replace(known, constraints=(*self.constraints, f"({text})"))
 
     def inside(self, loop: Loop) -> "_Context":
+        last = max(interval_of(loop.extent, self.intervals)[1] - 1, 0)
+        intervals = {**self.intervals, loop.loop_var: (0, last)}
         if (extent := IslPrinter(self.names).value(loop.extent)) is None:
-            return replace(self, is_proved=False)
+            return replace(self.unproved, intervals=intervals)
         name = f"l{len(self.names)}"
         constraints = (*self.constraints, f"0 <= {name} < {extent}")
-        return _Context({**self.names, loop.loop_var: name}, constraints, self.is_proved)
+        return _Context({**self.names, loop.loop_var: name}, constraints, intervals, self.is_proved)
+
+    def is_affine(self, index: Expr) -> bool:
+        return IslPrinter(self.names).value(index) is not None
 
     def proves_in_range(self, index: Expr, size: Expr) -> bool:
+        low, high = interval_of(index, self.intervals)
+        if low >= 0 and high < interval_of(size, self.intervals)[0]:
+            return True
         printer = IslPrinter(self.names)
         if (text := printer.value(index)) is None:
-            low, high = interval_of(index)
-            return low >= 0 and high < (ir.constant_int(size) or 0)
-        if self.is_proved:
-            return True
+            return False
         if (limit := printer.value(size)) is None:
             return False
         where = " and ".join((*self.constraints, f"({text} < 0 or {text} >= {limit})"))
-        return bool(
-            isl.Set(f"{{ [{', '.join(map(str, self.names.values()))}] : {where} }}").is_empty()
-        )
+        variables = ", ".join(map(str, self.names.values()))
+        with exclusive_context():
+            return bool(isl.Set(f"{{ [{variables}] : {where} }}").is_empty())
 
 
 def _comparable(index: Expr, size: Expr) -> tuple[Expr, Expr]:
     """An index and a size in one type that holds both, and that needs no int64 if neither does."""
     dtype = ir.dtype_of(index)
     dtype = dtype if dtype.endswith(("32", "64")) else "int32"
+    if dtype.startswith("u") and ir.constant_int(size) is None:
+        # A size such as n - 2 may be negative.
+        size = tirx.max(size, 0)
     return ir.cast(index, dtype), ir.cast(size, dtype)
 
 
@@ -102,7 +122,8 @@ def _in_range(index: Expr, size: Expr) -> Expr:
 def _clamped(index: Expr, size: Expr) -> Expr:
     index, size = _comparable(index, size)
     zero, one = (ir.cast(number, ir.dtype_of(index)) for number in (0, 1))
-    return ir.cast(tirx.Max(tirx.Min(index, size - one), zero), "int32")
+    last = zero if ir.constant_int(size) == 0 else size - one
+    return ir.cast(tirx.Max(tirx.Min(index, last), zero), "int32")
 
 
 def _written_in(stmt: Stmt | list[Stmt]) -> set[Buffer]:
@@ -150,7 +171,7 @@ class _CheckInserter:
         return first, ir.sequence(rest)
 
     def _branch(self, stmt: Stmt, context: _Context) -> tuple[list[Stmt], Stmt]:
-        checks, condition = self._expression(stmt.condition, context)
+        checks, condition = self._expression(stmt.condition, context.unproved)
         sides: list[Stmt | None] = [None, None]
         for number, side in enumerate(ir.children(stmt)):
             inner, sides[number] = self.visit(side, context.given(stmt.condition, number == 0))
@@ -158,7 +179,7 @@ class _CheckInserter:
         return checks, tirx.IfThenElse(condition, *sides)
 
     def _while(self, stmt: Stmt, context: _Context) -> tuple[list[Stmt], Stmt]:
-        context = replace(context, is_proved=False)
+        context = context.unproved
         checks, condition = self._expression(stmt.condition, context)
         inner, body = self.visit(stmt.body, context)
         if self.errors:
@@ -167,7 +188,7 @@ class _CheckInserter:
         return checks, tirx.While(condition, ir.sequence([*inner, body, *checks]))
 
     def _loop(self, loop: Loop, context: _Context) -> tuple[list[Stmt], Stmt]:
-        before, extent = self._expression(loop.extent, context)
+        before, extent = self._expression(loop.extent, context.unproved)
         checks, body = self.visit(loop.body, context.inside(loop))
         written, kept = _written_in(body) if checks else set(), []
         is_task = loop.kind == ir.PARALLEL or ir.thread_axis(loop).startswith("blockIdx")
@@ -219,10 +240,13 @@ class _CheckInserter:
         """The checks, the clamped indices, and the tests of whether the indices were in range."""
         buffer = ir.buffer_of(access)
         checks, indices, tests = list[Stmt](), list[Expr](), list[Expr]()
+        if context.is_proved and all(map(context.is_affine, access.indices)):
+            return checks, list(access.indices), tests
         for index, size in zip(access.indices, buffer.shape, strict=True):
             inner, safe = self._expression(index, context)
             checks += inner
-            if not context.proves_in_range(index, size):
+            # Only a tensor intrinsic has vectors, and the block that it replaces is proved instead.
+            if "x" not in ir.dtype_of(index) and not context.proves_in_range(index, size):
                 tests.append(_in_range(safe, size))
                 safe = _clamped(safe, size)
             indices.append(safe)
@@ -255,7 +279,9 @@ class _CheckInserter:
         return checks, ir.with_operands(expr, changed)
 
     def _report(self, buffer: Buffer) -> Stmt:
-        shape = ", ".join(str(ir.constant_int(size) or size) for size in buffer.shape)
+        shape = ", ".join(
+            str(size.value if isinstance(size, tirx.IntImm) else size) for size in buffer.shape
+        )
         error = f"an index into {buffer.name}[{shape}] is out of range"
         if error not in self.errors:
             self.errors.append(error)

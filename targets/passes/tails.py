@@ -152,7 +152,8 @@ class _TailPeeler:
         empty = body_for(edge.empty, _UNBOUNDED) if most >= edge.empty else None
         moving, rest = edge.outer.split({loop.loop_var})
         slope = moving.terms.get(loop.loop_var, 0) if len(moving.terms) == 1 else 0
-        is_split = slope > 0 and loop.kind != ir.PARALLEL
+        # A second loop would read the extent again, after the first may have changed the data.
+        is_split = slope > 0 and loop.kind != ir.PARALLEL and not ir.collect(loop.extent, ir.Load)
         tail = empty
         if len(cuts) > _MAX_PARTIAL_TILES:
             tail = loop.body

@@ -23,7 +23,6 @@ from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Linear, Ranges
 from tilewright.programs.analysis.reductions import as_update
 from tilewright.programs.ir import Buffer, Expr, Loop, Stmt
-from tilewright.programs.lowering import llvm
 
 from ...passes.tails import is_straight_line
 from ..instruction_sets import InstructionSet
@@ -192,7 +191,7 @@ def _pairs(dot: _DotProduct) -> Stmt:
     """Returns the tile's updates as ``pmaddwd``."""
     operands = [dot.operand(factor, "int16") for factor in dot.factors]
     products = tirx.call_llvm_pure_intrin(f"int32x{dot.lanes}", _PMADDWD[dot.lanes], *operands)
-    return dot.store(llvm.wrap_on_overflow(tirx.Add(dot.total, products)))
+    return dot.store(tirx.Add(dot.total, products))
 
 
 def _quads_with_row_sums(dot: _DotProduct, around: list[Loop], flipped: set[Buffer]) -> Stmt | None:
@@ -222,7 +221,7 @@ def _quads_with_row_sums(dot: _DotProduct, around: list[Loop], flipped: set[Buff
             piece = _with_zeros(piece, count, [n < count for n in range(width)])
         sums = dot.plus_excess(sums, piece)
     excess = tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.add", sums)
-    corrected = llvm.wrap_on_overflow(tirx.Sub(dot.total, tirx.Broadcast(excess, dot.lanes)))
+    corrected = tirx.Sub(dot.total, tirx.Broadcast(excess, dot.lanes))
     return ir.sequence([dot.store(corrected), ir.nest(around, update)])
 
 
@@ -255,9 +254,7 @@ def _quads(dot: _DotProduct, around: list[Loop], registers: list[Buffer]) -> Stm
     so_far, zero = load(excess, offset, dot.lanes), tirx.Broadcast(ir.cast(0, "int32"), dot.lanes)
     accumulate = ir.nest([*reductions, *columns], set_to(dot.plus_excess(so_far, signed)))
     loops = ir.nest(around, ir.sequence([update, accumulate]))
-    correction = replace(dot, tile=spatial).store(
-        llvm.wrap_on_overflow(tirx.Sub(dot.total, so_far))
-    )
+    correction = replace(dot, tile=spatial).store(tirx.Sub(dot.total, so_far))
     return ir.sequence([ir.nest(columns, set_to(zero)), loops, correction])
 
 

@@ -86,7 +86,7 @@ def fit_loops(
     if extent is not None and extent <= lanes:
         return ir.nest(inner, ir.loop(stmt.loop_var, extent, body, kind))
     vector, lane = (tirx.Var(name, ir.dtype_of(stmt.loop_var)) for name in ("vector", "lane"))
-    count = tirx.ceildiv(stmt.extent, lanes)
+    count = tirx.ceildiv(stmt.extent, lanes) if extent is None else -(-extent // lanes)
     ranges.bind(vector, count)
     ranges.bind(lane, lanes)
     body = ir.substitute(body, {stmt.loop_var: vector * lanes + lane})

@@ -28,6 +28,7 @@ from ...passes.polynomials import (
     power_coefficients,
     tanh_over_root,
 )
+from .integer_operators import wrapping
 
 
 def _exp_remainder(x: float) -> float:
@@ -139,11 +140,13 @@ class _FormulaBuilder:
         # Scale by two factors, since 2**n alone may be too large or too small for a float.
         exponent = self._uint(2 * self._bias + 1 << self._digits)
         half = self._let(power << self._uint(self._digits - 1) & exponent)
-        rest = (power << self._uint(self._digits)) - half
+        rest = wrapping(tirx.Sub, power << self._uint(self._digits), half)
         return near_one * self._float(half) * self._float(rest)
 
     def sigmoid(self, x: Expr) -> Expr:
-        return self._const(1) / (self.exp(self._let(self._const(0) - x)) + self._const(1))
+        # With an exponent that is never positive, nothing overflows where the result is tiny.
+        small, one = self._let(self.exp(self._let(-tirx.abs(x)))), self._const(1)
+        return tirx.Select(x < self._const(0), small, one) / (small + one)
 
     def tanh(self, x: Expr) -> Expr:
         square, size = self._let(x * x), self._clamped(self._let(tirx.abs(x)), None, 20)

@@ -221,7 +221,9 @@ def _match_copy(stmt: Stmt, ranges: Ranges) -> tuple[_CopyNest, list[_Axis]] | N
     bounds = [bound for loop in loops for bound in (loop.min, loop.extent)]
     if ir.uses([conversion, *bounds], variables) or any(loop.kind == ir.PARALLEL for loop in loops):
         return None
-    if "bool" in (ir.dtype_of(loads[0]), ir.dtype_of(store.buffer)) or "x" in ir.dtype_of(loads[0]):
+    # The shuffles load unconditionally, and a condition may be what keeps the load in bounds.
+    is_guarded = any(ir.call_name(call) == "if_then_else" for call in ir.collect(store, ir.Call))
+    if is_guarded or "x" in ir.dtype_of(loads[0]) or ir.collect(bounds, ir.Load):
         return None
     (reading, source), (writing, target) = (
         ranges.linear(access.indices[0]).split(variables) for access in (loads[0], store)

@@ -11,7 +11,6 @@ from tvm import tirx
 import tilewright as tw
 from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs import ir
-from tilewright.programs.lowering import llvm
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.compiling import find_mismatch
 from tilewright.scheduler.search.evolution import EvolutionarySearch
@@ -78,7 +77,7 @@ def emulated_vpdpbusd(total, unsigned, signed, lanes):
     for n in range(4):
         picked = (shuffle([x], range(n, 4 * lanes, 4)) for x in (unsigned, signed))
         term = tirx.Mul(*(ir.cast(x, f"int32x{lanes}") for x in picked))
-        total = llvm.wrap_on_overflow(tirx.Add(total, term))
+        total = tirx.Add(total, term)
     return total
 
 
