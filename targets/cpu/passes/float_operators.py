@@ -102,7 +102,7 @@ def call(name: str | None, arguments: list[Expr]) -> Expr | None:
         return tirx.Div(like(x, 1), intrinsic("sqrt", x))
     if name == "exp10":
         return intrinsic("pow", like(x, 10), x)
-    if name == "atanh" and "x" not in (dtype := ir.dtype_of(x)):
+    if name in ("atanh", "sinh", "cosh") and "x" not in (dtype := ir.dtype_of(x)):
         return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), x)
     if name == "fmod":
         return tirx.Mod(*arguments)
