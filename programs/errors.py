@@ -1,6 +1,7 @@
 """The errors that users see. Importing this module does not import TVM."""
 
 import difflib
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -37,7 +38,11 @@ class LostDeviceError(TargetError):
 
 def warn(message: str) -> None:
     """Tells the user of something that was survived, such as a fallback or a dropped record."""
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    # The warning points at the user's call, which is the first frame outside this package.
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tilewright."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
