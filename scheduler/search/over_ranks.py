@@ -143,7 +143,7 @@ class PlanTuner:
         for program in (
             p for rank in (0, grid.count - 1) for p in plan.local_programs(rank).values()
         ):
-            sizes = [round(math.log2(extent)) for extent in program.extents]
+            sizes = [round(math.log2(max(extent, 1))) for extent in program.extents]
             weights[kind := f"{program.family}{sizes}"] += max(program.operations, 1)
             programs.setdefault(kind, program)
         heavy = [(k, w) for k, w in weights.most_common() if w >= _MIN_WEIGHT * weights.total()]

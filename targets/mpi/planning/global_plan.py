@@ -184,6 +184,8 @@ class GlobalPlan:
                 self._history[name] = [LiveValues(array, regions, sum(sharding, ()))]
         group = _KernelGroup()
         for n, (nest, mapping) in enumerate(zip(nests, mappings, strict=True)):
+            if 0 in nest.extents:
+                continue
             ranges, axes = grid.partition(nest.extents, mapping.sharding), mapping.axes(nest)
             runs_alone = (
                 mapping.panels > 1 or grid.count_along(mapping.axes(nest, REDUCTION_LOOP)) > 1
@@ -209,7 +211,7 @@ class GlobalPlan:
     @property
     def flop_counts(self) -> Array:
         """The arithmetic that each rank does in the whole plan."""
-        return np.asarray(sum(compute.flop_counts for compute in self.computes))
+        return sum((compute.flop_counts for compute in self.computes), np.zeros(self.grid.count))
 
     def _in_signature_order(self, arrays: dict[str, RankArray]) -> dict[str, RankArray]:
         """Puts the arguments first, in the program's order.

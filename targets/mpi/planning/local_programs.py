@@ -121,8 +121,11 @@ def local_program(func: Func, compute: Compute, rank: int) -> Program:
             body, local[name] = _restrict_buffer(
                 body, buffers[name], array.regions[rank], set(scalars)
             )
+    # A buffer with no elements is on no rank. A local one stands in, so that indices are checked.
+    used = dict.fromkeys(map(ir.buffer_of, ir.accesses(body)))
+    empty = [b for b in used if str(b.name) not in local and 0 in map(ir.constant_int, b.shape)]
     params = [local[name] for name in compute.arrays if name in local] + scalars
-    scratch = [local[name] for name in compute.scratch if name in local]
+    scratch = [local[name] for name in compute.scratch if name in local] + empty
 
     def refresh_regions(stmt: Stmt) -> Stmt:
         is_block = isinstance(stmt, ir.BlockRealize)

@@ -56,7 +56,7 @@ def accessed(use: BufferFootprint, ranges: Regions, only_writes: bool = False) -
         low = access.low + first @ rising + last @ falling
         high = access.high + last @ rising + first @ falling + 1
         # A guarded access may lie wholly outside the buffer, but its array must not be empty.
-        shape, min_size = np.array(use.shape), int(not only_writes)
+        min_size = np.minimum(shape := np.array(use.shape), int(not only_writes))
         regions.append(Regions(np.clip(low, 0, shape - min_size), np.clip(high, min_size, shape)))
     return reduce(Regions.union, regions).only_on(ranges.nonempty)
 
