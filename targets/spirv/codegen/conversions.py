@@ -8,7 +8,7 @@ import math
 
 from .float_parts import copysign, is_negative
 from .opcodes import Glsl, Op
-from .values import SIGN_BIT, Value, ValueLike, bit_width, component, from_words
+from .values import SIGN_BIT, Value, ValueLike, bit_width, component, from_words, subroutine
 
 _NARROW_FLOATS = {"float16": 13, "bfloat16": 16}
 """How many bits of a float32's significand each type lacks."""
@@ -26,6 +26,11 @@ def rounded(x: Value) -> Value:
     """Return a 16-bit float rounded to nearest, with ties to even. Other values are unchanged."""
     if x.dtype not in _NARROW_FLOATS or ("rounded", x.id, x.dtype) in x.module.available:
         return x
+    return as_rounded(_nearest(x))
+
+
+@subroutine
+def _nearest(x: Value) -> Value:
     wide, word, dropped = x.widened(), x.bitcast("uint32"), _NARROW_FLOATS[x.dtype]
     word = word + ((word >> dropped) & 1) + ((1 << dropped - 1) - 1)
     nearest = (word & -(1 << dropped)).bitcast("float32")
@@ -34,7 +39,7 @@ def rounded(x: Value) -> Value:
         subnormal = (size * (1 / _HALF_SMALLEST)).glsl(Glsl.RoundEven) * _HALF_SMALLEST
         nearest = (size < _HALF_SMALLEST_NORMAL).select(subnormal, nearest)
         nearest = copysign((size < _HALF_OVERFLOW).select(nearest, math.inf), wide)
-    return as_rounded(wide.is_nan().select(math.nan, nearest).bitcast(x.dtype))
+    return wide.is_nan().select(math.nan, nearest).bitcast(x.dtype)
 
 
 def to_bits(x: Value) -> Value:

@@ -226,10 +226,17 @@ class ExpressionTranslator:
     def stored_value(self, store: Store, may_go_unused: bool) -> EmitValue:
         """Translate the value of a store. Only the update of a sum may fuse its products."""
         self.is_speculative = may_go_unused
-        is_float = ir.is_float(ir.dtype_of(store.buffer))
-        emit = (self._sum(store.value, store) if is_float else None) or self.value(store.value)
-        self.is_speculative = False
+        emit, self.is_speculative = self._value_of_store(store), False
         return emit
+
+    def _value_of_store(self, store: Store) -> EmitValue:
+        value, dtype = store.value, ir.dtype_of(store.buffer)
+        source = ir.dtype_of(value.value) if isinstance(value, tirx.Cast) else None
+        if dtype == "float16" and source in ("float16", "float32"):
+            # The store rounds as the cast would, and to a bound buffer in one instruction.
+            operand = self.value(value.value)
+            return lambda: operand().bitcast(dtype)
+        return (self._sum(value, store) if ir.is_float(dtype) else None) or self.value(value)
 
     def _sum(self, expr: Expr, store: Store) -> EmitValue | None:
         """Translate a store's own element plus some terms. Return None for anything else."""

@@ -25,7 +25,7 @@ from .float_parts import (
     times_sign_of,
 )
 from .opcodes import DIVIDES_EXACTLY, Glsl
-from .values import Value, constant, iterate
+from .values import Value, constant, iterate, subroutine
 
 
 def floor(x: Value) -> Value:
@@ -71,6 +71,7 @@ def _unless_native(native: Value, corrected: Value) -> Value:
     return Value(module, module.switch(DIVIDES_EXACTLY), "bool").select(native, corrected)
 
 
+@subroutine
 def divide(x: Value, y: Value) -> Value:
     """Return the correctly rounded quotient, by a long division with two digits."""
     (a, x_exponent), (b, y_exponent), ulp = decompose(x), decompose(y), format_of(x).epsilon
@@ -88,6 +89,7 @@ def divide(x: Value, y: Value) -> Value:
     return _unless_native(x / y, times_sign_of(times_sign_of(size, x), y))
 
 
+@subroutine
 def sqrt(x: Value) -> Value:
     """Return the correctly rounded square root, in the same way as :func:`divide`."""
     (square, exponent), ulp = decompose(x), format_of(x).epsilon
@@ -106,6 +108,7 @@ def sqrt(x: Value) -> Value:
     return is_zero(x).select(x * 0, (x < 0).select(math.nan, root))
 
 
+@subroutine
 def _scaled_fmod(x: Value, y: Value, scale: Value) -> Value:
     """Return ``fmod(x, y) * 2**scale`` exactly, by a long division that keeps only remainders."""
     (a, x_exponent), (b, y_exponent) = decompose(x), decompose(y)
@@ -157,6 +160,7 @@ def floor_divide(x: Value, y: Value) -> Value:
     return times_sign_of(copysign(whole, x), y)
 
 
+@subroutine
 def fma(x: Value, y: Value, z: Value) -> Value:
     """Return ``x * y + z`` rounded once, by Boldo and Melquiond's rounding to odd."""
     (a, x_exponent), (b, y_exponent), (c, z_exponent) = map(decompose, (x, y, z))

@@ -41,7 +41,7 @@ from .float_parts import (
     times_sign_of,
 )
 from .opcodes import Op
-from .values import Value, bit_width
+from .values import Value, bit_width, subroutine
 
 
 def _horner(x: Value, coefficients: Sequence[float]) -> Value:
@@ -76,6 +76,7 @@ def _clamp(x: Value, limit: float) -> Value:
     return (abs(x) > limit).select((x < 0).select(x.like(-limit), limit), x)
 
 
+@subroutine
 def exp(x: Value, correction: Value | None = None) -> Value:
     """Return ``exp(x + correction)``, where the correction is about an ulp of ``x``."""
     limit = 760 if is_double(x) else 110
@@ -88,6 +89,7 @@ def exp(x: Value, correction: Value | None = None) -> Value:
     return _scaled_exp(rest, exponent)
 
 
+@subroutine
 def exp2(x: Value) -> Value:
     x = _clamp(x, 1100 if is_double(x) else 160)
     count, exponent = nearest_integer(x)
@@ -117,10 +119,12 @@ def _logarithm(x: Value, base: float) -> Value:
     return (is_normal(x) & (x > 0)).select(result, special)
 
 
+@subroutine
 def log(x: Value) -> Value:
     return _logarithm(x, math.e)
 
 
+@subroutine
 def log1p(x: Value) -> Value:
     total = x + 1
     rounding_error = x - (total - 1)
@@ -148,6 +152,7 @@ def _precise_log(x: Value) -> Pair:
     return pair_sum(pair_product((exponent, zero), ln2), pair_product(ratio, series))
 
 
+@subroutine
 def power(x: Value, y: Value) -> Value:
     # Past this limit an exponent is even, and overflows or underflows any base but 1 and -1.
     y = _clamp(y, 2.0**12 / format_of(x).epsilon)
@@ -163,6 +168,7 @@ def _scaled_erfc(inverse: float) -> float:
     return math.erfc(1 / inverse) * math.exp(inverse**-2)
 
 
+@subroutine
 def erf(x: Value) -> Value:
     limit = 6 if is_double(x) else 4
     abs_x = _clamp(abs(x), limit)
@@ -184,16 +190,19 @@ def _half_exponentials(x: Value) -> tuple[Value, Value]:
     return large, (large < 1e20).select(0.25 / large, 0)
 
 
+@subroutine
 def sinh(x: Value) -> Value:
     large, small = _half_exponentials(x)
     return (abs(x) < 1).select(_sinh_near_zero(x), times_sign_of(large - small, x))
 
 
+@subroutine
 def cosh(x: Value) -> Value:
     large, small = _half_exponentials(x)
     return large + small
 
 
+@subroutine
 def tanh(x: Value) -> Value:
     far = 1 - 2 / (exp(_clamp(abs(x), 20) * 2) + 1)
     near = x * _approximate(tanh_over_root, x * x, 0, 0.4, (5, 12))
@@ -217,14 +226,17 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     return (quadrant & 2).equals(0).select(value, -value)
 
 
+@subroutine
 def sin(x: Value) -> Value:
     return is_finite(x).select(times_sign_of(_sine(x, 0), x), math.nan)
 
 
+@subroutine
 def cos(x: Value) -> Value:
     return is_finite(x).select(_sine(x, 1), math.nan)
 
 
+@subroutine
 def tan(x: Value) -> Value:
     return sin(x) * (1 / _sine(x, 1))
 
@@ -239,6 +251,7 @@ def _slope(x: Value, y: Value) -> Value:
     return is_zero(high).select(0, low.equals(high).select(1, divide(low, high)))
 
 
+@subroutine
 def atan2(y: Value, x: Value) -> Value:
     ratio = _slope(x, y)
     angle = ratio * _approximate(_atan_over_root, ratio * ratio, 0, 1, (9, 21))

@@ -17,6 +17,7 @@ EmitCode: TypeAlias = Callable[[], None]
 
 _MAGIC = 0x07230203
 _GL_COMPUTE, _LOCAL_SIZE, _LOGICAL, _GLSL450, _VULKAN = 5, 17, 0, 1, 3
+_INLINE = 1
 _FLOAT_MODES = {Capability.SignedZeroInfNanPreserve: 4461, Capability.RoundingModeRTE: 4462}
 """The execution mode that goes with each capability of SPV_KHR_float_controls."""
 
@@ -43,12 +44,15 @@ class ModuleBuilder:
         self.capabilities = {Capability.Shader}
         self.matrices: set[MatrixShape] = set()
         """The cooperative matrix products that it uses."""
+        self.subroutines: dict[Hashable, int] = {}
+        """The functions that have been defined, under keys of their callers' choice."""
         self._ids = itertools.count(1)
         self._decorations: list[int] = []
         self._decorated: set[tuple[int, tuple[int, ...]]] = set()
         self._globals: list[int] = []
         self._locals: list[int] = []
         self._code: list[int] = []
+        self._functions: list[int] = []
         self._declared: dict[Hashable, int] = {}
         """The ids of the types, constants and built-ins, each of which is declared only once."""
         self._inputs: list[int] = []
@@ -194,6 +198,23 @@ class ModuleBuilder:
             pass
         self.emit(Op.Label, merge)
 
+    def function(
+        self, result_type: int, types: Sequence[int], body: Callable[[list[int]], int]
+    ) -> int:
+        """Define a function. ``body`` emits its code, from its parameters' ids to its result's."""
+        caller = self._locals, self._code, self.available
+        self._locals, self._code, self.available = [], [], {}
+        function, parameters = self.new_id(), [self.new_id() for _ in types]
+        self.emit(Op.ReturnValue, body(parameters))
+        signature = self.type(Op.TypeFunction, result_type, *types)
+        self._functions += _instruction(Op.Function, result_type, function, _INLINE, signature)
+        for declaration in zip(types, parameters, strict=True):
+            self._functions += _instruction(Op.FunctionParameter, *declaration)
+        self._functions += [*_instruction(Op.Label, self.new_id()), *self._locals, *self._code]
+        self._functions += _instruction(Op.FunctionEnd)
+        self._locals, self._code, self.available = caller
+        return function
+
     def binary(self, local_size: Sequence[int], features: Collection[str]) -> bytes:
         """Return the finished module, with the float modes that are among a device's features.
 
@@ -220,6 +241,7 @@ class ModuleBuilder:
             *(_instruction(Op.ExecutionMode, main, mode, width) for mode, width in modes),
             self._decorations,
             self._globals,
+            self._functions,
             _instruction(Op.Function, void, main, 0, signature),
             _instruction(Op.Label, entry),
             self._locals,

@@ -10,6 +10,7 @@ program casts or stores them.
 """
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import TypeAlias
 
 import numpy as np
@@ -60,6 +61,29 @@ def from_words(words: Sequence["Value"], dtype: str) -> "Value":
     module = words[0].module
     pair = module.pure(Op.CompositeConstruct, module.vector("uint32", 2), words[1].id, words[0].id)
     return Value(module, module.pure(Op.Bitcast, module.scalar(dtype), pair), dtype)
+
+
+def subroutine(emit: Callable[..., "Value"]) -> Callable[..., "Value"]:
+    """Make a long computation a function of the module, so that each use is only a call.
+
+    Its result must have the type of its first operand. Drivers inline it, and far faster than
+    Python could emit a copy for each element of a register tile.
+    """
+
+    @wraps(emit)
+    def call(*operands: Value) -> Value:
+        first, dtypes = operands[0], [x.dtype for x in operands]
+        module, key = first.module, (emit, *dtypes)
+
+        def body(ids: list[int]) -> int:
+            return emit(*(Value(module, *pair) for pair in zip(ids, dtypes, strict=True))).id
+
+        if key not in module.subroutines:
+            module.subroutines[key] = module.function(first.type, [x.type for x in operands], body)
+        ids = module.subroutines[key], *(x.id for x in operands)
+        return Value(module, module.pure(Op.FunctionCall, first.type, *ids), first.dtype)
+
+    return call
 
 
 def iterate(
