@@ -21,6 +21,7 @@ from .files import JsonObject
 from .frontends.empty_reductions import has_no_iterations
 from .frontends.inlining import simplify_without_data
 from .frontends.normalize import normalize
+from .frontends.printing import script_of
 from .frontends.validation import check_dataflow, check_types, without_races
 from .ir import Buffer, Expr, Func, Node, Var
 from .signature import Argument, Size
@@ -53,7 +54,7 @@ class Program:
 
     def script(self) -> str:
         """The program as TVMScript, which ``tw.parse`` reads back."""
-        return str(self.func.script())
+        return script_of(self.func)
 
     @property
     def sizes(self) -> list[str]:

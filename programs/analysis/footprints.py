@@ -190,7 +190,8 @@ def _footprint(stmt: Stmt, private_depths: dict[str, int]) -> Footprint:
         count = len(ir.accesses(stmt, buffer))
         uses[str(buffer.name)] = BufferFootprint(
             str(buffer.name),
-            tuple(ir.constant_int(size) or 2**31 for size in buffer.shape) or (1,),
+            tuple(2**31 if (n := ir.constant_int(size)) is None else n for size in buffer.shape)
+            or (1,),
             ir.dtype_of(buffer),
             tuple(bounds for _, bounds in own),
             tuple(bounds for access, bounds in own if not isinstance(access, ir.Load)),

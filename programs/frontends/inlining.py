@@ -7,15 +7,16 @@ for i in range(1, 4):                     P[i] = X[i] * 2
     Y[i] = t * t                          Y[i + 1] = P[i + 1] * P[i + 1]
 """
 
-import math
 from collections.abc import Collection, Mapping
 
 import tvm
 from tvm import s_tir, tirx
 
 from .. import ir
+from ..analysis.statements import size_variables
 from ..errors import ProgramError
-from ..ir import Buffer, Expr, Func, Reindex, SBlock, Stmt, Var
+from ..ir import Buffer, Expr, Func, Loop, SBlock, Stmt, Var
+from .views import buffer_behind, inline_match_buffer, inline_view, replace_buffer
 
 _LARGEST_INLINED_LET = 400
 """In expression nodes. Substituting larger values could make the program grow exponentially."""
@@ -35,66 +36,47 @@ def _is_function_call(expr: Expr) -> bool:
     return isinstance(expr, ir.Call) and isinstance(expr.op, tvm.ir.GlobalVar)
 
 
-def _buffer_behind(pointer: Expr, view: Buffer) -> Buffer:
-    """Returns the buffer that a view's data pointer points to, which must have the view's type."""
-    if ir.call_name(pointer) == "buffer_data":
-        pointer = pointer.args[0]
-    if not tirx.is_buffer_var(pointer) or ir.dtype_of(pointer) != ir.dtype_of(view):
-        raise ProgramError(f"{view.name} must be a whole buffer of type {ir.dtype_of(view)}.")
-    return pointer
+def _as_stored(value: Expr, uses: int) -> Expr:
+    """Returns a variable's value in the form that is substituted for it.
+
+    A cast of a float to its own type tells the targets to round there, and not to fuse a multiply.
+    """
+    dtype = ir.dtype_of(value)
+    is_rounded = isinstance(value, ir.Load | tirx.Var | tirx.Cast | tirx.FloatImm)
+    is_shared_product = ir.is_float(dtype) and isinstance(value, tirx.Mul) and uses > 1
+    needs_cast = is_shared_product or (dtype.endswith("float16") and not is_rounded)
+    return tirx.Cast(dtype, value) if needs_cast else value
 
 
-def _inline_view(body: Stmt, view: Buffer, pointer: Expr) -> Stmt:
-    """Send the accesses of a view to the buffer whose memory it shares."""
-    target = _buffer_behind(pointer, view)
-    if len(view.shape) == len(target.shape):
-        pairs = list(zip(view.shape, target.shape, strict=True))
-        body = ir.substitute(body, {a: b for a, b in pairs if isinstance(a, tirx.Var)})
-        if all(isinstance(a, tirx.Var) or ir.same(ir.cast(a, ir.dtype_of(b)), b) for a, b in pairs):
-            return _replace_buffer(body, view, target, list)
-    sizes = [[ir.constant_int(size) or 0 for size in buffer.shape] for buffer in (view, target)]
-    if not 0 < math.prod(sizes[0]) <= math.prod(sizes[1]):
-        raise ProgramError(f"{view.name}{view.shape} does not fit in {target.name}{target.shape}.")
+def _count_uses(node: Stmt | Expr, var: Var) -> int:
+    def in_expression(expr: Expr) -> int:
+        return expr.same_as(var) + sum(map(in_expression, ir.operands(expr)))
 
-    def reshape(indices: list[Expr]) -> list[Expr]:
-        flat = sum(index * math.prod(sizes[0][d + 1 :]) for d, index in enumerate(indices))
-        return [flat // math.prod(sizes[1][d + 1 :]) % size for d, size in enumerate(sizes[1])]
-
-    return _replace_buffer(body, view, target, reshape)
-
-
-def _replace_buffer(body: Stmt, view: Buffer, target: Buffer, reindex: Reindex) -> Stmt:
-    """Send the loads and stores of ``view``, and the calls that pass it, to ``target``."""
-
-    def repoint(var: Var) -> Var:
-        return target if var.same_as(view) else var
-
-    moved = ir.redirect(body, view, target, reindex)
-    return ir.rewrite(moved, ir.Call, lambda call: ir.rewrite(call, tirx.Var, repoint))
-
-
-def _inline_match_buffer(body: Stmt, match: s_tir.MatchBufferRegion) -> Stmt:
-    """Send the accesses of a block's ``match_buffer`` to the region that it stands for."""
-    starts = [span.min for span in match.source.region]
-    skipped = len(starts) - len(match.buffer.shape)
-
-    def shift(indices: list[Expr]) -> list[Expr]:
-        return starts[:skipped] + [a + b for a, b in zip(starts[skipped:], indices, strict=True)]
-
-    return ir.redirect(body, match.buffer, match.source.source, shift)
+    if not isinstance(node, tirx.Stmt):
+        return in_expression(node)
+    return sum(in_expression(s.value) for s in ir.collect(node, (tirx.BufferStore, tirx.Bind)))
 
 
 class Inliner:
     """Rewrites bodies to loops, conditions, blocks and stores, and gathers their temporaries."""
 
-    def __init__(self, module: Mapping[str, Func]) -> None:
+    def __init__(self, module: Mapping[str, Func], scalars: Collection[Var]) -> None:
+        """``scalars`` are the scalar arguments of the function that is being loaded."""
         self.temporaries: list[Buffer] = []
         self._module = module
         self._callers: list[str] = []
+        self._scalars = set(scalars)
+        self._defined: set[Var] = set()
+        """The scalars, sizes, loop variables and axes of the functions seen so far."""
+        self._aliases: dict[Buffer, Buffer] = {}
+        """The buffer behind each view that is resolved only after the statements that use it."""
 
     def body_of(self, func: Func) -> Stmt | None:
         """Returns a function's rewritten body, or None if it does nothing."""
         body = func.body
+        self._defined |= {*func.params, *size_variables(func)}
+        self._defined |= {loop.loop_var for loop in ir.collect(body, tirx.For)}
+        self._defined |= {axis.var for axis in ir.collect(body, tirx.IterVar)}
         if isinstance(body, ir.BlockRealize) and ir.name_of(body) == "root":
             return self._block_part(body.block.body, body.block, self._allocate(body.block))
         return self._statement(body)
@@ -113,10 +95,11 @@ class Inliner:
         block.
         """
         for buffer, fresh in own.items():
-            body = _replace_buffer(body, buffer, fresh, list)
+            body = replace_buffer(body, buffer, fresh, list)
+        self._aliases.update({match.buffer: match.source.source for match in block.match_buffers})
         plain = self._statement(body)
         for match in reversed(block.match_buffers):
-            plain = None if plain is None else _inline_match_buffer(plain, match)
+            plain = None if plain is None else inline_match_buffer(plain, match)
         return plain
 
     def _statement(self, stmt: Stmt) -> Stmt | None:
@@ -131,26 +114,72 @@ class Inliner:
             body = ir.no_op() if body is None else body
             return ir.replace_block(stmt, init=init, body=body, alloc_buffers=[], match_buffers=[])
         if isinstance(stmt, tirx.BufferStore):
-            return ir.rewrite(stmt, (ir.Call, tirx.Let), self._expression)
-        if isinstance(stmt, tirx.For) and (ir.constant_int(stmt.min) != 0 or stmt.step is not None):
-            stride = 1 if stmt.step is None else stmt.step
-            body = ir.substitute(stmt.body, {stmt.loop_var: stmt.loop_var * stride + stmt.min})
-            trips = tvm.sym.Analyzer().simplify(tirx.ceildiv(stmt.extent, stride))
-            zero = ir.cast(0, ir.dtype_of(stmt.loop_var))
-            return self._statement(ir.replace(stmt, min=zero, extent=trips, body=body))
-        if isinstance(stmt, tirx.For | tirx.While | tirx.IfThenElse):
+            return self._inlined(stmt)
+        if isinstance(stmt, tirx.For):
+            return self._loop(stmt)
+        if isinstance(stmt, tirx.While | tirx.IfThenElse):
+            stmt = ir.replace(stmt, condition=self._inlined(stmt.condition))
             return ir.map_children(stmt, self._statement)
+        if isinstance(stmt, tirx.AttrStmt):
+            if stmt.attr_key == "thread_extent":
+                var, kind = stmt.node.var, ir.THREAD_BINDING
+                loop = ir.loop(var, stmt.value, stmt.body)
+                return self._loop(ir.replace(loop, kind=kind, thread_binding=stmt.node))
+            if stmt.attr_key.startswith("pragma_") or stmt.attr_key == "extern_scope":
+                return self._statement(stmt.body)
         if isinstance(stmt, tirx.Evaluate):
             if _is_function_call(stmt.value):
                 body = self._callee(stmt.value)
                 return None if isinstance(body, tirx.Evaluate) else body
             if not isinstance(stmt.value, ir.Call) or ir.call_name(stmt.value) == "assume":
                 return None
+            if ir.call_name(stmt.value) in ("tvm_call_packed", "call_extern"):
+                raise ProgramError(
+                    f"the program calls the external function {stmt.value.args[0].value}, whose "
+                    "result could not be checked. Write it as loops."
+                )
         first_line = str(stmt).strip().splitlines()[-1 if isinstance(stmt, tirx.Evaluate) else 0]
         raise ProgramError(
             f"`{first_line}` is not supported: a program is made of loops, conditions, blocks, "
             "stores and calls to its module's functions."
         )
+
+    def _loop(self, loop: Loop) -> Stmt | None:
+        """Returns a loop from 0 in steps of 1, whose bounds are evaluated once, before it."""
+        bounds = self._inlined([loop.min, loop.extent, *[loop.step] * (loop.step is not None)])
+        bounds, stores = list(bounds), []
+        for n, bound in enumerate(bounds):
+            loaded = self._loaded_in(bound)
+            if loaded and not loaded.isdisjoint(self._written_in(loop.body)):
+                name = f"{loop.loop_var.name}_bound"
+                saved = self._new_temporary(ir.new_buffer(name, [], ir.dtype_of(bound)))
+                stores.append(tirx.BufferStore(saved, bound, []))
+                bounds[n] = tirx.BufferLoad(saved, [])
+        (start, trips, *step), body = bounds, loop.body
+        if ir.constant_int(start) != 0 or step:
+            stride = step[0] if step else 1
+            body = ir.substitute(body, {loop.loop_var: loop.loop_var * stride + start})
+            trips = tirx.ceildiv(trips, stride) if step else trips
+            trips = simplify_without_data(trips, self._scalars)
+            start = ir.cast(0, ir.dtype_of(loop.loop_var))
+        plain = ir.replace(loop, min=start, extent=trips, body=body)
+        return ir.sequence([*stores, ir.map_children(plain, self._statement)])
+
+    def _behind(self, buffer: Buffer) -> Buffer:
+        return self._behind(self._aliases[buffer]) if buffer in self._aliases else buffer
+
+    def _loaded_in(self, node: ir.Tree) -> set[Buffer]:
+        return {self._behind(load.source) for load in ir.collect(node, ir.Load)}
+
+    def _written_in(self, node: ir.Tree) -> set[Buffer]:
+        """Returns the buffers that statements may write, also through views and calls."""
+        written = [store.buffer for store in ir.collect(node, tirx.BufferStore)]
+        written += [match.source.source for match in ir.collect(node, s_tir.MatchBufferRegion)]
+        pointers = [view.data for view in ir.collect(node, tirx.DeclBuffer)]
+        pointers += [x for c in ir.collect(node, ir.Call) if _is_function_call(c) for x in c.args]
+        pointers = [pointer for pointer in pointers if not tvm.ir.is_prim_expr(pointer)]
+        written += filter(tirx.is_buffer_var, ir.variables(pointers))
+        return set(map(self._behind, written))
 
     def _sequence(self, rest: list[Stmt]) -> Stmt | None:
         """Rewrites consecutive statements, taking them off the list, and resolves declarations."""
@@ -166,7 +195,7 @@ class Inliner:
     def _resolve(self, head: Stmt, scope: Stmt) -> Stmt:
         """The statements after a declaration, rewritten so that they do not need it."""
         if isinstance(head, tirx.DeclBuffer):
-            return _inline_view(scope, head.buffer, head.data)
+            return inline_view(scope, head.buffer, head.data, self._scalars, self._defined)
         if isinstance(head, tirx.Bind):
             return self._let(head.var, head.value, scope)
         buffer, (first, *later) = head.buffer, ir.statements_of(scope)
@@ -180,7 +209,7 @@ class Inliner:
                 ir.sequence(later), ir.Load, lambda x: var if x.source.same_as(buffer) else x
             )
             return self._let(var, first.value, named)
-        return _replace_buffer(scope, buffer, self._new_temporary(buffer), list)
+        return replace_buffer(scope, buffer, self._new_temporary(buffer), list)
 
     def _let(self, var: Var, value: Expr, scope: Stmt) -> Stmt:
         """Substitutes a value for its variable, or stores it in a new temporary.
@@ -190,15 +219,22 @@ class Inliner:
         """
         if not tvm.ir.is_prim_expr(value):
             return ir.rewrite(scope, tirx.Var, lambda v: value if v.same_as(var) else v)
-        loaded = {load.source for load in ir.collect(value, ir.Load)}
+        value = self._inlined(value)
         *earlier, last = ir.statements_of(scope)
         before_use = earlier if isinstance(last, tirx.BufferStore) else scope
-        is_stable = loaded.isdisjoint(s.buffer for s in ir.collect(before_use, tirx.BufferStore))
+        loaded = self._loaded_in(value)
+        is_stable = not loaded or loaded.isdisjoint(self._written_in(before_use))
         if is_stable and len(ir.collect(value, tvm.ir.Expr)) <= _LARGEST_INLINED_LET:
-            return ir.substitute(scope, {var: value})
+            return self._substituted(scope, var, value)
         scalar = self._new_temporary(ir.new_buffer(var.name, [], ir.dtype_of(var)))
         kept = ir.substitute(scope, {var: tirx.BufferLoad(scalar, [])})
         return ir.sequence([tirx.BufferStore(scalar, value, []), kept])
+
+    @staticmethod
+    def _substituted(scope: Stmt | Expr, var: Var, value: Expr) -> Stmt | Expr:
+        if ir.is_float(ir.dtype_of(var)):
+            value = _as_stored(ir.cast(value, ir.dtype_of(var)), _count_uses(scope, var))
+        return ir.substitute(scope, {var: value})
 
     def _callee(self, call: Expr) -> Stmt:
         """Returns a called function's body with the call's arguments in place of its parameters.
@@ -216,29 +252,43 @@ class Inliner:
             )
         self._callers.append(name)
         known = len(self.temporaries)
+        pairs = list(zip(callee.params, self._inlined(list(call.args)), strict=True))
+        sizes = {p: a for p, a in pairs if not tirx.is_buffer_var(p)}
+        self._aliases.update({p: buffer_behind(a, p) for p, a in pairs if p not in sizes})
+        self._scalars |= {p for p, a in sizes.items() if ir.constant_int(a) is None}
         if isinstance(callee.body, tirx.Return):
-            body = tirx.Evaluate(ir.rewrite(callee.body.value, ir.Call, self._expression))
+            body = tirx.Evaluate(self._inlined(callee.body.value))
         else:
             body = ir.with_fresh_variables(self.body_of(callee) or ir.no_op())
         self._callers.pop()
-        pairs = list(zip(callee.params, call.args, strict=True))
-        sizes = {p: a for p, a in pairs if not tirx.is_buffer_var(p)}
+        values = {
+            p: a for p, a in sizes.items() if ir.is_float(ir.dtype_of(p)) or ir.collect(a, ir.Load)
+        }
         for param, argument in pairs:
             if tirx.is_buffer_var(param):
-                body = _inline_view(body, param, argument)
-                given = zip(param.shape, _buffer_behind(argument, param).shape, strict=False)
+                body = inline_view(body, param, argument, self._scalars, self._defined)
+                given = zip(param.shape, buffer_behind(argument, param).shape, strict=False)
                 sizes.update({a: b for a, b in given if isinstance(a, tirx.Var)})
         for buffer in self.temporaries[known:]:
             if ir.uses(buffer.shape, sizes):
                 shape = ir.substitute(buffer.shape, sizes)
                 sized = self._new_temporary(ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer)))
                 body = ir.redirect(body, buffer, sized)
-        return ir.substitute(body, sizes)
+        body = ir.substitute(body, {var: x for var, x in sizes.items() if var not in values})
+        for var, value in values.items():
+            if isinstance(body, tirx.Evaluate):
+                body = tirx.Evaluate(self._substituted(body.value, var, value))
+            else:
+                body = self._let(var, value, body)
+        return body
+
+    def _inlined(self, node: ir.Tree) -> ir.Tree:
+        return ir.rewrite(node, (ir.Call, tirx.Let), self._expression)
 
     def _expression(self, expr: Expr) -> Expr:
         """Inlines a ``let`` expression, or a call of a function that returns a value."""
         if isinstance(expr, tirx.Let):
-            return ir.substitute(expr.body, {expr.var: expr.value})
+            return self._substituted(expr.body, expr.var, expr.value)
         if not _is_function_call(expr):
             return expr
         body = self._callee(expr)

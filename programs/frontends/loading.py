@@ -2,6 +2,7 @@
 
 import os
 import textwrap
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
@@ -57,7 +58,10 @@ def parse(text: str, entry: str | None = None) -> Program:
     """The program in a string of TVMScript. See :func:`load`."""
     if not isinstance(text, str):
         raise ProgramError(f"tw.parse takes a string, not {type(text).__name__}.")
-    return _from_text(textwrap.dedent(text.removeprefix("\ufeff")), "<program>", entry)
+    # The parser looks a function's source up by file name, so each thread needs its own name.
+    is_main = threading.current_thread() is threading.main_thread()
+    file = "<program>" if is_main else f"<program of thread {threading.get_ident()}>"
+    return _from_text(textwrap.dedent(text.removeprefix("\ufeff")), file, entry)
 
 
 def _from_text(text: str, file: str, entry: str | None) -> Program:

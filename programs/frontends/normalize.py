@@ -32,14 +32,13 @@ from .inlining import Inliner
 def normalize(func: Func, module: Mapping[str, Func]) -> Func:
     """Returns a function in normal form. ``module`` has the functions that it may call."""
     func = _with_unique_names(func)
-    inliner = Inliner(module)
+    scalars = {p for p in func.params if not tirx.is_buffer_var(p)} - set(size_variables(func))
+    inliner = Inliner(module, scalars)
     body = inliner.body_of(func)
     if body is None:
         raise ProgramError("the program writes nothing.")
     _check_size(body)
-    body = _wrap_in_blocks(ir.transform(body, _merge_branches), ())
-    sizes = set(size_variables(func))
-    scalars = {p for p in func.params if not tirx.is_buffer_var(p)} - sizes
+    body = _wrap_in_blocks(ir.transform(body, lambda s: _with_typed_axes(_merge_branches(s))), ())
     body = with_empty_reductions(body, scalars)
     params, taken = [], {str(p.name) for p in func.params}
     for param in func.params:
@@ -120,6 +119,21 @@ def _merge_branches(stmt: Stmt) -> Stmt:
         ):
             return ir.replace(yes, value=tirx.if_then_else(stmt.condition, yes.value, no.value))
     return stmt
+
+
+def _with_typed_axes(stmt: Stmt) -> Stmt:
+    """Starts each reduction axis at a value of its own type. TE starts an int64 one at an int32."""
+    if not isinstance(stmt, ir.BlockRealize) or stmt.block.init is None:
+        return stmt
+
+    def typed(axis: ir.IterVar) -> ir.IterVar:
+        dtype, span = ir.dtype_of(axis.var), axis.dom
+        if axis.iter_type != ir.REDUCE or ir.dtype_of(span.min) == dtype:
+            return axis
+        span = tvm.ir.Range.from_min_extent(ir.cast(span.min, dtype), ir.cast(span.extent, dtype))
+        return tirx.IterVar(span, axis.var, axis.iter_type)
+
+    return ir.replace_block(stmt, iter_vars=list(map(typed, stmt.block.iter_vars)))
 
 
 def with_axes(realize: Realize, loops: Sequence[Loop], outer: Sequence[Loop], kind: int) -> Realize:

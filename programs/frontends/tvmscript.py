@@ -9,18 +9,19 @@ import inspect
 import re
 import sys
 import textwrap
-import warnings
 from collections.abc import Mapping, Sequence
 from types import FrameType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import tvm
 from tvm.script import ir as module_script
 from tvm.script import tirx as script
-from tvm.script.parser._core import Parser, dispatch, doc, parse
+from tvm.script.parser._core import Parser, dispatch, doc
 
 from ..errors import ProgramError
 from ..ir import Func
+from .arithmetic import FUNCTIONS
+from .parser import parse_text
 
 _PythonFunction: TypeAlias = Any
 """A Python function, on which this module and TVM's parser set attributes of their own."""
@@ -65,8 +66,7 @@ def _parse(
             kept = line[margin:] if line[:margin].isspace() else line
             lines.append(textwrap.indent(kept.rstrip(), " " if class_name else "") + "\n")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return parse("".join(lines), dict(names), check_well_formed=False)
+        return parse_text("".join(lines), names)
     except tvm.error.DiagnosticError as error:
         found = re.match(r"error: (.*?)\n --> [^\n]*:(\d+):\d+\n", str(error), re.DOTALL)
         if found is None:
@@ -137,7 +137,7 @@ class _Namespace:
         return getattr(self._module, _RENAMED.get(name, name))
 
 
-T: Any = _Namespace(script, prim_func=prim_func)
+T: Any = _Namespace(script, prim_func=prim_func, **FUNCTIONS)
 I: Any = _Namespace(module_script, ir_module=ir_module)  # noqa: E741
 _script = _Namespace(tvm.script, tir=T, tirx=T, ir=I, ir_module=ir_module)
 _script.parser = _script  # type: ignore[attr-defined]
@@ -165,4 +165,5 @@ def _import(
 def script_globals() -> dict[str, object]:
     """Returns the globals of a program or schedule file, in which importing ``T`` is optional."""
     builtins = {**vars(sys.modules["builtins"]), "__import__": _import}
-    return {"__builtins__": builtins, "__name__": "program", "T": T, "I": I, "tvm": _tvm}
+    names = {"T": T, "I": I, "tvm": _tvm, "TypeVar": TypeVar}
+    return {"__builtins__": builtins, "__name__": "program", **names}
