@@ -82,9 +82,9 @@ class Footprint:
 
 
 def outer_loops(stmt: Stmt) -> list[Loop]:
-    """Returns the perfectly nested loops of constant extent at the top of a statement."""
+    """Returns the perfectly nested loops of constant, positive extent at the top of a statement."""
     loops = []
-    while isinstance(stmt, tirx.For) and ir.constant_int(stmt.extent) is not None:
+    while isinstance(stmt, tirx.For) and (ir.constant_int(stmt.extent) or 0) > 0:
         loops.append(stmt)
         stmt = stmt.body
     return loops
@@ -169,7 +169,8 @@ def _is_shift_invariant(realize: ir.Realize, ranges: Ranges) -> bool:
     indices = [index for access in ir.accesses(bodies) for index in access.indices]
     without_loads = ir.rewrite(bodies, ir.Load, lambda load: tirx.Var("element", ir.dtype_of(load)))
     values = [store.value for store in ir.collect(without_loads, tirx.BufferStore)]
-    is_affine = all(ranges.linear(index).is_affine for index in indices)
+    # An index that adds a scalar touches the whole axis on every rank, so its region never shifts.
+    is_affine = all(ranges.linear(i).terms.keys() <= ir.bindings(realize).keys() for i in indices)
     return is_affine and not ir.uses(values, ir.bindings(realize))
 
 
