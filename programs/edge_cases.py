@@ -116,7 +116,7 @@ def _edge_function(original: Func, condition: Expr, can_wrap: bool) -> Func:
 
     edge = as_function(ir.with_fresh_variables(ir.transform(original.body.block.body, in_order)))
     assumed, actual = Dataflow(original), Dataflow(edge)
-    idle = {s.store for s in actual.statements if not actual.ever_runs(s)}
+    idle = {s.store for s in actual.statements if not can_wrap and not actual.ever_runs(s)}
     idle -= {s.store for s in actual.statements if actual.ever_runs(s)}
     fills = [
         _zero_fill(buffer)

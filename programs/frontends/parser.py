@@ -1,5 +1,6 @@
 """TVM's parser of TVMScript, with the operators of ``arithmetic.py`` in place of its own."""
 
+import warnings
 from collections.abc import Mapping
 from functools import reduce
 from typing import Any
@@ -86,8 +87,9 @@ class _Parser(Parser):
 def parse_text(text: str, names: Mapping[str, object]) -> Func | tvm.IRModule:
     """Parses one function or class. It raises TVM's ``DiagnosticError``."""
     parser = _Parser(Source(text), {})
+    allow_older_syntax = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
     # While it parses, TVM replaces a method of GlobalVar for the whole process.
-    with COMPILER_LOCK, IRBuilder() as builder:
+    with COMPILER_LOCK, allow_older_syntax, IRBuilder() as builder:
         try:
             parser.parse(extra_vars=dict(names))
         except ParserError as error:
