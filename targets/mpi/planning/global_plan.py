@@ -12,6 +12,7 @@ three cut along the grid, the plan is::
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -112,6 +113,13 @@ class Compute:
     def flop_counts(self) -> Array:
         """The arithmetic that each rank does."""
         return np.sum([n.operations / math.prod(n.extents) * r.volumes for n, r in self.nests], 0)
+
+    @cached_property
+    def has_loop_over_data(self) -> bool:
+        """Whether data decides how long one of its loops runs."""
+        nests = [nest.stmt for nest, _ in self.nests]
+        extents = [loop.extent for loop in ir.collect(nests, tirx.For)]
+        return bool(ir.collect(nests, tirx.While) or ir.collect(extents, ir.Load))
 
     def on_rank(self, rank: int) -> list[tuple[Footprint, Region]]:
         """Returns the nests of which a rank runs any iterations, each with its loop ranges."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..runtime.operations import (
+    Agree,
     Allocation,
     Copy,
     Fill,
@@ -141,7 +142,9 @@ class _ScriptBuilder:
                 ):
                     self.operations.append(Fill(self._view(op.array), op.value))
                 case Compute():
-                    self._run_kernel(op, next(compute_indices))
+                    if (index := next(compute_indices)) and op.has_loop_over_data:
+                        self.operations.append(Agree())
+                    self._run_kernel(op, index)
         return RankScript(tuple(self.operations), self.arguments, _assign_offsets(self.operations))
 
 

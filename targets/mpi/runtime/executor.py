@@ -14,6 +14,7 @@ from tilewright.programs.signature import Argument, ArgumentValue
 from ...runtime.kernel import Kernel, aligned_empty
 from ..planning.regions import shape_of
 from .operations import (
+    Agree,
     Allocation,
     Copy,
     Fill,
@@ -24,7 +25,7 @@ from .operations import (
     Wait,
     views_of,
 )
-from .transport import Communicator, post, wait
+from .transport import Communicator, least_of_all, post, wait
 
 Values: TypeAlias = Sequence[ArgumentValue]
 """One value for each argument of a kernel, in order."""
@@ -78,7 +79,8 @@ class ScriptExecutor:
         After a kernel fails, the later ones are skipped. The transfers still happen, since the
         other ranks wait for them.
         """
-        arrays, scalars, pending, failure = dict(self._workspace), [], {}, None
+        arrays, scalars, pending = dict(self._workspace), [], {}
+        failure, may_compute = None, True
         for argument, value in zip(self._arguments, values, strict=True):
             if argument.role == "scalar":
                 scalars.append(value)
@@ -91,12 +93,15 @@ class ScriptExecutor:
 
         for op in self._script.operations:
             match op:
-                case RunKernel() if failure is None:
+                case RunKernel() if may_compute:
                     try:
                         self._kernels[op.compute_index](*map(array_of, op.views), *scalars)
                     except TargetError as error:
                         message = self._describe(error)
                         failure = RankFailure(op.compute_index, self._comm.rank, message)
+                        may_compute = False
+                case Agree():
+                    may_compute = bool(least_of_all(self._comm, may_compute))
                 case Copy(combine=None):
                     array_of(op.target)[...] = array_of(op.source)
                 case Copy():

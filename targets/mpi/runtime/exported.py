@@ -16,7 +16,7 @@ from ...runtime.manifest import Manifest, arguments_from_json
 from ..planning.regions import Regions
 from .executor import ScriptExecutor
 from .layout import Layout
-from .operations import Allocation, Copy, Fill, RankScript, RunKernel, Transfer, View, Wait
+from .operations import Agree, Allocation, Copy, Fill, RankScript, RunKernel, Transfer, View, Wait
 from .peers import PeerKernel
 from .transport import Channel, load_mpi
 
@@ -28,6 +28,7 @@ _STORED_SPELLINGS: dict[type, tuple[str, list[str]]] = {
     Transfer: ("Transfer", ["collective", "sends", "receives"]),
     Wait: ("Wait", ["transfer"]),
     RunKernel: ("Run", ["number", "blocks", "views", "operations", "scratch"]),
+    Agree: ("Agree", []),
     RankScript: ("Script", ["steps", "arguments", "workspace"]),
 }
 """How exports spell each class, and its fields in their order. This is part of the file format."""

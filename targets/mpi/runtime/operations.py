@@ -109,7 +109,15 @@ class RunKernel:
     """The bytes of the temporaries within the kernel, before its schedule shrinks them."""
 
 
-Operation: TypeAlias = Copy | Fill | Transfer | Wait | RunKernel
+@dataclass(frozen=True)
+class Agree:
+    """All ranks learn whether a kernel has failed on any, and then run no more kernels.
+
+    It precedes a loop whose length depends on data, which undefined results could make endless.
+    """
+
+
+Operation: TypeAlias = Copy | Fill | Transfer | Wait | RunKernel | Agree
 
 
 def total_bytes(memory: Iterable[Allocation | View]) -> int:
@@ -129,6 +137,8 @@ def views_of(op: Operation) -> list[View]:
             return views_of(op.transfer)
         case RunKernel():
             return list(op.views)
+        case Agree():
+            return []
 
 
 @dataclass(frozen=True)
@@ -183,3 +193,5 @@ def _format_operation(op: Operation) -> str:
             return f"finish {op.transfer.collective} of {views_of(op)[0].allocation.name}"
         case RunKernel():
             return f"compute {', '.join(op.blocks)} on {', '.join(map(str, op.views))}"
+        case Agree():
+            return "stop if a kernel has failed on any rank"

@@ -18,7 +18,7 @@ from tilewright.programs.signature import Argument, ArgumentValue
 from ...runtime.kernel import Kernel
 from .executor import ScriptExecutor, Values
 from .layout import Layout
-from .transport import Channel, CollectiveError, abort, as_bytes, load_mpi, post, wait
+from .transport import Channel, CollectiveError, abort, as_bytes, least_of_all, post, wait
 
 _NO_FAILURE = np.iinfo(np.int64).max
 
@@ -136,10 +136,11 @@ class PeerKernel(_CollectiveKernel):
         """Runs this rank's script. If a local kernel fails on any rank, all raise its error."""
         with abort_on_error(self.channel.rank):
             failure = self.executor.run(shards)
-            first = np.array([failure.compute_index if failure else _NO_FAILURE], np.int64)
-            wait([self.channel.comm.Iallreduce((mpi := load_mpi()).IN_PLACE, first, mpi.MIN)])
-        if first[0] != _NO_FAILURE:
-            message = failure.message if failure and failure.compute_index == first[0] else ""
+            first = least_of_all(
+                self.channel.comm, failure.compute_index if failure else _NO_FAILURE
+            )
+        if first != _NO_FAILURE:
+            message = failure.message if failure and failure.compute_index == first else ""
             self.channel.exchange(self.channel.all_ranks, None, message)
 
     def _run(self, values: Values, sizes: dict[str, int]) -> None:

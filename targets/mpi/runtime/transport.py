@@ -111,6 +111,13 @@ def wait(requests: Sequence[MpiRequest], watch: Callable[[], None] | None = None
             watch()
 
 
+def least_of_all(comm: Communicator, number: int) -> int:
+    """Returns the least of the numbers that the ranks pass."""
+    least, mpi = np.array([number], np.int64), load_mpi()
+    wait([comm.Iallreduce(mpi.IN_PLACE, least, mpi.MIN)])
+    return int(least[0])
+
+
 def as_bytes(array: Array) -> Array:
     """Returns a contiguous array's memory as bytes, since MPI has no float16 or bfloat16."""
     return array.reshape(-1).view(np.uint8)

@@ -2,11 +2,13 @@
 
 import itertools
 import sys
+import warnings
 
 import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.programs.dtypes import numpy_type
 from tilewright.targets.mpi.runtime import transport
 
 REDUCERS = {"sum": np.sum, "product": np.prod, "max": np.max, "min": np.min}
@@ -75,6 +77,31 @@ def check_group(grid, axes):
         )
 
 
+def check_hard_values(grid):
+    def reduced(values, dtype, op):
+        """Reduces one value from each of the first three ranks, and a neutral one from the rest."""
+        own = values[grid.rank] if grid.rank < 3 else {"sum": 0, "product": 1}.get(op, values[0])
+        with warnings.catch_warnings(action="error"):
+            total = grid.all_reduce(np.full(7, own, numpy_type(dtype)), op)
+        assert total.dtype == numpy_type(dtype)
+        return total.astype(float)
+
+    for dtype, op in itertools.product(("float16", "bfloat16", "float64"), ("max", "min")):
+        for values in itertools.permutations((1, -np.inf, np.nan)):
+            assert np.isnan(reduced(values, dtype, op)).all()
+    for values, dtype, op, expected in [
+        ((60000, 60000, -60000), "float16", "sum", 60000),
+        ((256, 1, 1), "bfloat16", "sum", 258),
+        ((3e38, 3e38, 0), "float32", "sum", np.inf),
+        ((100, 100, 100), "int8", "sum", 44),
+        ((16, 16, 3), "uint8", "product", 0),
+        ((1, 1, 0), "bool", "sum", 1),
+        ((1, 1, 0), "bool", "min", 0),
+    ]:
+        assert reduced(values, dtype, op).tolist() == [expected] * 7
+    assert grid.all_reduce(np.ones((0, 3))).shape == (0, 3)
+
+
 def check_errors(grid):
     x, is_last = shard_of(0), grid.rank == grid.size - 1
     for call, message in [
@@ -84,6 +111,7 @@ def check_errors(grid):
         (lambda: grid.all_reduce(x, "mean" if is_last else "max"), "unknown op 'mean'"),
         (lambda: grid.all_reduce(x, dtype="int32"), "must hold every float32"),
         (lambda: (grid.shift if is_last else grid.all_gather)(x), "calls shift"),
+        (lambda: grid.halo_exchange(x.astype("int8"), fill=300 * is_last), "300"),
         (lambda: grid.broadcast(x, grid.size), "root must be"),
         (lambda: grid.broadcast(x, grid_axes=[7]), "a grid axis must be"),
     ]:
@@ -100,6 +128,7 @@ def main(shape):
             check_group(grid, list(axes))
         made = list(grid._channel._groups.values())
         check_errors(grid)
+        check_hard_values(grid)
         gathered = grid.all_gather(shard_of(grid.rank), axis=1)
         assert_same(gathered, np.hstack([shard_of(rank) for rank in range(grid.size)]))
         assert np.isnan(grid.all_reduce(np.float32(np.nan if grid.rank == 1 else 0), "max"))

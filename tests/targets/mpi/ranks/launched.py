@@ -1,12 +1,17 @@
 """Runs under mpiexec on two ranks: tuning, both kinds of call, and errors that all ranks share."""
 
+import pickle
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 
 import tilewright as tw
+
+sys.path += map(str, (Path(__file__).parents[1], Path(__file__).parents[3]))
+import hard_programs
 
 rank, program = MPI.COMM_WORLD.rank, tw.workloads.matmul(9, 10, 11).with_encoding("B", "weights")
 with pytest.raises(tw.TargetError, match="needs 4 ranks, and the launcher started 2"):
@@ -40,4 +45,16 @@ with pytest.raises(tw.TargetError, match=r"on rank 0, matmul\.local takes 3 argu
 with pytest.raises(tw.TargetError, match="pass different values among A, B"):
     kernel(a + rank, b)
 np.testing.assert_array_equal(kernel.local(own_a, own_b), own_c)
+
+look_up, folder = hard_programs.look_up_kernel(), Path(sys.argv[1]).with_name("export")
+look_up.origin = "tuned"
+look_up.export(folder)
+exported = tw.load_kernel(folder)
+assert exported.origin == "tuned"
+for kernel in (look_up, pickle.loads(pickle.dumps(look_up)), exported):
+    hard_programs.assert_bad_indices_are_named(kernel)
+with pytest.raises(tw.TargetError, match="cannot be pickled"):
+    pickle.dumps(exported)
+hard_programs.halving_kernel().export(folder)
+hard_programs.assert_a_bad_index_starts_no_endless_loop(tw.load_kernel(folder))
 print("done\n", end="")
