@@ -142,12 +142,21 @@ class CpuTarget(Target):
         ]
         bound = [argument for argument in program.arguments if argument.name in constants]
         setup = self._compile(program.name, [*bound, *hoisted], split.setup)
-        results = setup(*(constants[argument.name] for argument in bound))
-        arrays = results if len(hoisted) > 1 else [results]
-        values = constants | {a.name: array for a, array in zip(hoisted, arrays, strict=True)}
         arguments = [*program.arguments, *(replace(argument, role="input") for argument in hoisted)]
-        kernel = BoundKernel(self._compile(program.name, arguments, split.main), values)
-        if check and (fault := _fault_of_bound(kernel, program, constants)):
+        main = self._compile(program.name, arguments, split.main)
+
+        def hoisted_from(values: Mapping[str, ArgumentValue]) -> dict[str, ArgumentValue]:
+            results = setup(*(values[argument.name] for argument in bound))
+            arrays = results if len(hoisted) > 1 else [results]
+            return {argument.name: array for argument, array in zip(hoisted, arrays, strict=True)}
+
+        def run_both(*values: ArgumentValue) -> None:
+            # The check varies the constants too, so each of its calls repeats the setup.
+            named = {a.name: value for a, value in zip(program.arguments, values, strict=True)}
+            main(*values, *hoisted_from(named).values())
+
+        kernel = BoundKernel(main, constants | hoisted_from(constants))
+        if check and (fault := _fault_of(run_both, program, constants)):
             warnings.warn(
                 f"{program.name} repeats its work on {', '.join(constants)} in every call, because "
                 f"the kernel that does it once {fault.rstrip('.')}.",
@@ -182,14 +191,13 @@ class CpuTarget(Target):
         return CpuKernel(name, arguments, code)
 
 
-def _fault_of_bound(
-    kernel: Kernel, program: Program, constants: dict[str, ArgumentValue]
+def _fault_of(
+    run: Callable[..., None], program: Program, constants: dict[str, ArgumentValue]
 ) -> str | None:
-    """Returns why a bound kernel is not known to be correct, or None if it is."""
+    """Returns why ``run`` is not known to compute the program, or None if it is."""
     try:
         guarded = Reference(program, constants).guarded_arguments()
     except ProgramError as error:
         return f"cannot be checked: {error}"
-    pairs = zip(program.arguments, guarded.values, strict=True)
-    kernel(*(value for argument, value in pairs if argument.name not in constants))
+    run(*guarded.values)
     return (fault := guarded.fault()) and f"gives a wrong result: {fault}"
