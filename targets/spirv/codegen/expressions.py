@@ -12,6 +12,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tilewright.programs import ir
+from tilewright.programs.analysis.intervals import fits, interval_of
 from tilewright.programs.analysis.linear import Linear, Ranges, reads_data
 from tilewright.programs.analysis.reductions import reads_own_element
 from tilewright.programs.errors import TargetError
@@ -44,6 +45,16 @@ def _exact_reciprocal(divisor: Expr) -> float | None:
         return None
     fraction, exponent = math.frexp(divisor.value)
     return 1 / divisor.value if abs(fraction) == 0.5 and abs(exponent) < 15 else None
+
+
+def _has_widened_operands(expr: Expr) -> bool:
+    """Return whether an operation is on int64 values that all fit an int32.
+
+    That is so where an index from data was widened to go with 64-bit shapes, and is then checked.
+    """
+    return all(
+        ir.dtype_of(x) == "int64" and fits(interval_of(x), "int32") for x in ir.operands(expr)
+    )
 
 
 class ExpressionTranslator:
@@ -119,11 +130,16 @@ class ExpressionTranslator:
         if ir.dtype_of(expr).endswith("64"):
             if isinstance(expr, tirx.Cast) and not ir.is_float(ir.dtype_of(expr.value)):
                 return self._low_word(expr.value)
-            if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul):
-                apply, a, b = OPERATORS[type(expr)], *map(self._low_word, ir.operands(expr))
-                return lambda: apply(a(), b())
+            if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul) or (
+                isinstance(expr, tirx.Min | tirx.Max) and _has_widened_operands(expr)
+            ):
+                return self._on_low_words(expr)
         value = self.value(expr)
         return lambda: value().cast("int32")
+
+    def _on_low_words(self, expr: Expr) -> EmitValue:
+        apply, a, b = OPERATORS[type(expr)], *map(self._low_word, ir.operands(expr))
+        return lambda: apply(a(), b())
 
     def _fits_int32(self, form: Linear) -> bool:
         """Return whether an index surely fits. TVM may use int64, which many devices lack."""
@@ -152,7 +168,8 @@ class ExpressionTranslator:
     def _comparison(self, expr: Expr) -> Callable[[], Value | bool]:
         """Translate one conjunct. Indices are compared in their linear form."""
         if reads_data(expr):
-            return self._operation(expr)
+            is_narrow = isinstance(expr, ir.COMPARISONS) and _has_widened_operands(expr)
+            return self._on_low_words(expr) if is_narrow else self._operation(expr)
         form, is_equality = self.ranges.inequality_form(expr), isinstance(expr, tirx.EQ)
         if is_equality and ir.dtype_of(expr.a) in ("int32", "int64"):
             form = self.ranges.linear(expr.a) - self.ranges.linear(expr.b)
@@ -194,6 +211,8 @@ class ExpressionTranslator:
         if isinstance(expr, ir.Call):
             return self._call(expr)
         if isinstance(expr, tirx.Cast):
+            if (dtype, ir.dtype_of(expr.value)) == ("int32", "int64"):
+                return self._low_word(expr.value)
             operand = self.value(expr.value)
             return lambda: convert(operand(), dtype)
         if isinstance(expr, tirx.Div) and (reciprocal := _exact_reciprocal(expr.b)):

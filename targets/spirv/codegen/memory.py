@@ -168,7 +168,6 @@ class ArrayBuffer:
         )
         if dtype == "float16":
             module.decorate(result, Decoration.FPRoundingMode, _NEAREST_EVEN)
-        if op == Op.FConvert:
             # Otherwise a driver may cancel the rounding of a store against a later load.
             module.decorate(result, Decoration.NoContraction)
         return result

@@ -252,6 +252,23 @@ def test_a_cast_to_a_16_bit_float_rounds_once(dtype):
         assert got.tolist() == [nearest(Fraction(number), to) for number in x.tolist()], to
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_16_bit_product_is_rounded_only_where_it_is_stored(dtype):
+    x, y = np.random.default_rng(0).uniform(1, 2, (2, 64)).astype(numpy_type(dtype))
+    exact = x.astype("float32") * y.astype("float32")
+    stores = [
+        "Stored[i] = X[i] * Y[i]",
+        'Out[0, i] = T.Cast("float32", Stored[i])',
+        f'Out[1, i] = T.Cast("float32", T.Cast("{dtype}", X[i] * Y[i]))',
+        'Out[2, i] = T.Cast("float32", X[i] * Y[i])',
+    ]
+    arguments = f"X[64]:{dtype} Y[64]:{dtype} Stored[64]:{dtype} Out[3, 64]"
+    sch = tw.Schedule(program(arguments, "", ("all", "i=64", "\n".join(stores))))
+    rounded = exact.astype(x.dtype).astype("float32")
+    _, got = tw.compile(sch, "vulkan", check=False)(x, y)
+    np.testing.assert_array_equal(got, [rounded, rounded, exact])
+
+
 def test_only_the_update_of_a_sum_may_be_contracted():
     def loose_operations(kernel):
         lines = [line.split() for line in kernel.source("spirv").splitlines()]

@@ -163,6 +163,41 @@ def test_the_extreme_of_a_row_with_nan_is_nan_across_threads(dtype, target):
     np.testing.assert_array_equal(tw.compile(sch, target, check=False)(x), [x.max(1), x.min(1)])
 
 
+def test_empty_buffers_can_be_bound_and_exported(tmp_path):
+    sums = tw.parse("""
+@T.prim_func
+def main(X: T.Buffer((3, 0), "float32"), Y: T.Buffer((3,), "float32"), Z: T.Buffer((0,))):
+    for i in range(3):
+        Y[i] = 0.0
+        for k in range(0):
+            Y[i] += X[i, k]
+    for k in range(0):
+        Z[k] = X[0, k]
+""")
+    tw.compile(sums, "vulkan", check=False).export(tmp_path)
+    y, z = np.ones(3, "float32"), tw.target("vulkan").array(np.ones(0, "float32"))
+    tw.load_kernel(tmp_path).bind(X=np.ones((3, 0), "float32"))(y, z)
+    assert (y.tolist(), z.numpy().shape) == ([0, 0, 0], (0,))
+
+
+def test_32_bit_data_needs_no_int64_among_64_bit_loops():
+    rolled = tw.parse("""
+@T.prim_func
+def main(x: T.handle, shift: T.int32, y: T.handle):
+    n = T.int64()
+    X = T.match_buffer(x, (n, T.int64(16)), "float32")
+    Y = T.match_buffer(y, (T.int64(16),), "float32")
+    for j in range(T.int64(16)):
+        Y[j] = T.if_then_else(shift == 7, T.float32(-1), X[T.Cast("int64", shift), j])
+""")
+    kernel = tw.compile(rolled, "vulkan:profile=minimum", check=False)
+    np.testing.assert_array_equal(kernel(TABLE, 3), TABLE[3])
+    assert (kernel(TABLE[:0], 7) == -1).all()
+    for table in (TABLE[:0], TABLE[:3]):
+        with pytest.raises(tw.TargetError, match="index into X"):
+            kernel(table, 3)
+
+
 def test_symbolic_sizes_from_zero_to_past_the_limit():
     target = tw.target("vulkan")
     kernel = tw.compile(tw.parse(PAIRS), target, check=False)
