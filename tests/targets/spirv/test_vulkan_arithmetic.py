@@ -106,8 +106,8 @@ def test_float_operators_are_exact(dtype):
         "T.sqrt({x})": np.sqrt(x),
         "T.fmod({x}, {y})": np.fmod(x, y),
         "T.truncmod({x}, {y})": np.fmod(x, y),
-        "T.FloorDiv({x}, {y})": x // y,
-        "T.FloorMod({x}, {y})": x % y,
+        "{x} // {y}": x // y,
+        "{x} % {y}": x % y,
         "T.floor({x})": np.floor(x),
         "T.ceil({x})": np.ceil(x),
         "T.trunc({x})": np.trunc(x),
@@ -283,7 +283,7 @@ def test_only_the_update_of_a_sum_may_be_contracted():
 
 
 def test_32_bit_programs_need_no_features():
-    forms = ["T.sin({x})", "T.pow({x}, {y})", "T.FloorDiv({x}, {y})", "T.fma({x}, {y}, {x})"]
+    forms = ["T.sin({x})", "T.pow({x}, {y})", "{x} // {y}", "T.fma({x}, {y}, {x})"]
     forms += [f'T.Cast("float32", T.Cast("{to}", {{x}}))' for to in ("uint32", "int8", "float16")]
     x = np.ones(4, "float32")
     assert not compiled(forms, [x, x], "float32", "vulkan:profile=minimum").plan.needs.features
