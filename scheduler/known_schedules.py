@@ -1,11 +1,10 @@
 """The schedules to try for a program without tuning it: recorded ones, then predicted ones."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import TypeVar
 
 from tilewright.primitives.core.trace import Trace
-from tilewright.programs.errors import ScheduleError
+from tilewright.programs.errors import ScheduleError, warn
 from tilewright.programs.files import FileName
 from tilewright.programs.program import Program
 from tilewright.targets.base import Target
@@ -46,5 +45,9 @@ def predicted_traces(
             if distance <= _MAX_SHAPE_DISTANCE:
                 search.suggest(trial.decisions)
     for vector in search.propose(_PREDICTIONS_TRIED):
-        with suppress(ScheduleError):
-            yield space.build(vector).trace
+        try:
+            trace = space.build(vector).trace
+        except ScheduleError as error:
+            warn(f"a predicted schedule of {program.name} is dropped: {error}")
+        else:
+            yield trace

@@ -11,7 +11,7 @@ from numbers import Integral
 from tilewright.primitives.schedule import Schedule, with_pinned_layouts
 from tilewright.primitives.schedule_files import load_schedule
 from tilewright.programs.encodings import MemorySpaceHook
-from tilewright.programs.errors import Error, ProgramError, TargetError
+from tilewright.programs.errors import Error, ProgramError, TargetError, warn
 from tilewright.programs.files import FileName
 from tilewright.programs.frontends.loading import ProgramLike, load
 from tilewright.programs.signature import Inputs
@@ -19,7 +19,7 @@ from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel
 
-from .compiling import fallback_traces, first_correct, with_memory_spaces
+from .compiling import fallback_candidates, first_correct, measured_candidates, with_memory_spaces
 from .measuring import timing
 from .records.database import Database
 from .search.job import Job
@@ -120,10 +120,11 @@ def _run_job(job: Job) -> TuningResult:
     run, target = RULES[job.target.kind].tune(job), job.target
     if job.space_function is not None and not run.winners:
         raise _no_winner_error(run)
-    traces = chain(
-        run.winners, () if job.space_function else fallback_traces(job.program, target, job.db)
-    )
-    sch, kernel = first_correct(job.program, target, job.reference, traces)
+    if not run.winners:
+        warn(f"{job.program.name} is not tuned, since no candidate works ({_first_failure(run)}).")
+    fallbacks = () if job.space_function else fallback_candidates(job.program, target, job.db)
+    candidates = chain(measured_candidates(run.winners), fallbacks)
+    sch, kernel = first_correct(job.program, target, job.reference, candidates)
     latency = timing.trial_latency(
         partial(target.time, kernel, job.reference.guarded_arguments().values)
     )
@@ -151,8 +152,15 @@ def record_roofline(target: Target, db: FileName | None) -> None:
 
 def _no_winner_error(run: TuningRun) -> Error:
     """Returns the error that explains why a user's own space produced no working candidate."""
-    failed = [entry.trial.outcome for entry in run.leaderboard.values()]
-    if run.build_error and not failed:
+    if run.build_error and not run.leaderboard.values():
         return run.build_error
-    cause = f"{failed[0].status}: {failed[0].message}" if failed else "there was no time for one"
-    return TargetError(f"no candidate of the space works ({cause}).")
+    return TargetError(f"no candidate of the space works ({_first_failure(run)}).")
+
+
+def _first_failure(run: TuningRun) -> str:
+    for entry in run.leaderboard.values():
+        outcome = entry.trial.outcome
+        return (
+            f"{'wrong result' if outcome.status == 'wrong' else outcome.status}: {outcome.message}"
+        )
+    return str(run.build_error or "there was no time for one")

@@ -65,7 +65,7 @@ def chain(m=10, n=14):
 def assert_matches_reference(sch, target="cpu", **checking):
     """Compiles a schedule, asserts that it matches the reference, and returns the kernel."""
     kernel = tw.compile(sch, target, check=False)
-    assert find_mismatch(kernel, Reference(sch.program, **checking)) is None
+    assert find_mismatch(kernel, Reference(sch.program, **checking), tw.target(target)) is None
     return kernel
 
 

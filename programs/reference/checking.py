@@ -1,48 +1,82 @@
-"""The reference results of a program, and the check of a kernel's outputs against them."""
+"""The reference results of a program, and the check of a kernel against them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
 from numbers import Real
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import ir
 from ..dtypes import Array, numpy_type, roundoff
-from ..errors import ProgramError
-from ..limits import usable_memory
+from ..errors import LostDeviceError, ProgramError, TargetError
+from ..limits import MAX_ELEMENTS, usable_memory
 from ..program import Program
-from ..signature import ArgumentValue, Inputs
-from .evaluation import BadDataError, Evaluation, evaluate
-from .inputs import candidate_inputs, named_inputs, sizes_for
+from ..signature import Inputs
+from . import hard_inputs
+from .evaluation import (
+    ALL_TERMS,
+    BadDataError,
+    Effort,
+    EndlessLoopError,
+    Evaluation,
+    Evaluator,
+    evaluate_size,
+    with_subnormals,
+)
+from .expectations import Case, Expected, GuardedArguments
+from .inputs import (
+    Steering,
+    candidate_inputs,
+    candidate_sizes,
+    edge_sizes,
+    named_inputs,
+    steering_of,
+)
 
-_POISON_BYTE = 0xA5
-_POISON_NAN = {
-    "float16": 0x7F5A,
-    "bfloat16": 0x7FDA,
-    "float32": 0x7FDA5A5A,
-    "float64": 0x7FFA5A5A5A5A5A5A,
-}
-"""Outputs are filled with these NaNs beforehand, to tell an unwritten element from a computed NaN.
-"""
-_GUARD_BYTES = 4096
-_CACHE_LINE = 64
 _MIN_FINITE_FRACTION = 0.9
+_MAX_TERMS, _MAX_HARD_TERMS = 60_000_000, 4_000_000
+"""How many terms of each reduction are computed, on tame data and on each set of hard data."""
+_MAX_WORK, _MAX_WORK_ON_GIVEN_DATA = 1 << 26, 1 << 34
+"""How many stores a loop whose length depends on data may run."""
+_HARD_ELEMENTS, _MIN_HARD_SETS, _MAX_HARD_SETS = 1_000_000, 2, 20
+"""A program gets as many sets of hard data as hold this many elements, within these limits."""
 
 
-def _bits(array: Array) -> Array:
-    """Returns a view of an array as unsigned integers of the same width."""
-    return array.view(f"u{array.itemsize}")
+@dataclass(frozen=True)
+class Verdict:
+    """The outcome of checking a kernel."""
+
+    mismatch: str | None
+    """What the kernel did wrong, if anything."""
+    is_informative: bool
+    """Whether any result was compared that a wrong kernel could have missed."""
 
 
-def _check_memory(program: Program) -> None:
+def _element_counts(program: Program, sizes: dict[str, int]) -> dict[str, int]:
+    """Returns the length of each argument and temporary. Raises if one has no valid shape."""
+    shapes = {a.name: a.shape_given(sizes) for a in program.arguments}
+    for buffer in ir.temporaries(program.func):
+        shapes[str(buffer.name)] = tuple(evaluate_size(n, sizes) or 0 for n in buffer.shape)
+    counts = {}
+    for name, shape in shapes.items():
+        numbers = [n for n in shape if isinstance(n, int)]
+        counts[name] = math.prod(numbers)
+        if min(numbers, default=0) < 0 or counts[name] > MAX_ELEMENTS:
+            raise BadDataError(f"at the sizes used to check it, {name} has the shape {shape}.")
+    return counts
+
+
+def _check_memory(program: Program, counts: dict[str, int]) -> None:
     """Refuse a check that would not fit in memory, which would kill the process with no message."""
-    need = sum(16 * math.prod(map(int, b.shape)) for b in ir.temporaries(program.func))
+    need = sum(16 * counts[str(buffer.name)] for buffer in ir.temporaries(program.func))
     for argument in program.arguments:
-        # Besides two copies of each argument, usable are float64 values, bounds and limits.
+        # Besides two copies of each argument, there are values, bounds and limits.
         extra = 32 if argument.is_written else 8 * ir.is_float(argument.dtype)
-        need += 2 * argument.size + extra * (argument.size // numpy_type(argument.dtype).itemsize)
+        need += (2 * numpy_type(argument.dtype).itemsize + extra) * counts[argument.name]
     if need > (usable := usable_memory()):
         raise ProgramError(
             f"checking {program.name} takes about {need / 1e9:,.1f} GB, and this process may use "
@@ -50,47 +84,22 @@ def _check_memory(program: Program) -> None:
         )
 
 
-class _Expected:
-    """One written argument's values, and the margin by which each may be off.
-
-    An infinite margin accepts any value.
-    """
-
-    def __init__(self, dtype: str, values: Array, margin: NDArray[np.float64]) -> None:
-        self.dtype, self.values = dtype, values
-        self.set_margin(margin)
-
-    def set_margin(self, margin: NDArray[np.float64]) -> None:
-        """Sets ``low`` and ``high`` too, in the argument's own type, so that comparing is quick."""
-        self.margin = np.asarray(margin)
-        dtype = numpy_type(self.dtype)
-        with np.errstate(all="ignore"):
-            if ir.is_float(self.dtype):
-                self.low = np.asarray(self.values - self.margin).astype(dtype)
-                self.high = np.asarray(self.values + self.margin).astype(dtype)
-            else:
-                self.low = self.high = self.values
-
-    def wrong_elements(self, got: Array) -> NDArray[np.intp]:
-        """Returns the flat indices of the elements that are outside their margins."""
-        with np.errstate(all="ignore"):
-            suspects = np.flatnonzero(~((got >= self.low) & (got <= self.high)))
-            found, values, margin = (
-                a.reshape(-1)[suspects] for a in (got, self.values, self.margin)
-            )
-            if ir.is_float(self.dtype):
-                accepted = np.isinf(margin) | (np.isnan(values) & np.isnan(found))
-                accepted &= _bits(found) != _POISON_NAN[self.dtype]
-            else:
-                accepted = (margin > 0) & (np.abs(found - values.astype(np.float64)) <= margin)
-        return suspects[~accepted]
+def _has_unknown_corner(errors: NDArray[np.float64]) -> bool:
+    """Sampling always computes the corners, unless they depend on something that it skipped."""
+    ends = tuple(slice(None, None, max(1, size - 1)) for size in errors.shape)
+    return bool(np.isinf(errors[ends]).any())
 
 
-class Reference:
-    """Inputs for a program, and its results on them as it is written, before any schedule.
+def _finite_fraction(result: Evaluation) -> float:
+    return min((float(np.isfinite(x).mean()) for x in result.values.values() if x.size), default=1)
 
-    Integers must match exactly. A float may be off by a bound that follows from its type and from
-    the operations that led to it, or by ``tolerance * (1 + abs(value))`` if that is given.
+
+class Reference(Case):
+    """Tame inputs for a program, and its results on them as it is written, before any schedule.
+
+    A result must match exactly, unless it depends on a float reduction or a math function. Then it
+    may be off by a bound that follows from those, or by ``tolerance * (1 + abs(value))`` if that is
+    given. :meth:`check` tries a kernel on hard inputs and other sizes too.
     """
 
     def __init__(
@@ -103,90 +112,131 @@ class Reference:
             isinstance(tolerance, Real) and 0 <= tolerance < math.inf
         ):
             raise ProgramError(f"tolerance= must be a number from 0 up, not {tolerance!r}.")
+        self._program, self._tolerance = program, tolerance
+        self._effort = Effort(_MAX_TERMS, _MAX_WORK)
         given = named_inputs(program, inputs)
-        self.sizes = sizes_for(program, given)
+        self._given_names, self._inexact_inputs = set(given), with_subnormals(given)
         self.arguments = program.arguments
-        fixed = program.specialize(**self.sizes) if self.sizes else program
-        self._func = fixed.func
-        _check_memory(fixed)
-        self.inputs, result = self._most_finite_run(fixed, given)
-        self._is_sampled = result.is_sampled
+        self.sizes, self.inputs, result = self._first_valid_run(given)
+        if result.is_sampled and any(map(_has_unknown_corner, result.errors.values())):
+            self._effort = replace(self._effort, max_terms=ALL_TERMS)
+            result = self._evaluator.run(self.inputs, self.sizes, self._effort)
+        self.expected = self._expected_from(result, is_hard=False)
         self._is_calibrated = tolerance is not None
-        self._expected = {
-            a.name: _Expected(
-                a.dtype, result.values[a.name], _margin(result, a.name, a.dtype, tolerance)
-            )
-            for a in self.arguments
-            if a.is_written
-        }
-        if tolerance is None and any(map(self._is_loose, self._expected.values())):
+        if tolerance is None and any(self._is_loose(x, result) for x in self.expected.values()):
             self._calibrate()
 
+    def __getstate__(self) -> dict[str, object]:
+        """Workers check on the tame inputs alone, and machine code cannot be pickled."""
+        return {k: v for k, v in vars(self).items() if k not in ("_evaluator", "_steering")}
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self._program.func, self._inexact_inputs)
+
+    @cached_property
+    def _steering(self) -> Steering:
+        return steering_of(self._program.func)
+
+    def _first_valid_run(
+        self, given: dict[str, Array]
+    ) -> tuple[dict[str, int], dict[str, Array], Evaluation]:
+        program, failures = self._program, list[BadDataError]()
+        is_all_given = all(a.name in given for a in program.arguments if a.role != "output")
+        for sizes in candidate_sizes(program, given):
+            try:
+                counts = _element_counts(program, sizes)
+                if failures and sum(counts.values()) > 16 * _HARD_ELEMENTS:
+                    continue
+                _check_memory(program, counts)
+                max_work = _MAX_WORK_ON_GIVEN_DATA if given and is_all_given else _MAX_WORK
+                self._effort = Effort(_MAX_TERMS, max_work + 8 * sum(counts.values()))
+                return sizes, *self._most_finite_run(sizes, given, self._effort)
+            except BadDataError as error:
+                failures.append(error)
+                if isinstance(error, EndlessLoopError):
+                    break
+        raise ProgramError(f"{failures[0]} Pass inputs= with data that meets its constraints.")
+
     def _most_finite_run(
-        self, program: Program, given: dict[str, Array]
+        self, sizes: dict[str, int], given: Mapping[str, Array], effort: Effort
     ) -> tuple[dict[str, Array], Evaluation]:
-        """Returns inputs and their evaluation, preferring finite results.
+        """Returns tame inputs and their evaluation, preferring finite results.
 
         Where the reference is NaN, a wrong kernel would go unnoticed.
         """
-        runs, failure = [], None
-        for inputs in candidate_inputs(program, given):
+        runs, failures = [], list[BadDataError]()
+        for inputs in candidate_inputs(self._program, self._steering, sizes, given):
             try:
-                result = evaluate(self._func, inputs)
-                corners = [e[np.ix_(*[[0, -1]] * e.ndim)] for e in result.errors.values()]
-                if result.is_sampled and not all(np.isfinite(c).all() for c in corners):
-                    result = evaluate(self._func, inputs, may_sample=False)
+                runs.append((inputs, self._evaluator.run(inputs, sizes, effort)))
             except BadDataError as error:
-                failure = error
-                continue
-            finite = min(float(np.isfinite(values).mean()) for values in result.values.values())
-            runs.append((finite, inputs, result))
-            if finite >= _MIN_FINITE_FRACTION:
+                failures.append(error)
+            is_endless = sum(isinstance(error, EndlessLoopError) for error in failures) > 1
+            if (
+                is_endless
+                or runs[1:]
+                or (runs and _finite_fraction(runs[0][1]) >= _MIN_FINITE_FRACTION)
+            ):
                 break
         if not runs:
-            raise ProgramError(f"{failure} Pass inputs= with data that meets its constraints.")
-        return max(runs, key=lambda run: run[0])[1:]
+            raise failures[0]
+        return max(runs, key=lambda run: _finite_fraction(run[1]))
 
-    def _is_loose(self, expected: _Expected) -> bool:
+    def _expected_from(self, result: Evaluation, is_hard: bool) -> dict[str, Expected]:
+        expected = {}
+        for argument in (argument for argument in self.arguments if argument.is_written):
+            values, margin = result.values[argument.name], result.errors[argument.name]
+            if self._tolerance is not None and ir.is_float(argument.dtype):
+                sizes = np.nan_to_num(np.abs(values.astype(np.float64)), nan=0, posinf=0)
+                allowed = self._tolerance * (1 + sizes)
+                # The tolerance was chosen with tame data in mind, so on hard data it only widens.
+                allowed = np.maximum(allowed, margin) if is_hard else allowed
+                margin = np.where(np.isfinite(margin), allowed, margin)
+            expected[argument.name] = Expected(argument.dtype, values, margin)
+        return expected
+
+    @staticmethod
+    def _is_loose(expected: Expected, result: Evaluation) -> bool:
         """Whether most margins have grown so wide, over many operations, that anything passes."""
         known = np.isfinite(expected.values)
-        if self._is_sampled:
+        if result.is_sampled:
             known &= np.isfinite(expected.margin)
         if not ir.is_float(expected.dtype) or not known.any():
             return False
-        limit = math.sqrt(roundoff(expected.dtype)) * np.abs(expected.values[known]).mean()
+        typical = np.abs(expected.values[known]).mean(dtype=np.float64)
+        limit = math.sqrt(roundoff(expected.dtype)) * typical
         return bool((expected.margin[known] > limit).mean() > 0.5)
 
     def _calibrate(self) -> None:
-        """Fit the margins to the error that the program itself makes in its own precision.
+        """Fit the margins to what a kernel's roundings really do to the results.
 
-        Loose margins are capped, and margins that the unscheduled program would miss are widened.
-        This takes a second evaluation, so it waits until it is needed.
+        Bounds multiply along a deep chain of sums while real errors do not, so loose margins are
+        capped. Regular data can defeat a typical bound, so margins that the unscheduled program
+        would miss are widened. This takes a second evaluation, so it waits until it is needed.
         """
         self._is_calibrated = True
-        rounded = evaluate(self._func, self.inputs, may_sample=self._is_sampled, rounds=True)
-        for name, expected in self._expected.items():
+        evaluator = Evaluator(self._program.func, self._inexact_inputs, perturbs=True)
+        try:
+            perturbed = evaluator.run(self.inputs, self.sizes, self._effort)
+        except BadDataError as error:
+            raise ProgramError(f"{error} Pass inputs= on which it is well conditioned.") from None
+        for name, expected in self.expected.items():
             if not ir.is_float(expected.dtype):
                 continue
             with np.errstate(all="ignore"):
-                error = np.abs(rounded.values[name] - expected.values)
-                is_unknown = np.isinf(expected.margin) & self._is_sampled
-                usable = np.isfinite(error) & ~is_unknown
+                gap = np.abs(perturbed.values[name].astype(np.float64) - expected.values)
+                usable = np.isfinite(gap) & np.isfinite(perturbed.errors[name])
                 if not usable.any():
                     continue
-                if self._is_loose(expected):
-                    magnitudes = np.abs(expected.values) + np.abs(expected.values[usable]).mean()
+                margin = expected.margin
+                if self._is_loose(expected, perturbed):
+                    sizes = np.abs(expected.values.astype(np.float64))
                     unit = roundoff(expected.dtype)
-                    floor = min(math.sqrt(unit), 4096 * unit)
-                    cap = np.fmax(4 * error[usable].max(), floor * magnitudes)
-                    capped = np.fmin(expected.margin, cap)
-                    expected.set_margin(np.where(is_unknown, np.inf, capped))
-                excess = np.nan_to_num(error[usable] / expected.margin[usable], posinf=0).max()
-                expected.set_margin(expected.margin * max(1, 2 * excess))
-
-    def guarded_arguments(self) -> "GuardedArguments":
-        """Returns new arrays to call a kernel with, which can then tell what it did wrong."""
-        return GuardedArguments(self)
+                    floor = min(math.sqrt(unit), 4096 * unit) * (sizes + sizes[usable].mean())
+                    cap = np.fmax(4 * gap[usable].max(), floor) + perturbed.errors[name]
+                    margin = np.where(usable, np.minimum(margin, cap), margin)
+                excess = np.nan_to_num(gap[usable] / margin[usable], posinf=0).max()
+                expected.set_margin(margin * max(1, 2 * excess))
 
     def limits(self, name: str) -> tuple[Array, Array, NDArray[np.bool_]]:
         """Returns each element's least and greatest accepted value, and whether it goes unchecked.
@@ -195,106 +245,113 @@ class Reference:
         """
         if not self._is_calibrated:
             self._calibrate()
-        expected = self._expected[name]
-        is_unchecked = expected.margin > 0
+        expected = self.expected[name]
+        is_unchecked = expected.margin != 0
         if ir.is_float(expected.dtype):
-            is_unchecked = np.isinf(expected.margin) | np.isnan(expected.values)
+            is_unchecked = ~np.isfinite(expected.margin) | np.isnan(expected.values)
         return expected.low, expected.high, np.asarray(is_unchecked)
 
     def compare(self, results: Mapping[str, Array]) -> str | None:
-        """Describes the first wrong element among the written arguments, or returns None."""
-        for name, expected in self._expected.items():
-            got = results[name]
-            wrong = expected.wrong_elements(got)
-            if wrong.size and not self._is_calibrated:
-                self._calibrate()
-                wrong = expected.wrong_elements(got)
-            if wrong.size:
-                index = tuple(map(int, np.unravel_index(wrong[0], got.shape)))
-                value, margin = expected.values[index], expected.margin[index]
-                within = f" ± {margin:.2g}" if 0 < margin < np.inf else ""
-                return (
-                    f"{name}{list(index)} is {got[index]} instead of {value}{within} "
-                    f"({wrong.size:,} of {got.size:,} elements differ)"
-                )
+        mismatch = super().compare(results)
+        if mismatch is None or self._is_calibrated:
+            return mismatch
+        self._calibrate()
+        return super().compare(results)
+
+    def check(
+        self, kernel: Callable[..., object], keeps_nan: bool = True, bound: Collection[str] = ()
+    ) -> Verdict:
+        """Runs a kernel on the tame inputs, on hard ones, and at other sizes if it has any.
+
+        Without ``keeps_nan``, the kernel may assume that floats are finite, so they stay tame.
+        The ``bound`` inputs are built into the kernel, so they never change.
+        """
+        is_informative = False
+        for label, case, guarded in self._cases(keeps_nan, bound):
+            try:
+                kernel(*guarded.values)
+                mismatch = guarded.fault()
+            except LostDeviceError:
+                raise
+            except TargetError as error:
+                mismatch = f"the call failed: {str(error).rstrip('.')}"
+            if mismatch is not None:
+                return Verdict(label + mismatch, True)
+            is_informative = is_informative or case.is_informative
+        return Verdict(None, is_informative)
+
+    def _cases(
+        self, keeps_nan: bool, bound: Collection[str]
+    ) -> Iterator[tuple[str, Case, GuardedArguments]]:
+        """Yields each case with the words that introduce it, and with arguments that hold it."""
+        guarded = self.guarded_arguments()
+        yield "", self, guarded
+        changing = [
+            argument
+            for argument in self.arguments
+            if argument.role != "output" and (keeps_nan or not ir.is_float(argument.dtype))
+            if argument.name not in {*bound, *self.sizes, *self._steering.of_loops}
+        ]
+        elements = sum(_element_counts(self._program, self.sizes).values())
+        count = min(max(_HARD_ELEMENTS // max(1, elements), _MIN_HARD_SETS), _MAX_HARD_SETS)
+        shapes = {name: array.shape for name, array in self.inputs.items()}
+        axes = hard_inputs.row_axes(self._program.func)
+        for recipe in islice(hard_inputs.recipes(changing, shapes), count):
+            if case := self._hard_case(recipe, axes, guarded):
+                guarded.load(case)
+                yield f"with {recipe.label}, ", case, guarded
+                case.expected.clear()  # Frees the results before the next ones are computed.
+        for sizes in edge_sizes(self.sizes) if self.sizes and not bound else ():
+            if case := self._case_at(sizes):
+                listed = ", ".join(f"{name}={size}" for name, size in sizes.items())
+                yield f"at {listed}, ", case, case.guarded_arguments()
+
+    def _hard_case(
+        self, recipe: hard_inputs.Recipe, axes: dict[str, int], guarded: GuardedArguments
+    ) -> Case | None:
+        """Returns a recipe's case, or None if the program does not run cleanly on its data.
+
+        The inputs are written straight into the guarded arrays, which saves a copy of each.
+        """
+        # Data that reaches an index may be hashed or clamped first, so it gets a try.
+        safe = {n: s for n, s in recipe.styles.items() if n not in self._steering.index_limits}
+        for styles in (recipe.styles, safe) if safe and safe != recipe.styles else (recipe.styles,):
+            inputs, rng = {}, np.random.default_rng(recipe.first_kind)
+            for argument in (argument for argument in self.arguments if argument.role != "output"):
+                name, tame = argument.name, self.inputs[argument.name]
+                inputs[name] = guarded.arrays[name] if argument.role == "input" else np.array(tame)
+                inputs[name][...] = tame
+                if name in styles:
+                    axis = axes.get(name, -1)
+                    hard_inputs.harden(inputs[name], styles[name], recipe.first_kind, axis, rng)
+            # Where a sample of the tame results was not enough, neither is one of these.
+            max_terms = ALL_TERMS if self._effort.max_terms == ALL_TERMS else _MAX_HARD_TERMS
+            effort = Effort(max_terms, self._effort.max_work, is_worst_case=True)
+            try:
+                result = self._evaluator.run(inputs, self.sizes, effort)
+                if result.is_sampled and all(np.isinf(x).all() for x in result.errors.values()):
+                    effort = replace(effort, max_terms=_MAX_TERMS)
+                    result = self._evaluator.run(inputs, self.sizes, effort)
+            except BadDataError:
+                continue
+            if not result.is_in_doubt:
+                return Case(self.arguments, self.sizes, inputs, self._expected_from(result, True))
         return None
 
-
-def _margin(
-    result: Evaluation, name: str, dtype: str, tolerance: float | None
-) -> NDArray[np.float64]:
-    """Returns how far each element of a written argument may be from its reference value."""
-    errors = np.nan_to_num(result.errors[name], nan=np.inf, posinf=np.inf, copy=False)
-    if not ir.is_float(dtype):
-        return errors
-    magnitudes = np.nan_to_num(np.abs(result.values[name]), nan=0, posinf=0)
-    if tolerance is not None:
-        return np.where(np.isinf(errors), np.inf, tolerance * (1 + magnitudes))
-    # A schedule may start a sum from an addend, so each term may be rounded at the size of the
-    # final result.
-    reassociated = 2 * (math.sqrt(result.longest_sum) - 1) * roundoff(dtype) * magnitudes
-    return np.asarray(
-        errors * (2 if dtype == "float64" else 1) + np.minimum(reassociated, errors * 64)
-    )
-
-
-class GuardedArguments:
-    """Arguments for a kernel: the reference's inputs, and outputs filled with a poison value.
-
-    Each array lies between two guard zones of known bytes, which reveal writes out of bounds.
-    ``values`` has the arguments in the order of the call.
-    """
-
-    def __init__(self, reference: Reference) -> None:
-        self._reference = reference
-        self._guards: dict[str, tuple[NDArray[np.uint8], ...]] = {}
-        self.values: list[ArgumentValue] = []
-        for argument in reference.arguments:
-            if argument.role == "scalar":
-                value = reference.sizes.get(argument.name) or reference.inputs[argument.name].item()
-                self.values.append(value)
-                continue
-            shape: Any = argument.shape_given(reference.sizes)
-            dtype = numpy_type(argument.dtype)
-            size = math.prod(shape) * dtype.itemsize
-            memory = np.empty(size + 2 * _GUARD_BYTES + _CACHE_LINE, np.uint8)
-            # As in real calls, inputs are 16 bytes past a cache line, which is typical of NumPy,
-            # and outputs are aligned, because kernels allocate them so.
-            misalignment = 0 if argument.role == "output" else 16
-            start = _GUARD_BYTES + (misalignment - memory.ctypes.data) % _CACHE_LINE
-            self._guards[argument.name] = memory[:start], memory[start + size :]
-            self.values.append(memory[start : start + size].view(dtype).reshape(shape))
-        self.reset(everything=True)
-
-    def reset(self, everything: bool = False) -> None:
-        """Poison the outputs and restore the in-out arguments.
-
-        With ``everything``, restore the inputs and the guard zones too.
-        """
-        for argument, array in zip(self._reference.arguments, self.values, strict=True):
-            if argument.role == "output":
-                poison = int.from_bytes(bytes([_POISON_BYTE]) * array.itemsize)
-                _bits(array)[...] = (
-                    1 if argument.dtype == "bool" else _POISON_NAN.get(argument.dtype, poison)
-                )
-            elif argument.role == "inout" or (everything and argument.role == "input"):
-                array[...] = self._reference.inputs[argument.name]
-        if everything:
-            for zones in self._guards.values():
-                for zone in zones:
-                    zone.fill(_POISON_BYTE)
-
-    def fault(self) -> str | None:
-        """Describes what a kernel did wrong since the last reset, or returns None."""
-        pairs = list(zip(self._reference.arguments, self.values, strict=True))
-        for argument, array in pairs:
-            name = argument.name
-            if any((zone != _POISON_BYTE).any() for zone in self._guards.get(name, ())):
-                self.reset(everything=True)
-                return f"the kernel wrote outside {name}"
-            if argument.role == "input" and not np.array_equal(
-                _bits(array), _bits(self._reference.inputs[name])
-            ):
-                self.reset(everything=True)
-                return f"the kernel changed its input {name}"
-        return self._reference.compare({a.name: array for a, array in pairs if a.is_written})
+    def _case_at(self, sizes: dict[str, int]) -> Case | None:
+        """Returns tame data of other sizes, or None if the program is not valid for them."""
+        given = {
+            argument.name: self.inputs[argument.name]
+            for argument in self.arguments
+            if argument.name in self._given_names - sizes.keys()
+            and argument.shape_given(sizes) == self.inputs[argument.name].shape
+        }
+        effort = Effort(_MAX_HARD_TERMS, _MAX_WORK // 16, is_worst_case=True)
+        try:
+            _element_counts(self._program, sizes)
+            inputs, result = self._most_finite_run(sizes, given, effort)
+        except BadDataError:
+            return None
+        if result.is_in_doubt:
+            return None
+        return Case(self.arguments, sizes, inputs, self._expected_from(result, is_hard=True))

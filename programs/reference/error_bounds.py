@@ -1,64 +1,54 @@
-"""Generating code that evaluates expressions in float64, each with a bound on its error.
+"""Generating code for operations on values that each come with a bound on their error.
 
-The bound says how far the value could be off if it were computed in the program's own types. Each
-operation adds its rounding error to the errors of its operands. An infinite bound means that the
-value is unknown: it was not computed, or it depends on a comparison that rounding could flip.
+The bound says how far a correct kernel's value may be from this one. Values are computed in the
+program's own types, where nearly every result is specified bit for bit and has a bound of 0. Errors
+start only at reductions, at math functions, and at subnormals, which a GPU may flush to zero.
+
+A bound that is not finite means that the value is unknown: it was not computed, it is unspecified,
+or it depends on a comparison that an error could flip. NaN and infinity are exact or unknown.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import reduce
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 
+import numpy as np
 from tvm import tirx
 
 from .. import ir
-from ..dtypes import float_limits, numpy_type, roundoff
-from ..ir import Buffer, Expr, Stmt, Var
-from ..lowering import llvm
+from ..dtypes import float_limits, roundoff
+from ..ir import Expr
+from . import operators
+from .emitter import Emitter
+from .operators import F64, f64, is_finite, is_nan, is_nonzero, magnitude, register_type, widened
 
-BAD_INDEX, BAD_DIVISOR = 1, 2
-"""The codes that the generated code stores in its fault buffer."""
-
-_F64 = "float64"
-_FUNCTION_ULPS = 8
-"""The error allowed to a math function, as a multiple of one rounding's."""
-_NO_CANCELLATION = frozenset(
-    """
-    exp exp2 exp10 sqrt rsqrt pow fabs floor ceil trunc round nearbyint copysign hypot
-    """.split()
-)
-_EXACT_FUNCTIONS = frozenset(["fabs", "floor", "ceil", "trunc", "round", "nearbyint", "copysign"])
-_COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
-
-
-def f64(number: float) -> Expr:
-    return tirx.const(float(number), _F64)
-
-
-ZERO, UNKNOWN = f64(0), f64(float("inf"))
-
-
-def storage_type(dtype: str) -> str:
-    """Returns the type in which values of a type are evaluated: float64 for every float."""
-    return _F64 if ir.is_float(dtype) else dtype
+ZERO, ONE, UNKNOWN = f64(0), f64(1), f64(math.inf)
+_FUNCTION_ROUNDINGS = 36
+"""The error of a math function, in roundings of half an ulp: 16 ulps, and 2 for the C library."""
+_CANCELLING_ROUNDINGS = 8
+_NO_CANCELLATION = frozenset("exp exp2 exp10 rsqrt pow hypot".split())
+"""The other functions may compute a small result as a difference of numbers near 1, so their error
+has an absolute part besides the relative one.
+"""
+_SEES_SIGN_OF_ZERO = frozenset("copysign atan2 pow rsqrt".split())
 
 
 @dataclass(frozen=True)
 class Bounded:
-    """The expressions for a value and for a bound on its absolute error."""
+    """The expressions for a value and for a bound on its absolute error, which is a float64."""
 
     value: Expr
     error: Expr | None = None
     """None where the value is exact."""
+    may_be_either_zero: bool = False
+    """Whether it may come from a maximum, a minimum or a sum, whose zero has no specified sign."""
+    is_sum: bool = False
+    """Whether it is the result of a sum, into which a schedule may move what is added to it."""
 
-
-@dataclass(frozen=True)
-class Storage:
-    """The flat buffers that hold a buffer's values and, if the program writes it, their bounds."""
-
-    values: Buffer
-    errors: Buffer | None
+    @property
+    def bound(self) -> Expr:
+        return ZERO if self.error is None else self.error
 
 
 def error_sum(*errors: Expr | None) -> Expr | None:
@@ -67,230 +57,264 @@ def error_sum(*errors: Expr | None) -> Expr | None:
     return reduce(tirx.Add, present) if present else None
 
 
-def magnitude(value: Expr) -> Expr:
-    return tirx.abs(ir.cast(value, _F64))
+def is_known(error: Expr) -> Expr:
+    return tirx.LT(error, UNKNOWN)
+
+
+def unknown_if(condition: Expr) -> Expr:
+    return tirx.Select(condition, UNKNOWN, ZERO)
 
 
 def unknown_unless_exact(error: Expr | None) -> Expr | None:
-    """Returns the bound for a result that jumps with its operand: 0 if that is exact, else
-    infinite.
+    """Returns the bound for a result that jumps with its operand."""
+    return None if error is None else unknown_if(is_nonzero(error))
+
+
+def smallest_normal(dtype: str) -> Expr:
+    """Returns the size up to which a value may be flushed to zero."""
+    return f64(float_limits(register_type(dtype)).smallest_normal)
+
+
+def product_error(a: Bounded, b: Bounded) -> Expr | None:
+    """Returns what the factors' errors contribute to that of their product."""
+    from_a = None if a.error is None else a.error * error_sum(magnitude(b.value), b.error)
+    return error_sum(from_a, None if b.error is None else b.error * magnitude(a.value))
+
+
+def _stays_within(dtype: str, value: Expr, error: Expr) -> Expr:
+    """Returns whether all that is within an error of a value fits an integer type, and so does
+    not wrap.
     """
-    return None if error is None else tirx.Select(tirx.EQ(error, ZERO), ZERO, UNKNOWN)
+    limits, centre = np.iinfo(dtype), widened(value)
+    low, high = max(limits.min, -(2**52)) - 1, min(limits.max, 2**52) + 1
+    return tirx.And(centre - error > f64(low), centre + error < f64(high))
 
 
-def _scaled(error: Expr | None, factor: Expr) -> Expr | None:
-    return None if error is None else tirx.Mul(error, factor)
+def _is_exact_nan(x: Bounded) -> Expr:
+    return tirx.And(is_nan(x.value), tirx.EQ(x.bound, ZERO))
 
 
-class Evaluator:
-    """Emits the statements that evaluate expressions and their error bounds.
+def _has_unspecified_sign(x: Bounded) -> Expr:
+    return tirx.And(tirx.const(x.may_be_either_zero, "bool"), tirx.Not(is_nonzero(x.value)))
 
-    With ``rounds``, each result is rounded to the program's own type, as a kernel's is.
+
+class BoundedOperators:
+    """Emits operations and the bounds on their results. All expressions in a result are cheap.
+
+    With ``perturbs``, math functions are a little off, as a kernel's are, and have no bound.
     """
 
-    def __init__(self, storage: Mapping[Buffer, Storage], fault: Buffer, rounds: bool) -> None:
-        self.storage = storage
-        self.variables: dict[Var, Bounded] = {}
-        self._fault = fault
-        self._rounds = rounds
-        self._emitted: list[Stmt] = []
+    def __init__(self, code: Emitter, exact: operators.Operators, perturbs: bool) -> None:
+        self._code, self._exact, self._perturbs = code, exact, perturbs
 
-    def emit(self, stmt: Stmt) -> None:
-        self._emitted.append(stmt)
+    def with_error(self, x: Bounded, *more: Expr | None) -> Bounded:
+        """Returns a value whose bound is wider by the sum of ``more``."""
+        error = error_sum(x.error, *more)
+        return x if error is None else replace(x, error=self._code.bind(error))
 
-    @contextmanager
-    def scope(self) -> Iterator[list[Stmt]]:
-        """Gather what is emitted inside, instead of adding it to the enclosing statements."""
-        outer, self._emitted = self._emitted, []
-        yield self._emitted
-        self._emitted = outer
-
-    def body(self, emit: Callable[[], None]) -> Stmt:
-        """Calls ``emit``, and returns what it emitted as one statement."""
-        with self.scope() as emitted:
-            emit()
-        return ir.sequence(emitted) or ir.no_op()
-
-    def bind(self, expr: Expr) -> Expr:
-        """Emits code that saves an expression's value now. Returns a cheap expression for it."""
-        is_bound = isinstance(expr, ir.Load) and expr.source.scope() == "local"
-        if is_bound or isinstance(expr, tirx.Var | tirx.IntImm | tirx.FloatImm):
-            return expr
-        # Not a `let`: TVM's analyser expands those, which takes exponential time on a long chain.
-        scalar = ir.new_buffer("t", [1], ir.dtype_of(expr), "local")
-        self.emit(llvm.allocation(scalar))
-        self.emit(tirx.BufferStore(scalar, expr, [0]))
-        return scalar[0]
-
-    def _require(self, condition: Expr, operand: Bounded, code: int) -> None:
-        """Emits a check that stores a fault code if a condition on an exact operand fails."""
-        if operand.error is not None:
-            condition = tirx.any(condition, operand.error != ZERO)
-        report = tirx.BufferStore(self._fault, tirx.const(code, "int32"), [0])
-        self.emit(tirx.IfThenElse(tirx.Not(condition), report, None))
-
-    def flat_index(self, buffer: Buffer, indices: Sequence[Expr], reports: bool = True) -> Bounded:
-        """Returns an element's row-major index.
-
-        An index out of bounds becomes 0, so that bad data cannot crash the run. With ``reports``,
-        it also stores a fault code.
-        """
-        safe, errors = [], []
-        for index, size in zip(indices, buffer.shape, strict=True):
-            at = self.evaluate(index)
-            value = self.bind(ir.cast(at.value, "int64"))
-            inside = tirx.all(value >= 0, value < ir.cast(size, "int64"))
-            if reports:
-                self._require(inside, at, BAD_INDEX)
-            safe.append(tirx.Select(inside, value, tirx.const(0, "int64")))
-            errors.append(unknown_unless_exact(at.error))
-        return Bounded(self.bind(llvm.row_major(safe, buffer.shape)), error_sum(*errors))
-
-    def evaluate(self, expr: Expr) -> Bounded:
-        result = self._evaluate(expr)
-        error = None if result.error is None else self.bind(result.error)
-        return Bounded(self.bind(result.value), error)
-
-    def _evaluate(self, expr: Expr) -> Bounded:
-        if isinstance(expr, tirx.Var | tirx.IntImm):
-            return self.variables.get(expr) or Bounded(expr)
-        if isinstance(expr, tirx.FloatImm):
-            return Bounded(f64(float(numpy_type(ir.dtype_of(expr)).type(expr.value))))
-        if isinstance(expr, ir.Load):
-            return self._load(expr)
-        if branches := ir.select_operands(expr):
-            return self._select(ir.dtype_of(expr), *branches)
-        operands = [self.evaluate(operand) for operand in ir.operands(expr)]
-        if isinstance(expr, tirx.Cast):
-            return self._cast(expr, operands[0])
-        if isinstance(expr, ir.Call):
-            return self._call(expr, operands)
-        if isinstance(expr, _COMPARISONS):
-            return self._compare(expr, *operands)
-        return self._arithmetic(expr, operands)
-
-    def _load(self, load: Expr) -> Bounded:
-        storage, at = self.storage[load.source], self.flat_index(load.source, load.indices)
-        value = ir.cast(storage.values[at.value], storage_type(ir.dtype_of(load)))
-        stored = None if storage.errors is None else storage.errors[at.value]
-        return Bounded(value, error_sum(stored, at.error))
-
-    def _select(self, dtype: str, condition: Expr, yes: Expr, no: Expr) -> Bounded:
-        """Evaluates only the chosen branch, because the other may index out of bounds."""
-        test = self.evaluate(condition)
-        value = ir.new_buffer("chosen", [1], storage_type(dtype), "local")
-        error = ir.new_buffer("chosen_error", [1], _F64, "local")
-        branches = []
-        for expr in (yes, no):
-            with self.scope() as emitted:
-                result = self.evaluate(expr)
-                self.emit(tirx.BufferStore(value, result.value, [0]))
-                self.emit(tirx.BufferStore(error, error_sum(result.error, ZERO), [0]))
-            branches.append(ir.sequence(emitted))
-        self.emit(llvm.allocation(value))
-        self.emit(llvm.allocation(error))
-        self.emit(tirx.IfThenElse(test.value, *branches))
-        return Bounded(value[0], error_sum(error[0], unknown_unless_exact(test.error)))
-
-    def round_to(self, value: Expr, dtype: str) -> Expr:
-        """Returns a value rounded to ``dtype`` if rounding is imitated, else the value itself."""
-        if not self._rounds or not ir.is_float(dtype):
-            return value
-        if dtype == "bfloat16":
-            return ir.cast(llvm.from_bfloat16(llvm.to_bfloat16(ir.cast(value, "float32"))), _F64)
-        return ir.cast(ir.cast(value, dtype), _F64)
-
-    def _rounded(self, value: Expr, error: Expr | None, dtype: str, ulps: float = 1) -> Bounded:
-        """Returns a float operation's result with its own rounding added to ``error``.
-
-        A result too large for ``dtype`` becomes an infinity. Infinities and NaNs count as exact.
-        """
-        limits = float_limits(dtype)
-        value = self.bind(self.round_to(value, dtype))
-        size = self.bind(magnitude(value))
-        rounding = size * f64(ulps * roundoff(dtype)) + f64(float(limits.smallest_normal))
-        fits = size <= f64(float(limits.max))
-        value = tirx.Select(fits, value, value * UNKNOWN)
-        return Bounded(value, tirx.Select(fits, error_sum(error, rounding), ZERO))
-
-    def _cast(self, expr: Expr, operand: Bounded) -> Bounded:
-        source, dtype = ir.dtype_of(expr.value), ir.dtype_of(expr)
-        value, error = ir.cast(operand.value, storage_type(dtype)), operand.error
-        if ir.is_float(dtype):
-            if ir.is_float(source) and roundoff(dtype) < roundoff(source):
-                return Bounded(value, error)
-            return self._propagate_unknown(self._rounded(value, error, dtype), [operand])
-        if ir.is_float(source) and error is not None and dtype != "bool":
-            width = tirx.trunc(operand.value + error) - tirx.trunc(operand.value - error)
-            return Bounded(value, width)
-        return Bounded(value, unknown_unless_exact(error) if dtype == "bool" else error)
-
-    def _propagate_unknown(self, result: Bounded, operands: Sequence[Bounded]) -> Bounded:
-        """Returns the result, marked unknown wherever one of its operands is."""
-        incoming = error_sum(*(operand.error for operand in operands))
+    def _if_inexact(self, operands: Sequence[Bounded], error: Callable[[], Expr]) -> Expr | None:
+        """Returns 0 if the operands are exact, ``error()`` if they are known, and else unknown."""
+        code, incoming = self._code, error_sum(*(x.error for x in operands))
         if incoming is None:
-            return result
-        return Bounded(result.value, tirx.Select(incoming < UNKNOWN, result.error, UNKNOWN))
+            return None
+        result = code.variable(incoming)
+        is_needed = tirx.And(tirx.GT(result, ZERO), is_known(result))
+        code.when(is_needed, lambda: code.assign(result, error()))
+        return code.bind(result)
 
-    def _compare(self, expr: Expr, a: Bounded, b: Bounded) -> Bounded:
-        """Returns a comparison, whose bound is 1 if the operands' errors could flip it, else 0."""
-        value, error = type(expr)(a.value, b.value), error_sum(a.error, b.error)
-        if error is None:
-            return Bounded(value)
-        gap = magnitude(ir.cast(a.value, _F64) - ir.cast(b.value, _F64))
-        return Bounded(value, tirx.Select(tirx.any(error == ZERO, gap > error), ZERO, f64(1)))
-
-    def _arithmetic(self, expr: Expr, operands: list[Bounded]) -> Bounded:
-        dtype, kind = ir.dtype_of(expr), type(expr)
-        a, b = operands[0], operands[-1]
-        values = [operand.value for operand in operands]
-        if kind in ir.DIVISIONS and not ir.is_float(dtype) and not ir.constant_int(b.value):
-            is_safe = b.value != tirx.const(0, dtype)
-            self._require(is_safe, b, BAD_DIVISOR)
-            values[1] = tirx.Select(is_safe, b.value, tirx.const(1, dtype))
-        value, error = self.bind(llvm.wrap_on_overflow(kind(*values))), error_sum(a.error, b.error)
-        if kind in (tirx.Min, tirx.Max):
-            if a.error is not None and b.error is not None:
-                error = tirx.Select(error < UNKNOWN, tirx.Max(a.error, b.error), UNKNOWN)
-            return Bounded(value, error)
-        if kind is tirx.Mul:
-            largest = error_sum(magnitude(b.value), b.error)
-            error = error_sum(_scaled(a.error, largest), _scaled(b.error, magnitude(a.value)))
-        elif kind is tirx.Div and ir.is_float(dtype):
-            error = error_sum(a.error, _scaled(b.error, magnitude(value)))
-            least = magnitude(b.value) - error_sum(b.error, ZERO)
-            error = None if error is None else tirx.Select(least > ZERO, error / least, UNKNOWN)
-        elif kind not in (tirx.Add, tirx.Sub, tirx.And, tirx.Or, tirx.Not):
-            error = unknown_unless_exact(error)
-        if not ir.is_float(dtype):
-            return Bounded(value, error)
-        return self._propagate_unknown(self._rounded(value, error, dtype), operands)
-
-    def _call(self, call: Expr, operands: list[Bounded]) -> Bounded:
-        """Evaluates an intrinsic. An operand's error is measured by calling it at both extremes."""
-        name, dtype = ir.call_name(call), ir.dtype_of(call)
-        values = [operand.value for operand in operands]
-        incoming = error_sum(*(operand.error for operand in operands))
-
-        def apply(arguments: Sequence[Expr]) -> Expr:
-            return ir.Call(call.op, list(arguments), ret_ty=storage_type(dtype))
-
-        if name == "reinterpret":
-            bits = tirx.reinterpret(dtype, ir.cast(values[0], ir.dtype_of(call.args[0])))
-            return Bounded(ir.cast(bits, storage_type(dtype)), unknown_unless_exact(incoming))
-        if name in ("isnan", "isinf", "isfinite") and incoming is not None:
-            return self._propagate_unknown(Bounded(apply(values), ZERO), operands)
-        if not ir.is_float(dtype):
-            return Bounded(apply(values), unknown_unless_exact(incoming))
-        value = self.bind(apply(values))
-        # Other functions may compute a small result as a difference of numbers near 1, so their
-        # error has an absolute part besides the relative one.
-        error = None if name in _NO_CANCELLATION else f64(_FUNCTION_ULPS * roundoff(dtype))
+    def _deviation(
+        self, value: Expr, operands: Sequence[Bounded], apply: Callable[[list[Expr]], Expr]
+    ) -> Expr:
+        """Returns how far a function of float64s moves, as each operand goes to its extremes."""
+        centres, total = [widened(x.value) for x in operands], ZERO
         for n, operand in enumerate(operands):
             if operand.error is not None:
+                gaps = []
                 for end in (tirx.Add, tirx.Sub):
-                    moved = apply([*values[:n], end(values[n], operand.error), *values[n + 1 :]])
-                    error = error_sum(error, magnitude(moved - value))
-        if name in _EXACT_FUNCTIONS:
-            return Bounded(value, error)
-        return self._propagate_unknown(self._rounded(value, error, dtype, _FUNCTION_ULPS), operands)
+                    at = self._code.bind(end(centres[n], operand.error))
+                    moved = self._code.bind(widened(apply([*centres[:n], at, *centres[n + 1 :]])))
+                    gap = magnitude(tirx.Sub(moved, widened(value)))
+                    gap = tirx.Select(is_known(gap), gap, UNKNOWN)
+                    gaps.append(tirx.Select(tirx.EQ(moved, widened(value)), ZERO, gap))
+                total = total + tirx.Max(*gaps)
+        return total
+
+    def flushed(self, x: Bounded) -> Bounded:
+        """Allows for a float that is, or may be, subnormal to have become zero."""
+        tiny, size = smallest_normal(ir.dtype_of(x.value)), magnitude(x.value)
+        is_subnormal = tirx.And(size + x.bound > ZERO, size - x.bound <= tiny)
+        return self.with_error(x, tirx.Select(is_subnormal, tiny, ZERO))
+
+    def convert(self, x: Bounded, dtype: str) -> Bounded:
+        """Returns a value after a cast to ``dtype``, or a store as that type."""
+        source, exact = ir.dtype_of(x.value), self._exact
+        if source == dtype:
+            return x
+        if dtype == "bool":
+            return self.binary(tirx.NE, x, Bounded(tirx.const(0, source)))
+        result = replace(x, value=exact.convert(x.value, dtype), error=None)
+        if not ir.is_float(source) and not ir.is_float(dtype):
+            kept = tirx.Select(_stays_within(dtype, x.value, x.bound), x.bound, UNKNOWN)
+            return replace(result, error=self._if_inexact([x], lambda: kept))
+        if dtype == "bfloat16" and source != "float32":
+            # NumPy rounds twice here, through float32, and so may a kernel.
+            x = self.with_error(x, tirx.Min(magnitude(x.value), f64(2.0**128)) * f64(2.0**-23))
+
+        def deviation() -> Expr:
+            moved = self._deviation(result.value, [x], lambda at: exact.convert(at[0], dtype))
+            if ir.is_float(dtype):
+                return moved
+            return moved + unknown_if(tirx.Not(_stays_within(dtype, x.value, x.bound)))
+
+        result = replace(result, error=self._if_inexact([x], deviation))
+        may_underflow = source == F64 and ir.is_float(dtype)
+        return self.flushed(result) if may_underflow else result
+
+    def binary(self, kind: type[Expr], a: Bounded, b: Bounded) -> Bounded:
+        """Returns the result of the operator whose node class is ``kind``."""
+        dtype, value = ir.dtype_of(a.value), self._exact.apply(kind, a.value, b.value)
+        result = Bounded(value, None, a.may_be_either_zero or b.may_be_either_zero)
+        if kind in operators.COMPARISONS:
+            gap = magnitude(tirx.Sub(widened(a.value), widened(b.value)))
+            may_flip = tirx.LE(gap, a.bound + b.bound)
+            return Bounded(value, self._if_inexact([a, b], lambda: widened(may_flip)))
+        if kind in (tirx.Min, tirx.Max) and dtype != "bool":
+            return Bounded(value, self._extreme_error(value, a, b), ir.is_float(dtype))
+        if ir.is_float(dtype):
+            return self._float_result(kind, result, a, b)
+        if kind not in (tirx.Add, tirx.Sub, tirx.Mul) or dtype == "bool":
+            return self.with_error(result, unknown_unless_exact(error_sum(a.error, b.error)))
+
+        def error() -> Expr:
+            spread = product_error(a, b) if kind is tirx.Mul else a.bound + b.bound
+            unwrapped = kind(widened(a.value), widened(b.value))
+            return tirx.Select(_stays_within(dtype, unwrapped, spread), spread, UNKNOWN)
+
+        return replace(result, error=self._if_inexact([a, b], error))
+
+    def _extreme_error(self, value: Expr, a: Bounded, b: Bounded) -> Expr | None:
+        def error() -> Expr:
+            is_close = magnitude(tirx.Sub(widened(a.value), widened(b.value))) <= a.bound + b.bound
+            winners = tirx.Select(tirx.EQ(value, a.value), a.bound, b.bound)
+            clear = tirx.Select(is_nan(value), ZERO, winners)
+            return tirx.Select(is_close, tirx.Max(a.bound, b.bound), clear)
+
+        return self._if_inexact([a, b], error)
+
+    def _float_result(self, kind: type[Expr], result: Bounded, a: Bounded, b: Bounded) -> Bounded:
+        size = magnitude(result.value)
+
+        def spread() -> Expr:
+            if kind in (tirx.Add, tirx.Sub):
+                return a.bound + b.bound
+            if kind is tirx.Mul:
+                return product_error(a, b)
+            if kind is tirx.Div:
+                least = magnitude(b.value) - b.bound
+                return tirx.Select(least > ZERO, (a.bound + b.bound * size) / least, UNKNOWN)
+            # These jump, at most once if the dividend's error is small beside an exact divisor.
+            apply = partial(self._exact.apply, kind)
+            moved = self._deviation(result.value, [a, Bounded(b.value)], lambda at: apply(*at))
+            is_tame = tirx.And(tirx.EQ(b.bound, ZERO), f64(4) * a.bound < magnitude(b.value))
+            return tirx.Select(is_tame, moved + f64(2) * a.bound, UNKNOWN)
+
+        def error() -> Expr:
+            rounded = self._with_rounding(result.value, spread(), 2)
+            # An infinite operand settles the result, if the sign of the other is beyond doubt.
+            is_settled = tirx.Not(tirx.And(is_finite(a.value), is_finite(b.value)))
+            if kind in (tirx.Mul, tirx.Div):
+                for x in (a, b):
+                    is_settled = tirx.And(is_settled, tirx.Not(magnitude(x.value) <= x.bound))
+            elif kind not in (tirx.Add, tirx.Sub):
+                return rounded
+            return tirx.Select(is_settled, ZERO, rounded)
+
+        if (bound := self._if_inexact([a, b], error)) is not None:
+            is_surely_nan = tirx.Or(_is_exact_nan(a), _is_exact_nan(b))
+            result = self.with_error(result, tirx.Select(is_surely_nan, ZERO, bound))
+        if kind in (tirx.Div, tirx.FloorDiv) and b.may_be_either_zero:
+            is_either = tirx.And(_has_unspecified_sign(b), tirx.Not(is_nan(result.value)))
+            result = self.with_error(result, unknown_if(is_either))
+        return self.flushed(result)
+
+    def _with_rounding(self, value: Expr, error: Expr, roundings: int) -> Expr:
+        """Returns a float's error with that of rounding, or unknown if the float may overflow."""
+        dtype, size = ir.dtype_of(value), magnitude(value)
+        unit = f64(roundings * roundoff(dtype))
+        error = self._code.bind(error * (ONE + unit) + unit * size + smallest_normal(dtype))
+        return tirx.Select(size + error <= f64(float_limits(dtype).max), error, UNKNOWN)
+
+    def function(self, name: str, operands: Sequence[Bounded]) -> Bounded:
+        """Returns a math function of floats."""
+        if name == "fmod":
+            return self.binary(tirx.Mod, *operands)
+        if name == "fma":
+            return self._fused_multiply_add(*operands)
+        code, dtype = self._code, ir.dtype_of(operands[0].value)
+        apply = partial(operators.function, name)
+        precise = code.bind(apply([widened(x.value) for x in operands]))
+        is_exact = name in operators.EXACT_FUNCTIONS
+        if self._perturbs and not is_exact:
+            precise = code.bind(precise * f64(1 + 4 * roundoff(dtype)))
+        value = self._exact.convert(precise, dtype)
+
+        def moved() -> Expr:
+            x, error = operands[0], self._deviation(precise, operands, apply)
+            if name in ("sin", "cos"):
+                return x.bound
+            if name == "sqrt":
+                return self._with_rounding(value, error, 2)
+            # The extremes of an operand say nothing about a pole that lies between them.
+            if name == "tan":
+                distance = magnitude(operators.libm("cos", widened(x.value)))
+                return error + unknown_if(distance <= x.bound)
+            is_at_zero = tirx.And(x.bound > ZERO, magnitude(x.value) <= x.bound)
+            if name == "pow":
+                return error + unknown_if(tirx.And(is_at_zero, widened(operands[1].value) < ONE))
+            return error
+
+        error = self._if_inexact(operands, moved)
+        result = Bounded(value, error, any(x.may_be_either_zero for x in operands))
+        if not is_exact and not self._perturbs:
+            result = Bounded(value, code.bind(self._function_error(name, precise, result)))
+        if name in _SEES_SIGN_OF_ZERO:
+            signed = operands[-1:] if name == "copysign" else operands
+            doubts = [_has_unspecified_sign(x) for x in signed if x.may_be_either_zero]
+            doubts += [is_nan(operands[1].value)] if name == "copysign" else []
+            result = self.with_error(result, *map(unknown_if, doubts))
+        return result
+
+    def _function_error(self, name: str, precise: Expr, result: Bounded) -> Expr:
+        dtype, error = ir.dtype_of(result.value), result.bound
+        if name not in _NO_CANCELLATION:
+            error = error + f64(_CANCELLING_ROUNDINGS * roundoff(dtype))
+        error = self._with_rounding(result.value, error, _FUNCTION_ROUNDINGS)
+        # NaN, and a result that is far beyond the largest float, are exact if the operands are.
+        is_beyond = tirx.Not(magnitude(precise) * f64(0.5) <= f64(float_limits(dtype).max))
+        return tirx.Select(is_beyond, unknown_unless_exact(result.bound), error)
+
+    def _fused_multiply_add(self, a: Bounded, b: Bounded, c: Bounded) -> Bounded:
+        """Vulkan may round the product, so the bound covers both ways."""
+        apart = self.binary(tirx.Add, self.binary(tirx.Mul, a, b), c)
+        value = self._code.bind(operators.libm("fma", a.value, b.value, c.value))
+        agree = tirx.Or(tirx.EQ(value, apart.value), tirx.And(is_nan(value), is_nan(apart.value)))
+        gap = tirx.Select(agree, ZERO, magnitude(tirx.Sub(widened(value), widened(apart.value))))
+        product = magnitude(a.value) * magnitude(b.value) * f64(2 * roundoff(ir.dtype_of(value)))
+        unrounded = self._if_inexact([a, b, c], lambda: product)
+        return self.flushed(self.with_error(replace(apart, value=value), gap, unrounded))
+
+    def classify(self, name: str, x: Bounded) -> Bounded:
+        """Returns ``isnan``, ``isinf`` or ``isfinite``, which no finite error can change."""
+        wide = self._code.bind(widened(x.value))
+        tests = {"isnan": is_nan(wide), "isfinite": is_finite(wide)}
+        value = self._code.bind(tests.get(name, tirx.EQ(magnitude(wide), UNKNOWN)))
+        return Bounded(value, self._if_inexact([x], lambda: ZERO))
+
+    def reinterpret(self, x: Bounded, source: str, dtype: str) -> Bounded:
+        x = self.convert(x, source)
+        result = Bounded(self._exact.reinterpret(x.value, source, dtype))
+        result = self.with_error(result, unknown_unless_exact(x.error))
+        if ir.is_float(source):
+            is_unspecified = tirx.Or(is_nan(x.value), _has_unspecified_sign(x))
+            result = self.with_error(result, unknown_if(is_unspecified))
+        return self.flushed(result) if ir.is_float(dtype) else result

@@ -1,11 +1,8 @@
-"""Running an unscheduled program with its floats in float64, and a bound on each value's error.
-
-The program is translated to one that computes both, which is compiled with LLVM and run.
-"""
+"""Running an unscheduled program on data, to get its results and a bound on each one's error."""
 
 import ctypes
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,35 +11,37 @@ from numpy.typing import NDArray
 from tvm import tirx
 
 from .. import ir
-from ..analysis.reductions import as_update, reads_own_element
-from ..dtypes import Array, numpy_type, roundoff
-from ..encodings import buffers_of
+from ..analysis.size_expressions import as_size
+from ..dtypes import Array, float_limits
 from ..errors import ProgramError
-from ..ir import Buffer, Expr, Func, Loop, Stmt, Store
+from ..ir import Func
+from ..limits import MAX_ELEMENTS
 from ..lowering import llvm
-from .error_bounds import (
-    BAD_INDEX,
-    UNKNOWN,
-    ZERO,
-    Bounded,
-    Evaluator,
-    Storage,
-    error_sum,
-    f64,
-    magnitude,
-    storage_type,
-    unknown_unless_exact,
-)
+from ..sizes import Size
+from .operators import register_type
+from .translation import Slot, Translation
 
-_MAX_TERMS = 60_000_000
-"""Of a reduction with more terms in all than this, only a sample of the results is computed."""
-_DEVIATIONS = 4
-"""Roundings in a sum mostly cancel: n of them are taken to add up to this many times sqrt(n)."""
-_HASH_RANGE = 1 << 16
+ALL_TERMS = 2**62
 
 
 class BadDataError(ProgramError):
-    """The inputs make the program index outside a buffer, or divide an integer by zero."""
+    """The data or the sizes make the program index outside a buffer, or loop without end."""
+
+
+class EndlessLoopError(BadDataError):
+    """A loop whose length depends on data does not end, or is absurdly long."""
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How thoroughly one evaluation works."""
+
+    max_terms: int
+    """Of a reduction with more terms in all than this, only a sample of the results is computed."""
+    max_work: int
+    """How many stores a loop whose length depends on data may run, before it counts as endless."""
+    is_worst_case: bool = False
+    """Whether the bounds of sums hold even if no roundings cancel."""
 
 
 @dataclass(frozen=True)
@@ -51,215 +50,98 @@ class Evaluation:
 
     values: dict[str, Array]
     errors: dict[str, NDArray[np.float64]]
+    """Infinite for a value that is unknown, and NaN for an element that was never written."""
     is_sampled: bool
-    """Whether some elements were skipped. Their bounds are infinite."""
-    longest_sum: int
-    """The most terms in any float sum."""
+    is_in_doubt: bool
+    """Whether a correct kernel might use other indices, or run a loop for longer."""
 
 
-def _on_sampled_line(indices: Sequence[Expr], shape: Sequence[Expr], fraction: float) -> Expr:
-    """Returns the condition under which an element is computed, true for about ``fraction``.
+def evaluate_size(size: ir.Expr, sizes: Mapping[str, int]) -> int | None:
+    """Returns a dimension for values of the sizes and scalars, or None if one is missing."""
+    plain = as_size(size)
+    return plain.evaluate(sizes) if isinstance(plain, Size) else plain
 
-    A hash picks some indices of each dimension, always with the first and the last. An element is
-    computed if at most one of its indices is not picked. So every edge is computed, and so are
-    whole rows and columns, which later blocks may reduce.
+
+def _subnormal_errors(values: Array) -> NDArray[np.float64]:
+    tiny = float(float_limits(str(values.dtype)).smallest_normal)
+    return np.asarray(tiny * ((values != 0) & (np.abs(values) < tiny)), order="C")
+
+
+def with_subnormals(inputs: Mapping[str, Array]) -> set[str]:
+    """Returns the names of the inputs that hold floats which a GPU may flush to zero."""
+    floats = {name: x for name, x in inputs.items() if ir.is_float(str(x.dtype))}
+    return {
+        name
+        for name, x in floats.items()
+        if _subnormal_errors(np.asarray(x, register_type(str(x.dtype)))).any()
+    }
+
+
+class Evaluator:
+    """A program's reference code, compiled once for any data and sizes.
+
+    See ``Translation`` for the options.
     """
-    dims = sum(int(size) > 1 for size in shape)
-    chance = (fraction / dims) ** (1 / (dims - 1)) if dims > 1 else 1.0
-    misses = tirx.const(0, "int32")
-    for index, size in zip(indices, shape, strict=True):
-        at = ir.cast(index, "int64")
-        drawn = (at * 2654435761) // _HASH_RANGE % _HASH_RANGE < int(chance * _HASH_RANGE)
-        misses += ir.cast(tirx.Not(tirx.any(drawn, at == 0, at == int(size) - 1)), "int32")
-    return misses <= 1
 
+    def __init__(self, func: Func, inexact_inputs: Collection[str], perturbs: bool = False) -> None:
+        translation = Translation(func, inexact_inputs, perturbs)
+        self._storage, self._inexact_inputs = translation.storage, inexact_inputs
+        self._params, self._temporaries = list(func.params), set(ir.temporaries(func))
+        self._written = translation.written
+        params = [translation.slots, *(b for kept in self._storage.values() for b in kept.buffers)]
+        options = {"mcpu": tvm.target.codegen.llvm_get_system_cpu(), "opt-level": 1}
+        self._module = llvm.build(params, translation.body, options)
 
-class _Translator:
-    """Rewrites a function's statements to ones that compute values and bounds."""
+    def run(
+        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], effort: Effort
+    ) -> Evaluation:
+        slots = np.zeros(len(Slot), np.int64)
+        slots[Slot.IS_WORST_CASE] = effort.is_worst_case
+        slots[Slot.MAX_TERMS], slots[Slot.MAX_WORK] = effort.max_terms, effort.max_work
+        scalars = {name: x.item() for name, x in inputs.items() if not x.shape} | dict(sizes)
+        known = {**inputs, **{name: np.asarray(size) for name, size in sizes.items()}}
+        arrays = {
+            var: self._arrays_for(var, None if var in self._temporaries else known, scalars)
+            for var in self._storage
+        }
+        flat = [slots, *(array for group in arrays.values() for array in group)]
+        self._module["main"](*(array.ctypes.data_as(ctypes.c_void_p) for array in flat))
+        subject = "on the inputs used to check it, the program"
+        if slots[Slot.HAS_BAD_INDEX]:
+            raise BadDataError(f"{subject} indexes outside a buffer.")
+        if slots[Slot.IS_ENDLESS]:
+            raise EndlessLoopError(
+                f"{subject} is still in one loop after {effort.max_work:,} steps."
+            )
+        result = Evaluation({}, {}, bool(slots[Slot.IS_SAMPLED]), bool(slots[Slot.IS_IN_DOUBT]))
+        for param in (param for param in self._params if param in self._written):
+            shape, values, errors, shared_error = arrays[param]
+            if shared_error[0]:
+                errors[...] = np.inf
+            for found, array in ((result.values, values), (result.errors, errors)):
+                found[str(param.name)] = array if shape.all() else array[:0].reshape(shape)
+        return result
 
-    def __init__(self, evaluator: Evaluator, may_sample: bool) -> None:
-        self.is_sampled = False
-        self.longest_sum = 1
-        self._evaluator = evaluator
-        self._may_sample = may_sample
-        self._loops: list[Loop] = []
-        self._condition_errors: list[Expr | None] = []
-
-    def body(self, stmt: Stmt) -> Stmt:
-        return self._evaluator.body(lambda: self._visit(stmt))
-
-    def _visit(self, stmt: Stmt) -> None:
-        evaluator = self._evaluator
-        if isinstance(stmt, tirx.BufferStore):
-            self._store(stmt)
-        elif isinstance(stmt, tirx.For):
-            if not (self._may_sample and self._sample(stmt)):
-                self._nest([stmt], lambda: self._visit(stmt.body))
-        elif isinstance(stmt, ir.BlockRealize):
-            with evaluator.scope() as emitted:
-                for var, value in ir.bindings(stmt).items():
-                    evaluator.variables[var] = evaluator.evaluate(value)
-                if stmt.block.init is not None:
-                    self._visit(ir.guarded(ir.init_conditions(stmt.block), stmt.block.init))
-                self._visit(stmt.block.body)
-            predicate = evaluator.evaluate(stmt.predicate).value
-            evaluator.emit(ir.guarded([predicate], ir.sequence(emitted)))
-        elif isinstance(stmt, tirx.IfThenElse):
-            self._branch(stmt)
-        elif isinstance(stmt, tirx.While):
-            keep_going = ir.new_buffer("going", [1], "int32", "local")
-
-            def test() -> None:
-                holds = ir.cast(evaluator.evaluate(stmt.condition).value, "int32")
-                evaluator.emit(tirx.BufferStore(keep_going, holds, [0]))
-
-            evaluator.emit(llvm.allocation(keep_going))
-            test()
-            body = ir.sequence([self.body(stmt.body), evaluator.body(test)])
-            evaluator.emit(tirx.While(keep_going[0] != 0, body))
+    def _arrays_for(
+        self, var: ir.Var, known: Mapping[str, Array] | None, scalars: Mapping[str, int]
+    ) -> list[Array]:
+        """Returns an array for each of the buffers of a variable's storage."""
+        name, kept = str(var.name), self._storage[var]
+        dims = var.shape if tirx.is_buffer_var(var) else ()
+        shape = tuple(evaluate_size(size, scalars) or 0 for size in dims)
+        if min(shape, default=0) < 0 or math.prod(shape) > MAX_ELEMENTS:
+            raise BadDataError(f"at the sizes used to check it, {name} has the shape {shape}.")
+        given, dtype = known.get(name) if known and all(shape) else None, ir.dtype_of(kept.values)
+        if given is None:
+            # An index that is out of range becomes 0, so even an empty buffer needs an element.
+            values = np.zeros(shape if all(shape) else 1, dtype)
         else:
-            for child in ir.children(stmt):
-                self._visit(child)
-
-    def _nest(self, loops: Sequence[Loop], inside: Callable[[], None]) -> None:
-        """Emits serial copies of the loops around what ``inside`` emits."""
-        if not loops:
-            inside()
-            return
-        extent = self._evaluator.evaluate(loops[0].extent).value
-        self._loops.append(loops[0])
-        body = self._evaluator.body(lambda: self._nest(loops[1:], inside))
-        self._loops.pop()
-        self._evaluator.emit(ir.loop(loops[0].loop_var, extent, body))
-
-    def _branch(self, stmt: Stmt) -> None:
-        evaluator = self._evaluator
-        test = evaluator.evaluate(stmt.condition)
-        self._condition_errors.append(unknown_unless_exact(test.error))
-        branches = [self.body(child) for child in ir.children(stmt)]
-        self._condition_errors.pop()
-        evaluator.emit(tirx.IfThenElse(test.value, branches[0], (*branches, None)[1]))
-        if test.error is not None:
-            # A kernel might take the other branch, so what either branch writes is unknown.
-            stores = [s for child in ir.children(stmt) for s in ir.statements_of(child)]
-            with evaluator.scope() as emitted:
-                for store in stores:
-                    if isinstance(store, tirx.BufferStore):
-                        self._mark_unknown(store)
-            if emitted:
-                evaluator.emit(ir.guarded([test.error != ZERO], ir.sequence(emitted)))
-
-    def _mark_unknown(self, store: Store) -> None:
-        """Emits code that sets the bound of the element that a store writes to infinity."""
-        at = self._evaluator.flat_index(store.buffer, store.indices, reports=False).value
-        errors = self._evaluator.storage[store.buffer].errors
-        self._evaluator.emit(tirx.BufferStore(errors, UNKNOWN, [at]))
-
-    def _sample(self, first: Loop) -> bool:
-        """If a loop starts a large reduction, emits code for a sample of it and returns True."""
-        loops = [first]
-        while isinstance(loops[-1].body, tirx.For):
-            loops.append(loops[-1].body)
-        realize, work = loops[-1].body, ir.trip_count([*self._loops, *loops])
-        if work <= _MAX_TERMS or not isinstance(realize, ir.BlockRealize):
-            return False
-        store = realize.block.body
-        if not isinstance(store, tirx.BufferStore) or as_update(store) is None:
-            return False
-        bound = ir.substitute(store, ir.bindings(realize))
-        spatial = [loop for loop in loops if ir.uses(bound.indices, {loop.loop_var})]
-        reducing = [loop for loop in loops if not ir.uses(bound.indices, {loop.loop_var})]
-        is_scatter = bool(ir.collect(bound.indices, ir.Load))
-        is_plain = len(ir.accesses(store, store.buffer)) == 2 and not is_scatter
-        if not (reducing and is_plain and all(ir.constant_int(loop.extent) for loop in loops)):
-            return False
-        self.is_sampled = True
-        evaluator, fraction = self._evaluator, _MAX_TERMS / work
-
-        def one_element() -> None:
-            indices = [evaluator.evaluate(index).value for index in bound.indices]
-            computed = evaluator.body(lambda: self._nest(reducing, lambda: self._visit(realize)))
-            skipped = evaluator.body(lambda: self._mark_unknown(bound))
-            chosen = _on_sampled_line(indices, store.buffer.shape, fraction)
-            evaluator.emit(tirx.IfThenElse(chosen, computed, skipped))
-
-        self._nest(spatial, one_element)
-        return True
-
-    def _store(self, store: Store) -> None:
-        evaluator, dtype = self._evaluator, ir.dtype_of(store.buffer)
-        storage = evaluator.storage[store.buffer]
-        at = evaluator.flat_index(store.buffer, store.indices)
-        update = as_update(store)
-        if update is not None and update.operator is tirx.Add and ir.is_float(dtype):
-            result = self._accumulate(store, update.term, dtype)
+            values = np.array(given, dtype, order="C", copy=kept.errors is not None or None)
+        arrays = [np.array(shape, np.int64), values]
+        if kept.errors is None:
+            return arrays
+        if given is not None and name in self._inexact_inputs:
+            errors = _subnormal_errors(np.asarray(given, register_type(ir.dtype_of(var))))
         else:
-            result = evaluator.evaluate(store.value)
-        error = error_sum(ZERO, result.error, at.error, *self._condition_errors)
-        evaluator.emit(tirx.BufferStore(storage.values, result.value, [at.value]))
-        evaluator.emit(tirx.BufferStore(storage.errors, error, [at.value]))
-
-    def _accumulate(self, store: Store, term: Expr, dtype: str) -> Bounded:
-        """Adds one term to a float sum, with a bound that holds for any order of the terms."""
-        evaluator = self._evaluator
-        own = next(e for e in ir.collect(store.value, ir.Load) if reads_own_element(e, store))
-        length = max(1, ir.trip_count(self._loops) // math.prod(map(int, store.buffer.shape)))
-        self.longest_sum = max(self.longest_sum, length)
-        weight, unit = f64(min(1, _DEVIATIONS / math.sqrt(length))), f64(roundoff(dtype))
-        before, added = evaluator.evaluate(own), evaluator.evaluate(term)
-        value = evaluator.bind(evaluator.round_to(before.value + added.value, dtype))
-        rounding = unit * (weight * magnitude(value) + f64(2) * magnitude(added.value))
-        rounding = tirx.Select(rounding < UNKNOWN, rounding, ZERO)
-        inherited = None if added.error is None else weight * added.error
-        return Bounded(value, tirx.Add(before.error, error_sum(rounding, inherited)))
-
-
-def evaluate(
-    func: Func,
-    inputs: Mapping[str, Array],
-    *,
-    may_sample: bool = True,
-    rounds: bool = False,
-) -> Evaluation:
-    """Run a function of fixed sizes on the inputs.
-
-    With ``rounds``, the values are those that the program's own precision produces.
-    """
-    written = {store.buffer for store in ir.collect(func.body, tirx.BufferStore)}
-    fault = llvm.flat_argument("fault", 1, "int32")
-    arrays: dict[Buffer, Array] = {fault: np.zeros(1, np.int32)}
-    storage: dict[Buffer, Storage] = {}
-    for buffer in buffers_of(func):
-        dtype, shape = ir.dtype_of(buffer), tuple(map(int, buffer.shape))
-        stored_type = "float32" if dtype in ("float16", "bfloat16") else dtype
-        stored_type = storage_type(dtype) if buffer in written else stored_type
-        values, errors = llvm.flat_argument(buffer.name, math.prod(shape), stored_type), None
-        given = inputs.get(str(buffer.name))
-        arrays[values] = (
-            np.zeros(shape, stored_type)
-            if given is None
-            else np.array(given, stored_type, order="C", copy=buffer in written or None)
-        )
-        if buffer in written:
-            errors = llvm.flat_argument(f"{buffer.name}_error", math.prod(shape), "float64")
-            arrays[errors] = np.zeros(shape)
-        storage[buffer] = Storage(values, errors)
-    evaluator = Evaluator(storage, fault, rounds)
-    for scalar in (param for param in func.params if not tirx.is_buffer_var(param)):
-        dtype = ir.dtype_of(scalar)
-        number = numpy_type(dtype).type(inputs[str(scalar.name)]).item()
-        evaluator.variables[scalar] = Bounded(tirx.const(number, storage_type(dtype)))
-    translator = _Translator(evaluator, may_sample)
-    options = {"mcpu": tvm.target.codegen.llvm_get_system_cpu(), "opt-level": 1}
-    module = llvm.build(list(arrays), translator.body(func.body), options)
-    module["main"](*(array.ctypes.data_as(ctypes.c_void_p) for array in arrays.values()))
-    if code := arrays[fault][0]:
-        problem = "indexes outside a buffer" if code == BAD_INDEX else "divides an integer by zero"
-        raise BadDataError(f"on the inputs used to check it, the program {problem}.")
-    results = {str(p.name): storage[p] for p in func.params if p in written}
-    return Evaluation(
-        values={name: arrays[kept.values] for name, kept in results.items()},
-        errors={name: arrays[kept.errors] for name, kept in results.items()},
-        is_sampled=translator.is_sampled,
-        longest_sum=translator.longest_sum,
-    )
+            errors = np.full(values.shape, np.nan if given is None else 0.0)
+        return [*arrays, errors, np.zeros(1)]

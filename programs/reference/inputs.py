@@ -1,18 +1,29 @@
 """The data on which kernels are checked and timed: the user's, or random."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
+from tvm import tirx
 
 from .. import ir
+from ..dlpack import is_foreign_tensor, view_of
 from ..dtypes import Array, numpy_type
-from ..errors import ProgramError, unknown_name
+from ..errors import ProgramError, TargetError, unknown_name
 from ..program import Program
-from ..signature import Argument, ArgumentValue, Inputs
+from ..signature import Argument, ArgumentValue, Inputs, solve_sizes
+from .evaluation import evaluate_size
 
 _MAX_MAGNITUDE = 1000
-_SIZES_FOR_CHECKING = (37, 21, 13, 19, 11)
+_SMALL_INDEX_LIMITS = (4, 2, 1)
+_ODD_SIZES = (37, 21, 13, 19, 11)
+_EQUAL_SIZES = (37, 64, 4, 1, 256, 1024)
+_UNEQUAL_SIZES = ((64, 4), (4, 64))
+_MAX_SIZES_VARIED = 2
 
 
 def named_inputs(program: Program, inputs: Inputs | None) -> dict[str, Array]:
@@ -42,43 +53,95 @@ def named_inputs(program: Program, inputs: Inputs | None) -> dict[str, Array]:
 def _as_array(argument: Argument, value: ArgumentValue) -> Array:
     if argument.role == "scalar":
         return np.asarray(value, numpy_type(argument.dtype))
-    is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-    array = np.from_dlpack(value) if is_foreign else np.asarray(value)
+    what = f"inputs=: {argument.name}"
+    array = view_of(value, what, ProgramError) if is_foreign_tensor(value) else np.asarray(value)
     if array.dtype != numpy_type(argument.dtype):
-        raise ProgramError(f"inputs=: {argument.name} must be {argument.dtype}, not {array.dtype}.")
+        raise ProgramError(f"{what} must be {argument.dtype}, not {array.dtype}.")
     return array
 
 
-def sizes_for(program: Program, given: Mapping[str, Array]) -> dict[str, int]:
-    """Returns a value for each symbolic size: from the inputs, else a small odd one."""
-    sizes = {name: int(given[name]) for name in program.sizes if name in given}
+def candidate_sizes(program: Program, given: Mapping[str, Array]) -> list[dict[str, int]]:
+    """Returns values for the symbolic sizes, to try in turn until the program is valid for one.
+
+    A size that does not follow from the inputs is first a small odd number.
+    """
+    shapes = {name: array.shape for name, array in given.items()}
+    scalars = {name: int(given[name]) for name in program.sizes if name in given}
+    try:
+        known = solve_sizes(program.arguments, shapes, scalars)
+    except TargetError as error:
+        raise ProgramError(f"inputs=: {error}") from None
+    names = program.sizes
+    odd = list(islice(cycle(_ODD_SIZES), len(names)))
+    options = [odd, odd[::-1], *([n] * len(names) for n in _EQUAL_SIZES)]
+    # One size may have to be a multiple of another, or a part of it.
+    options += [[a if m == n else b for m in names] for a, b in _UNEQUAL_SIZES for n in names]
+    candidates = [dict(zip(names, values, strict=True)) | known for values in options]
     for argument in program.arguments:
-        if argument.name in given:
-            argument.learn_sizes(given[argument.name].shape, sizes)
-    for count, name in enumerate(program.sizes):
-        sizes.setdefault(name, _SIZES_FOR_CHECKING[count % len(_SIZES_FOR_CHECKING)])
-    for argument in program.arguments:
-        shape = argument.shape_given(sizes)
-        if argument.name in given and given[argument.name].shape != shape:
-            actual = given[argument.name].shape
+        shape = argument.shape_given(candidates[0])
+        if shapes.get(argument.name, shape) != shape:
+            actual = shapes[argument.name]
             raise ProgramError(f"inputs=: {argument.name} must have shape {shape}, not {actual}.")
-    return sizes
+    return [sizes for n, sizes in enumerate(candidates) if sizes not in candidates[:n]]
 
 
-def _index_limits(func: ir.Func) -> dict[str, int]:
-    """For each integer argument that is used in an index, the smallest size that it indexes."""
-    limits: dict[str, int] = {}
+def edge_sizes(sizes: Mapping[str, int]) -> list[dict[str, int]]:
+    """Returns smaller sizes at which kernels tend to fail: 1, 0, and powers of two."""
+    even = {name: min(32, 1 << max(size, 1).bit_length() - 1) for name, size in sizes.items()}
+    options = [dict.fromkeys(sizes, 1), even, dict.fromkeys(sizes, 0)]
+    options += [even | {name: n} for name in list(sizes)[:_MAX_SIZES_VARIED] for n in (1, 0)]
+    return [other for n, other in enumerate(options) if other not in (sizes, *options[:n])]
+
+
+@dataclass(frozen=True)
+class Steering:
+    """The buffers and scalars whose values decide where a program reads, or for how long."""
+
+    index_limits: dict[str, list[ir.Expr]]
+    """For each that reaches an index, the sizes that it indexes."""
+    of_loops: set[str]
+    """Those that reach the extent of a loop or of a temporary, or the condition of a ``while``."""
+
+
+def steering_of(func: ir.Func) -> Steering:
+    sources: defaultdict[ir.Var, set[ir.Var]] = defaultdict(set)
+    for store in ir.collect(func.body, tirx.BufferStore):
+        sources[store.buffer] |= _read_in(store.value)
+    for realize in ir.blocks_in(func.body):
+        for var, value in ir.bindings(realize).items():
+            sources[var] |= _read_in(value)
+    loops = ir.collect(func.body, tirx.For)
+    for loop in loops:
+        sources[loop.loop_var] |= _read_in(loop.extent)
+    params = set(func.params)
+
+    def arguments_behind(node: ir.Tree) -> set[str]:
+        found, fresh = set[ir.Var](), _read_in(node)
+        while fresh:
+            found |= fresh
+            fresh = set().union(*(sources[var] for var in fresh)) - found
+        return {str(var.name) for var in found & params}
+
+    limits = defaultdict(list)
     for access in ir.accesses(func.body):
         for index, size in zip(access.indices, ir.buffer_of(access).shape, strict=True):
-            for load in ir.collect(index, ir.Load):
-                name = str(load.source.name)
-                limits[name] = min(limits.get(name, int(size)), int(size))
-    return limits
+            for name in arguments_behind(index):
+                limits[name].append(size)
+    lengths = [loop.extent for loop in loops]
+    lengths += [loop.condition for loop in ir.collect(func.body, tirx.While)]
+    lengths += [size for buffer in ir.temporaries(func) for size in buffer.shape]
+    return Steering(dict(limits), arguments_behind(lengths))
 
 
-def _draw(argument: Argument, rng: Any, is_positive: bool, limit: int | None) -> Array:
-    """Returns random data for an argument. Integers that serve as indices stay below ``limit``."""
-    dtype, shape = numpy_type(argument.dtype), argument.shape
+def _read_in(node: ir.Tree) -> set[ir.Var]:
+    return {*(load.source for load in ir.collect(node, ir.Load)), *ir.variables(node)}
+
+
+def _draw(
+    argument: Argument, shape: Any, rng: np.random.Generator, attempt: int, limit: int | None
+) -> Array:
+    """Returns random data for an argument. Integers that steer stay below ``limit``."""
+    dtype, is_positive = numpy_type(argument.dtype), attempt > 0
     if argument.dtype == "bool":
         return np.asarray(rng.random(shape) < 0.5)
     if ir.is_float(argument.dtype):
@@ -86,23 +149,43 @@ def _draw(argument: Argument, rng: Any, is_positive: bool, limit: int | None) ->
         drawn *= 0.9 if is_positive else 2
         drawn += 0.1 if is_positive else -1
         return drawn.astype(dtype, copy=False)
-    magnitude = 3 if argument.role == "scalar" else _MAX_MAGNITUDE
+    is_scalar = argument.role == "scalar"
+    magnitude = 3 if is_scalar else _MAX_MAGNITUDE
     low, high = max(np.iinfo(dtype).min, -magnitude), min(np.iinfo(dtype).max, magnitude)
     if limit is not None:
-        low, high = 0, min(np.iinfo(dtype).max, limit - 1)
-    elif is_positive or argument.role == "scalar":
+        high = min(high if is_scalar else np.iinfo(dtype).max, max(limit - 1, 0))
+        low = min(int(is_scalar or attempt == 1), high)
+    elif is_positive or is_scalar:
         low = 1
     return np.asarray(rng.integers(low, high, shape, dtype, endpoint=True))
 
 
-def candidate_inputs(program: Program, given: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
+def candidate_inputs(
+    program: Program, steering: Steering, sizes: dict[str, int], given: Mapping[str, Array]
+) -> Iterator[dict[str, Array]]:
     """Yields the given inputs completed with random ones, for the reference to try in turn.
 
-    The first set has values of either sign. The second is positive, for logarithms, roots and
-    divisors.
+    The first set has values of either sign. The second is positive, for logarithms and roots. In
+    the others, the integers that steer indices are ever smaller, since they may be offsets.
     """
-    limits = _index_limits(program.func)
-    missing = [a for a in program.arguments if a.role != "output" and a.name not in given]
-    for is_positive in (False, True) if missing else (False,):
+    known = {
+        a.name: np.asarray(sizes[a.name], a.dtype) for a in program.arguments if a.name in sizes
+    }
+    known |= given
+    missing = [a for a in program.arguments if a.role != "output" and a.name not in known]
+    shapes = {a.name: a.shape_given(sizes) for a in missing}
+    limits = {}
+    for name in shapes.keys() & steering.index_limits.keys():
+        indexed = (evaluate_size(size, sizes) for size in steering.index_limits[name])
+        limits[name] = min((size for size in indexed if size is not None), default=2)
+    caps = [math.inf, math.inf, *(_SMALL_INDEX_LIMITS if limits else ())] if missing else [0]
+    for attempt, cap in enumerate(caps):
         rng = np.random.default_rng(0)
-        yield {**given, **{a.name: _draw(a, rng, is_positive, limits.get(a.name)) for a in missing}}
+        # A loop that never ran would go unchecked, so what steers one is not all zero.
+        capped = {
+            name: int(min(limit, max(cap, 2 * (name in steering.of_loops))))
+            for name, limit in limits.items()
+        }
+        yield known | {
+            a.name: _draw(a, shapes[a.name], rng, attempt, capped.get(a.name)) for a in missing
+        }

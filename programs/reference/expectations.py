@@ -1,0 +1,176 @@
+"""What a kernel must compute on one set of data, and arguments that reveal what else it did."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import ir
+from ..dtypes import Array, numpy_type
+from ..signature import Argument, ArgumentValue
+
+_POISON_BYTE = 0xA5
+_POISON_NAN = {
+    "float16": 0x7F5A,
+    "bfloat16": 0x7FDA,
+    "float32": 0x7FDA5A5A,
+    "float64": 0x7FFA5A5A5A5A5A5A,
+}
+"""Outputs are filled with these NaNs beforehand, to tell an unwritten element from a computed NaN.
+"""
+_GUARD_BYTES = 4096
+_CACHE_LINE = 64
+
+
+def _bits(array: Array) -> Array:
+    """Returns a view of an array as unsigned integers of the same width."""
+    return array.view(f"u{array.itemsize}")
+
+
+class Expected:
+    """One written argument's values, and the margin by which each may be off.
+
+    An infinite margin accepts any value, and one that is NaN accepts even an unwritten element.
+    """
+
+    def __init__(self, dtype: str, values: Array, margin: NDArray[np.float64]) -> None:
+        self.dtype, self.values = dtype, values
+        self.set_margin(margin)
+
+    def set_margin(self, margin: NDArray[np.float64]) -> None:
+        """Sets ``low`` and ``high`` too, in the argument's own type, so that comparing is quick."""
+        self.margin = np.asarray(margin)
+        dtype = numpy_type(self.dtype)
+        with np.errstate(all="ignore"):
+            if ir.is_float(self.dtype):
+                self.low, self.high = (np.empty(self.values.shape, dtype) for _ in range(2))
+                np.subtract(self.values, self.margin, out=self.low, casting="unsafe")
+                np.add(self.values, self.margin, out=self.high, casting="unsafe")
+            else:
+                self.low = self.high = self.values
+
+    @property
+    def is_informative(self) -> bool:
+        """Whether some element is a number, with a margin that a wrong kernel could miss."""
+        known = np.isfinite(self.values) & np.isfinite(self.margin)
+        if not known.any():
+            return False
+        largest = np.abs(self.values[known].astype(np.float64)).max()
+        return bool(self.margin[known].min() < max(1, largest))
+
+    def wrong_elements(self, got: Array) -> NDArray[np.intp]:
+        """Returns the flat indices of the elements that are outside their margins."""
+        with np.errstate(all="ignore"):
+            is_right = ((got >= self.low) & (got <= self.high)) | np.isnan(self.margin)
+            if ir.is_float(self.dtype):
+                is_free = np.isinf(self.margin) | (np.isnan(self.values) & np.isnan(got))
+                is_right |= is_free & (_bits(got) != _POISON_NAN[self.dtype])
+            elif not is_right.all():
+                gap = np.abs(got - self.values.astype(np.float64))
+                is_right |= (self.margin > 0) & (gap <= self.margin)
+        return np.flatnonzero(~is_right)
+
+
+@dataclass(eq=False)
+class Case:
+    """One set of data, and the results that are expected on it."""
+
+    arguments: Sequence[Argument]
+    sizes: dict[str, int]
+    inputs: dict[str, Array]
+    expected: dict[str, Expected]
+
+    @property
+    def is_informative(self) -> bool:
+        return any(expected.is_informative for expected in self.expected.values())
+
+    def guarded_arguments(self) -> "GuardedArguments":
+        """Returns new arrays to call a kernel with, which can then tell what it did wrong."""
+        return GuardedArguments(self)
+
+    def compare(self, results: Mapping[str, Array]) -> str | None:
+        """Describes the first wrong element among the written arguments, or returns None."""
+        for name, expected in self.expected.items():
+            got = results[name]
+            wrong = expected.wrong_elements(got)
+            if wrong.size:
+                index = tuple(map(int, np.unravel_index(wrong[0], got.shape)))
+                value, margin = expected.values[index], expected.margin[index]
+                within = f" ± {margin:.2g}" if 0 < margin < np.inf else ""
+                return (
+                    f"{name}{list(index)} is {got[index]} instead of {value}{within} "
+                    f"({wrong.size:,} of {got.size:,} elements differ)"
+                )
+        return None
+
+
+class GuardedArguments:
+    """Arguments for a kernel: a case's inputs, and outputs filled with a poison value.
+
+    Each array lies between two guard zones of known bytes, which reveal writes out of bounds.
+    ``values`` has the arguments in the order of the call.
+    """
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._guards: dict[str, tuple[NDArray[np.uint8], ...]] = {}
+        self.arrays: dict[str, Array] = {}
+        for argument in case.arguments:
+            if argument.role == "scalar":
+                continue
+            shape: Any = argument.shape_given(case.sizes)
+            dtype = numpy_type(argument.dtype)
+            size = math.prod(shape) * dtype.itemsize
+            memory = np.empty(size + 2 * _GUARD_BYTES + _CACHE_LINE, np.uint8)
+            # As in real calls, inputs are 16 bytes past a cache line, which is typical of NumPy,
+            # and outputs are aligned, because kernels allocate them so.
+            misalignment = 0 if argument.role == "output" else 16
+            start = _GUARD_BYTES + (misalignment - memory.ctypes.data) % _CACHE_LINE
+            self._guards[argument.name] = memory[:start], memory[start + size :]
+            self.arrays[argument.name] = memory[start : start + size].view(dtype).reshape(shape)
+        self.load(case)
+
+    def load(self, case: Case) -> None:
+        """Switches to a case of the same sizes, whose inputs may be these very arrays."""
+        self._case = case
+        self.values: list[ArgumentValue] = [
+            case.inputs[a.name].item() if a.role == "scalar" else self.arrays[a.name]
+            for a in case.arguments
+        ]
+        self.reset(everything=True)
+
+    def reset(self, everything: bool = False) -> None:
+        """Poison the outputs and restore the in-out arguments.
+
+        With ``everything``, restore the inputs and the guard zones too.
+        """
+        for argument, array in zip(self._case.arguments, self.values, strict=True):
+            if argument.role == "output":
+                poison = int.from_bytes(bytes([_POISON_BYTE]) * array.itemsize)
+                _bits(array)[...] = (
+                    1 if argument.dtype == "bool" else _POISON_NAN.get(argument.dtype, poison)
+                )
+            elif argument.role == "inout" or (everything and argument.role == "input"):
+                array[...] = self._case.inputs[argument.name]
+        if everything:
+            for zones in self._guards.values():
+                for zone in zones:
+                    zone.fill(_POISON_BYTE)
+
+    def fault(self) -> str | None:
+        """Describes what a kernel did wrong since the last reset, or returns None."""
+        for argument in self._case.arguments:
+            name = argument.name
+            if any((zone != _POISON_BYTE).any() for zone in self._guards.get(name, ())):
+                self.reset(everything=True)
+                return f"the kernel wrote outside {name}"
+            if argument.role != "input":
+                continue
+            array, original = self.arrays[name], self._case.inputs[name]
+            if array is not original and not np.array_equal(_bits(array), _bits(original)):
+                self.reset(everything=True)
+                return f"the kernel changed its input {name}"
+        return self._case.compare(self.arrays)
