@@ -1,5 +1,6 @@
 """Running fuzz cases in forked children, so that a crash or a hang costs one case."""
 
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -9,8 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-_SECONDS_UNTIL_A_HANG = 120
-_CASES_PER_CHILD = 50
+_SECONDS_UNTIL_A_HANG = 60
+_CASES_PER_CHILD = 200
 _FORK = multiprocessing.get_context("fork")
 Case = TypeVar("Case")
 Result = TypeVar("Result")
@@ -20,6 +21,8 @@ def run_in_child(work: Iterable[Result]) -> list[Result]:
     """Runs a lazy iterable in a forked process. Returns its items up to any crash or hang."""
     ours, theirs = _FORK.Pipe(duplex=False)
     if (child := os.fork()) == 0:
+        faulthandler.enable()
+        faulthandler.register(signal.SIGALRM, chain=True)
         try:
             signal.alarm(_SECONDS_UNTIL_A_HANG)
             for result in work:
