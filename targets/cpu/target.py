@@ -196,8 +196,7 @@ def _fault_of(
 ) -> str | None:
     """Returns why ``run`` is not known to compute the program, or None if it is."""
     try:
-        guarded = Reference(program, constants).guarded_arguments()
+        mismatch = Reference(program, constants).check(run).mismatch
     except ProgramError as error:
         return f"cannot be checked: {error}"
-    run(*guarded.values)
-    return (fault := guarded.fault()) and f"gives a wrong result: {fault}"
+    return mismatch and f"gives a wrong result: {mismatch}"

@@ -82,6 +82,17 @@ def test_an_export_runs(stored, kind):
     np.testing.assert_allclose(kernel(*INPUTS), EXPECTED, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "folder", sorted(ROOT.glob("tests/formats/*/lookup_*")), ids=lambda p: p.name
+)
+def test_an_export_checks_its_indices(folder):
+    kernel, table, y = tw.load_kernel(folder), np.arange(4, dtype="float32"), np.zeros(5, "float32")
+    kernel(table, np.array([3, 1, 2], "int32"), y)
+    assert y.tolist() == [3, 3, 1, 1, 2]
+    with pytest.raises(tw.TargetError, match="Table"):
+        kernel(table, np.array([3, 4, 2], "int32"), y)
+
+
 def test_the_exports_ask_for_no_more_than_any_x86_cpu_has(stored):
     for kind in ("cpu", "mpi"):
         manifest = (stored / kind / "manifest.json").read_text()

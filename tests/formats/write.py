@@ -22,11 +22,27 @@ trials = 10
 [[programs]]
 program = "{SPEC}"
 """
+LOOKUP = """
+@T.prim_func
+def main(Table: T.Buffer((4,), "float32"), rows: T.handle, y: T.handle):
+    n = T.int32()
+    Rows = T.match_buffer(rows, ((n + 1) // 2,), "int32")
+    Y = T.match_buffer(y, (n,), "float32")
+    for i in range(n):
+        Y[i] = Table[Rows[i // 2]]
+"""
 BASELINE = """import math, numpy as np
 def baseline(x, w, bias):
     y = x @ w.T + bias
     return y * (1 + np.vectorize(math.erf)(y / math.sqrt(2))) / 2
 """
+
+
+def write_lookups(folder):
+    """Exports a kernel with an index check and a size that is not linear, for each single device."""
+    program = tw.parse(LOOKUP)
+    tw.compile(program, "cpu:isa=sse2").export(folder / "lookup_cpu")
+    tw.compile(program.specialize(n=5), "vulkan:profile=minimum").export(folder / "lookup_vulkan")
 
 
 def write(folder, scratch):
@@ -39,6 +55,7 @@ def write(folder, scratch):
     (folder / "results.json").write_text(results.to_json())
     for row in results.rows:
         tw.compile(program, row["target"], db=db).export(folder / row["target"].partition(":")[0])
+    write_lookups(folder)
     main(["model", "train", "--db", str(db), "-o", str(folder / "model.ubj")])
     sch = tw.Schedule(program, seed=0)
     block, *_, last = sch.get_child_blocks("root")

@@ -1,0 +1,25 @@
+"""A sample of ``benchmarks.correctness.fuzz_programs``, whose oracle is NumPy."""
+
+import pytest
+
+import tilewright as tw
+from benchmarks.correctness.program_fuzzing import judging
+from benchmarks.correctness.program_fuzzing.judging import Route, failure_of
+
+pytestmark = pytest.mark.usefixtures("validated")
+
+
+@pytest.mark.parametrize("first", range(0, 120, 20))
+def test_kernels_match_numpy_on_hard_data(first):
+    assert [failure for seed in range(first, first + 20) if (failure := failure_of(seed))] == []
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"), [("T.max(", "T.min("), (" // ", " % "), ("] != ", "] == ")]
+)
+def test_the_oracle_notices_a_wrong_operator(right, wrong, monkeypatch):
+    parse = tw.parse
+    monkeypatch.setattr(tw, "parse", lambda text: parse(text.replace(right, wrong)))
+    seeds = [seed for seed in range(400) if right in judging.random_program(seed).text][:12]
+    failures = (failure_of(seed, Route("cpu", "unscheduled", checks=False)) for seed in seeds)
+    assert any(failure and ", not " in failure for failure in failures)
