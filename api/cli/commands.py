@@ -13,6 +13,7 @@ from tilewright.primitives.schedule_files import schedule_from_file
 from tilewright.programs.catalogue import workloads
 from tilewright.programs.errors import ProgramError, TargetError
 from tilewright.programs.frontends.loading import is_file_name, load
+from tilewright.programs.frontends.printing import script_of
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler import compiling, tuning
@@ -103,7 +104,7 @@ def _show(program: Program, target: Target, options: Namespace) -> str:
         _source(program, options), target, options.db, None, None, check=False
     )
     if options.form == "tir":
-        return str(sch.mod.script())
+        return script_of(sch.mod)
     return str(sch.trace).rstrip() if options.form == "schedule" else kernel.source(options.form)
 
 

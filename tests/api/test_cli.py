@@ -13,11 +13,13 @@ SMALL = "matmul:m=24,n=32,k=16"
 def test_tune_then_show_and_run_its_schedule(capsys, db, tmp_path):
     status, out, progress = run_cli(capsys, "tune", SMALL, "--trials", 3, "--db", db, "--json")
     result = json.loads(out)
-    assert (status, result["trials"], result["checked"]) == (0, 3, True)
+    assert (status, result["trials"], result["checked"], result["origin"]) == (0, 3, True, "tuned")
     assert "3 trials" in progress
     assert run_cli(capsys, "show", SMALL, "--db", db, "--as", "schedule")[1] == result["schedule"]
     (tmp_path / "best.py").write_text(result["schedule"])
-    assert "NumPy's speed" in run_cli(capsys, "run", SMALL, "--schedule", tmp_path / "best.py")[1]
+    out = run_cli(capsys, "run", SMALL, "--schedule", tmp_path / "best.py")[1]
+    assert "NumPy's speed" in out
+    assert "Schedule: given." in out
 
 
 def test_show_and_targets(capsys):

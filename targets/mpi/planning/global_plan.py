@@ -192,8 +192,6 @@ class GlobalPlan:
                 self._history[name] = [LiveValues(array, regions, sum(sharding, ()))]
         group = _KernelGroup()
         for n, (nest, mapping) in enumerate(zip(nests, mappings, strict=True)):
-            if 0 in nest.extents:
-                continue
             ranges, axes = grid.partition(nest.extents, mapping.sharding), mapping.axes(nest)
             runs_alone = (
                 mapping.panels > 1 or grid.count_along(mapping.axes(nest, REDUCTION_LOOP)) > 1

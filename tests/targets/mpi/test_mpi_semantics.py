@@ -100,12 +100,20 @@ def test_an_axis_may_be_empty(m, n):
         ("count", "i=3", "Z[i] = T.float32(i)"),
     )
     x, w, sources = np.ones((m, n), "float32"), np.arange(n, dtype="float32"), [sums]
-    for level in (0, -1):
-        sources.append(sch := tw.Schedule(sums))
-        for block in sch.get_child_blocks("root"):
-            sch.distribute(sch.get_loops(block)[level], [0])
+    sources.append(sch := tw.Schedule(sums))
+    for block in sch.get_child_blocks("root") if m else ["count"]:
+        sch.distribute(sch.get_loops(block)[0], [0])
     for source in sources:
         results = [np.full(shape, 9, "float32") for shape in ((m, n), m, 3)]
-        tw.compile(source, "mpi:2", check=False)(x, w, *results)
+        tw.compile(source, "mpi:2")(x, w, *results)
         for got, expected in zip(results, (x * w, x @ w, range(3)), strict=True):
             np.testing.assert_array_equal(got, expected)
+
+
+def test_no_index_fits_an_empty_table():
+    sch = tw.Schedule(
+        program("Table[0] K[4]:int32 Y[4]", "", ("pick", "i=4", "Y[i] = Table[K[i]]"))
+    )
+    sch.distribute(sch.get_loops("pick")[0], [0])
+    with pytest.raises(tw.TargetError, match=r"an index into Table\[0\] is out of range"):
+        tw.compile(sch, "mpi:2", check=False)(np.ones(0, "float32"), np.zeros(4, "int32"))

@@ -47,10 +47,9 @@ with pytest.raises(tw.TargetError, match="pass different values among A, B"):
 np.testing.assert_array_equal(kernel.local(own_a, own_b), own_c)
 
 look_up, folder = hard_programs.look_up_kernel(), Path(sys.argv[1]).with_name("export")
-look_up.origin = "tuned"
 look_up.export(folder)
 exported = tw.load_kernel(folder)
-assert exported.origin == "tuned"
+assert exported.origin == look_up.origin == "given"
 for kernel in (look_up, pickle.loads(pickle.dumps(look_up)), exported):
     hard_programs.assert_bad_indices_are_named(kernel)
 with pytest.raises(tw.TargetError, match="cannot be pickled"):
