@@ -42,11 +42,6 @@ class Argument:
         values = [size if isinstance(size, int) else size.evaluate(sizes) for size in self.shape]
         return tuple(s if v is None else v for s, v in zip(self.shape, values, strict=True))
 
-    def learn_sizes(self, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
-        """Add to ``sizes`` the variables whose values follow from an actual array's shape."""
-        pairs = zip(self.shape, shape, strict=False)
-        solve([(size, actual) for size, actual in pairs if isinstance(size, Size)], sizes)
-
 
 def solve_sizes(
     arguments: Sequence[Argument], shapes: Mapping[str, Sequence[int]], scalars: Mapping[str, int]
@@ -64,6 +59,18 @@ def solve_sizes(
         if isinstance(size, Size)
     ]
     solve(equations, sizes)
+    unknown = {name for size, _ in equations for name in size.variables} - sizes.keys()
+    if unknown and not any(_may_tell(a, shapes, unknown) for a in arguments):
+        # With n = 0, any m fits an empty axis of size n * m, so it takes the least value.
+        empty = (size.variables for size, actual in equations if actual == 0)
+        sizes.update(dict.fromkeys(unknown & set().union(*empty), 0))
+        solve(equations, sizes)
+        for size, _ in equations:
+            for name in sorted(size.variables - sizes.keys()):
+                raise TargetError(
+                    f"the arguments do not determine {name} in the size {size}. "
+                    f"Make {name} a scalar argument, or use program.specialize({name}=...)."
+                )
     for size, actual in equations:
         for name in size.variables:
             if sizes.get(name, 0) < 0:
@@ -71,18 +78,12 @@ def solve_sizes(
                     f"an axis of length {actual} has the size {size}, "
                     f"but {name} cannot be negative ({sizes[name]})."
                 )
-            if name not in sizes and all(_is_given(a, shapes, scalars, name) for a in arguments):
-                raise TargetError(
-                    f"the arguments do not determine {name} in the size {size}. "
-                    f"Make {name} a scalar argument, or use program.specialize({name}=...)."
-                )
     return sizes
 
 
-def _is_given(
-    argument: Argument, shapes: Mapping[str, Sequence[int]], scalars: Mapping[str, int], size: str
-) -> bool:
-    """Whether all that an argument could tell about one of the sizes is at hand."""
+def _may_tell(argument: Argument, shapes: Mapping[str, Sequence[int]], unknown: set[str]) -> bool:
+    """Whether an argument is missing, and could help to determine some unknown sizes."""
     if argument.role == "scalar":
-        return argument.name != size or size in scalars
-    return len(shapes.get(argument.name, ())) == len(argument.shape)
+        return argument.name in unknown
+    is_missing = len(shapes.get(argument.name, ())) != len(argument.shape)
+    return is_missing and any(isinstance(s, Size) and s.variables & unknown for s in argument.shape)

@@ -1,7 +1,6 @@
 """Refusing programs that no kernel could compute safely."""
 
 import math
-import warnings
 
 from tvm import tirx
 
@@ -9,7 +8,7 @@ from .. import ir
 from ..analysis.dataflow import Dataflow
 from ..analysis.statements import size_variables
 from ..dtypes import SUPPORTED, numpy_type
-from ..errors import ProgramError
+from ..errors import ProgramError, warn
 from ..ir import Func, Loop, Stmt
 from ..limits import MAX_BYTES, MAX_ELEMENTS
 
@@ -103,7 +102,7 @@ def without_races(dataflow: Dataflow) -> Func:
             problem = f"loop {loop.loop_var.name} cannot run its iterations at once: {race}"
             if _runs_in_step(loop):
                 raise ProgramError(problem)
-            warnings.warn(f"{problem} It runs in order.", stacklevel=2)
+            warn(f"{problem} It runs in order.")
             racing.add(loop.loop_var)
 
     def in_order(stmt: Stmt) -> Stmt:

@@ -75,7 +75,7 @@ def test_reductions_and_scans_over_an_int64_size():
     def operators(x):
         return [topi.sum(x, 0), topi.argmax(x, 0), topi.cumsum(x, 1), topi.cumsum(x, 0)]
 
-    expected = [X.sum(0), X.argmax(0).astype("int32"), X.cumsum(1), X.cumsum(0)]
+    expected = [X.sum(0), X.argmax(0), X.cumsum(1), X.cumsum(0)]
     assert_results(load(operators, X, rows=tirx.Var("n", "int64")), [X], expected)
 
 
@@ -101,7 +101,7 @@ def test_a_declared_loop_that_may_race_runs_in_order(loop):
             for i in {loop}:
                 Logits[Token[i]] = Logits[Token[i]] * 2 + i % 2
     """
-    with pytest.warns(UserWarning, match="loop i .* runs in order"):
+    with pytest.warns(RuntimeWarning, match="loop i .* runs in order"):
         program = tw.parse(text)
     tokens, logits, expected = (
         np.arange(64, dtype="int32") // 16,
