@@ -39,7 +39,7 @@ def baseline(x, w, bias):
 
 
 def write_lookups(folder):
-    """Exports a kernel with an index check and a size that is not linear, for each single device."""
+    """Exports kernels with an index check, one of them with a size that is not linear."""
     program = tw.parse(LOOKUP)
     tw.compile(program, "cpu:isa=sse2").export(folder / "lookup_cpu")
     tw.compile(program.specialize(n=5), "vulkan:profile=minimum").export(folder / "lookup_vulkan")
