@@ -27,14 +27,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=20_000)
+    parser.add_argument("--seeds", type=int, nargs="+", help="run just these")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--all-routes", action="store_true")
     parser.add_argument("--target", choices=TARGETS, help="use this target for every program")
     parser.add_argument("--schedule", choices=SCHEDULES, help="the same for the kind of schedule")
     parser.add_argument("--check", action="store_true", help="always run Tilewright's own check")
     options = parser.parse_args()
-    cases = []
-    for seed in range(options.first, options.first + options.count):
+    seeds, cases = options.seeds or range(options.first, options.first + options.count), []
+    for seed in seeds:
         route = route_for(seed)
         varied = partial(replace, route, checks=route.checks or options.check)
         targets = TARGETS if options.all_routes else [options.target or route.target]
@@ -47,7 +48,7 @@ def main() -> int:
         print(failure, end="\n\n", flush=True)
     for (target, kind), count in sorted(Counter((r.target, r.schedule) for _, r in cases).items()):
         print(f"{target}, {kind}: {count:,} kernels")
-    print(f"{options.count:,} programs, {failures:,} failures")
+    print(f"{len(seeds):,} programs, {failures:,} failures")
     return int(failures > 0)
 
 

@@ -1,6 +1,7 @@
 """Running fuzz cases in forked children, so that a crash or a hang costs one case."""
 
 import faulthandler
+import math
 import multiprocessing
 import os
 import signal
@@ -11,7 +12,7 @@ from functools import partial
 from typing import TypeVar
 
 _SECONDS_UNTIL_A_HANG = 60
-_CASES_PER_CHILD = 200
+_CASES_PER_CHILD = 250
 _FORK = multiprocessing.get_context("fork")
 Case = TypeVar("Case")
 Result = TypeVar("Result")
@@ -53,7 +54,8 @@ def results_in_children(
     judge: Callable[[Case], str | None], cases: Sequence[Case], jobs: int
 ) -> Iterator[str | None]:
     """Yields what went wrong in each case, or None. A crash or a hang is a failure too."""
-    batches = [cases[n : n + _CASES_PER_CHILD] for n in range(0, len(cases), _CASES_PER_CHILD)]
+    size = min(_CASES_PER_CHILD, math.ceil(len(cases) / jobs))
+    batches = [cases[n : n + size] for n in range(0, len(cases), size)]
     with _FORK.Pool(jobs) as pool:
         for results in pool.imap(partial(_judge_all, judge), batches):
             yield from results

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -15,7 +16,7 @@ from ..dtypes import Array, numpy_type, roundoff
 from ..errors import LostDeviceError, ProgramError, TargetError
 from ..limits import MAX_ELEMENTS, usable_memory
 from ..program import Program
-from ..signature import Inputs
+from ..signature import Inputs, solve_sizes
 from . import hard_inputs
 from .evaluation import (
     ALL_TERMS,
@@ -340,6 +341,14 @@ class Reference(Case):
 
     def _case_at(self, sizes: dict[str, int]) -> Case | None:
         """Returns tame data of other sizes, or None if the program is not valid for them."""
+        shapes = {
+            a.name: [n for n in a.shape_given(sizes) if isinstance(n, int)] for a in self.arguments
+        }
+        scalars = {a.name: sizes[a.name] for a in self.arguments if a.name in sizes}
+        # No call can ask for sizes that its shapes do not show, such as m in n * m when n is 0.
+        with suppress(TargetError):
+            if solve_sizes(self.arguments, shapes, scalars) != sizes:
+                return None
         given = {
             argument.name: self.inputs[argument.name]
             for argument in self.arguments

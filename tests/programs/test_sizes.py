@@ -63,7 +63,7 @@ for i in range(T.min(n, 8) + m % 3):
     assert roles(program) == ["input"] * 3 + ["output"] * 2
     assert arguments_from_json(arguments_to_json(program.arguments)) == program.arguments
     assert tw.parse(program.script()).key == program.key
-    kernel = tw.compile(program, target, check=False)
+    kernel = tw.compile(program, target)
     for n, m in ((70, 5), (1, 1), (3, 0)):
         bits, at = np.array([5, -2, 33], "int32")[: (n + 31) // 32], np.arange(n)
         y, z = kernel(bits, ramp(n * m), ramp(n))
@@ -92,7 +92,7 @@ def copy_of(first, second):
 )
 def test_sizes_are_solved_together(first, second):
     arrays = [ramp(eval(size, {"n": 6, "m": 4})) for size in (first, second)]
-    assert tw.compile(copy_of(first, second), check=False)(*arrays).tolist() == [6, 4]
+    assert tw.compile(copy_of(first, second))(*arrays).tolist() == [6, 4]
 
 
 def test_a_size_that_no_call_determines_is_named():

@@ -21,7 +21,8 @@ TARGETS = ("cpu", "vulkan")
 SCHEDULES = ("unscheduled", "predicted", "sampled", "random steps")
 _SIZES = (7, 1, 33, 0, 16)
 _GUARD_BYTES, _GUARD_BYTE = 256, 0xA5
-_CHECKED_SHARE = 0.1
+_SCHEDULE_WEIGHTS, _CHECKED_SHARE = (40, 15, 20, 25), 0.05
+"""The slower routes are taken less often."""
 _VULKAN_REFUSAL = "workgroups cannot wait"
 """Random steps may bind loops in ways that no GPU can run, and that is refused by design."""
 
@@ -36,7 +37,8 @@ class Route:
 
 def route_for(seed: int) -> Route:
     rng = random.Random(f"route {seed}")
-    return Route(rng.choice(TARGETS), rng.choice(SCHEDULES), rng.random() < _CHECKED_SHARE)
+    (schedule,) = rng.choices(SCHEDULES, _SCHEDULE_WEIGHTS)
+    return Route(rng.choice(TARGETS), schedule, rng.random() < _CHECKED_SHARE)
 
 
 def _schedule(program: tw.Program, route: Route, seed: int) -> tw.Schedule:
