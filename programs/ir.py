@@ -102,25 +102,23 @@ def call_name(expr: Expr) -> str | None:
     return None
 
 
+_OPERANDS: dict[type, Callable[[Expr], list[Expr]]] = {
+    **dict.fromkeys((tirx.Var, tirx.IntImm, tirx.FloatImm), lambda _: []),
+    **dict.fromkeys((tirx.Add, tirx.Sub, tirx.Mul), lambda e: [e.a, e.b]),
+    **dict.fromkeys((tirx.Cast, tirx.Broadcast), lambda e: [e.value]),
+    **dict.fromkeys((tirx.Not, tirx.BitwiseNot), lambda e: [e.a]),
+    Load: lambda e: list(e.indices),
+    Call: lambda e: list(e.args),
+    tirx.Select: lambda e: [e.condition, e.true_value, e.false_value],
+    tirx.Let: lambda e: [e.value, e.body],
+    tirx.Ramp: lambda e: [e.base, e.stride],
+    tirx.Shuffle: lambda e: list(e.vectors),
+}
+
+
 def operands(expr: Expr) -> list[Expr]:
-    if isinstance(expr, tirx.Var | tirx.IntImm | tirx.FloatImm):
-        return []
-    if isinstance(expr, Load):
-        return list(expr.indices)
-    if isinstance(expr, Call):
-        return list(expr.args)
-    if isinstance(expr, tirx.Cast | tirx.Broadcast):
-        return [expr.value]
-    if isinstance(expr, tirx.Select):
-        return [expr.condition, expr.true_value, expr.false_value]
-    if isinstance(expr, tirx.Not | tirx.BitwiseNot):
-        return [expr.a]
-    if isinstance(expr, tirx.Let):
-        return [expr.value, expr.body]
-    if isinstance(expr, tirx.Ramp):
-        return [expr.base, expr.stride]
-    if isinstance(expr, tirx.Shuffle):
-        return list(expr.vectors)
+    if (fields := _OPERANDS.get(type(expr))) is not None:
+        return fields(expr)
     return [expr.a, expr.b] if hasattr(expr, "b") else []
 
 

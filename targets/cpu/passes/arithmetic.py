@@ -28,7 +28,7 @@ from tilewright.programs.dtypes import SUPPORTED
 from tilewright.programs.ir import Expr, Stmt, Store, Var
 
 from . import float_operators, integer_operators
-from .formulas import element_type, intrinsic, like
+from .formulas import converted, element_type, intrinsic, like, opaque
 
 _FLOATS = ("float32", "float64")
 _INTEGERS = tuple(dtype for dtype in SUPPORTED if "int" in dtype)
@@ -36,6 +36,7 @@ _EXACT_ON_INDICES = (
     *(tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max),
     *(tirx.Ramp, tirx.Broadcast, tirx.Cast),
 )
+_NOT_AFFINE = (ir.Load, ir.Call, tirx.Cast, tirx.Select, tirx.LShift, tirx.RShift, *ir.DIVISIONS)
 _ENDS_IN_PRODUCT = ("exp", "pow")
 """The functions that end in a multiplication, in our formula or after LLVM's folding."""
 
@@ -86,7 +87,8 @@ class _ArithmeticLowering:
         return self._value(expr, may_fuse=not is_product)
 
     def _index(self, expr: Expr) -> Expr:
-        if not (operands := ir.operands(expr)):
+        # Most indices are affine, and one search in C++ tells so sooner than a walk in Python.
+        if not ir.collect(expr, _NOT_AFFINE) or not (operands := ir.operands(expr)):
             return expr
         if element_type(expr) in INDEX_TYPES and element_type(operands[0]) in INDEX_TYPES:
             is_division = isinstance(expr, ir.DIVISIONS)
@@ -126,6 +128,12 @@ class _ArithmeticLowering:
         if isinstance(expr, tirx.LShift | tirx.RShift):
             count = interval_of(expr.b, self._known)
             return integer_operators.shift(type(expr), lowered[0], lowered[1], count)
+        if isinstance(expr, tirx.Cast) and element_type(expr) == "bool":
+            return tirx.NE(lowered[0], like(lowered[0], 0))
+        if isinstance(expr, tirx.Cast):
+            return converted(lowered[0], element_type(expr))
+        if ir.call_name(expr) == "reinterpret":
+            return ir.with_operands(expr, [opaque(lowered[0])])
         if ir.call_name(expr) == "clz":
             return integer_operators.leading_zeros(lowered[0], element_type(expr))
         return ir.with_operands(expr, lowered)
@@ -140,6 +148,8 @@ class _ArithmeticLowering:
             adds = isinstance(expr, tirx.Add | tirx.Sub | tirx.FloorDiv | tirx.FloorMod)
             operands_may_fuse = may_fuse or adds or isinstance(expr, ir.Call)
         lowered = [self._value(operand, operands_may_fuse) for operand in operands]
+        if isinstance(expr, tirx.Div | tirx.Mod):
+            lowered[1] = opaque(lowered[1])
         if is_product:
             product = ir.with_operands(expr, lowered)
             return intrinsic("arithmetic.fence", product) if may_fuse else product
@@ -162,4 +172,4 @@ class _ArithmeticLowering:
         if element in _INTEGERS:
             return float_operators.to_integer(value, element)
         # A cast to the same type marks a stored value, and any product in it is fenced by now.
-        return value if element == element_type(value) else ir.with_operands(cast, [value])
+        return converted(value, element)

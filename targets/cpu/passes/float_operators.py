@@ -8,7 +8,7 @@ from tvm import tirx
 from tilewright.programs import ir
 from tilewright.programs.ir import Expr
 
-from .formulas import converted, element_type, intrinsic, like, reinterpreted, shared
+from .formulas import converted, element_type, intrinsic, like, opaque, reinterpreted, shared
 
 
 def differs(a: Expr, b: Expr) -> Expr:
@@ -63,7 +63,7 @@ def to_integer(value: Expr, element: str) -> Expr:
 def floor_division(operator: type[Expr], a: Expr, b: Expr) -> Expr:
     """Returns ``a // b`` or ``a % b`` from the exact remainder, as Python and NumPy derive them."""
     formula = _floor_quotient if operator is tirx.FloorDiv else _floor_remainder
-    return shared(lambda a, b: shared(partial(formula, a, b), tirx.Mod(a, b)), a, b)
+    return shared(lambda a, b: shared(partial(formula, a, b), tirx.Mod(a, b)), a, opaque(b))
 
 
 def _has_other_sign(rest: Expr, b: Expr) -> Expr:
@@ -105,5 +105,5 @@ def call(name: str | None, arguments: list[Expr]) -> Expr | None:
     if name in ("atanh", "sinh", "cosh") and "x" not in (dtype := ir.dtype_of(x)):
         return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), x)
     if name == "fmod":
-        return tirx.Mod(*arguments)
+        return tirx.Mod(x, opaque(arguments[1]))
     return is_nan(x) if name == "isnan" else None

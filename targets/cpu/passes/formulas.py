@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 
+import tvm
 from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.ir import Expr
+
+_REINTERPRET = tvm.ir.Op.get("tirx.reinterpret")
+_WIDENINGS = (("int32", "int64"), ("int64", "int128"), ("float16", "float32"))
 
 
 def element_type(expr: Expr) -> str:
@@ -18,12 +22,28 @@ def with_lanes_of(expr: Expr, element: str) -> str:
     return element + "".join(ir.dtype_of(expr).partition("x")[1:])
 
 
+def opaque(expr: Expr) -> Expr:
+    """The same value, which LLVM sees through and TVM's simplifier does not.
+
+    The simplifier raises an error where it finds constants that overflow or divide by zero.
+    """
+    if isinstance(expr, ir.Load) or ir.call_name(expr) in ("reinterpret", "call_llvm_pure_intrin"):
+        return expr
+    if ir.is_float(element_type(expr)):
+        return ir.Call(_REINTERPRET, [expr], ret_ty=expr.ty)
+    # TVM takes a reinterpreted integer zero for a null pointer.
+    return intrinsic("umax", expr, like(expr, 0))
+
+
 def converted(expr: Expr, element: str) -> Expr:
-    return expr if element_type(expr) == element else tirx.Cast(with_lanes_of(expr, element), expr)
+    if (source := element_type(expr)) == element:
+        return expr
+    always_fits = source == "bool" or (source, element) in _WIDENINGS
+    return tirx.Cast(with_lanes_of(expr, element), expr if always_fits else opaque(expr))
 
 
 def reinterpreted(expr: Expr, element: str) -> Expr:
-    return tirx.reinterpret(with_lanes_of(expr, element), expr)
+    return tirx.reinterpret(with_lanes_of(expr, element), opaque(expr))
 
 
 def like(expr: Expr, number: float) -> Expr:

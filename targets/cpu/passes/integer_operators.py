@@ -9,7 +9,7 @@ from tilewright.programs import ir
 from tilewright.programs.analysis.intervals import Interval, whole_type
 from tilewright.programs.ir import Expr
 
-from .formulas import converted, element_type, intrinsic, like, shared
+from .formulas import converted, element_type, intrinsic, like, opaque, shared
 
 _WIDER = {"int32": "int64", "uint32": "int64", "int64": "int128", "uint64": "int128"}
 _ON_BOOL = {
@@ -31,7 +31,7 @@ def wrapping(operator: type[Expr], a: Expr, b: Expr) -> Expr:
     the width and truncated, which LLVM narrows again at no cost.
     """
     if (element := element_type(a)) not in _WIDER:
-        return operator(a, b)
+        return operator(opaque(a), b)
     a, b = (converted(converted(x, element.removeprefix("u")), _WIDER[element]) for x in (a, b))
     return converted(operator(a, b), element)
 
@@ -84,28 +84,30 @@ def _floored(is_quotient: bool, a: Expr, b: Expr) -> Expr:
 def shift(operator: type[Expr], a: Expr, count: Expr, bounds: Interval) -> Expr:
     """Returns a shift that moves all the bits out if the count is negative or too large."""
     if bounds[0] >= 0 and bounds[1] < _bits(a):
-        return operator(a, count)
+        return operator(opaque(a), count)
     is_signed = whole_type(element_type(a))[0] < 0
 
     def formula(count: Expr) -> Expr:
         unsigned = converted(count, f"uint{_bits(count)}")
         is_valid = tirx.LT(unsigned, like(unsigned, _bits(a)))
-        shifted = operator(a, tirx.Select(is_valid, count, like(count, _bits(a) - 1)))
+        shifted = operator(opaque(a), tirx.Select(is_valid, count, like(count, _bits(a) - 1)))
         fills_with_sign = is_signed and operator is tirx.RShift
         return shifted if fills_with_sign else tirx.Select(is_valid, shifted, like(a, 0))
 
     return shared(formula, count)
 
 
+def _smeared(distance: int, bits: Expr) -> Expr:
+    return tirx.BitwiseOr(bits, tirx.RShift(bits, like(bits, distance)))
+
+
 def leading_zeros(value: Expr, element: str) -> Expr:
     """Returns ``clz``, counted in the value's own width. TVM's has no result for zero."""
-    # LLVM takes a scalar flag, which TVM's vectorizer would broadcast, so the bits below the
-    # highest are set and counted.
+    # LLVM's takes a scalar flag, which TVM's vectorizer would broadcast. So this sets all the bits
+    # below the highest, and counts the others.
+    value = converted(value, f"uint{_bits(value)}")
     for power in range(_bits(value).bit_length() - 1):
-        unsigned = converted(value, f"uint{_bits(value)}")
-        value = shared(
-            lambda x, n=1 << power: tirx.BitwiseOr(x, tirx.RShift(x, like(x, n))), unsigned
-        )
+        value = shared(partial(_smeared, 1 << power), value)
     return converted(intrinsic("ctpop", tirx.BitwiseNot(value)), element)
 
 

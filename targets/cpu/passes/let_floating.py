@@ -12,11 +12,12 @@ TVM's vectorizer and its lowering of intrinsics visit some operands twice, and f
 that they have seen before.
 """
 
-import tvm
 from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.ir import Expr, Stmt, Var
+
+from .formulas import opaque
 
 
 def _with_lets_outermost(expr: Expr) -> Expr:
@@ -24,8 +25,7 @@ def _with_lets_outermost(expr: Expr) -> Expr:
     result = _without_lets(expr, bindings)
     for var, value in reversed(bindings):
         # TVM's analyzer also fails if it can simplify a value to a constant on its second visit.
-        opaque = ir.Call(tvm.ir.Op.get("tirx.reinterpret"), [value], ret_ty=value.ty)
-        result = tirx.Let(var, opaque, result)
+        result = tirx.Let(var, opaque(value), result)
     return result
 
 
