@@ -113,6 +113,22 @@ def test_operands_that_become_constants_when_a_loop_is_unrolled():
         np.testing.assert_array_equal(got, wanted, err_msg=text)
 
 
+def test_long_chains_of_operators_compile_in_linear_time():
+    x, n = np.linspace(-50, 50, 19, dtype="float32"), np.arange(19, dtype="int32") * 10**8
+    largest, quotient, wanted = "X[i]", "N[i]", n
+    for step in range(40):
+        largest = f"T.max({largest}, X[i] * {step - 10}.0)"
+        quotient = f"({quotient} // (N[i] % 3 - 1) + {step})"
+        wanted = wanted // (n % 3 - 1) + step
+    cases = {
+        largest: np.maximum(x * -10, x * 29),
+        f"T.if_then_else(i < 18, {quotient} + N[i + 1], 7)": np.r_[
+            wanted[:-1] + n[1:], np.int32(7)
+        ],
+    }
+    assert_computes(cases, ROUTES[::2], X=x, N=n)
+
+
 def test_every_byte_but_zero_is_true():
     x, y = np.tile([0, 1, 2, 128, 255], 5), np.repeat([0, 1, 2, 128, 255], 5)
     a, b = x != 0, y != 0
@@ -131,7 +147,8 @@ def test_casts_to_narrow_floats_round_once():
     steps = np.array([-1, 0, 1] * 2) * np.repeat([1, -1], 3)
     signs = np.repeat([1, -1], 3)
     inputs = {
-        "D": np.r_[signs * (1 + 2.0**-8), signs * (1 + 3 * 2.0**-11)] + np.tile(steps, 2) * 2.0**-40,
+        "D": np.r_[signs * (1 + 2.0**-8), signs * (1 + 3 * 2.0**-11)]
+        + np.tile(steps, 2) * 2.0**-40,
         "L": np.r_[signs * (2**62 + 2**54), signs * (2**40 + 3 * 2**32)] + np.tile(steps, 2),
         "W": (np.tile(signs * (2**30 + 2**22) + steps, 2)).astype("int32"),
     }
@@ -158,7 +175,9 @@ def test_a_product_is_rounded_unless_it_updates_a_sum():
     through_buffer = ("both", "i=19", "P[i] = X[i] * Y[i]\nZ[i] = Z[i] - P[i]")
     tw.compile(tw.Schedule(program("X[19] Y[19] Z[19]", "P[19]", through_buffer)))(x, y, z)
     assert not z.any()
-    assembly = tw.compile(tw.workloads.matmul(16, 16, 16), "cpu:isa=avx2", check=False).source("asm")
+    assembly = tw.compile(tw.workloads.matmul(16, 16, 16), "cpu:isa=avx2", check=False).source(
+        "asm"
+    )
     assert "vfmadd" in assembly
     assert "vmulps" not in assembly
 
@@ -195,7 +214,9 @@ def test_math_functions_are_within_16_ulps_of_numpy_for_all_arguments(dtype):
         wanted = function.compute(*operands)
         limits = np.finfo(dtype)
         tolerances = 16 * limits.eps, 16 * limits.smallest_subnormal
-        np.testing.assert_allclose(got, wanted.astype(dtype), *tolerances, err_msg=function.spelling)
+        np.testing.assert_allclose(
+            got, wanted.astype(dtype), *tolerances, err_msg=function.spelling
+        )
 
 
 def test_loop_variables_and_scalars_wrap_wherever_they_are():
