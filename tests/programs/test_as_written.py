@@ -43,6 +43,7 @@ def test_float_operators_are_not_folded_or_refused(dtype):
         "$ + 0.0": lambda x: x + 0,
         "$ - -0.0": lambda x: x + 0,
         "0.0 / $": lambda x: 0 / x,
+        "$ / 0.0": lambda x: x / 0,
         "$ // 2": lambda x: x.astype("float64") // 2,
         "$ % -2.0": lambda x: x.astype("float64") % -2,
         "($ > 0) != ($ < 8)": lambda x: (x > 0) != (x < 8),
@@ -52,8 +53,6 @@ def test_float_operators_are_not_folded_or_refused(dtype):
         f'T.max(T.{x.dtype}(1), T.{x.dtype}("nan"))': lambda x: np.nan,
         f'T.min($, T.infinity("{x.dtype}"))': lambda x: x,
     }
-    if dtype in ("float32", "float64"):
-        expected["$ / 0.0"] = lambda x: x / 0
     if dtype == "float64":
         expected |= {"$ * 1e300": lambda x: x * 1e300, "T.float64(-1e300)": lambda x: -1e300}
     assert_computes(x, expected)

@@ -222,7 +222,8 @@ def test_math_functions_are_within_16_ulps_of_numpy_for_all_arguments(dtype):
 def test_loop_variables_and_scalars_wrap_wherever_they_are():
     source = tw.parse("""
 @T.prim_func
-def main(Table: T.Buffer((1000,), "int32"), s: T.int32, start: T.int64, Y: T.Buffer((6, 21), "int32")):
+def main(Table: T.Buffer((1000,), "int32"), s: T.int32, start: T.int64,
+         Y: T.Buffer((6, 21), "int32")):
     for i in range(21):
         Y[0, i] = Table[i * 1103515245 % 1000]
         Y[1, i] = Table[(s * 50000 + i) % 1000]
