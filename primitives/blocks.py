@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from numbers import Integral
 
 import tvm
 from tvm import s_tir, tirx
@@ -12,7 +13,15 @@ from tilewright.programs.errors import ScheduleError
 from tilewright.programs.frontends.normalize import with_axes
 from tilewright.programs.ir import Expr, Func, Stmt
 
-from .core.arguments import Annotation, BlockLike, BlockOrLoop, BufferLike, check_known, find_buffer
+from .core.arguments import (
+    Annotation,
+    BlockLike,
+    BlockOrLoop,
+    BufferLike,
+    check_known,
+    checked_list,
+    find_buffer,
+)
 from .core.base import ScheduleBase
 from .core.cursor import Cursor, blocks_inside, new_block_name
 from .core.handles import Block, Loop
@@ -84,13 +93,23 @@ def _with_annotations(cursor: Cursor, annotations: dict[str, object]) -> Func:
 
 def _plain_value(value: object) -> object:
     """Turns a subclass of ``int``, such as a sample, into a plain ``int``."""
-    return int(value) if isinstance(value, int) and not isinstance(value, bool) else value
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        if not -(2**63) <= int(value) < 2**63:
+            raise ScheduleError(f"needs an integer of at most 64 bits, not {value}.")
+        return int(value)
+    return value
 
 
 def _declared_position(block: Cursor, role: str, buffer: BufferLike) -> int:
     """Returns a buffer's position among the regions that a block declares as read or written."""
     check_known("kind of access", role, ["read", "write"])
     return find_buffer(block, buffer, role).position
+
+
+def _is_index_or_range(entry: object) -> bool:
+    if isinstance(entry, list):
+        return len(entry) == 2 and all(isinstance(end, int | tvm.ir.Expr) for end in entry)
+    return isinstance(entry, tvm.ir.Expr)
 
 
 class BlockStructure(ScheduleBase):
@@ -125,7 +144,7 @@ class BlockStructure(ScheduleBase):
 
         rewritten = [member.name for member in members]
         by_tvm: Callable[[], str] = partial(
-            self._commit_by_tvm, "blockize", cursor, preserve_unit_iters, rewritten=rewritten
+            self._commit_by_tvm, "blockize", cursor, bool(preserve_unit_iters), rewritten=rewritten
         )
 
         def by_wrapping() -> str:
@@ -228,7 +247,9 @@ class BlockStructure(ScheduleBase):
         Despite TVM's name for it, this is safe: proofs use the block's real accesses.
         """
         cursor = self._inner_block(block)
-        hidden = [_declared_position(cursor, buf_type, index) for index in buf_index_array]
+        check_known("kind of access", buf_type, ["read", "write"])
+        listed = checked_list(buf_index_array, "buffers")
+        hidden = [_declared_position(cursor, buf_type, index) for index in listed]
         self._commit_unproved(self._by_tvm("unsafe_hide_buffer_access", cursor, buf_type, hidden))
 
     @primitive
@@ -259,6 +280,9 @@ class BlockStructure(ScheduleBase):
         cursor = self._inner_block(block)
         ranges = self._index_function("gen_new_ranges", gen_new_ranges, len(cursor.block.iter_vars))
         n = _declared_position(cursor, buf_type, buffer_index)
+        region = ranges(*(axis.var for axis in cursor.block.iter_vars))
+        if not isinstance(region, list) or not all(map(_is_index_or_range, region)):
+            raise ScheduleError("needs a function that lists indices, or pairs (start, end).")
         self._commit_unproved(self._by_tvm("annotate_buffer_access", cursor, n, buf_type, ranges))
 
     @primitive

@@ -11,7 +11,14 @@ from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Buffer, Expr, Func, Stmt
 from tilewright.programs.lowering.block_lowering import lower_blocks
 
-from .core.arguments import BlockLike, BufferLike, checked_int, checked_scope, find_buffer
+from .core.arguments import (
+    BlockLike,
+    BufferLike,
+    checked_int,
+    checked_list,
+    checked_scope,
+    find_buffer,
+)
 from .core.cursor import (
     Cursor,
     find_again,
@@ -107,6 +114,9 @@ class Caching(Placement):
     def _cache_by_tvm(self, primitive: str, *args: object) -> list[Block]:
         return [self._block_handle(self._commit_by_tvm(primitive, *args))]
 
+    def _consumers(self, blocks: Sequence[BlockLike] | None) -> list[Cursor]:
+        return list(map(self._inner_block, checked_list(blocks or (), "consumer blocks")))
+
     def _cache_attempts(
         self,
         users: Sequence[Cursor],
@@ -169,7 +179,7 @@ class Caching(Placement):
         """
         cursor, scope = self._inner_block(block), checked_scope(storage_scope)
         _, index, buffer = find_buffer(cursor, read_buffer_index, "read")
-        consumers = [self._inner_block(other) for other in consumer_blocks or ()]
+        consumers = self._consumers(consumer_blocks)
         by_tvm = partial(self._cache_by_tvm, "cache_read", cursor, index, scope, consumers)
         ours = self._cache_attempts(consumers or [cursor], buffer, scope, False)
         # TVM crashes on a consumer that writes the buffer too.
@@ -200,7 +210,7 @@ class Caching(Placement):
         """
         cursor, scope = self._inner_block(block), checked_scope(storage_scope)
         _, index, buffer = find_buffer(cursor, write_buffer_index, "write")
-        consumers = [self._inner_block(other) for other in consumer_blocks or ()]
+        consumers = self._consumers(consumer_blocks)
         by_tvm: _CacheAttempt = partial(
             self._cache_by_tvm, "cache_write", cursor, index, scope, consumers
         )

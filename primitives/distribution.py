@@ -119,7 +119,7 @@ class Distribution(ScheduleBase):
         name = str(getattr(buffer, "name", buffer))
         check_known("buffer", name, known)
         ndim, axes = len(known[name].shape), plain_axes(grid_axes_from(grid_axes))
-        if checked_int(dim, "dim", -ndim) >= ndim:
+        if (dim := checked_int(dim, "dim", -ndim)) >= ndim:
             raise ScheduleError(f"names dimension {dim}, and {name} has {ndim}.")
         shardings = tags(self._func, SHARDINGS)
         dims = json.loads(shardings[name]) if name in shardings else [[]] * ndim

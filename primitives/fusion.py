@@ -1,6 +1,5 @@
 """Primitives that merge a producer and its consumer into one block, or into one loop nest."""
 
-from collections.abc import Callable
 from functools import partial
 
 from tvm import tirx
@@ -9,8 +8,9 @@ from tilewright.programs import ir
 from tilewright.programs.analysis.reductions import as_update, signed_sum, summands
 from tilewright.programs.encodings import encodings_of
 from tilewright.programs.errors import ScheduleError
-from tilewright.programs.ir import Buffer, Expr, Func, Stmt, Store
+from tilewright.programs.ir import Buffer, Expr, Func, Stmt
 
+from .core import tvm_bridge
 from .core.arguments import BlockLike
 from .core.base import ScheduleBase
 from .core.cursor import (
@@ -22,17 +22,13 @@ from .core.cursor import (
     update_regions,
     with_temporaries,
 )
+from .core.index_checks import checked_accesses, depends_on_data, inlining_skips_checks
 from .core.loop_alignment import aligned_nest, invert_access, latest_first
 from .core.recording import primitive
+from .inlining import NARROW_FLOATS, inlined, only_store, rounded, with_rounded_value
 
 EPILOGUE_OF = "tilewright.epilogue_of"
 """The annotation of a fused epilogue: the name of its reduction."""
-
-
-def _only_store(cursor: Cursor) -> Store:
-    if not isinstance(body := cursor.block.body, tirx.BufferStore):
-        raise ScheduleError(f'needs the body of "{cursor.name}" to be one store.')
-    return body
 
 
 def _others_using(buffer: Buffer, *known: Cursor) -> list[Cursor]:
@@ -40,28 +36,6 @@ def _others_using(buffer: Buffer, *known: Cursor) -> list[Cursor]:
     names = {cursor.name for cursor in known}
     leaves = leaf_blocks(known[0].func)
     return [leaf for leaf in leaves if leaf.name not in names and ir.accesses(leaf.node, buffer)]
-
-
-def _inline_into(producer: Cursor, readers: list[Cursor]) -> Func:
-    """Returns the function without a producer, whose readers compute its value themselves."""
-    store = _only_store(producer)
-
-    def value_at(load: Expr) -> Expr:
-        if not load.source.same_as(store.buffer):
-            return load
-        values, _ = invert_access(producer.block, store.indices, load.indices, store.buffer.shape)
-        if ir.uses(store.value, {axis.var for axis in producer.block.iter_vars} - values.keys()):
-            raise ScheduleError(f'needs "{producer.name}" to write each element once.')
-        return ir.substitute(store.value, values)
-
-    func = producer.func
-    for reader in readers:
-        cursor = find_again(func, reader)
-        # An error raised inside TVM's rewriter would lose its type, so each load is tried first.
-        for load in ir.collect(cursor.node, ir.Load):
-            value_at(load)
-        func = cursor.replaced_by(update_regions(ir.rewrite(cursor.node, ir.Load, value_at)))
-    return with_temporaries(find_again(func, producer).replaced_by())
 
 
 def _with_operands_first(producer: Cursor, consumer: Cursor) -> Func:
@@ -106,9 +80,12 @@ class Fusion(ScheduleBase):
         After ``compute_inline("P")``::
 
             for i in range(8): Y[i] = X[i] * 2 + 1
+
+        The value keeps its rounding, and indices from data are still checked. If the readers may
+        skip elements whose computation has such an index, the block also stays, to check those.
         """
         cursor = self._inner_block(block)
-        buffer = _only_store(cursor).buffer
+        buffer = only_store(cursor).buffer
         if cursor.axes(ir.REDUCE):
             raise ScheduleError(
                 f'cannot inline "{cursor.name}", a reduction. '
@@ -122,9 +99,21 @@ class Fusion(ScheduleBase):
                 raise ScheduleError(
                     f'needs one writer of {buffer.name}, and "{user.name}" writes it too.'
                 )
+        cursor = with_rounded_value(cursor, users)
+        stays = inlining_skips_checks(self._state.analyzed.value_flow, cursor, users)
+        is_gathered = bool(checked_accesses(self._func, ir.accesses(self._func.body, buffer)))
 
-        by_tvm: Callable[[], object] = partial(self._commit_by_tvm, "compute_inline", cursor)
-        self._first_legal([by_tvm, lambda: self._commit(_inline_into(cursor, users))])
+        def by_tvm() -> None:
+            self._commit(tvm_bridge.run(cursor.func, "compute_inline", cursor)[0])
+
+        def by_substituting() -> None:
+            self._commit(inlined(cursor, users, keeps_producer=stays), [cursor.name])
+            if is_gathered:
+                # This differs from the proved function only in calls that fail.
+                checked = inlined(cursor, users, keeps_producer=stays, checks_indices=True)
+                self._commit_unproved(checked)
+
+        self._first_legal([by_substituting] if stays or is_gathered else [by_tvm, by_substituting])
 
     @primitive
     def reverse_compute_inline(self, block: BlockLike) -> None:
@@ -185,9 +174,10 @@ class Fusion(ScheduleBase):
                 Y[i] = relu(S[0])                      # block "S_epilogue"
 
         If the consumer only adds something to a sum, that becomes the sum's initial value, and the
-        temporary is removed. Any other consumer of a reduction runs once, when the reduction ends,
-        and reads an accumulator the size of the tile. An elementwise producer and its consumer
-        become one store. A temporary that something else reads is kept.
+        temporary is removed. A float32 or float64 sum takes one addend in this way, and a 16-bit
+        one takes none. Any other consumer of a reduction runs once, when the reduction ends, and
+        reads an accumulator the size of the tile. An elementwise producer and its consumer become
+        one store. A temporary that something else reads is kept.
         """
         first, second = self._inner_block(producer), self._inner_block(consumer)
         first = self._direct_producer(first, second)
@@ -198,7 +188,7 @@ class Fusion(ScheduleBase):
             )
         if first.scope.name != second.scope.name:
             raise ScheduleError(f'needs "{first.name}" and "{second.name}" in the same block.')
-        loads = latest_first(second.loads(_only_store(first).buffer))
+        loads = latest_first(second.loads(only_store(first).buffer))
         func = _with_operands_first(first, second)
         first, second = find_again(func, first), find_again(func, second)
         fuse = self._fuse_epilogue if first.axes(ir.REDUCE) else self._fuse_elementwise
@@ -268,8 +258,28 @@ class Fusion(ScheduleBase):
         is_needed = load.source in set(func.params) or _others_using(load.source, first, second)
         if is_needed and not overwrites:
             return
-        self._commit(_inline_into(first, [second]))
+        if inlining_skips_checks(self._state.analyzed.value_flow, first, [second]):
+            return
+        self._commit(inlined(with_rounded_value(first, [second]), [second]))
         self._rename(second, first.name, **first.block.annotations)
+
+
+def _addends(value: Expr, load: Expr) -> list[tuple[int, Expr]] | None:
+    """Returns the signed terms that a value adds to a load, or None if they must stay after it.
+
+    Integers can be added in any order. Two float addends could cancel each other before the sum
+    is added, and a 16-bit sum is rounded before its addend comes.
+    """
+    dtype, terms = ir.dtype_of(value), [(1, value)]
+    if "int" in dtype:
+        terms = summands(value)
+    elif dtype not in ("bool", *NARROW_FLOATS) and isinstance(value, tirx.Add | tirx.Sub):
+        terms = [(1, value.a), (1 if isinstance(value, tirx.Add) else -1, value.b)]
+    addends = [(sign, term) for sign, term in terms if not (sign > 0 and ir.same(term, load))]
+    is_used_once = len(addends) == len(terms) - 1
+    if not is_used_once or ir.accesses([term for _, term in addends], load.source):
+        return None
+    return addends
 
 
 def _reducing_into_output(producer: Cursor, consumer: Cursor, load: Expr) -> Func | None:
@@ -287,18 +297,21 @@ def _reducing_into_output(producer: Cursor, consumer: Cursor, load: Expr) -> Fun
         or str(temporary.name) in encodings_of(producer.func)
     ):
         return None
-    # The consumer must add the reduction's result exactly once, and use it in no other way.
-    all_terms = summands(result.value)
-    addends = [(sign, term) for sign, term in all_terms if not (sign > 0 and ir.same(term, load))]
-    if len(addends) != len(all_terms) - 1 or ir.accesses([term for _, term in addends], temporary):
-        return None
-    if addends and update.operator is not tirx.Add:
+    addends = _addends(result.value, load)
+    if addends is None or (addends and update.operator is not tirx.Add):
         return None
     # The only other access of the temporary must be the one store of its initial value.
     initializers = _others_using(temporary, producer, consumer)
     has_init = isinstance(producer.block.init, tirx.BufferStore)
     does_more = any(temporary in set(other.read) or len(other.stores) > 1 for other in initializers)
     if len(initializers) + has_init != 1 or does_more:
+        return None
+    if any(map(depends_on_data, (producer, consumer, *initializers))):
+        return None
+    initial = (producer.block.init if has_init else initializers[0].stores[0]).value
+    is_float = ir.is_float(ir.dtype_of(temporary))
+    # Unless the initial value is a literal, it may hold an earlier addend that this one cancels.
+    if addends and is_float and not isinstance(initial, tirx.FloatImm):
         return None
     # Each element of the temporary must be read by exactly one instance of the consumer.
     symbols = [tirx.Var("c", "int32") for _ in temporary.shape]
@@ -315,10 +328,12 @@ def _reducing_into_output(producer: Cursor, consumer: Cursor, load: Expr) -> Fun
 
     def with_addends(store: Stmt) -> Stmt:
         terms = [(sign, at_element(term, list(store.indices))) for sign, term in addends]
-        is_zero = isinstance(store.value, tirx.IntImm | tirx.FloatImm) and store.value.value == 0
-        return ir.replace(
-            store, value=signed_sum(terms if terms and is_zero else [(1, store.value), *terms])
-        )
+        if ir.accesses([term for _, term in terms], result.buffer):
+            # The addend must not look like an update of the element that it initializes.
+            terms = [(sign, rounded(term)) for sign, term in terms]
+        is_zero = isinstance(initial, tirx.IntImm | tirx.FloatImm) and initial.value == 0
+        drops_zero = is_zero and terms and not isinstance(terms[0][1], tirx.FloatImm)
+        return ir.replace(store, value=signed_sum(terms if drops_zero else [(1, initial), *terms]))
 
     func = consumer.replaced_by()
     for cursor in (producer, *initializers):

@@ -5,18 +5,32 @@ analyze those and cannot analyze an intrinsic. The replacement is made for print
 """
 
 import tvm
-from tvm import s_tir
+from tvm import s_tir, tirx
 
 from tilewright.programs import ir
+from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.errors import ScheduleError, last_line
 from tilewright.programs.ir import Func
 from tilewright.programs.lowering.block_lowering import TENSORIZED_BODY
 
 from .core import tvm_bridge
-from .core.cursor import find_block
+from .core.cursor import Cursor, find_again, find_block
 
 INTRINSIC = "tilewright.intrinsic"
 """The annotation of a tensorized block: the name of its intrinsic."""
+
+
+def _simplified(block: Cursor | None) -> Cursor:
+    """Returns a block in the form to which TVM brings a description before it compares the two.
+
+    This arithmetic never runs, since the intrinsic replaces it.
+    """
+    assert block is not None
+    simplify = Ranges().analyzer.simplify
+    node = ir.rewrite(
+        block.node, tirx.BufferStore, lambda s: ir.replace(s, value=simplify(s.value))
+    )
+    return find_again(block.replaced_by(node), block)
 
 
 def with_intrinsics(func: Func) -> Func:
@@ -25,7 +39,8 @@ def with_intrinsics(func: Func) -> Func:
         if INTRINSIC in realize.block.annotations:
             name, intrinsic = ir.name_of(realize), str(realize.block.annotations[INTRINSIC])
             try:
-                func = tvm_bridge.run(func, "tensorize", find_block(func, name), intrinsic)[0]
+                block = _simplified(find_block(func, name))
+                func = tvm_bridge.run_in_plain_sight(block.func, "tensorize", block, intrinsic)[0]
             except ScheduleError as error:
                 raise ScheduleError(
                     f'needs "{name}" to match the intrinsic {intrinsic}, which {error}'

@@ -1,6 +1,8 @@
 """Primitives that change how a buffer is stored, or which axes a block has."""
 
 from collections.abc import Sequence
+from functools import partial
+from numbers import Real
 
 import numpy as np
 from tvm import tirx
@@ -27,6 +29,7 @@ from .core.arguments import (
     IndexMapLike,
     check_known,
     checked_int,
+    checked_list,
     checked_scope,
     find_buffer,
 )
@@ -41,9 +44,12 @@ from .core.cursor import (
     with_new_layout,
     with_temporaries,
 )
+from .core.data_expressions import IndexArithmetic
 from .core.formulas import Formula
+from .core.index_checks import checked_accesses, in_range
 from .core.index_maps import IndexFunction
 from .core.recording import primitive
+from .inlining import rounded
 
 
 def _check_injective(formula: IndexFunction, buffer: Buffer) -> None:
@@ -70,6 +76,31 @@ def _check_injective(formula: IndexFunction, buffer: Buffer) -> None:
             raise ScheduleError(
                 f"got an index map that is not injective: it puts {one} and {other} in one element."
             )
+
+
+def _mapped_indices(
+    arithmetic: IndexArithmetic, buffer: Buffer, formula: IndexFunction, element: list[Expr]
+) -> list[Expr]:
+    """Returns an element's indices in a new layout, which are out of range if the old ones are."""
+    is_valid = in_range(arithmetic, tirx.BufferLoad(buffer, element))
+    if is_valid is None:
+        return formula.indices(element)
+    # A map's arithmetic would wrap in a narrow type, and a map could drop an index altogether.
+    indices = formula.indices([ir.cast(index, "int32") for index in element])
+    n = next((n for n, index in enumerate(indices) if arithmetic.uses_data(index)), 0)
+    indices[n] = tirx.Select(is_valid, indices[n], ir.cast(-1, ir.dtype_of(indices[n])))
+    return indices
+
+
+def _padding(value: float | Expr | list[Expr], dtype: str) -> Expr:
+    """Returns the value of a ``pad_value``, in its buffer's type."""
+    if isinstance(value, list):
+        if not value:
+            raise ScheduleError("needs a pad_value that returns a value.")
+        return _padding(value[0], dtype)
+    if isinstance(value, Real) and not isinstance(value, int | float):
+        value = float(value)
+    return ir.cast(value, dtype)
 
 
 class Layouts(ScheduleBase):
@@ -133,16 +164,16 @@ class Layouts(ScheduleBase):
         shape = formula.shape_after(old.shape)
         if callable(pad_value) or isinstance(pad_value, tirx.IndexMap | Formula):
             pad_value = self._index_function("pad_value", pad_value, len(shape))
+        elif not isinstance(pad_value, Real | None):
+            raise ScheduleError(f"needs a number or a function as pad_value, not {pad_value!r}.")
         if old in set(self._func.params):
             old = self._copy_argument(old)
             cursor = find_again(self._func, cursor)
 
         def with_padding() -> None:
-            dtype, filler = ir.dtype_of(old), pad_value
-
             def fill(*element: Expr) -> Expr:
-                value = filler.indices(element)[0] if isinstance(filler, IndexFunction) else filler
-                return ir.cast(value, dtype)
+                value = pad_value(*element) if isinstance(pad_value, IndexFunction) else pad_value
+                return _padding(value, ir.dtype_of(old))
 
             access = role, find_buffer(cursor, str(old.name), role).position
             writers = [leaf.name for leaf in leaf_blocks(self._func) if old in set(leaf.written)]
@@ -151,10 +182,13 @@ class Layouts(ScheduleBase):
             )
 
         def by_redirecting() -> None:
-            self._commit_race_free(with_new_layout(self._func, old, shape, formula.indices))
+            reindex = partial(_mapped_indices, IndexArithmetic(self._func), old, formula)
+            self._commit_race_free(with_new_layout(self._func, old, shape, reindex))
 
         # No block reads the padding, so where TVM cannot fill it, the results are still the same.
-        self._first_legal([by_redirecting] if pad_value is None else [with_padding, by_redirecting])
+        is_gathered = checked_accesses(self._func, ir.accesses(self._func.body, old))
+        is_filled = pad_value is not None and not is_gathered
+        self._first_legal([with_padding, by_redirecting] if is_filled else [by_redirecting])
 
     @primitive
     def transform_block_layout(self, block: BlockLike, index_map: IndexMapLike) -> None:
@@ -188,12 +222,13 @@ class Layouts(ScheduleBase):
         """
         cursor = self._inner_block(block)
         count = len(cursor.block.iter_vars)
-        if sorted(new_order) != list(range(count)):
+        order = [checked_int(n, "an axis", 0) for n in checked_list(new_order, "axis numbers")]
+        if sorted(order) != list(range(count)):
             raise ScheduleError(
                 f'needs each number from 0 to {count - 1} once, for the axes of "{cursor.name}".'
             )
-        moved = ir.replace(cursor.block, iter_vars=[cursor.block.iter_vars[n] for n in new_order])
-        values = [cursor.node.iter_values[n] for n in new_order]
+        moved = ir.replace(cursor.block, iter_vars=[cursor.block.iter_vars[n] for n in order])
+        values = [cursor.node.iter_values[n] for n in order]
         self._commit_unproved(
             cursor.replaced_by(ir.replace(cursor.node, iter_values=values, block=moved))
         )
@@ -236,7 +271,7 @@ class Layouts(ScheduleBase):
         """
         cursor, index, buffer = self._written_temporary(block, buffer_index)
         ndim = len(buffer.shape)
-        if checked_int(axis, "axis", -ndim) >= ndim:
+        if (axis := checked_int(axis, "axis", -ndim)) >= ndim:
             raise ScheduleError(f"got axis {axis}, and {buffer.name} has {ndim} dimensions.")
         alignment = checked_int(factor, "factor"), checked_int(offset, "offset", 0)
         self._commit_unproved(self._by_tvm("storage_align", cursor, index, axis % ndim, *alignment))
@@ -266,11 +301,11 @@ class Layouts(ScheduleBase):
 
         Before::
 
-            for i in range(8): P[i] = X[i] * 2                   # float16
+            for i in range(8): P[i] = X[i] * 2                    # float16
 
         After ``unsafe_set_dtype("P", 0, "float32")``::
 
-            for i in range(8): P[i] = Cast("float32", X[i] * 2)  # and each read casts back
+            for i in range(8): P[i] = float32(float16(X[i] * 2))  # and each read casts back
         """
         _, _, old = self._written_temporary(block, buffer_index)
         before = ir.dtype_of(old)
@@ -288,7 +323,8 @@ class Layouts(ScheduleBase):
                 return access
             if isinstance(access, ir.Load):
                 return ir.cast(tirx.BufferLoad(new, access.indices), before)
-            return tirx.BufferStore(new, ir.cast(access.value, dtype), access.indices)
+            value = access.value if dtype == before else tirx.Cast(dtype, rounded(access.value))
+            return tirx.BufferStore(new, value, access.indices)
 
         body = ir.rewrite(self._func.body.block.body, (ir.Load, tirx.BufferStore), convert)
         self._commit_race_free(

@@ -18,6 +18,7 @@ from .core.cursor import (
     with_temporaries,
 )
 from .core.handles import Block, Loop
+from .core.index_checks import check_copyable
 from .core.loop_alignment import block_for_store, in_serial_copies
 from .core.recording import primitive
 
@@ -118,11 +119,12 @@ class Packing(ScheduleBase):
         axes = [axis for axis in cursor.block.iter_vars if ir.uses(loads[0], {axis.var})]
         if ir.uses(loads[0], cursor.inner_loop_vars):
             raise ScheduleError(f'needs a block with no loops inside, unlike "{cursor.name}".')
+        check_copyable(cursor, loads[0])
         inner = ir.loops_on(cursor.path[len(outer.path) :])
         layout = _packed_layout(cursor, axes, inner)
         shape, index = [size for _, size in layout], [at for at, _ in layout]
         narrow = ir.dtype_of(source)
-        if (wide := dtype or narrow) != narrow and wide not in _WIDER_DTYPES.get(narrow, ()):
+        if (wide := dtype or narrow) not in (narrow, *_WIDER_DTYPES.get(narrow, ())):
             known = ", ".join([narrow, *_WIDER_DTYPES.get(narrow, ())])
             raise ScheduleError(f"needs a dtype that holds every {narrow}. Known: {known}.")
         packed = new_temporary(self._func, f"{source.name}_packed", shape, wide, "global")

@@ -96,7 +96,7 @@ class Placement(Fusion):
                 self.compute_inline(block)
             return
         cursor, target = self._inner_block(block), self._loop(loop)
-        checked_int(index, "index", -2)
+        index, preserve_unit_loops = checked_int(index, "index", -2), bool(preserve_unit_loops)
         readers = readers_in(target, cursor)
 
         by_tvm = partial(
@@ -139,7 +139,7 @@ class Placement(Fusion):
         last execution reads the finished result.
         """
         cursor, target = self._inner_block(block), self._loop(loop)
-        checked_int(index, "index", -2)
+        index, preserve_unit_loops = checked_int(index, "index", -2), bool(preserve_unit_loops)
         writers = _writers_in(target, cursor)
 
         def by_elements(writer: Cursor, load: ir.Expr) -> None:

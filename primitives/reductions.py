@@ -1,5 +1,6 @@
 """Primitives that decompose or factor a reduction, and that add or decompose padding."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
@@ -12,7 +13,7 @@ from tilewright.programs.analysis.reductions import Update, as_update
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Expr, Func, Stmt, Var
 
-from .core.arguments import BlockLike, checked_int
+from .core.arguments import BlockLike, checked_int, checked_list
 from .core.base import ScheduleBase
 from .core.cursor import (
     Cursor,
@@ -23,7 +24,9 @@ from .core.cursor import (
     update_regions,
     with_temporaries,
 )
+from .core.data_expressions import IndexArithmetic, at_first_iteration
 from .core.handles import Block, Loop
+from .core.index_checks import checked_accesses
 from .core.loop_alignment import loops_over_writes
 from .core.recording import primitive
 
@@ -114,17 +117,20 @@ def _factor_reduction(block: Cursor, factored_loop: ir.Loop, axis: int) -> tuple
         [block.node.predicate],
         tirx.BufferStore(partials, update.identity, element),
     )
-    total, at_zero = (
-        tirx.BufferLoad(store.buffer, store.indices),
-        {loop.loop_var: 0 for loop in others},
-    )
+    total, at_zero = tirx.BufferLoad(store.buffer, store.indices), {o.loop_var for o in others}
+    for test in ir.conjuncts(block.node.predicate):
+        if ir.uses(test, at_zero) and not IndexArithmetic(block.func).is_index(test):
+            raise ScheduleError(
+                f'cannot tell which partial results are empty, as "{block.name}" has a '
+                "condition on data."
+            )
     init = block.block.init
     merged = ir.new_block(
         block.name,
         [ir.new_axis(slot, factored_loop.extent, ir.REDUCE), *spatial],
         [factored_loop.loop_var, *values],
         ir.replace(store, value=update.operator(total, partial)),
-        [Ranges(block.all_loops).analyzer.simplify(ir.substitute(block.node.predicate, at_zero))],
+        [at_first_iteration(block, block.node.predicate, at_zero)],
         None if init is None else ir.substitute(init, {a.var: a.dom.min for a in old_axes}),
     )
     if init is not None and not _init_runs_first(block, reducing):
@@ -154,13 +160,14 @@ def _vanishes(term: Expr, axis: Var) -> bool:
         return _vanishes(term.value, axis)
     if isinstance(term, tirx.Add | tirx.Sub):
         return _vanishes(term.a, axis) and _vanishes(term.b, axis)
-    # Zero times an infinite or undefined factor would not be zero.
-    is_finite = not ir.collect(term, (ir.Call, *ir.DIVISIONS))
-    return (
-        isinstance(term, tirx.Mul)
-        and is_finite
-        and (_vanishes(term.a, axis) or _vanishes(term.b, axis))
-    )
+    if not isinstance(term, tirx.Mul):
+        return False
+    zeros = [_vanishes(factor, axis) for factor in (term.a, term.b)]
+    if not ir.is_float(ir.dtype_of(term)):
+        return any(zeros)
+    # Zero times an infinity or a NaN is not zero.
+    finite = [isinstance(x, tirx.FloatImm) and math.isfinite(x.value) for x in (term.a, term.b)]
+    return all(zeros) or (any(zeros) and any(finite))
 
 
 def _mask_padding(before: Cursor, after: Cursor, trusts_zeros: bool) -> Func:
@@ -174,10 +181,8 @@ def _mask_padding(before: Cursor, after: Cursor, trusts_zeros: bool) -> Func:
         for old, new in zip(before.block.iter_vars, after.block.iter_vars, strict=True)
         if not ir.same(old.dom.extent, new.dom.extent)
     ]
-    if grown and ir.may_divide_by_zero(after.block):
-        raise ScheduleError(
-            f'would make "{before.name}" divide an integer by its padding of zeros.'
-        )
+    if grown and (ir.collect(after.block, tirx.While) or checked_accesses(after.func, after.node)):
+        raise ScheduleError(f'would let the padding steer an index or a loop of "{before.name}".')
     grown = [(axis, extent) for axis, extent in grown if axis.iter_type == ir.REDUCE]
     if not grown:
         return after.func
@@ -259,7 +264,7 @@ class Reductions(ScheduleBase):
         cursor = reducing[0]
         _update_of(cursor)
         ndim = len(cursor.written[0].shape) + 1
-        if checked_int(factor_axis, "factor_axis", -ndim) >= ndim:
+        if (factor_axis := checked_int(factor_axis, "factor_axis", -ndim)) >= ndim:
             raise ScheduleError(f"needs a factor_axis from {-ndim} to {ndim - 1}.")
         func, name = _factor_reduction(cursor, target.node, factor_axis % ndim)
         self._commit(func, [cursor.name])
@@ -281,7 +286,9 @@ class Reductions(ScheduleBase):
         Where zeros would change a reduction, such as a sum of ``exp``, the new terms are masked.
         """
         cursor = self._inner_block(block)
-        multiples = [checked_int(multiple, "a multiple") for multiple in padding]
+        multiples = [
+            checked_int(multiple, "a multiple") for multiple in checked_list(padding, "multiples")
+        ]
         if len(multiples) != len(cursor.block.iter_vars):
             raise ScheduleError(
                 f"needs {len(cursor.block.iter_vars)} multiples, "

@@ -27,7 +27,9 @@ from .core.cursor import (
     update_regions,
     with_temporaries,
 )
+from .core.data_expressions import IndexArithmetic
 from .core.handles import Block
+from .core.index_checks import check_copyable
 from .core.loop_alignment import block_for_store, bounds_checks, in_serial_copies, nest_over_axes
 from .core.recording import primitive
 
@@ -41,6 +43,7 @@ def _only_access(cursor: Cursor, buffer: Buffer, role: str) -> LoadOrStore:
             f'needs "{cursor.name}" to use one element of {buffer.name} at a time. '
             f"Try cache_{role}."
         )
+    check_copyable(cursor, accesses[0])
     return accesses[0]
 
 
@@ -50,11 +53,11 @@ def _copy_nest(cursor: Cursor, name: str, store: Stmt, depth: int | None) -> Stm
     They cover one iteration of its ``depth`` outer loops, or all of its axes if that is None.
     """
     # The block may guard its load with `if_then_else`, as padding does. The copy lacks that guard,
-    # so it checks the bounds instead.
+    # so it checks the bounds instead. An index from data must fail, and is never guarded.
     ranges, conditions = Ranges(cursor.all_loops), list[Expr]()
     for load in ir.collect(store, ir.Load)[-1:]:
         element = ir.substitute(load.indices, ir.bindings(cursor.node))
-        if ir.collect(cursor.node, ir.Call):
+        if ir.collect(cursor.node, ir.Call) and not IndexArithmetic(cursor.func).uses_data(element):
             conditions += bounds_checks(element, load.source.shape, ranges)
     kept, copy = block_for_store(cursor, name, store, cursor.loops[depth or 0 :], conditions)
     if depth is None:

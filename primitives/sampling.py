@@ -8,7 +8,7 @@ from numbers import Real
 from tilewright.programs import ir
 from tilewright.programs.errors import ScheduleError
 
-from .core.arguments import BlockLike, checked_int, constant_extent
+from .core.arguments import BlockLike, checked_int, checked_list, constant_extent
 from .core.base import ScheduleBase
 from .core.handles import Loop, Sample
 from .core.recording import primitive
@@ -60,7 +60,7 @@ class Sampling(ScheduleBase):
         """Returns ``n`` factors of a loop: the decision, or else a random allowed tiling."""
         cursor = self._loop(loop)
         extent = constant_extent(cursor)
-        if checked_int(n, "n") > _MAX_TILE_LEVELS:
+        if (n := checked_int(n, "n")) > _MAX_TILE_LEVELS:
             raise ScheduleError(f"asks for {n} levels; the limit is {_MAX_TILE_LEVELS}.")
         if decision is None:
             options = [tiling for tiling in _tilings(extent, n) if allows(tiling)]
@@ -95,6 +95,7 @@ class Sampling(ScheduleBase):
 
         ``decision`` is the index of the candidate to return instead of drawing one.
         """
+        candidates, probs = checked_list(candidates, "candidates"), checked_list(probs, "weights")
         values = [checked_int(value, "a candidate", -(2**31)) for value in candidates]
         is_weight = all(isinstance(p, Real) and 0 <= float(p) < math.inf for p in probs)
         if len(probs) != len(values) or not is_weight or not sum(probs):
@@ -105,7 +106,7 @@ class Sampling(ScheduleBase):
             possible = [n for n, weight in enumerate(probs) if weight]
             chosen = self._choose([values[n] for n in possible], [probs[n] for n in possible])
             decision = possible[chosen]
-        if checked_int(decision, "the decision", 0) >= len(values):
+        if (decision := checked_int(decision, "the decision", 0)) >= len(values):
             raise ScheduleError(f"got the decision {decision}, and has {len(values)} candidates.")
         self._trace_as("decision", decision)
         return Sample(values[decision])
@@ -186,7 +187,7 @@ class Sampling(ScheduleBase):
             places.update(enumerate(loop.loop_var for loop in shared))
         if decision is None:
             decision = list(places)[self._choose(list(places))]
-        if decision not in places:
+        if not isinstance(decision, Real) or decision not in places:
             raise ScheduleError(
                 f"got the decision {decision!r}. Known: {', '.join(map(str, places))}."
             )

@@ -13,6 +13,7 @@ from tilewright.programs.encodings import SHARDINGS, encodings_of, tags, with_ta
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.files import JsonObject
 from tilewright.programs.frontends.loading import ProgramLike
+from tilewright.programs.frontends.printing import script_of
 from tilewright.programs.ir import Expr, Func
 from tilewright.programs.lowering.block_lowering import lower_blocks, window_of
 from tilewright.programs.program import Program
@@ -83,7 +84,7 @@ class Schedule(
         return Schedule.from_trace, (self.program, self.trace.to_json())
 
     def __str__(self) -> str:
-        return str(self.mod["main"].script())
+        return script_of(self.mod["main"])
 
     @property
     def mod(self) -> tvm.IRModule:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import tvm
 from tvm import tirx
@@ -32,6 +32,7 @@ GridAxesLike: TypeAlias = int | Sequence[int | tuple[int, int, int]]
 Annotation: TypeAlias = str | float | Sequence["Annotation"] | Mapping[str, "Annotation"]
 """The value of an annotation: a string, a number, or a list or a dict of those."""
 
+_Item = TypeVar("_Item")
 _STORAGE_SCOPES = ("global", "shared", "local", "warp", "wmma")
 
 
@@ -43,9 +44,16 @@ def checked_int(value: object, what: str, minimum: int = 1) -> int:
     raise ScheduleError(f"needs {what} to be an integer from {minimum} up, not {number!r}.")
 
 
+def checked_list(value: Sequence[_Item], what: str) -> list[_Item]:
+    """Returns an argument that is a list or a tuple. ``what`` names its items in the error."""
+    if not isinstance(value, list | tuple):
+        raise ScheduleError(f"needs a list of {what}, not {value!r}.")
+    return list(value)
+
+
 def check_known(kind: str, name: str, known: Collection[str]) -> None:
     """Refuse a name that is not among the known ones, and suggest the closest."""
-    if name not in known:
+    if not isinstance(name, str) or name not in known:
         raise ScheduleError(f"names an {unknown_name(kind, name, known)}")
 
 

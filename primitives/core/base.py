@@ -24,6 +24,7 @@ from .arguments import BlockLike, BlockOrLoop, IndexMapLike
 from .cursor import Cursor, blocks_inside, find_again, find_block, find_loop, loops_in, root_block
 from .formulas import Formula
 from .handles import Block, Loop
+from .index_checks import check_data_accesses_kept
 from .index_maps import IndexFunction
 from .legality import check_races, prove_equivalent
 from .refusals import HintedError
@@ -167,7 +168,9 @@ class ScheduleBase:
         """
         analyzed = AnalyzedFunc(func)
         if self._proves_steps:
-            prove_equivalent(self._state.analyzed.value_flow, analyzed.value_flow, rewritten)
+            flows = self._state.analyzed.value_flow, analyzed.value_flow
+            prove_equivalent(*flows, rewritten)
+            check_data_accesses_kept(*flows, rewritten)
         self._state = replace(self._state, analyzed=analyzed)
 
     def _commit_by_tvm(self, primitive: str, *args: object, rewritten: Collection[str] = ()) -> str:

@@ -9,10 +9,10 @@ from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
-from tilewright.programs.errors import ScheduleError
+from tilewright.programs.errors import ScheduleError, last_line
 from tilewright.programs.ir import Expr, Var
 
-from .arguments import IndexMapLike
+from .arguments import IndexMapLike, checked_int
 from .cursor import Cursor
 from .formulas import Formula, Term
 
@@ -40,6 +40,7 @@ class IndexFunction(Formula):
     def of(cls, function: IndexMapLike, inputs: int) -> "IndexFunction":
         """Converts a Python function, by calling it on ``inputs`` variables, or another map."""
         if isinstance(function, Formula):
+            _check_term(function.result, function.inputs)
             return cls(function.inputs, function.result)
         if isinstance(function, tirx.IndexMap):
             variables, result = list(function.initial_indices), function.final_indices
@@ -50,12 +51,16 @@ class IndexFunction(Formula):
             except Exception as error:
                 problem = f"got a function that fails on {inputs} indices: {error}."
                 raise ScheduleError(problem) from None
-        return cls(len(variables), _encode(result, variables))
+        return cls.of(Formula(len(variables), _encode(result, variables)), inputs)
 
     def __call__(self, *indices: Expr) -> Expr | list[Expr]:
         if len(indices) != self.inputs:
             raise ScheduleError(f"got a function of {self.inputs} indices, not of {len(indices)}.")
-        return _decode(self.result, indices)
+        try:
+            return _decode(self.result, indices)
+        except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
+            # The formula is the user's, and may divide by zero or shift a float.
+            raise ScheduleError(f"got a function that fails: {last_line(error)}.") from None
 
     def to_tvm(self, block: Cursor) -> tirx.IndexMap:
         """Returns TVM's form of the function, in the index type of a block's axes."""
@@ -69,6 +74,11 @@ class IndexFunction(Formula):
         """Applies the function, and returns a list even where it has one result."""
         result = self(*element)
         parts = result if isinstance(result, list) else [result]
+        for part in parts:
+            if isinstance(part, int):
+                checked_int(part, "an index", -(2**31))
+            elif isinstance(part, list | float) or ir.is_float(ir.dtype_of(part)):
+                raise ScheduleError(f"got a function that returns {part}, which is not an index.")
         return [ir.cast(part, "int32") if isinstance(part, int) else part for part in parts]
 
     def shape_after(self, shape: Sequence[Expr]) -> list[Expr]:
@@ -84,6 +94,25 @@ class IndexFunction(Formula):
                 "got an index map that makes negative indices or too many elements."
             )
         return [high + 1 for _, high in bounds]
+
+
+def _check_term(term: object, inputs: int, is_operand: bool = False) -> None:
+    """Refuse what is not arithmetic on some indices, as a damaged trace may hold."""
+    match term:
+        case int() if abs(term) < 2**63:
+            return
+        case float():
+            return
+        case ["x", int(n)] if 0 <= n < inputs:
+            return
+        case ["tuple", *parts] if not is_operand:
+            for part in parts:
+                _check_term(part, inputs)
+        case [str(symbol), a, b] if symbol in _OPERATORS:
+            _check_term(a, inputs, is_operand=True)
+            _check_term(b, inputs, is_operand=True)
+        case _:
+            raise ScheduleError(f"got a function with {term!r}, not arithmetic on its indices.")
 
 
 def _encode(term: ir.Node, variables: list[Var]) -> Term:

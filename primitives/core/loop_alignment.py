@@ -15,6 +15,7 @@ from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Expr, LoadOrStore, Loop, SBlock, Stmt, Var
 
 from .cursor import Cursor
+from .data_expressions import at_first_iteration
 
 
 def invert_access(
@@ -26,6 +27,9 @@ def invert_access(
     the indices do not use get no value.
     """
     axes = {axis.var: axis for axis in block.iter_vars}
+    refusal = f'cannot tell which instance of "{block.name_hint}" accesses an element.'
+    if ir.collect(indices, ir.Load):
+        raise ScheduleError(refusal)
     ranges = Ranges()
     symbols = [tirx.Var(f"c{dim}", ir.dtype_of(at)) for dim, at in enumerate(element)]
     for var, size in zip(symbols, shape, strict=True):
@@ -46,10 +50,8 @@ def invert_access(
         try:
             forward = tirx.IndexMap([axis.var for axis in used], list(indices), None)
             inverse, _ = forward.non_surjective_inverse([axis.dom for axis in used])
-        except Exception:
-            raise ScheduleError(
-                f'cannot tell which instance of "{block.name_hint}" accesses an element.'
-            ) from None
+        except (RuntimeError, ValueError):
+            raise ScheduleError(refusal) from None
         found = ir.substitute(
             inverse.final_indices, dict(zip(inverse.initial_indices, symbols, strict=True))
         )
@@ -157,11 +159,7 @@ def loops_over_writes(block: Cursor, depth: int) -> tuple[list[Loop], list[Expr]
     conditions = ir.conjuncts(block.node.predicate)
     if block.loop_vars_of(ir.REDUCE) & {loop.loop_var for loop in kept}:
         conditions += [ir.substitute(first, bindings) for first in ir.init_conditions(block.block)]
-    analyzer = Ranges(block.all_loops).analyzer
-    conditions = [
-        analyzer.simplify(ir.substitute(test, dropped)) if ir.uses(test, dropped) else test
-        for test in conditions
-    ]
+    conditions = ir.conjuncts(at_first_iteration(block, ir.all_of(conditions), set(dropped)))
     return kept, conditions, {var: ir.substitute(value, dropped) for var, value in bindings.items()}
 
 

@@ -9,6 +9,7 @@ from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.ir import Expr, Stmt, Var
 
 from .cursor import Cursor
+from .data_expressions import IndexArithmetic
 
 
 def rebind_loops(
@@ -24,7 +25,7 @@ def rebind_loops(
     ``loops`` has each new variable and its extent, and ``cursor`` is where the nest will stand. The
     guards become part of the predicate of each block in the body.
     """
-    ranges = Ranges()
+    ranges, arithmetic = Ranges(), IndexArithmetic(cursor.func)
 
     def bind_range(var: Var, extent: Expr) -> None:
         # To preserve a loop of extent 1, hide its range, or its variable would simplify to 0.
@@ -32,7 +33,10 @@ def rebind_loops(
             ranges.bind(var, extent)
 
     def rebind(expr: Expr) -> Expr:
-        return ranges.simplify(ir.substitute(expr, values)) if ir.uses(expr, values) else expr
+        if not ir.uses(expr, values):
+            return expr
+        rebound = ir.substitute(expr, values)
+        return ranges.simplify(rebound) if arithmetic.is_index(expr) else rebound
 
     def rebind_condition(expr: Expr) -> Expr:
         if isinstance(expr, tirx.LT) and ir.dtype_of(expr.a) in ("int32", "int64"):
@@ -41,7 +45,9 @@ def rebind_loops(
 
     def visit(stmt: Stmt) -> Stmt:
         if isinstance(stmt, ir.BlockRealize):
-            predicate = ir.all_of([*map(rebind_condition, ir.conjuncts(stmt.predicate)), *guards])
+            tests = list(map(rebind_condition, ir.conjuncts(stmt.predicate)))
+            # A test that loads data may run only in the iterations that the guards allow.
+            predicate = ir.all_of([*guards, *tests] if ir.accesses(tests) else [*tests, *guards])
             return ir.BlockRealize(list(map(rebind, stmt.iter_values)), predicate, stmt.block)
         if isinstance(stmt, tirx.For) and not ir.collect(stmt.extent, ir.Load):
             stmt = ir.replace(stmt, extent=rebind(stmt.extent))

@@ -10,7 +10,7 @@ from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 import tvm
 from tvm import tirx
 
-from tilewright.programs.analysis.integer_sets import bounded_effort
+from tilewright.programs.analysis.integer_sets import TooComplexError, bounded_effort
 from tilewright.programs.encodings import ENCODINGS, inherit_encodings
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.sharding import IS_DISTRIBUTED, check_sharding_kept
@@ -32,7 +32,8 @@ def primitive(method: _Method[_Self, _Params, _Returned]) -> _Method[_Self, _Par
     """Make a method a primitive: a call is traced if it succeeds, and has no effect if it raises.
 
     To refuse a step, the method raises ``ScheduleError`` with the rest of a sentence that starts
-    with its call. If it calls other primitives, only the outermost call is traced.
+    with its call. If it calls other primitives, only the outermost call is traced. Any other
+    exception is a fault of ours, and reaches the caller as it is.
     """
     name, signature = method.__name__, inspect.signature(method)
     PRIMITIVES.add(name)
@@ -43,29 +44,46 @@ def primitive(method: _Method[_Self, _Params, _Returned]) -> _Method[_Self, _Par
             return method(self, *args, **kwargs)
         start = self._state
         try:
+            plain, options = map_values([args, kwargs], _plain_argument)
             try:
-                self._current_call = call = signature.bind(self, *args, **kwargs)
+                self._current_call = call = signature.bind(self, *plain, **options)
             except TypeError as error:
                 taken = ", ".join(list(signature.parameters)[1:])
                 raise ScheduleError(f"has wrong arguments: {error}. It takes: {taken}.") from None
             with bounded_effort():
-                returned = method(self, *args, **kwargs)
+                returned = method(self, *plain, **options)
             if ENCODINGS in self._func.attrs and not self._func.same_as(start.analyzed.func):
                 self._commit_unproved(inherit_encodings(start.analyzed.func, self._func))
             if IS_DISTRIBUTED in self._func.attrs and not self._func.same_as(start.analyzed.func):
                 check_sharding_kept(start.analyzed.func, self._func)
             _ = self._state.analyzed.for_targets  # Raises if an intrinsic no longer fits its block.
             self._state = _with_step(start, self._state, name, call, returned)
+        except (ScheduleError, TooComplexError) as error:
+            self._state = start
+            raise refusal_of(call_text(name, args, kwargs), error) from None
         except BaseException as error:
             self._state = start
-            if not isinstance(error, Exception):
-                raise
-            raise refusal_of(call_text(name, args, kwargs), error) from None
+            if isinstance(error, Exception):
+                error.add_note(f"This is a bug in Tilewright, in {call_text(name, args, kwargs)}.")
+            raise
         finally:
             self._current_call = None
         return returned
 
     return take_step
+
+
+def _plain_argument(value: object) -> object:
+    """Returns an argument as a trace will hold it, so that primitives meet few types."""
+    if isinstance(value, tvm.ir.Var) and tirx.is_buffer_var(value):
+        return str(value.name)
+    if isinstance(value, tirx.IntImm | tirx.FloatImm | tvm.ir.StringImm):
+        return value.value
+    if callable(value) or isinstance(
+        value, Block | Loop | Real | str | Formula | tirx.IndexMap | None
+    ):
+        return value
+    raise ScheduleError(f"got {value!r}, which a trace cannot hold.")
 
 
 def _with_step(
@@ -87,10 +105,6 @@ def _with_step(
     def trace_argument(value: object) -> TraceValue:
         if isinstance(value, Block | Loop | Sample) and id(value) in positions:
             return name_of(value)
-        if isinstance(value, tvm.ir.Var) and tirx.is_buffer_var(value):
-            return str(value.name)
-        if isinstance(value, tirx.IntImm | tirx.FloatImm | tvm.ir.StringImm):
-            return value.value
         if value is None or isinstance(value, bool | str | Formula):
             return value
         if not isinstance(value, Real):

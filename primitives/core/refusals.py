@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from tilewright.programs.analysis.integer_sets import TooComplexError
-from tilewright.programs.errors import ScheduleError, last_line
+from tilewright.programs.errors import ScheduleError
 
 
 class HintedError(ScheduleError):
@@ -47,17 +47,13 @@ def call_text(primitive: str, args: Sequence[object], options: Mapping[str, obje
     return f"{primitive}({', '.join(listed)})"
 
 
-def refusal_of(call: str, error: Exception) -> ScheduleError:
-    """Returns the error that the user sees when a call of a primitive raises any exception."""
+def refusal_of(call: str, error: ScheduleError | TooComplexError) -> ScheduleError:
+    """Returns the error that the user sees when a call of a primitive is refused."""
     if isinstance(error, HintedError):
         return HintedError(f"{call} {error.args[0]}", error.hint)
     if isinstance(error, ScheduleError):
         return ScheduleError(f"{call} {error}")
-    if isinstance(error, TooComplexError):
-        return ScheduleError(
-            f"{call} could not be proved legal: the indices are too intricate. "
-            "Take this step before fusing loops and splitting them again."
-        )
-    refusal = ScheduleError(f"{call} does not apply to these arguments.")
-    refusal.add_note(f"Cause: {type(error).__name__}: {last_line(error)}")
-    return refusal
+    return ScheduleError(
+        f"{call} could not be proved legal: the indices are too intricate. "
+        "Take this step before fusing loops and splitting them again."
+    )

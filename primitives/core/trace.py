@@ -105,7 +105,9 @@ def _from_data(data: object) -> Any:
     if "result" in data:
         return StepResult(_identifier(data["result"]))
     if "formula" in data:
-        return Formula(int(data["inputs"]), data["formula"])
+        formula = Formula(int(data["inputs"]), data["formula"])
+        repr(formula)  # This raises for a damaged formula.
+        return formula
     return {key: _from_data(item) for key, item in data["dict"].items()}
 
 
@@ -148,7 +150,7 @@ class Trace:
                 )
                 for primitive, args, options, results in data["steps"]
             )
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise ScheduleError(f"this is not a trace: {type(error).__name__}: {error}.") from None
         return cls(steps)
 

@@ -7,10 +7,11 @@ import tvm
 from tvm import s_tir, tirx
 
 from tilewright.programs import ir
-from tilewright.programs.errors import ScheduleError
+from tilewright.programs.errors import ScheduleError, last_line
 from tilewright.programs.ir import Buffer, Func, SBlock, Stmt
 
 from .cursor import Cursor, blocks_inside, update_regions
+from .data_expressions import HiddenData
 
 
 class TvmRefusalError(ScheduleError):
@@ -34,7 +35,7 @@ def _tvm_argument(sch: s_tir.Schedule, argument: object) -> object:
 def _reason(error: Exception) -> str:
     """Returns TVM's error as the rest of a sentence that starts with the call."""
     if not isinstance(error, s_tir.ScheduleError):
-        return "does not apply to loops and accesses of this form."
+        return f"does not apply to loops and accesses of this form. TVM says: {last_line(error)}"
     text = str(error).rpartition("ScheduleError:")[2].strip().rstrip(".")
     text = re.sub(r"\s+", " ", text)
     return f"does not apply here: {text[:1].lower()}{text[1:]}."
@@ -44,17 +45,24 @@ def run(func: Func, primitive: str, *args: object) -> tuple[Func, Any]:
     """Returns the function after one of TVM's primitives, and what that primitive returned.
 
     Pass blocks and loops as cursors. A block comes back as its name and a loop as its variable,
-    alone or in a list. The function is not proved to keep its results.
+    alone or in a list. The function keeps its arithmetic on data, which TVM never sees. That it
+    keeps its results is not proved.
     """
+    hidden = HiddenData(func)
+    result, returned = run_in_plain_sight(hidden.func, primitive, *args)
+    return hidden.restored(result), returned
+
+
+def run_in_plain_sight(func: Func, primitive: str, *args: object) -> tuple[Func, Any]:
+    """Like ``run``, for a primitive that has to see the arithmetic, as ``tensorize`` does."""
     try:
         sch = s_tir.Schedule._create_non_traced(func, error_render_level="fast")
         returned = getattr(sch, primitive)(*(_tvm_argument(sch, arg) for arg in args))
-        is_list = isinstance(returned, list | tvm.ir.Array)
-        made = [sch.get(item) for item in (returned if is_list else [returned]) if item is not None]
-    except ScheduleError:
-        raise
-    except Exception as error:
+    except (RuntimeError, ValueError) as error:
+        # Beside its ScheduleError, TVM declines many steps by failing an internal check.
         raise TvmRefusalError(_reason(error)) from None
+    is_list = isinstance(returned, list | tvm.ir.Array)
+    made = [sch.get(item) for item in (returned if is_list else [returned]) if item is not None]
     blocks = [node for node in made if isinstance(node, s_tir.SBlock)]
     result, names = _normalize(sch.mod["main"], func, blocks)
     found = [node.loop_var if isinstance(node, tirx.For) else names.pop(0) for node in made]

@@ -149,6 +149,13 @@ def _parallelize_outermost(sch: Schedule, block: str, position: int) -> None:
     sch.parallel(loops[position])
 
 
+def _is_free_cast(expr: ir.Expr) -> bool:
+    """Whether it is a cast that only keeps a float32 or float64 from fusing with its reader."""
+    dtype = ir.dtype_of(expr)
+    is_wide = dtype in ("float32", "float64")
+    return isinstance(expr, tirx.Cast) and is_wide and ir.dtype_of(expr.value) == dtype
+
+
 def work_of(cursor: Cursor) -> Work:
     """Estimates the instructions in one instance of a block."""
     values = [store.value for store in ir.collect(cursor.block.body, tirx.BufferStore)]
@@ -159,7 +166,7 @@ def work_of(cursor: Cursor) -> Work:
     )
     # Divisions and casts cost extra, unless they only compute indices.
     slow = [e for e in ir.collect(values, (tirx.Div, tirx.Cast)) if ir.collect(e, ir.Load)]
-    extra = sum(6 if isinstance(e, tirx.Div) else 0.25 for e in slow)
+    extra = sum(6 if isinstance(e, tirx.Div) else 0.25 for e in slow if not _is_free_cast(e))
     guards = _GUARD_INSTRUCTIONS * names.count("if_then_else")
     operations = sum(map(count_operations, values)) - multiply_adds + extra + guards
     calls = tuple(name for name in names if name not in _SINGLE_INSTRUCTIONS)

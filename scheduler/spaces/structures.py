@@ -78,7 +78,10 @@ def _inline_producers(sch: Schedule, is_eager: bool) -> Schedule:
             and arguments.isdisjoint(cursor.written)
             and _is_worth_inlining(sch, cursor, is_eager)
         ):
-            sch = try_steps(sch, Schedule.compute_inline, name) or sch
+            after = try_steps(sch, Schedule.compute_inline, name)
+            # A block that stays, to check its indices from data, would be computed twice.
+            if after is not None and find_block(scheduled_func(after), name) is None:
+                sch = after
     return sch
 
 

@@ -2,6 +2,7 @@
 
 import random
 import time
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -58,16 +59,15 @@ def failure_of(seed: int, target: str = "cpu") -> str | None:
     """Runs one sequence. Returns None, or what went wrong with the program and the steps."""
     number, accepted = seed // SEQUENCES_PER_PROGRAM, []
     sch, fault = tw.Schedule(program_for(number)), None
-    for attempt in attempt_steps(sch, seed):
-        if attempt.refusal is None:
-            accepted.append(attempt.call)
-        # A refusal that stems from an unexpected exception names that exception in a note.
-        elif notes := getattr(attempt.refusal, "__notes__", None):
-            fault = f"internal error in {attempt.call}: {notes[0]}"
-            break
-        elif not scheduled_func(sch).same_as(attempt.before):
-            fault = f"{attempt.call} was refused, and changed the schedule"
-            break
+    try:
+        for attempt in attempt_steps(sch, seed):
+            if attempt.refusal is None:
+                accepted.append(attempt.call)
+            elif not scheduled_func(sch).same_as(attempt.before):
+                fault = f"{attempt.call} was refused, and changed the schedule"
+                break
+    except Exception:
+        fault = f"internal error\n{traceback.format_exc()}"
     try:
         fault = fault or find_mismatch(tw.compile(sch, target, check=False), reference_for(number))
     except tw.Error as error:

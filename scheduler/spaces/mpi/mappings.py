@@ -53,7 +53,7 @@ def _best_splits(nest: Footprint, ranks: int, count: int, prior: Sequence[int]) 
 
     Unbalanced splits come last. ``prior`` is the number of pieces that each loop already has.
     """
-    if not (splits := _splits(nest, ranks)) or not nest.extents:
+    if not (splits := _splits(nest, ranks)) or not nest.extents or 0 in nest.extents:
         return []
     parts = np.array(splits) * prior
     sizes = -(-np.array(nest.extents) // parts)
