@@ -71,6 +71,17 @@ def _unless_native(native: Value, corrected: Value) -> Value:
     return Value(module, module.switch(DIVIDES_EXACTLY), "bool").select(native, corrected)
 
 
+def _native_quotient(x: Value, y: Value) -> Value:
+    """Return the driver's quotient, unless an operand is zero.
+
+    If its optimizer finds one to be the constant zero, lavapipe takes ``0 / y`` for 0 whatever
+    ``y`` is, and ``x / 0`` for an undefined value.
+    """
+    by_zero = y.equals(0)
+    factor = by_zero.select(math.inf, y.is_nan().select(y, 1))
+    return (by_zero | x.equals(0)).select(times_sign_of(x * factor, y), x / y)
+
+
 @subroutine
 def divide(x: Value, y: Value) -> Value:
     """Return the correctly rounded quotient, by a long division with two digits."""
@@ -86,7 +97,7 @@ def divide(x: Value, y: Value) -> Value:
     size = ldexp(quotient, x_exponent - y_exponent - is_less.cast("int32"))
     factor = is_zero(y).select(math.inf, y.is_infinite().select(0, abs(y)))
     size = (is_normal(x) & is_normal(y)).select(size, is_zero(x).select(0, abs(x)) * factor)
-    return _unless_native(x / y, times_sign_of(times_sign_of(size, x), y))
+    return _unless_native(_native_quotient(x, y), times_sign_of(times_sign_of(size, x), y))
 
 
 @subroutine

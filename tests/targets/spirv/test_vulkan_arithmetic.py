@@ -122,6 +122,15 @@ def test_float_operators_are_exact(dtype):
         assert_same_bits(got, expected[form], form, x, y)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_zero_that_the_driver_can_see_is_divided_like_any_other(dtype):
+    x = np.array([0, -0.0, 1, -3, np.inf, -np.inf, np.nan], dtype)
+    zero = f'T.reinterpret("{dtype}", T.int{8 * x.itemsize}(0))'
+    expected = {f"{{x}} / {zero}": x / 0, f"{zero} / {{x}}": 0 / x, f"{{x}} // {zero}": x // 0}
+    for form, got in results(list(expected), x).items():
+        assert_same_bits(got, expected[form], form, x)
+
+
 def nearest(number, dtype):
     """Return the float nearest to a fraction, with ties to even."""
     limits = ml_dtypes.finfo(numpy_type(dtype))
