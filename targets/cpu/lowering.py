@@ -34,7 +34,7 @@ from .instruction_sets import InstructionSet
 from .passes.allocation import allocate, flat_temporary, with_size_checks
 from .passes.arithmetic import with_explicit_arithmetic
 from .passes.dot_products import store_sign_flipped, with_dot_products
-from .passes.let_bindings import with_flat_lets
+from .passes.let_bindings import with_bindings_in_buffers
 from .passes.loop_fitting import fit_loops, serialize_shared_lanes
 from .passes.math_functions import with_vector_functions
 from .passes.selects import with_eager_selects
@@ -105,7 +105,7 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     errors = list(checked.errors)
     body = with_size_checks(body, homes, flat[checked.status], errors)
     body = with_wide_indices(body) if is_wide else body
-    body = with_flat_lets(with_vector_functions(with_explicit_arithmetic(body)))
+    body = with_bindings_in_buffers(with_vector_functions(with_explicit_arithmetic(body)))
     for realize in ir.blocks_in(code) if has_intrinsics else ():
         if imported := realize.block.annotations.get("pragma_import_llvm"):
             body = tirx.AttrStmt(

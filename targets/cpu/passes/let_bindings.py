@@ -1,143 +1,139 @@
-"""Puts each ``Let`` in a form that TVM's passes can digest.
+"""Keeps arithmetic on data from TVM's analyzer, by passing values through local buffers.
 
 Before::
 
-    Y[i] = (let t = X[i] in t * t) * 3
+    Y[i] = let t = X[i] + 1 in Select(t * t > 9, t, 0)
 
 After::
 
-    Y[i] = let t = X[i] in t * t * 3
+    a[0] = X[i] + 1
+    b[0] = a[0] * a[0]
+    Y[i] = Select(b[0] > 9, a[0], 0)
 
-TVM's vectorizer and its lowering of intrinsics visit some operands twice, and fail on a ``Let``
-that they have seen before. So each moves outward, as far as lazy evaluation allows.
-
-TVM's analyzer also inlines each binding into the next, which takes exponential time on a long
-chain. Such a chain goes through local buffers instead, which LLVM keeps in registers::
-
-    t[0] = X[i]
-    Y[i] = t[0] * t[0] * 3
+TVM simplifies the value of every ``Let`` and every condition on its way to LLVM. It fails on
+constants that overflow, and it inlines each binding into the next, which takes exponential time.
+It makes nothing of a load, and LLVM keeps these buffers in registers.
 """
-
-from collections.abc import Callable
 
 from tvm import tirx
 
 from tilewright.programs import ir
+from tilewright.programs.analysis.linear import reads_data
 from tilewright.programs.ir import Buffer, Expr, Loop, Stmt, Var
 from tilewright.programs.lowering import llvm
 
-from .formulas import converted, element_type, like, opaque, with_lanes_of
+from .formulas import converted, element_type, like, with_lanes_of
 
-_MAX_INLINED_VARIABLES = 20_000
-
-
-def with_flat_lets(body: Stmt) -> Stmt:
-    return _flattened(body, None, [])
+_SIMPLIFIED = (tirx.Let, tirx.Select, ir.Call)
+"""The nodes that may have an operand which TVM simplifies."""
 
 
-def _flattened(stmt: Stmt, vector_loop: Loop | None, buffers: list[Buffer]) -> Stmt:
-    """``buffers`` collects those that must be allocated outside the vectorized loop, if any."""
-    if not ir.collect(stmt, tirx.Let):
-        return stmt
-    own = buffers if vector_loop is not None else []
-    is_vectorized = isinstance(stmt, tirx.For) and stmt.kind == ir.VECTORIZED
-    inner = stmt if is_vectorized else vector_loop
-    stmt = ir.map_children(stmt, lambda child: _flattened(child, inner, own))
-    floater = _Floater()
-    result = _map_expressions(stmt, floater.outermost)
-    # The condition of a while loop is evaluated again, and the stores before it would not be.
-    if floater.largest > _MAX_INLINED_VARIABLES and not isinstance(stmt, tirx.While):
-        spiller = _Spiller(vector_loop, own)
-        last = _map_expressions(stmt, spiller.without_lets)
-        result = ir.sequence([*spiller.stores, last])
-    is_allocated_here = own and vector_loop is None
-    return ir.sequence([*map(llvm.allocation, own), result]) if is_allocated_here else result
+def with_bindings_in_buffers(body: Stmt) -> Stmt:
+    """Rewrites the body of a function or of a parallel loop, which allocates its own buffers."""
+    buffers: list[Buffer] = []
+    body = _spilled(body, None, buffers)
+    return ir.sequence([*map(llvm.allocation, buffers), body])
 
 
-def _map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
-    if isinstance(stmt, tirx.BufferStore):
-        return ir.replace(stmt, value=change(stmt.value), indices=list(map(change, stmt.indices)))
-    if isinstance(stmt, tirx.IfThenElse | tirx.While):
-        return ir.replace(stmt, condition=change(stmt.condition))
-    if isinstance(stmt, tirx.For) and ir.constant_int(stmt.extent) is None:
-        return ir.replace(stmt, min=change(stmt.min), extent=change(stmt.extent))
-    return stmt
-
-
-class _Floater:
-    """Moves the bindings of an expression to its top, or to the top of a lazy branch."""
-
-    def __init__(self) -> None:
-        self._sizes: dict[Var, int] = {}
-
-    @property
-    def largest(self) -> int:
-        """How many variables the largest value would have, with all the bindings inlined."""
-        return max(self._sizes.values(), default=0)
-
-    def outermost(self, expr: Expr) -> Expr:
-        bindings: list[tuple[Var, Expr]] = []
-        result = self._without_lets(expr, bindings)
-        for var, value in reversed(bindings):
-            # The analyzer fails if it can simplify a value to a constant on its second visit.
-            result = tirx.Let(var, opaque(value), result)
-        return result
-
-    def _bind(self, var: Var, value: Expr, bindings: list[tuple[Var, Expr]]) -> Var:
-        self._sizes[var] = sum(self._sizes.get(used, 1) for used in ir.collect(value, tirx.Var))
-        bindings.append((var, value))
-        return var
-
-    def _without_lets(self, expr: Expr, bindings: list[tuple[Var, Expr]]) -> Expr:
-        while isinstance(expr, tirx.Let):
-            self._bind(expr.var, self._without_lets(expr.value, bindings), bindings)
-            expr = expr.body
-        if not (operands := ir.operands(expr)) or not ir.collect(expr, tirx.Let):
-            return expr
-        if ir.call_name(expr) != "if_then_else":
-            return ir.with_operands(expr, [self._without_lets(x, bindings) for x in operands])
-        condition = self._without_lets(operands[0], bindings)
-        chosen = ir.with_operands(expr, [condition, *map(self.outermost, operands[1:])])
-        return self._bind(tirx.Var("chosen", ir.dtype_of(expr)), chosen, bindings)
+def _spilled(stmt: Stmt, vector_loop: Loop | None, buffers: list[Buffer]) -> Stmt:
+    kind = stmt.kind if isinstance(stmt, tirx.For) else None
+    if kind == ir.PARALLEL:
+        stmt = ir.map_children(stmt, with_bindings_in_buffers)
+    else:
+        inner = stmt if kind == ir.VECTORIZED else vector_loop
+        stmt = ir.map_children(stmt, lambda child: _spilled(child, inner, buffers))
+    spiller = _Spiller(vector_loop, buffers)
+    if isinstance(stmt, tirx.BufferStore) and ir.collect(stmt, _SIMPLIFIED):
+        indices = list(map(spiller.value, stmt.indices))
+        stmt = ir.replace(stmt, value=spiller.value(stmt.value), indices=indices)
+    elif isinstance(stmt, tirx.IfThenElse):
+        stmt = ir.replace(stmt, condition=spiller.condition(stmt.condition))
+    elif isinstance(stmt, tirx.While):
+        condition = spiller.condition(stmt.condition)
+        stmt = tirx.While(condition, ir.sequence([stmt.body, *spiller.stores]))
+    elif kind is not None and ir.constant_int(stmt.extent) is None:
+        stmt = ir.replace(stmt, min=spiller.plain(stmt.min), extent=spiller.plain(stmt.extent))
+    return ir.sequence([*spiller.stores, stmt]) if spiller.stores else stmt
 
 
 class _Spiller:
-    """Turns bindings into stores to local buffers, which have an element for each lane."""
+    """Rewrites the expressions of one statement, which must then follow the ``stores``."""
 
     def __init__(self, vector_loop: Loop | None, buffers: list[Buffer]) -> None:
         self.stores: list[Stmt] = []
         self._loads: dict[Var, Expr] = {}
-        self._buffers = buffers
-        self._lanes = 1 if vector_loop is None else vector_loop.extent
-        self._lane = 0 if vector_loop is None else vector_loop.loop_var - vector_loop.min
+        self._vector_loop, self._buffers = vector_loop, buffers
 
-    def without_lets(self, expr: Expr) -> Expr:
+    def value(self, expr: Expr) -> Expr:
+        """Returns an expression without ``Let``, whose conditions do no arithmetic on data."""
         while isinstance(expr, tirx.Let):
-            buffer = self._buffer_for(expr.value)
-            self._store(buffer, expr.value)
-            self._loads[expr.var], expr = self._load(buffer, expr.value), expr.body
+            self._loads[expr.var], expr = self._stored(self.value(expr.value)), expr.body
         if not (operands := ir.operands(expr)):
-            return self._loads.get(expr, expr)
-        if ir.call_name(expr) != "if_then_else":
-            return ir.with_operands(expr, list(map(self.without_lets, operands)))
-        condition, buffer = self.without_lets(operands[0]), self._buffer_for(expr)
-        before, branches = self.stores, []
-        for side in operands[1:]:
+            return self._loads.get(expr, expr) if isinstance(expr, tirx.Var) else expr
+        if isinstance(expr, ir.Load) and not ir.collect(expr, _SIMPLIFIED):
+            return ir.substitute(expr, {v: self._loads[v] for v in self._bound_in(expr)})
+        if isinstance(expr, tirx.Select):
+            return tirx.Select(self.condition(operands[0]), *map(self.value, operands[1:]))
+        if ir.call_name(expr) == "if_then_else":
+            return self._lazy_choice(expr)
+        return ir.with_operands(expr, list(map(self.value, operands)))
+
+    def condition(self, expr: Expr) -> Expr:
+        if isinstance(expr, tirx.And | tirx.Or | tirx.Not):
+            return ir.with_operands(expr, list(map(self.condition, ir.operands(expr))))
+        if isinstance(expr, ir.COMPARISONS):
+            return ir.with_operands(expr, list(map(self.plain, ir.operands(expr))))
+        return self.plain(expr)
+
+    def plain(self, expr: Expr) -> Expr:
+        """Returns a load in place of an expression over data."""
+        result = self.value(expr)
+        return (
+            result if isinstance(expr, tirx.Var) or not reads_data(result) else self._stored(result)
+        )
+
+    def _bound_in(self, expr: Expr) -> set[Var]:
+        return ir.variables(expr) & self._loads.keys() if self._loads else set()
+
+    def _lazy_choice(self, choice: Expr) -> Expr:
+        """Keeps the stores that each side needs under the condition, since they may load."""
+        condition, before = self.condition(choice.args[0]), self.stores
+        sides, stores = [], []
+        for side in choice.args[1:]:
             self.stores = []
-            self._store(buffer, side)
-            branches.append(ir.sequence(self.stores))
-        self.stores = [*before, tirx.IfThenElse(condition, *branches)]
-        return self._load(buffer, expr)
+            sides.append(self.value(side))
+            stores.append(self.stores)
+        self.stores = before
+        if not any(stores):
+            return ir.with_operands(choice, [condition, *sides])
+        slot = self._new_slot(choice, [condition, *sides])
+        branches = (
+            ir.sequence([*first, _store(slot, side)])
+            for first, side in zip(stores, sides, strict=True)
+        )
+        self.stores.append(tirx.IfThenElse(condition, *branches))
+        return _load(slot, choice)
 
-    def _buffer_for(self, value: Expr) -> Buffer:
+    def _stored(self, value: Expr) -> Expr:
+        if isinstance(value, ir.Load) and not reads_data(value.indices):
+            return value
+        slot = self._new_slot(value, value)
+        self.stores.append(_store(slot, value))
+        return _load(slot, value)
+
+    def _new_slot(self, value: Expr, sources: ir.Tree) -> Expr:
+        """Returns a load from a new buffer, which has an element for each lane if they differ."""
         dtype = with_lanes_of(value, element_type(value).replace("bool", "uint8"))
-        self._buffers.append(ir.new_buffer("bound", [self._lanes], dtype, "local"))
-        return self._buffers[-1]
+        loop, lanes, lane = self._vector_loop, 1, 0
+        if loop is not None and ir.uses(sources, {loop.loop_var}):
+            lanes, lane = loop.extent, loop.loop_var - loop.min
+        self._buffers.append(ir.new_buffer("bound", [lanes], dtype, "local"))
+        return tirx.BufferLoad(self._buffers[-1], [lane])
 
-    def _store(self, buffer: Buffer, value: Expr) -> None:
-        stored = converted(self.without_lets(value), element_type(buffer))
-        self.stores.append(tirx.BufferStore(buffer, stored, [self._lane]))
 
-    def _load(self, buffer: Buffer, value: Expr) -> Expr:
-        load = tirx.BufferLoad(buffer, [self._lane])
-        return tirx.NE(load, like(load, 0)) if element_type(value) == "bool" else load
+def _store(slot: Expr, value: Expr) -> Stmt:
+    return tirx.BufferStore(slot.source, converted(value, element_type(slot)), slot.indices)
+
+
+def _load(slot: Expr, value: Expr) -> Expr:
+    return tirx.NE(slot, like(slot, 0)) if element_type(value) == "bool" else slot
