@@ -367,11 +367,79 @@ def new_axis(var: Var, extent: Expr, kind: int = SPATIAL) -> IterVar:
     return tirx.IterVar(domain, var, kind)
 
 
+def _derived_constant(expr: Expr) -> float:
+    """Bounds the constants that TVM's simplifier may derive. For data, there is no bound."""
+    if isinstance(expr, Load) or dtype_of(expr) not in ("int32", "int64", "bool"):
+        return math.inf
+    if not (parts := operands(expr)):
+        return abs(constant_int(expr) or 1)
+    combine = math.prod if isinstance(expr, (tirx.Mul, *DIVISIONS)) else sum
+    return combine(map(_derived_constant, parts))
+
+
+def leaves_of(expr: Expr) -> list[Expr]:
+    """Returns the variables and the outermost loads of an expression, from left to right."""
+    if isinstance(expr, Load | tirx.Var):
+        return [expr]
+    return [leaf for operand in operands(expr) for leaf in leaves_of(operand)]
+
+
+def with_leaves(expr: Expr, leaves: Iterator[Expr]) -> Expr:
+    """Returns an expression with others, cast to their types, in place of its ``leaves_of``."""
+    if isinstance(expr, Load | tirx.Var):
+        return cast(next(leaves), dtype_of(expr))
+    return with_operands(expr, [with_leaves(operand, leaves) for operand in operands(expr)])
+
+
+def _map_analyzed(node: Node, change: Callable[[Expr], Expr]) -> Node:
+    """Changes the indices, bounds and conditions from which TVM derives a block's regions."""
+
+    def tests(condition: Expr) -> Expr:
+        return all_of(map(change, conjuncts(condition)))
+
+    if isinstance(node, Load):
+        return with_operands(node, list(map(change, node.indices)))
+    if isinstance(node, tirx.BufferStore):
+        return replace(node, indices=list(map(change, node.indices)))
+    if isinstance(node, tirx.For):
+        return replace(node, min=change(node.min), extent=change(node.extent))
+    if isinstance(node, tvm.ir.Range):
+        return type(node).from_min_extent(change(node.min), change(node.extent))
+    if isinstance(node, tirx.IfThenElse):
+        return replace(node, condition=tests(node.condition))
+    if isinstance(node, BlockRealize):
+        values = list(map(change, node.iter_values))
+        return BlockRealize(values, tests(node.predicate), node.block)
+    if call_name(node) == "if_then_else":
+        return with_operands(node, [tests(node.args[0]), *node.args[1:]])
+    return node
+
+
 def with_regions(block: SBlock) -> SBlock:
-    """Returns the block with its declared read and write regions recomputed from its body."""
+    """Returns the block with its declared read and write regions recomputed from its body.
+
+    TVM simplifies the indices, and fails if a constant overflows. So while it works, one that may
+    overflow is a load, from a buffer of its own, at an opaque call of the index's leaves.
+    """
+    tables: dict[tvm_ffi.StructuralKey, Buffer] = {}
+
+    def hide(expr: Expr) -> Expr:
+        if isinstance(expr, tirx.Var | tirx.IntImm | Load) or _derived_constant(expr) < 2**31:
+            return expr
+        table = new_buffer("hidden", [1], dtype_of(expr))
+        position = tirx.call_pure_extern("int32", "position", *leaves_of(expr))
+        return tirx.BufferLoad(tables.setdefault(tvm_ffi.StructuralKey(expr), table), [position])
+
+    def reveal(load: Expr) -> Expr:
+        hidden = next((key.key for key, t in tables.items() if t.same_as(load.source)), None)
+        return load if hidden is None else with_leaves(hidden, iter(load.indices[0].args[1:]))
+
     buffers = {buffer: buffer for buffer in map(buffer_of, accesses(block))}
-    bare = replace(block, reads=[], writes=[])
-    reads, writes = s_tir.analysis.get_sblock_read_write_region(bare, buffers)
+    kinds = (Load, Store, Loop, tvm.ir.Range, tirx.IfThenElse, BlockRealize, Call)
+    body, init = rewrite([block.body, block.init], kinds, lambda node: _map_analyzed(node, hide))
+    bare = replace(block, reads=[], writes=[], body=body, init=init)
+    regions = s_tir.analysis.get_sblock_read_write_region(bare, buffers)
+    reads, writes = rewrite(regions, Load, reveal) if tables else regions
     return replace(block, reads=reads, writes=writes)
 
 

@@ -249,3 +249,46 @@ def main(Table: T.Buffer((1000,), "int32"), s: T.int32, start: T.int64,
             (wide.astype("int32") * 4 == 0) * (i.astype("int64") * 2000000011 % 7),
         ]
         np.testing.assert_array_equal(kernel(table, s, start), wanted)
+
+
+def test_a_long_formula_in_an_unrolled_tile_compiles_quickly():
+    x = np.arange(13 * 8, dtype="uint64").reshape(13, 8) ** 5
+    total = ("total", "i=13, j=8R", "S[i] = S[i] + X[i, j]", "S[i] = T.uint64(0)")
+    quotient = 'T.Cast("uint64", T.bfloat16(1e12) // T.Cast("bfloat16", S[i]))'
+    stages = total, ("quotient", "i=13, j=8", f"Y[i, j] = {quotient}")
+    source = program("X[13, 8]:uint64 Y[13, 8]:uint64", "S[13]:uint64", *stages)
+    a, b = (np.array(v, storage_type("bfloat16")).astype("float32") for v in (1e12, x.sum(1)))
+    wanted = (a // b).astype("uint64")
+    np.testing.assert_array_equal(tw.compile(source, check=False)(x).T, [wanted] * 8)
+
+
+def test_a_while_loop_evaluates_its_whole_condition_again():
+    source = tw.parse("""
+@T.prim_func
+def main(X: T.Buffer((5,), "int32"), Y: T.Buffer((5,), "int32")):
+    for i in range(5):
+        Y[i] = 0
+        while (Y[i] * Y[i] + 1) // X[i] < 7:
+            Y[i] = Y[i] + 1
+""")
+    x = np.array([1, 2, 3, 50, 1000], "int32")
+    wanted = np.ceil(np.sqrt(7 * x - 1))
+    np.testing.assert_array_equal(tw.compile(tw.Schedule(source), check=False)(x), wanted)
+
+
+def test_indices_whose_constants_overflow_when_they_are_combined():
+    source = tw.parse("""
+@T.prim_func
+def main(Table: T.Buffer((13,), "int32"), S: T.Buffer((4,), "int16"), L: T.Buffer((4,), "int64"),
+         s: T.int32, Y: T.Buffer((5, 4), "int32")):
+    for i in range(4):
+        Y[0, i] = Table[(S[i] % T.int16(-32768) - T.int16(3)) % T.int16(13)]
+        Y[1, i] = Table[L[i] // T.int64(4611686018427387904) % T.int64(2)]
+        Y[2, i] = Table[s // 65536 // 65536 % 13]
+        Y[3, i] = T.if_then_else(L[i] // T.int64(4611686018427387904) // T.int64(4) < 0, 1, 2)
+        Y[4, i] = Table[i // 65536 // 65536]
+""")
+    short, long = np.array([0, 5, -32768, 32767], "int16"), np.array([0, 2**62, -1, -(2**63)])
+    wanted = [(short % np.int16(-32768) - 3) % 13, long // 2**62 % 2, [12] * 4, 2 - (long < 0)]
+    got = tw.compile(source, check=False)(np.arange(13, dtype="int32"), short, long, -5)
+    np.testing.assert_array_equal(got, [*wanted, [0] * 4])
