@@ -260,15 +260,20 @@ class Reference(Case):
         return super().compare(results)
 
     def check(
-        self, kernel: Callable[..., object], keeps_nan: bool = True, bound: Collection[str] = ()
+        self,
+        kernel: Callable[..., object],
+        keeps_nan: bool = True,
+        bound: Collection[str] = (),
+        keeps_subnormals: bool = False,
     ) -> Verdict:
         """Runs a kernel on the tame inputs, on hard ones, and at other sizes if it has any.
 
         Without ``keeps_nan``, the kernel may assume that floats are finite, so they stay tame.
-        The ``bound`` inputs are built into the kernel, so they never change.
+        The ``bound`` inputs are built into the kernel, so they never change. With
+        ``keeps_subnormals``, a result on hard data may not be flushed to zero.
         """
         is_informative = False
-        for label, case, guarded in self._cases(keeps_nan, bound):
+        for label, case, guarded in self._cases(keeps_nan, bound, not keeps_subnormals):
             try:
                 kernel(*guarded.values)
                 mismatch = guarded.fault()
@@ -282,7 +287,7 @@ class Reference(Case):
         return Verdict(None, is_informative)
 
     def _cases(
-        self, keeps_nan: bool, bound: Collection[str]
+        self, keeps_nan: bool, bound: Collection[str], may_flush: bool
     ) -> Iterator[tuple[str, Case, GuardedArguments]]:
         """Yields each case with the words that introduce it, and with arguments that hold it."""
         guarded = self.guarded_arguments()
@@ -298,7 +303,7 @@ class Reference(Case):
         shapes = {name: array.shape for name, array in self.inputs.items()}
         axes = hard_inputs.row_axes(self._program.func)
         for recipe in islice(hard_inputs.recipes(changing, shapes), count):
-            if case := self._hard_case(recipe, axes, guarded):
+            if case := self._hard_case(recipe, axes, guarded, may_flush):
                 guarded.load(case)
                 yield f"with {recipe.label}, ", case, guarded
                 case.expected.clear()  # Frees the results before the next ones are computed.
@@ -308,7 +313,11 @@ class Reference(Case):
                 yield f"at {listed}, ", case, case.guarded_arguments()
 
     def _hard_case(
-        self, recipe: hard_inputs.Recipe, axes: dict[str, int], guarded: GuardedArguments
+        self,
+        recipe: hard_inputs.Recipe,
+        axes: dict[str, int],
+        guarded: GuardedArguments,
+        may_flush: bool,
     ) -> Case | None:
         """Returns a recipe's case, or None if the program does not run cleanly on its data.
 
@@ -327,7 +336,9 @@ class Reference(Case):
                     hard_inputs.harden(inputs[name], styles[name], recipe.first_kind, axis, rng)
             # Where a sample of the tame results was not enough, neither is one of these.
             max_terms = ALL_TERMS if self._effort.max_terms == ALL_TERMS else _MAX_HARD_TERMS
-            effort = Effort(max_terms, self._effort.max_work, is_worst_case=True)
+            effort = Effort(
+                max_terms, self._effort.max_work, is_worst_case=True, may_flush=may_flush
+            )
             try:
                 result = self._evaluator.run(inputs, self.sizes, effort)
                 if result.is_sampled and all(np.isinf(x).all() for x in result.errors.values()):

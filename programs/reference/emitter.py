@@ -19,12 +19,15 @@ class Emitter:
     def emit(self, stmt: Stmt) -> None:
         self._emitted.append(stmt)
 
+    def emitted(self) -> Stmt:
+        return ir.sequence(self._emitted) or ir.no_op()
+
     def body(self, emit: Callable[[], object]) -> Stmt:
         """Calls ``emit``, and returns what it emitted instead of adding it to the code."""
         outer, self._emitted = self._emitted, []
         emit()
-        emitted, self._emitted = self._emitted, outer
-        return ir.sequence(emitted) or ir.no_op()
+        emitted, self._emitted = self.emitted(), outer
+        return emitted
 
     def when(
         self, condition: Expr, yes: Callable[[], object], no: Callable[[], object] | None = None

@@ -102,10 +102,13 @@ class BoundedOperators:
     """Emits operations and the bounds on their results. All expressions in a result are cheap.
 
     With ``perturbs``, math functions are a little off, as a kernel's are, and have no bound.
+    ``may_flush`` is a bool that is known at run time.
     """
 
-    def __init__(self, code: Emitter, exact: operators.Operators, perturbs: bool) -> None:
-        self._code, self._exact, self._perturbs = code, exact, perturbs
+    def __init__(
+        self, code: Emitter, exact: operators.Operators, perturbs: bool, may_flush: Expr
+    ) -> None:
+        self._code, self._exact, self._perturbs, self._may_flush = code, exact, perturbs, may_flush
 
     def with_error(self, x: Bounded, *more: Expr | None) -> Bounded:
         """Returns a value whose bound is wider by the sum of ``more``."""
@@ -142,7 +145,7 @@ class BoundedOperators:
     def flushed(self, x: Bounded) -> Bounded:
         """Allows for a float that is, or may be, subnormal to have become zero."""
         tiny, size = smallest_normal(ir.dtype_of(x.value)), magnitude(x.value)
-        is_subnormal = tirx.And(size + x.bound > ZERO, size - x.bound <= tiny)
+        is_subnormal = tirx.all(self._may_flush, size + x.bound > ZERO, size - x.bound <= tiny)
         return self.with_error(x, tirx.Select(is_subnormal, tiny, ZERO))
 
     def convert(self, x: Bounded, dtype: str) -> Bounded:
@@ -294,14 +297,20 @@ class BoundedOperators:
         return tirx.Select(is_beyond, unknown_unless_exact(result.bound), error)
 
     def _fused_multiply_add(self, a: Bounded, b: Bounded, c: Bounded) -> Bounded:
-        """Vulkan may round the product, so the bound covers both ways."""
-        apart = self.binary(tirx.Add, self.binary(tirx.Mul, a, b), c)
-        value = self._code.bind(operators.libm("fma", a.value, b.value, c.value))
-        agree = tirx.Or(tirx.EQ(value, apart.value), tirx.And(is_nan(value), is_nan(apart.value)))
-        gap = tirx.Select(agree, ZERO, magnitude(tirx.Sub(widened(value), widened(apart.value))))
-        product = magnitude(a.value) * magnitude(b.value) * f64(2 * roundoff(ir.dtype_of(value)))
-        unrounded = self._if_inexact([a, b, c], lambda: product)
-        return self.flushed(self.with_error(replace(apart, value=value), gap, unrounded))
+        operands, value = (
+            (a, b, c),
+            self._code.bind(operators.libm("fma", a.value, b.value, c.value)),
+        )
+
+        def error() -> Expr:
+            rounded = self._with_rounding(value, error_sum(product_error(a, b), c.bound), 2)
+            # NaN or an infinity settles the result wherever it settles the unfused one.
+            unfused = self.binary(tirx.Add, self.binary(tirx.Mul, a, b), c)
+            are_finite = tirx.all(*(is_finite(x.value) for x in operands))
+            return tirx.Select(are_finite, rounded, unknown_unless_exact(unfused.bound))
+
+        is_either_zero = any(x.may_be_either_zero for x in operands)
+        return self.flushed(Bounded(value, self._if_inexact(operands, error), is_either_zero))
 
     def classify(self, name: str, x: Bounded) -> Bounded:
         """Returns ``isnan``, ``isinf`` or ``isfinite``, which no finite error can change."""

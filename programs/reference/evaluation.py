@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -19,7 +20,8 @@ from ..limits import MAX_ELEMENTS
 from ..lowering import llvm
 from ..sizes import Size
 from .operators import register_type
-from .translation import Slot, Translation
+from .storage import Slot
+from .translation import translate
 
 ALL_TERMS = 2**62
 
@@ -42,6 +44,8 @@ class Effort:
     """How many stores a loop whose length depends on data may run, before it counts as endless."""
     is_worst_case: bool = False
     """Whether the bounds of sums hold even if no roundings cancel."""
+    may_flush: bool = True
+    """Whether the bounds allow for a kernel that flushes subnormals to zero."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,14 @@ def evaluate_size(size: ir.Expr, sizes: Mapping[str, int]) -> int | None:
     return plain.evaluate(sizes) if isinstance(plain, Size) else plain
 
 
+def _thread_flushes() -> bool:
+    """Whether some library has told this thread to flush subnormals, as PyTorch can.
+
+    The reference then flushes them too, while a kernel's other threads may not.
+    """
+    return not sys.float_info.min / 2 > 0
+
+
 def _subnormal_errors(values: Array) -> NDArray[np.float64]:
     tiny = float(float_limits(str(values.dtype)).smallest_normal)
     return np.asarray(tiny * ((values != 0) & (np.abs(values) < tiny)), order="C")
@@ -80,28 +92,31 @@ def with_subnormals(inputs: Mapping[str, Array]) -> set[str]:
 class Evaluator:
     """A program's reference code, compiled once for any data and sizes.
 
-    See ``Translation`` for the options.
+    See ``translate`` for the options.
     """
 
     def __init__(self, func: Func, inexact_inputs: Collection[str], perturbs: bool = False) -> None:
-        translation = Translation(func, inexact_inputs, perturbs)
-        self._storage, self._inexact_inputs = translation.storage, inexact_inputs
+        memory, body = translate(func, inexact_inputs, perturbs)
+        self._storage, self._inexact_inputs = memory.storage, inexact_inputs
         self._params, self._temporaries = list(func.params), set(ir.temporaries(func))
-        self._written = translation.written
-        params = [translation.slots, *(b for kept in self._storage.values() for b in kept.buffers)]
+        self._written = memory.written
+        params = [memory.slots, *(b for kept in self._storage.values() for b in kept.buffers)]
         options = {"mcpu": tvm.target.codegen.llvm_get_system_cpu(), "opt-level": 1}
-        self._module = llvm.build(params, translation.body, options)
+        self._module = llvm.build(params, body, options)
 
     def run(
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], effort: Effort
     ) -> Evaluation:
         slots = np.zeros(len(Slot), np.int64)
         slots[Slot.IS_WORST_CASE] = effort.is_worst_case
+        slots[Slot.MAY_FLUSH] = may_flush = effort.may_flush or _thread_flushes()
         slots[Slot.MAX_TERMS], slots[Slot.MAX_WORK] = effort.max_terms, effort.max_work
         scalars = {name: x.item() for name, x in inputs.items() if not x.shape} | dict(sizes)
         known = {**inputs, **{name: np.asarray(size) for name, size in sizes.items()}}
         arrays = {
-            var: self._arrays_for(var, None if var in self._temporaries else known, scalars)
+            var: self._arrays_for(
+                var, None if var in self._temporaries else known, scalars, may_flush
+            )
             for var in self._storage
         }
         flat = [slots, *(array for group in arrays.values() for array in group)]
@@ -123,7 +138,11 @@ class Evaluator:
         return result
 
     def _arrays_for(
-        self, var: ir.Var, known: Mapping[str, Array] | None, scalars: Mapping[str, int]
+        self,
+        var: ir.Var,
+        known: Mapping[str, Array] | None,
+        scalars: Mapping[str, int],
+        may_flush: bool,
     ) -> list[Array]:
         """Returns an array for each of the buffers of a variable's storage."""
         name, kept = str(var.name), self._storage[var]
@@ -140,7 +159,7 @@ class Evaluator:
         arrays = [np.array(shape, np.int64), values]
         if kept.errors is None:
             return arrays
-        if given is not None and name in self._inexact_inputs:
+        if given is not None and may_flush and name in self._inexact_inputs:
             errors = _subnormal_errors(np.asarray(given, register_type(ir.dtype_of(var))))
         else:
             errors = np.full(values.shape, np.nan if given is None else 0.0)

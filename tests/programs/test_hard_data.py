@@ -20,14 +20,14 @@ from tilewright.programs.signature import solve_sizes
 F32, F64 = np.float32, np.float64
 
 
-def mismatch(reference, function):
+def mismatch(reference, function, **promises):
     """Checks a function of the inputs, as the kernel of a program whose last argument is output."""
 
     def kernel(*values):
         with np.errstate(all="ignore"):
             values[-1][...] = function(*values[:-1])
 
-    return reference.check(kernel).mismatch
+    return reference.check(kernel, **promises).mismatch
 
 
 def each(arguments, statement, temporaries=""):
@@ -177,6 +177,26 @@ def test_any_order_of_a_sum_is_accepted_with_fused_or_flushed_terms_and_an_early
         lambda a, b, bias: (a[:, None].astype(F64) * b).sum(-1).astype(F32) + bias * 1000,
     ):
         assert mismatch(reference, compute) is None
+
+
+def test_flushing_is_a_fault_only_in_a_kernel_that_must_keep_subnormals():
+    reference = Reference(each("A[200] Y[200]", "Y[i] = A[i] * 0.125"))
+    assert mismatch(reference, lambda a: a / 8, keeps_subnormals=True) is None
+    assert mismatch(reference, lambda a: flushed(a / 8)) is None
+    assert mismatch(reference, lambda a: flushed(a / 8), keeps_subnormals=True)
+
+
+def test_an_fma_must_round_once():
+    source = each("A[200] B[200] Y[200]", "Y[i] = T.fma(A[i], B[i], T.float32(-1) * (A[i] * B[i]))")
+    reference = Reference(source)
+    assert mismatch(reference, lambda a, b: a.astype(F64) * b - a * b) is None
+    assert mismatch(reference, lambda a, b: a * b - a * b)
+
+
+@pytest.mark.parametrize("target", ["cpu", "vulkan"])
+def test_the_error_of_an_operand_passes_through_an_fma(target):
+    source = each("A[200] B[200] Y[200]", "Y[i] = T.fma(T.exp(A[i]), B[i], T.sin(B[i]))")
+    assert tw.compile(source, target).is_checked
 
 
 def test_the_sign_of_a_zero_maximum_is_free():
