@@ -377,6 +377,10 @@ def _derived_constant(expr: Expr) -> float:
     return combine(map(_derived_constant, parts))
 
 
+def _may_overflow(expr: Expr) -> bool:
+    return not isinstance(expr, tirx.Var | tirx.IntImm | Load) and _derived_constant(expr) >= 2**31
+
+
 def leaves_of(expr: Expr) -> list[Expr]:
     """Returns the variables and the outermost loads of an expression, from left to right."""
     if isinstance(expr, Load | tirx.Var):
@@ -391,40 +395,55 @@ def with_leaves(expr: Expr, leaves: Iterator[Expr]) -> Expr:
     return with_operands(expr, [with_leaves(operand, leaves) for operand in operands(expr)])
 
 
-def _map_analyzed(node: Node, change: Callable[[Expr], Expr]) -> Node:
-    """Changes the indices, bounds and conditions from which TVM derives a block's regions."""
+_ANALYZED = (Load, Store, Loop, tvm.ir.Range, tirx.IfThenElse, BlockRealize, Call)
 
-    def tests(condition: Expr) -> Expr:
-        return all_of(map(change, conjuncts(condition)))
 
-    if isinstance(node, Load):
-        return with_operands(node, list(map(change, node.indices)))
-    if isinstance(node, tirx.BufferStore):
-        return replace(node, indices=list(map(change, node.indices)))
-    if isinstance(node, tirx.For):
-        return replace(node, min=change(node.min), extent=change(node.extent))
-    if isinstance(node, tvm.ir.Range):
-        return type(node).from_min_extent(change(node.min), change(node.extent))
-    if isinstance(node, tirx.IfThenElse):
-        return replace(node, condition=tests(node.condition))
+def _analyzed(node: Node) -> Sequence[Expr]:
+    """Returns the indices, bounds and conditions from which TVM derives a block's regions."""
+    if isinstance(node, Load | Store):
+        return node.indices
+    if isinstance(node, Loop | tvm.ir.Range):
+        return node.min, node.extent
     if isinstance(node, BlockRealize):
-        values = list(map(change, node.iter_values))
-        return BlockRealize(values, tests(node.predicate), node.block)
-    if call_name(node) == "if_then_else":
-        return with_operands(node, [tests(node.args[0]), *node.args[1:]])
-    return node
+        return *node.iter_values, *conjuncts(node.predicate)
+    if isinstance(node, tirx.IfThenElse):
+        return conjuncts(node.condition)
+    return conjuncts(node.args[0]) if call_name(node) == "if_then_else" else ()
+
+
+def _with_analyzed(node: Node, new: Sequence[Expr]) -> Node:
+    if isinstance(node, Load | Store):
+        return with_operands(node, new) if isinstance(node, Load) else replace(node, indices=new)
+    if isinstance(node, Loop):
+        return replace(node, min=new[0], extent=new[1])
+    if isinstance(node, tvm.ir.Range):
+        return type(node).from_min_extent(*new)
+    if isinstance(node, BlockRealize):
+        axes = len(node.iter_values)
+        return BlockRealize(new[:axes], all_of(new[axes:]), node.block)
+    if isinstance(node, tirx.IfThenElse):
+        return replace(node, condition=all_of(new))
+    return with_operands(node, [all_of(new), *node.args[1:]]) if new else node
+
+
+def regions_may_overflow(node: Tree) -> bool:
+    """Whether TVM could fail to derive the regions of a block with this body.
+
+    It simplifies the indices, and raises an error if a constant that it derives overflows.
+    """
+    return any(_may_overflow(e) for part in collect(node, _ANALYZED) for e in _analyzed(part))
 
 
 def with_regions(block: SBlock) -> SBlock:
     """Returns the block with its declared read and write regions recomputed from its body.
 
-    TVM simplifies the indices, and fails if a constant overflows. So while it works, one that may
-    overflow is a load, from a buffer of its own, at an opaque call of the index's leaves.
+    While TVM derives them, an index that may overflow is a load from a buffer of its own, at an
+    opaque call of the index's leaves.
     """
     tables: dict[tvm_ffi.StructuralKey, Buffer] = {}
 
     def hide(expr: Expr) -> Expr:
-        if isinstance(expr, tirx.Var | tirx.IntImm | Load) or _derived_constant(expr) < 2**31:
+        if not _may_overflow(expr):
             return expr
         table = new_buffer("hidden", [1], dtype_of(expr))
         position = tirx.call_pure_extern("int32", "position", *leaves_of(expr))
@@ -435,9 +454,9 @@ def with_regions(block: SBlock) -> SBlock:
         return load if hidden is None else with_leaves(hidden, iter(load.indices[0].args[1:]))
 
     buffers = {buffer: buffer for buffer in map(buffer_of, accesses(block))}
-    kinds = (Load, Store, Loop, tvm.ir.Range, tirx.IfThenElse, BlockRealize, Call)
-    body, init = rewrite([block.body, block.init], kinds, lambda node: _map_analyzed(node, hide))
-    bare = replace(block, reads=[], writes=[], body=body, init=init)
+    bare = replace(block, reads=[], writes=[])
+    if regions_may_overflow(bare):
+        bare = rewrite(bare, _ANALYZED, lambda n: _with_analyzed(n, list(map(hide, _analyzed(n)))))
     regions = s_tir.analysis.get_sblock_read_write_region(bare, buffers)
     reads, writes = rewrite(regions, Load, reveal) if tables else regions
     return replace(block, reads=reads, writes=writes)

@@ -13,6 +13,8 @@ from tvm.script.parser.core.diagnostics import Source
 from tvm.script.parser.core.error import ParserError
 from tvm.script.parser.core.evaluator import ExprEvaluator
 from tvm.script.parser.core.parser import Parser, ScriptMacro
+from tvm.tirx.script import builder
+from tvm.tirx.script.builder.frame import SBlockFrame
 
 from .. import ir
 from ..ir import Func
@@ -83,15 +85,38 @@ class _Parser(Parser):
         value = evaluator._eval_expr(evaluator._visit(node))
         return self.annotate_current_source_span(arithmetic.widened(value))
 
+    def visit_body(self, node: list[doc.stmt]) -> None:
+        super().visit_body(node)
+        if isinstance(frame := IRBuilder.current().frames[-1], SBlockFrame):
+            _declare_regions(frame)
+
+
+def _declare_regions(frame: SBlockFrame) -> None:
+    """Declares whole buffers where TVM would fail to infer a block's regions.
+
+    ``normalize`` narrows them.
+    """
+    body = [frame.init, *frame.stmts]
+    is_complete = frame.reads is not None and frame.writes is not None
+    if is_complete or not ir.regions_may_overflow(body):
+        return
+    for declared, kind, declare in (
+        (frame.reads, ir.Load, builder.reads),
+        (frame.writes, ir.Store, builder.writes),
+    ):
+        if declared is None:
+            buffers = dict.fromkeys(map(ir.buffer_of, ir.collect(body, kind)))
+            declare([buffer[tuple(slice(0, size) for size in buffer.shape)] for buffer in buffers])
+
 
 def parse_text(text: str, names: Mapping[str, object]) -> Func | tvm.IRModule:
     """Parses one function or class. It raises TVM's ``DiagnosticError``."""
     parser = _Parser(Source(text), {})
     allow_older_syntax = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
     # While it parses, TVM replaces a method of GlobalVar for the whole process.
-    with COMPILER_LOCK, allow_older_syntax, IRBuilder() as builder:
+    with COMPILER_LOCK, allow_older_syntax, IRBuilder() as built:
         try:
             parser.parse(extra_vars=dict(names))
         except ParserError as error:
             parser.report_error(error.node, error.args[0])
-    return builder.get()
+    return built.get()

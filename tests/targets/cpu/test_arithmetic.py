@@ -276,17 +276,19 @@ def main(X: T.Buffer((5,), "int32"), Y: T.Buffer((5,), "int32")):
     np.testing.assert_array_equal(tw.compile(tw.Schedule(source), check=False)(x), wanted)
 
 
-def test_indices_whose_constants_overflow_when_they_are_combined():
-    source = tw.parse("""
+@pytest.mark.parametrize("scope", ["if True", 'with T.sblock("all")'])
+def test_indices_whose_constants_overflow_when_they_are_combined(scope):
+    source = tw.parse(f"""
 @T.prim_func
 def main(Table: T.Buffer((13,), "int32"), S: T.Buffer((4,), "int16"), L: T.Buffer((4,), "int64"),
          s: T.int32, Y: T.Buffer((5, 4), "int32")):
     for i in range(4):
-        Y[0, i] = Table[(S[i] % T.int16(-32768) - T.int16(3)) % T.int16(13)]
-        Y[1, i] = Table[L[i] // T.int64(4611686018427387904) % T.int64(2)]
-        Y[2, i] = Table[s // 65536 // 65536 % 13]
-        Y[3, i] = T.if_then_else(L[i] // T.int64(4611686018427387904) // T.int64(4) < 0, 1, 2)
-        Y[4, i] = Table[i // 65536 // 65536]
+        {scope}:
+            Y[0, i] = Table[(S[i] % T.int16(-32768) - T.int16(3)) % T.int16(13)]
+            Y[1, i] = Table[L[i] // T.int64(4611686018427387904) % T.int64(2)]
+            Y[2, i] = Table[s // 65536 // 65536 % 13]
+            Y[3, i] = T.if_then_else(L[i] // T.int64(4611686018427387904) // T.int64(4) < 0, 1, 2)
+            Y[4, i] = Table[i // 65536 // 65536]
 """)
     short, long = np.array([0, 5, -32768, 32767], "int16"), np.array([0, 2**62, -1, -(2**63)])
     wanted = [(short % np.int16(-32768) - 3) % 13, long // 2**62 % 2, [12] * 4, 2 - (long < 0)]
