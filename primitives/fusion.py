@@ -11,7 +11,7 @@ from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Buffer, Expr, Func, Stmt
 
 from .core import tvm_bridge
-from .core.arguments import BlockLike
+from .core.arguments import ADDEND_READS, BlockLike
 from .core.base import ScheduleBase
 from .core.cursor import (
     Cursor,
@@ -25,7 +25,7 @@ from .core.cursor import (
 from .core.index_checks import checked_accesses, depends_on_data, inlining_skips_checks
 from .core.loop_alignment import aligned_nest, invert_access, latest_first
 from .core.recording import primitive
-from .inlining import NARROW_FLOATS, inlined, only_store, rounded, with_rounded_value
+from .inlining import inlined, only_store, rounded, with_rounded_value
 
 EPILOGUE_OF = "tilewright.epilogue_of"
 """The annotation of a fused epilogue: the name of its reduction."""
@@ -194,9 +194,15 @@ class Fusion(ScheduleBase):
         fuse = self._fuse_epilogue if first.axes(ir.REDUCE) else self._fuse_elementwise
         attempts = [partial(fuse, first, second, load) for load in loads[:2]]
         may_fold = first.axes(ir.REDUCE) and len(loads) == 1
-        if may_fold and (folded := _reducing_into_output(first, second, loads[0])) is not None:
-            attempts.insert(0, partial(self._commit_folded, folded, first, second))
-        self._first_legal(attempts)
+        folded = _reducing_into_output(first, second, loads[0]) if may_fold else None
+        if folded is None:
+            self._first_legal(attempts)
+        elif _may_join_initial_value(first, second, loads[0]):
+            self._first_legal([partial(self._commit_folded, folded, first, second), *attempts])
+        else:
+            self._first_legal(attempts)
+            count = len(find_again(folded, first).block.reads) - len(first.block.reads)
+            self._rename(first, first.name, **{ADDEND_READS: count})
 
     def _direct_producer(self, producer: Cursor, consumer: Cursor) -> Cursor:
         """Returns the block whose values the consumer reads.
@@ -264,22 +270,23 @@ class Fusion(ScheduleBase):
         self._rename(second, first.name, **first.block.annotations)
 
 
-def _addends(value: Expr, load: Expr) -> list[tuple[int, Expr]] | None:
-    """Returns the signed terms that a value adds to a load, or None if they must stay after it.
+def _may_join_initial_value(producer: Cursor, consumer: Cursor, load: Expr) -> bool:
+    """Whether it keeps the results to add a consumer's addends before a sum instead of after it.
 
     Integers can be added in any order. Two float addends could cancel each other before the sum
     is added, and a 16-bit sum is rounded before its addend comes.
     """
-    dtype, terms = ir.dtype_of(value), [(1, value)]
-    if "int" in dtype:
-        terms = summands(value)
-    elif dtype not in ("bool", *NARROW_FLOATS) and isinstance(value, tirx.Add | tirx.Sub):
-        terms = [(1, value.a), (1 if isinstance(value, tirx.Add) else -1, value.b)]
-    addends = [(sign, term) for sign, term in terms if not (sign > 0 and ir.same(term, load))]
-    is_used_once = len(addends) == len(terms) - 1
-    if not is_used_once or ir.accesses([term for _, term in addends], load.source):
-        return None
-    return addends
+    value, dtype = consumer.block.body.value, ir.dtype_of(load)
+    writers = [producer, *_others_using(load.source, producer, consumer)]
+    if any(map(depends_on_data, (consumer, *writers))):
+        return False
+    if "int" in dtype or isinstance(value, ir.Load):
+        return True
+    is_one_addend = any(ir.same(operand, load) for operand in ir.operands(value))
+    # Unless the initial value is a literal, it may hold an earlier addend that this one cancels.
+    initial = writers[1].stores[0] if producer.block.init is None else producer.block.init
+    is_wide = dtype in ("float32", "float64")
+    return is_wide and is_one_addend and isinstance(initial.value, tirx.FloatImm)
 
 
 def _reducing_into_output(producer: Cursor, consumer: Cursor, load: Expr) -> Func | None:
@@ -297,8 +304,12 @@ def _reducing_into_output(producer: Cursor, consumer: Cursor, load: Expr) -> Fun
         or str(temporary.name) in encodings_of(producer.func)
     ):
         return None
-    addends = _addends(result.value, load)
-    if addends is None or (addends and update.operator is not tirx.Add):
+    # The consumer must add the reduction's result exactly once, and use it in no other way.
+    all_terms = summands(result.value)
+    addends = [(sign, term) for sign, term in all_terms if not (sign > 0 and ir.same(term, load))]
+    if len(addends) != len(all_terms) - 1 or ir.accesses([term for _, term in addends], temporary):
+        return None
+    if addends and update.operator is not tirx.Add:
         return None
     # The only other access of the temporary must be the one store of its initial value.
     initializers = _others_using(temporary, producer, consumer)
@@ -306,13 +317,11 @@ def _reducing_into_output(producer: Cursor, consumer: Cursor, load: Expr) -> Fun
     does_more = any(temporary in set(other.read) or len(other.stores) > 1 for other in initializers)
     if len(initializers) + has_init != 1 or does_more:
         return None
-    if any(map(depends_on_data, (producer, consumer, *initializers))):
-        return None
-    initial = (producer.block.init if has_init else initializers[0].stores[0]).value
-    is_float = ir.is_float(ir.dtype_of(temporary))
-    # Unless the initial value is a literal, it may hold an earlier addend that this one cancels.
-    if addends and is_float and not isinstance(initial, tirx.FloatImm):
-        return None
+    # A float addend is one term, whatever is added within it.
+    if addends and ir.is_float(ir.dtype_of(load)) and ir.same(result.value.a, load):
+        addends = [(1 if isinstance(result.value, tirx.Add) else -1, result.value.b)]
+    elif addends and ir.is_float(ir.dtype_of(load)) and ir.same(result.value.b, load):
+        addends = [(1, result.value.a)]
     # Each element of the temporary must be read by exactly one instance of the consumer.
     symbols = [tirx.Var("c", "int32") for _ in temporary.shape]
     values, conditions = invert_access(consumer.block, load.indices, symbols, temporary.shape)
@@ -327,6 +336,7 @@ def _reducing_into_output(producer: Cursor, consumer: Cursor, load: Expr) -> Fun
         return ir.substitute(placed, dict(zip(symbols, element, strict=True)))
 
     def with_addends(store: Stmt) -> Stmt:
+        initial = store.value
         terms = [(sign, at_element(term, list(store.indices))) for sign, term in addends]
         if ir.accesses([term for _, term in terms], result.buffer):
             # The addend must not look like an update of the element that it initializes.

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral
 from typing import NamedTuple, TypeAlias, TypeVar
 
-import tvm
 from tvm import tirx
 
 from tilewright.programs import ir
@@ -31,6 +30,13 @@ GridAxesLike: TypeAlias = int | Sequence[int | tuple[int, int, int]]
 """Axes of a grid of ranks. Each is an axis's number, or a factor ``(number, size, stride)``."""
 Annotation: TypeAlias = str | float | Sequence["Annotation"] | Mapping[str, "Annotation"]
 """The value of an annotation: a string, a number, or a list or a dict of those."""
+
+ADDEND_READS = "tilewright.addend_reads"
+"""The annotation of a sum whose addends are in its epilogue: how many buffers those add.
+
+In a sum's initial value they would be its first reads. They keep those numbers, so that a stored
+trace names the same operands wherever ``fuse_blocks`` puts the addends.
+"""
 
 _Item = TypeVar("_Item")
 _STORAGE_SCOPES = ("global", "shared", "local", "warp", "wmma")
@@ -81,6 +87,11 @@ class BlockBuffer(NamedTuple):
     buffer: Buffer
 
 
+def first_read_index(block: Cursor) -> int:
+    """Returns the index by which steps name the first region that a block declares as read."""
+    return 0 if block.block.init is None else int(block.block.annotations.get(ADDEND_READS, 0))
+
+
 def find_buffer(block: Cursor, key: BufferLike | AccessLike, role: str = "") -> BlockBuffer:
     """Returns the buffer of a block that an argument names.
 
@@ -96,11 +107,12 @@ def find_buffer(block: Cursor, key: BufferLike | AccessLike, role: str = "") -> 
         for position, region in enumerate(declared[kind])
         if region.source in accessed[kind]
     ]
-    key = str(key.name) if isinstance(key, tvm.ir.Var) else key
     wanted = tuple(key) if isinstance(key, list | tuple) else (role, key)
+    start = {"read": first_read_index(block), "write": 0}
     for entry in reversed(known):
-        if entry[:2] == wanted or (isinstance(key, str) and entry.buffer.name == key):
+        index = start[entry.role] + entry.position
+        if (entry.role, index) == wanted or (isinstance(key, str) and entry.buffer.name == key):
             return entry
-    listed = ", ".join(f"{buffer.name} ({kind} {n})" for kind, n, buffer in known) or "none"
+    listed = ", ".join(f"{b.name} ({kind} {start[kind] + n})" for kind, n, b in known) or "none"
     verb = f"{role}s" if role else "uses"
     raise ScheduleError(f'names no buffer that "{block.name}" {verb}. Known: {listed}.')

@@ -11,6 +11,7 @@ import numpy as np
 from tvm import tirx
 
 from tilewright.cost_model.loop_nest import LoopNest, Operand, Work
+from tilewright.primitives.core.arguments import first_read_index
 from tilewright.primitives.core.cursor import Cursor, blocks_inside, leaf_blocks, root_block
 from tilewright.primitives.core.handles import Loop
 from tilewright.primitives.schedule import Schedule, scheduled_func
@@ -203,7 +204,7 @@ def stage_of(cursor: Cursor, spatial_count: int, epilogue: Cursor | None) -> Sta
     )
     accesses, extents = [*loads, *stores], tuple(int(loop.extent) for loop in cursor.loops)
     operands = [_operand(access, cursor) for access in accesses]
-    reads = [region.source for region in cursor.block.reads]
+    reads = list(enumerate((r.source for r in cursor.block.reads), first_read_index(cursor)))
     packable = {}
     for n, load in enumerate(loads if is_unconditional else ()):
         # Packing pays for an operand that moves with the reduction and is reused along some axis.
@@ -212,7 +213,7 @@ def stage_of(cursor: Cursor, spatial_count: int, epilogue: Cursor | None) -> Sta
         is_only_access = len(ir.accesses(cursor.node, load.source)) == 1
         is_indirect = bool(ir.collect(load.indices, ir.Load))
         if is_reused and uses[spatial_count:].any() and is_only_access and not is_indirect:
-            packable[n] = next(k for k, buffer in enumerate(reads) if buffer.same_as(load.source))
+            packable[n] = next(k for k, buffer in reads if buffer.same_as(load.source))
     return Stage(
         block=cursor.name,
         body=body,

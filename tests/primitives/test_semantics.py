@@ -124,6 +124,12 @@ def test_addends_do_not_cancel_in_an_initial_value(consumers):
     assert not run(sum_and("float32", *consumers), x, big).any()
 
 
+def test_operands_have_one_index_wherever_the_addends_go():
+    for dtype in ("float32", "float16"):
+        sch = sum_and(dtype, "Y[i] = S[i] + b[i]")
+        assert sch.pack("sum", 1).name == "X_packed"
+
+
 def test_only_a_wide_sum_takes_an_addend_as_its_initial_value():
     assert not ir.temporaries(sum_and("float32", "Y[i] = S[i] + b[i]").mod["main"])
     x, bias = np.ones((4, 3), "float16"), np.full(4, 4096, "float16")
