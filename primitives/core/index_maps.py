@@ -85,7 +85,13 @@ class IndexFunction(Formula):
         """Returns the smallest shape that holds the images of all elements of a shape."""
         element, ranges = [tirx.Var("c", ir.dtype_of(size)) for size in shape], Ranges()
         if not all(map(ir.constant_int, shape)):
-            return list(tirx.IndexMap(element, self.indices(element), None).map_shape(list(shape)))
+            index_map = tirx.IndexMap(element, self.indices(element), None)
+            try:
+                return list(index_map.map_shape(list(shape)))
+            except tvm.error.InternalError:
+                raise ScheduleError(
+                    "needs each new index to start at 0, since the shape is symbolic."
+                ) from None
         for var, size in zip(element, shape, strict=True):
             ranges.bind(var, size)
         bounds = [ranges.bounds(ranges.linear(index)) for index in self.indices(element)]

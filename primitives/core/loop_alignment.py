@@ -31,7 +31,9 @@ def invert_access(
     if ir.collect(indices, ir.Load):
         raise ScheduleError(refusal)
     ranges = Ranges()
-    symbols = [tirx.Var(f"c{dim}", ir.dtype_of(at)) for dim, at in enumerate(element)]
+    # An index may have any integer type, but an axis is an int32 or an int64.
+    dtypes = ["int64" if ir.dtype_of(at) == "int64" else "int32" for at in element]
+    symbols = [tirx.Var(f"c{dim}", dtype) for dim, dtype in enumerate(dtypes)]
     for var, size in zip(symbols, shape, strict=True):
         ranges.analyzer.bind(var, ir.new_axis(var, size).dom)
     forms = [Ranges().linear(index) for index in indices]

@@ -206,9 +206,9 @@ def test_partial_results_start_from_true_identities(step):
         np.testing.assert_array_equal(got, x[:, 0])
 
 
-def gather(read="P[At[i]]"):
+def gather(read="P[At[i]]", dtype="int32"):
     return program(
-        "X[10] At[4]:int32 Y[4]",
+        f"X[10] At[4]:{dtype} Y[4]",
         "P[10]",
         ("scale", "i=10", "P[i] = X[i] * 2.0"),
         ("gather", "i=4", f"Y[i] = T.abs({read})"),
@@ -235,6 +235,14 @@ def test_an_index_out_of_range_stays_an_error(steps, target):
     for index in (10, -1):
         with pytest.raises(tw.TargetError, match="index into P"):
             kernel(x, np.array([0, 1, index, 2], "int32"))
+
+
+def test_an_inlined_gather_checks_all_the_bits_of_its_index():
+    sch, x = scheduled(gather(dtype="uint64"), "sch.compute_inline('scale')"), normal(10)
+    kernel = tw.compile(sch, check=False)
+    np.testing.assert_array_equal(kernel(x, np.arange(4, dtype="uint64")), abs(x[:4] * 2))
+    with pytest.raises(tw.TargetError, match="index into P"):
+        kernel(x, np.full(4, 2**32 + 1, "uint64"))
 
 
 def test_a_copy_does_not_check_an_index_that_is_masked():

@@ -56,7 +56,10 @@ def attempt_steps(sch: tw.Schedule, seed: int) -> Iterator[AttemptedStep]:
 
 
 def failure_of(seed: int, target: str = "cpu") -> str | None:
-    """Runs one sequence. Returns None, or what went wrong with the program and the steps."""
+    """Runs one sequence. Returns None, or what went wrong with the program and the steps.
+
+    Any exception of a step but a ``ScheduleError`` is a failure.
+    """
     number, accepted = seed // SEQUENCES_PER_PROGRAM, []
     sch, fault = tw.Schedule(program_for(number)), None
     try:
