@@ -395,14 +395,14 @@ def with_leaves(expr: Expr, leaves: Iterator[Expr]) -> Expr:
     return with_operands(expr, [with_leaves(operand, leaves) for operand in operands(expr)])
 
 
-_ANALYZED = (Load, Store, Loop, tvm.ir.Range, tirx.IfThenElse, BlockRealize, Call)
+_ANALYZED = (Load, tirx.BufferStore, tirx.For, tvm.ir.Range, tirx.IfThenElse, BlockRealize, Call)
 
 
 def _analyzed(node: Node) -> Sequence[Expr]:
     """Returns the indices, bounds and conditions from which TVM derives a block's regions."""
-    if isinstance(node, Load | Store):
+    if isinstance(node, Load | tirx.BufferStore):
         return node.indices
-    if isinstance(node, Loop | tvm.ir.Range):
+    if isinstance(node, tirx.For | tvm.ir.Range):
         return node.min, node.extent
     if isinstance(node, BlockRealize):
         return *node.iter_values, *conjuncts(node.predicate)
@@ -412,9 +412,9 @@ def _analyzed(node: Node) -> Sequence[Expr]:
 
 
 def _with_analyzed(node: Node, new: Sequence[Expr]) -> Node:
-    if isinstance(node, Load | Store):
+    if isinstance(node, Load | tirx.BufferStore):
         return with_operands(node, new) if isinstance(node, Load) else replace(node, indices=new)
-    if isinstance(node, Loop):
+    if isinstance(node, tirx.For):
         return replace(node, min=new[0], extent=new[1])
     if isinstance(node, tvm.ir.Range):
         return type(node).from_min_extent(*new)
