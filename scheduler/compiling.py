@@ -17,7 +17,7 @@ from tilewright.programs.signature import Inputs
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel, Origin
-from tilewright.targets.spirv.target import VulkanTarget
+
 
 from .known_schedules import predicted_traces, recorded_traces
 from .spaces.rules import space_for, with_records
@@ -25,15 +25,12 @@ from .spaces.rules import space_for, with_records
 Candidate: TypeAlias = tuple[Origin, Trace]
 
 
-def find_mismatch(kernel: Kernel, reference: Reference, target: Target | None = None) -> str | None:
+def find_mismatch(kernel: Kernel, reference: Reference, target: Target) -> str | None:
     """Runs a kernel on tame and hard data, and returns how it differs from the reference, or None.
 
-    It also sets ``kernel.is_checked``. ``target`` tells whether the kernel must keep NaN.
+    It also sets ``kernel.is_checked``. ``target`` tells which special values it must keep.
     """
-    drops_nan = (
-        isinstance(target, VulkanTarget) and "inf_nan_preserve" not in target.profile.features
-    )
-    verdict = reference.check(kernel, keeps_nan=not drops_nan)
+    verdict = reference.check(kernel, target.keeps_nan, keeps_subnormals=target.keeps_subnormals)
     kernel.is_checked = verdict.mismatch is None and verdict.is_informative
     return verdict.mismatch
 

@@ -19,6 +19,8 @@ _Result = TypeVar("_Result")
 class Target(ABC):
     """A machine, with the means to compile, run and time kernels on it."""
 
+    keeps_subnormals: ClassVar[bool] = True
+    """False where the device may flush a subnormal number to zero."""
     kind: ClassVar[str]
     first_option: ClassVar[str | None] = None
     """The option that may be written first and without its name, like the grid in ``mpi:2x2``."""
@@ -56,6 +58,11 @@ class Target(ABC):
     @abstractmethod
     def check_runnable(self) -> None:
         """Raises ``TargetError`` if this machine cannot run the target's kernels."""
+
+    @property
+    def keeps_nan(self) -> bool:
+        """False where the device may assume that floats are finite."""
+        return True
 
     @property
     def runs_here(self) -> bool:

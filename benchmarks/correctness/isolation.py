@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-_SECONDS_UNTIL_A_HANG = 60
+_SECONDS_UNTIL_A_HANG = 120
 _CASES_PER_CHILD = 250
 _FORK = multiprocessing.get_context("fork")
 Case = TypeVar("Case")

@@ -58,6 +58,7 @@ class VulkanTarget(Target):
     """
 
     kind = "vulkan"
+    keeps_subnormals = False
 
     def __init__(self, options: Mapping[str, str]) -> None:
         for option in options.keys() - set(_OPTIONS):
@@ -112,6 +113,10 @@ class VulkanTarget(Target):
                 where += f", in software on {usable_cores()} cores of {this_machine().name}"
         profile = f", profile {self.profile.digest}" if "profile" in self._options else ""
         return f"vulkan: {where}{profile}"
+
+    @property
+    def keeps_nan(self) -> bool:
+        return "inf_nan_preserve" in self.profile.features
 
     @property
     def cores(self) -> int:

@@ -113,7 +113,7 @@ def test_a_loaded_kernel_matches_the_reference(spec, tmp_path):
     tw.compile(workload, "cpu:threads=3").export(tmp_path)
     kernel = tw.load_kernel(tmp_path)
     assert kernel.is_checked
-    assert find_mismatch(kernel, Reference(workload)) is None
+    assert find_mismatch(kernel, Reference(workload), tw.target("cpu")) is None
 
 
 def test_loading_imports_no_compiler_and_starts_one_pool(tmp_path):

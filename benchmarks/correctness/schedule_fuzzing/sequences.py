@@ -72,7 +72,9 @@ def failure_of(seed: int, target: str = "cpu") -> str | None:
     except Exception:
         fault = f"internal error\n{traceback.format_exc()}"
     try:
-        fault = fault or find_mismatch(tw.compile(sch, target, check=False), reference_for(number))
+        fault = fault or find_mismatch(
+            tw.compile(sch, target, check=False), reference_for(number), tw.target(target)
+        )
     except tw.Error as error:
         fault = str(error)
     return fault and "\n".join([f"sequence {seed}: {fault}", random_program(number), *accepted])

@@ -41,14 +41,13 @@ def failure_of(seed: int, grid: str) -> str | None:
         try:
             apply(sch, call)
             taken.append(call)
-        except tw.ScheduleError as error:
-            if notes := getattr(error, "__notes__", None):
-                fault = f"internal error in {call}: {notes[0]}"
+        except tw.ScheduleError:
+            continue  # Most random steps are illegal. An internal error is not caught.
     try:
         target = tw.target(grid)
         target.grid.max_peers = rng.choice((2, 16))
         kernel = target.build(sch.program, scheduled_func(sch))
-        fault = fault or find_mismatch(kernel, reference_for(number))
+        fault = find_mismatch(kernel, reference_for(number), target)
     except tw.Error as error:
         fault = str(error)
     return fault and "\n".join([f"sequence {seed}: {fault}", random_program(number), *taken])

@@ -50,8 +50,9 @@ TYPES = [("int8", "int8"), ("uint8", "int8"), ("int8", "uint8"), ("uint8", "int1
 @pytest.mark.parametrize(("a", "b"), TYPES)
 def test_dot_products_are_exact(a, b, is_transposed):
     workload = integer_matmul(a, b, is_transposed=is_transposed)
-    kernels, reference = list(candidates(workload, tw.target("cpu"), 4)), extreme_inputs(workload)
-    assert [find_mismatch(kernel, reference) for kernel in kernels] == [None] * 4
+    target = tw.target("cpu")
+    kernels, reference = list(candidates(workload, target, 4)), extreme_inputs(workload)
+    assert [find_mismatch(kernel, reference, target) for kernel in kernels] == [None] * 4
     assert any("pmaddwd" in k.source("asm") or "vpdp" in k.source("asm") for k in kernels)
 
 
@@ -91,7 +92,8 @@ def test_byte_dot_products_are_exact_with_vnni_emulated(a, b, k, monkeypatch):
         dot_products, "sum_of_quads", lambda *x: calls.append(x) or emulated_vpdpbusd(*x)
     )
     reference = extreme_inputs(workload)
-    assert [find_mismatch(k, reference) for k in candidates(workload, target, 4)] == [None] * 4
+    kernels = candidates(workload, target, 4)
+    assert [find_mismatch(kernel, reference, target) for kernel in kernels] == [None] * 4
     assert calls
 
 
