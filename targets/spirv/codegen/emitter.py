@@ -60,7 +60,7 @@ class _StatementTranslator:
             module.capabilities |= {Capability.VulkanMemoryModel, Capability.CooperativeMatrixKHR}
         self._written = written_buffers(shader.body)
         self._memory = self._declare_buffers()
-        self._expressions = ExpressionTranslator(module, shader.ranges, self._memory)
+        self._expressions = ExpressionTranslator(module, shader.ranges, self._memory, profile)
         self._load_inputs()
 
     def _declare_buffers(self) -> dict[Buffer, DeclaredBuffer]:

@@ -18,12 +18,13 @@ from tilewright.programs.analysis.reductions import reads_own_element
 from tilewright.programs.errors import TargetError
 from tilewright.programs.ir import Buffer, Expr, Store, Var
 
+from ..profile import Profile
 from .conversions import as_rounded, convert, from_bits, to_bits
 from .math_functions import FUNCTIONS
 from .memory import LANES, ArrayBuffer, DeclaredBuffer, Index
 from .module import ModuleBuilder
 from .opcodes import Op
-from .operators import OPERATORS, add_product, floor_divmod, reduce_subgroup
+from .operators import OPERATORS, add_product, floor_divmod, fuse_product, reduce_subgroup
 from .values import Value, constant
 
 EmitValue: TypeAlias = Callable[[], Value]
@@ -65,8 +66,10 @@ class ExpressionTranslator:
         module: ModuleBuilder,
         ranges: Ranges,
         memory: Mapping[Buffer, DeclaredBuffer],
+        profile: Profile,
     ) -> None:
         self.module, self.ranges, self.memory = module, ranges, memory
+        self._add_product = fuse_product if profile.kind == "cpu" else add_product
         self._slots: dict[Var, list[Any]] = {}
         self.lanes: list[Var] = []
         """The variables of the vectorized loops around what is being translated."""
@@ -270,7 +273,7 @@ class ExpressionTranslator:
             return None
         if isinstance(term, tirx.Mul):
             a, b = self.value(term.a), self.value(term.b)
-            return lambda: add_product(total(), a(), b(), subtracts)
+            return lambda: self._add_product(total(), a(), b(), subtracts)
         addend, apply = self.value(term), OPERATORS[type(expr)]
         return lambda: apply(total(), addend())
 

@@ -33,7 +33,7 @@ Op = _table("""
     CooperativeMatrixMulAddKHR 4459
 """)
 Glsl = _table("""
-    RoundEven 2  Floor 8  Sqrt 31  UMin 38
+    RoundEven 2  Floor 8  Sqrt 31  UMin 38  Fma 50
     PackHalf2x16 58  UnpackHalf2x16 62  FindUMsb 75
 """)
 Decoration = _table("""

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from tvm import tirx
 
 from . import float_arithmetic
-from .opcodes import Capability, Op, Scope
+from .opcodes import Capability, Glsl, Op, Scope
 from .values import SIGN_BIT, Value, bit_width
 
 _REDUCE = 0
@@ -62,6 +62,14 @@ def _shift(shift: Callable[[Value, Value], Value], a: Value, count: Value) -> Va
 def add_product(total: Value, a: Value, b: Value, subtracts: bool) -> Value:
     """Return ``total + a * b`` or ``total - a * b``, which the driver may fuse."""
     return total.apply(Op.FSub if subtracts else Op.FAdd, a.apply(Op.FMul, b))
+
+
+def fuse_product(total: Value, a: Value, b: Value, subtracts: bool) -> Value:
+    """Return the same in one instruction, for a software driver, which fuses nothing unasked.
+
+    Vulkan does not promise that ``Fma`` preserves NaN and infinity, but a CPU's instruction does.
+    """
+    return (-a if subtracts else a).glsl(Glsl.Fma, b, total)
 
 
 def _in_integer_order(bits: Value) -> Value:

@@ -287,8 +287,21 @@ def test_only_the_update_of_a_sum_may_be_contracted():
 
     x = np.ones(4, "float32")
     assert not loose_operations(compiled(["{x} * {y} + T.exp({x}) - {y}"], [x, x], "float32"))
-    matmul = tw.compile(tw.Schedule(tw.workloads.matmul(2, 2, 2)), "vulkan", check=False)
-    assert loose_operations(matmul) == ["OpFAdd", "OpFMul"]
+    matmul = tw.Schedule(tw.workloads.matmul(2, 2, 2))
+    on_gpu = tw.compile(matmul, "vulkan:profile=desktop", check=False)
+    assert loose_operations(on_gpu) == ["OpFAdd", "OpFMul"]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_software_driver_is_asked_to_fuse_the_update_of_a_sum(dtype):
+    ulp = 2.0 ** -(np.finfo(dtype).nmant // 2 + 2)
+    x, y = np.array([[1 + ulp, np.inf, np.inf, np.nan], [1 - ulp, 2, 0, 1]], dtype)
+    updates = "Y[0, i] += A[i] * B[i]\nY[1, i] -= A[i] * B[i]"
+    source = program(f"A[4]:{dtype} B[4]:{dtype} Y[2, 4]:{dtype}", "", ("sum", "i=4", updates))
+    totals = np.repeat(np.array([[-1], [1]], dtype), 4, axis=1)
+    tw.compile(tw.Schedule(source), "vulkan", check=False)(x, y, totals)
+    expected = np.array([-(ulp**2), np.inf, np.nan, np.nan])
+    np.testing.assert_array_equal(totals, [expected, -expected])
 
 
 def test_32_bit_programs_need_no_features():
