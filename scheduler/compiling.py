@@ -18,7 +18,6 @@ from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel, Origin
 
-
 from .known_schedules import predicted_traces, recorded_traces
 from .spaces.rules import space_for, with_records
 

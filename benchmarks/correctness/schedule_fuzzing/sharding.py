@@ -33,7 +33,7 @@ def sharding_step(rng: random.Random, sch: tw.Schedule, grid: str) -> str:
 
 def failure_of(seed: int, grid: str) -> str | None:
     """Runs one sequence. Returns what went wrong, with the program and its steps, or None."""
-    rng, number, taken, fault = random.Random(seed), seed // SEQUENCES_PER_PROGRAM, [], None
+    rng, number, taken = random.Random(seed), seed // SEQUENCES_PER_PROGRAM, []
     sch, probability = tw.Schedule(program_for(number)), rng.choice((1, 0.6))
     for _ in range(rng.randint(2, 12)):
         shards = rng.random() < probability
