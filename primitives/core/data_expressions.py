@@ -7,7 +7,6 @@ other expression is an opaque call of the loads and variables in it::
     Y[i] = X[i + 1] * 0 + a        ->        Y[i] = hidden_0(X[i + 1], a)
 """
 
-from collections.abc import Iterator
 from functools import cached_property
 from typing import TypeAlias
 
@@ -134,21 +133,6 @@ def at_first_iteration(cursor: Cursor, condition: Expr, loop_vars: set[Var]) -> 
     return ir.all_of(parts)
 
 
-def _leaves(expr: Expr) -> Iterator[Expr]:
-    if isinstance(expr, ir.Load | tirx.Var):
-        yield expr
-    else:
-        for operand in ir.operands(expr):
-            yield from _leaves(operand)
-
-
-def _with_leaves(expr: Expr, leaves: Iterator[Expr]) -> Expr:
-    if isinstance(expr, ir.Load | tirx.Var):
-        # TVM may have changed the type of the axes, and arithmetic must wrap as it did.
-        return ir.cast(next(leaves), ir.dtype_of(expr))
-    return ir.with_operands(expr, [_with_leaves(operand, leaves) for operand in ir.operands(expr)])
-
-
 class HiddenData:
     """A function whose expressions over data are opaque calls, and the way back."""
 
@@ -166,7 +150,7 @@ class HiddenData:
                 return call
             name, *leaves = call.args
             original = self._expressions[int(name.value.removeprefix(_HIDDEN))]
-            return _with_leaves(original, iter(leaves))
+            return ir.with_leaves(original, iter(leaves))
 
         # A store that TVM left alone becomes the very node that it was, which proofs can skip.
         body = ir.transform(func.body, lambda stmt: self._stores.get(stmt, stmt))
@@ -207,7 +191,7 @@ class HiddenData:
         return self._opaque(expr) if ir.operands(expr) else expr
 
     def _opaque(self, expr: Expr) -> Expr:
-        leaves = list(map(self._value, _leaves(expr)))
+        leaves = list(map(self._value, ir.leaves_of(expr)))
         self._expressions.append(expr)
         name = f"{_HIDDEN}{len(self._expressions) - 1}"
         return tirx.call_pure_extern(ir.dtype_of(expr), name, *leaves)
