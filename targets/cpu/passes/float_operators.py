@@ -29,19 +29,19 @@ def extreme(operator: type[Expr], a: Expr, b: Expr) -> Expr:
     """Returns a maximum or a minimum that is NaN if either operand is.
 
     x86's instruction gives its second operand if there is a NaN, which settles a comparison with a
-    constant. Otherwise ``b``, a reduction's new term, is tested off the critical path.
+    constant. Otherwise only ``a`` is tested, so a reduction's new term can stay a memory operand.
     """
     beats = tirx.GT if operator is tirx.Max else tirx.LT
 
     def formula(a: Expr, b: Expr) -> Expr:
-        chosen = tirx.Select(beats(b, a), b, a)
-        if _is_number(b):
+        chosen = tirx.Select(beats(a, b), a, b)
+        if _is_number(a):
             return chosen
         bits = reinterpreted(chosen, element_type(a).replace("float", "int"))
-        all_ones = tirx.Select(differs(b, b), like(bits, -1), like(bits, 0))
+        all_ones = tirx.Select(differs(a, a), like(bits, -1), like(bits, 0))
         return reinterpreted(tirx.BitwiseOr(bits, all_ones), element_type(a))
 
-    return shared(formula, *((b, a) if _is_number(a) else (a, b)))
+    return shared(formula, *((b, a) if _is_number(b) else (a, b)))
 
 
 def to_integer(value: Expr, element: str) -> Expr:
