@@ -1,7 +1,6 @@
 """Times kernels that were compiled with no trials, beside those of an earlier revision.
 
-Each revision compiles and runs in a process of its own, and the two take turns. ``twelve`` is the
-catalogue. ``lookups`` are embedding look-ups, whose indices the first release did not check.
+Each revision compiles and runs in a process of its own, and the two take turns.
 """
 
 import argparse
@@ -18,49 +17,21 @@ import numpy as np
 import tilewright as tw
 
 _ROUNDS, _SECONDS_PER_TURN, _SECONDS_UNTIL_IDLE = 25, 0.08, 0.02
-_VOCABULARY = 30_522
-_LOOKUP = """
-@T.prim_func
-def main(Table: T.Buffer(({rows}, {width}), "float32"), Token: T.Buffer(({tokens},), "int64"),
-         Y: T.Buffer(({tokens}, {width}), "float32")):
-    for i, j in T.grid({tokens}, {width}):
-        Y[i, j] = Table[Token[i], j]
-"""
-GROUPS = {
-    "twelve": list(tw.workloads.CATALOGUE),
-    "lookups": [f"lookup:{shape}" for shape in ("128x384", "4096x768", "16384x64", "65536x16")],
-}
-
-
-def _program(spec: str) -> tw.Program:
-    if not spec.startswith("lookup:"):
-        return tw.workloads.from_spec(spec)
-    tokens, width = spec.removeprefix("lookup:").split("x")
-    return tw.parse(_LOOKUP.format(rows=_VOCABULARY, tokens=tokens, width=width))
 
 
 def _inputs(program: tw.Program) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
-    return [
-        rng.integers(0, _VOCABULARY, a.shape).astype(a.dtype)
-        if "int" in a.dtype
-        else rng.standard_normal(a.shape).astype(a.dtype)
-        for a in program.arguments
-        if a.role == "input"
-    ]
+    inputs = [argument for argument in program.arguments if argument.role == "input"]
+    return [(3 * rng.standard_normal(a.shape)).astype(a.dtype) for a in inputs]
 
 
-def serve(exported: bool) -> None:
+def serve() -> None:
     """Compiles each workload that is named on standard input. An empty line asks for a turn."""
     for line in sys.stdin:
         if spec := line.strip():
-            program, start = _program(spec), time.perf_counter()
+            program, start = tw.workloads.from_spec(spec), time.perf_counter()
             kernel = tw.compile(program, "cpu")
             seconds, originals = time.perf_counter() - start, _inputs(program)
-            if exported:
-                with tempfile.TemporaryDirectory() as folder:
-                    kernel.export(folder)
-                    kernel = tw.load_kernel(folder)
         else:
             # Where an array lies in memory moves the speed, so each turn has new copies.
             inputs, times = [array.copy() for array in originals], []
@@ -83,11 +54,10 @@ def main() -> None:
     from benchmarks.releases import FIRST_RELEASE, environment_of
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", help="twelve, lookups, or one such as gemv:m=1000")
+    parser.add_argument("workloads", nargs="*", help="such as gemv:m=1000; by default the twelve")
     parser.add_argument("--revision", default=FIRST_RELEASE)
-    parser.add_argument("--exported", action="store_true", help="time the exported C libraries")
     options = parser.parse_args()
-    command = [sys.executable, __file__, "--serve", *["--exported"] * options.exported]
+    command = [sys.executable, __file__, "--serve"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     print(f"{tw.target('cpu').machine}\n")
     print(f"| Workload | Now | Speed ÷ {options.revision}'s | Compiling now | Compiling then |")
@@ -101,7 +71,7 @@ def main() -> None:
             command, env=environment_of(options.revision, Path(theirs)), **pipes
         ) as old,
     ):
-        for spec in (spec for name in options.workloads for spec in GROUPS.get(name, [name])):
+        for spec in options.workloads or tw.workloads.CATALOGUE:
             compiling = " | ".join(f"{_ask(server, spec):.1f} s" for server in (new, old))
             turns = [(_ask(new, ""), _ask(old, "")) for _ in range(_ROUNDS)]
             ratios.append(statistics.median(then / now for now, then in turns))
@@ -111,4 +81,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    serve("--exported" in sys.argv) if "--serve" in sys.argv else main()
+    if "--serve" in sys.argv:
+        serve()
+    else:
+        main()

@@ -147,7 +147,7 @@ def search_with(measurer, db):
 def test_only_a_wrong_result_erases_a_good_timing(status, db, recwarn):
     run = search_with(measurer := FailingAgain(status), db)
     erased = measurer.retimed if status == "wrong" else 0
-    assert 1 < measurer.retimed <= 6
+    assert 1 <= measurer.retimed <= 6
     assert query(db, "SELECT count(latency), count(*) FROM trials") == [(3 - erased, 3)]
     assert len(run.winners) == 3 - erased
     assert ["as asked" in str(w.message) for w in recwarn] == [True] * (

@@ -29,6 +29,7 @@ Messages: TypeAlias = Sequence[tuple[Array, int]]
 """Contiguous arrays, each with the rank that it goes to or comes from."""
 
 _DATA, _GOODBYE, _HELLO = range(3)
+_SECONDS_TO_FORWARD_OUTPUT = 0.5
 _SECONDS_TO_SPIN = 0.05
 _MAX_SLEEP = 0.01
 _SECONDS_OF_GRACE = 3.0
@@ -92,6 +93,8 @@ def abort(message: str) -> NoReturn:
     """Ends every rank of the job with a non-zero exit status."""
     sys.stdout.flush()
     print(f"tilewright: {message}\n" * bool(message), end="", file=sys.stderr, flush=True)
+    # The launcher drops any output that it has not yet forwarded when the job aborts.
+    time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
     load_mpi().COMM_WORLD.Abort(1)
     os._exit(1)
 

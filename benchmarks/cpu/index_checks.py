@@ -1,0 +1,64 @@
+"""Times embedding look-ups beside the same kernels built without their index checks."""
+
+import argparse
+import tempfile
+from functools import partial
+from itertools import product
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.programs import ir
+from tilewright.scheduler.measuring.timing import format_seconds, median_turns
+from tilewright.targets.cpu import lowering
+from tilewright.targets.passes.bounds_checks import CheckedBody
+
+VOCABULARY = 30_522
+SHAPES = ((128, 384), (4096, 768), (65_536, 16))
+LOOKUP = """
+@T.prim_func
+def main(Table: T.Buffer(({rows}, {width}), "float32"), Token: T.Buffer(({tokens},), "{dtype}"),
+         Y: T.Buffer(({tokens}, {width}), "float32")):
+    for i, j in T.grid({tokens}, {width}):
+        Y[i, j] = Table[Token[i], j]
+"""
+
+
+def no_checks(body: ir.Stmt, *_: object) -> CheckedBody:
+    return CheckedBody(body, ir.new_buffer("status", [1], "int32"), [])
+
+
+def exported(kernel: tw.Kernel, folder: Path) -> tw.Kernel:
+    kernel.export(folder)
+    return tw.load_kernel(folder)
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    print(f"{tw.target('cpu').machine}\n")
+    print(f"| Tokens | Width | Time | ÷ unchecked | Exported |\n{'|---' * 5}|")
+    rng = np.random.default_rng(0)
+    for dtype, (tokens, width) in product(("int32", "int64"), SHAPES):
+        program = tw.parse(LOOKUP.format(rows=VOCABULARY, tokens=tokens, width=width, dtype=dtype))
+        kernels = [tw.compile(program)]
+        with mock.patch.object(lowering, "with_bounds_checks", no_checks):
+            kernels.append(tw.compile(program, check=False))
+        with tempfile.TemporaryDirectory() as folder:
+            kernels += [exported(k, Path(folder, str(n))) for n, k in enumerate(kernels)]
+        table, rows = (
+            rng.random((VOCABULARY, width), "float32"),
+            rng.integers(0, VOCABULARY, tokens, dtype),
+        )
+        output = kernels[0](table, rows)
+        calls = [partial(kernel, table, rows, output) for kernel in kernels]
+        times = median_turns(calls, rounds=21, turn=0.03)
+        ratios = f"{times[0] / times[1]:.2f} | {times[2] / times[3]:.2f}"
+        print(
+            f"| {tokens:,} {dtype} | {width} | {format_seconds(times[0])} | {ratios} |", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()
