@@ -34,6 +34,7 @@ from .instruction_sets import InstructionSet
 from .passes.allocation import allocate, flat_temporary, with_size_checks
 from .passes.arithmetic import with_explicit_arithmetic
 from .passes.dot_products import store_sign_flipped, with_dot_products
+from .passes.index_hoisting import with_hoisted_indices
 from .passes.let_bindings import with_bindings_in_buffers
 from .passes.loop_fitting import fit_loops, serialize_shared_lanes
 from .passes.math_functions import with_vector_functions
@@ -101,7 +102,7 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     body = with_dot_products(peel(body) or ir.no_op(), isa, tiles, flipped)
     body = with_shuffles(body, isa.vector_bytes, tiles, Ranges())
     body = store_sign_flipped(body, set() if has_intrinsics else flipped & owned.keys())
-    body = allocate(body, owned | dict.fromkeys(tiles))
+    body = allocate(with_hoisted_indices(body), owned | dict.fromkeys(tiles))
     errors = list(checked.errors)
     body = with_size_checks(body, homes, flat[checked.status], errors)
     body = with_wide_indices(body) if is_wide else body
