@@ -103,7 +103,8 @@ def _sections(data: ReportData) -> Iterator[_Section]:
     points = [[row["sweep"], *results.cells_of(row)] for row in data.points]
     yield section(
         "Against the baselines",
-        "Above 1 is faster. A whisker spans the kernel's slowest and fastest turn. "
+        "Above 1 is faster, and the axis is logarithmic. A whisker spans the ratios that the "
+        "slowest and fastest rounds allow. An unstable point is grey, and has none. "
         f"Of over {plots.MAX_BARS} points, the best and the worst are drawn.",
         plots.ratios,
         _NO_SWEEP,

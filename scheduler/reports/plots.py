@@ -10,6 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from tilewright.programs.files import JsonObject
+
+from ..sweeps.results import fastest_baseline
 from .report_data import ReportData, TuningHistory
 from .tables import printable
 
@@ -26,7 +29,7 @@ STYLE = {
 }
 MAX_BARS, MAX_LINES, MAX_DOTS, MAX_PANELS = 80, 10, 2000, 6
 _LONGEST_LABEL = 56
-_FASTER, _SLOWER = "#1f77b4", "#d95f02"
+_FASTER, _SLOWER, _UNSTABLE = "#1f77b4", "#d95f02", "#bbbbbb"
 _Panels = dict[tuple[str, str], dict[str, list[tuple[float, float]]]]
 """By program name and machine, then by series: the GFLOP and the GFLOP/s of each shape."""
 
@@ -72,8 +75,19 @@ def _most_tuned(tunings: Sequence[TuningHistory], count: int) -> list[TuningHist
     return sorted(timed, key=lambda tuning: -tuning.statuses.total())[:count]
 
 
+def _ratio_range(row: JsonObject) -> tuple[float, float]:
+    """Returns the ends of a point's whisker. An unstable point's would squeeze all other bars."""
+    if row["unstable"] or not row["baselines"]:
+        return row["ratio"], row["ratio"]
+    baseline = fastest_baseline(row)
+    return baseline["low"] / row["high"], baseline["high"] / row["low"]
+
+
 def ratios(data: ReportData) -> Iterator[Figure]:
-    """Draws a bar for each sweep point: its speed relative to its fastest baseline."""
+    """Draws a bar for each sweep point: its speed relative to its fastest baseline.
+
+    Bars start at 1 on a logarithmic axis, so twice and half the speed are equally long.
+    """
     rows = [row for row in data.points if row["ratio"]]
     if len(rows) > MAX_BARS:
         rows.sort(key=lambda row: -row["ratio"])
@@ -81,19 +95,24 @@ def ratios(data: ReportData) -> Iterator[Figure]:
     if not rows:
         return
     varied = [key for key in ("target", "schedule") if len({row[key] for row in rows}) > 1]
-    axes = _axes("Speed ÷ the fastest baseline's", "", 0.9 + 0.24 * len(rows))
-    values = np.array([row["ratio"] for row in rows])
-    extremes = np.array([[r["latency"] / r["high"], r["latency"] / r["low"]] for r in rows]).T
-    colours = [_FASTER if value >= 1 else _SLOWER for value in values]
-    whiskers = np.abs(values * extremes - values)
-    bars = axes.barh(range(len(rows)), values, color=colours, xerr=whiskers, ecolor="#444")
-    axes.bar_label(
-        bars, [f"{r['ratio']:.2f} ({_short(r['baseline'], 16)})" for r in rows], padding=4
-    )
+    axes = _axes("Speed ÷ the fastest baseline's", "", 0.9 + 0.24 * len(rows), logs="x")
+    values, ends = np.array([row["ratio"] for row in rows]), np.array([*map(_ratio_range, rows)]).T
+    colours = [
+        _UNSTABLE if r["unstable"] else _FASTER if r["ratio"] >= 1 else _SLOWER for r in rows
+    ]
+    places, whiskers = range(len(rows)), np.abs(ends - values)
+    axes.barh(places, values - 1, left=1, color=colours, xerr=whiskers, ecolor="#444")
     labels = [", ".join([_short(r["program"]), *(_short(r[k], 20) for k in varied)]) for r in rows]
-    axes.set_yticks(range(len(rows)), labels)
+    axes.set_yticks(places, labels)
+    figures = [
+        f"{r['ratio']:.2f} ({_short(r['baseline'], 16)}){', unstable' * r['unstable']}"
+        for r in rows
+    ]
+    axes.secondary_yaxis("right").set_yticks(places, figures)
     axes.axvline(1, color="#444", linewidth=0.8)
-    axes.set(ylim=(len(rows) - 0.4, -0.6), xlim=(0, 1.22 * max(1, (values + whiskers[1]).max())))
+    axes.set(
+        ylim=(len(rows) - 0.4, -0.6), xlim=(min(1, ends.min()) / 1.2, max(1, ends.max()) * 1.2)
+    )
     axes.grid(False, axis="y")
     yield _finish_figure(axes)
 
@@ -101,7 +120,7 @@ def ratios(data: ReportData) -> Iterator[Figure]:
 def _series_over_shape(data: ReportData) -> _Panels:
     """Groups the speeds of sweep points, of their baselines and of other winners into panels."""
     panels: _Panels = defaultdict(lambda: defaultdict(list))
-    rows = [row for row in data.points if row["gflops"]]
+    rows = [row for row in data.points if row["gflops"] and not row["unstable"]]
     for row in rows:
         operations = row["gflops"] * row["latency"]
         series = panels[row["program"].partition(":")[0], row["machine"]]

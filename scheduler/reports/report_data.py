@@ -11,6 +11,7 @@ from tilewright.targets.roofline import Roofline
 
 from ..records.database import Database
 from ..records.maintenance import selected_programs
+from ..sweeps.results import completed, identity_of
 
 
 @dataclass
@@ -52,9 +53,9 @@ def _points(database: Database, programs: dict[str, JsonObject] | None) -> list[
     """Returns the latest result of each sweep point, of the given programs or of all."""
     latest = {}
     for point in database.select("points", "WHERE result NOT NULL ORDER BY started"):
-        row = {**point["result"], "sweep": (sweep := point["sweep"])}
+        row = {**completed(point["result"]), "sweep": (sweep := point["sweep"])}
         if programs is None or row["key"] in programs:
-            latest[sweep, row["program"], row["target"], row["machine"], row["schedule"]] = row
+            latest[sweep, identity_of(row), row["machine"]] = row
     return list(latest.values())
 
 

@@ -3,7 +3,8 @@
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,13 +25,32 @@ from ..measuring import local_workers, timing
 from ..tuning import record_roofline, tune
 from .baselines import checked_baselines
 from .points import PREDICTED, TUNED, Point
+from .results import MAX_SPREAD, spread_of
 
-_ROUNDS, _SECONDS_FOR_A_TURN = 7, 0.03
+_ROUNDS, _SECONDS_FOR_A_TURN = 7, (0.03, 0.1, 0.3)
+"""Each new attempt to time an unstable point has longer turns, to outlast what disturbed it."""
 
 
 def _summarize(turns: Sequence[float]) -> dict[str, float]:
     """Returns the median, fastest and slowest turn, under their keys in a result row."""
     return {"latency": statistics.median(turns), "low": min(turns), "high": max(turns)}
+
+
+def time_beside_baselines(
+    kernel_call: Callable[[], object], calls: Mapping[str, Callable[[], object]]
+) -> JsonObject:
+    """Returns a row's times and ratio. While they are unstable, it times all the calls again."""
+    attempts: list[JsonObject] = []
+    for seconds in _SECONDS_FOR_A_TURN:
+        turns = timing.time_turns([kernel_call, *calls.values()], _ROUNDS, seconds)
+        own, *others = map(_summarize, turns)
+        baselines = dict(zip(calls, others, strict=True))
+        fastest = min(baselines, key=lambda name: baselines[name]["latency"], default=None)
+        ratio = fastest and baselines[fastest]["latency"] / own["latency"]
+        attempts.append({**own, "baselines": baselines, "baseline": fastest, "ratio": ratio})
+        if spread_of(attempts[-1]) <= MAX_SPREAD:
+            break
+    return min(attempts, key=spread_of)
 
 
 class PointMeasurer:
@@ -63,6 +83,10 @@ class PointMeasurer:
         start = time.monotonic()
         sch, kernel, fields = self._build(point, target)
         fields |= {"tuning_seconds": time.monotonic() - start, "code": str(sch.trace)}
+        fields["origin"] = kernel.origin
+        if point.schedule == TUNED:
+            # If no trial worked and nothing is on record, the kernel is predicted or unscheduled.
+            fields["schedule"] = kernel.origin
         data = Reference(program).inputs
         # Time on ordinary NumPy arrays, as a user would, and not on the checker's guarded ones.
         values = [
@@ -80,21 +104,18 @@ class PointMeasurer:
         calls, reasons = checked_baselines(
             point.baselines, program, workload, inputs, expected, point.folder
         )
-        timed, start = (
-            [target.prepare_call(kernel, values, True), *calls.values()],
-            time.monotonic(),
-        )
-        own, *others = map(_summarize, timing.time_turns(timed, _ROUNDS, _SECONDS_FOR_A_TURN))
-        baselines = dict(zip(calls, others, strict=True))
-        if fastest := min(baselines, key=lambda name: baselines[name]["latency"], default=None):
-            fields |= {"baseline": fastest, "ratio": baselines[fastest]["latency"] / own["latency"]}
-        fields |= {"baselines": baselines, "untimed_baselines": reasons}
-        speed = {**own, "gflops": program.operations / own["latency"] / 1e9}
-        return {"status": "ok", **speed, **fields, "timing_seconds": time.monotonic() - start}
+        kernel_call, start = target.prepare_call(kernel, values, True), time.monotonic()
+        fields |= time_beside_baselines(kernel_call, calls)
+        fields |= {"untimed_baselines": reasons, "timing_seconds": time.monotonic() - start}
+        return {"status": "ok", "gflops": program.operations / fields["latency"] / 1e9, **fields}
 
     def measure(self, point: Point) -> JsonObject:
         """Returns the measured fields of a point's result row, or the error that prevented them."""
-        try:
-            return self._build_and_time(point)
-        except (Error, MemoryError) as error:
-            return {"status": "error", "message": str(error) or type(error).__name__}
+        with warnings.catch_warnings(record=True) as caught:
+            # Points often have the same warning, which Python would give only for the first.
+            warnings.simplefilter("always", RuntimeWarning)
+            try:
+                fields = self._build_and_time(point)
+            except (Error, MemoryError) as error:
+                fields = {"status": "error", "message": str(error) or type(error).__name__}
+        return fields | {"warning": " ".join(dict.fromkeys(str(w.message) for w in caught))}

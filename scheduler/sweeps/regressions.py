@@ -8,7 +8,7 @@ from tilewright.programs.files import FileName, JsonObject
 
 from ..measuring.timing import format_seconds
 from ..reports.tables import printable
-from .results import Results, name_of, read_results
+from .results import Results, identity_of, is_unstable, read_results, spread_of
 
 DEFAULT_THRESHOLD = 0.05
 
@@ -61,6 +61,7 @@ def compare_sweeps(
     """Finds the points that regressed or improved between two sweeps.
 
     A point regresses if it now fails, or if it is slower beyond both the noise and the threshold.
+    One that is unstable in either sweep gets a note, and no verdict on its speed.
 
     Args:
         old: The earlier results: what ``tw.sweep`` returned, a ``results.json``, or its folder.
@@ -72,7 +73,7 @@ def compare_sweeps(
     """
     if not isinstance(threshold, Real) or not 0 <= threshold < 100:
         raise Error(f"the threshold is a fraction such as 0.05, not {threshold!r}.")
-    before, after = ({name_of(row): row for row in read_results(r).rows} for r in (old, new))
+    before, after = ({identity_of(row): row for row in read_results(r).rows} for r in (old, new))
     shared = [name for name in after if name in before]
     if not shared:
         raise Error("the two sweeps have no point in common.")
@@ -84,6 +85,9 @@ def compare_sweeps(
             listed.append(f"{name} fails: {printable(now['message'])}")
         elif was["status"] != "ok":
             changes.improvements.append(f"{name} no longer fails")
+        elif unstable := {age: r for age, r in (("old", was), ("new", now)) if is_unstable(r)}:
+            spreads = " and ".join(f"±{spread_of(r):.0%} {age}" for age, r in unstable.items())
+            changes.notes.append(f"{name} is not compared, since it is unstable: {spreads}")
         else:
             times = " to ".join(format_seconds(row["latency"]) for row in (was, now))
             line = f"{name} went from {times} ({now['latency'] / was['latency'] - 1:+.0%})"
@@ -93,6 +97,9 @@ def compare_sweeps(
                 changes.improvements.append(line)
             elif now["low"] > was["high"] * (1 + threshold):
                 changes.notes.append(f"{line}, and the baselines slowed as much")
+        if was["schedule"] != now["schedule"] and was["status"] == now["status"] == "ok":
+            change = printable(f"was {was['schedule']}, and is {now['schedule']}")
+            changes.notes.append(f"{name} got another kind of schedule: it {change}")
     changes.notes.extend(f"{name} is gone" for name in before if name not in after)
     changes.notes.extend(f"{name} is new" for name in after if name not in before)
     machines = {(before[name]["machine"], after[name]["machine"]): 0 for name in shared}

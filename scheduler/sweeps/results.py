@@ -14,26 +14,61 @@ from tilewright.programs.files import FileName, JsonObject, read_json
 from ..measuring.timing import format_seconds
 from ..reports.tables import aligned, printable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT = "tilewright sweep"
 EMPTY_ROW: JsonObject = {
-    **dict.fromkeys("program options target schedule status".split()),
+    **dict.fromkeys("program options target requested schedule origin status".split()),
     **dict.fromkeys("latency low high gflops baseline ratio".split()),
+    "unstable": False,
     "baselines": {},
     "untimed_baselines": {},
     "trials": 0,
     "failures": {},
     "message": "",
+    "warning": "",
     **dict.fromkeys("seconds tuning_seconds timing_seconds".split(), 0.0),
     **dict.fromkeys("machine key code t4".split()),
 }
 """Every field of a point's result row, with its default."""
-HEADINGS = ["Program", "Target", "Schedule", "Time", "Spread", "GFLOP/s", "Ratio", "Baseline"]
+HEADINGS = "Program Target Schedule Trials Time Spread GFLOP/s Ratio Baseline".split()
+MAX_SPREAD = 0.5
+"""A point is unstable if its rounds differ from their median by more than about this fraction."""
 _FORMULA_PREFIXES = ("=", "+", "-", "@")
 
 
+def fastest_baseline(row: JsonObject) -> dict[str, float]:
+    """Returns the least median, fastest round and slowest round among a point's baselines.
+
+    A baseline that was disturbed may have lost its place as the fastest, so all of them count.
+    """
+    times = row["baselines"].values()
+    return {key: min(own[key] for own in times) for key in ("latency", "low", "high")}
+
+
+def spread_of(row: JsonObject) -> float:
+    """Returns half the range of the rounds over their median: the kernel's or the baselines'."""
+    timed = [row, fastest_baseline(row)] if row["ratio"] and row["baselines"] else [row]
+    return float(max((times["high"] - times["low"]) / times["latency"] / 2 for times in timed))
+
+
+def is_unstable(row: JsonObject) -> bool:
+    """Returns whether a point's rounds differ too much for its time and ratio to mean anything."""
+    return row["status"] == "ok" and spread_of(row) > MAX_SPREAD
+
+
+def completed(row: JsonObject) -> JsonObject:
+    """Returns a result row with every field, whichever version of the format it was stored in."""
+    row = EMPTY_ROW | row
+    return row | {"requested": row["requested"] or row["schedule"], "unstable": is_unstable(row)}
+
+
+def identity_of(row: JsonObject) -> str:
+    """Returns what identifies a point in every run of its sweep, however that run ended."""
+    return name_of(row | {"schedule": row["requested"] or row["schedule"]})
+
+
 def name_of(row: JsonObject) -> str:
-    """Returns the name that identifies a point among those of its sweep."""
+    """Returns a point's name, which ends with the schedule that it got."""
     return printable(f"{row['program']} on {row['target']}, {row['schedule']}")
 
 
@@ -42,15 +77,16 @@ def summary_of(row: JsonObject) -> str:
     if row["status"] != "ok":
         return f"{name_of(row)}: {row['status']}: {printable(row['message'])}"
     versus = f", {row['ratio']:.2f} times the speed of {row['baseline']}" if row["ratio"] else ""
-    return f"{name_of(row)}: {format_seconds(row['latency'])}{printable(versus)}"
+    flag = f", but unstable (±{spread_of(row):.0%})" if is_unstable(row) else ""
+    return f"{name_of(row)}: {format_seconds(row['latency'])}{printable(versus)}{flag}"
 
 
 def cells_of(row: JsonObject) -> list[str]:
     """Returns a point's row of the table, in the order of ``HEADINGS``."""
-    named = [row["program"], row["target"], row["schedule"]]
+    named = [row["program"], row["target"], row["schedule"], str(row["trials"])]
     if row["status"] != "ok":
         return [*named, row["status"], "", "", "", ""]
-    variation = f"±{(row['high'] - row['low']) / row['latency'] / 2:.0%}"
+    variation = f"±{spread_of(row):.0%}" + " unstable" * is_unstable(row)
     versus = [f"{row['ratio']:.2f}", row["baseline"]] if row["ratio"] else ["", ""]
     return [*named, format_seconds(row["latency"]), variation, f"{row['gflops']:.1f}", *versus]
 
@@ -81,12 +117,15 @@ class Results:
     def __str__(self) -> str:
         lines = [aligned([HEADINGS, *map(cells_of, self.rows)]), ""]
         for schedule in dict.fromkeys(row["schedule"] for row in self.rows):
-            if ratios := [
-                r["ratio"] for r in self.rows if r["schedule"] == schedule and r["ratio"]
-            ]:
+            rows = [row for row in self.rows if row["schedule"] == schedule and row["ratio"]]
+            if ratios := [row["ratio"] for row in rows if not is_unstable(row)]:
                 mean = f"geometric mean ratio {statistics.geometric_mean(ratios):.2f}"
                 lines.append(f"{printable(schedule)}: {mean}, lowest {min(ratios):.2f}")
+        lines += (
+            f"{summary_of(row)}, so it is in no mean" for row in self.rows if is_unstable(row)
+        )
         lines += map(summary_of, self.failed)
+        lines += (printable(f"{name_of(r)}: {r['warning']}") for r in self.rows if r["warning"])
         untimed = (
             f"{name} has no time for {row['program']}: {reason}"
             for row in self.rows
@@ -123,7 +162,7 @@ def read_results(source: Results | FileName) -> Results:
     path = Path(source, "results.json") if Path(source).is_dir() else Path(source)
     data = read_json(path, _FORMAT, FORMAT_VERSION)
     try:
-        results = Results(data["name"], data["versions"], [EMPTY_ROW | row for row in data["rows"]])
+        results = Results(data["name"], data["versions"], list(map(completed, data["rows"])))
         str(results)  # Formatting reads the rows' fields, and so fails here on a damaged one.
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise Error(f"{path} is damaged: {type(error).__name__}: {error}.") from None

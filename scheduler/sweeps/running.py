@@ -3,17 +3,13 @@
 import json
 import os
 import platform
-import sys
 import time
 from contextlib import closing, suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn
 
-from tqdm import tqdm
-
-from tilewright.programs.errors import Error
+from tilewright.programs.errors import Error, warn
 from tilewright.programs.files import FileName, JsonObject, write_atomically
 from tilewright.targets.mpi.runtime.transport import is_launched
 
@@ -23,14 +19,14 @@ from ..records.database import Database
 from ..reports.tables import printable
 from .point_worker import PointMeasurer
 from .points import TUNED, Point, Sweep, read_sweep
-from .results import EMPTY_ROW, Results, summary_of
+from .progress import SweepProgress
+from .results import Results, completed, name_of, summary_of
 from .t4 import t4_of
 
 _OVERHEAD_SECONDS, _SECONDS_PER_TRIAL = 2, 0.3
-"""Rough costs, for the progress bar. It corrects the time left by the time that has passed."""
+"""Rough costs, for showing progress. That corrects the time left by the time that has passed."""
 _SHORTEST_BUDGET = 1
 """A resumed point with fewer seconds left than this takes its best trial so far."""
-_BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed} so far, {remaining} left{postfix}"
 
 
 def _versions(points: list[Point]) -> dict[str, str]:
@@ -52,10 +48,10 @@ def _environment(threads: int) -> dict[str, str]:
 
 
 class _PointRunner:
-    """Sends points to the worker process, stores their results and advances the progress bar."""
+    """Sends points to the worker process, stores their results and shows the progress."""
 
-    def __init__(self, plan: Sweep, database: Database, bar: "tqdm[NoReturn]") -> None:
-        self._name, self._database, self._bar = plan.name, database, bar
+    def __init__(self, plan: Sweep, database: Database, progress: SweepProgress) -> None:
+        self._name, self._database, self._progress = plan.name, database, progress
         self._process: WorkerProcess | None = None
         self._threads = 0
 
@@ -96,32 +92,40 @@ class _PointRunner:
             if failure := self._process.answer(self._process.due):
                 raise Error(f"the sweep's process could not start: {failure.message}")
         self._process.ask(PointMeasurer.measure, [point], (point.seconds or 0) + point.timeout)
-        end = self._bar.n + _expected_seconds(point)
         while True:
             with suppress(OutOfTimeError):
                 return self._process.answer(time.monotonic() + 1)
-            self._bar.update(min(1, max(0, end - 1 - self._bar.n)))
+            self._progress.add_second()
 
     def measure(self, point: Point, key: str) -> JsonObject:
         """Measures a point, stores its result row under its key, and returns the row."""
-        start, end = time.monotonic(), self._bar.n + _expected_seconds(point)
+        start = time.monotonic()
+        self._progress.start_point(_expected_seconds(point))
         remaining, earlier_trials = self._start(point, key)
         if isinstance(answer := self._ask_worker(remaining), Outcome):
             answer = {"status": answer.status, "message": answer.message}
-        row: JsonObject = EMPTY_ROW | answer | {"program": point.label, "key": point.program.key}
-        row |= {name: getattr(point, name) for name in ("options", "target", "machine", "schedule")}
+        row = {name: getattr(point, name) for name in ("options", "target", "machine", "schedule")}
+        row |= {"program": point.label, "key": point.program.key, "requested": point.schedule}
+        row = completed(row | answer)
         row |= {"trials": row["trials"] + earlier_trials, "seconds": time.monotonic() - start}
         statement = "UPDATE points SET result = ? WHERE sweep = ? AND key = ?"
         self._database.change(statement, json.dumps(row), self._name, key)
-        self._bar.update(max(0, min(end, self._bar.total or 0) - self._bar.n))
+        self._progress.finish_point(summary_of(row))
+        if row["warning"]:
+            warn(f"{name_of(row)}: {printable(row['warning'])}")
         return row
+
+
+def _is_finished(row: JsonObject) -> bool:
+    """Returns whether a stored result stands. One whose budget allowed no trial does not."""
+    return bool(row["status"] == "ok" and (row["trials"] or row["schedule"] == row["requested"]))
 
 
 def _write_results(results: Results, database: Database, folder: Path) -> None:
     """Writes ``results.json``, ``results.csv`` and a T4 file for each tuned point."""
     files = {}
     for number, row in enumerate(results.rows, 1):
-        row["t4"] = f"t4/{number}.json" if row["schedule"] == TUNED else None
+        row["t4"] = f"t4/{number}.json" if row["requested"] == TUNED else None
         if row["t4"]:
             files[folder / row["t4"]] = t4_of(database, row)
     files |= {folder / "results.json": results.to_json(), folder / "results.csv": results.to_csv()}
@@ -154,7 +158,7 @@ def sweep(
             ``NAME.toml``, the default is ``NAME-results`` beside it.
         fresh: Whether to measure every point again. Otherwise, points that succeeded in an earlier
             run are taken from the database.
-        progress: Whether to show a progress bar and each finished point on standard error.
+        progress: Whether to show the time left and each finished point on standard error.
 
     Returns:
         The results, with one of ``rows`` for each point. They print as a table.
@@ -173,28 +177,16 @@ def sweep(
         if fresh:
             database.change("DELETE FROM points WHERE sweep = ?", plan.name)
         finished = database.select("points", "WHERE sweep = ? AND result NOT NULL", plan.name)
-        known = {point["key"]: EMPTY_ROW | point["result"] for point in finished}
-        rows = {key: known[key] for key in points if known.get(key, {}).get("status") == "ok"}
+        known = {point["key"]: completed(point["result"]) for point in finished}
+        rows = {key: known[key] for key in points if key in known and _is_finished(known[key])}
         todo = [key for key in points if key not in rows]
-        if rows and progress:
-            done = f"{len(rows)} of {len(points)} points are on record"
-            print(f"{done}. --fresh measures them again.", file=sys.stderr)
         total = sum(_expected_seconds(points[key]) for key in todo)
         with (
-            tqdm(
-                total=total,
-                desc=printable(plan.name),
-                bar_format=_BAR_FORMAT,
-                smoothing=0,
-                disable=not (progress and todo),
-            ) as bar,
-            closing(_PointRunner(plan, database, bar)) as runner,
+            closing(SweepProgress(plan.name, len(rows), len(points), total, progress)) as shown,
+            closing(_PointRunner(plan, database, shown)) as runner,
         ):
             for key in todo:
-                bar.set_postfix_str(f"point {len(rows) + 1} of {len(points)}")
                 rows[key] = runner.measure(points[key], key)
-                if progress:
-                    bar.write(summary_of(rows[key]), file=sys.stderr)
         results = Results(plan.name, versions, [rows[key] for key in points])
         _write_results(results, database, place)
     return results

@@ -17,6 +17,7 @@ from support import ROOT, assert_matches_reference, output_of, random_inputs, ru
 
 import tilewright as tw
 from tilewright.scheduler.known_schedules import recorded_traces
+from tilewright.scheduler.sweeps.results import read_results
 from tilewright.targets.mpi.runtime.spawned import find_mpiexec
 
 LAYER = tw.workloads.dense_gelu(m=6, n=20, k=12)
@@ -116,3 +117,14 @@ def test_a_batch_and_a_sweeps_results_are_read(stored, db):
     (later := stored / "later.json").write_text(text.replace('"ok"', '"crash"', 1))
     changes = tw.compare_sweeps(stored, later)
     assert (changes.compared, len(changes.regressions)) == (3, 1)
+
+
+def test_a_sweeps_results_tell_the_requested_schedule_from_the_one_used():
+    rows = read_results(ROOT / "tests/formats/sweeps/results_2.json").rows
+    rows += read_results(ROOT / "tests/formats/1").rows[:1]
+    assert [(row["requested"], row["schedule"], row["origin"]) for row in rows] == [
+        ("tuned", "tuned", "tuned"),
+        ("tuned", "predicted", "predicted"),
+        ("predicted", "predicted", "predicted"),
+        ("tuned", "tuned", None),
+    ]

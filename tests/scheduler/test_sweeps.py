@@ -7,14 +7,20 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 from support import ROOT, is_alive, run_cli, wait_for
 
 import tilewright as tw
+from tilewright.scheduler.measuring import timing
+from tilewright.scheduler.reports import plots
+from tilewright.scheduler.reports.report_data import ReportData
+from tilewright.scheduler.sweeps import progress as sweep_progress
+from tilewright.scheduler.sweeps.point_worker import time_beside_baselines
 from tilewright.scheduler.sweeps.points import read_sweep
-from tilewright.scheduler.sweeps.results import EMPTY_ROW, Results
+from tilewright.scheduler.sweeps.results import EMPTY_ROW, Results, completed
 
 SWEEP = """
 db = "records.db"
@@ -94,7 +100,7 @@ def test_results_as_a_table_json_and_csv(swept):
     folder, results = swept[0] / "sweep-results", swept[1]
     assert tw.target("cpu").machine in str(results)
     stored = json.loads((folder / "results.json").read_text())
-    assert (stored["version"], stored["rows"]) == (1, results.rows)
+    assert (stored["version"], stored["rows"]) == (2, results.rows)
     with (folder / "results.csv").open(newline="") as file:
         lines = list(csv.DictReader(file))
     assert (lines[1]["option m"], float(lines[1]["latency"])) == ("16", results.rows[1]["latency"])
@@ -155,7 +161,7 @@ def test_a_killed_sweep_resumes_and_a_finished_one_is_not_repeated(tmp_path, cap
     assert (status, row_count(db, "trials")) == (0, 24)
     assert [row["trials"] for row in json.loads(out)["rows"]] == [12, 12]
     assert "1 of 2 points are on record" in progress
-    assert " left" in progress
+    assert (progress.count(" left"), "\r" in progress) in {(1, False), (2, False)}
     assert run_cli(capsys, "sweep", path, "--db", db, "--json")[1] == out
 
 
@@ -232,3 +238,83 @@ def test_only_changes_beyond_noise_are_regressions(tmp_path, capsys):
     assert run_cli(capsys, "compare", tmp_path / "old", tmp_path / "old")[0] == 0
     with pytest.raises(tw.Error, match="no point in common"):
         tw.compare_sweeps(old, results_with())
+
+
+def test_a_point_with_no_trial_is_not_called_tuned(tmp_path, db):
+    path = write_sweep(
+        tmp_path, 'seconds = 1e-6\n[[programs]]\nprogram = "gemv:k=8"\ngrid.m = [4, 8]'
+    )
+    with pytest.warns(RuntimeWarning) as caught:
+        results = tw.sweep(path, db=db, progress=False)
+    for row, warning in zip(results.rows, caught, strict=True):
+        assert (row["requested"], row["trials"]) == ("tuned", 0)
+        assert row["schedule"] == row["origin"] == "predicted"
+        assert str(warning.message).startswith(f"{row['program']} on cpu, predicted: gemv is not")
+        assert str(warning.message) in str(results)
+    assert "tuned" not in str(results).partition("\n\n")[0]
+    tuned = Results("", {}, [row | {"schedule": "tuned"} for row in results.rows])
+    assert str(tw.compare_sweeps(tuned, results)).count("it was tuned, and is predicted") == 2
+
+
+STEADY, DISTURBED = [1, 1, 1.2], [1, 1, 26]
+
+
+def timed_row(monkeypatch, name, *attempts):
+    """Returns the row of a point whose attempts give these turns, and how many were not needed."""
+    left = list(attempts)
+    monkeypatch.setattr(timing, "time_turns", lambda *_: left.pop(0))
+    row = {"program": name, "target": "cpu", "schedule": "tuned", "status": "ok", "options": {}}
+    baselines = dict.fromkeys(["numpy", "torch"][: len(attempts[0]) - 1])
+    return completed(row | time_beside_baselines(None, baselines) | {"gflops": 1}), len(left)
+
+
+@pytest.mark.parametrize(
+    ("attempts", "expected"),
+    [
+        ([[STEADY, [2, 2, 2]]] * 3, (2, False, 2)),
+        ([[DISTURBED, [70, 70, 70]], [STEADY, [2, 2, 2]], None], (2, False, 1)),
+        ([[STEADY, [2, 70, 200]], [STEADY, [2, 2, 2]], None], (2, False, 1)),
+        ([[STEADY, [2, 2, 2], [3, 9, 90]], None], (2, False, 1)),
+        ([[DISTURBED, [7, 7, 7]], [[1, 1, 3], [5, 5, 5]], [DISTURBED, [6, 6, 6]]], (5, True, 0)),
+        ([[DISTURBED], [STEADY], None], (None, False, 1)),
+    ],
+)
+def test_an_unstable_point_is_timed_again(attempts, expected, monkeypatch):
+    row, unused = timed_row(monkeypatch, "p", *attempts)
+    assert (row["ratio"], row["unstable"], unused) == expected
+
+
+def test_an_unstable_point_is_flagged_and_counts_nowhere(monkeypatch):
+    turns = {"a": [STEADY, [8] * 3], "b": [STEADY, [0.5] * 3], "c": [DISTURBED, [70] * 3]}
+    rows = [timed_row(monkeypatch, name, *[own] * 3)[0] for name, own in turns.items()]
+    new = Results("sweep", {}, rows)
+    assert "geometric mean ratio 2.00, lowest 0.50" in str(new)
+    assert "±1250% unstable" in str(new)
+    quicker = {"latency": 0.1, "low": 0.1, "high": 0.1}
+    old = Results("sweep", {}, [row | quicker for row in rows])
+    for changes in (tw.compare_sweeps(old, new), tw.compare_sweeps(new, old)):
+        assert [line[0] for line in changes.regressions + changes.improvements] == ["a", "b"]
+        assert "c on cpu, tuned is not compared, since it is unstable: ±1250%" in changes.notes[0]
+    (figure,) = plots.ratios(ReportData([], rows, {}, {}))
+    axes = figure.axes[0]
+    assert axes.get_xscale() == "log"
+    assert [sorted(bar.get_bbox().intervalx) for bar in axes.patches] == [[1, 8], [0.5, 1], [1, 70]]
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_progress_is_redrawn_only_in_a_terminal(is_terminal, monkeypatch, capsys):
+    clock = SimpleNamespace(monotonic=iter(range(1000)).__next__)
+    monkeypatch.setattr(sweep_progress, "time", clock)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    shown = sweep_progress.SweepProgress("models", 0, 2, 100, is_shown=True)
+    for name in ("first", "second"):
+        shown.start_point(50)
+        for _ in range(50):
+            shown.add_second()
+        shown.finish_point(name)
+    shown.close()
+    text = capsys.readouterr().err
+    assert ("\r" in text, "second\n" in text) == (is_terminal, True)
+    if not is_terminal:
+        assert text.count("\n") == 6
+        assert "models: 31%, 00:32 so far, 01:11 left, point 1 of 2\n" in text
