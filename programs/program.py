@@ -1,6 +1,5 @@
-"""``Program``, a normalized and validated tensor program, and the keys that identify it."""
+"""``Program``, a normalized and validated tensor program."""
 
-import hashlib
 from collections.abc import Callable
 from functools import cached_property
 from numbers import Integral
@@ -15,7 +14,7 @@ from .analysis.linear import Ranges
 from .analysis.roles import role_of
 from .analysis.size_expressions import as_size
 from .analysis.statements import HAS_EDGE_CASES, size_variables
-from .encodings import ENCODINGS, TAGS
+from .encodings import ENCODINGS
 from .errors import ProgramError, unknown_name
 from .files import JsonObject
 from .frontends.empty_reductions import has_no_iterations
@@ -23,7 +22,8 @@ from .frontends.inlining import simplify_without_data
 from .frontends.normalize import normalize
 from .frontends.printing import script_of
 from .frontends.validation import check_dataflow, check_types, without_races
-from .ir import Buffer, Expr, Func, Node, Var
+from .ir import Buffer, Expr, Func, Var
+from .keys import family_key, structural_key, structural_names
 from .signature import Argument, Size
 
 
@@ -91,20 +91,12 @@ class Program:
     @cached_property
     def key(self) -> str:
         """A digest of the structure and the tags: equal for programs that differ in names alone."""
-        numbers: dict[Var, int] = {}
-        described = [_describe(param, numbers) for param in self.func.params]
-        described.append(_describe(self.func.body.block.body, numbers))
-        for attribute in TAGS:
-            if texts := encodings.tags(self.func, attribute):
-                buffers = encodings.buffers_of(self.func)
-                described.append([attribute, *(texts.get(str(b.name)) for b in buffers)])
-        return hashlib.sha256(repr(described).encode()).hexdigest()
+        return structural_key(self.func)
 
     @cached_property
     def family(self) -> str:
         """Like ``key``, but equal for programs that differ in sizes, constants or an ``init``."""
-        described = _describe(self.func.body.block.body, {}, for_family=True)
-        return hashlib.sha256(repr(described).encode()).hexdigest()
+        return family_key(self.func)
 
     @property
     def extents(self) -> list[int]:
@@ -116,8 +108,7 @@ class Program:
     @property
     def names(self) -> list[str]:
         """The names of its blocks and buffers, in an order that follows from the structure."""
-        buffers = dict.fromkeys(map(ir.buffer_of, ir.accesses(self.func.body.block.body)))
-        return [*map(ir.name_of, ir.blocks_in(self.func.body)), *(str(b.name) for b in buffers)]
+        return structural_names(self.func)
 
     @cached_property
     def operations(self) -> int:
@@ -207,42 +198,3 @@ def _argument_of(param: Buffer, dataflow: Dataflow) -> Argument:
         return Argument(str(param.name), (), ir.dtype_of(param), "scalar")
     shape = tuple(_size_of(size, param) for size in param.shape)
     return Argument(str(param.name), shape, ir.dtype_of(param), role_of(param, dataflow))
-
-
-def _describe(node: Node, numbers: dict[Var, int], for_family: bool = False) -> object:
-    """Returns a node as nested lists for hashing, with variables numbered instead of named.
-
-    Records are stored under these hashes, and TVM's structural hash changes between its releases.
-    ``for_family`` leaves out the values of constants and the ``init`` of blocks.
-    """
-
-    def each(*nodes: Node) -> list[object]:
-        return [_describe(part, numbers, for_family) for part in nodes]
-
-    if isinstance(node, tirx.Var):
-        if node in numbers:
-            return numbers[node]
-        numbers[node] = len(numbers)
-        return [ir.dtype_of(node), *(each(*node.shape) if tirx.is_buffer_var(node) else ["scalar"])]
-    if isinstance(node, tirx.IntImm | tirx.FloatImm):
-        return [ir.dtype_of(node), None if for_family else node.value]
-    if isinstance(node, ir.Load):
-        return ["load", *each(node.source, *node.indices)]
-    if isinstance(node, tirx.BufferStore):
-        return ["store", *each(node.buffer, node.value, *node.indices)]
-    fields: list[object] = []
-    if isinstance(node, tirx.For):
-        fields = [int(node.kind), *each(node.loop_var, node.extent)]
-    elif isinstance(node, ir.BlockRealize):
-        axes = [
-            [int(a.iter_type), *each(a.var, a.dom.min, a.dom.extent)] for a in node.block.iter_vars
-        ]
-        fields = [*axes, *each(*node.iter_values, node.predicate)]
-    elif isinstance(node, tirx.IfThenElse | tirx.While):
-        fields = each(node.condition)
-    elif not isinstance(node, tirx.Stmt):
-        operation = ir.call_name(node) or type(node).__name__
-        return [operation, ir.dtype_of(node), *each(*ir.operands(node))]
-    kind = "block" if isinstance(node, ir.BlockRealize) else type(node).__name__
-    children = [node.block.body] if for_family and kind == "block" else ir.children(node)
-    return [kind, *fields, *each(*children)]
