@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import reduce
+from functools import cache, lru_cache, reduce
 from typing import TypeAlias
 
 import tvm
@@ -52,11 +52,26 @@ _FIELDS = {
 }
 """The arguments of each statement's constructor, in order."""
 
+# The Python wrappers of these functions cost several times as much as a walk over a small tree.
+_walk, _map, _array_size, _array_item = (
+    tvm_ffi.get_global_func(f"ffi.{name}")
+    for name in ("StructuralWalk", "StructuralMap", "ArraySize", "ArrayGetItem")
+)
+_INNERMOST_FIRST = int(tvm_ffi.WalkOrder.POSTORDER)
+_TYPE_NAMES: dict[int, tuple[str, Node]] = {}
+"""TVM shares one object for each primitive type. Holding it here keeps its address taken."""
+_MAX_TYPE_NAMES = 4096
+
+
+def listed(array: Sequence[Node]) -> list[Node]:
+    """The members of one of TVM's arrays, which is slow to iterate over."""
+    return [_array_item(array, number) for number in range(_array_size(array))]
+
 
 def replace(node: Stmt, **changes: object) -> Stmt:
     """A copy of a statement with some fields changed."""
     kind = type(node)
-    return kind(*(changes[f] if f in changes else getattr(node, f) for f in _FIELDS[kind]))
+    return kind(*[changes[f] if f in changes else getattr(node, f) for f in _FIELDS[kind]])
 
 
 def replace_block(realize: Realize, **changes: object) -> Realize:
@@ -66,7 +81,14 @@ def replace_block(realize: Realize, **changes: object) -> Realize:
 
 def dtype_of(node: Expr) -> str:
     """The type of an expression, or of a buffer's elements."""
-    return str(node.dtype) if tirx.is_buffer_var(node) else str(node.ty)
+    ty = node.ty
+    if type(ty) is tirx.BufferType and type(node) is tirx.Var:
+        ty = ty.dtype
+    if (known := _TYPE_NAMES.get(address := ty.__chandle__())) is not None:
+        return known[0]
+    if type(ty) is tvm.ir.PrimType and len(_TYPE_NAMES) < _MAX_TYPE_NAMES:
+        _TYPE_NAMES[address] = str(ty), ty
+    return str(ty)
 
 
 def is_float(dtype: str) -> bool:
@@ -75,9 +97,14 @@ def is_float(dtype: str) -> bool:
 
 def constant_int(expr: Expr) -> int | None:
     """Returns the value of an integer or boolean constant, or None for any other expression."""
-    if isinstance(expr, int):
-        return expr
-    return int(expr.value) if isinstance(expr, tirx.IntImm) else None
+    if type(expr) is tirx.IntImm:
+        return int(expr.value)
+    return expr if isinstance(expr, int) else None
+
+
+@lru_cache(maxsize=4096)
+def integer(value: int, dtype: str = "int32") -> Expr:
+    return tirx.const(value, dtype)
 
 
 def cast(expr: Expr, dtype: str) -> Expr:
@@ -87,7 +114,7 @@ def cast(expr: Expr, dtype: str) -> Expr:
     inlined: it is rounded there, and never fused. A pass that rebuilds a cast must keep that one.
     """
     if isinstance(expr, int | float):
-        return tirx.const(expr, dtype)
+        return integer(expr, dtype) if type(expr) is int else tirx.const(expr, dtype)
     if dtype_of(expr) == dtype:
         return expr
     if isinstance(expr, tirx.IntImm) and dtype in ("int32", "int64") and abs(expr.value) < 2**31:
@@ -107,12 +134,12 @@ _OPERANDS: dict[type, Callable[[Expr], list[Expr]]] = {
     **dict.fromkeys((tirx.Add, tirx.Sub, tirx.Mul), lambda e: [e.a, e.b]),
     **dict.fromkeys((tirx.Cast, tirx.Broadcast), lambda e: [e.value]),
     **dict.fromkeys((tirx.Not, tirx.BitwiseNot), lambda e: [e.a]),
-    Load: lambda e: list(e.indices),
-    Call: lambda e: list(e.args),
+    Load: lambda e: listed(e.indices),
+    Call: lambda e: listed(e.args),
     tirx.Select: lambda e: [e.condition, e.true_value, e.false_value],
     tirx.Let: lambda e: [e.value, e.body],
     tirx.Ramp: lambda e: [e.base, e.stride],
-    tirx.Shuffle: lambda e: list(e.vectors),
+    tirx.Shuffle: lambda e: listed(e.vectors),
 }
 
 
@@ -122,9 +149,14 @@ def operands(expr: Expr) -> list[Expr]:
     return [expr.a, expr.b] if hasattr(expr, "b") else []
 
 
+def all_same(old: Sequence[Node], new: Sequence[Node | None]) -> bool:
+    """Whether each new node is the very node that it is to replace."""
+    return all(a.same_as(b) for a, b in zip(old, new, strict=True))
+
+
 def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
     """Returns the same operation on new operands, which have the types of the old ones."""
-    if all(a.same_as(b) for a, b in zip(operands(expr), new, strict=True)):
+    if all_same(operands(expr), new):
         return expr
     if isinstance(expr, Load):
         return tirx.BufferLoad(expr.source, list(new))
@@ -166,10 +198,21 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return reduce(tirx.And, parts) if parts else TRUE
 
 
+@cache
+def _type_indices(kind: NodeKind) -> list[int]:
+    kinds = kind if isinstance(kind, tuple) else (kind,)
+    return [tvm_ffi.core.TypeSchema.from_annotation(one).origin_type_index for one in kinds]
+
+
+def _callbacks(kind: NodeKind, callback: Callable[[Node], object]) -> list[tuple[int, object]]:
+    function = tvm_ffi.convert_func(callback)
+    return [(index, function) for index in _type_indices(kind)]
+
+
 def collect(node: Tree, kind: NodeKind) -> list[Node]:
     """Every node of a type, innermost first."""
     found: list[Node] = []
-    tvm_ffi.structural_walk(node, (kind, found.append))
+    _walk(node, _callbacks(kind, found.append), (), _INNERMOST_FIRST)
     return found
 
 
@@ -184,15 +227,19 @@ def uses(node: Tree, wanted: Collection[Var]) -> bool:
 
 def rewrite(node: Tree, kind: NodeKind, rule: Callable[[Node], Node]) -> Node:
     """Apply a rule to every node of a type, innermost first."""
-    return tvm_ffi.structural_map(node, (kind, rule))
+    return _map(node, _callbacks(kind, rule), (), _INNERMOST_FIRST)
 
 
 def substitute(node: Tree, values: Mapping[Var, Expr]) -> Node:
     """Replace variables by values, each cast to the type of its variable."""
     if not values:
         return node
-    typed = {var: cast(value, dtype_of(var)) for var, value in values.items()}
-    return rewrite(node, tirx.Var, lambda var: typed.get(var, var))
+
+    def value_of(var: Var) -> Expr:
+        value = values.get(var)
+        return var if value is None else cast(value, dtype_of(var))
+
+    return rewrite(node, tirx.Var, value_of)
 
 
 def redirect(node: Tree, old: Buffer, new: Buffer, reindex: Reindex = list) -> Node:
@@ -201,7 +248,7 @@ def redirect(node: Tree, old: Buffer, new: Buffer, reindex: Reindex = list) -> N
     def move(access: LoadOrStore) -> LoadOrStore:
         if not buffer_of(access).same_as(old):
             return access
-        indices = list(reindex(list(access.indices)))
+        indices = list(reindex(listed(access.indices)))
         if isinstance(access, Load):
             return tirx.BufferLoad(new, indices)
         return tirx.BufferStore(new, access.value, indices)
@@ -210,7 +257,7 @@ def redirect(node: Tree, old: Buffer, new: Buffer, reindex: Reindex = list) -> N
 
 
 def buffer_of(access: LoadOrStore) -> Buffer:
-    return access.source if isinstance(access, Load) else access.buffer
+    return access.source if type(access) is Load else access.buffer
 
 
 def accesses(node: Tree, buffer: Buffer | None = None) -> list[LoadOrStore]:
@@ -242,13 +289,13 @@ def sequence(stmts: Iterable[Stmt | None]) -> Stmt | None:
 
 def statements_of(stmt: Stmt) -> list[Stmt]:
     """Returns the members of a sequence, or a list of the statement itself if it is not one."""
-    return list(stmt.seq) if isinstance(stmt, tirx.SeqStmt) else [stmt]
+    return listed(stmt.seq) if type(stmt) is tirx.SeqStmt else [stmt]
 
 
 def loop(var: Var, extent: Expr, body: Stmt, kind: int = SERIAL) -> Loop:
     """Returns a loop from 0 to ``extent``."""
     dtype = dtype_of(var)
-    return tirx.For(var, tirx.const(0, dtype), cast(extent, dtype), kind, body)
+    return tirx.For(var, integer(0, dtype), cast(extent, dtype), kind, body)
 
 
 def thread_axis(loop: Loop) -> str:
@@ -282,14 +329,15 @@ def no_op() -> Stmt:
 
 def children(stmt: Stmt) -> list[Stmt]:
     """Returns the statements directly inside a statement. A block's ``init`` precedes its body."""
-    if isinstance(stmt, tirx.For | tirx.While | tirx.AttrStmt):
+    kind = type(stmt)
+    if kind in (tirx.For, tirx.While, tirx.AttrStmt):
         return [stmt.body]
-    if isinstance(stmt, tirx.SeqStmt):
-        return list(stmt.seq)
-    if isinstance(stmt, BlockRealize):
+    if kind is tirx.SeqStmt:
+        return listed(stmt.seq)
+    if kind is BlockRealize:
         block = stmt.block
         return [block.body] if block.init is None else [block.init, block.body]
-    if isinstance(stmt, tirx.IfThenElse):
+    if kind is tirx.IfThenElse:
         return [stmt.then_case] if stmt.else_case is None else [stmt.then_case, stmt.else_case]
     return []
 
@@ -301,7 +349,7 @@ def map_children(stmt: Stmt, change: Callable[[Stmt], Stmt | None]) -> Stmt | No
     """
     old = children(stmt)
     new = [change(child) for child in old]
-    if all(b is not None and a.same_as(b) for a, b in zip(old, new, strict=True)):
+    if all_same(old, new):
         return stmt
     if all(child is None for child in new):
         return None
@@ -325,10 +373,10 @@ def transform(stmt: Stmt, rule: Callable[[Stmt], Stmt | None]) -> Stmt | None:
 
 def walk(stmt: Stmt, above: tuple[Stmt, ...] = ()) -> Iterator[tuple[Stmt, ...]]:
     """Yields the path from the top down to each statement, parents first and in program order."""
-    path = (*above, stmt)
-    yield path
-    for child in children(stmt):
-        yield from walk(child, path)
+    paths = [(*above, stmt)]
+    while paths:
+        yield (path := paths.pop())
+        paths += [(*path, child) for child in reversed(children(path[-1]))]
 
 
 def loops_on(path: Iterable[Stmt]) -> list[Loop]:
@@ -342,7 +390,7 @@ def trip_count(loops: Iterable[Loop]) -> int:
 
 def blocks_in(stmt: Stmt) -> list[Realize]:
     """Returns every block in a statement, the statement itself included, in program order."""
-    return [path[-1] for path in walk(stmt) if isinstance(path[-1], BlockRealize)]
+    return [path[-1] for path in walk(stmt) if type(path[-1]) is BlockRealize]
 
 
 def name_of(realize: Realize) -> str:
@@ -351,7 +399,7 @@ def name_of(realize: Realize) -> str:
 
 def bindings(realize: Realize) -> dict[Var, Expr]:
     """Maps each of a block's axis variables to the value that it is bound to."""
-    pairs = zip(realize.block.iter_vars, realize.iter_values, strict=True)
+    pairs = zip(listed(realize.block.iter_vars), listed(realize.iter_values), strict=True)
     return {axis.var: value for axis, value in pairs}
 
 
@@ -496,10 +544,3 @@ def with_root(func: Func, body: Stmt | None, allocated: Sequence[Buffer] | None 
     used = set(map(buffer_of, accesses(body)))
     kept = [b for b in (temporaries(func) if allocated is None else allocated) if b in used]
     return func.with_body(replace_block(func.body, body=body, alloc_buffers=kept))
-
-
-def may_divide_by_zero(node: Tree) -> bool:
-    """Whether a node has an integer division that could trap. Float divisions never do."""
-    return any(
-        not is_float(dtype_of(e)) and not constant_int(e.b) for e in collect(node, DIVISIONS)
-    )

@@ -33,9 +33,12 @@ def reads_data(node: Tree) -> bool:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Linear:
-    """``offset + sum(coefficient * term)``. A term is a variable or an opaque expression."""
+    """``offset + sum(coefficient * term)``. A term is a variable or an opaque expression.
+
+    Forms are shared, so none is ever changed.
+    """
 
     terms: dict[Term, int] = field(default_factory=dict)
     offset: int = 0
@@ -46,7 +49,9 @@ class Linear:
         terms = dict(self.terms)
         for term, coefficient in other.terms.items():
             terms[term] = terms.get(term, 0) + coefficient
-        return Linear({t: c for t, c in terms.items() if c}, self.offset + other.offset)
+        if not all(terms.values()):
+            terms = {t: c for t, c in terms.items() if c}
+        return Linear(terms, self.offset + other.offset)
 
     def __sub__(self, other: "Linear | int") -> "Linear":
         return self + other * -1
@@ -69,28 +74,33 @@ class Linear:
     def expr(self, dtype: str = "int32") -> Expr:
         """The expression, widened to int64 if one of its terms is, or a number needs it."""
         is_large = max(map(abs, (self.offset, *self.terms.values()))) > _UNBOUNDED
-        if is_large or any(ir.dtype_of(_expr_of(term)) == "int64" for term in self.terms):
+        terms = [(_expr_of(t), c) for t, c in sorted(self.terms.items(), key=lambda item: -item[1])]
+        dtypes = [ir.dtype_of(value) for value, _ in terms]
+        if is_large or "int64" in dtypes:
             dtype = "int64"
         total = None
-        for term, coefficient in sorted(self.terms.items(), key=lambda item: -item[1]):
-            value = ir.cast(_expr_of(term), dtype)
+        for (value, coefficient), own in zip(terms, dtypes, strict=True):
+            value = value if own == dtype else ir.cast(value, dtype)
+            factor = coefficient if total is None else abs(coefficient)
+            product = value if factor == 1 else tirx.Mul(value, ir.integer(factor, dtype))
             if total is None:
-                total = value * tirx.const(coefficient, dtype)
+                total = product
             else:
-                product = value * tirx.const(abs(coefficient), dtype)
-                total = total + product if coefficient > 0 else total - product
+                total = (tirx.Add if coefficient > 0 else tirx.Sub)(total, product)
         if total is None:
-            return tirx.const(self.offset, dtype)
-        offset = tirx.const(abs(self.offset), dtype)
-        return total + offset if self.offset >= 0 else total - offset
+            return ir.integer(self.offset, dtype)
+        if self.offset == 0:
+            return total
+        operator = tirx.Add if self.offset > 0 else tirx.Sub
+        return operator(total, ir.integer(abs(self.offset), dtype))
 
 
 def _expr_of(term: Term) -> Expr:
-    return term if isinstance(term, tirx.Var) else term.key
+    return term if type(term) is tirx.Var else term.key
 
 
 def _uses(term: Term, wanted: Collection[Var]) -> bool:
-    return term in wanted if isinstance(term, tirx.Var) else ir.uses(term.key, wanted)
+    return term in wanted if type(term) is tirx.Var else ir.uses(term.key, wanted)
 
 
 def _opaque(expr: Expr) -> Linear:
@@ -99,8 +109,8 @@ def _opaque(expr: Expr) -> Linear:
 
 def _combined(expr: Expr, a: Linear, b: Linear) -> Linear | None:
     """The form of a sum, difference or product from its operands' forms, if it is linear."""
-    if not isinstance(expr, tirx.Mul):
-        return a + b if isinstance(expr, tirx.Add) else a - b
+    if type(expr) is not tirx.Mul:
+        return a + b if type(expr) is tirx.Add else a - b
     if a.terms and b.terms:
         return None
     return a * b.offset if a.terms else b * a.offset
@@ -112,6 +122,10 @@ class Ranges:
     def __init__(self, loops: Iterable[Loop] = ()) -> None:
         self.analyzer = tvm.sym.Analyzer()
         self._bounds: dict[Term, Interval] = {}
+        self._variables: dict[int, Var] = {}
+        """One Python object for each variable's address, since comparing two of them is slow."""
+        self._forms: dict[int, tuple[Linear, Expr]] = {}
+        """The forms found since a range last changed, by the addresses of their expressions."""
         for loop in loops:
             self.enter(loop)
 
@@ -124,8 +138,11 @@ class Ranges:
         first = self.linear(start)
         low, high = self.bounds(first)[0], self.bounds(first + self.linear(extent))[1] - 1
         high = min(high, 2**63 - 2)
-        self._bounds[var] = (low, max(low, high))
-        self.analyzer.update(var, tvm.sym.ConstIntBound(low, max(low, high)), True)
+        var, interval = self._variables.setdefault(hash(var), var), (low, max(low, high))
+        if self._bounds.get(var) != interval:
+            self._bounds[var] = interval
+            self.analyzer.update(var, tvm.sym.ConstIntBound(*interval), True)
+            self._forms.clear()
 
     def bounds(self, form: Linear) -> tuple[int, int]:
         """Returns a lower and an upper bound of a form, both inclusive."""
@@ -145,8 +162,10 @@ class Ranges:
 
     def linear(self, expr: Expr) -> Linear:
         """Returns an expression's linear form. A variable with one value becomes that value."""
-        is_leaf = isinstance(expr, int | tirx.Var | tirx.IntImm)
-        return self._of_indices(expr) if is_leaf or not reads_data(expr) else self._of_data(expr)
+        is_leaf = type(expr) in (tirx.IntImm, tirx.Var) or isinstance(expr, int)
+        if is_leaf or hash(expr) in self._forms or not reads_data(expr):
+            return self._of_indices(expr)
+        return self._of_data(expr)
 
     def _of_data(self, expr: Expr) -> Linear:
         """Splits a sum or a multiple only if its terms fit an int32 in any order."""
@@ -159,21 +178,27 @@ class Ranges:
         return form if sum(sizes) + abs(form.offset) <= _UNBOUNDED else _opaque(expr)
 
     def _of_indices(self, expr: Expr) -> Linear:
-        if isinstance(expr, tirx.Var):
-            known = self._bounds.get(expr)
-            return Linear({}, known[0]) if known and known[0] == known[1] else Linear({expr: 1})
+        if type(expr) is tirx.Var:
+            known = self._bounds.get(var := self._variables.setdefault(hash(expr), expr))
+            return Linear({}, known[0]) if known and known[0] == known[1] else Linear({var: 1})
         if (value := ir.constant_int(expr)) is not None:
             return Linear({}, value)
+        if (found := self._forms.get(hash(expr))) is None:
+            found = self._forms[hash(expr)] = self._of_operation(expr), expr
+        return found[0]
+
+    def _of_operation(self, expr: Expr) -> Linear:
+        kind = type(expr)
         if ir.dtype_of(expr) not in INDEX_TYPES:
             return _opaque(expr)
-        if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul):
+        if kind in (tirx.Add, tirx.Sub, tirx.Mul):
             form = _combined(expr, self._of_indices(expr.a), self._of_indices(expr.b))
             return _opaque(expr) if form is None else form
-        if isinstance(expr, tirx.Cast):
+        if kind is tirx.Cast:
             return self._of_indices(expr.value)
-        if isinstance(expr, tirx.FloorDiv | tirx.FloorMod) and (ir.constant_int(expr.b) or 0) > 0:
+        if kind in (tirx.FloorDiv, tirx.FloorMod) and (ir.constant_int(expr.b) or 0) > 0:
             quotient, remainder = self.divide(self._of_indices(expr.a), int(expr.b))
-            return quotient if isinstance(expr, tirx.FloorDiv) else remainder
+            return quotient if kind is tirx.FloorDiv else remainder
         return _opaque(expr)
 
     def divide(self, form: Linear, divisor: int) -> tuple[Linear, Linear]:
