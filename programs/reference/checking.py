@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from .. import ir
 from ..dtypes import Array, numpy_type, roundoff
-from ..errors import LostDeviceError, ProgramError, TargetError
-from ..limits import MAX_ELEMENTS, usable_memory
+from ..errors import LostDeviceError, ProgramError, TargetError, unknown_name
+from ..limits import usable_memory
 from ..program import Program
 from ..signature import Inputs, solve_sizes
 from . import hard_inputs
@@ -25,18 +25,13 @@ from .evaluation import (
     EndlessLoopError,
     Evaluation,
     Evaluator,
-    evaluate_size,
+    checked_shape,
     with_subnormals,
 )
 from .expectations import Case, Expected, GuardedArguments
-from .inputs import (
-    Steering,
-    candidate_inputs,
-    candidate_sizes,
-    edge_sizes,
-    named_inputs,
-    steering_of,
-)
+from .inputs import candidate_inputs, candidate_sizes, edge_sizes, named_inputs
+from .nests import Nests
+from .steering import Steering
 
 _MIN_FINITE_FRACTION = 0.9
 _MAX_TERMS, _MAX_HARD_TERMS = 60_000_000, 4_000_000
@@ -45,6 +40,10 @@ _MAX_WORK, _MAX_WORK_ON_GIVEN_DATA = 1 << 26, 1 << 34
 """How many stores a loop whose length depends on data may run."""
 _HARD_ELEMENTS, _MIN_HARD_SETS, _MAX_HARD_SETS = 1_000_000, 2, 20
 """A program gets as many sets of hard data as hold this many elements, within these limits."""
+_ELEMENTS_PER_BUFFER = 1000
+"""A buffer counts for this many more, since the smallest takes as long to set up."""
+_SECONDS_PER_ELEMENT, _SECONDS_PER_ARGUMENT, _PASSES_OVER_RESULTS = 4e-9, 3e-4, 4
+"""What it takes to prepare one set of arguments, and to compare the results."""
 
 
 @dataclass(frozen=True)
@@ -57,23 +56,14 @@ class Verdict:
     """Whether any result was compared that a wrong kernel could have missed."""
 
 
-def _element_counts(program: Program, sizes: dict[str, int]) -> dict[str, int]:
+def _element_counts(nests: Nests, sizes: dict[str, int]) -> dict[str, int]:
     """Returns the length of each argument and temporary. Raises if one has no valid shape."""
-    shapes = {a.name: a.shape_given(sizes) for a in program.arguments}
-    for buffer in ir.temporaries(program.func):
-        shapes[str(buffer.name)] = tuple(evaluate_size(n, sizes) or 0 for n in buffer.shape)
-    counts = {}
-    for name, shape in shapes.items():
-        numbers = [n for n in shape if isinstance(n, int)]
-        counts[name] = math.prod(numbers)
-        if min(numbers, default=0) < 0 or counts[name] > MAX_ELEMENTS:
-            raise BadDataError(f"at the sizes used to check it, {name} has the shape {shape}.")
-    return counts
+    return {v.name: math.prod(checked_shape(v, sizes)) for v in nests.variables}
 
 
-def _check_memory(program: Program, counts: dict[str, int]) -> None:
+def _check_memory(program: Program, nests: Nests, counts: dict[str, int]) -> None:
     """Refuse a check that would not fit in memory, which would kill the process with no message."""
-    need = sum(16 * counts[str(buffer.name)] for buffer in ir.temporaries(program.func))
+    need = 16 * nests.most_live(counts)
     for argument in program.arguments:
         # Besides two copies of each argument, there are values, bounds and limits.
         extra = 32 if argument.is_written else 8 * ir.is_float(argument.dtype)
@@ -123,21 +113,27 @@ class Reference(Case):
             self._effort = replace(self._effort, max_terms=ALL_TERMS)
             result = self._evaluator.run(self.inputs, self.sizes, self._effort)
         self.expected = self._expected_from(result, is_hard=False)
+        self._hard_seconds = self._seconds_on_hard_data(result)
         self._is_calibrated = tolerance is not None
         if tolerance is None and any(self._is_loose(x, result) for x in self.expected.values()):
             self._calibrate()
 
     def __getstate__(self) -> dict[str, object]:
         """Workers check on the tame inputs alone, and machine code cannot be pickled."""
-        return {k: v for k, v in vars(self).items() if k not in ("_evaluator", "_steering")}
+        derived = "_nests", "_evaluator", "_steering"
+        return {name: value for name, value in vars(self).items() if name not in derived}
+
+    @cached_property
+    def _nests(self) -> Nests:
+        return Nests(self._program.func)
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        return Evaluator(self._program.func, self._inexact_inputs)
+        return Evaluator(self._nests, self._inexact_inputs)
 
     @cached_property
     def _steering(self) -> Steering:
-        return steering_of(self._program.func)
+        return Steering(self._nests)
 
     def _first_valid_run(
         self, given: dict[str, Array]
@@ -146,10 +142,10 @@ class Reference(Case):
         is_all_given = all(a.name in given for a in program.arguments if a.role != "output")
         for sizes in candidate_sizes(program, given):
             try:
-                counts = _element_counts(program, sizes)
+                counts = _element_counts(self._nests, sizes)
                 if failures and sum(counts.values()) > 16 * _HARD_ELEMENTS:
                     continue
-                _check_memory(program, counts)
+                _check_memory(program, self._nests, counts)
                 max_work = _MAX_WORK_ON_GIVEN_DATA if given and is_all_given else _MAX_WORK
                 self._effort = Effort(_MAX_TERMS, max_work + 8 * sum(counts.values()))
                 return sizes, *self._most_finite_run(sizes, given, self._effort)
@@ -216,7 +212,7 @@ class Reference(Case):
         would miss are widened. This takes a second evaluation, so it waits until it is needed.
         """
         self._is_calibrated = True
-        evaluator = Evaluator(self._program.func, self._inexact_inputs, perturbs=True)
+        evaluator = Evaluator(self._nests, self._inexact_inputs, perturbs=True)
         try:
             perturbed = evaluator.run(self.inputs, self.sizes, self._effort)
         except BadDataError as error:
@@ -259,21 +255,67 @@ class Reference(Case):
         self._calibrate()
         return super().compare(results)
 
+    def intermediates(self, wanted: Mapping[int, Collection[str]]) -> dict[int, dict[str, Array]]:
+        """Returns what buffers hold on the tame inputs, just before some top-level nests.
+
+        ``wanted`` has the buffers' names by the number of the nest. An element that is not yet
+        written is 0. So is one that the sample of a large reduction skips, but integers and data
+        that steers an index or a loop are always computed in full.
+        """
+        variables, count = self._nests.variables, len(self._nests.nests)
+        numbers = {variable.name: n for n, variable in enumerate(variables)}
+        for nest, names in wanted.items():
+            if not 0 <= nest <= count:
+                raise ProgramError(f"{self._program.name} has {count} nests, and no nest {nest}.")
+            for name in (name for name in names if name not in numbers):
+                raise ProgramError(unknown_name("buffer", name, numbers))
+        steering = self._steering.of_indices | self._steering.of_loops
+        unsampled = {
+            n for n, v in enumerate(variables) if v.name in steering or not ir.is_float(v.dtype)
+        }
+        chosen = {nest: [numbers[name] for name in names] for nest, names in wanted.items()}
+        return self._evaluator.values_before(
+            self.inputs, self.sizes, self._effort, chosen, unsampled
+        )
+
+    def seconds_to_check(self, latency: float, max_hard_sets: int = _MAX_HARD_SETS) -> float:
+        """Estimates how long :meth:`check` takes, for a kernel that runs in ``latency`` seconds."""
+        elements = sum(math.prod(x.shape) for x in self.inputs.values())
+        elements += _PASSES_OVER_RESULTS * sum(x.values.size for x in self.expected.values())
+        handling = _SECONDS_PER_ELEMENT * elements + _SECONDS_PER_ARGUMENT * len(self.arguments)
+        sets = len(self._recipes(True, (), max_hard_sets))
+        sets += len(edge_sizes(self.sizes)) if self.sizes else 0
+        return (1 + sets) * (latency + handling) + sets * self._hard_seconds
+
+    @property
+    def _max_hard_terms(self) -> int:
+        """Where a sample of the tame results was not enough, neither is one of the hard ones."""
+        return ALL_TERMS if self._effort.max_terms == ALL_TERMS else _MAX_HARD_TERMS
+
+    def _seconds_on_hard_data(self, tame: Evaluation) -> float:
+        """Estimates the time of one evaluation, in which the samples are smaller."""
+        return sum(
+            seconds * min(1, self._max_hard_terms / max(1, min(terms, self._effort.max_terms)))
+            for seconds, terms in tame.times
+        )
+
     def check(
         self,
         kernel: Callable[..., object],
         keeps_nan: bool = True,
         bound: Collection[str] = (),
         keeps_subnormals: bool = False,
+        max_hard_sets: int = _MAX_HARD_SETS,
     ) -> Verdict:
         """Runs a kernel on the tame inputs, on hard ones, and at other sizes if it has any.
 
         Without ``keeps_nan``, the kernel may assume that floats are finite, so they stay tame.
         The ``bound`` inputs are built into the kernel, so they never change. With
-        ``keeps_subnormals``, a result on hard data may not be flushed to zero.
+        ``keeps_subnormals``, a result on hard data may not be flushed to zero. The most telling
+        sets of hard data come first, and there are at most ``max_hard_sets``.
         """
-        is_informative = False
-        for label, case, guarded in self._cases(keeps_nan, bound, not keeps_subnormals):
+        is_informative, recipes = False, self._recipes(keeps_nan, bound, max_hard_sets)
+        for label, case, guarded in self._cases(recipes, bound, not keeps_subnormals):
             try:
                 kernel(*guarded.values)
                 mismatch = guarded.fault()
@@ -286,23 +328,30 @@ class Reference(Case):
             is_informative = is_informative or case.is_informative
         return Verdict(None, is_informative)
 
-    def _cases(
-        self, keeps_nan: bool, bound: Collection[str], may_flush: bool
-    ) -> Iterator[tuple[str, Case, GuardedArguments]]:
-        """Yields each case with the words that introduce it, and with arguments that hold it."""
-        guarded = self.guarded_arguments()
-        yield "", self, guarded
+    def _recipes(
+        self, keeps_nan: bool, bound: Collection[str], max_sets: int
+    ) -> list[hard_inputs.Recipe]:
+        fixed = {*bound, *self.sizes, *self._steering.of_loops}
         changing = [
             argument
             for argument in self.arguments
             if argument.role != "output" and (keeps_nan or not ir.is_float(argument.dtype))
-            if argument.name not in {*bound, *self.sizes, *self._steering.of_loops}
+            if argument.name not in fixed
         ]
-        elements = sum(_element_counts(self._program, self.sizes).values())
-        count = min(max(_HARD_ELEMENTS // max(1, elements), _MIN_HARD_SETS), _MAX_HARD_SETS)
+        counts = _element_counts(self._nests, self.sizes)
+        elements = sum(counts.values()) + _ELEMENTS_PER_BUFFER * len(counts)
+        count = min(max(_HARD_ELEMENTS // elements, _MIN_HARD_SETS), _MAX_HARD_SETS, max_sets)
         shapes = {name: array.shape for name, array in self.inputs.items()}
-        axes = hard_inputs.row_axes(self._program.func)
-        for recipe in islice(hard_inputs.recipes(changing, shapes), count):
+        return list(islice(hard_inputs.recipes(changing, shapes), count))
+
+    def _cases(
+        self, recipes: list[hard_inputs.Recipe], bound: Collection[str], may_flush: bool
+    ) -> Iterator[tuple[str, Case, GuardedArguments]]:
+        """Yields each case with the words that introduce it, and with arguments that hold it."""
+        guarded = self.guarded_arguments()
+        yield "", self, guarded
+        axes = hard_inputs.row_axes(self._nests)
+        for recipe in recipes:
             if case := self._hard_case(recipe, axes, guarded, may_flush):
                 guarded.load(case)
                 yield f"with {recipe.label}, ", case, guarded
@@ -324,7 +373,7 @@ class Reference(Case):
         The inputs are written straight into the guarded arrays, which saves a copy of each.
         """
         # Data that reaches an index may be hashed or clamped first, so it gets a try.
-        safe = {n: s for n, s in recipe.styles.items() if n not in self._steering.index_limits}
+        safe = {n: s for n, s in recipe.styles.items() if n not in self._steering.of_indices}
         for styles in (recipe.styles, safe) if safe and safe != recipe.styles else (recipe.styles,):
             inputs, rng = {}, np.random.default_rng(recipe.first_kind)
             for argument in (argument for argument in self.arguments if argument.role != "output"):
@@ -334,11 +383,7 @@ class Reference(Case):
                 if name in styles:
                     axis = axes.get(name, -1)
                     hard_inputs.harden(inputs[name], styles[name], recipe.first_kind, axis, rng)
-            # Where a sample of the tame results was not enough, neither is one of these.
-            max_terms = ALL_TERMS if self._effort.max_terms == ALL_TERMS else _MAX_HARD_TERMS
-            effort = Effort(
-                max_terms, self._effort.max_work, is_worst_case=True, may_flush=may_flush
-            )
+            effort = Effort(self._max_hard_terms, self._effort.max_work, True, may_flush)
             try:
                 result = self._evaluator.run(inputs, self.sizes, effort)
                 if result.is_sampled and all(np.isinf(x).all() for x in result.errors.values()):
@@ -363,12 +408,13 @@ class Reference(Case):
         given = {
             argument.name: self.inputs[argument.name]
             for argument in self.arguments
-            if argument.name in self._given_names - sizes.keys()
+            if argument.name in self._given_names
+            and argument.name not in sizes
             and argument.shape_given(sizes) == self.inputs[argument.name].shape
         }
         effort = Effort(_MAX_HARD_TERMS, _MAX_WORK // 16, is_worst_case=True)
         try:
-            _element_counts(self._program, sizes)
+            _element_counts(self._nests, sizes)
             inputs, result = self._most_finite_run(sizes, given, effort)
         except BadDataError:
             return None

@@ -3,25 +3,22 @@
 import ctypes
 import math
 import sys
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import tvm
 from numpy.typing import NDArray
-from tvm import tirx
 
 from .. import ir
-from ..analysis.size_expressions import as_size
-from ..dtypes import Array, float_limits
+from ..dtypes import Array, float_limits, numpy_type
 from ..errors import ProgramError
-from ..ir import Func
 from ..limits import MAX_ELEMENTS
-from ..lowering import llvm
-from ..sizes import Size
+from .compiled_nests import compile_nests
+from .nests import Nests, Variable
 from .operators import register_type
 from .storage import Slot
-from .translation import translate
 
 ALL_TERMS = 2**62
 
@@ -58,12 +55,16 @@ class Evaluation:
     is_sampled: bool
     is_in_doubt: bool
     """Whether a correct kernel might use other indices, or run a loop for longer."""
+    times: list[tuple[float, int]]
+    """For each nest, its seconds, and its number of terms if it could be sampled, or else 0."""
 
 
-def evaluate_size(size: ir.Expr, sizes: Mapping[str, int]) -> int | None:
-    """Returns a dimension for values of the sizes and scalars, or None if one is missing."""
-    plain = as_size(size)
-    return plain.evaluate(sizes) if isinstance(plain, Size) else plain
+def checked_shape(variable: Variable, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    """Returns a variable's shape for values of the sizes and scalars. Raises if it is not valid."""
+    shape = variable.shape_given(sizes)
+    if min(shape, default=0) < 0 or math.prod(shape) > MAX_ELEMENTS:
+        raise BadDataError(f"at the sizes used to check it, {variable.name} has the shape {shape}.")
+    return shape
 
 
 def _thread_flushes() -> bool:
@@ -89,78 +90,181 @@ def with_subnormals(inputs: Mapping[str, Array]) -> set[str]:
     }
 
 
-class Evaluator:
-    """A program's reference code, compiled once for any data and sizes.
+class _Buffer(NamedTuple):
+    """A variable's arrays while it is live, and their addresses."""
 
-    See ``translate`` for the options.
+    values: Array
+    errors: NDArray[np.float64] | None
+    addresses: list[ctypes.c_void_p]
+
+
+def _address(array: Array) -> ctypes.c_void_p:
+    return ctypes.c_void_p(array.ctypes.data)
+
+
+class Evaluator:
+    """A program's reference code, for any data and sizes.
+
+    ``inexact_inputs`` names the inputs that have subnormals. With ``perturbs``, sums and math
+    functions make errors as a kernel's do, instead of bounding them.
     """
 
-    def __init__(self, func: Func, inexact_inputs: Collection[str], perturbs: bool = False) -> None:
-        memory, body = translate(func, inexact_inputs, perturbs)
-        self._storage, self._inexact_inputs = memory.storage, inexact_inputs
-        self._params, self._temporaries = list(func.params), set(ir.temporaries(func))
-        self._written = memory.written
-        params = [memory.slots, *(b for kept in self._storage.values() for b in kept.buffers)]
-        options = {"mcpu": tvm.target.codegen.llvm_get_system_cpu(), "opt-level": 1}
-        self._module = llvm.build(params, body, options)
+    def __init__(
+        self, program: Nests, inexact_inputs: Collection[str], perturbs: bool = False
+    ) -> None:
+        self.program = program
+        self.inexact_inputs = {
+            n for n, variable in enumerate(program.variables) if variable.name in inexact_inputs
+        }
+        self.code = compile_nests(program, program.written | self.inexact_inputs, perturbs)
 
     def run(
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], effort: Effort
     ) -> Evaluation:
-        slots = np.zeros(len(Slot), np.int64)
-        slots[Slot.IS_WORST_CASE] = effort.is_worst_case
-        slots[Slot.MAY_FLUSH] = may_flush = effort.may_flush or _thread_flushes()
-        slots[Slot.MAX_TERMS], slots[Slot.MAX_WORK] = effort.max_terms, effort.max_work
-        scalars = {name: x.item() for name, x in inputs.items() if not x.shape} | dict(sizes)
-        known = {**inputs, **{name: np.asarray(size) for name, size in sizes.items()}}
-        arrays = {
-            var: self._arrays_for(
-                var, None if var in self._temporaries else known, scalars, may_flush
+        run, variables = _Run(self, inputs, sizes, effort), self.program.variables
+        results = {n for n in self.program.written if variables[n].kind == "argument"}
+        times = []
+        for number, nest in enumerate(self.program.nests):
+            started = time.thread_time()
+            terms = run.execute(number, effort.max_terms)
+            run.release(v for v in nest.operands if v not in results and run.is_dead(v, number))
+            times.append((time.thread_time() - started, terms))
+        return Evaluation(
+            {variables[n].name: run.values_of(n) for n in sorted(results)},
+            {variables[n].name: run.errors_of(n) for n in sorted(results)},
+            bool(run.slots[Slot.IS_SAMPLED]),
+            bool(run.slots[Slot.IS_IN_DOUBT]),
+            times,
+        )
+
+    def values_before(
+        self,
+        inputs: Mapping[str, Array],
+        sizes: Mapping[str, int],
+        effort: Effort,
+        wanted: Mapping[int, Collection[int]],
+        unsampled: Collection[int],
+    ) -> dict[int, dict[str, Array]]:
+        """Returns the values of the ``wanted`` variables before nests, by the nest's number.
+
+        Only the nests that those depend on are run. Those that an ``unsampled`` variable depends
+        on compute all of their results.
+        """
+        nests, variables = self.program.nests, self.program.variables
+        needed = self._nests_behind(wanted)
+        whole = self._nests_behind({n: [v for v in wanted[n] if v in unsampled] for n in wanted})
+        last_wanted = {v: number for number in sorted(wanted) for v in wanted[number]}
+        run, found = _Run(self, inputs, sizes, effort), {}
+        for number in range(max(wanted, default=-1) + 1):
+            if number in wanted:
+                with np.errstate(over="ignore"):
+                    found[number] = {
+                        variables[v].name: run.values_of(v).astype(numpy_type(variables[v].dtype))
+                        for v in wanted[number]
+                    }
+            if number in needed:
+                run.execute(number, ALL_TERMS if number in whole else effort.max_terms)
+            used = [*wanted.get(number, ()), *(nests[number].operands if number in needed else ())]
+            run.release(
+                v for v in used if run.is_dead(v, number) and last_wanted.get(v, 0) <= number
             )
-            for var in self._storage
-        }
-        flat = [slots, *(array for group in arrays.values() for array in group)]
-        self._module["main"](*(array.ctypes.data_as(ctypes.c_void_p) for array in flat))
+        return found
+
+    def _nests_behind(self, wanted: Mapping[int, Collection[int]]) -> set[int]:
+        """Returns the nests on which the values of some variables before some nests depend."""
+        needed, found = set[int](), set[int]()
+        for number in reversed(range(max(wanted, default=0))):
+            needed.update(wanted.get(number + 1, ()))
+            nest = self.program.nests[number]
+            if any(nest.operands[n] in needed for n in nest.template.written):
+                found.add(number)
+                needed.update(nest.operands)
+        return found
+
+
+class _Run:
+    """The memory of one evaluation. A variable gets its arrays when it is first used."""
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        inputs: Mapping[str, Array],
+        sizes: Mapping[str, int],
+        effort: Effort,
+    ) -> None:
+        self._evaluator, self._program = evaluator, evaluator.program
+        self._known = {**inputs, **{name: np.asarray(size) for name, size in sizes.items()}}
+        scalars = {name: x.item() for name, x in self._known.items() if not x.shape}
+        self._shapes = [checked_shape(variable, scalars) for variable in self._program.variables]
+        self._live: dict[int, _Buffer] = {}
+        self.slots = np.zeros(len(Slot), np.int64)
+        self.slots[Slot.IS_WORST_CASE] = effort.is_worst_case
+        self.slots[Slot.MAY_FLUSH] = effort.may_flush or _thread_flushes()
+        self.slots[Slot.MAX_WORK] = effort.max_work
+        self._state = np.zeros(1 + len(self._shapes))
+        self._state[0] = 1
+        self._shared = _address(self.slots), _address(self._state)
+
+    def execute(self, number: int, max_terms: int) -> int:
+        """Runs a nest. Returns how many terms it has in a reduction that could be sampled."""
+        nest, code, slots = self._program.nests[number], self._evaluator.code[number], self.slots
+        table, operands = list(nest.integers), []
+        for variable in nest.operands:
+            table += (variable, *self._shapes[variable])
+            operands += self._buffer(variable).addresses
+        constants = np.array(table, np.int64), np.array(nest.floats, np.float64)
+        addresses = [*self._shared, *map(_address, constants), *operands]
+        slots[Slot.MAX_TERMS], slots[Slot.TERMS] = max_terms, 0
+        code.function(code.case, *addresses, *addresses[:1] * (code.pointers - len(addresses)))
         subject = "on the inputs used to check it, the program"
         if slots[Slot.HAS_BAD_INDEX]:
             raise BadDataError(f"{subject} indexes outside a buffer.")
         if slots[Slot.IS_ENDLESS]:
-            raise EndlessLoopError(
-                f"{subject} is still in one loop after {effort.max_work:,} steps."
-            )
-        result = Evaluation({}, {}, bool(slots[Slot.IS_SAMPLED]), bool(slots[Slot.IS_IN_DOUBT]))
-        for param in (param for param in self._params if param in self._written):
-            shape, values, errors, shared_error = arrays[param]
-            if shared_error[0]:
-                errors[...] = np.inf
-            for found, array in ((result.values, values), (result.errors, errors)):
-                found[str(param.name)] = array if shape.all() else array[:0].reshape(shape)
-        return result
+            steps = int(slots[Slot.MAX_WORK])
+            raise EndlessLoopError(f"{subject} is still in one loop after {steps:,} steps.")
+        return int(slots[Slot.TERMS])
 
-    def _arrays_for(
-        self,
-        var: ir.Var,
-        known: Mapping[str, Array] | None,
-        scalars: Mapping[str, int],
-        may_flush: bool,
-    ) -> list[Array]:
-        """Returns an array for each of the buffers of a variable's storage."""
-        name, kept = str(var.name), self._storage[var]
-        dims = var.shape if tirx.is_buffer_var(var) else ()
-        shape = tuple(evaluate_size(size, scalars) or 0 for size in dims)
-        if min(shape, default=0) < 0 or math.prod(shape) > MAX_ELEMENTS:
-            raise BadDataError(f"at the sizes used to check it, {name} has the shape {shape}.")
-        given, dtype = known.get(name) if known and all(shape) else None, ir.dtype_of(kept.values)
-        if given is None:
+    def is_dead(self, variable: int, number: int) -> bool:
+        """Whether no nest after this one uses a variable."""
+        return self._program.last_use.get(variable, 0) <= number
+
+    def release(self, variables: Iterable[int]) -> None:
+        for variable in variables:
+            self._live.pop(variable, None)
+
+    def values_of(self, variable: int) -> Array:
+        return self._shaped(variable, self._buffer(variable).values)
+
+    def errors_of(self, variable: int) -> NDArray[np.float64]:
+        errors = self._buffer(variable).errors
+        assert errors is not None
+        if self._state[1 + variable]:
+            errors[...] = np.inf
+        return self._shaped(variable, errors)
+
+    def _shaped(self, variable: int, array: Array) -> Array:
+        shape = self._shapes[variable]
+        return array if all(shape) else array[:0].reshape(shape)
+
+    def _buffer(self, number: int) -> _Buffer:
+        if number not in self._live:
+            values, errors = self._allocate(number)
+            arrays = [values] if errors is None else [values, errors]
+            self._live[number] = _Buffer(values, errors, list(map(_address, arrays)))
+        return self._live[number]
+
+    def _allocate(self, number: int) -> tuple[Array, NDArray[np.float64] | None]:
+        variable, shape = self._program.variables[number], self._shapes[number]
+        is_written = number in self._program.written
+        is_inexact = number in self._evaluator.inexact_inputs
+        dtype = "float64" if number in self._program.summed else register_type(variable.dtype)
+        is_given = variable.kind != "temporary" and variable.name in self._known and all(shape)
+        if not is_given:
             # An index that is out of range becomes 0, so even an empty buffer needs an element.
             values = np.zeros(shape if all(shape) else 1, dtype)
-        else:
-            values = np.array(given, dtype, order="C", copy=kept.errors is not None or None)
-        arrays = [np.array(shape, np.int64), values]
-        if kept.errors is None:
-            return arrays
-        if given is not None and may_flush and name in self._inexact_inputs:
-            errors = _subnormal_errors(np.asarray(given, register_type(ir.dtype_of(var))))
-        else:
-            errors = np.full(values.shape, np.nan if given is None else 0.0)
-        return [*arrays, errors, np.zeros(1)]
+            return values, np.full(values.shape, np.nan) if is_written or is_inexact else None
+        given = self._known[variable.name]
+        values = np.array(given, dtype, order="C", copy=is_written or None)
+        if is_inexact and self.slots[Slot.MAY_FLUSH]:
+            return values, _subnormal_errors(np.asarray(given, register_type(variable.dtype)))
+        return values, np.zeros(values.shape) if is_written or is_inexact else None

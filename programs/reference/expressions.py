@@ -43,9 +43,9 @@ class ExpressionTranslator:
         )
         self.exact = Operators(code, code.bind(memory.slot(Slot.ZERO)))
         self.bounded = BoundedOperators(code, self.exact, perturbs, may_flush)
-        self.bounds = ReductionBounds(code, is_worst_case)
-        self.variables = {var: memory.read(var, tirx.const(0, "int64")) for var in memory.scalars}
-        """The value of each scalar, and of the loop variables and axes that are in scope."""
+        self.bounds = ReductionBounds(code, is_worst_case, memory.most_roundings)
+        self.variables = dict(memory.scalars)
+        """The value of each scalar and constant, and of the loop variables and axes in scope."""
 
     def flat_index(self, buffer: Buffer, indices: Sequence[Expr], reports: bool = True) -> Bounded:
         positions = [

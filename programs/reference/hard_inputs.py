@@ -11,11 +11,11 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from tvm import tirx
 
 from .. import ir
 from ..dtypes import Array, float_limits, numpy_type
 from ..signature import Argument
+from .nests import Nests
 from .operators import register_type
 
 Style = Literal["rows", "special", "ties"]
@@ -147,20 +147,17 @@ def harden(
         rows[np.unravel_index(number, rows.shape[:-1])] = np.resize(_as_floats(row, dtype), length)
 
 
-def row_axes(func: ir.Func) -> dict[str, int]:
+def row_axes(program: Nests) -> dict[str, int]:
     """For each buffer argument, the axis that it or a buffer of its shape is reduced along.
 
     Where there is none, it is the last axis.
     """
-    reduced: list[tuple[ir.Buffer, int]] = []
-    for realize in ir.blocks_in(func.body):
-        axes = {axis.var for axis in realize.block.iter_vars if axis.iter_type == ir.REDUCE}
-        for load in ir.collect(realize.block.body, ir.Load) if axes else ():
-            dims = [dim for dim, index in enumerate(load.indices) if ir.uses(index, axes)]
-            reduced += [(load.source, dim) for dim in dims[-1:]]
-    found = {}
-    for param in filter(tirx.is_buffer_var, func.params):
-        own = [dim for buffer, dim in reduced if buffer.same_as(param)]
-        alike = [dim for buffer, dim in reduced if ir.same(buffer.shape, param.shape)]
-        found[str(param.name)] = (*own, *alike, -1)[0]
-    return found
+    own: dict[str, int] = {}
+    alike: dict[object, int] = {}
+    for nest in program.nests:
+        for operand, dims in nest.template.reduced:
+            variable = program.variables[nest.operands[operand]]
+            own.setdefault(variable.name, dims[-1])
+            alike.setdefault(variable.shape, dims[-1])
+    arguments = (variable for variable in program.variables if variable.kind == "argument")
+    return {v.name: own.get(v.name, alike.get(v.shape, -1)) for v in arguments}

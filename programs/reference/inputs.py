@@ -1,14 +1,11 @@
 """The data on which kernels are checked and timed: the user's, or random."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
-from tvm import tirx
 
 from .. import ir
 from ..dlpack import is_foreign_tensor, view_of
@@ -16,7 +13,7 @@ from ..dtypes import Array, numpy_type
 from ..errors import ProgramError, TargetError, unknown_name
 from ..program import Program
 from ..signature import Argument, ArgumentValue, Inputs, solve_sizes
-from .evaluation import evaluate_size
+from .steering import Steering
 
 _MAX_MAGNITUDE = 1000
 _SMALL_INDEX_LIMITS = (4, 2, 1)
@@ -93,50 +90,6 @@ def edge_sizes(sizes: Mapping[str, int]) -> list[dict[str, int]]:
     return [other for n, other in enumerate(options) if other not in (sizes, *options[:n])]
 
 
-@dataclass(frozen=True)
-class Steering:
-    """The buffers and scalars whose values decide where a program reads, or for how long."""
-
-    index_limits: dict[str, list[ir.Expr]]
-    """For each that reaches an index, the sizes that it indexes."""
-    of_loops: set[str]
-    """Those that reach the extent of a loop or of a temporary, or the condition of a ``while``."""
-
-
-def steering_of(func: ir.Func) -> Steering:
-    sources: defaultdict[ir.Var, set[ir.Var]] = defaultdict(set)
-    for store in ir.collect(func.body, tirx.BufferStore):
-        sources[store.buffer] |= _read_in(store.value)
-    for realize in ir.blocks_in(func.body):
-        for var, value in ir.bindings(realize).items():
-            sources[var] |= _read_in(value)
-    loops = ir.collect(func.body, tirx.For)
-    for loop in loops:
-        sources[loop.loop_var] |= _read_in(loop.extent)
-    params = set(func.params)
-
-    def arguments_behind(node: ir.Tree) -> set[str]:
-        found, fresh = set[ir.Var](), _read_in(node)
-        while fresh:
-            found |= fresh
-            fresh = set().union(*(sources[var] for var in fresh)) - found
-        return {str(var.name) for var in found & params}
-
-    limits = defaultdict(list)
-    for access in ir.accesses(func.body):
-        for index, size in zip(access.indices, ir.buffer_of(access).shape, strict=True):
-            for name in arguments_behind(index):
-                limits[name].append(size)
-    lengths = [loop.extent for loop in loops]
-    lengths += [loop.condition for loop in ir.collect(func.body, tirx.While)]
-    lengths += [size for buffer in ir.temporaries(func) for size in buffer.shape]
-    return Steering(dict(limits), arguments_behind(lengths))
-
-
-def _read_in(node: ir.Tree) -> set[ir.Var]:
-    return {*(load.source for load in ir.collect(node, ir.Load)), *ir.variables(node)}
-
-
 def _draw(
     argument: Argument, shape: Any, rng: np.random.Generator, attempt: int, limit: int | None
 ) -> Array:
@@ -174,10 +127,7 @@ def candidate_inputs(
     known |= given
     missing = [a for a in program.arguments if a.role != "output" and a.name not in known]
     shapes = {a.name: a.shape_given(sizes) for a in missing}
-    limits = {}
-    for name in shapes.keys() & steering.index_limits.keys():
-        indexed = (evaluate_size(size, sizes) for size in steering.index_limits[name])
-        limits[name] = min((size for size in indexed if size is not None), default=2)
+    limits = {name: n for name, n in steering.index_limits(sizes).items() if name in shapes}
     caps = [math.inf, math.inf, *(_SMALL_INDEX_LIMITS if limits else ())] if missing else [0]
     for attempt, cap in enumerate(caps):
         rng = np.random.default_rng(0)

@@ -14,7 +14,7 @@ from tvm import tirx
 from .. import ir
 from ..analysis.reductions import Update, as_update, reads_own_element
 from ..dtypes import float_limits, roundoff
-from ..ir import Expr, Func, Loop, Stmt, Store
+from ..ir import Expr, Loop, Stmt, Store
 from .emitter import Emitter
 from .error_bounds import (
     ONE,
@@ -78,12 +78,12 @@ def _as_reduction(path: Sequence[Stmt]) -> Reduction | None:
     return Reduction(update, [x for x in possible if not ir.uses(indices, {x.loop_var})], possible)
 
 
-def find_reductions(func: Func) -> dict[Store, Reduction]:
+def find_reductions(nest: Stmt) -> dict[Store, Reduction]:
     """Returns the updates that a schedule may reorder or fuse.
 
     A running sum that is read at each step, as a compensated sum is, is not among them.
     """
-    return {path[-1]: found for path in ir.walk(func.body) if (found := _as_reduction(path))}
+    return {path[-1]: found for path in ir.walk(nest) if (found := _as_reduction(path))}
 
 
 def product_term(a: Bounded, b: Bounded) -> Bounded:
@@ -97,11 +97,13 @@ def product_term(a: Bounded, b: Bounded) -> Bounded:
 
 
 class ReductionBounds:
-    """Emits the steps of reductions. ``is_worst_case`` is a bool that is known at run time."""
+    """Emits the steps of reductions. ``is_worst_case`` is a bool that is known at run time.
 
-    def __init__(self, code: Emitter, is_worst_case: Expr) -> None:
-        self._code, self._is_worst_case = code, is_worst_case
-        self._most_roundings = code.variable(ONE)
+    ``most_roundings`` is a variable: the most roundings that have added up in any sum so far.
+    """
+
+    def __init__(self, code: Emitter, is_worst_case: Expr, most_roundings: Expr) -> None:
+        self._code, self._is_worst_case, self._most_roundings = code, is_worst_case, most_roundings
 
     def count(self, sure: Expr, possible: Expr) -> tuple[Expr, Expr]:
         """Returns a reduction's number of terms, and the share of their roundings that adds up."""

@@ -3,21 +3,21 @@
 Every index is checked, so no data can make the code crash.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
+from itertools import count
 
 from tvm import tirx
 
 from .. import ir
-from ..analysis.statements import size_variables
-from ..encodings import buffers_of
-from ..ir import Buffer, Expr, Func, Var
+from ..ir import Buffer, Expr, Var
 from ..lowering import llvm
 from .emitter import Emitter
 from .error_bounds import UNKNOWN, ZERO, Bounded, error_sum
 from .operators import F64, f64, is_nonzero, register_type, widened
+from .templates import Template
 
 _MAX_ELEMENTS_MARKED = 1024
 _ANY_LENGTH = 2**31 - 1
@@ -39,22 +39,34 @@ class Slot(IntEnum):
     """Whether an error could have changed an index, or the length of a loop."""
     MAY_FLUSH = 8
     """Whether a kernel may flush subnormals to zero."""
+    TERMS = 9
+    """The most terms of any reduction in the nest that could be sampled."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that decides the code of a nest. The sets hold positions of the template's operands."""
+
+    template: Template
+    inexact: frozenset[int]
+    """The buffers that have errors: those that the program writes, and inputs with subnormals."""
+    summed: frozenset[int]
+    """The buffers that some nest sums into, which are held as float64."""
+    holding_sums: frozenset[int]
+    """The buffers that hold the result of a sum, perhaps with something added to it."""
+    perturbs: bool
+    """Whether sums and math functions make errors as a kernel's do, instead of bounding them."""
 
 
 @dataclass(frozen=True)
 class Storage:
-    """The flat buffers that stand for one of the program's buffers, scalars or sizes."""
+    """The flat buffers that stand for one of the program's buffers."""
 
-    shape: Buffer
     values: Buffer
-    errors: Buffer | None
+    errors: Buffer | None = None
     """None if all values are exact."""
-    shared_error: Buffer | None
+    shared_error: Expr | None = None
     """One more error for all elements, which becomes unknown if any of them may have been hit."""
-
-    @property
-    def buffers(self) -> list[Buffer]:
-        return [buffer for buffer in vars(self).values() if buffer is not None]
 
 
 def _int64(number: int) -> Expr:
@@ -62,41 +74,54 @@ def _int64(number: int) -> Expr:
 
 
 class Memory:
-    """Declares the code's arguments, ``slots`` and the ``storage``, and emits accesses to them.
+    """Declares the ``parameters`` of a nest's code, and emits accesses to them. In order:
 
-    ``inexact_inputs`` names the inputs that have subnormals. The ``summed`` buffers are float64.
+    - The slots.
+    - The state that nests hand on, in float64: each variable's shared error, by its position in the
+      program and starting from 1. The first element is ``most_roundings``.
+    - The template's integers, and then each operand's position in the program and its shape.
+    - The template's floats, as float64.
+    - Each operand's values, and then its errors if it has any.
     """
 
-    def __init__(
-        self, code: Emitter, func: Func, inexact_inputs: Collection[str], summed: set[Buffer]
-    ) -> None:
-        self._code, self.summed = code, summed
-        self.holding_sums = set(summed)
-        """The buffers that hold the result of a sum, perhaps with something added to it."""
-        self.slots = llvm.flat_argument("slots", len(Slot), "int64")
-        self.written = {store.buffer for store in ir.collect(func.body, tirx.BufferStore)}
-        scalars = [param for param in func.params if not tirx.is_buffer_var(param)]
-        self.scalars = list(dict.fromkeys([*scalars, *size_variables(func)]))
-        self.storage = {
-            var: self._storage_for(var, str(var.name) in inexact_inputs)
-            for var in (*buffers_of(func), *self.scalars)
+    def __init__(self, code: Emitter, variant: Variant) -> None:
+        self._code, template = code, variant.template
+        self.parameters: list[Buffer] = []
+        self.slots, state, integers, floats = map(self._parameter, ("int64", F64, "int64", F64))
+        self.summed = {template.operands[n] for n in variant.summed}
+        self.holding_sums = {template.operands[n] for n in variant.holding_sums}
+        self.most_roundings = code.variable(state[0])
+        self._handed_on = [(state[0], self.most_roundings)]
+        self.scalars = {
+            var: Bounded(code.bind(ir.cast(table[n], register_type(ir.dtype_of(var)))))
+            for table, constants in ((integers, template.integers), (floats, template.floats))
+            for n, var in constants.items()
         }
-        self.shapes = {
-            buffer: [
-                code.bind(self.storage[buffer].shape[dim]) if size is None else _int64(size)
-                for dim, size in enumerate(map(ir.constant_int, buffer.shape))
-            ]
-            for buffer in buffers_of(func)
-        }
+        self.storage: dict[Buffer, Storage] = {}
+        self.shapes: dict[Buffer, list[Expr]] = {}
+        table = (integers[n] for n in count(len(template.integers)))
+        for n, var in enumerate(template.operands):
+            position = next(table)
+            dtype = F64 if n in variant.summed else register_type(ir.dtype_of(var))
+            storage = Storage(self._parameter(dtype))
+            if n in variant.inexact:
+                shared = state[position + 1]
+                storage = Storage(storage.values, self._parameter(F64), code.variable(shared))
+                self._handed_on += [(shared, storage.shared_error)] * (n in template.written)
+            self.storage[var] = storage
+            if tirx.is_buffer_var(var):
+                self.shapes[var] = [code.bind(next(table)) for _ in var.shape]
+            else:
+                self.scalars[var] = self.read(var, _int64(0))
 
-    def _storage_for(self, var: Buffer | Var, is_inexact: bool) -> Storage:
-        dtype = F64 if var in self.summed else register_type(ir.dtype_of(var))
-        shape = llvm.flat_argument(f"{var.name}_shape", _ANY_LENGTH, "int64")
-        values = llvm.flat_argument(var.name, _ANY_LENGTH, dtype)
-        if var not in self.written and not is_inexact:
-            return Storage(shape, values, None, None)
-        errors = llvm.flat_argument(f"{var.name}_error", _ANY_LENGTH, F64)
-        return Storage(shape, values, errors, llvm.flat_argument(f"{var.name}_shared", 1, F64))
+    def _parameter(self, dtype: str) -> Buffer:
+        self.parameters.append(llvm.flat_argument(f"a{len(self.parameters)}", _ANY_LENGTH, dtype))
+        return self.parameters[-1]
+
+    def hand_on(self) -> None:
+        """Emits code that saves the state for later nests."""
+        for element, variable in self._handed_on:
+            self._code.assign(element, variable)
 
     def slot(self, slot: Slot) -> Expr:
         return self.slots[int(slot)]
@@ -128,7 +153,7 @@ class Memory:
         storage, bind = self.storage[buffer], self._code.bind
         if storage.errors is None or storage.shared_error is None:
             return Bounded(bind(storage.values[at]))
-        error = bind(storage.errors[at] + storage.shared_error[0])
+        error = bind(storage.errors[at] + storage.shared_error)
         is_float = ir.is_float(ir.dtype_of(buffer))
         return Bounded(bind(storage.values[at]), error, is_float, buffer in self.holding_sums)
 
@@ -136,7 +161,7 @@ class Memory:
         """Returns a written buffer's errors, and the error that all of its elements share."""
         storage = self.storage[buffer]
         assert storage.errors is not None and storage.shared_error is not None
-        return storage.errors, storage.shared_error[0]
+        return storage.errors, storage.shared_error
 
     def mark_unknown(self, buffer: Buffer, at: Bounded) -> None:
         """Emits code that makes unknown every element that a flat index could stand for."""

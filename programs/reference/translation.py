@@ -1,24 +1,25 @@
-"""Translating an unscheduled program to code that computes each value and a bound on its error.
+"""Translating a nest's template to code that computes each value and a bound on its error.
 
-The code takes the symbolic sizes and its settings at run time, so that one compilation serves all
-the data that a kernel is tried on. No data can make it crash or run for ever.
+The code takes shapes, constants and its settings at run time, so that one compilation serves all
+the nests of a template and all their data. No data can make it crash or run for ever.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 
 from tvm import tirx
 
 from .. import ir
 from ..analysis.reductions import as_update, summands
-from ..analysis.statements import size_variables
-from ..ir import Buffer, Expr, Func, Loop, Stmt, Store, Var
+from ..ir import Buffer, Expr, Loop, Stmt, Store, Var
 from .emitter import Emitter
 from .error_bounds import ONE, UNKNOWN, ZERO, Bounded, is_known
 from .expressions import ExpressionTranslator
 from .operators import f64, is_nonzero, libm, widened
-from .reductions import Reduction, find_reductions, product_term
-from .storage import Memory, Slot
+from .reductions import Reduction, product_term
+from .storage import Memory, Slot, Variant
+from .templates import Template
 
 _HASH_RANGE = 1 << 16
 _MAX_WORK_PER_ITERATION = 1 << 15
@@ -40,36 +41,34 @@ def _on_sampled_line(indices: Sequence[Expr], shape: Sequence[Expr], threshold: 
     return misses <= 1
 
 
-def translate(func: Func, inexact_inputs: Collection[str], perturbs: bool) -> tuple[Memory, Stmt]:
-    """Returns the arguments and the body of the reference's code for a function.
+@dataclass(frozen=True)
+class Translation:
+    """The code of a nest, and which of its operands hold the result of a sum afterwards."""
 
-    ``inexact_inputs`` names the inputs that have subnormals. With ``perturbs``, sums and math
-    functions make errors as a kernel's do, instead of bounding them.
-    """
-    code, reductions = Emitter(), find_reductions(func)
-    summed = {s.buffer for s, r in reductions.items() if r.update.operator is tirx.Add}
-    memory = Memory(code, func, inexact_inputs, summed)
-    from_data = set(memory.scalars) - set(size_variables(func))
-    _StatementTranslator(code, memory, reductions, from_data, perturbs).visit(func.body)
-    return memory, code.emitted()
+    parameters: list[Buffer]
+    body: Stmt
+    holding_sums: frozenset[int]
+
+
+def translate(variant: Variant) -> Translation:
+    code, template = Emitter(), variant.template
+    memory = Memory(code, variant)
+    _StatementTranslator(code, memory, template, variant.perturbs).visit(template.body)
+    memory.hand_on()
+    holding_sums = (n for n, var in enumerate(template.operands) if var in memory.holding_sums)
+    return Translation(memory.parameters, code.emitted(), frozenset(holding_sums))
 
 
 class _StatementTranslator:
-    def __init__(
-        self,
-        code: Emitter,
-        memory: Memory,
-        reductions: dict[Store, Reduction],
-        from_data: set[Var],
-        perturbs: bool,
-    ) -> None:
+    def __init__(self, code: Emitter, memory: Memory, template: Template, perturbs: bool) -> None:
         self._code, self._memory = code, memory
-        self._reductions, self._perturbs = reductions, perturbs
+        self._reductions, self._perturbs = template.reductions, perturbs
+        self._constants = set(template.integers.values())
         self._expressions = expressions = ExpressionTranslator(code, memory, perturbs)
         self._evaluate, self._flat_index = expressions.evaluate, expressions.flat_index
         self._bounded, self._bounds = expressions.bounded, expressions.bounds
         self._variables = expressions.variables
-        self._from_data = from_data
+        self._from_data = set(template.data_scalars)
         """The scalars that are not sizes, and the axes and loop variables that data decides."""
         self._extents: dict[Var, Expr] = {}
         """The length of each enclosing loop as a float64, by its variable."""
@@ -200,17 +199,23 @@ class _StatementTranslator:
         """Whether an extent uses more than sizes and other loops, which bound it."""
         return bool(ir.collect(extent, ir.Load)) or ir.uses(extent, self._from_data)
 
+    def _trip_count(self, loops: Sequence[Loop]) -> Expr:
+        """Returns the product of the extents that are constants, as a float64."""
+        constants = [self._evaluate(x.extent).value for x in loops if x.extent in self._constants]
+        return reduce(tirx.Mul, (tirx.Max(widened(x), ONE) for x in constants), ONE)
+
     def _open_loop(self, loop: Stmt, inside: Callable[[], None]) -> tuple[Stmt, Expr]:
         """Returns the body of a loop whose length depends on data, and whether it may go on."""
         code, stores = self._code, [p for p in ir.walk(loop.body) if not ir.children(p[-1])]
-        work = sum(ir.trip_count(ir.loops_on(path)) for path in stores)
+        work = reduce(tirx.Add, (self._trip_count(ir.loops_on(path)) for path in stores))
+        work = code.bind(tirx.Min(work, f64(_MAX_WORK_PER_ITERATION)))
         if not self._open_loops:
             code.assign(self._work_left, widened(self._memory.slot(Slot.MAX_WORK)))
         self._open_loops += 1
 
         def iteration() -> None:
             inside()
-            code.assign(self._work_left, self._work_left - min(work, _MAX_WORK_PER_ITERATION))
+            code.assign(self._work_left, self._work_left - work)
             self._memory.report(Slot.IS_ENDLESS, self._work_left < ZERO)
 
         body = code.body(iteration)
@@ -289,7 +294,9 @@ class _StatementTranslator:
             return False
         code = self._code
         lengths = [*self._extents.values(), *(widened(self._evaluate(x).value) for x in extents)]
-        fraction = code.bind(widened(self._memory.slot(Slot.MAX_TERMS)) / reduce(tirx.Mul, lengths))
+        terms, most_terms = code.bind(reduce(tirx.Mul, lengths)), self._memory.slot(Slot.TERMS)
+        code.assign(most_terms, tirx.Max(most_terms, ir.cast(tirx.Min(terms, f64(2**62)), "int64")))
+        fraction = code.bind(widened(self._memory.slot(Slot.MAX_TERMS)) / terms)
         chance = libm("pow", fraction / f64(dims), f64(1 / (dims - 1)))
         threshold = code.bind(tirx.Select(fraction < ONE, chance, ONE) * f64(_HASH_RANGE))
         self._memory.report(Slot.IS_SAMPLED, fraction < ONE)

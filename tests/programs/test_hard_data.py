@@ -15,6 +15,7 @@ from benchmarks.correctness.program_fuzzing.programs import random_program
 from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.reference.checking import Reference
 from tilewright.programs.reference.evaluation import ALL_TERMS, BadDataError, Effort, Evaluator
+from tilewright.programs.reference.nests import Nests
 from tilewright.programs.signature import solve_sizes
 
 F32, F64 = np.float32, np.float64
@@ -305,7 +306,7 @@ def main(A: T.Buffer({shape}, "float32"), B: T.Buffer({shape}, "float32")):
 def test_the_reference_computes_what_numpy_does(seed):
     drawn = random_program(seed)
     parsed = tw.parse(drawn.text)
-    evaluator = Evaluator(parsed.func, ())
+    evaluator = Evaluator(Nests(parsed.func), ())
 
     def kernel(*values):
         pairs = list(zip(parsed.arguments, values, strict=True))

@@ -6,6 +6,7 @@ import pytest
 from support import program, random_inputs
 
 import tilewright as tw
+from tilewright.programs.reference import checking
 from tilewright.programs.reference.checking import Reference
 
 
@@ -64,3 +65,55 @@ def test_data_with_constraints_comes_through_inputs():
     at = np.arange(100, 105, dtype="int32")
     kernel = tw.compile(gather, inputs={"At": at})
     assert kernel(np.arange(8, dtype="float32"), at).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_intermediates_are_what_buffers_hold_before_a_nest():
+    reference = Reference(
+        program(
+            "X[6]:float16 Y[6]:float16",
+            "P[6]:float16 Q[6]:float16",
+            ("half", "i=3", "P[i] = X[i] * X[i]"),
+            ("rest", "i=3", "P[i + 3] = X[i]"),
+            ("copy", "i=6", "Q[i] = P[i]"),
+            ("last", "i=6", "Y[i] = Q[i]"),
+        )
+    )
+    x = reference.inputs["X"]
+    found = reference.intermediates({0: ["X", "Y"], 1: ["P"], 3: ["P", "Q"]})
+    assert {array.dtype for arrays in found.values() for array in arrays.values()} == {x.dtype}
+    assert found[0]["X"].tolist() == x.tolist()
+    assert found[0]["Y"].tolist() == [0] * 6
+    assert found[1]["P"].tolist() == [*(x * x)[:3], 0, 0, 0]
+    assert found[3]["P"].tolist() == found[3]["Q"].tolist() == [*(x * x)[:3], *x[:3]]
+    with pytest.raises(tw.ProgramError, match="buffer"):
+        reference.intermediates({1: ["R"]})
+
+
+def test_integer_intermediates_are_never_sampled(monkeypatch):
+    monkeypatch.setattr(checking, "_MAX_TERMS", 1000)
+    reference = Reference(
+        program(
+            "A[40, 9]:int32 B[9, 50]:int32 Y[40, 50]:int32",
+            "P[40, 50]:int32",
+            ("dot", "i=40, j=50, k=9R", "P[i, j] += A[i, k] * B[k, j]", "P[i, j] = 0"),
+            ("add", "i=40, j=50", "Y[i, j] = P[i, j] + 1"),
+        )
+    )
+    assert reference.limits("Y")[2].any()
+    product = reference.inputs["A"] @ reference.inputs["B"]
+    np.testing.assert_array_equal(reference.intermediates({1: ["P"]})[1]["P"], product)
+
+
+@pytest.mark.parametrize("max_hard_sets", [0, 2, 5])
+def test_the_estimate_counts_the_calls_that_a_check_makes(max_hard_sets):
+    reference, calls = Reference(tw.workloads.matmul(4, 4, 4)), []
+
+    def kernel(a, b, c):
+        calls.append(a)
+        with np.errstate(all="ignore"):
+            c[...] = (a[:, :, None] * b).sum(1)
+
+    assert reference.check(kernel, max_hard_sets=max_hard_sets).mismatch is None
+    assert len(calls) == 1 + max_hard_sets
+    slow, quick = (reference.seconds_to_check(latency, max_hard_sets) for latency in (1, 0))
+    assert slow - quick == pytest.approx(len(calls))
