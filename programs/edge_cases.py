@@ -27,7 +27,8 @@ from .analysis.size_expressions import as_size
 from .analysis.statements import HAS_EDGE_CASES, integer_scalars, size_variables
 from .encodings import buffers_of
 from .frontends.empty_reductions import has_no_iterations, initial_values
-from .frontends.normalize import finish_blocks
+from .frontends.normalize import UniqueNames, finish_blocks
+from .frontends.views import View, redirect_all
 from .ir import Buffer, Expr, Func, Stmt, Var
 from .lowering.block_lowering import TENSORIZED_BODY
 from .sizes import Size
@@ -46,17 +47,18 @@ def with_edge_cases(original: Func, scheduled: Func) -> Func:
         return scheduled
     is_proved = ir.all_of(conditions)
     edge = _edge_function(original, tirx.Not(is_proved), can_wrap=bool(on_scalars))
-    taken, edge_body, added = {str(b.name) for b in buffers_of(scheduled)}, edge.body.block.body, []
-    for buffer in ir.temporaries(edge):
-        taken.add(name := ir.unique_name(str(buffer.name), taken))
-        added.append(ir.new_buffer(name, buffer.shape, ir.dtype_of(buffer)))
-        edge_body = ir.redirect(edge_body, buffer, added[-1])
+    names = UniqueNames(str(buffer.name) for buffer in buffers_of(scheduled))
+    added = {
+        buffer: ir.new_buffer(names.take(str(buffer.name)), buffer.shape, ir.dtype_of(buffer))
+        for buffer in ir.temporaries(edge)
+    }
+    edge_body = redirect_all(edge.body.block.body, {old: View(new) for old, new in added.items()})
     edge_body = finish_blocks(edge_body, map(ir.name_of, ir.blocks_in(scheduled.body)))
     edge_nests = [nest for nest in ir.statements_of(edge_body) if ir.blocks_in(nest)]
 
     def merged(root: Stmt) -> Stmt:
         nests = [ir.guarded([is_proved], nest) for nest in ir.statements_of(root.block.body)]
-        buffers = [*root.block.alloc_buffers, *added]
+        buffers = [*root.block.alloc_buffers, *added.values()]
         return ir.replace_block(
             root, body=ir.sequence([*nests, *edge_nests]), alloc_buffers=buffers
         )
@@ -121,7 +123,7 @@ def _edge_function(original: Func, condition: Expr, can_wrap: bool) -> Func:
     fills = [
         _zero_fill(buffer)
         for buffer in assumed.written
-        if (can_wrap or actual.unwritten_reads(buffer))
+        if (can_wrap or actual.first_unwritten_read(buffer))
         and (buffer not in assumed.arguments or role_of(buffer, assumed) == "output")
     ]
     kept = ir.transform(edge.body.block.body, lambda stmt: None if stmt in idle else stmt)
@@ -138,9 +140,8 @@ def _zero_fill(buffer: Buffer) -> Stmt:
 
 def _limits_on_scalars(*functions: Func) -> list[Expr]:
     """Returns conditions on the scalars under which the arithmetic that isl sees cannot wrap."""
-    scalars = [
-        var for var in integer_scalars(functions[0]) if var not in set(size_variables(functions[0]))
-    ]
+    sizes = set(size_variables(functions[0]))
+    scalars = [var for var in integer_scalars(functions[0]) if var not in sizes]
     limits: dict[Var, int] = {}
     for func in functions if scalars else ():
         for expr in _analysed_expressions(func, set(scalars)):

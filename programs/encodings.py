@@ -37,7 +37,7 @@ def tags(func: Func, attribute: str) -> dict[str, str]:
 
 def with_tags(func: Func, attribute: str, texts: Mapping[str, str]) -> Func:
     """Returns the function with new tags of one kind. Names of no buffer in it are dropped."""
-    names = [str(buffer.name) for buffer in buffers_of(func)]
+    names = [str(buffer.name) for buffer in buffers_of(func)] if texts else []
     kept = {name: texts[name] for name in names if name in texts}
     return func.with_attr(attribute, kept) if kept else func.without_attr(attribute)
 
@@ -77,12 +77,14 @@ def inherit_encodings(before: Func, after: Func) -> Func:
 
     A step names a new buffer after its origin, such as ``A_shared`` for a cache of ``A``.
     """
-    texts, old = tags(before, ENCODINGS), [str(buffer.name) for buffer in buffers_of(before)]
-    if not texts:
+    if not (texts := tags(before, ENCODINGS)):
         return after
+    old = {str(buffer.name) for buffer in buffers_of(before)}
     for name in (str(buffer.name) for buffer in buffers_of(after)):
-        prefixes = (stem for stem in old if f"{name}_".startswith(f"{stem}_"))
-        if (origin := max(prefixes, key=len, default="")) in texts:
+        origin = name
+        while origin and origin not in old:
+            origin = origin.rpartition("_")[0]
+        if origin in texts:
             texts[name] = texts[origin]
     return with_tags(after, ENCODINGS, texts)
 

@@ -4,8 +4,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-MAX_SOURCE_BYTES = 1 << 20
-MAX_BLOCKS = 500
+MAX_SOURCE_BYTES = 1 << 24
+MAX_STORES = 20_000
+"""The limit for a program once its calls are inlined."""
+MAX_CALLS = 100_000
+"""The limit on the calls that are inlined, with those that the called functions make."""
 MAX_NESTED_LOOPS = 48
 MAX_ELEMENTS = 2**31 - 1
 """The limit for one buffer, because kernels index with 32 bits."""

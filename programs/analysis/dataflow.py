@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import islpy as isl
 from tvm import tirx
@@ -20,10 +20,16 @@ from .integer_sets import (
     isl_tuple,
     maps_of,
     relation,
+    renew_effort,
     sample_point,
+    unnamed,
 )
 from .reaching_writes import BufferUse, touched_elements
 from .statements import Access, Parameters, Statement, list_statements
+from .unwritten_reads import unwritten_reads
+
+_FEW_STATEMENTS = 8
+"""So many users of a buffer can be compared in pairs."""
 
 
 def buffer_tuple_name(buffer: Buffer) -> str:
@@ -64,13 +70,37 @@ def _classify_updates(statements: list[Statement]) -> list[Statement]:
 class Dataflow:
     """The dataflow of one function. Each answer is computed when first asked for."""
 
-    def __init__(self, func: Func) -> None:
+    def __init__(self, func: Func, parameters: Parameters | None = None) -> None:
+        """If the function is a part of another, ``parameters`` are those of the whole."""
         self.func = func
-        self._parameters = Parameters(func)
-        self.statements = _classify_updates(list_statements(func, self._parameters))
+        self.parameters = parameters or Parameters(func)
+        self.statements = _classify_updates(list_statements(func, self.parameters))
         self.arguments = {param for param in func.params if tirx.is_buffer_var(param)}
-        self._prefix = f"[{', '.join(self._parameters.names)}] -> "
+        self._prefix = f"[{', '.join(self.parameters.names)}] -> "
         self._uses: dict[Buffer, tuple[BufferUse, ...]] = {}
+        self._allocation_loops: dict[Buffer, tuple[Loop, ...]] = {}
+
+    @cached_property
+    def _users(self) -> dict[Buffer, list[Statement]]:
+        return _by_buffer(self.statements)
+
+    @cached_property
+    def _inside(self) -> dict[Loop, list[Statement]]:
+        """The statements in each loop."""
+        found: dict[Loop, list[Statement]] = {}
+        for statement in self.statements:
+            for loop in statement.loops:
+                found.setdefault(loop, []).append(statement)
+        return found
+
+    @cached_property
+    def _loops(self) -> dict[ir.Var, list[Loop]]:
+        """The ``for`` loops of each variable."""
+        found: dict[ir.Var, list[Loop]] = {}
+        for loop in self._inside:
+            if isinstance(loop, tirx.For):
+                found.setdefault(loop.loop_var, []).append(loop)
+        return found
 
     @cached_property
     def written(self) -> list[Buffer]:
@@ -98,24 +128,18 @@ class Dataflow:
 
     def _identity_map(self, buffer: Buffer, source: str, target: str) -> str:
         """Returns the identity on a buffer's index space between two tuple names, as isl text."""
-        sizes = [self._parameters.printer({}).value(size) for size in buffer.shape]
+        sizes = list(map(self.parameters.printer({}).value, buffer.shape))
         bounds = [f"0 <= c{d}" + (f" < {size}" if size else "") for d, size in enumerate(sizes)]
-        where = " and ".join((*bounds, *self._parameters.assumptions))
+        where = " and ".join((*bounds, *self.parameters.assumptions))
         one, other = (isl_tuple(name, "c", len(sizes)) for name in (source, target))
         return f"{self._prefix}{{ {one} -> {other} : {where} }}"
 
-    def all_elements(self, buffer: Buffer) -> Points:
-        return relation(
-            self._identity_map(buffer, buffer_tuple_name(buffer), buffer_tuple_name(buffer))
-        ).range()
-
     def users(self, buffer: Buffer) -> list[Statement]:
         """Returns the statements that read or write a buffer."""
-        return [
-            statement
-            for statement in self.statements
-            if any(access.buffer.same_as(buffer) for access in (statement.write, *statement.reads))
-        ]
+        return self._users.get(buffer, [])
+
+    def is_written(self, buffer: Buffer) -> bool:
+        return any(statement.write.buffer.same_as(buffer) for statement in self.users(buffer))
 
     def uses(self, buffer: Buffer) -> tuple[BufferUse, ...]:
         """Returns a buffer's reads, writes and updates. An argument ends with the caller's read."""
@@ -123,7 +147,7 @@ class Dataflow:
             self._uses[buffer] = tuple(self._list_uses(buffer))
         return self._uses[buffer]
 
-    def _list_uses(self, buffer: Buffer) -> list[BufferUse]:
+    def _list_uses(self, buffer: Buffer, only_exact: bool = False) -> list[BufferUse]:
         uses = []
         numbers: dict[tuple[int, ...], int] = {}
         for statement in self.users(buffer):
@@ -132,7 +156,8 @@ class Dataflow:
             prefixes = (statement.position[: n + 1] for n in range(len(statement.position)))
             position = tuple(numbers.setdefault(prefix, len(numbers)) for prefix in prefixes)
             place = statement.name, position, self.instance_map(statement)
-            if reads := [read for read in statement.reads if read.buffer.same_as(buffer)]:
+            reads = [read for read in statement.reads if read.buffer.same_as(buffer)]
+            if reads := [read for read in reads if read.is_exact or not only_exact]:
                 uses.append(BufferUse("read", *place, self.access_map(statement, reads)))
             if statement.write.buffer.same_as(buffer):
                 access = self.access_map(statement, [statement.write])
@@ -146,17 +171,23 @@ class Dataflow:
         return uses
 
     @exclusive_context()
-    def unwritten_reads(self, buffer: Buffer) -> dict[str, Points]:
-        """For each statement, by name, the elements that it reads before anything writes them.
+    def first_unwritten_read(
+        self, buffer: Buffer, only_exact: bool = False, calls: Points | None = None
+    ) -> tuple[str, Points] | None:
+        """Finds a statement that reads elements before anything writes them: its name, and those.
 
-        Calls that end in an error, because an index is out of range, do not count.
+        ``only_exact`` passes over reads that depend on data. Only some ``calls`` count: by default,
+        those that do not end in an error because an index is out of range.
         """
-        uses = self.uses(buffer)
-        flow = reaching_writes.regular_flow(uses) or reaching_writes.execution_flow(uses)
-        found = [part for part in maps_of(flow.initial) if not part.is_empty()]
-        if found and self._parameters.names:
-            found = [part.intersect_params(self.valid_calls) for part in found]
-        return {part.get_tuple_name(IN): part.range() for part in found if not part.is_empty()}
+        uses = self._list_uses(buffer, only_exact) if only_exact else self.uses(buffer)
+        if self.parameters.names and calls is None:
+            calls = self.valid_calls
+        renew_effort(len(uses))
+        for read, elements in unwritten_reads(uses):
+            found = elements if calls is None else elements.intersect_params(calls)
+            if not found.is_empty():
+                return read.name, found
+        return None
 
     @exclusive_context()
     def ever_runs(self, statement: Statement) -> bool:
@@ -168,25 +199,26 @@ class Dataflow:
 
         Accesses that depend on data are left out. They are checked in the call.
         """
-        found = []
+        found, placement = [], unnamed(self.instance_map(statement))
         for access in (statement.write, *statement.reads):
             if access.is_exact:
-                elements = self.elements(statement, [access]).range()
-                outside = elements.subtract(self.all_elements(access.buffer))
-                if not outside.is_empty():
+                elements = unnamed(self.access_map(statement, [access]))
+                outside = _outside(placement, elements, self._identity_map(access.buffer, "", ""))
+                if outside is not None:
                     found.append((access.buffer, outside))
         return found
 
     @property
     def all_calls(self) -> Points:
         """The sizes and scalars that the analysis considers."""
-        return isl.Set(f"{self._prefix}{{ : {' and '.join(self._parameters.assumptions)} }}")
+        return isl.Set(f"{self._prefix}{{ : {' and '.join(self.parameters.assumptions)} }}")
 
     @cached_property
     def valid_calls(self) -> Points:
         """The sizes and scalars for which no statement has an overrun."""
         valid = self.all_calls
         for statement in self.statements:
+            renew_effort(len(statement.reads))
             for _, outside in self.overruns(statement):
                 valid = valid.subtract(outside.params()).coalesce()
         return valid
@@ -196,7 +228,7 @@ class Dataflow:
         point = elements.sample_point()
         kind, names = isl.dim_type.param, elements.get_var_names(isl.dim_type.param)
         values = {x: point.get_coordinate_val(kind, n).to_python() for n, x in enumerate(names)}
-        call = self._parameters.describe(values)
+        call = self.parameters.describe(values)
         element = format_element(buffer, sample_point(isl.Set.from_point(point)))
         return element, f" when {call}" * bool(call)
 
@@ -207,6 +239,11 @@ class Dataflow:
         They enclose all its uses, and no value in it passes from one of their iterations to
         another.
         """
+        if temporary not in self._allocation_loops:
+            self._allocation_loops[temporary] = self._find_allocation_loops(temporary)
+        return self._allocation_loops[temporary]
+
+    def _find_allocation_loops(self, temporary: Buffer) -> tuple[Loop, ...]:
         uses = self.uses(temporary)
         loops = self.users(temporary)[0].loops[: reaching_writes.shared_depth(uses)]
         is_regular = not loops or reaching_writes.regular_flow(uses) is not None
@@ -224,7 +261,8 @@ class Dataflow:
         A reduction over vector lanes or threads is no race, because lowering gives each a partial
         result.
         """
-        inside = [s for s in self.statements if any(loop.same_as(other) for other in s.loops)]
+        inside = self._inside.get(loop, [])
+        renew_effort(len(inside))
         can_reduce = loop.kind == ir.VECTORIZED or ir.thread_axis(loop).startswith("threadIdx")
         if can_reduce and _is_one_reduction(inside):
             # A loop that repeats a whole reduction has no partial results to combine.
@@ -236,39 +274,82 @@ class Dataflow:
     @exclusive_context()
     def is_reduction_loop(self, var: ir.Var) -> bool:
         """Whether a loop is that of a reduction, so that parallel iterations must be combined."""
-        pairs = [
-            (statement, loop)
-            for statement in self.statements
-            for loop in statement.loops
-            if var.same_as(getattr(loop, "loop_var", None))
-        ]
-        inside = [statement for statement, _ in pairs]
-        return _is_one_reduction(inside) and self._find_conflict(pairs[0][1], inside) is not None
+        loops = self._loops.get(var, [])
+        inside = [statement for loop in loops for statement in self._inside[loop]]
+        return _is_one_reduction(inside) and self._find_conflict(loops[0], inside) is not None
 
     def _find_conflict(self, loop: Loop, inside: Sequence[Statement]) -> str | None:
         """Describes an element that one iteration writes and another touches, or returns None."""
-        for writer in inside:
+        if not inside:
+            return None
+        level = next(n for n, other in enumerate(inside[0].loops) if other.same_as(loop))
+        users = _by_buffer(inside)
+        suspects = {
+            buffer
+            for buffer in {statement.write.buffer for statement in inside}
+            if self._may_conflict(buffer, users[buffer], level)
+        }
+        for writer in (statement for statement in inside if statement.write.buffer in suspects):
             buffer = writer.write.buffer
-            level = next(n for n, other in enumerate(writer.loops) if other.same_as(loop))
-            if buffer not in self.arguments and len(self.allocation_loops(buffer)) > level:
-                continue
-            written = touched_elements(
-                self.instance_map(writer), self.access_map(writer, [writer.write])
-            )
-            for other in inside:
-                accesses = [a for a in (other.write, *other.reads) if a.buffer.same_as(buffer)]
-                if not accesses:
-                    continue
-                touched = touched_elements(
-                    self.instance_map(other), self.access_map(other, accesses)
-                )
-                if (element := _conflicting_element(written, touched, level)) is not None:
+            for other in users[buffer]:
+                if (element := self._conflict(writer, other, level)) is not None:
                     who = "" if other.block == writer.block else f' that "{other.block}" uses'
                     return (
                         f'"{writer.block}" writes {format_element(buffer, element)}{who}, '
                         "and so depends on another iteration."
                     )
         return None
+
+    def _touched(self, statement: Statement, accesses: Sequence[Access]) -> tuple[str, str]:
+        """Returns the arguments of ``touched_elements``, without names."""
+        return unnamed(self.instance_map(statement)), unnamed(self.access_map(statement, accesses))
+
+    def _conflict(self, writer: Statement, other: Statement, level: int) -> list[int] | None:
+        accesses = _accesses_of(other, writer.write.buffer)
+        written, touched = self._touched(writer, [writer.write]), self._touched(other, accesses)
+        return _conflict_between(written, touched, level)
+
+    def _may_conflict(self, buffer: Buffer, users: Sequence[Statement], level: int) -> bool:
+        """A test that is linear in the users, and spares comparing them in pairs if it fails."""
+        if len(users) > _FEW_STATEMENTS:
+            hull = None
+            for user in users:
+                touched = touched_elements(*self._touched(user, _accesses_of(user, buffer)))
+                touched = touched.project_out(IN, level + 1, len(user.loops) - level - 1)
+                hull = (touched if hull is None else hull.union(touched)).coalesce()
+                if hull.n_basic_map() > _FEW_STATEMENTS:
+                    hull = isl.Map.from_basic_map(hull.simple_hull())
+            if _conflicting_element(hull, hull, level) is None:
+                return False
+        return buffer in self.arguments or len(self.allocation_loops(buffer)) <= level
+
+
+def _accesses_of(statement: Statement, buffer: Buffer) -> list[Access]:
+    return [a for a in (statement.write, *statement.reads) if a.buffer.same_as(buffer)]
+
+
+def _by_buffer(statements: Sequence[Statement]) -> dict[Buffer, list[Statement]]:
+    """Returns the statements that read or write each buffer."""
+    users: dict[Buffer, list[Statement]] = {}
+    for statement in statements:
+        for buffer in {access.buffer for access in (statement.write, *statement.reads)}:
+            users.setdefault(buffer, []).append(statement)
+    return users
+
+
+@lru_cache(maxsize=4096)
+def _outside(placement: str, access: str, whole_buffer: str) -> Points | None:
+    """Returns the indices beyond a buffer that an access has, or None if there are none."""
+    elements = reaching_writes.instances(placement).apply(relation(access))
+    outside = elements.subtract(relation(whole_buffer).range())
+    return None if outside.is_empty() else outside
+
+
+@lru_cache(maxsize=4096)
+def _conflict_between(
+    written: tuple[str, str], touched: tuple[str, str], level: int
+) -> list[int] | None:
+    return _conflicting_element(touched_elements(*written), touched_elements(*touched), level)
 
 
 def _is_one_reduction(statements: Sequence[Statement]) -> bool:

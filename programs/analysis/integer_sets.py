@@ -20,6 +20,8 @@ Points: TypeAlias = isl.Set
 
 IN, OUT, SET = isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set
 _MAX_OPERATIONS = 3_000_000
+_OPERATIONS_PER_STATEMENT = 15_000
+_TUPLE_NAMES = re.compile(r"\{ (\w*)(\[[^]]*\] -> )(\w*)")
 _INFIX = {
     tirx.Add: "+",
     tirx.Sub: "-",
@@ -33,6 +35,7 @@ _INFIX = {
 _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "=": "!=", "!=": "="}
 
 
+@lru_cache(maxsize=4096)
 def isl_name(prefix: str, name: str) -> str:
     """Returns an isl identifier for any name. Characters that isl refuses become hex escapes."""
     return prefix + re.sub(r"[^A-Za-z0-9]", lambda found: f"_{ord(found[0]):x}_", name)
@@ -158,9 +161,31 @@ def bounded_effort() -> Iterator[None]:
         try:
             yield
         except isl.Error as error:
+            if not _is_exhausted(context):
+                raise
             raise TooComplexError(str(error)) from None
         finally:
             context.set_max_operations(outer_limit)
+
+
+def _is_exhausted(context: isl.Context) -> bool:
+    """Whether isl has no operations left. Its error may not say so: a parser blames the syntax."""
+    try:
+        isl.Val.zero(context)
+    except isl.Error:
+        return True
+    return False
+
+
+def renew_effort(statements: int = 1) -> None:
+    """Within ``bounded_effort``, starts a new allowance for a question about some statements.
+
+    A long program may then take long in all, but one that is too intricate is still refused soon.
+    """
+    context = isl.DEFAULT_CONTEXT
+    if context.get_max_operations():
+        context.reset_operations()
+        context.set_max_operations(_MAX_OPERATIONS + _OPERATIONS_PER_STATEMENT * statements)
 
 
 @contextmanager
@@ -174,9 +199,17 @@ def exclusive_context() -> Iterator[None]:
 
 
 @lru_cache(maxsize=4096)
+def unnamed(text: str) -> str:
+    """Returns a map's text without tuple names, under which equal statements share results."""
+    return _TUPLE_NAMES.sub(r"{ \2", text, count=1)
+
+
+@lru_cache(maxsize=4096)
 def relation(text: str) -> Relation:
     """Parses a map in isl's syntax."""
-    return isl.Map(text)
+    if (names := _TUPLE_NAMES.search(text)) is None or not (names[1] and names[3]):
+        return isl.Map(text)
+    return relation(unnamed(text)).set_tuple_name(IN, names[1]).set_tuple_name(OUT, names[3])
 
 
 def union(relations: Iterable[Relation]) -> Relation:
@@ -197,6 +230,7 @@ def sample_point(points: Points) -> list[int]:
     return [point.get_coordinate_val(SET, dim).to_python() for dim in range(points.dim(SET))]
 
 
+@lru_cache(maxsize=4096)
 def isl_tuple(name: str, letter: str, count: int) -> str:
-    """Returns the text of an isl tuple: ``tuple_of("S", "x", 2)`` is ``S[x0, x1]``."""
+    """Returns the text of an isl tuple: ``isl_tuple("S", "x", 2)`` is ``S[x0, x1]``."""
     return f"{name}[{', '.join(f'{letter}{n}' for n in range(count))}]"

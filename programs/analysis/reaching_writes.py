@@ -15,7 +15,7 @@ from typing import Literal
 
 import islpy as isl
 
-from .integer_sets import IN, OUT, Points, Relation, isl_tuple, relation, union
+from .integer_sets import IN, OUT, Points, Relation, isl_tuple, relation, union, unnamed
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,9 @@ class FlowDependences:
 def instances_at(placement: str, depth: int) -> Relation:
     """Maps an iteration of the ``depth`` outermost loops to the instances that run within it."""
     mapping = relation(placement)
+    if mapping.has_tuple_name(OUT):
+        name = mapping.get_tuple_name(OUT)
+        return instances_at(unnamed(placement), depth).set_tuple_name(OUT, name)
     inner = mapping.dim(IN) - depth
     return mapping.project_out(IN, depth, inner).reset_tuple_id(IN).compute_divs().coalesce()
 
@@ -107,6 +110,8 @@ def _accesses_before(first: BufferUse, second: BufferUse, depth: int) -> bool:
 @lru_cache(maxsize=2048)
 def runs_once(placement: str, depth: int = 0) -> bool:
     """Whether no instance runs twice within one iteration of the ``depth`` outermost loops."""
+    if placement != unnamed(placement):
+        return runs_once(unnamed(placement), depth)
     pairs = relation(placement).apply_range(relation(placement).reverse())
     for level in range(pairs.dim(IN)):
         if level >= depth and not pairs.order_lt(IN, level, OUT, level).is_empty():

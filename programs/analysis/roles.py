@@ -15,29 +15,31 @@ from .size_expressions import as_size
 def role_of(param: Buffer, dataflow: Dataflow) -> Role:
     if not tirx.is_buffer_var(param):
         return "scalar"
-    if param not in set(dataflow.written):
+    if not dataflow.is_written(param):
         return "input"
-    if not dataflow.unwritten_reads(param):
+    if not dataflow.first_unwritten_read(param):
         return "output"
-    if delinearized := _delinearized(dataflow.func, param):
-        flow = Dataflow(delinearized[0])
-        buffer = delinearized[1]
+    if delinearized := _delinearized(dataflow, param):
+        flow, buffer = Dataflow(delinearized[0], dataflow.parameters), delinearized[1]
         # The new indices name the same elements as the old one only if each is in range.
         overruns = (found for user in flow.users(buffer) for found, _ in flow.overruns(user))
-        if not any(map(buffer.same_as, overruns)) and not flow.unwritten_reads(buffer):
+        is_in_range = not any(map(buffer.same_as, overruns))
+        if is_in_range and not flow.first_unwritten_read(buffer, calls=dataflow.valid_calls):
             return "output"
     return "inout"
 
 
-def _delinearized(func: Func, param: Buffer) -> tuple[Func, Buffer] | None:
+def _delinearized(dataflow: Dataflow, param: Buffer) -> tuple[Func, Buffer] | None:
     """Splits each axis whose size is a product, so that ``Y[i * m + j]`` becomes ``Y[i, j]``.
 
-    Returns the new function and argument, or None if there is no such axis or no such form.
+    Returns a function of the nests that use the argument, and the new argument. Returns None if
+    there is no such axis or no such form.
     """
     factors = [_factors(size) for size in param.shape]
     if all(len(axis) == 1 for axis in factors):
         return None
-    accesses = ir.accesses(func.body, param)
+    body = ir.sequence(dict.fromkeys(user.nest for user in dataflow.users(param)))
+    accesses = ir.accesses(body, param)
     # The order of the factors in the size says nothing of the layout, so the indices decide it.
     shape = [_in_layout_order(axis, accesses[0].indices[n]) for n, axis in enumerate(factors)]
     pairs = (pair for access in accesses for pair in zip(access.indices, shape, strict=True))
@@ -48,8 +50,9 @@ def _delinearized(func: Func, param: Buffer) -> tuple[Func, Buffer] | None:
     def reindex(indices: list[Expr]) -> list[Expr]:
         return [d for i, axis in zip(indices, shape, strict=True) for d in _digits(i, axis) or ()]
 
-    params = [buffer if other.same_as(param) else other for other in func.params]
-    return tirx.PrimFunc(params, ir.redirect(func.body, param, buffer, reindex)), buffer
+    body = ir.redirect(body, param, buffer, reindex)
+    root = ir.replace_block(dataflow.func.body, body=body, alloc_buffers=[])
+    return tirx.PrimFunc([buffer], root), buffer
 
 
 def _factors(size: Expr) -> list[Expr]:

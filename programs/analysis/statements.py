@@ -10,6 +10,7 @@ affine is over-approximated: such an index can be any element, and such a guard 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from tvm import tirx
 
@@ -46,6 +47,8 @@ class Statement:
     block: str
     part: str
     """Which of its block's stores it is: ``init0``, ``body0``, ``body1`` and so on."""
+    nest: Stmt
+    """The statement directly in the root block that holds it."""
     loops: tuple[Loop, ...]
     """The ``for`` and ``while`` loops around it, outermost first."""
     position: tuple[int, ...]
@@ -130,11 +133,11 @@ def _reads(
 
 
 class _StatementCollector:
-    """Walks a function and makes a ``Statement`` of each store."""
+    """Walks a loop nest and makes a ``Statement`` of each store."""
 
-    def __init__(self, func: Func, parameters: "Parameters") -> None:
+    def __init__(self, nest: Stmt, parameters: "Parameters") -> None:
         self.statements: list[Statement] = []
-        self._parameters, self._params = parameters, set(func.params)
+        self._nest, self._parameters = nest, parameters
         self._loop_printer = parameters.printer({})
         self._counts: Counter[tuple[str, str]] = Counter()
 
@@ -202,8 +205,8 @@ class _StatementCollector:
     def _check_defined(self, expr: Expr, scope: _Scope) -> None:
         """Refuse a binding that uses a variable out of scope, as a faulty step can leave behind."""
         loops = {loop.loop_var for loop in scope.loops if isinstance(loop, tirx.For)}
-        for var in ir.variables(expr) - loops - self._loop_printer.known.keys() - self._params:
-            if not tirx.is_buffer_var(var):
+        for var in ir.variables(expr) - loops - self._loop_printer.known.keys():
+            if not tirx.is_buffer_var(var) and var not in self._parameters.scalars:
                 raise ScheduleError(f"would use {var.name} outside the loop or block that has it.")
 
     def _store(self, store: Store, scope: _Scope) -> None:
@@ -219,6 +222,7 @@ class _StatementCollector:
             Statement(
                 block=scope.block,
                 part=f"{scope.part}{self._counts[scope.block, scope.part]}",
+                nest=self._nest,
                 loops=scope.loops,
                 position=scope.next_position(),
                 constraints=" and ".join((*scope.domain, *instance)),
@@ -268,6 +272,16 @@ class Parameters:
             if all(isinstance(factor, str) for factor in factors_of(term))
         ]
         self.names = list(dict.fromkeys((*self._variables.values(), *self._size_terms.values())))
+        self.scalars = frozenset(p for p in func.params if not tirx.is_buffer_var(p))
+        # Variables are compared by their addresses, since `==` on them builds an expression.
+        variables = tuple(map(hash, (*self._variables, *self.scalars)))
+        self._identity = variables, tuple(self.names), least
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Parameters) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
 
     def printer(self, others: Mapping[Var, str]) -> IslPrinter:
         """Returns a printer that knows the parameters and some other variables."""
@@ -279,8 +293,23 @@ class Parameters:
         return ", ".join(f"{name} = {value}" for name, value in named if value is not None)
 
 
+@lru_cache(maxsize=2048)
+def _statements_of_nest(nest: Stmt, parameters: Parameters) -> list[Statement]:
+    """Returns the stores of one top-level statement. Most steps leave most of those as they are."""
+    collector = _StatementCollector(nest, parameters)
+    collector.visit(nest, _Scope(domain=tuple(parameters.assumptions)))
+    return collector.statements
+
+
 def list_statements(func: Func, parameters: Parameters) -> list[Statement]:
     """Returns a function's stores in program order."""
-    collector = _StatementCollector(func, parameters)
-    collector.visit(func.body, _Scope(domain=tuple(parameters.assumptions)))
-    return collector.statements
+    statements: list[Statement] = []
+    counts: Counter[tuple[str, str]] = Counter()
+    for nest in ir.statements_of(func.body.block.body):
+        start = statements[-1].position[0] if statements else 0
+        for statement in _statements_of_nest(nest, parameters):
+            kind, (first, *inner) = statement.part.rstrip("0123456789"), statement.position
+            part, position = f"{kind}{counts[statement.block, kind]}", (start + first, *inner)
+            counts[statement.block, kind] += 1
+            statements.append(replace(statement, part=part, position=position))
+    return statements

@@ -7,7 +7,7 @@ for i in range(1, 4):                     P[i] = X[i] * 2
     Y[i] = t * t                          Y[i + 1] = P[i + 1] * P[i + 1]
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import tvm
 from tvm import s_tir, tirx
@@ -16,7 +16,15 @@ from .. import ir
 from ..analysis.statements import size_variables
 from ..errors import ProgramError
 from ..ir import Buffer, Expr, Func, Loop, SBlock, Stmt, Var
-from .views import buffer_behind, inline_match_buffer, inline_view, replace_buffer
+from .scopes import Scope
+from .views import (
+    View,
+    buffer_behind,
+    inline_match_buffer,
+    inline_views,
+    redirect_all,
+    resolve_view,
+)
 
 _LARGEST_INLINED_LET = 400
 """In expression nodes. Substituting larger values could make the program grow exponentially."""
@@ -32,7 +40,7 @@ def simplify_without_data(expr: Expr, scalars: Collection[Var]) -> Expr:
     return ir.with_operands(expr, [simplify_without_data(x, scalars) for x in ir.operands(expr)])
 
 
-def _is_function_call(expr: Expr) -> bool:
+def is_function_call(expr: Expr) -> bool:
     return isinstance(expr, ir.Call) and isinstance(expr.op, tvm.ir.GlobalVar)
 
 
@@ -48,13 +56,30 @@ def _as_stored(value: Expr, uses: int) -> Expr:
     return tirx.Cast(dtype, value) if needs_cast else value
 
 
-def _count_uses(node: Stmt | Expr, var: Var) -> int:
+def _count_uses(node: list[Stmt] | Expr, var: Var) -> int:
     def in_expression(expr: Expr) -> int:
         return expr.same_as(var) + sum(map(in_expression, ir.operands(expr)))
 
-    if not isinstance(node, tirx.Stmt):
+    if not isinstance(node, list):
         return in_expression(node)
     return sum(in_expression(s.value) for s in ir.collect(node, (tirx.BufferStore, tirx.Bind)))
+
+
+def is_one_element(buffer: Buffer) -> bool:
+    return [ir.constant_int(size) for size in buffer.shape] == [1]
+
+
+def _is_let(buffer: Buffer, scope: Scope) -> bool:
+    """Whether a new buffer stands for a ``let``.
+
+    TVM's parser turns ``x = value`` into a one-element buffer. Older TVMScript meant a let by it,
+    so it becomes one again if nothing else stores to it.
+    """
+    if not is_one_element(buffer) or len(scope) < 2:
+        return False
+    stores = ir.collect(scope.users(buffer), tirx.BufferStore)
+    stores = [store for store in stores if store.buffer.same_as(buffer)]
+    return len(stores) == 1 and stores[0].same_as(scope.first)
 
 
 class Inliner:
@@ -63,9 +88,12 @@ class Inliner:
     def __init__(self, module: Mapping[str, Func], scalars: Collection[Var]) -> None:
         """``scalars`` are the scalar arguments of the function that is being loaded."""
         self.temporaries: list[Buffer] = []
+        self._allocated: set[Buffer] = set()
         self._module = module
         self._callers: list[str] = []
         self._scalars = set(scalars)
+        self._data = set(scalars)
+        """The scalars, and the variables of each ``let``."""
         self._defined: set[Var] = set()
         """The scalars, sizes, loop variables and axes of the functions seen so far."""
         self._aliases: dict[Buffer, Buffer] = {}
@@ -77,8 +105,11 @@ class Inliner:
         self._defined |= {*func.params, *size_variables(func)}
         self._defined |= {loop.loop_var for loop in ir.collect(body, tirx.For)}
         self._defined |= {axis.var for axis in ir.collect(body, tirx.IterVar)}
+        self._data |= {let.var for let in ir.collect(body, tirx.Bind)}
         if isinstance(body, ir.BlockRealize) and ir.name_of(body) == "root":
-            return self._block_part(body.block.body, body.block, self._allocate(body.block))
+            return self._block_part(
+                body.block.body, body.block, self._allocate(body.block.alloc_buffers)
+            )
         return self._statement(body)
 
     def _new_temporary(self, buffer: Buffer) -> Buffer:
@@ -86,16 +117,25 @@ class Inliner:
         self.temporaries.append(made)
         return made
 
-    def _allocate(self, block: SBlock) -> dict[Buffer, Buffer]:
-        """Maps each buffer that a block allocates to a new temporary of the whole function."""
-        return {buffer: self._new_temporary(buffer) for buffer in block.alloc_buffers}
+    def _allocate(self, buffers: Iterable[Buffer]) -> dict[Buffer, View]:
+        """Makes buffers temporaries of the whole function.
 
-    def _block_part(self, body: Stmt, block: SBlock, own: Mapping[Buffer, Buffer]) -> Stmt | None:
+        Returns a substitute for each one that has been allocated before.
+        """
+        substitutes = {}
+        for buffer in buffers:
+            if buffer in self._allocated:
+                substitutes[buffer] = View(self._new_temporary(buffer))
+            else:
+                self._allocated.add(buffer)
+                self.temporaries.append(buffer)
+        return substitutes
+
+    def _block_part(self, body: Stmt, block: SBlock, own: Mapping[Buffer, View]) -> Stmt | None:
         """Rewrites a block's body or ``init``. ``own`` is what ``_allocate`` returned for the
         block.
         """
-        for buffer, fresh in own.items():
-            body = replace_buffer(body, buffer, fresh, list)
+        body = inline_views(body, own)
         self._aliases.update({match.buffer: match.source.source for match in block.match_buffers})
         plain = self._statement(body)
         for match in reversed(block.match_buffers):
@@ -106,7 +146,7 @@ class Inliner:
         if isinstance(stmt, tirx.SeqStmt | tirx.AllocBuffer | tirx.DeclBuffer | tirx.Bind):
             return self._sequence(ir.statements_of(stmt))
         if isinstance(stmt, ir.BlockRealize):
-            block, own = stmt.block, self._allocate(stmt.block)
+            block, own = stmt.block, self._allocate(stmt.block.alloc_buffers)
             init = None if block.init is None else self._block_part(block.init, block, own)
             body = self._block_part(block.body, block, own)
             if body is None and init is None:
@@ -128,7 +168,7 @@ class Inliner:
             if stmt.attr_key.startswith("pragma_") or stmt.attr_key == "extern_scope":
                 return self._statement(stmt.body)
         if isinstance(stmt, tirx.Evaluate):
-            if _is_function_call(stmt.value):
+            if is_function_call(stmt.value):
                 body = self._callee(stmt.value)
                 return None if isinstance(body, tirx.Evaluate) else body
             if not isinstance(stmt.value, ir.Call) or ir.call_name(stmt.value) == "assume":
@@ -176,62 +216,71 @@ class Inliner:
         written = [store.buffer for store in ir.collect(node, tirx.BufferStore)]
         written += [match.source.source for match in ir.collect(node, s_tir.MatchBufferRegion)]
         pointers = [view.data for view in ir.collect(node, tirx.DeclBuffer)]
-        pointers += [x for c in ir.collect(node, ir.Call) if _is_function_call(c) for x in c.args]
+        pointers += [x for c in ir.collect(node, ir.Call) if is_function_call(c) for x in c.args]
         pointers = [pointer for pointer in pointers if not tvm.ir.is_prim_expr(pointer)]
         written += filter(tirx.is_buffer_var, ir.variables(pointers))
         return set(map(self._behind, written))
 
-    def _sequence(self, rest: list[Stmt]) -> Stmt | None:
-        """Rewrites consecutive statements, taking them off the list, and resolves declarations."""
-        done: list[Stmt | None] = []
-        while rest:
-            head = rest.pop(0)
+    def _sequence(self, stmts: list[Stmt]) -> Stmt | None:
+        """Rewrites consecutive statements, and resolves the declarations among them."""
+        scope, done = Scope(stmts, self._written_in), []
+        while scope:
+            head = scope.pop()
             if not isinstance(head, tirx.AllocBuffer | tirx.DeclBuffer | tirx.Bind):
                 done.append(self._statement(head))
-            elif rest:
-                rest = ir.statements_of(self._resolve(head, ir.sequence(rest)))
+            elif scope:
+                done.append(self._resolve(head, scope))
         return ir.sequence(done)
 
-    def _resolve(self, head: Stmt, scope: Stmt) -> Stmt:
-        """The statements after a declaration, rewritten so that they do not need it."""
-        if isinstance(head, tirx.DeclBuffer):
-            return inline_view(scope, head.buffer, head.data, self._scalars, self._defined)
+    def _resolve(self, head: Stmt, scope: Scope) -> Stmt | None:
+        """Rewrites the statements after a declaration so that they do not need it.
+
+        Returns what takes the declaration's place, if anything.
+        """
         if isinstance(head, tirx.Bind):
             return self._let(head.var, head.value, scope)
-        buffer, (first, *later) = head.buffer, ir.statements_of(scope)
-        stores = [a for a in ir.accesses(scope, buffer) if isinstance(a, tirx.BufferStore)]
-        # TVM's parser turns `x = value` into a one-element buffer. Older TVMScript meant a let by
-        # it, so it becomes one again if nothing else stores to it.
-        is_scalar = [ir.constant_int(size) for size in buffer.shape] == [1]
-        if is_scalar and later and len(stores) == 1 and stores[0].same_as(first):
-            var = tirx.Var(buffer.name, ir.dtype_of(buffer))
-            named = ir.rewrite(
-                ir.sequence(later), ir.Load, lambda x: var if x.source.same_as(buffer) else x
-            )
-            return self._let(var, first.value, named)
-        return replace_buffer(scope, buffer, self._new_temporary(buffer), list)
+        buffer = head.buffer
+        if isinstance(head, tirx.DeclBuffer):
+            views = {buffer: resolve_view(buffer, head.data, self._data, self._defined)}
+        elif _is_let(buffer, scope):
+            var, value = tirx.Var(buffer.name, ir.dtype_of(buffer)), scope.pop().value
 
-    def _let(self, var: Var, value: Expr, scope: Stmt) -> Stmt:
-        """Substitutes a value for its variable, or stores it in a new temporary.
+            def named(load: Expr) -> Expr:
+                return var if load.source.same_as(buffer) else load
+
+            scope.rewrite([buffer], lambda users: ir.rewrite(users, ir.Load, named))
+            return self._let(var, value, scope)
+        else:
+            views = self._allocate([buffer])
+        if views:
+            changed = [buffer, *(var for var, _ in views[buffer].sizes)]
+            scope.rewrite(changed, lambda users: inline_views(users, views))
+        return None
+
+    def _let(self, var: Var, value: Expr, scope: Scope) -> Stmt | None:
+        """Substitutes a value for its variable, or returns its store to a new temporary.
 
         It is stored if it is large, or if what it loads may be overwritten before the variable is
         used.
         """
         if not tvm.ir.is_prim_expr(value):
-            return ir.rewrite(scope, tirx.Var, lambda v: value if v.same_as(var) else v)
+
+            def resolved(other: Var) -> Expr:
+                return value if other.same_as(var) else other
+
+            scope.rewrite([var], lambda users: ir.rewrite(users, tirx.Var, resolved))
+            return None
         value = self._inlined(value)
-        *earlier, last = ir.statements_of(scope)
-        before_use = earlier if isinstance(last, tirx.BufferStore) else scope
-        loaded = self._loaded_in(value)
-        is_stable = not loaded or loaded.isdisjoint(self._written_in(before_use))
+        is_stable = not scope.overwrites(self._loaded_in(value))
         if is_stable and len(ir.collect(value, tvm.ir.Expr)) <= _LARGEST_INLINED_LET:
-            return self._substituted(scope, var, value)
+            scope.rewrite([var], lambda users: self._substituted(users, var, value))
+            return None
         scalar = self._new_temporary(ir.new_buffer(var.name, [], ir.dtype_of(var)))
-        kept = ir.substitute(scope, {var: tirx.BufferLoad(scalar, [])})
-        return ir.sequence([tirx.BufferStore(scalar, value, []), kept])
+        scope.rewrite([var], lambda users: ir.substitute(users, {var: tirx.BufferLoad(scalar, [])}))
+        return tirx.BufferStore(scalar, value, [])
 
     @staticmethod
-    def _substituted(scope: Stmt | Expr, var: Var, value: Expr) -> Stmt | Expr:
+    def _substituted(scope: list[Stmt] | Expr, var: Var, value: Expr) -> ir.Tree:
         if ir.is_float(ir.dtype_of(var)):
             value = _as_stored(ir.cast(value, ir.dtype_of(var)), _count_uses(scope, var))
         return ir.substitute(scope, {var: value})
@@ -255,7 +304,9 @@ class Inliner:
         pairs = list(zip(callee.params, self._inlined(list(call.args)), strict=True))
         sizes = {p: a for p, a in pairs if not tirx.is_buffer_var(p)}
         self._aliases.update({p: buffer_behind(a, p) for p, a in pairs if p not in sizes})
-        self._scalars |= {p for p, a in sizes.items() if ir.constant_int(a) is None}
+        varying = {p for p, a in sizes.items() if ir.constant_int(a) is None}
+        self._scalars |= varying
+        self._data |= varying
         if isinstance(callee.body, tirx.Return):
             body = tirx.Evaluate(self._inlined(callee.body.value))
         else:
@@ -264,23 +315,35 @@ class Inliner:
         values = {
             p: a for p, a in sizes.items() if ir.is_float(ir.dtype_of(p)) or ir.collect(a, ir.Load)
         }
+        views = {}
         for param, argument in pairs:
             if tirx.is_buffer_var(param):
-                body = inline_view(body, param, argument, self._scalars, self._defined)
-                given = zip(param.shape, buffer_behind(argument, param).shape, strict=False)
+                views[param] = resolve_view(param, argument, self._data, self._defined)
+                given = zip(param.shape, views[param].target.shape, strict=False)
                 sizes.update({a: b for a, b in given if isinstance(a, tirx.Var)})
-        for buffer in self.temporaries[known:]:
-            if ir.uses(buffer.shape, sizes):
-                shape = ir.substitute(buffer.shape, sizes)
-                sized = self._new_temporary(ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer)))
-                body = ir.redirect(body, buffer, sized)
+        body = inline_views(redirect_all(body, self._temporaries_of_call(known, sizes)), views)
         body = ir.substitute(body, {var: x for var, x in sizes.items() if var not in values})
-        for var, value in values.items():
-            if isinstance(body, tirx.Evaluate):
+        if isinstance(body, tirx.Evaluate):
+            for var, value in values.items():
                 body = tirx.Evaluate(self._substituted(body.value, var, value))
-            else:
-                body = self._let(var, value, body)
-        return body
+            return body
+        scope = Scope(ir.statements_of(body), self._written_in)
+        stores = [self._let(var, value, scope) for var, value in values.items()]
+        return ir.sequence([*reversed(stores), *scope.rest])
+
+    def _temporaries_of_call(self, start: int, sizes: Mapping[Var, Expr]) -> dict[Buffer, View]:
+        """Replaces the temporaries from ``start`` on by new ones, with the sizes of this call."""
+        old = sorted(self.temporaries[start:], key=lambda buffer: ir.uses(buffer.shape, sizes))
+        del self.temporaries[start:]
+        self._allocated.difference_update(old)
+        views = {}
+        for buffer in old:
+            shape = ir.substitute(buffer.shape, sizes)
+            views[buffer] = View(
+                ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer), buffer.scope())
+            )
+            self.temporaries.append(views[buffer].target)
+        return views
 
     def _inlined(self, node: ir.Tree) -> ir.Tree:
         return ir.rewrite(node, (ir.Call, tirx.Let), self._expression)
@@ -289,7 +352,7 @@ class Inliner:
         """Inlines a ``let`` expression, or a call of a function that returns a value."""
         if isinstance(expr, tirx.Let):
             return self._substituted(expr.body, expr.var, expr.value)
-        if not _is_function_call(expr):
+        if not is_function_call(expr):
             return expr
         body = self._callee(expr)
         if not isinstance(body, tirx.Evaluate):

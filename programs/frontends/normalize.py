@@ -11,6 +11,7 @@ buffers have unique names, and declared regions are the real ones.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import tvm
@@ -24,13 +25,31 @@ from ..analysis.statements import size_variables
 from ..encodings import copy_tags
 from ..errors import ProgramError
 from ..ir import Buffer, Expr, Func, Loop, Realize, Stmt, Var
-from ..limits import MAX_BLOCKS, MAX_NESTED_LOOPS
+from ..limits import MAX_CALLS, MAX_NESTED_LOOPS, MAX_STORES
 from .empty_reductions import with_empty_reductions
-from .inlining import Inliner
+from .inlining import Inliner, is_function_call, is_one_element
+from .views import View, redirect_all
+
+
+class UniqueNames:
+    """Gives out the names that ``ir.unique_name`` would, without a search past earlier ones."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken = set(taken)
+        self._counts: Counter[str] = Counter()
+
+    def take(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._counts[wanted] += 1
+            name = f"{wanted}_{self._counts[wanted]}"
+        self._taken.add(name)
+        return name
 
 
 def normalize(func: Func, module: Mapping[str, Func]) -> Func:
     """Returns a function in normal form. ``module`` has the functions that it may call."""
+    _check_inlined_size(func, module)
     func = _with_unique_names(func)
     scalars = {p for p in func.params if not tirx.is_buffer_var(p)} - set(size_variables(func))
     inliner = Inliner(module, scalars)
@@ -40,20 +59,19 @@ def normalize(func: Func, module: Mapping[str, Func]) -> Func:
     _check_size(body)
     body = _wrap_in_blocks(ir.transform(body, lambda s: _with_typed_axes(_merge_branches(s))), ())
     body = with_empty_reductions(body, scalars)
-    params, taken = [], {str(p.name) for p in func.params}
-    for param in func.params:
-        params.append(_dense_parameter(param))
-        if tirx.is_buffer_var(param):
-            body = ir.redirect(body, param, params[-1])
-    temporaries = []
-    for buffer in inliner.temporaries:
-        if ir.accesses(body, buffer):
-            name = ir.unique_name(str(buffer.name), taken)
-            taken.add(name)
-            renamed = ir.new_buffer(name, buffer.shape, ir.dtype_of(buffer), buffer.scope())
-            temporaries.append(renamed)
-            body = ir.redirect(body, buffer, renamed)
-    root = s_tir.SBlock([], [], [], "root", finish_blocks(body), None, temporaries)
+    params = list(map(_dense_parameter, func.params))
+    names, used = (
+        UniqueNames(str(p.name) for p in params),
+        set(map(ir.buffer_of, ir.accesses(body))),
+    )
+    renamed = {
+        b: ir.new_buffer(names.take(str(b.name)), b.shape, ir.dtype_of(b), b.scope())
+        for b in inliner.temporaries
+        if b in used
+    }
+    replaced = (*zip(func.params, params, strict=True), *renamed.items())
+    body = redirect_all(body, {old: View(new) for old, new in replaced})
+    root = s_tir.SBlock([], [], [], "root", finish_blocks(body), None, list(renamed.values()))
     normalized = tirx.PrimFunc(params, ir.BlockRealize([], True, root))
     attributes = {"global_symbol": "main", "s_tir": True, "tirx.noalias": True}
     return copy_tags(func, normalized.with_attr(attributes))
@@ -64,25 +82,53 @@ def _with_unique_names(func: Func) -> Func:
     variables = list(dict.fromkeys((*func.params, *size_variables(func))))
     names = [str(var.name) for var in variables]
     if len(set(func.params)) < len(func.params):
-        twice = next(p for n, p in enumerate(func.params) if p in set(func.params[:n]))
+        twice = Counter(func.params).most_common(1)[0][0]
         raise ProgramError(f"the argument named {twice.name} is listed twice.")
     if len(set(names)) == len(names):
         return func
-    taken, renamed = set(names), {}
-    for n, var in enumerate(variables):
-        if names[n] in names[:n]:
-            taken.add(name := ir.unique_name(names[n], taken))
-            renamed[var] = tirx.Var(name, var.ty)
+    unique, seen, renamed = UniqueNames(names), set(), {}
+    for var, name in zip(variables, names, strict=True):
+        if name in seen:
+            renamed[var] = tirx.Var(unique.take(name), var.ty)
+        seen.add(name)
     # A buffer's type holds its shape, so the sizes are replaced after the buffers.
     buffers = {old: new for old, new in renamed.items() if tirx.is_buffer_var(old)}
     func = ir.rewrite(func, tirx.Var, lambda var: buffers.get(var, var))
     return ir.substitute(func, {old: new for old, new in renamed.items() if old not in buffers})
 
 
+def check_stores(count: int) -> None:
+    if count > MAX_STORES:
+        raise ProgramError(f"the program has {count:,} stores; the limit is {MAX_STORES:,}.")
+
+
+def _check_inlined_size(func: Func, module: Mapping[str, Func]) -> None:
+    """Refuses a function that inlining would take past a limit, before that work is done."""
+    known: dict[str, tuple[int, int]] = {}
+
+    def stores_and_calls(body: Stmt) -> tuple[int, int]:
+        stores = calls = 0
+        for node in ir.collect(body, (tirx.BufferStore, tirx.AllocBuffer, ir.Call)):
+            if isinstance(node, tirx.BufferStore):
+                stores += 1
+            elif isinstance(node, tirx.AllocBuffer):
+                stores -= is_one_element(node.buffer)  # Its store may turn out to be a let.
+            elif is_function_call(node) and (name := str(node.op.name_hint)) in module:
+                if name not in known:
+                    known[name] = 0, 0  # The inliner refuses a function that calls itself.
+                    known[name] = stores_and_calls(module[name].body)
+                stores, calls = stores + known[name][0], calls + known[name][1] + 1
+        return stores, calls
+
+    stores, calls = stores_and_calls(func.body)
+    check_stores(stores)
+    if calls > MAX_CALLS:
+        raise ProgramError(f"the program makes {calls:,} calls; the limit is {MAX_CALLS:,}.")
+
+
 def _check_size(body: Stmt) -> None:
     stores = [path for path in ir.walk(body) if isinstance(path[-1], tirx.BufferStore)]
-    if len(stores) > MAX_BLOCKS:
-        raise ProgramError(f"the program has {len(stores)} stores; the limit is {MAX_BLOCKS}.")
+    check_stores(len(stores))
     depth = max(len(ir.loops_on(path)) for path in stores)
     if depth > MAX_NESTED_LOOPS:
         raise ProgramError(f"the program nests {depth} loops; the limit is {MAX_NESTED_LOOPS}.")
@@ -191,13 +237,12 @@ def _wrap_in_blocks(stmt: Stmt, loops: tuple[Loop, ...]) -> Stmt:
 
 def finish_blocks(body: Stmt, reserved: Iterable[str] = ()) -> Stmt:
     """Give each block a unique name, and recompute the regions that it declares."""
-    taken = {"root", *reserved}
+    names = UniqueNames(["root", *reserved])
 
     def finish(stmt: Stmt) -> Stmt:
         if not isinstance(stmt, ir.BlockRealize):
             return stmt
-        name = ir.unique_name(ir.name_of(stmt) or "block", taken)
-        taken.add(name)
+        name = names.take(ir.name_of(stmt) or "block")
         return ir.replace(stmt, block=ir.with_regions(ir.replace(stmt.block, name_hint=name)))
 
     return ir.transform(body, finish)

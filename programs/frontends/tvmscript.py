@@ -5,6 +5,7 @@ Older TVMScript writes ``T.block`` for ``T.sblock``, imports ``tvm.script.tir``,
 the rest.
 """
 
+import dis
 import inspect
 import re
 import sys
@@ -21,6 +22,7 @@ from tvm.script.parser._core import Parser, dispatch, doc
 from ..errors import ProgramError
 from ..ir import Func
 from .arithmetic import FUNCTIONS
+from .normalize import check_stores
 from .parser import parse_text
 
 _PythonFunction: TypeAlias = Any
@@ -54,6 +56,9 @@ def _parse(
     """
     file = functions[0].__code__.co_filename
     lines = [f"class {class_name}:\n"] if class_name else []
+    for function in functions:
+        # Python has compiled the function already, so its stores can be counted at no cost.
+        check_stores(function.__code__.co_code[::2].count(dis.opmap["STORE_SUBSCR"]))
     for function in functions:
         try:
             source, first = inspect.getsourcelines(function)

@@ -76,18 +76,14 @@ def check_dataflow(dataflow: Dataflow) -> None:
             f"outside the shape {tuple(buffer.shape)}{when}."
         )
     for buffer in ir.temporaries(dataflow.func):
-        unwritten = dataflow.unwritten_reads(buffer)
-        for statement in dataflow.users(buffer):
-            reads = [r for r in statement.reads if r.is_exact and r.buffer.same_as(buffer)]
-            if reads and statement.name in unwritten:
-                read = dataflow.elements(statement, reads).range()
-                elements = unwritten[statement.name].intersect(read)
-                if not elements.is_empty():
-                    element, when = dataflow.example(buffer, elements)
-                    raise ProgramError(
-                        f'block "{statement.block}" reads {element}, which nothing has '
-                        f"initialised{when}. A reduction needs `with T.init():`."
-                    )
+        if found := dataflow.first_unwritten_read(buffer, only_exact=True):
+            name, elements = found
+            statement = next(user for user in dataflow.users(buffer) if user.name == name)
+            element, when = dataflow.example(buffer, elements)
+            raise ProgramError(
+                f'block "{statement.block}" reads {element}, which nothing has '
+                f"initialised{when}. A reduction needs `with T.init():`."
+            )
 
 
 def without_races(dataflow: Dataflow) -> Func:

@@ -5,14 +5,15 @@ V[i] = 0                                ->    X[i // 4 % 3, i % 4] = 0
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 from tvm import s_tir, tirx
 
 from .. import ir
 from ..analysis.size_expressions import as_size
 from ..errors import ProgramError
-from ..ir import Buffer, Expr, Reindex, Stmt, Var
+from ..ir import Buffer, Expr, LoadOrStore, Reindex, Stmt, Var
 
 
 def buffer_behind(pointer: Expr, view: Buffer) -> Buffer:
@@ -24,12 +25,21 @@ def buffer_behind(pointer: Expr, view: Buffer) -> Buffer:
     return pointer
 
 
-def inline_view(
-    body: Stmt, view: Buffer, pointer: Expr, scalars: Collection[Var], defined: set[Var]
-) -> Stmt:
-    """Send the accesses of a view to the buffer whose memory it shares.
+@dataclass(frozen=True)
+class View:
+    """Where the accesses of a buffer go instead."""
 
-    An offset or a stride that is not among the ``defined`` variables takes the buffer's own.
+    target: Buffer
+    reindex: Reindex = list
+    sizes: tuple[tuple[Var, Expr], ...] = ()
+    """The variables of the view's shape that take a value from the target's."""
+
+
+def resolve_view(view: Buffer, pointer: Expr, data: Collection[Var], defined: set[Var]) -> View:
+    """Returns how a view maps to the buffer whose memory it shares.
+
+    ``data`` has the variables whose values may be out of range. An offset or a stride that is not
+    among the ``defined`` variables takes the buffer's own.
     """
     target = buffer_behind(pointer, view)
 
@@ -42,16 +52,17 @@ def inline_view(
     if not strides or any(map(is_free, strides)):
         strides = _dense_strides(view.shape)
     is_dense = is_whole and _are_equal(strides, _dense_strides(view.shape))
+    sizes: tuple[tuple[Var, Expr], ...] = ()
     if is_dense and len(view.shape) == len(target.shape):
         pairs = list(zip(view.shape, target.shape, strict=True))
-        body = ir.substitute(body, {a: b for a, b in pairs if isinstance(a, tirx.Var)})
+        sizes = tuple({a: b for a, b in pairs if isinstance(a, tirx.Var)}.items())
+        sizes = tuple((a, b) for a, b in sizes if not a.same_as(b))
         if all(isinstance(a, tirx.Var) or _are_equal([a], [b]) for a, b in pairs):
-            return replace_buffer(body, view, target, list)
+            return View(target, list, sizes)
     shape = [size if (n := ir.constant_int(size)) is None else n for size in target.shape]
     counts = [as_size(math.prod(buffer.shape)) for buffer in (view, target)]
     if isinstance(counts[0], int) and isinstance(counts[1], int) and counts[0] > counts[1]:
         raise ProgramError(f"{view.name}{view.shape} does not fit in {target.name}{target.shape}.")
-    data = {*scalars, *(let.var for let in ir.collect(body, tirx.Bind))}
     is_proved = is_dense and all(isinstance(count, int) for count in counts)
 
     def reshape(indices: list[Expr]) -> list[Expr]:
@@ -64,7 +75,7 @@ def inline_view(
         is_checked = not is_proved or ir.collect(indices, ir.Load) or ir.uses(indices, data)
         return [*quotients[:1], *new[1:]] if is_checked else new
 
-    return replace_buffer(body, view, target, reshape)
+    return View(target, reshape, sizes)
 
 
 def _dense_strides(shape: Sequence[Expr]) -> list[Expr]:
@@ -78,13 +89,31 @@ def _are_equal(first: Sequence[Expr], second: Sequence[Expr]) -> bool:
     return all(a is not None and b is not None and a + b * -1 == 0 for a, b in pairs)
 
 
-def replace_buffer(body: Stmt, view: Buffer, target: Buffer, reindex: Reindex) -> Stmt:
-    """Send the loads and stores of ``view``, and the calls that pass it, to ``target``."""
+def redirect_all(node: ir.Tree, views: Mapping[Buffer, View]) -> ir.Tree:
+    """Sends the loads and stores of many buffers elsewhere in one pass. Regions are not updated."""
+
+    def move(access: LoadOrStore) -> LoadOrStore:
+        if (view := views.get(ir.buffer_of(access))) is None:
+            return access
+        indices = access.indices if view.reindex is list else view.reindex(list(access.indices))
+        if isinstance(access, ir.Load):
+            return tirx.BufferLoad(view.target, indices)
+        return tirx.BufferStore(view.target, access.value, indices)
+
+    return ir.rewrite(node, (ir.Load, tirx.BufferStore), move) if views else node
+
+
+def inline_views(node: ir.Tree, views: Mapping[Buffer, View]) -> ir.Tree:
+    """Sends the accesses of views, and the calls that pass them, to their targets."""
 
     def repoint(var: Var) -> Var:
-        return target if var.same_as(view) else var
+        return views[var].target if var in views else var
 
-    moved = ir.redirect(body, view, target, reindex)
+    if not views:
+        return node
+    # If views give a variable different values, the first counts.
+    sizes = {var: size for view in reversed(list(views.values())) for var, size in view.sizes}
+    moved = ir.substitute(redirect_all(node, views), sizes)
     return ir.rewrite(moved, ir.Call, lambda call: ir.rewrite(call, tirx.Var, repoint))
 
 

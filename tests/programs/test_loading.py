@@ -129,7 +129,7 @@ def test_roles_follow_from_the_accesses():
         (COPY.replace("X[i]", "X[i + 1]"), r"touches X\[4\]"),
         (script("X[4] Y[4]", "P[4]", ("b", "i=4", "Y[i] = P[i]")), "nothing has initialised"),
         (COPY.replace("4,", "65536, 65536").replace("[i]", "[i, i]"), "the limit is 2,147"),
-        (COPY + "#" * (1 << 20), "the limit is 1,048,576"),
+        (COPY + "#" * (1 << 24), "the limit is 16,777,216"),
         (COPY.replace("X[i]", "(" * 500 + "X[i]" + ")" * 500), "nested"),
     ],
     ids=["empty", "overrun", "unwritten", "huge", "long", "deep"],
