@@ -27,7 +27,7 @@ from .core.cursor import Cursor, blocks_inside, new_block_name
 from .core.handles import Block, Loop
 from .core.recording import primitive
 from .core.trace import map_values
-from .intrinsics import INTRINSIC
+from .intrinsics.replacement import INTRINSIC
 
 _RESERVED = ("tilewright.", "pragma_import_")
 """Annotations with these prefixes can change what a kernel computes, so users cannot set them."""

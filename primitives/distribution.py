@@ -70,7 +70,7 @@ class Distribution(ScheduleBase):
         """
         cursor, axes = self._loop(loop), plain_axes(grid_axes_from(grid_axes))
         loops = loops_in(cursor.outermost_below(root_block(self._func)))
-        with self._hinting("Legal loops", loops, lambda sch, at: sch.distribute(at, axes)):
+        with self._hinting("Legal loops", cursor, loops, lambda sch, at: sch.distribute(at, axes)):
             self._annotate_loop(cursor, GRID_AXES, axes)
 
     @primitive
@@ -95,7 +95,7 @@ class Distribution(ScheduleBase):
         if count > MAX_PANELS:
             raise ScheduleError(f"asks for {count:,} panels; the limit is {MAX_PANELS}.")
         loops = loops_in(cursor.outermost_below(root_block(self._func)))
-        with self._hinting("Legal loops", loops, lambda sch, at: sch.stream(at, count)):
+        with self._hinting("Legal loops", cursor, loops, lambda sch, at: sch.stream(at, count)):
             self._annotate_loop(cursor, PANELS, [count, bool(overlap)])
 
     @primitive

@@ -33,7 +33,7 @@ class LoopKinds(ScheduleBase):
         """Let a loop's iterations run at once. A refusal lists where else ``retry`` succeeds."""
         commit = self._commit_race_free if self._proves_steps else self._commit_unproved
         nearby = [*map(cursor.at, cursor.all_loops), *loops_in(cursor)]
-        with self._hinting("Legal loops", nearby, retry):
+        with self._hinting("Legal loops", cursor, nearby, retry):
             commit(cursor.replaced_by(ir.replace(cursor.node, kind=kind, thread_binding=thread)))
 
     @primitive

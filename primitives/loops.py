@@ -20,6 +20,7 @@ from .core.handles import Loop
 from .core.loop_alignment import split_off
 from .core.rebinding import rebind_loops
 from .core.recording import primitive
+from .core.refusals import loop_label
 
 _MAX_ITERATIONS = 2**31 - 1
 
@@ -34,9 +35,14 @@ def _check_plain(cursor: Cursor, allowed: Sequence[str] = ()) -> None:
         state = "annotated" if keys else "bound to a thread"
         state = "spread over ranks" if keys & {GRID_AXES, PANELS} else state
         raise ScheduleError(
-            f"needs a plain loop, and {cursor.name} is {state}. "
+            f"needs a plain loop, and {loop_label(cursor)} is {state}. "
             "Reshape it first, and bind, annotate or distribute it afterwards."
         )
+
+
+def _pair(first: Cursor, second: Cursor, relation: str) -> str:
+    """Returns two loops' names around some words. Loops of two nests get their blocks' names."""
+    return f"{loop_label(first, second)} {relation} {loop_label(second, first)}"
 
 
 def _checked_factors(factors: Factors) -> list[int | None]:
@@ -162,7 +168,7 @@ class LoopShapes(ScheduleBase):
         for outer, inner in pairwise(cursors):
             if not outer.node.body.same_as(inner.node):
                 raise ScheduleError(
-                    f"needs {inner.name} to be alone inside {outer.name}. Reorder them first."
+                    f"needs {_pair(inner, outer, 'to be alone inside')}. Reorder them first."
                 )
         if math.prod(ir.constant_int(c.node.extent) or 1 for c in cursors) > _MAX_ITERATIONS:
             raise ScheduleError(f"would count past {_MAX_ITERATIONS:,}, the limit of one loop.")
@@ -208,7 +214,7 @@ class LoopShapes(ScheduleBase):
         for cursor in cursors:
             if not deepest.is_within(cursor) or cursor.scope.name != deepest.scope.name:
                 raise ScheduleError(
-                    f"needs loops of one nest, and {cursor.name} is not around {deepest.name}."
+                    f"needs loops of one nest, and {_pair(cursor, deepest, 'is not around')}."
                 )
         top = min(len(cursor.loops) for cursor in cursors)
         chain = [deepest.at(loop) for loop in (*deepest.loops[top:], deepest.node)]
@@ -253,14 +259,17 @@ class LoopShapes(ScheduleBase):
                 cursor is not first and cursor.is_within(first)
             ):
                 raise ScheduleError(
-                    f"needs loops side by side, unlike {first.name} and {cursor.name}."
+                    f"needs loops side by side, unlike {_pair(first, cursor, 'and')}."
                 )
             if not all(outer.body.same_as(inner) for outer, inner in pairwise(nest)):
                 raise ScheduleError(
-                    f"needs {cursor.name} to be alone inside the loops that merge with it."
+                    f"needs {loop_label(cursor)} to be alone inside the loops that merge with it."
                 )
             if not ir.same(own := [loop.extent for loop in nest], extents):
-                raise ScheduleError(f"needs nests of the same extents, not {extents} and {own}.")
+                raise ScheduleError(
+                    f"needs nests of the same extents, not {extents} at {loop_label(first)} "
+                    f"and {own} at {loop_label(cursor)}."
+                )
             for loop in nest:
                 _check_plain(cursor.at(loop))
         fresh = [tirx.Var(f"{o.loop_var.name}_m", ir.dtype_of(o.loop_var)) for o in nests[0]]

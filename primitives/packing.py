@@ -21,6 +21,7 @@ from .core.handles import Block, Loop
 from .core.index_checks import check_copyable
 from .core.loop_alignment import block_for_store, in_serial_copies
 from .core.recording import primitive
+from .core.refusals import loop_label, loop_labels
 
 _WIDER_DTYPES = {
     **dict.fromkeys(("int8", "uint8"), ("int16", "int32")),
@@ -109,8 +110,11 @@ class Packing(ScheduleBase):
         if not cursor.is_within(outer) or (
             loop is not None and outer.scope.name != cursor.scope.name
         ):
-            names = ", ".join(str(each.loop_var.name) for each in cursor.loops)
-            raise ScheduleError(f'needs a loop around "{cursor.name}". Its loops: {names}.')
+            names = loop_labels(map(cursor.at, cursor.loops), cursor)
+            raise ScheduleError(
+                f'needs a loop around "{cursor.name}", unlike {loop_label(outer)}. '
+                f"Its loops: {names}."
+            )
         loads = ir.accesses(cursor.node, source)
         if source in set(cursor.written) or not all(ir.same(load, loads[0]) for load in loads):
             raise ScheduleError(

@@ -29,6 +29,7 @@ from .core.handles import Block, Loop
 from .core.index_checks import checked_accesses
 from .core.loop_alignment import loops_over_writes
 from .core.recording import primitive
+from .core.refusals import loop_label, loop_labels
 
 
 def _update_of(cursor: Cursor) -> Update:
@@ -65,9 +66,7 @@ def _factor_reduction(block: Cursor, factored_loop: ir.Loop, axis: int) -> tuple
     update, store, bindings = _update_of(block), block.block.body, ir.bindings(block.node)
     reducing = block.loop_vars_of(ir.REDUCE)
     if factored_loop.loop_var not in reducing:
-        names = ", ".join(
-            str(loop.loop_var.name) for loop in block.loops if loop.loop_var in reducing
-        )
+        names = loop_labels((block.at(o) for o in block.loops if o.loop_var in reducing), block)
         raise ScheduleError(f'needs a reduction loop of "{block.name}". Those are: {names}.')
     if not reducing.isdisjoint(block.loop_vars_of(ir.SPATIAL) | block.loop_vars_of(ir.OPAQUE)):
         raise ScheduleError(
@@ -206,9 +205,11 @@ class Reductions(ScheduleBase):
         self, block: Cursor, loop: Cursor, retry: Callable[[Self, Loop], object]
     ) -> Iterator[None]:
         """Check that a loop encloses a block. A refusal lists where else ``retry`` succeeds."""
-        with self._hinting("Legal places", [block.at(outer) for outer in block.loops], retry):
+        with self._hinting("Legal places", loop, [block.at(outer) for outer in block.loops], retry):
             if not any(map(loop.node.same_as, block.loops)):
-                raise ScheduleError(f'needs a loop around "{block.name}", unlike {loop.name}.')
+                raise ScheduleError(
+                    f'needs a loop around "{block.name}", unlike {loop_label(loop)}.'
+                )
             yield
 
     @primitive

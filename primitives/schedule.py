@@ -25,7 +25,7 @@ from .core.state import AnalyzedFunc
 from .core.trace import Trace
 from .distribution import Distribution
 from .fusion import EPILOGUE_OF
-from .intrinsics import with_intrinsics
+from .intrinsics.replacement import with_intrinsics
 from .layouts import Layouts
 from .lookup import Lookup
 from .loop_kinds import LoopKinds
@@ -34,6 +34,7 @@ from .packing import Packing
 from .reductions import Reductions
 from .reindexing import Reindexing
 from .sampling import Sampling
+from .trace_parsing import trace_from_text
 
 
 def _wrap_around(shape: list[Expr], tile: list[Expr], element: list[Expr]) -> list[Expr]:
@@ -101,13 +102,16 @@ class Schedule(
 
     @classmethod
     def from_trace(cls, program: ProgramLike, trace: Trace | str) -> Self:
-        """Replay a trace, or its JSON, on a program. The shapes need not be the original ones."""
+        """Replay a trace on a program. The shapes need not be the original ones.
+
+        The trace may be text, from ``to_json()`` or ``str(trace)``. Neither is run as code.
+        """
         if not isinstance(trace, Trace | str):
             raise ScheduleError(
-                f"from_trace takes a trace or its JSON, not {type(trace).__name__}."
+                f"from_trace takes a trace, its JSON or its str, not {type(trace).__name__}."
             )
         sch = cls(program)
-        (Trace.from_json(trace) if isinstance(trace, str) else trace).apply_to_schedule(sch)
+        (trace_from_text(trace) if isinstance(trace, str) else trace).apply_to_schedule(sch)
         return sch
 
     def show(self) -> None:

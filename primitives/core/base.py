@@ -8,7 +8,7 @@ import copy
 import inspect
 import random
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Self, TypeVar
 
@@ -27,12 +27,13 @@ from .handles import Block, Loop
 from .index_checks import check_data_accesses_kept
 from .index_maps import IndexFunction
 from .legality import check_races, prove_equivalent
-from .refusals import HintedError
+from .refusals import HintedError, loop_labels
 from .state import AnalyzedFunc, ScheduleState, with_distinct_instances
 from .trace import Trace
 
 _Returned = TypeVar("_Returned")
 _Handle = TypeVar("_Handle", Block, Loop)
+_MAX_LOOPS_LISTED = 30
 
 
 class ScheduleBase:
@@ -140,8 +141,9 @@ class ScheduleBase:
             raise ScheduleError(f"got the place {loop!r}, which only compute_at accepts.")
         if (cursor := find_loop(self._func, self._referent(loop))) is not None:
             return cursor
-        known = ", ".join(dict.fromkeys(other.name for other in self._all_loops()))
-        raise ScheduleError(f"got {loop!r}, which an earlier step replaced. Loops: {known}.")
+        known = loop_labels(self._all_loops()[:_MAX_LOOPS_LISTED])
+        more = ", ..." * (len(self._all_loops()) > _MAX_LOOPS_LISTED)
+        raise ScheduleError(f"got {loop!r}, which an earlier step replaced. Loops: {known}{more}.")
 
     def _all_loops(self) -> list[Cursor]:
         return loops_in(root_block(self._func))
@@ -212,25 +214,33 @@ class ScheduleBase:
                 refusals.append(error)
         raise min(refusals, key=lambda error: isinstance(error, tvm_bridge.TvmRefusalError))
 
+    def _legal_loops(
+        self, loops: Iterable[Cursor], attempt: Callable[[Self, Loop], object]
+    ) -> list[Cursor]:
+        """Returns those of the loops at which ``attempt`` succeeds, each on a scratch copy."""
+        legal = []
+        for loop in loops:
+            scratch = self.copy()
+            handle = scratch._loop_handle(loop.node.loop_var)
+            scratch._state = replace(scratch._state, results=(*scratch._state.results, handle))
+            with suppress(ScheduleError):
+                attempt(scratch, handle)
+                legal.append(loop)
+        return legal
+
     @contextmanager
     def _hinting(
-        self, label: str, loops: Iterable[Cursor], attempt: Callable[[Self, Loop], object]
+        self,
+        label: str,
+        given: Cursor,
+        loops: Iterable[Cursor],
+        attempt: Callable[[Self, Loop], object],
     ) -> Iterator[None]:
-        """If the body refuses a step, list those of the loops at which ``attempt`` succeeds."""
+        """If the body refuses the ``given`` loop, list the loops at which ``attempt`` succeeds."""
         start = self.copy()
 
         def hint() -> str:
-            legal = []
-            for loop in loops:
-                scratch = start.copy()
-                handle = scratch._loop_handle(loop.node.loop_var)
-                scratch._state = replace(scratch._state, results=(*scratch._state.results, handle))
-                try:
-                    attempt(scratch, handle)
-                except ScheduleError:
-                    continue
-                legal.append(loop.name)
-            return f"{label}: {', '.join(dict.fromkeys(legal)) or 'none'}."
+            return f"{label}: {loop_labels(start._legal_loops(loops, attempt), given)}."
 
         try:
             yield

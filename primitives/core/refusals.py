@@ -4,11 +4,13 @@ A primitive raises the rest of a sentence, such as ``needs at least two loops.``
 front of it here: ``merge(i) needs at least two loops.``
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from tilewright.programs.analysis.integer_sets import TooComplexError
 from tilewright.programs.errors import ScheduleError
+
+from .cursor import Cursor, blocks_inside, loops_in, root_block
 
 
 class HintedError(ScheduleError):
@@ -33,6 +35,34 @@ class HintedError(ScheduleError):
 
     def __reduce__(self) -> tuple[type[ScheduleError], tuple[str]]:
         return ScheduleError, (str(self),)
+
+
+def loop_label(loop: Cursor, beside: Cursor | None = None) -> str:
+    """Returns a loop's name, with a block inside it if other loops have that name: ``j of "sum"``.
+
+    Beside a loop that the message has already named, only the loops of that same nest count.
+    """
+
+    def is_near(other: Cursor) -> bool:
+        return beside is not None and (other.is_within(beside) or beside.is_within(other))
+
+    twins = [
+        other
+        for other in loops_in(root_block(loop.func))
+        if other.name == loop.name and not other.node.same_as(loop.node)
+    ]
+    if not twins or (is_near(loop) and not any(map(is_near, twins))):
+        return loop.name
+    blocks = blocks_inside(loop) or [loop.scope]
+    for block in blocks:
+        if not any(block.is_within(twin) or block.node.same_as(twin.scope.node) for twin in twins):
+            return f'{loop.name} of "{block.name}"'
+    return f'{loop.name} (loop {len(loop.loops) + 1} of "{blocks[0].name}")'
+
+
+def loop_labels(loops: Iterable[Cursor], beside: Cursor | None = None) -> str:
+    """Returns a list of loops for a message."""
+    return ", ".join(loop_label(loop, beside) for loop in loops) or "none"
 
 
 def _show(value: object) -> str:

@@ -14,7 +14,7 @@ from tilewright.programs.analysis import reaching_writes
 from tilewright.programs.frontends.normalize import with_axes
 from tilewright.programs.ir import Func, Var
 
-from ..intrinsics import with_intrinsic_code
+from ..intrinsics.replacement import with_intrinsic_code
 from .cursor import find_block
 from .handles import Block, Loop, Sample
 from .trace import Step

@@ -7,7 +7,8 @@ import TVM.
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright.programs.errors import ScheduleError, unknown_name
@@ -46,6 +47,8 @@ class Step:
     options: tuple[tuple[str, TraceValue], ...]
     """The keyword arguments."""
     results: StepResult | list[StepResult] | None
+    line: int = field(default=0, compare=False, repr=False)
+    """Its line in the Python text that it was read from, or 0."""
 
     def __str__(self) -> str:
         listed = [*map(_as_python, self.args), *(f"{k}={_as_python(v)}" for k, v in self.options)]
@@ -75,9 +78,13 @@ def map_values(value: object, change: Callable[..., object]) -> Any:
 def _as_python(value: object) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_as_python, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key!r}: {_as_python(item)}' for key, item in value.items())}}}"
     if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+    if isinstance(value, str) and (value.isascii() or value.isprintable()):
+        return json.dumps(value, ensure_ascii=False)
+    return repr(value)
 
 
 def _to_data(value: object) -> object:
@@ -109,6 +116,39 @@ def _from_data(data: object) -> Any:
         repr(formula)  # This raises for a damaged formula.
         return formula
     return {key: _from_data(item) for key, item in data["dict"].items()}
+
+
+def _take_step(sch: "Schedule", step: Step, number: int, known: dict[str, object]) -> None:
+    """Apply a step to a schedule. ``known`` has the results so far by name, and gains its own."""
+
+    def resolve(value: object) -> object:
+        if isinstance(value, StepResult) and value.name not in known:
+            raise ScheduleError(f"the trace uses {value} before any step returns it.")
+        return known[value.name] if isinstance(value, StepResult) else value
+
+    if step.primitive not in PRIMITIVES:
+        raise ScheduleError(unknown_name("primitive", step.primitive, sorted(PRIMITIVES)))
+    args, options = map_values([step.args, dict(step.options)], resolve)
+    start, returned = sch._state, getattr(sch, step.primitive)(*args, **options)
+    if not isinstance(step.results, list):
+        known |= {step.results.name: returned} if isinstance(step.results, StepResult) else {}
+        return
+    actual, count = returned if isinstance(returned, list) else [returned], len(step.results)
+    advice = ""
+    if step.primitive == "get_loops" and len(actual) < count:
+        # On this shape, a step that placed the block has left out loops of one iteration.
+        sch._state = start
+        with suppress(ScheduleError):
+            actual = sch.restore_unit_loops(*args, *options.values(), count)  # type: ignore[call-arg]
+    elif step.primitive == "get_loops":
+        advice = " If it was made at a shape with a size of 1, make it at one with none."
+    if len(actual) != count:
+        raise ScheduleError(
+            f"step {number}, `{step}`, returns {len(actual)} results on this program, "
+            f"where the trace expects {count}.{advice}"
+        )
+    pairs = zip(step.results, actual, strict=True)
+    known |= {key.name: value for key, value in pairs if isinstance(key, StepResult)}
 
 
 @dataclass(frozen=True)
@@ -171,25 +211,13 @@ class Trace:
     def replay(self, sch: "Schedule") -> Iterator[Step]:
         """Apply the steps to a schedule one by one, and yield each after it is applied."""
         known: dict[str, object] = {}
-
-        def resolve(value: object) -> object:
-            if isinstance(value, StepResult) and value.name not in known:
-                raise ScheduleError(f"the trace uses {value} before any step returns it.")
-            return known[value.name] if isinstance(value, StepResult) else value
-
         for number, step in enumerate(self.steps, 1):
-            if step.primitive not in PRIMITIVES:
-                raise ScheduleError(unknown_name("primitive", step.primitive, sorted(PRIMITIVES)))
-            args, options = map_values([step.args, dict(step.options)], resolve)
-            returned = getattr(sch, step.primitive)(*args, **options)
-            expected, actual = (x if isinstance(x, list) else [x] for x in (step.results, returned))
-            if len(expected) != len(actual):
-                raise ScheduleError(
-                    f"step {number}, `{step}`, returns {len(actual)} results on this program, "
-                    f"where the trace expects {len(expected)}."
-                )
-            pairs = zip(expected, actual, strict=True)
-            known |= {key.name: value for key, value in pairs if isinstance(key, StepResult)}
+            try:
+                _take_step(sch, step, number, known)
+            except ScheduleError as error:
+                if not step.line:
+                    raise
+                raise ScheduleError(f"line {step.line}: {error}") from None
             yield step
 
     def apply_to_schedule(self, sch: "Schedule") -> None:

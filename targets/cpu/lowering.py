@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import tvm
 from tvm import tirx
 
-from tilewright.primitives.intrinsics import INTRINSIC
+from tilewright.primitives.intrinsics.replacement import INTRINSIC
 from tilewright.programs import ir
 from tilewright.programs.analysis.dataflow import Dataflow
 from tilewright.programs.analysis.linear import Ranges

@@ -62,6 +62,7 @@ def test_a_program_finds_its_winner_which_still_works(stored, number):
 def test_the_trace_replays_as_data_and_as_code(stored, capsys):
     sch = tw.Schedule.from_trace(LAYER, (stored / "trace.json").read_text())
     assert str(sch.trace) == (stored / "trace.txt").read_text()
+    assert tw.Schedule.from_trace(LAYER, (stored / "trace.txt").read_text()).trace == sch.trace
     assert_matches_reference(sch)
     file = (stored / "trace.txt").rename(stored / "trace.py")
     shown = run_cli(capsys, "show", "dense_gelu:m=6,n=20,k=12", "--schedule", file)[1]

@@ -186,3 +186,49 @@ def test_a_vectorized_loop_cannot_repeat_a_whole_reduction():
     sch.compute_at("sum", i)
     sch.vectorize(i)
     assert "at once" in refusal(sch, "compute_at", "broadcast", sch.get_loops("double")[0])
+
+
+@pytest.mark.parametrize(
+    ("primitive", "block", "around", "ending"),
+    [
+        ("compute_at", "shift", "scale", 'producer. Did you mean reverse_compute_at("shift", j_)?'),
+        ("reverse_compute_at", "scale", "shift", 'consumer. Did you mean compute_at("scale", j_)?'),
+        ("compute_at", "scale", "scale", '"scale".\nLegal places: i_ of "shift", j_ of "shift".'),
+    ],
+)
+def test_the_opposite_placement_is_suggested(primitive, block, around, ending):
+    sch = tw.Schedule(chain())
+    message = refusal(sch, primitive, block, sch.get_loops(around)[1])
+    assert f'unlike j_ of "{around}".' in message
+    assert message.endswith(ending)
+
+
+def test_a_suggested_placement_is_legal():
+    sch = sum_then("Y[i] += S[i]")
+    message = refusal(sch, "compute_at", "use", sch.get_loops("sum")[1])
+    assert message.endswith("Did you mean reverse_compute_at? Its legal places: i_.")
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda a, b: ("reorder", a[0], b[1]), 'i_ of "scale" is not around j_ of "shift".'),
+        (lambda a, b: ("fuse", a[0], b[1]), 'j_ of "shift" to be alone inside i_ of "scale".'),
+        (lambda a, b: ("fuse", a[1], a[0]), "needs i_ to be alone inside j_."),
+        (lambda a, b: ("merge", a[0], b[1]), '[10] at i_ of "scale" and [10, 14] at j_ of "shift"'),
+        (lambda a, b: ("pack", "shift", 0, a[0]), 'unlike i_ of "scale". Its loops: i_, j_.'),
+    ],
+)
+def test_loops_of_one_name_in_two_nests_are_told_apart(step, message):
+    sch = tw.Schedule(chain())
+    assert message in refusal(sch, *step(sch.get_loops("scale"), sch.get_loops("shift")))
+
+
+def test_loops_of_one_name_in_one_nest_are_told_apart():
+    sch = tw.Schedule(chain())
+    i, j = sch.get_loops("scale")
+    sch.add_unit_loop(i), sch.add_unit_loop("scale"), sch.split(j, [None, 2])
+    assert refusal(sch, "unroll", j).endswith(
+        'Loops: u (loop 1 of "scale"), i_ of "scale", j__0, j__1, u (loop 5 of "scale"), '
+        'i_ of "shift", j_.'
+    )

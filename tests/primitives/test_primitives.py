@@ -10,6 +10,7 @@ from tvm.script import tirx as T
 
 import tilewright as tw
 from tilewright.primitives.core.trace import PRIMITIVES
+from tilewright.primitives.trace_parsing import trace_from_text
 
 
 def layer():
@@ -34,6 +35,8 @@ STEPS = {
     "sch.merge(i, sch.get_loops('relu')[0])": "for i__m in range(8)",
     "sch.loop_partition(j, [4, None])": '"dot_j_1"',
     "sch.add_unit_loop('relu')": "T.grid(8, 6, 1)",
+    "i, row = sch.split(i, [None, 1]); sch.reverse_compute_at('relu', i); "
+    "sch.restore_unit_loops('relu', 3)": "for u0, ax0 in T.grid(1, 6)",
     "sch.parallel(i)": "T.parallel(8)",
     "sch.vectorize(j)": "T.vectorized(6)",
     "sch.unroll(k)": "T.unroll(3)",
@@ -103,6 +106,7 @@ def test_a_step_changes_the_loops_keeps_the_results_and_replays(steps):
     exec(sch.trace.as_python(), names)
     names["schedule"](again)
     assert str(again) == str(sch)
+    assert trace_from_text(str(sch.trace)) == sch.trace
 
 
 def test_rolling_buffer():

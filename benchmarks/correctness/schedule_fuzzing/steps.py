@@ -32,7 +32,7 @@ PRIMITIVE_WEIGHTS = {
         """
         add_unit_loop annotate bind cache_index cache_inplace compute_root decompose_padding
         pad_einsum read_at reindex reindex_cache_read reindex_cache_write reorder_block_iter_var
-        rolling_buffer set_scope storage_align transform_block_layout write_at
+        restore_unit_loops rolling_buffer set_scope storage_align transform_block_layout write_at
         """.split(),
         1,
     ),
@@ -105,6 +105,8 @@ class _RandomArguments:
                 return [self.loop(cursor), [rng.choice((1, 2, 4)), None]]
             case "parallel" | "unroll" | "add_unit_loop":
                 return [self.loop(cursor)]
+            case "restore_unit_loops":
+                return [cursor, count + 1]
             case "vectorize":
                 return [self.loop(cursor, range(count)[-1] if rng.random() < 0.7 else None)]
             case "bind":

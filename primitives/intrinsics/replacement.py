@@ -13,8 +13,8 @@ from tilewright.programs.errors import ScheduleError, last_line
 from tilewright.programs.ir import Func
 from tilewright.programs.lowering.block_lowering import TENSORIZED_BODY
 
-from .core import tvm_bridge
-from .core.cursor import Cursor, find_again, find_block
+from ..core import tvm_bridge
+from ..core.cursor import Cursor, find_again, find_block
 
 INTRINSIC = "tilewright.intrinsic"
 """The annotation of a tensorized block: the name of its intrinsic."""
