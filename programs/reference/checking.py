@@ -32,6 +32,7 @@ from .expectations import Case, Expected, GuardedArguments
 from .inputs import candidate_inputs, candidate_sizes, edge_sizes, named_inputs
 from .nests import Nests
 from .steering import Steering
+from .weights import WeightScaler, is_deep
 
 _MIN_FINITE_FRACTION = 0.9
 _MAX_TERMS, _MAX_HARD_TERMS = 60_000_000, 4_000_000
@@ -75,10 +76,12 @@ def _check_memory(program: Program, nests: Nests, counts: dict[str, int]) -> Non
         )
 
 
-def _has_unknown_corner(errors: NDArray[np.float64]) -> bool:
+def _has_unknown_corner(result: Evaluation) -> bool:
     """Sampling always computes the corners, unless they depend on something that it skipped."""
-    ends = tuple(slice(None, None, max(1, size - 1)) for size in errors.shape)
-    return bool(np.isinf(errors[ends]).any())
+    return result.is_sampled and any(
+        np.isinf(errors[tuple(slice(None, None, max(1, n - 1)) for n in errors.shape)]).any()
+        for errors in result.errors.values()
+    )
 
 
 def _finite_fraction(result: Evaluation) -> float:
@@ -109,14 +112,22 @@ class Reference(Case):
         self._given_names, self._inexact_inputs = set(given), with_subnormals(given)
         self.arguments = program.arguments
         self.sizes, self.inputs, result = self._first_valid_run(given)
-        if result.is_sampled and any(map(_has_unknown_corner, result.errors.values())):
-            self._effort = replace(self._effort, max_terms=ALL_TERMS)
-            result = self._evaluator.run(self.inputs, self.sizes, self._effort)
+        perturbed = None
+        if _has_unknown_corner(result):
+            # The bounds of a deep chain overflow even where nothing was skipped.
+            if tolerance is None and is_deep(self._nests):
+                perturbed = self._perturbed()
+            if perturbed is None or _has_unknown_corner(perturbed):
+                perturbed, self._effort = None, replace(self._effort, max_terms=ALL_TERMS)
+                result = self._evaluator.run(self.inputs, self.sizes, self._effort)
         self.expected = self._expected_from(result, is_hard=False)
         self._hard_seconds = self._seconds_on_hard_data(result)
         self._is_calibrated = tolerance is not None
-        if tolerance is None and any(self._is_loose(x, result) for x in self.expected.values()):
-            self._calibrate()
+        self._has_loose_bounds = tolerance is None and any(
+            self._is_loose(name, perturbed or result) for name in self.expected
+        )
+        if self._has_loose_bounds:
+            self._calibrate(perturbed)
 
     def __getstate__(self) -> dict[str, object]:
         """Workers check on the tame inputs alone, and machine code cannot be pickled."""
@@ -165,7 +176,9 @@ class Reference(Case):
         runs, failures = [], list[BadDataError]()
         for inputs in candidate_inputs(self._program, self._steering, sizes, given):
             try:
-                runs.append((inputs, self._evaluator.run(inputs, sizes, effort)))
+                drawn = {name: x for name, x in inputs.items() if name not in given}
+                scaler = WeightScaler(self._nests, drawn)
+                runs.append((inputs, self._evaluator.run(inputs, sizes, effort, scaler)))
             except BadDataError as error:
                 failures.append(error)
             is_endless = sum(isinstance(error, EndlessLoopError) for error in failures) > 1
@@ -192,31 +205,35 @@ class Reference(Case):
             expected[argument.name] = Expected(argument.dtype, values, margin)
         return expected
 
-    @staticmethod
-    def _is_loose(expected: Expected, result: Evaluation) -> bool:
+    def _is_loose(self, name: str, result: Evaluation) -> bool:
         """Whether most margins have grown so wide, over many operations, that anything passes."""
-        known = np.isfinite(expected.values)
-        if result.is_sampled:
-            known &= np.isfinite(expected.margin)
-        if not ir.is_float(expected.dtype) or not known.any():
+        expected = self.expected[name]
+        if not ir.is_float(expected.dtype):
             return False
-        typical = np.abs(expected.values[known]).mean(dtype=np.float64)
+        known = np.isfinite(result.errors[name]) if result.is_sampled else np.True_
+        known = known & np.isfinite(expected.values)
+        if not (count := np.count_nonzero(known)):
+            return False
+        chosen = known if count < known.size else ...
+        typical = np.abs(expected.values[chosen]).mean(dtype=np.float64)
         limit = math.sqrt(roundoff(expected.dtype)) * typical
-        return bool((expected.margin[known] > limit).mean() > 0.5)
+        return bool(np.count_nonzero(expected.margin[chosen] > limit) > count / 2)
 
-    def _calibrate(self) -> None:
+    def _perturbed(self) -> Evaluation:
+        evaluator = Evaluator(self._nests, self._inexact_inputs, perturbs=True)
+        try:
+            return evaluator.run(self.inputs, self.sizes, self._effort)
+        except BadDataError as error:
+            raise ProgramError(f"{error} Pass inputs= on which it is well conditioned.") from None
+
+    def _calibrate(self, perturbed: Evaluation | None = None) -> None:
         """Fit the margins to what a kernel's roundings really do to the results.
 
         Bounds multiply along a deep chain of sums while real errors do not, so loose margins are
         capped. Regular data can defeat a typical bound, so margins that the unscheduled program
         would miss are widened. This takes a second evaluation, so it waits until it is needed.
         """
-        self._is_calibrated = True
-        evaluator = Evaluator(self._nests, self._inexact_inputs, perturbs=True)
-        try:
-            perturbed = evaluator.run(self.inputs, self.sizes, self._effort)
-        except BadDataError as error:
-            raise ProgramError(f"{error} Pass inputs= on which it is well conditioned.") from None
+        self._is_calibrated, perturbed = True, perturbed or self._perturbed()
         for name, expected in self.expected.items():
             if not ir.is_float(expected.dtype):
                 continue
@@ -226,7 +243,7 @@ class Reference(Case):
                 if not usable.any():
                     continue
                 margin = expected.margin
-                if self._is_loose(expected, perturbed):
+                if self._is_loose(name, perturbed):
                     sizes = np.abs(expected.values.astype(np.float64))
                     unit = roundoff(expected.dtype)
                     floor = min(math.sqrt(unit), 4096 * unit) * (sizes + sizes[usable].mean())
@@ -386,7 +403,9 @@ class Reference(Case):
             effort = Effort(self._max_hard_terms, self._effort.max_work, True, may_flush)
             try:
                 result = self._evaluator.run(inputs, self.sizes, effort)
-                if result.is_sampled and all(np.isinf(x).all() for x in result.errors.values()):
+                # A larger sample is of no use if the bounds overflow anyway.
+                may_help = result.is_sampled and not self._has_loose_bounds
+                if may_help and all(np.isinf(x).all() for x in result.errors.values()):
                     effort = replace(effort, max_terms=_MAX_TERMS)
                     result = self._evaluator.run(inputs, self.sizes, effort)
             except BadDataError:

@@ -4,7 +4,7 @@ import ctypes
 import math
 import sys
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -119,12 +119,22 @@ class Evaluator:
         self.code = compile_nests(program, program.written | self.inexact_inputs, perturbs)
 
     def run(
-        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], effort: Effort
+        self,
+        inputs: Mapping[str, Array],
+        sizes: Mapping[str, int],
+        effort: Effort,
+        before_nest: Callable[[int, Callable[[int], Array]], None] | None = None,
     ) -> Evaluation:
+        """``before_nest`` gets each nest's number, and a function for a variable's values.
+
+        It may change the inputs that no nest has used yet.
+        """
         run, variables = _Run(self, inputs, sizes, effort), self.program.variables
         results = {n for n in self.program.written if variables[n].kind == "argument"}
         times = []
         for number, nest in enumerate(self.program.nests):
+            if before_nest:
+                before_nest(number, run.values_of)
             started = time.thread_time()
             terms = run.execute(number, effort.max_terms)
             run.release(v for v in nest.operands if v not in results and run.is_dead(v, number))

@@ -1,5 +1,6 @@
 """What a kernel must compute on one set of data, and arguments that reveal what else it did."""
 
+import ctypes
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,12 +23,25 @@ _POISON_NAN = {
 """Outputs are filled with these NaNs beforehand, to tell an unwritten element from a computed NaN.
 """
 _GUARD_BYTES = 4096
+_GUARD = bytes([_POISON_BYTE]) * _GUARD_BYTES
 _CACHE_LINE = 64
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
 
 
 def _bits(array: Array) -> Array:
     """Returns a view of an array as unsigned integers of the same width."""
     return array.view(f"u{array.itemsize}")
+
+
+def _is_same(a: Array, b: Array) -> bool:
+    """Whether two arrays of one shape and type have the same bits."""
+    if a is b:
+        return True
+    if a.flags.c_contiguous and b.flags.c_contiguous:
+        return not _memcmp(a.ctypes.data, b.ctypes.data, a.nbytes)
+    return np.array_equal(_bits(a), _bits(b))
 
 
 class Expected:
@@ -52,26 +66,36 @@ class Expected:
             else:
                 self.low = self.high = self.values
 
+    def __reduce__(self) -> tuple[type["Expected"], tuple[object, ...]]:
+        """``low`` and ``high`` are quicker to compute again than to send to a worker."""
+        return Expected, (self.dtype, self.values, self.margin)
+
     @property
     def is_informative(self) -> bool:
         """Whether some element is a number, with a margin that a wrong kernel could miss."""
+        if (np.isfinite(self.values) & (self.margin < 1)).any():
+            return True
         known = np.isfinite(self.values) & np.isfinite(self.margin)
         if not known.any():
             return False
-        largest = np.abs(self.values[known].astype(np.float64)).max()
-        return bool(self.margin[known].min() < max(1, largest))
+        return bool(self.margin[known].min() < np.abs(self.values[known].astype(np.float64)).max())
 
     def wrong_elements(self, got: Array) -> NDArray[np.intp]:
         """Returns the flat indices of the elements that are outside their margins."""
         with np.errstate(all="ignore"):
-            is_right = ((got >= self.low) & (got <= self.high)) | np.isnan(self.margin)
+            is_within = got >= self.low
+            is_within &= got <= self.high
+            if is_within.all():
+                return np.empty(0, np.intp)
+            outside = np.flatnonzero(~is_within)
+            got, values, margin = (np.take(x, outside) for x in (got, self.values, self.margin))
+            is_right = np.isnan(margin)
             if ir.is_float(self.dtype):
-                is_free = np.isinf(self.margin) | (np.isnan(self.values) & np.isnan(got))
+                is_free = np.isinf(margin) | (np.isnan(values) & np.isnan(got))
                 is_right |= is_free & (_bits(got) != _POISON_NAN[self.dtype])
-            elif not is_right.all():
-                gap = np.abs(got - self.values.astype(np.float64))
-                is_right |= (self.margin > 0) & (gap <= self.margin)
-        return np.flatnonzero(~is_right)
+            else:
+                is_right |= (margin > 0) & (np.abs(got - values.astype(np.float64)) <= margin)
+        return outside[~is_right]
 
 
 @dataclass(eq=False)
@@ -129,7 +153,8 @@ class GuardedArguments:
             # and outputs are aligned, because kernels allocate them so.
             misalignment = 0 if argument.role == "output" else 16
             start = _GUARD_BYTES + (misalignment - memory.ctypes.data) % _CACHE_LINE
-            self._guards[argument.name] = memory[:start], memory[start + size :]
+            before, after = memory[:start], memory[start + size :]
+            self._guards[argument.name] = before[-_GUARD_BYTES:], after[:_GUARD_BYTES]
             self.arrays[argument.name] = memory[start : start + size].view(dtype).reshape(shape)
         self.load(case)
 
@@ -164,13 +189,12 @@ class GuardedArguments:
         """Describes what a kernel did wrong since the last reset, or returns None."""
         for argument in self._case.arguments:
             name = argument.name
-            if any((zone != _POISON_BYTE).any() for zone in self._guards.get(name, ())):
+            if any(zone.tobytes() != _GUARD for zone in self._guards.get(name, ())):
                 self.reset(everything=True)
                 return f"the kernel wrote outside {name}"
-            if argument.role != "input":
-                continue
-            array, original = self.arrays[name], self._case.inputs[name]
-            if array is not original and not np.array_equal(_bits(array), _bits(original)):
+            if argument.role == "input" and not _is_same(
+                self.arrays[name], self._case.inputs[name]
+            ):
                 self.reset(everything=True)
                 return f"the kernel changed its input {name}"
         return self._case.compare(self.arrays)

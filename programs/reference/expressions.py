@@ -32,12 +32,15 @@ from .operators import (
 from .reductions import ReductionBounds
 from .storage import Memory, Slot
 
+_TYPICAL_SHARE = 0.25
+"""The part of an addend's bound that a perturbed run adds to the sum."""
+
 
 class ExpressionTranslator:
     """Emits the code of each expression at once, and returns cheap expressions for its result."""
 
     def __init__(self, code: Emitter, memory: Memory, perturbs: bool) -> None:
-        self._code, self._memory = code, memory
+        self._code, self._memory, self._perturbs = code, memory, perturbs
         is_worst_case, may_flush = (
             code.bind(is_nonzero(memory.slot(x))) for x in (Slot.IS_WORST_CASE, Slot.MAY_FLUSH)
         )
@@ -91,6 +94,13 @@ class ExpressionTranslator:
             error = self._code.bind(error_sum(*moved))
             is_exact = tirx.And(tirx.Not(is_finite(result.value)), is_known(error))
             error = tirx.Select(is_exact, ZERO, error)
+            if self._perturbs:
+                # As a bound, this would multiply along a chain of sums with biases.
+                shift = tirx.Select(is_known(error), error * f64(_TYPICAL_SHARE), ZERO)
+                shifted = self._code.bind(tirx.Add(widened(result.value), shift))
+                shifted = self.exact.convert(shifted, register_type(dtype))
+                value = self._code.bind(tirx.Select(shift > ZERO, shifted, result.value))
+                result, error = replace(result, value=value), unknown_if(tirx.Not(is_known(error)))
             return replace(bounded.with_error(result, error), is_sum=True)
         return result
 

@@ -7,6 +7,7 @@ few sets of inputs cover many kinds.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -27,6 +28,7 @@ _MAX_HARD_ROWS = 128
 """At each end of an array. The rows in between stay as they are."""
 _KINDS_OF_ROW = 16
 _FEW_ELEMENTS, _MORE_TURNS = 16, 8
+_MAX_NAMES_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Recipe:
     """The kind of each input's first row. The others follow in turn. It also seeds the draws."""
 
 
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MAX_NAMES_LISTED
+    return ", ".join(names[:_MAX_NAMES_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+
+
 def recipes(arguments: Sequence[Argument], shapes: dict[str, tuple[int, ...]]) -> Iterator[Recipe]:
     """Yields recipes for these inputs, the most telling first."""
     floats = [a.name for a in arguments if ir.is_float(a.dtype)]
@@ -51,7 +58,7 @@ def recipes(arguments: Sequence[Argument], shapes: dict[str, tuple[int, ...]]) -
     if floats:
         yield Recipe(f"{kinds} {floats[0]}", extremes | {floats[0]: "rows"})
     if arrays[1:]:
-        yield Recipe(f"{kinds} {', '.join(arrays[1:])}", dict.fromkeys(arrays[1:], "rows"), 1)
+        yield Recipe(f"{kinds} {_listed(arrays[1:])}", dict.fromkeys(arrays[1:], "rows"), 1)
     if not arguments:
         return
     yield Recipe("extreme values in all inputs", dict.fromkeys(floats + integers, "special"))
@@ -65,53 +72,70 @@ def recipes(arguments: Sequence[Argument], shapes: dict[str, tuple[int, ...]]) -
     # A scalar or a short array holds only a few of the special values at a time.
     if few := [a.name for a in arguments if math.prod(shapes[a.name]) < _FEW_ELEMENTS]:
         for turn in range(1, _MORE_TURNS + 1):
-            label = f"extreme values in {', '.join(few)}"
+            label = f"extreme values in {_listed(few)}"
             yield Recipe(label, dict.fromkeys(few, "special"), turn)
 
 
-def _special_floats(dtype: str) -> _Floats:
+@cache
+def _limits(dtype: str) -> tuple[float, float, float]:
+    """Returns a float type's largest number, its smallest normal one, and its epsilon."""
     limits = float_limits(dtype)
-    huge, tiny, eps = float(limits.max), float(limits.smallest_normal), float(limits.eps)
+    return float(limits.max), float(limits.smallest_normal), float(limits.eps)
+
+
+@cache
+def _special_floats(dtype: str) -> _Floats:
+    huge, tiny, eps = _limits(dtype)
     sizes = [0, 0, 1, 0.5, 2.5, 0.1, 3, 1 + eps, 1 / eps, huge, huge**0.5, tiny**0.5, 4 * tiny]
     sizes += [min(huge, 1e30), 255.5, 2.0**31, math.inf]
     return np.array([math.nan, math.nan, *sizes, *np.negative(sizes)])
 
 
-def _float_row(kind: int, length: int, dtype: str, rng: np.random.Generator) -> _Floats:
-    limits, tame = float_limits(dtype), rng.uniform(-1, 1, length)
-    lowest, tiny = float(limits.min), float(limits.smallest_normal)
-    mask, at = max(-1e30, lowest / 2), np.arange(length)
-    is_one = at == rng.integers(max(1, length - 1))
-    kinds: list[Callable[[], _Floats | float]] = [
-        lambda: np.where(
-            rng.random(length) < 0.7, rng.choice(_special_floats(dtype), length), tame
-        ),
-        lambda: mask,
-        lambda: np.where(is_one, math.nan, tame),
-        lambda: np.where(at > rng.integers(length), -math.inf, tame),
-        lambda: lowest,
-        lambda: rng.integers(-2, 3, length).astype(float),
-        lambda: tame * 300,
-        lambda: -math.inf,
-        lambda: np.where(is_one, math.inf, tame),
-        lambda: np.copysign(0, tame),
-        lambda: tame * 4 * math.sqrt(-lowest),
-        lambda: tame * math.sqrt(tiny),
-        lambda: np.where(at < rng.integers(length), mask, tame),
-        lambda: max(-1e10, lowest / 7) * (1 + abs(tame[0])),
-        lambda: np.sign(tame) * (-lowest) ** (rng.uniform(-0.4, 0.4, length)),
-        lambda: tame + 1000,
+def _float_rows(
+    first_kind: int, count: int, length: int, dtype: str, rng: np.random.Generator
+) -> _Floats:
+    """Returns rows of each kind in turn. All the rows of one kind are made at once."""
+    huge, tiny, _ = _limits(dtype)
+    mask, at, special = max(-1e30, -huge / 2), np.arange(length), _special_floats(dtype)
+    rows, places = rng.uniform(-1, 1, (count, length)), rng.random((count, 1))
+
+    def is_one(place: _Floats) -> NDArray[np.bool_]:
+        return np.equal(at, np.floor(place * (length - 1)))
+
+    def with_special(tame: _Floats) -> _Floats:
+        drawn = special[rng.integers(len(special), size=tame.shape)]
+        return np.where(rng.random(tame.shape) < 0.7, drawn, tame)
+
+    # Each takes tame rows, and for each row a place in it, from 0 to 1.
+    kinds: list[Callable[[_Floats, _Floats], _Floats | float]] = [
+        lambda tame, _: with_special(tame),
+        lambda *_: mask,
+        lambda tame, place: np.where(is_one(place), math.nan, tame),
+        lambda tame, place: np.where(at > place * length, -math.inf, tame),
+        lambda *_: -huge,
+        lambda tame, _: np.floor(2.5 * tame + 0.5),
+        lambda tame, _: tame * 300,
+        lambda *_: -math.inf,
+        lambda tame, place: np.where(is_one(place), math.inf, tame),
+        lambda tame, _: np.copysign(0, tame),
+        lambda tame, _: tame * (4 * math.sqrt(huge)),
+        lambda tame, _: tame * math.sqrt(tiny),
+        lambda tame, place: np.where(at + 1 < place * length, mask, tame),
+        lambda _, place: max(-1e10, -huge / 7) * (1 + place),
+        lambda tame, _: np.copysign(huge ** (0.8 * np.abs(tame) - 0.4), tame),
+        lambda tame, _: tame + 1000,
     ]
-    return np.broadcast_to(kinds[kind % _KINDS_OF_ROW](), length)
+    for turn in range(min(count, _KINDS_OF_ROW)):
+        chosen = slice(turn, None, _KINDS_OF_ROW)
+        rows[chosen] = kinds[(first_kind + turn) % _KINDS_OF_ROW](rows[chosen], places[chosen])
+    return rows
 
 
 def _as_floats(values: _Floats, dtype: str) -> Array:
     """Rounds to a float type, without subnormals: a kernel may flush those, so they tell little."""
-    tiny = float(float_limits(register_type(dtype)).smallest_normal)
+    values[np.abs(values) < _limits(register_type(dtype))[1]] *= 0
     with np.errstate(over="ignore"):
-        return np.where(np.abs(values) < tiny, np.copysign(0, values), values).astype(
-            numpy_type(dtype)
-        )
+        return values.astype(numpy_type(dtype))
 
 
 def _pattern(style: Style, length: int, dtype: str, rng: np.random.Generator) -> Array:
@@ -140,11 +164,13 @@ def harden(
         return
     rows = np.moveaxis(array, row_axis, -1)
     count, length = math.prod(rows.shape[:-1]), rows.shape[-1]
-    first = range(min(count, _MAX_HARD_ROWS))
-    numbers = [*first, *range(max(len(first), count - _MAX_HARD_ROWS), count)]
-    for turn, number in enumerate(numbers):
-        row = _float_row(first_kind + turn, min(length, _PATTERN_LENGTH), dtype, rng)
-        rows[np.unravel_index(number, rows.shape[:-1])] = np.resize(_as_floats(row, dtype), length)
+    numbers = np.arange(min(count, 2 * _MAX_HARD_ROWS))
+    numbers[_MAX_HARD_ROWS:] += count - len(numbers)
+    hard = _float_rows(first_kind, len(numbers), min(length, _PATTERN_LENGTH), dtype, rng)
+    hard = _as_floats(hard, dtype)
+    if length > _PATTERN_LENGTH:
+        hard = np.tile(hard, -(-length // _PATTERN_LENGTH))[:, :length]
+    rows[np.unravel_index(numbers, rows.shape[:-1]) if rows.ndim > 1 else None] = hard
 
 
 def row_axes(program: Nests) -> dict[str, int]:

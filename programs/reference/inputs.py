@@ -79,7 +79,7 @@ def candidate_sizes(program: Program, given: Mapping[str, Array]) -> list[dict[s
         if shapes.get(argument.name, shape) != shape:
             actual = shapes[argument.name]
             raise ProgramError(f"inputs=: {argument.name} must have shape {shape}, not {actual}.")
-    return [sizes for n, sizes in enumerate(candidates) if sizes not in candidates[:n]]
+    return list({tuple(sizes.items()): sizes for sizes in candidates}.values())
 
 
 def edge_sizes(sizes: Mapping[str, int]) -> list[dict[str, int]]:

@@ -112,13 +112,18 @@ class ReductionBounds:
         typical = tirx.Min(ONE, f64(_DEVIATIONS) / tirx.sqrt(count))
         return count, code.bind(tirx.Select(self._is_worst_case, ONE, typical))
 
+    def note_roundings(self, count: Expr, share: Expr) -> Expr:
+        """Returns how many roundings of a sum add up, and keeps the most for later addends."""
+        roundings = self._code.bind(count * share)
+        self._code.assign(self._most_roundings, tirx.Max(self._most_roundings, roundings))
+        return roundings
+
     def add(self, total: Bounded, term: Bounded, dtype: str, count: Expr, share: Expr) -> Bounded:
         """Returns a float64 total after one more term."""
         code, limits = self._code, float_limits(dtype)
         value = code.bind(tirx.Add(total.value, widened(term.value)))
         size, before = code.bind(magnitude(term.value)), code.bind(magnitude(total.value))
-        roundings = code.bind(count * share)
-        code.assign(self._most_roundings, tirx.Max(self._most_roundings, roundings))
+        roundings = self.note_roundings(count, share)
         # A float64 total has the same errors as a kernel's.
         unit = f64(roundoff(dtype) * (2 if dtype == F64 else 1))
         floor = tirx.Max(f64(2) * smallest_normal(dtype), f64(limits.smallest_subnormal))

@@ -158,6 +158,15 @@ class Template:
                     found.append((self._positions[load.source], dims))
         return found
 
+    @cached_property
+    def addends(self) -> frozenset[int]:
+        """The operands whose elements are added to something as they are, or start a reduction."""
+        sums = ir.collect(self.body, (tirx.Add, tirx.Sub))
+        terms = [term for x in sums for term in (x.a, x.b)]
+        inits = (realize.block.init for realize in ir.blocks_in(self.body))
+        terms += [init.value for init in inits if isinstance(init, tirx.BufferStore)]
+        return self._positions_of([term.source for term in terms if isinstance(term, ir.Load)])
+
 
 @lru_cache(maxsize=_MAX_TEMPLATES)
 def template_of(operands: tuple[OperandType, ...], description: Description) -> Template:

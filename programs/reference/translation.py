@@ -150,6 +150,7 @@ class _StatementTranslator:
             value = self._code.bind(tirx.Mul(widened(term.value), f64(sign)))
             term = self._bounded.with_error(Bounded(value), term.error)
             if self._perturbs:
+                self._bounds.note_roundings(count, share)
                 rounded = self._expressions.exact.convert(
                     self._code.bind(total.value + value), dtype
                 )
