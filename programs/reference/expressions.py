@@ -1,6 +1,6 @@
 """Translating expressions to code that computes each value and a bound on its error."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +8,7 @@ from tvm import tirx
 
 from .. import ir
 from ..dtypes import float_limits, numpy_type
-from ..ir import Buffer, Expr
+from ..ir import Expr
 from .emitter import Emitter
 from .error_bounds import (
     ZERO,
@@ -50,12 +50,23 @@ class ExpressionTranslator:
         self.variables = dict(memory.scalars)
         """The value of each scalar and constant, and of the loop variables and axes in scope."""
 
-    def flat_index(self, buffer: Buffer, indices: Sequence[Expr], reports: bool = True) -> Bounded:
+    def flat_index(
+        self, access: ir.LoadOrStore, reports: bool = True, indices: Iterable[Expr] = ()
+    ) -> Bounded:
+        """``indices`` may spell the access's own in terms of other variables."""
         positions = [
             Bounded(self._code.bind(self.exact.convert(at.value, "int64")), at.error)
-            for at in map(self.evaluate, indices)
+            for at in map(self.evaluate, indices or access.indices)
         ]
-        return self._memory.flat_index(buffer, positions, reports)
+        return self._memory.flat_index(access, positions, reports)
+
+    def element(self, access: ir.LoadOrStore) -> Bounded:
+        """Returns the element that a load reads, or that a store is about to overwrite."""
+        buffer, at = ir.buffer_of(access), self.flat_index(access)
+        element = self._memory.read(buffer, at.value)
+        if buffer in self._memory.summed:
+            element = self.bounded.convert(element, ir.dtype_of(buffer))
+        return self.bounded.with_error(element, unknown_unless_exact(at.error))
 
     def evaluate(self, expr: Expr) -> Bounded:
         dtype, bounded = ir.dtype_of(expr), self.bounded
@@ -67,11 +78,7 @@ class ExpressionTranslator:
             literal = Bounded(tirx.const(number, register_type(dtype)))
             return bounded.flushed(literal) if is_subnormal else literal
         if isinstance(expr, ir.Load):
-            at = self.flat_index(expr.source, expr.indices)
-            element = self._memory.read(expr.source, at.value)
-            if expr.source in self._memory.summed:
-                element = bounded.convert(element, dtype)
-            return bounded.with_error(element, unknown_unless_exact(at.error))
+            return self.element(expr)
         if branches := ir.select_operands(expr):
             return self._select(*branches)
         if isinstance(expr, tirx.And):

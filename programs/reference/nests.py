@@ -9,7 +9,7 @@ on anything in which those nests differ.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
@@ -22,6 +22,7 @@ from ..analysis.statements import size_variables
 from ..dtypes import float_limits, numpy_type
 from ..ir import Expr, Func, Stmt, Var
 from ..sizes import Size
+from .index_ranges import IndexRanges
 from .operators import register_type
 from .templates import Description, Template, template_of
 
@@ -106,6 +107,7 @@ class _Describer:
         self._operands: list[int] = []
         self._integers: list[int] = []
         self._floats: list[float] = []
+        self._ranges = IndexRanges(self._integers)
         self._in_indices: dict[tuple[str, str], Description] = {}
 
     def nest(self, stmt: Stmt) -> Nest:
@@ -118,16 +120,17 @@ class _Describer:
 
     def _stmt(self, stmt: Stmt) -> Description:
         if isinstance(stmt, tirx.For):
-            head = self._var(stmt.loop_var), self._expr(stmt.extent)
-            return ("for", *head, self._stmt(stmt.body))
+            var, extent = self._var(stmt.loop_var), self._expr(stmt.extent)
+            self._ranges.bind_loop(var, extent)
+            return ("for", var, extent, self._stmt(stmt.body))
         if isinstance(stmt, tirx.BufferStore):
-            indices = [self._expr(index, True) for index in stmt.indices]
-            return ("store", self._var(stmt.buffer), self._expr(stmt.value), *indices)
+            return ("store", self._access(stmt.buffer, stmt.indices), self._expr(stmt.value))
         if isinstance(stmt, ir.BlockRealize):
             block, axes = stmt.block, []
             for axis, value in zip(block.iter_vars, stmt.iter_values, strict=True):
                 start = self._literal(axis.dom.min) if axis.iter_type == ir.REDUCE else None
                 axes.append((self._var(axis.var), self._expr(value), start))
+                self._ranges.bind(*axes[-1][:2])
             init = None if block.init is None else self._stmt(block.init)
             return ("block", tuple(axes), self._expr(stmt.predicate), init, self._stmt(block.body))
         children = map(self._stmt, ir.children(stmt))
@@ -135,6 +138,11 @@ class _Describer:
             kind = "while" if isinstance(stmt, tirx.While) else "if"
             return (kind, self._expr(stmt.condition), *children)
         return ("sequence", *children)
+
+    def _access(self, buffer: Var, indices: Iterable[Expr]) -> Description:
+        operand, described = self._var(buffer), tuple([self._expr(x, True) for x in indices])
+        shape = self._variables[self._operands[operand[1]]].shape
+        return operand, described, tuple(map(self._ranges.is_within, described, shape))
 
     def _var(self, var: Var) -> Description:
         if (known := self._known.get(address := hash(var))) is None:
@@ -150,7 +158,7 @@ class _Describer:
         if isinstance(expr, tirx.Var):
             return self._var(expr)
         if isinstance(expr, ir.Load):
-            return ("load", self._var(expr.source), *[self._expr(x, True) for x in expr.indices])
+            return ("load", self._access(expr.source, expr.indices))
         if isinstance(expr, tirx.IntImm | tirx.FloatImm):
             return self._constant(expr, is_index)
         operands = ir.operands(expr)

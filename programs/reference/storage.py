@@ -1,6 +1,6 @@
 """The memory of the reference's code: each buffer's values and errors, and a few settings.
 
-Every index is checked, so no data can make the code crash.
+Every index is either checked or known to be within bounds, so no data can make the code crash.
 """
 
 from collections.abc import Sequence
@@ -86,6 +86,7 @@ class Memory:
 
     def __init__(self, code: Emitter, variant: Variant) -> None:
         self._code, template = code, variant.template
+        self._within_bounds = template.within_bounds
         self.parameters: list[Buffer] = []
         self.slots, state, integers, floats = map(self._parameter, ("int64", F64, "int64", F64))
         self.summed = {template.operands[n] for n in variant.summed}
@@ -129,11 +130,15 @@ class Memory:
     def report(self, slot: Slot, condition: Expr = ir.TRUE) -> None:
         self._code.when(condition, lambda: self._code.assign(self.slot(slot), _int64(1)))
 
-    def flat_index(self, buffer: Buffer, indices: Sequence[Bounded], reports: bool) -> Bounded:
+    def flat_index(
+        self, access: ir.LoadOrStore, indices: Sequence[Bounded], reports: bool
+    ) -> Bounded:
         """Returns the row-major index for some int64 indices, or 0 if one is out of bounds."""
-        code, flat, error, checks = self._code, _int64(0), None, [ir.TRUE]
-        for at, size in zip(indices, self.shapes[buffer], strict=True):
-            checks.append(tirx.LT(tirx.Cast("uint64", at.value), tirx.Cast("uint64", size)))
+        code, flat, error, checks = self._code, _int64(0), None, []
+        shape, are_within = self.shapes[ir.buffer_of(access)], self._within_bounds[access]
+        for at, size, is_within in zip(indices, shape, are_within, strict=True):
+            if not is_within:
+                checks.append(tirx.LT(tirx.Cast("uint64", at.value), tirx.Cast("uint64", size)))
             flat = tirx.Add(tirx.Mul(flat, size), at.value)
             error = error_sum(None if error is None else error * widened(size), at.error)
         result = code.variable(flat)
@@ -146,7 +151,8 @@ class Memory:
             if reports:
                 self.report(Slot.HAS_BAD_INDEX, ir.TRUE if error is None else tirx.EQ(error, ZERO))
 
-        code.when(tirx.Not(reduce(tirx.And, checks)), outside)
+        if checks:
+            code.when(tirx.Not(reduce(tirx.And, checks)), outside)
         return Bounded(result, error)
 
     def read(self, buffer: Buffer | Var, at: Expr) -> Bounded:

@@ -4,6 +4,7 @@ A description is a tree of tuples, each of which starts with a tag, or with the 
 operator. Its leaves are ``("operand", n)`` for the program's buffers and scalars, ``("local", n,
 dtype)`` for loop variables and axes, ``("integer", n, dtype)`` and ``("float", n, dtype)`` for
 constants that are passed at run time, and ``("literal", dtype, value)`` for the other constants.
+An access is its buffer, its indices, and whether each of those is known to be within bounds.
 """
 
 from collections import defaultdict
@@ -44,6 +45,8 @@ class Template:
         self.integers: dict[int, Var] = {}
         self.floats: dict[int, Var] = {}
         self._locals: dict[int, Var] = {}
+        self.within_bounds: dict[ir.LoadOrStore, tuple[bool, ...]] = {}
+        """For each access, which of its indices are known to be within the buffer."""
         self.body = self._stmt(description)
         self.reductions = find_reductions(self.body)
         self.written = self._positions_of([s.buffer for s in ir.collect(self.body, ir.Store)])
@@ -60,8 +63,7 @@ class Template:
             var, extent = map(self._expr, parts[:2])
             return ir.loop(var, extent, self._stmt(parts[2]))
         if tag == "store":
-            buffer, value, *indices = map(self._expr, parts)
-            return tirx.BufferStore(buffer, value, indices)
+            return self._access(*parts[0], self._expr(parts[1]))
         if tag == "block":
             axes, predicate, init, body = parts
             declared = [self._axis(self._expr(var), start) for var, _, start in axes]
@@ -75,6 +77,18 @@ class Template:
             otherwise = self._stmt(parts[2]) if parts[2:] else None
             return tirx.IfThenElse(self._expr(parts[0]), self._stmt(parts[1]), otherwise)
         return ir.sequence(map(self._stmt, parts)) or ir.no_op()
+
+    def _access(
+        self,
+        operand: Description,
+        indices: Description,
+        are_within: tuple[bool, ...],
+        stored: Expr | None,
+    ) -> ir.LoadOrStore:
+        buffer, at = self._expr(operand), list(map(self._expr, indices))
+        access = tirx.BufferLoad(buffer, at) if stored is None else ir.Store(buffer, stored, at)
+        self.within_bounds[access] = are_within
+        return access
 
     def _axis(self, var: Var, start: Description | None) -> ir.IterVar:
         """Only a reduction axis has a start, at which ``init`` runs. No extent is ever read."""
@@ -96,7 +110,7 @@ class Template:
         if tag == "literal":
             return tirx.const(parts[1], parts[0])
         if tag == "load":
-            return tirx.BufferLoad(self._expr(parts[0]), list(map(self._expr, parts[1:])))
+            return self._access(*parts[0], None)
         if tag == "cast":
             return tirx.Cast(parts[0], self._expr(parts[1]))
         if tag == "call":

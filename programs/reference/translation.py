@@ -91,9 +91,7 @@ class _StatementTranslator:
             for buffer in {store.buffer for store in ir.collect(stmt, tirx.BufferStore)}:
                 code.assign(self._memory.errors_of(buffer)[1], UNKNOWN)
         elif isinstance(stmt, tirx.BufferStore):
-            self._memory.mark_unknown(
-                stmt.buffer, self._flat_index(stmt.buffer, stmt.indices, False)
-            )
+            self._memory.mark_unknown(stmt.buffer, self._flat_index(stmt, False))
         elif isinstance(stmt, tirx.For):
             self._loop(stmt, partial(self._mark_writes_unknown, stmt.body, stale))
         else:
@@ -110,7 +108,7 @@ class _StatementTranslator:
 
     def _store(self, store: Store) -> None:
         code, buffer, bounded = self._code, store.buffer, self._bounded
-        dtype, at = ir.dtype_of(buffer), self._flat_index(buffer, store.indices)
+        dtype, at = ir.dtype_of(buffer), self._flat_index(store)
         reduction, errors = self._reductions.get(store), self._memory.errors_of(buffer)[0]
         values = self._memory.storage[buffer].values
         if reduction is not None and reduction.update.operator is tirx.Add:
@@ -120,7 +118,7 @@ class _StatementTranslator:
         else:
             result = self._evaluate(store.value)
             if reduction is not None and not self._perturbs:
-                own = self._evaluate(tirx.BufferLoad(buffer, store.indices))
+                own = self._expressions.element(store)
                 factor, count = self._evaluate(reduction.update.term), self._count(reduction)[0]
                 step = self._bounds.product_step_error(own, factor, dtype, count)
                 result = bounded.with_error(result, step)
@@ -303,9 +301,7 @@ class _StatementTranslator:
         self._memory.report(Slot.IS_SAMPLED, fraction < ONE)
 
         def skip() -> None:
-            self._memory.mark_unknown(
-                bound.buffer, self._flat_index(bound.buffer, bound.indices, False)
-            )
+            self._memory.mark_unknown(store.buffer, self._flat_index(store, False, bound.indices))
 
         def one_element() -> None:
             indices = [self._evaluate(index).value for index in bound.indices]
