@@ -120,7 +120,9 @@ class _Describer:
 
     def _stmt(self, stmt: Stmt) -> Description:
         if isinstance(stmt, tirx.For):
-            var, extent = self._var(stmt.loop_var), self._expr(stmt.extent)
+            # LLVM is slow on dozens of nested loops, and those are nearly all of length 1.
+            describe = self._literal if ir.constant_int(stmt.extent) == 1 else self._expr
+            var, extent = self._var(stmt.loop_var), describe(stmt.extent)
             self._ranges.bind_loop(var, extent)
             return ("for", var, extent, self._stmt(stmt.body))
         if isinstance(stmt, tirx.BufferStore):

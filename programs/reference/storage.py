@@ -111,7 +111,10 @@ class Memory:
                 self._handed_on += [(shared, storage.shared_error)] * (n in template.written)
             self.storage[var] = storage
             if tirx.is_buffer_var(var):
-                self.shapes[var] = [code.bind(next(table)) for _ in var.shape]
+                self.shapes[var] = [
+                    _int64(1) if ir.constant_int(size) == 1 else code.bind(given)
+                    for size, given in zip(var.shape, table, strict=False)
+                ]
             else:
                 self.scalars[var] = self.read(var, _int64(0))
 

@@ -227,7 +227,10 @@ class _StatementTranslator:
         code, var = self._code, loop.loop_var
         extent = self._bounded.convert(self._evaluate(loop.extent), ir.dtype_of(var))
         self._extents[var] = tirx.Max(widened(extent.value), ONE)
-        if not self._depends_on_data(loop.extent):
+        if ir.constant_int(loop.extent) == 1:
+            self._variables[var] = Bounded(tirx.const(0, ir.dtype_of(var)))
+            inside()
+        elif not self._depends_on_data(loop.extent):
             counter = tirx.Var(var.name, ir.dtype_of(var))
             self._variables[var] = Bounded(counter)
             code.emit(ir.loop(counter, extent.value, code.body(inside)))
