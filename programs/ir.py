@@ -113,7 +113,7 @@ def cast(expr: Expr, dtype: str) -> Expr:
     A ``Cast`` of a float to its own type, which this never makes, marks a stored value that was
     inlined: it is rounded there, and never fused. A pass that rebuilds a cast must keep that one.
     """
-    if isinstance(expr, int | float):
+    if isinstance(expr, (int, float)):
         return integer(expr, dtype) if type(expr) is int else tirx.const(expr, dtype)
     if dtype_of(expr) == dtype:
         return expr
@@ -124,7 +124,7 @@ def cast(expr: Expr, dtype: str) -> Expr:
 
 def call_name(expr: Expr) -> str | None:
     """The short name of the intrinsic that an expression calls, such as ``exp``."""
-    if isinstance(expr, Call) and isinstance(expr.op, tvm.ir.Op):
+    if type(expr) is Call and isinstance(expr.op, tvm.ir.Op):
         return str(expr.op.name).rpartition(".")[2]
     return None
 
@@ -151,29 +151,30 @@ def operands(expr: Expr) -> list[Expr]:
 
 def all_same(old: Sequence[Node], new: Sequence[Node | None]) -> bool:
     """Whether each new node is the very node that it is to replace."""
-    return all(a.same_as(b) for a, b in zip(old, new, strict=True))
+    return len(old) == len(new) and all(map(tvm_ffi.Object.same_as, old, new))
 
 
 def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
     """Returns the same operation on new operands, which have the types of the old ones."""
     if all_same(operands(expr), new):
         return expr
-    if isinstance(expr, Load):
+    kind = type(expr)
+    if kind is Load:
         return tirx.BufferLoad(expr.source, list(new))
-    if isinstance(expr, Call):
+    if kind is Call:
         return Call(expr.op, list(new), ret_ty=expr.ty)
-    if isinstance(expr, tirx.Let):
+    if kind is tirx.Let:
         return tirx.Let(expr.var, *new)
-    if isinstance(expr, tirx.Broadcast | tirx.Ramp):
-        return type(expr)(*new, expr.lanes)
-    if isinstance(expr, tirx.Shuffle):
+    if kind in (tirx.Broadcast, tirx.Ramp):
+        return kind(*new, expr.lanes)
+    if kind is tirx.Shuffle:
         return tirx.Shuffle(list(new), expr.indices)
-    return tirx.Cast(dtype_of(expr), *new) if isinstance(expr, tirx.Cast) else type(expr)(*new)
+    return tirx.Cast(dtype_of(expr), *new) if kind is tirx.Cast else kind(*new)
 
 
 def select_operands(expr: Expr) -> list[Expr] | None:
     """Returns the condition and both values of a ``Select`` or ``if_then_else``, else None."""
-    if isinstance(expr, tirx.Select) or call_name(expr) == "if_then_else":
+    if type(expr) is tirx.Select or call_name(expr) == "if_then_else":
         return operands(expr)
     return None
 
@@ -217,12 +218,13 @@ def collect(node: Tree, kind: NodeKind) -> list[Node]:
 
 
 def variables(node: Tree) -> set[Var]:
-    return set(collect(node, tirx.Var))
+    # A variable's hash is its address. Comparing two objects for one variable is far slower.
+    return set({hash(var): var for var in collect(node, tirx.Var)}.values())
 
 
 def uses(node: Tree, wanted: Collection[Var]) -> bool:
     """Whether any of the wanted variables occurs in a node."""
-    return not variables(node).isdisjoint(wanted)
+    return not set(map(hash, wanted)).isdisjoint(map(hash, collect(node, tirx.Var)))
 
 
 def rewrite(node: Tree, kind: NodeKind, rule: Callable[[Node], Node]) -> Node:
@@ -234,9 +236,10 @@ def substitute(node: Tree, values: Mapping[Var, Expr]) -> Node:
     """Replace variables by values, each cast to the type of its variable."""
     if not values:
         return node
+    by_address = {hash(var): value for var, value in values.items()}
 
     def value_of(var: Var) -> Expr:
-        value = values.get(var)
+        value = by_address.get(hash(var))
         return var if value is None else cast(value, dtype_of(var))
 
     return rewrite(node, tirx.Var, value_of)
@@ -347,18 +350,19 @@ def map_children(stmt: Stmt, change: Callable[[Stmt], Stmt | None]) -> Stmt | No
 
     A child for which ``change`` returns None is removed. If all are removed, the result is None.
     """
-    old = children(stmt)
+    if not (old := children(stmt)):
+        return stmt
     new = [change(child) for child in old]
     if all_same(old, new):
         return stmt
     if all(child is None for child in new):
         return None
-    if isinstance(stmt, tirx.SeqStmt):
+    if type(stmt) is tirx.SeqStmt:
         return sequence(new)
-    if isinstance(stmt, BlockRealize):
+    if type(stmt) is BlockRealize:
         body = no_op() if new[-1] is None else new[-1]
         return replace_block(stmt, init=new[0] if len(new) == 2 else None, body=body)
-    if isinstance(stmt, tirx.IfThenElse):
+    if type(stmt) is tirx.IfThenElse:
         if new[0] is None:
             return tirx.IfThenElse(tirx.Not(stmt.condition), new[1], None)
         return tirx.IfThenElse(stmt.condition, new[0], new[1] if len(new) == 2 else None)

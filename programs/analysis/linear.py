@@ -28,7 +28,7 @@ _UNBOUNDED = 2**31 - 1
 def reads_data(node: Tree) -> bool:
     """Whether a node has a load, or a value converted from a type that indices do not have."""
     return any(
-        isinstance(part, ir.Load) or ir.dtype_of(part.value) not in INDEX_TYPES
+        type(part) is ir.Load or ir.dtype_of(part.value) not in INDEX_TYPES
         for part in ir.collect(node, (ir.Load, tirx.Cast))
     )
 
@@ -62,7 +62,12 @@ class Linear:
 
     def split(self, inner: Collection[Var]) -> tuple["Linear", "Linear"]:
         """Returns two forms: the terms that use any ``inner`` variable, and all the rest."""
-        used = {t: c for t, c in self.terms.items() if _uses(t, inner)}
+        addresses = set(map(hash, inner))
+        used = {
+            t: c
+            for t, c in self.terms.items()
+            if (hash(t) in addresses if type(t) is tirx.Var else ir.uses(t.key, inner))
+        }
         rest = {t: c for t, c in self.terms.items() if t not in used}
         return Linear(used), Linear(rest, self.offset)
 
@@ -99,10 +104,6 @@ def _expr_of(term: Term) -> Expr:
     return term if type(term) is tirx.Var else term.key
 
 
-def _uses(term: Term, wanted: Collection[Var]) -> bool:
-    return term in wanted if type(term) is tirx.Var else ir.uses(term.key, wanted)
-
-
 def _opaque(expr: Expr) -> Linear:
     return Linear({tvm_ffi.StructuralKey(expr): 1})
 
@@ -135,8 +136,11 @@ class Ranges:
 
     def bind(self, var: Var, extent: Expr, start: Expr = 0) -> None:
         """Record that a variable takes ``extent`` values from ``start`` on."""
-        first = self.linear(start)
-        low, high = self.bounds(first)[0], self.bounds(first + self.linear(extent))[1] - 1
+        if ir.constant_int(start) == 0 and (count := ir.constant_int(extent)) is not None:
+            low, high = 0, count - 1
+        else:
+            first = self.linear(start)
+            low, high = self.bounds(first)[0], self.bounds(first + self.linear(extent))[1] - 1
         high = min(high, 2**63 - 2)
         var, interval = self._variables.setdefault(hash(var), var), (low, max(low, high))
         if self._bounds.get(var) != interval:

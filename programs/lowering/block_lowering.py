@@ -120,7 +120,7 @@ def window_of(
     """
     outer = {loop.loop_var for loop in outer_loops}
     inner = {*around, *(loop.loop_var for loop in ir.collect(lowered, tirx.For))} - outer
-    touched = [list(access.indices) for access in ir.accesses(lowered, buffer)]
+    touched = [ir.listed(access.indices) for access in ir.accesses(lowered, buffer)]
     starts, shape = [], []
     for dim, size in enumerate(buffer.shape):
         found = ranges.window([indices[dim] for indices in touched], inner)
@@ -177,20 +177,31 @@ def compact_buffer(
     return ir.redirect(lowered, buffer, compact, shift), compact
 
 
+def _flat_index(indices: list[Expr], shape: list[Expr], ranges: Ranges) -> Expr:
+    is_plain = all(type(size) is tirx.IntImm for size in shape[1:]) and not reads_data(indices)
+    if is_plain and all(ir.dtype_of(index) in INDEX_TYPES for index in indices):
+        form = Linear()
+        for index, size in zip(indices, shape, strict=True):
+            form = form * (ir.constant_int(size) or 0) + ranges.linear(index)
+        return form.expr()
+    flat = llvm.row_major(list(map(_as_index, indices)), shape)
+    is_vector = "x" in ir.dtype_of(flat)
+    return ranges.analyzer.simplify(flat) if is_vector else ranges.linear(flat).expr()
+
+
 def flatten_accesses(body: Stmt, flat: Mapping[Buffer, Buffer], ranges: Ranges) -> Stmt:
     """Send each access to the buffer's one-dimensional version in ``flat``, in row-major order."""
+    layouts = {hash(buffer): (new, ir.listed(buffer.shape)) for buffer, new in flat.items()}
 
     def move(node: Node) -> Node:
-        if isinstance(node, ir.Call):
+        if type(node) is ir.Call:
             is_pointer = ir.call_name(node) == "buffer_data" and node.args[0] in flat
             return tirx.buffer_data(flat[node.args[0]]) if is_pointer else node
-        if (buffer := ir.buffer_of(node)) not in flat:
+        if (found := layouts.get(hash(ir.buffer_of(node)))) is None:
             return node
-        index = llvm.row_major(list(map(_as_index, node.indices)), buffer.shape)
-        is_vector = "x" in ir.dtype_of(index)
-        index = ranges.analyzer.simplify(index) if is_vector else ranges.linear(index).expr()
-        if isinstance(node, ir.Load):
-            return tirx.BufferLoad(flat[buffer], [index])
-        return tirx.BufferStore(flat[buffer], node.value, [index])
+        index = _flat_index(ir.listed(node.indices), found[1], ranges)
+        if type(node) is ir.Load:
+            return tirx.BufferLoad(found[0], [index])
+        return tirx.BufferStore(found[0], node.value, [index])
 
     return ir.rewrite(body, (ir.Load, tirx.BufferStore, ir.Call), move)

@@ -4,7 +4,9 @@ Functions take raw addresses. Callers check their arrays first, with better mess
 own checks, which also refuse read-only arrays and those not aligned to 64 bytes.
 """
 
+import json
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import tvm
 from tvm import tirx
@@ -17,6 +19,13 @@ _CPU_DEVICE = 1
 _SAFER_LLVM = ["-enable-tbaa:bool=0", "-vectorize-slp:bool=0"]
 """With type-based alias analysis, one of 20,000 random schedules gave a wrong result, and with the
 SLP vectorizer one gave invalid code. The cause of neither is known, so both are off.
+"""
+_NO_FLOAT16_CONVERSIONS = """
+@__truncsfhf2 = hidden constant i8 0
+@__extendhfsf2 = hidden constant i8 0
+"""
+"""TVM adds these two functions to every module as weak symbols, and they take as long to compile
+as a small kernel. Linking this text replaces them.
 """
 
 
@@ -55,10 +64,14 @@ def build(
         else:
             signature.append(param)
     body = ir.sequence([*declarations, body])
+    if not _may_use_float16(body):
+        text = tvm.ir.StringImm(_NO_FLOAT16_CONVERSIONS)
+        body = tirx.AttrStmt("default", "pragma_import_llvm", text, body)
     for key, value in (("device_id", 0), ("device_type", _CPU_DEVICE)):
         body = tirx.AttrStmt("default", key, tirx.const(value, "int32"), body)
     func = tirx.PrimFunc(signature, body).with_attr({"global_symbol": "main", "tirx.noalias": True})
-    target = tvm.target.Target({"kind": "llvm", "cl-opt": _SAFER_LLVM, **options})
+    settings = {"kind": "llvm", "cl-opt": _SAFER_LLVM, **options}
+    target = _target(json.dumps(settings))
     passes = tirx.transform
     pipeline = [
         passes.BindTarget(target.with_host(target)),
@@ -74,4 +87,42 @@ def build(
     module = tvm.IRModule({"main": func})
     for run_pass in pipeline:
         module = run_pass(module)
+    if _is_vector_code(module["main"].body):
+        target = _target(json.dumps({"opt-level": 1, **settings}))
     return tvm.get_global_func("target.build.llvm")(module, target)
+
+
+@lru_cache(maxsize=64)
+def _target(settings: str) -> tvm.target.Target:
+    return tvm.target.Target(json.loads(settings))
+
+
+def _may_use_float16(body: Stmt) -> bool:
+    """Whether a body, or any LLVM code that it imports, has a value of that type."""
+    for node in ir.collect(body, (tirx.Var, tirx.Cast, tirx.FloatImm, ir.Call, tirx.AttrStmt)):
+        if type(node) is not tirx.AttrStmt:
+            if ir.dtype_of(node).startswith("float16"):
+                return True
+        elif node.attr_key == "pragma_import_llvm":
+            # An import is either a file's name or LLVM's text.
+            text = str(node.value.value)
+            if text.endswith((".ll", ".bc")) or "half" in text or "hf" in text:
+                return True
+    return False
+
+
+def _repeating_loops(stmt: Stmt) -> list[Stmt]:
+    loops = ir.collect(stmt, (tirx.For, tirx.While))
+    return [o for o in loops if type(o) is tirx.While or ir.constant_int(o.extent) != 1]
+
+
+def _is_vector_code(body: Stmt) -> bool:
+    """Whether there are loops, and each innermost one stores vectors.
+
+    LLVM's higher levels then gain nothing. They add its vectorizer, and unroll the outer loops.
+    """
+    innermost = [loop for loop in _repeating_loops(body) if not _repeating_loops(loop.body)]
+    return bool(innermost) and all(
+        any("x" in ir.dtype_of(store.value) for store in ir.collect(loop, tirx.BufferStore))
+        for loop in innermost
+    )

@@ -11,7 +11,6 @@ from tvm import tirx
 
 from tilewright.primitives.intrinsics.replacement import INTRINSIC
 from tilewright.programs import ir
-from tilewright.programs.analysis.dataflow import Dataflow
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.analysis.statements import size_variables
 from tilewright.programs.errors import TargetError
@@ -29,11 +28,13 @@ from tilewright.programs.lowering.wrapping import with_wrapping_hidden
 
 from ..passes.accumulators import accumulate_in_registers
 from ..passes.bounds_checks import with_bounds_checks
+from ..passes.homes import Homes
 from ..passes.tails import peel
 from .instruction_sets import InstructionSet
 from .passes.allocation import allocate, flat_temporary, with_size_checks
 from .passes.arithmetic import with_explicit_arithmetic
-from .passes.dot_products import store_sign_flipped, with_dot_products
+from .passes.base_addresses import with_base_addresses
+from .passes.dot_products import NARROW_INTEGERS, store_sign_flipped, with_dot_products
 from .passes.index_hoisting import with_hoisted_indices
 from .passes.let_bindings import with_bindings_in_buffers
 from .passes.loop_fitting import fit_loops, serialize_shared_lanes
@@ -58,7 +59,7 @@ class LoweredFunction:
 
 
 def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
-    dataflow, ranges = Dataflow(func), Ranges()
+    finder, ranges = Homes(func), Ranges()
     code = func.attrs.get(TENSORIZED_BODY, func.body)
     body = with_wrapping_hidden(code, func)
     body = lower_blocks(body, ranges, {}) or ir.no_op()
@@ -74,11 +75,12 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     # that one iteration of them touches.
     homes: dict[Buffer, set[Var]] = {}
     for buffer in ir.temporaries(func):
-        if has_intrinsics or ir.accesses(body, buffer):
-            home = dataflow.allocation_loops(buffer)
-            if not has_intrinsics:
-                window = with_alignment(window_of(buffer, body, home, ranges), buffer, func)
-                body, buffer = compact_buffer(body, buffer, window, ranges)
+        if has_intrinsics:
+            homes[buffer] = {loop.loop_var for loop in finder.exact(buffer)}
+        elif ir.uses(body, [buffer]):
+            home = finder.find(buffer, body, ranges)
+            window = with_alignment(window_of(buffer, body, home, ranges), buffer, func)
+            body, buffer = compact_buffer(body, buffer, window, ranges)
             homes[buffer] = {loop.loop_var for loop in home}
     for param in () if has_intrinsics else filter(tirx.is_buffer_var, func.params):
         # Simplify away redundant modulos now. Once a vectorized loop is rounded up to whole
@@ -99,7 +101,9 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     )
     owned = {new_vars[flat[buffer]]: homes.get(buffer) for buffer in (*homes, *registers)}
     tiles, flipped = list[Buffer](), set[Buffer]()
-    body = with_dot_products(peel(body) or ir.no_op(), isa, tiles, flipped)
+    body = peel(body) or ir.no_op()
+    if any(ir.dtype_of(buffer) in NARROW_INTEGERS for buffer in new_vars.values()):
+        body = with_dot_products(body, isa, tiles, flipped)
     body = with_shuffles(body, isa.vector_bytes, tiles, Ranges())
     body = store_sign_flipped(body, set() if has_intrinsics else flipped & owned.keys())
     body = allocate(with_hoisted_indices(body), owned | dict.fromkeys(tiles))
@@ -107,6 +111,7 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     body = with_size_checks(body, homes, flat[checked.status], errors)
     body = with_wide_indices(body) if is_wide else body
     body = with_bindings_in_buffers(with_vector_functions(with_explicit_arithmetic(body)))
+    body = body if has_intrinsics else with_base_addresses(body)
     for realize in ir.blocks_in(code) if has_intrinsics else ():
         if imported := realize.block.annotations.get("pragma_import_llvm"):
             body = tirx.AttrStmt(

@@ -46,6 +46,11 @@ def with_explicit_arithmetic(body: Stmt) -> Stmt:
     return ir.transform(body, _ArithmeticLowering(body).statement)
 
 
+def _is_exact_division(expr: Expr) -> bool:
+    is_division = type(expr) in ir.DIVISIONS and ir.dtype_of(expr) in INDEX_TYPES
+    return is_division and (ir.constant_int(expr.b) or 0) > 0
+
+
 class _ArithmeticLowering:
     def __init__(self, body: Stmt) -> None:
         self._loaded = {load.source for load in ir.collect(body, ir.Load)}
@@ -59,7 +64,10 @@ class _ArithmeticLowering:
             value = self._updated_sum(stmt.value, stmt)
             if value is None:
                 value = self._value(stmt.value, may_fuse=stmt.buffer in self._loaded)
-            return tirx.BufferStore(stmt.buffer, value, list(map(self._index, stmt.indices)))
+            old = ir.listed(stmt.indices)
+            indices = list(map(self._index, old))
+            is_same = value.same_as(stmt.value) and ir.all_same(old, indices)
+            return stmt if is_same else tirx.BufferStore(stmt.buffer, value, indices)
         if isinstance(stmt, tirx.IfThenElse | tirx.While):
             return ir.replace(stmt, condition=self._value(stmt.condition))
         if isinstance(stmt, tirx.For) and ir.constant_int(stmt.extent) is None:
@@ -88,7 +96,9 @@ class _ArithmeticLowering:
 
     def _index(self, expr: Expr) -> Expr:
         # Most indices are affine, and one search in C++ tells so sooner than a walk in Python.
-        if not ir.collect(expr, _NOT_AFFINE) or not (operands := ir.operands(expr)):
+        if all(map(_is_exact_division, ir.collect(expr, _NOT_AFFINE))):
+            return expr
+        if not (operands := ir.operands(expr)):
             return expr
         if element_type(expr) in INDEX_TYPES and element_type(operands[0]) in INDEX_TYPES:
             is_division = isinstance(expr, ir.DIVISIONS)

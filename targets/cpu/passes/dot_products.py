@@ -29,6 +29,7 @@ from ..instruction_sets import InstructionSet
 from .vector_code import load, perfect_nest, ramp, shuffle
 
 PAIRS, QUADS = 2, 4
+NARROW_INTEGERS = ("int8", "uint8", "int16")
 _MAX_ROW_VECTORS = 64
 """The longest row, in vectors, that ``_quads_with_row_sums`` takes, since it unrolls the sum."""
 _PMADDWD = {
@@ -46,7 +47,7 @@ def narrow_factors(store: Stmt) -> list[Expr] | None:
         return None
     factors = ir.operands(update.term) if isinstance(update.term, tirx.Mul) else []
     loads = [f.value for f in factors if isinstance(f, tirx.Cast) and isinstance(f.value, ir.Load)]
-    fits = len(loads) == 2 and all(ir.dtype_of(x) in ("int8", "uint8", "int16") for x in loads)
+    fits = len(loads) == 2 and all(ir.dtype_of(x) in NARROW_INTEGERS for x in loads)
     return loads if fits else None
 
 

@@ -1,0 +1,103 @@
+"""Finds each temporary's home: the loops around all its uses that carry none of its values.
+
+A temporary may be allocated inside its home, with the size of what one iteration touches. In most
+schedules, no two iterations touch the same element, which the indices show at a glance::
+
+    for f in range(64):
+        for j in range(16): S[f // 8, f % 8 * 16 + j] = ...
+        for j in range(16): ... = S[f // 8, f % 8 * 16 + j]
+
+Only where they do not is the exact dataflow asked, which takes ten times as long.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from tvm import tirx
+
+from tilewright.programs import ir
+from tilewright.programs.analysis.dataflow import Dataflow
+from tilewright.programs.analysis.linear import Linear, Ranges
+from tilewright.programs.ir import Buffer, Expr, Func, Loop, Stmt, Var
+
+from .accumulators import is_injective
+
+
+class _Digit(NamedTuple):
+    """The expression ``var % end // start``. An ``end`` of 0 stands for no modulo."""
+
+    var: Var
+    start: int
+    end: int
+
+
+def _as_digit(expr: Expr) -> _Digit | None:
+    if type(expr) is tirx.Var:
+        return _Digit(expr, 1, 0)
+    if type(expr) not in (tirx.FloorDiv, tirx.FloorMod) or (ir.constant_int(expr.b) or 0) <= 0:
+        return None
+    if (inner := _as_digit(expr.a)) is None or inner.end % (cut := inner.start * int(expr.b)):
+        return None
+    return inner._replace(start=cut) if type(expr) is tirx.FloorDiv else inner._replace(end=cut)
+
+
+def _determine(digits: Sequence[_Digit], loop: Loop, ranges: Ranges) -> bool:
+    """Whether the values of the digits leave only one iteration of a loop that starts at zero."""
+    known = 1  # The loop's variable is known modulo this.
+    for digit in sorted(digits, key=lambda digit: digit.start):
+        if digit.var.same_as(loop.loop_var) and digit.start == known:
+            if not digit.end:
+                return True
+            known = digit.end
+    return ranges.bounds(Linear({loop.loop_var: 1}))[1] < known
+
+
+def _shared_loops(stmt: Stmt, buffer: Buffer) -> tuple[list[Loop], Stmt]:
+    """Returns the loops around all the uses of a buffer, and the statement that they enclose."""
+    loops = []
+    while type(stmt) in (tirx.For, tirx.IfThenElse, tirx.SeqStmt):
+        users = [child for child in ir.children(stmt) if ir.uses(child, [buffer])]
+        own = [getattr(stmt, field, None) for field in ("extent", "condition")]
+        if len(users) != 1 or ir.uses(own, [buffer]):
+            break
+        loops += [stmt] if type(stmt) is tirx.For else []
+        stmt = users[0]
+    return loops, stmt
+
+
+def _are_apart(loops: Sequence[Loop], body: Stmt, buffer: Buffer, ranges: Ranges) -> bool:
+    """Whether the element that is accessed determines the iteration of every loop."""
+    inner = [loop.loop_var for loop in ir.collect(body, tirx.For)]
+    touched = [ir.listed(access.indices) for access in ir.accesses(body, buffer)]
+    digits: list[_Digit] = []
+    for indices in zip(*touched, strict=True):
+        if (window := ranges.window(indices, inner)) is None:
+            continue
+        start, size = window
+        spans = {term: ranges.bounds(Linear({term: 1})) for term in start.terms}
+        strides = [(abs(start.terms[t]), high - low + 1) for t, (low, high) in spans.items()]
+        if is_injective([(1, size), *strides]):
+            digits += filter(None, (_as_digit(Linear({term: 1}).expr()) for term in start.terms))
+    return all(_determine(digits, loop, ranges) for loop in loops)
+
+
+class Homes:
+    """The homes of a function's temporaries."""
+
+    def __init__(self, func: Func) -> None:
+        self._func = func
+
+    @cached_property
+    def _dataflow(self) -> Dataflow:
+        return Dataflow(self._func)
+
+    def exact(self, buffer: Buffer) -> Sequence[Loop]:
+        """Returns a temporary's home, outermost first, from the function's dataflow."""
+        return self._dataflow.allocation_loops(buffer)
+
+    def find(self, buffer: Buffer, lowered: Stmt, ranges: Ranges) -> Sequence[Loop]:
+        """Like ``exact``, but first tries the indices in the function's body without blocks."""
+        loops, body = _shared_loops(lowered, buffer)
+        is_plain = not loops or _are_apart(loops, body, buffer, ranges)
+        return loops if is_plain else self.exact(buffer)
