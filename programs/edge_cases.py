@@ -28,7 +28,7 @@ from .analysis.statements import HAS_EDGE_CASES, integer_scalars, size_variables
 from .encodings import buffers_of
 from .frontends.empty_reductions import has_no_iterations, initial_values
 from .frontends.normalize import UniqueNames, finish_blocks
-from .frontends.views import View, redirect_all
+from .frontends.views import BufferView, redirect_all
 from .ir import Buffer, Expr, Func, Stmt, Var
 from .lowering.block_lowering import TENSORIZED_BODY
 from .sizes import Size
@@ -52,7 +52,9 @@ def with_edge_cases(original: Func, scheduled: Func) -> Func:
         buffer: ir.new_buffer(names.take(str(buffer.name)), buffer.shape, ir.dtype_of(buffer))
         for buffer in ir.temporaries(edge)
     }
-    edge_body = redirect_all(edge.body.block.body, {old: View(new) for old, new in added.items()})
+    edge_body = redirect_all(
+        edge.body.block.body, {old: BufferView(new) for old, new in added.items()}
+    )
     edge_body = finish_blocks(edge_body, map(ir.name_of, ir.blocks_in(scheduled.body)))
     edge_nests = [nest for nest in ir.statements_of(edge_body) if ir.blocks_in(nest)]
 

@@ -16,7 +16,7 @@ from .ir import Expr, Func, Loop, Node, Realize, Stmt, Store, Var
 
 def structural_key(func: Func) -> str:
     """A digest of the structure and the tags: equal for functions that differ in names alone."""
-    described = _Describer(for_family=False).each([*func.params, func.body.block.body])
+    described = _KeyDescriber(for_family=False).each([*func.params, func.body.block.body])
     for attribute in encodings.TAGS:
         if texts := encodings.tags(func, attribute):
             buffers = encodings.buffers_of(func)
@@ -26,7 +26,7 @@ def structural_key(func: Func) -> str:
 
 def family_key(func: Func) -> str:
     """Like ``structural_key``, but equal if only sizes, constants or an ``init`` differ."""
-    return _digest(*_Describer(for_family=True).each([func.body.block.body]))
+    return _digest(*_KeyDescriber(for_family=True).each([func.body.block.body]))
 
 
 def structural_names(func: Func) -> list[str]:
@@ -39,7 +39,7 @@ def _digest(described: object) -> str:
     return hashlib.sha256(repr(described).encode()).hexdigest()
 
 
-class _Describer:
+class _KeyDescriber:
     """Turns nodes into nested lists. ``for_family`` leaves out constants' values and ``init``."""
 
     def __init__(self, for_family: bool) -> None:
@@ -47,7 +47,7 @@ class _Describer:
         self._numbers: dict[Var, int] = {}
 
     def each(self, nodes: Iterable[Node]) -> list[object]:
-        return [self._METHODS.get(type(n), _Describer._operation)(self, n) for n in nodes]
+        return [self._METHODS.get(type(n), _KeyDescriber._operation)(self, n) for n in nodes]
 
     def _variable(self, var: Var) -> object:
         if (number := self._numbers.get(var)) is not None:

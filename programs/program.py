@@ -22,7 +22,7 @@ from .frontends.inlining import simplify_without_data
 from .frontends.normalize import normalize
 from .frontends.printing import script_of
 from .frontends.validation import check_dataflow, check_types, without_races
-from .frontends.views import View, redirect_all
+from .frontends.views import BufferView, redirect_all
 from .ir import Buffer, Expr, Func, Var
 from .keys import family_key, structural_key, structural_names
 from .signature import Argument, Size
@@ -147,7 +147,7 @@ def specialize(func: Func, values: dict[Var, int]) -> Func:
     for buffer in encodings.buffers_of(func):
         shape = [analyzer.simplify(size) for size in ir.substitute(buffer.shape, values)]
         sized[buffer] = ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer), buffer.scope())
-    body = redirect_all(body, {old: View(new) for old, new in sized.items()})
+    body = redirect_all(body, {old: BufferView(new) for old, new in sized.items()})
 
     scalars = {param for param in func.params if not tirx.is_buffer_var(param)}
 

@@ -18,7 +18,7 @@ from ..errors import ProgramError
 from ..ir import Buffer, Expr, Func, Loop, SBlock, Stmt, Var
 from .scopes import Scope
 from .views import (
-    View,
+    BufferView,
     buffer_behind,
     inline_match_buffer,
     inline_views,
@@ -117,7 +117,7 @@ class Inliner:
         self.temporaries.append(made)
         return made
 
-    def _allocate(self, buffers: Iterable[Buffer]) -> dict[Buffer, View]:
+    def _allocate(self, buffers: Iterable[Buffer]) -> dict[Buffer, BufferView]:
         """Makes buffers temporaries of the whole function.
 
         Returns a substitute for each one that has been allocated before.
@@ -125,13 +125,15 @@ class Inliner:
         substitutes = {}
         for buffer in buffers:
             if buffer in self._allocated:
-                substitutes[buffer] = View(self._new_temporary(buffer))
+                substitutes[buffer] = BufferView(self._new_temporary(buffer))
             else:
                 self._allocated.add(buffer)
                 self.temporaries.append(buffer)
         return substitutes
 
-    def _block_part(self, body: Stmt, block: SBlock, own: Mapping[Buffer, View]) -> Stmt | None:
+    def _block_part(
+        self, body: Stmt, block: SBlock, own: Mapping[Buffer, BufferView]
+    ) -> Stmt | None:
         """Rewrites a block's body or ``init``. ``own`` is what ``_allocate`` returned for the
         block.
         """
@@ -331,7 +333,9 @@ class Inliner:
         stores = [self._let(var, value, scope) for var, value in values.items()]
         return ir.sequence([*reversed(stores), *scope.rest])
 
-    def _temporaries_of_call(self, start: int, sizes: Mapping[Var, Expr]) -> dict[Buffer, View]:
+    def _temporaries_of_call(
+        self, start: int, sizes: Mapping[Var, Expr]
+    ) -> dict[Buffer, BufferView]:
         """Replaces the temporaries from ``start`` on by new ones, with the sizes of this call."""
         old = sorted(self.temporaries[start:], key=lambda buffer: ir.uses(buffer.shape, sizes))
         del self.temporaries[start:]
@@ -339,7 +343,7 @@ class Inliner:
         views = {}
         for buffer in old:
             shape = ir.substitute(buffer.shape, sizes)
-            views[buffer] = View(
+            views[buffer] = BufferView(
                 ir.new_buffer(buffer.name, shape, ir.dtype_of(buffer), buffer.scope())
             )
             self.temporaries.append(views[buffer].target)

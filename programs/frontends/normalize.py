@@ -28,7 +28,7 @@ from ..ir import Buffer, Expr, Func, Loop, Realize, Stmt, Var
 from ..limits import MAX_CALLS, MAX_NESTED_LOOPS, MAX_STORES
 from .empty_reductions import with_empty_reductions
 from .inlining import Inliner, is_function_call, is_one_element
-from .views import View, redirect_all
+from .views import BufferView, redirect_all
 
 
 class UniqueNames:
@@ -70,7 +70,7 @@ def normalize(func: Func, module: Mapping[str, Func]) -> Func:
         if b in used
     }
     replaced = (*zip(func.params, params, strict=True), *renamed.items())
-    body = redirect_all(body, {old: View(new) for old, new in replaced})
+    body = redirect_all(body, {old: BufferView(new) for old, new in replaced})
     root = s_tir.SBlock([], [], [], "root", finish_blocks(body), None, list(renamed.values()))
     normalized = tirx.PrimFunc(params, ir.BlockRealize([], True, root))
     attributes = {"global_symbol": "main", "s_tir": True, "tirx.noalias": True}

@@ -26,7 +26,7 @@ def buffer_behind(pointer: Expr, view: Buffer) -> Buffer:
 
 
 @dataclass(frozen=True)
-class View:
+class BufferView:
     """Where the accesses of a buffer go instead."""
 
     target: Buffer
@@ -35,7 +35,9 @@ class View:
     """The variables of the view's shape that take a value from the target's."""
 
 
-def resolve_view(view: Buffer, pointer: Expr, data: Collection[Var], defined: set[Var]) -> View:
+def resolve_view(
+    view: Buffer, pointer: Expr, data: Collection[Var], defined: set[Var]
+) -> BufferView:
     """Returns how a view maps to the buffer whose memory it shares.
 
     ``data`` has the variables whose values may be out of range. An offset or a stride that is not
@@ -58,7 +60,7 @@ def resolve_view(view: Buffer, pointer: Expr, data: Collection[Var], defined: se
         sizes = tuple({a: b for a, b in pairs if isinstance(a, tirx.Var)}.items())
         sizes = tuple((a, b) for a, b in sizes if not a.same_as(b))
         if all(isinstance(a, tirx.Var) or _are_equal([a], [b]) for a, b in pairs):
-            return View(target, list, sizes)
+            return BufferView(target, list, sizes)
     shape = [size if (n := ir.constant_int(size)) is None else n for size in target.shape]
     counts = [as_size(math.prod(buffer.shape)) for buffer in (view, target)]
     if isinstance(counts[0], int) and isinstance(counts[1], int) and counts[0] > counts[1]:
@@ -75,7 +77,7 @@ def resolve_view(view: Buffer, pointer: Expr, data: Collection[Var], defined: se
         is_checked = not is_proved or ir.collect(indices, ir.Load) or ir.uses(indices, data)
         return [*quotients[:1], *new[1:]] if is_checked else new
 
-    return View(target, reshape, sizes)
+    return BufferView(target, reshape, sizes)
 
 
 def _dense_strides(shape: Sequence[Expr]) -> list[Expr]:
@@ -89,7 +91,7 @@ def _are_equal(first: Sequence[Expr], second: Sequence[Expr]) -> bool:
     return all(a is not None and b is not None and a + b * -1 == 0 for a, b in pairs)
 
 
-def redirect_all(node: ir.Tree, views: Mapping[Buffer, View]) -> ir.Tree:
+def redirect_all(node: ir.Tree, views: Mapping[Buffer, BufferView]) -> ir.Tree:
     """Sends the loads and stores of many buffers elsewhere in one pass. Regions are not updated."""
 
     def move(access: LoadOrStore) -> LoadOrStore:
@@ -103,7 +105,7 @@ def redirect_all(node: ir.Tree, views: Mapping[Buffer, View]) -> ir.Tree:
     return ir.rewrite(node, (ir.Load, tirx.BufferStore), move) if views else node
 
 
-def inline_views(node: ir.Tree, views: Mapping[Buffer, View]) -> ir.Tree:
+def inline_views(node: ir.Tree, views: Mapping[Buffer, BufferView]) -> ir.Tree:
     """Sends the accesses of views, and the calls that pass them, to their targets."""
 
     def repoint(var: Var) -> Var:

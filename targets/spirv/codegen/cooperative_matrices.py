@@ -34,7 +34,7 @@ from tilewright.programs.ir import Expr, LoadOrStore, Loop, Stmt
 from ...passes.tails import is_straight_line
 from ..profile import MatrixShape, Profile
 from ..shader import loop_vars
-from .expressions import ExpressionTranslator
+from .expressions import ExpressionEmitter
 from .memory import ArrayBuffer, Index
 from .module import EmitCode
 from .opcodes import Capability, Op, Scope, StorageClass
@@ -71,11 +71,11 @@ def _operand(
     rows: Loop,
     columns: Loop,
     use: int,
-    translator: ExpressionTranslator,
+    expressions: ExpressionEmitter,
 ) -> _MatrixOperand:
     """Describe an operand, or refuse its layout. ``use`` is 0 for A, 1 for B and 2 for C."""
-    module, buffer = translator.module, ir.buffer_of(access)
-    memory, name, dtype = translator.memory[buffer], buffer.name, ir.dtype_of(buffer)
+    module, buffer = expressions.module, ir.buffer_of(access)
+    memory, name, dtype = expressions.memory[buffer], buffer.name, ir.dtype_of(buffer)
     if (
         not isinstance(memory, ArrayBuffer)
         or memory.is_vectorized
@@ -83,7 +83,7 @@ def _operand(
         or not memory.memory_operands
     ):
         raise _refusal(top, f"{name} in storage memory, or of 32 bits in workgroup memory")
-    moving, origin = translator.ranges.linear(access.indices[0]).split(loop_vars((rows, columns)))
+    moving, origin = expressions.ranges.linear(access.indices[0]).split(loop_vars((rows, columns)))
     down, across = (moving.terms.get(loop.loop_var, 0) for loop in (rows, columns))
     stride, contiguous = (down, columns) if across == 1 else (across, rows)
     itemsize = numpy_type(dtype).itemsize
@@ -100,7 +100,7 @@ def _operand(
     return _MatrixOperand(
         memory,
         type_id,
-        translator.index(origin),
+        expressions.index(origin),
         (module.constant(int(across != 1)), module.constant(stride)),
     )
 
@@ -147,14 +147,14 @@ def _match_nest(
 
 def translate_matrix_nest(
     top: Loop,
-    translator: ExpressionTranslator,
+    expressions: ExpressionEmitter,
     profile: Profile,
     emit_loop: Callable[[Loop, EmitCode], EmitCode],
 ) -> EmitCode:
     """Return a closure that emits the nest. ``emit_loop`` wraps code in a serial loop."""
-    reductions, tiles, (i, j, k), accesses = _match_nest(top, profile, translator.module.matrices)
-    shapes, module = ((i, k), (k, j), (i, j)), translator.module
-    a, b, c = (_operand(top, accesses[use], *shapes[use], use, translator) for use in range(3))
+    reductions, tiles, (i, j, k), accesses = _match_nest(top, profile, expressions.module.matrices)
+    shapes, module = ((i, k), (k, j), (i, j)), expressions.module
+    a, b, c = (_operand(top, accesses[use], *shapes[use], use, expressions) for use in range(3))
     signs = [_ALL_SIGNED] * ir.dtype_of(accesses[0]).startswith("int")
     points = list(product(*(range(int(loop.extent)) for loop in tiles)))
     accumulators = [module.variable(StorageClass.Function, c.type) for _ in points]
@@ -162,7 +162,7 @@ def translate_matrix_nest(
     def for_each_tile(action: Callable[[int], None]) -> None:
         for point, variable in zip(points, accumulators, strict=True):
             for loop, number in zip(tiles, point, strict=True):
-                translator.slot(loop.loop_var)[0] = number
+                expressions.slot(loop.loop_var)[0] = number
             action(variable)
 
     def load(x: _MatrixOperand) -> int:

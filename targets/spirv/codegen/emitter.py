@@ -26,7 +26,7 @@ from ..shader import (
     written_buffers,
 )
 from .cooperative_matrices import translate_matrix_nest
-from .expressions import EmitValue, ExpressionTranslator, is_contiguous
+from .expressions import EmitValue, ExpressionEmitter, is_contiguous
 from .memory import LANES, ArrayBuffer, DeclaredBuffer, RegisterBuffer, StatusBuffer
 from .module import EmitCode, ModuleBuilder
 from .opcodes import FEATURES, BuiltIn, Capability, Decoration, Op, Scope, Semantics, StorageClass
@@ -41,7 +41,7 @@ def target_version(profile: Profile) -> tuple[int, int]:
 def emit(shader: Shader, profile: Profile) -> tuple[bytes, set[str], set[MatrixShape]]:
     """Return the module's binary, and the features and cooperative matrix shapes that it needs."""
     module = ModuleBuilder(target_version(profile))
-    _StatementTranslator(module, shader, profile).statement(shader.body)()
+    _StatementEmitter(module, shader, profile).statement(shader.body)()
     code = module.binary(extents(shader.threads), profile.features)
     return code, {FEATURES[c] for c in module.capabilities if c in FEATURES}, module.matrices
 
@@ -51,7 +51,7 @@ def _lane_vars(loops: Iterable[Loop]) -> list[Var]:
     return [o.loop_var for o in loops if o.kind == ir.VECTORIZED and int(o.extent) % LANES == 0]
 
 
-class _StatementTranslator:
+class _StatementEmitter:
     """Declares a shader's buffers and inputs, and translates its statements into closures."""
 
     def __init__(self, module: ModuleBuilder, shader: Shader, profile: Profile) -> None:
@@ -60,7 +60,7 @@ class _StatementTranslator:
             module.capabilities |= {Capability.VulkanMemoryModel, Capability.CooperativeMatrixKHR}
         self._written = written_buffers(shader.body)
         self._memory = self._declare_buffers()
-        self._expressions = ExpressionTranslator(module, shader.ranges, self._memory, profile)
+        self._expressions = ExpressionEmitter(module, shader.ranges, self._memory, profile)
         self._load_inputs()
 
     def _declare_buffers(self) -> dict[Buffer, DeclaredBuffer]:

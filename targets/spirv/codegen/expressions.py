@@ -58,7 +58,7 @@ def _has_widened_operands(expr: Expr) -> bool:
     )
 
 
-class ExpressionTranslator:
+class ExpressionEmitter:
     """Translates the expressions of one shader. Each translating method returns a closure."""
 
     def __init__(
