@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import ir
-from ..dtypes import Array, numpy_type, roundoff
+from ..dtypes import Array, numpy_type
 from ..errors import LostDeviceError, ProgramError, TargetError, unknown_name
 from ..limits import usable_memory
 from ..program import Program
@@ -28,22 +28,24 @@ from .evaluation import (
     checked_shape,
     with_subnormals,
 )
-from .expectations import Case, Expected, GuardedArguments
+from .expectations import Case, GuardedArguments
 from .inputs import candidate_inputs, candidate_sizes, edge_sizes, named_inputs
+from .margins import calibrate, expected_from, is_loose
 from .nests import Nests
 from .steering import Steering
 from .weights import WeightScaler, is_deep
 
 _MIN_FINITE_FRACTION = 0.9
-_MAX_TERMS, _MAX_HARD_TERMS = 60_000_000, 4_000_000
-"""How many terms of each reduction are computed, on tame data and on each set of hard data."""
+MAX_TERMS = 60_000_000
+"""How many terms of each reduction are computed on tame data, by default."""
+_TAME_TERMS_PER_HARD_TERM = 15
 _MAX_WORK, _MAX_WORK_ON_GIVEN_DATA = 1 << 26, 1 << 34
 """How many stores a loop whose length depends on data may run."""
-_HARD_ELEMENTS, _MIN_HARD_SETS, _MAX_HARD_SETS = 1_000_000, 2, 20
+_HARD_ELEMENTS, MIN_HARD_SETS, MAX_HARD_SETS = 1_000_000, 2, 20
 """A program gets as many sets of hard data as hold this many elements, within these limits."""
 _ELEMENTS_PER_BUFFER = 1000
 """A buffer counts for this many more, since the smallest takes as long to set up."""
-_SECONDS_PER_ELEMENT, _SECONDS_PER_ARGUMENT, _PASSES_OVER_RESULTS = 4e-9, 3e-4, 4
+_SECONDS_PER_ELEMENT, _SECONDS_PER_ARGUMENT, _PASSES_OVER_RESULTS = 6e-9, 1.5e-4, 4
 """What it takes to prepare one set of arguments, and to compare the results."""
 
 
@@ -94,6 +96,8 @@ class Reference(Case):
     A result must match exactly, unless it depends on a float reduction or a math function. Then it
     may be off by a bound that follows from those, or by ``tolerance * (1 + abs(value))`` if that is
     given. :meth:`check` tries a kernel on hard inputs and other sizes too.
+
+    Of a reduction with more than ``max_terms`` terms in all, only a sample of results is compared.
     """
 
     def __init__(
@@ -101,17 +105,18 @@ class Reference(Case):
         program: Program,
         inputs: Inputs | None = None,
         tolerance: float | None = None,
+        max_terms: int = MAX_TERMS,
     ) -> None:
         if tolerance is not None and not (
             isinstance(tolerance, Real) and 0 <= tolerance < math.inf
         ):
             raise ProgramError(f"tolerance= must be a number from 0 up, not {tolerance!r}.")
-        self._program, self._tolerance = program, tolerance
-        self._effort = Effort(_MAX_TERMS, _MAX_WORK)
+        self._name, self._nests, self._tolerance = program.name, Nests(program.func), tolerance
+        self._max_terms, self._effort = max_terms, Effort(max_terms, _MAX_WORK)
         given = named_inputs(program, inputs)
         self._given_names, self._inexact_inputs = set(given), with_subnormals(given)
         self.arguments = program.arguments
-        self.sizes, self.inputs, result = self._first_valid_run(given)
+        self.sizes, self.inputs, result = self._first_valid_run(program, given)
         perturbed = None
         if _has_unknown_corner(result):
             # The bounds of a deep chain overflow even where nothing was skipped.
@@ -120,23 +125,18 @@ class Reference(Case):
             if perturbed is None or _has_unknown_corner(perturbed):
                 perturbed, self._effort = None, replace(self._effort, max_terms=ALL_TERMS)
                 result = self._evaluator.run(self.inputs, self.sizes, self._effort)
-        self.expected = self._expected_from(result, is_hard=False)
+        self.expected = expected_from(self.arguments, result, tolerance, is_hard=False)
         self._hard_seconds = self._seconds_on_hard_data(result)
         self._is_calibrated = tolerance is not None
         self._has_loose_bounds = tolerance is None and any(
-            self._is_loose(name, perturbed or result) for name in self.expected
+            is_loose(name, x, perturbed or result) for name, x in self.expected.items()
         )
         if self._has_loose_bounds:
             self._calibrate(perturbed)
 
     def __getstate__(self) -> dict[str, object]:
         """Workers check on the tame inputs alone, and machine code cannot be pickled."""
-        derived = "_nests", "_evaluator", "_steering"
-        return {name: value for name, value in vars(self).items() if name not in derived}
-
-    @cached_property
-    def _nests(self) -> Nests:
-        return Nests(self._program.func)
+        return {k: v for k, v in vars(self).items() if k not in ("_evaluator", "_steering")}
 
     @cached_property
     def _evaluator(self) -> Evaluator:
@@ -147,9 +147,9 @@ class Reference(Case):
         return Steering(self._nests)
 
     def _first_valid_run(
-        self, given: dict[str, Array]
+        self, program: Program, given: dict[str, Array]
     ) -> tuple[dict[str, int], dict[str, Array], Evaluation]:
-        program, failures = self._program, list[BadDataError]()
+        failures = list[BadDataError]()
         is_all_given = all(a.name in given for a in program.arguments if a.role != "output")
         for sizes in candidate_sizes(program, given):
             try:
@@ -158,7 +158,7 @@ class Reference(Case):
                     continue
                 _check_memory(program, self._nests, counts)
                 max_work = _MAX_WORK_ON_GIVEN_DATA if given and is_all_given else _MAX_WORK
-                self._effort = Effort(_MAX_TERMS, max_work + 8 * sum(counts.values()))
+                self._effort = Effort(self._max_terms, max_work + 8 * sum(counts.values()))
                 return sizes, *self._most_finite_run(sizes, given, self._effort)
             except BadDataError as error:
                 failures.append(error)
@@ -174,7 +174,7 @@ class Reference(Case):
         Where the reference is NaN, a wrong kernel would go unnoticed.
         """
         runs, failures = [], list[BadDataError]()
-        for inputs in candidate_inputs(self._program, self._steering, sizes, given):
+        for inputs in candidate_inputs(self.arguments, self._steering, sizes, given):
             try:
                 drawn = {name: x for name, x in inputs.items() if name not in given}
                 scaler = WeightScaler(self._nests, drawn)
@@ -192,33 +192,6 @@ class Reference(Case):
             raise failures[0]
         return max(runs, key=lambda run: _finite_fraction(run[1]))
 
-    def _expected_from(self, result: Evaluation, is_hard: bool) -> dict[str, Expected]:
-        expected = {}
-        for argument in (argument for argument in self.arguments if argument.is_written):
-            values, margin = result.values[argument.name], result.errors[argument.name]
-            if self._tolerance is not None and ir.is_float(argument.dtype):
-                sizes = np.nan_to_num(np.abs(values.astype(np.float64)), nan=0, posinf=0)
-                allowed = self._tolerance * (1 + sizes)
-                # The tolerance was chosen with tame data in mind, so on hard data it only widens.
-                allowed = np.maximum(allowed, margin) if is_hard else allowed
-                margin = np.where(np.isfinite(margin), allowed, margin)
-            expected[argument.name] = Expected(argument.dtype, values, margin)
-        return expected
-
-    def _is_loose(self, name: str, result: Evaluation) -> bool:
-        """Whether most margins have grown so wide, over many operations, that anything passes."""
-        expected = self.expected[name]
-        if not ir.is_float(expected.dtype):
-            return False
-        known = np.isfinite(result.errors[name]) if result.is_sampled else np.True_
-        known = known & np.isfinite(expected.values)
-        if not (count := np.count_nonzero(known)):
-            return False
-        chosen = known if count < known.size else ...
-        typical = np.abs(expected.values[chosen]).mean(dtype=np.float64)
-        limit = math.sqrt(roundoff(expected.dtype)) * typical
-        return bool(np.count_nonzero(expected.margin[chosen] > limit) > count / 2)
-
     def _perturbed(self) -> Evaluation:
         evaluator = Evaluator(self._nests, self._inexact_inputs, perturbs=True)
         try:
@@ -227,30 +200,9 @@ class Reference(Case):
             raise ProgramError(f"{error} Pass inputs= on which it is well conditioned.") from None
 
     def _calibrate(self, perturbed: Evaluation | None = None) -> None:
-        """Fit the margins to what a kernel's roundings really do to the results.
-
-        Bounds multiply along a deep chain of sums while real errors do not, so loose margins are
-        capped. Regular data can defeat a typical bound, so margins that the unscheduled program
-        would miss are widened. This takes a second evaluation, so it waits until it is needed.
-        """
-        self._is_calibrated, perturbed = True, perturbed or self._perturbed()
-        for name, expected in self.expected.items():
-            if not ir.is_float(expected.dtype):
-                continue
-            with np.errstate(all="ignore"):
-                gap = np.abs(perturbed.values[name].astype(np.float64) - expected.values)
-                usable = np.isfinite(gap) & np.isfinite(perturbed.errors[name])
-                if not usable.any():
-                    continue
-                margin = expected.margin
-                if self._is_loose(name, perturbed):
-                    sizes = np.abs(expected.values.astype(np.float64))
-                    unit = roundoff(expected.dtype)
-                    floor = min(math.sqrt(unit), 4096 * unit) * (sizes + sizes[usable].mean())
-                    cap = np.fmax(4 * gap[usable].max(), floor) + perturbed.errors[name]
-                    margin = np.where(usable, np.minimum(margin, cap), margin)
-                excess = np.nan_to_num(gap[usable] / margin[usable], posinf=0).max()
-                expected.set_margin(margin * max(1, 2 * excess))
+        """This takes a second evaluation, so it waits until it is needed."""
+        self._is_calibrated = True
+        calibrate(self.expected, perturbed or self._perturbed())
 
     def limits(self, name: str) -> tuple[Array, Array, NDArray[np.bool_]]:
         """Returns each element's least and greatest accepted value, and whether it goes unchecked.
@@ -283,7 +235,7 @@ class Reference(Case):
         numbers = {variable.name: n for n, variable in enumerate(variables)}
         for nest, names in wanted.items():
             if not 0 <= nest <= count:
-                raise ProgramError(f"{self._program.name} has {count} nests, and no nest {nest}.")
+                raise ProgramError(f"{self._name} has {count} nests, and no nest {nest}.")
             for name in (name for name in names if name not in numbers):
                 raise ProgramError(unknown_name("buffer", name, numbers))
         steering = self._steering.of_indices | self._steering.of_loops
@@ -295,7 +247,7 @@ class Reference(Case):
             self.inputs, self.sizes, self._effort, chosen, unsampled
         )
 
-    def seconds_to_check(self, latency: float, max_hard_sets: int = _MAX_HARD_SETS) -> float:
+    def seconds_to_check(self, latency: float, max_hard_sets: int = MAX_HARD_SETS) -> float:
         """Estimates how long :meth:`check` takes, for a kernel that runs in ``latency`` seconds."""
         elements = sum(math.prod(x.shape) for x in self.inputs.values())
         elements += _PASSES_OVER_RESULTS * sum(x.values.size for x in self.expected.values())
@@ -307,7 +259,7 @@ class Reference(Case):
     @property
     def _max_hard_terms(self) -> int:
         """Where a sample of the tame results was not enough, neither is one of the hard ones."""
-        return ALL_TERMS if self._effort.max_terms == ALL_TERMS else _MAX_HARD_TERMS
+        return self._effort.max_terms // _TAME_TERMS_PER_HARD_TERM
 
     def _seconds_on_hard_data(self, tame: Evaluation) -> float:
         """Estimates the time of one evaluation, in which the samples are smaller."""
@@ -322,7 +274,7 @@ class Reference(Case):
         keeps_nan: bool = True,
         bound: Collection[str] = (),
         keeps_subnormals: bool = False,
-        max_hard_sets: int = _MAX_HARD_SETS,
+        max_hard_sets: int = MAX_HARD_SETS,
     ) -> Verdict:
         """Runs a kernel on the tame inputs, on hard ones, and at other sizes if it has any.
 
@@ -357,7 +309,7 @@ class Reference(Case):
         ]
         counts = _element_counts(self._nests, self.sizes)
         elements = sum(counts.values()) + _ELEMENTS_PER_BUFFER * len(counts)
-        count = min(max(_HARD_ELEMENTS // elements, _MIN_HARD_SETS), _MAX_HARD_SETS, max_sets)
+        count = min(max(_HARD_ELEMENTS // elements, MIN_HARD_SETS), MAX_HARD_SETS, max_sets)
         shapes = {name: array.shape for name, array in self.inputs.items()}
         return list(islice(hard_inputs.recipes(changing, shapes), count))
 
@@ -406,12 +358,12 @@ class Reference(Case):
                 # A larger sample is of no use if the bounds overflow anyway.
                 may_help = result.is_sampled and not self._has_loose_bounds
                 if may_help and all(np.isinf(x).all() for x in result.errors.values()):
-                    effort = replace(effort, max_terms=_MAX_TERMS)
+                    effort = replace(effort, max_terms=self._max_terms)
                     result = self._evaluator.run(inputs, self.sizes, effort)
             except BadDataError:
                 continue
             if not result.is_in_doubt:
-                return Case(self.arguments, self.sizes, inputs, self._expected_from(result, True))
+                return self._case_of(self.sizes, inputs, result)
         return None
 
     def _case_at(self, sizes: dict[str, int]) -> Case | None:
@@ -431,12 +383,14 @@ class Reference(Case):
             and argument.name not in sizes
             and argument.shape_given(sizes) == self.inputs[argument.name].shape
         }
-        effort = Effort(_MAX_HARD_TERMS, _MAX_WORK // 16, is_worst_case=True)
+        effort = Effort(self._max_terms // _TAME_TERMS_PER_HARD_TERM, _MAX_WORK // 16, True)
         try:
             _element_counts(self._nests, sizes)
             inputs, result = self._most_finite_run(sizes, given, effort)
         except BadDataError:
             return None
-        if result.is_in_doubt:
-            return None
-        return Case(self.arguments, sizes, inputs, self._expected_from(result, is_hard=True))
+        return None if result.is_in_doubt else self._case_of(sizes, inputs, result)
+
+    def _case_of(self, sizes: dict[str, int], inputs: dict[str, Array], result: Evaluation) -> Case:
+        expected = expected_from(self.arguments, result, self._tolerance, is_hard=True)
+        return Case(self.arguments, sizes, inputs, expected)

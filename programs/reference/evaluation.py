@@ -135,10 +135,10 @@ class Evaluator:
         for number, nest in enumerate(self.program.nests):
             if before_nest:
                 before_nest(number, run.values_of)
-            started = time.thread_time()
+            started = time.perf_counter()
             terms = run.execute(number, effort.max_terms)
             run.release(v for v in nest.operands if v not in results and run.is_dead(v, number))
-            times.append((time.thread_time() - started, terms))
+            times.append((time.perf_counter() - started, terms))
         return Evaluation(
             {variables[n].name: run.values_of(n) for n in sorted(results)},
             {variables[n].name: run.errors_of(n) for n in sorted(results)},

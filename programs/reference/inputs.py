@@ -1,7 +1,7 @@
 """The data on which kernels are checked and timed: the user's, or random."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, islice
 from typing import Any
 
@@ -63,12 +63,12 @@ def candidate_sizes(program: Program, given: Mapping[str, Array]) -> list[dict[s
     A size that does not follow from the inputs is first a small odd number.
     """
     shapes = {name: array.shape for name, array in given.items()}
-    scalars = {name: int(given[name]) for name in program.sizes if name in given}
+    names = program.sizes
+    scalars = {name: int(given[name]) for name in names if name in given}
     try:
         known = solve_sizes(program.arguments, shapes, scalars)
     except TargetError as error:
         raise ProgramError(f"inputs=: {error}") from None
-    names = program.sizes
     odd = list(islice(cycle(_ODD_SIZES), len(names)))
     options = [odd, odd[::-1], *([n] * len(names) for n in _EQUAL_SIZES)]
     # One size may have to be a multiple of another, or a part of it.
@@ -114,18 +114,19 @@ def _draw(
 
 
 def candidate_inputs(
-    program: Program, steering: Steering, sizes: dict[str, int], given: Mapping[str, Array]
+    arguments: Sequence[Argument],
+    steering: Steering,
+    sizes: dict[str, int],
+    given: Mapping[str, Array],
 ) -> Iterator[dict[str, Array]]:
     """Yields the given inputs completed with random ones, for the reference to try in turn.
 
     The first set has values of either sign. The second is positive, for logarithms and roots. In
     the others, the integers that steer indices are ever smaller, since they may be offsets.
     """
-    known = {
-        a.name: np.asarray(sizes[a.name], a.dtype) for a in program.arguments if a.name in sizes
-    }
+    known = {a.name: np.asarray(sizes[a.name], a.dtype) for a in arguments if a.name in sizes}
     known |= given
-    missing = [a for a in program.arguments if a.role != "output" and a.name not in known]
+    missing = [a for a in arguments if a.role != "output" and a.name not in known]
     shapes = {a.name: a.shape_given(sizes) for a in missing}
     limits = {name: n for name, n in steering.index_limits(sizes).items() if name in shapes}
     caps = [math.inf, math.inf, *(_SMALL_INDEX_LIMITS if limits else ())] if missing else [0]

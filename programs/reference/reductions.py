@@ -129,11 +129,12 @@ class ReductionBounds:
         floor = tirx.Max(f64(2) * smallest_normal(dtype), f64(limits.smallest_subnormal))
         repeats = tirx.Select(self._is_worst_case, f64(2) * count + f64(2), f64(2))
         step = (unit * share) * magnitude(value) + (unit * repeats) * size + floor
+        error = total.bound + step
         if term.error is not None:
             # An error that stands out has no others of its size to cancel against.
             stands_out = f64(_DEVIATIONS**2) * term.error > total.bound
-            step = step + tirx.Select(stands_out, term.error, share * term.error)
-        error, large = code.variable(total.bound + step), f64(float(limits.max) / 4)
+            error = error + tirx.Select(stands_out, term.error, share * term.error)
+        error, large = code.variable(error), f64(float(limits.max) / 4)
         is_small = size <= large / roundings, before <= large
 
         def near_overflow() -> None:

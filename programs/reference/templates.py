@@ -34,6 +34,7 @@ class Template:
     """
 
     def __init__(self, operands: tuple[OperandType, ...], description: Description) -> None:
+        self._key = operands, description
         self.operands = [
             tirx.Var(f"s{n}", dtype)
             if isinstance(form, str)
@@ -53,6 +54,10 @@ class Template:
         self.summed = self._positions_of(
             [s.buffer for s, r in self.reductions.items() if r.update.operator is tirx.Add]
         )
+
+    def __reduce__(self) -> tuple[object, tuple[object, ...]]:
+        """A description is far quicker to pickle than IR, and finds the code that is compiled."""
+        return template_of, self._key
 
     def _positions_of(self, variables: Collection[Var]) -> frozenset[int]:
         return frozenset(self._positions[var] for var in variables if var in self._positions)

@@ -6,7 +6,6 @@ import pytest
 from support import program, random_inputs
 
 import tilewright as tw
-from tilewright.programs.reference import checking
 from tilewright.programs.reference.checking import Reference
 
 
@@ -89,15 +88,15 @@ def test_intermediates_are_what_buffers_hold_before_a_nest():
         reference.intermediates({1: ["R"]})
 
 
-def test_integer_intermediates_are_never_sampled(monkeypatch):
-    monkeypatch.setattr(checking, "_MAX_TERMS", 1000)
+def test_integer_intermediates_are_never_sampled():
     reference = Reference(
         program(
             "A[40, 9]:int32 B[9, 50]:int32 Y[40, 50]:int32",
             "P[40, 50]:int32",
             ("dot", "i=40, j=50, k=9R", "P[i, j] += A[i, k] * B[k, j]", "P[i, j] = 0"),
             ("add", "i=40, j=50", "Y[i, j] = P[i, j] + 1"),
-        )
+        ),
+        max_terms=1000,
     )
     assert reference.limits("Y")[2].any()
     product = reference.inputs["A"] @ reference.inputs["B"]
