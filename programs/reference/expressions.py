@@ -36,7 +36,7 @@ _TYPICAL_SHARE = 0.25
 """The part of an addend's bound that a perturbed run adds to the sum."""
 
 
-class ExpressionTranslator:
+class BoundedTranslator:
     """Emits the code of each expression at once, and returns cheap expressions for its result."""
 
     def __init__(self, code: Emitter, memory: Memory, perturbs: bool) -> None:

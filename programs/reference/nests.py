@@ -65,7 +65,7 @@ class Nests:
         self.variables = [_variable(var, kind) for var, kind in kinds.items()]
         numbers = {hash(var): number for number, var in enumerate(kinds)}
         self.nests = [
-            _Describer(self.variables, numbers).nest(stmt)
+            _NestDescriber(self.variables, numbers).nest(stmt)
             for stmt in ir.statements_of(func.body.block.body)
         ]
         self.last_use = {v: n for n, nest in enumerate(self.nests) for v in nest.operands}
@@ -95,7 +95,7 @@ def _smallest_normal(dtype: str) -> float:
     return float(float_limits(register_type(dtype)).smallest_normal)
 
 
-class _Describer:
+class _NestDescriber:
     """Describes one nest, in the form that ``templates.py`` documents.
 
     Variables are told apart by their hashes, which are their addresses: ``==`` on them is slow.

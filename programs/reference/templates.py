@@ -68,7 +68,7 @@ class Template:
             var, extent = map(self._expr, parts[:2])
             return ir.loop(var, extent, self._stmt(parts[2]))
         if tag == "store":
-            return self._access(*parts[0], self._expr(parts[1]))
+            return self._access(parts[0], self._expr(parts[1]))
         if tag == "block":
             axes, predicate, init, body = parts
             declared = [self._axis(self._expr(var), start) for var, _, start in axes]
@@ -83,13 +83,8 @@ class Template:
             return tirx.IfThenElse(self._expr(parts[0]), self._stmt(parts[1]), otherwise)
         return ir.sequence(map(self._stmt, parts)) or ir.no_op()
 
-    def _access(
-        self,
-        operand: Description,
-        indices: Description,
-        are_within: tuple[bool, ...],
-        stored: Expr | None,
-    ) -> ir.LoadOrStore:
+    def _access(self, description: Description, stored: Expr | None) -> ir.LoadOrStore:
+        operand, indices, are_within = description
         buffer, at = self._expr(operand), list(map(self._expr, indices))
         access = tirx.BufferLoad(buffer, at) if stored is None else ir.Store(buffer, stored, at)
         self.within_bounds[access] = are_within
@@ -115,7 +110,7 @@ class Template:
         if tag == "literal":
             return tirx.const(parts[1], parts[0])
         if tag == "load":
-            return self._access(*parts[0], None)
+            return self._access(parts[0], None)
         if tag == "cast":
             return tirx.Cast(parts[0], self._expr(parts[1]))
         if tag == "call":
@@ -126,7 +121,7 @@ class Template:
     @cached_property
     def _bound_from(self) -> dict[Var, set[Var]]:
         """For each axis and loop variable, the variables in its value or its extent."""
-        found = defaultdict(set)
+        found = defaultdict[Var, set[Var]](set)
         for loop in ir.collect(self.body, tirx.For):
             found[loop.loop_var] |= ir.variables(loop.extent)
         for realize in ir.blocks_in(self.body):
@@ -144,7 +139,7 @@ class Template:
     @cached_property
     def sources(self) -> dict[int, set[int]]:
         """For each written operand, those that its values are computed from."""
-        found = defaultdict(set)
+        found = defaultdict[int, set[int]](set)
         for store in ir.collect(self.body, tirx.BufferStore):
             found[self._positions[store.buffer]] |= self._operands_behind(store.value)
         return dict(found)

@@ -15,7 +15,7 @@ from ..analysis.reductions import as_update, summands
 from ..ir import Buffer, Expr, Loop, Stmt, Store, Var
 from .emitter import Emitter
 from .error_bounds import ONE, UNKNOWN, ZERO, Bounded, is_known
-from .expressions import ExpressionTranslator
+from .expressions import BoundedTranslator
 from .operators import f64, is_nonzero, libm, widened
 from .reductions import Reduction, product_term
 from .storage import Memory, Slot, Variant
@@ -53,18 +53,18 @@ class Translation:
 def translate(variant: Variant) -> Translation:
     code, template = Emitter(), variant.template
     memory = Memory(code, variant)
-    _StatementTranslator(code, memory, template, variant.perturbs).visit(template.body)
+    _NestTranslator(code, memory, template, variant.perturbs).visit(template.body)
     memory.hand_on()
     holding_sums = (n for n, var in enumerate(template.operands) if var in memory.holding_sums)
     return Translation(memory.parameters, code.emitted(), frozenset(holding_sums))
 
 
-class _StatementTranslator:
+class _NestTranslator:
     def __init__(self, code: Emitter, memory: Memory, template: Template, perturbs: bool) -> None:
         self._code, self._memory = code, memory
         self._reductions, self._perturbs = template.reductions, perturbs
         self._constants = set(template.integers.values())
-        self._expressions = expressions = ExpressionTranslator(code, memory, perturbs)
+        self._expressions = expressions = BoundedTranslator(code, memory, perturbs)
         self._evaluate, self._flat_index = expressions.evaluate, expressions.flat_index
         self._bounded, self._bounds = expressions.bounded, expressions.bounds
         self._variables = expressions.variables
