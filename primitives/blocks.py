@@ -22,12 +22,13 @@ from .core.arguments import (
     checked_list,
     find_buffer,
 )
-from .core.base import ScheduleBase
-from .core.cursor import Cursor, blocks_inside, new_block_name
+from .core.cursor import Cursor, blocks_inside, find_again, new_block_name
 from .core.handles import Block, Loop
 from .core.recording import primitive
 from .core.trace import map_values
+from .intrinsics.matching import match_description, mismatch
 from .intrinsics.replacement import INTRINSIC
+from .loops import LoopShapes
 
 _RESERVED = ("tilewright.", "pragma_import_")
 """Annotations with these prefixes can change what a kernel computes, so users cannot set them."""
@@ -112,7 +113,7 @@ def _is_index_or_range(entry: object) -> bool:
     return isinstance(entry, tvm.ir.Expr)
 
 
-class BlockStructure(ScheduleBase):
+class BlockStructure(LoopShapes):
     """The methods of ``Schedule`` that change blocks and annotations, and move no computation."""
 
     @primitive
@@ -170,8 +171,9 @@ class BlockStructure(ScheduleBase):
 
             for i_0 in range(4): copy8(X[i_0 * 8 : i_0 * 8 + 8], Y[i_0 * 8 : i_0 * 8 + 8])
 
-        The loops must match the intrinsic's description. That its implementation does the same
-        is checked by ``tw.compile``.
+        The loops must compute what the intrinsic's description says. Its axes may be declared in
+        any order, and so may its loops, if :meth:`reorder` would allow that. That its
+        implementation does the same is checked by ``tw.compile``.
         """
         if not isinstance(tensor_intrin, str) or TensorIntrin.get(tensor_intrin, True) is None:
             raise ScheduleError(
@@ -180,7 +182,14 @@ class BlockStructure(ScheduleBase):
             )
         if isinstance(block_or_loop, Loop):
             block_or_loop = self.blockize(block_or_loop, preserve_unit_iters)
-        cursor = self._inner_block(block_or_loop)
+        cursor, description = self._inner_block(block_or_loop), TensorIntrin.get(tensor_intrin).desc
+        if order := match_description(cursor, tensor_intrin, description).loop_order:
+            try:
+                self.reorder(*map(self._loop_handle, order))
+            except ScheduleError as error:
+                cause = f"the orders of their loops differ, and reordering {error}"
+                raise mismatch(cursor, tensor_intrin, description, cause) from None
+            cursor = find_again(self._func, cursor)
         self._commit_unproved(
             _with_annotations(cursor, {**_annotations(cursor), INTRINSIC: tensor_intrin})
         )

@@ -29,7 +29,6 @@ from .intrinsics.replacement import with_intrinsics
 from .layouts import Layouts
 from .lookup import Lookup
 from .loop_kinds import LoopKinds
-from .loops import LoopShapes
 from .packing import Packing
 from .reductions import Reductions
 from .reindexing import Reindexing
@@ -61,7 +60,6 @@ def _shrink_accumulators(analyzed: AnalyzedFunc) -> Func:
 
 class Schedule(
     Lookup,
-    LoopShapes,
     LoopKinds,
     Caching,
     Reindexing,

@@ -6,7 +6,6 @@ import re
 import pytest
 import tvm
 from support import assert_matches_reference, program
-from tvm.script import tirx as T
 
 import tilewright as tw
 from tilewright.primitives.core.trace import PRIMITIVES
@@ -122,53 +121,6 @@ def test_rolling_buffer():
     sch.rolling_buffer("scale", 0)
     assert "P = T.sblock_alloc_buffer((4,))" in str(sch)
     assert_matches_reference(sch)
-
-
-def register_doubling(name, factor):
-    """Register an intrinsic that claims to double, and really multiplies by a factor."""
-
-    @T.prim_func(s_tir=True)
-    def description(a: T.handle, b: T.handle):
-        A = T.match_buffer(a, (4,), offset_factor=1)
-        B = T.match_buffer(b, (4,), offset_factor=1)
-        with T.sblock("root"):
-            T.reads(A[0:4])
-            T.writes(B[0:4])
-            for i in range(4):
-                with T.sblock("double"):
-                    vi = T.axis.remap("S", [i])
-                    B[vi] = A[vi] * T.float32(2)
-
-    @T.prim_func(s_tir=True)
-    def implementation(a: T.handle, b: T.handle):
-        A = T.match_buffer(a, (4,), offset_factor=1)
-        B = T.match_buffer(b, (4,), offset_factor=1)
-        with T.sblock("root"):
-            T.reads(A[0:4])
-            T.writes(B[0:4])
-            B[T.ramp(0, 1, 4)] = A[T.ramp(0, 1, 4)] * T.broadcast(T.float32(factor), 4)
-
-    tvm.s_tir.TensorIntrin.register(name, description, implementation, override=True)
-
-
-def tensorized(factor):
-    register_doubling(f"times{factor}", factor)
-    sch = tw.Schedule(program("X[16] Y[16]", "", ("double", "i=16", "Y[i] = X[i] * 2.0")))
-    outer, inner = sch.split(sch.get_loops("double")[0], [None, 4])
-    sch.tensorize(inner, f"times{factor}")
-    sch.unroll(outer)
-    return sch
-
-
-def test_tensorize():
-    sch = tensorized(2)
-    assert "Broadcast" in str(sch)
-    assert_matches_reference(sch)
-
-
-def test_compiling_names_the_first_step_that_changes_the_result():
-    with pytest.raises(tw.ScheduleError, match=r"step 3, `sch\.tensorize.*is the first.*Y\[0\]"):
-        tw.compile(tensorized(3))
 
 
 def test_every_method_of_tvms_schedule_is_there_with_its_arguments():

@@ -5,9 +5,8 @@ import mmap
 
 import numpy as np
 import pytest
-import tvm
+from intrinsics import map_of_four
 from support import program
-from tvm.script import tirx as T
 
 import tilewright as tw
 from tilewright.primitives.schedule import scheduled_func
@@ -174,31 +173,9 @@ def test_indices_that_cannot_leave_their_buffers_cost_no_check():
 
 
 def test_a_tensor_intrinsic_beside_a_gather():
-    @T.prim_func(s_tir=True)
-    def description(a: T.handle, b: T.handle):
-        A = T.match_buffer(a, (4,), offset_factor=1)
-        B = T.match_buffer(b, (4,), offset_factor=1)
-        with T.sblock("root"):
-            T.reads(A[0:4])
-            T.writes(B[0:4])
-            for i in range(4):
-                with T.sblock("square"):
-                    vi = T.axis.remap("S", [i])
-                    B[vi] = A[vi] * A[vi]
-
-    @T.prim_func(s_tir=True)
-    def implementation(a: T.handle, b: T.handle):
-        A = T.match_buffer(a, (4,), offset_factor=1)
-        B = T.match_buffer(b, (4,), offset_factor=1)
-        with T.sblock("root"):
-            T.reads(A[0:4])
-            T.writes(B[0:4])
-            B[T.ramp(0, 1, 4)] = A[T.ramp(0, 1, 4)] * A[T.ramp(0, 1, 4)]
-
-    tvm.s_tir.TensorIntrin.register("square4", description, implementation, override=True)
     blocks = ("look", "i=8", "G[i] = X[At[i]]"), ("square", "i=8", "Y[i] = G[i] * G[i]")
     sch = tw.Schedule(program("X[5] At[8]:int32 Y[8]", "G[8]", *blocks))
-    sch.tensorize(sch.split(*sch.get_loops("square"), [None, 4])[1], "square4")
+    sch.tensorize(sch.split(*sch.get_loops("square"), [None, 4])[1], map_of_four("A[vi] * A[vi]"))
     kernel, x = tw.compile(sch, check=False), np.arange(5, dtype="float32")
     at = np.arange(8, dtype="int32")
     np.testing.assert_array_equal(kernel(x, at % 5), x[at % 5] ** 2)

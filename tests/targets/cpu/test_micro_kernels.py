@@ -2,37 +2,13 @@
 
 import numpy as np
 import pytest
-import tvm
-from tvm.script import tirx as T
+from intrinsics import map_of_four
 
 import tilewright as tw
 
 
 def tensorized_lookup(row):
     """Returns a schedule that squares the given rows of a table, four elements at a time."""
-
-    @T.prim_func(s_tir=True)
-    def description(a: T.handle, b: T.handle):
-        A = T.match_buffer(a, (4,), offset_factor=1)
-        B = T.match_buffer(b, (4,), offset_factor=1)
-        with T.sblock("root"):
-            T.reads(A[0:4])
-            T.writes(B[0:4])
-            for i in range(4):
-                with T.sblock("square"):
-                    vi = T.axis.remap("S", [i])
-                    B[vi] = A[vi] * A[vi]
-
-    @T.prim_func(s_tir=True)
-    def implementation(a: T.handle, b: T.handle):
-        A = T.match_buffer(a, (4,), offset_factor=1)
-        B = T.match_buffer(b, (4,), offset_factor=1)
-        with T.sblock("root"):
-            T.reads(A[0:4])
-            T.writes(B[0:4])
-            B[T.ramp(0, 1, 4)] = A[T.ramp(0, 1, 4)] * A[T.ramp(0, 1, 4)]
-
-    tvm.s_tir.TensorIntrin.register("square_row", description, implementation, override=True)
     source = tw.parse(f"""
 @T.prim_func
 def main(X: T.Buffer((5, 4), "float32"), s: T.int32, Y: T.Buffer((3, 4), "float32")):
@@ -42,7 +18,7 @@ def main(X: T.Buffer((5, 4), "float32"), s: T.int32, Y: T.Buffer((3, 4), "float3
             Y[vi, vj] = X[{row}, vj] * X[{row}, vj]
 """)
     sch = tw.Schedule(source)
-    sch.tensorize(sch.get_loops("square")[1], "square_row")
+    sch.tensorize(sch.get_loops("square")[1], map_of_four("A[vi] * A[vi]"))
     return sch
 
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tvm
+from intrinsics import tensorized_doubling
 from support import ROOT, chain, output_of, program, run_python
-from tvm.script import tirx as T
 
 import tilewright as tw
 from tilewright.targets.cpu import target as cpu_target
@@ -283,34 +283,8 @@ def test_an_internal_error_is_not_reported_as_the_users(monkeypatch):
 def calling(function, llvm=""):
     """Returns a schedule whose micro-kernel doubles each element with a function of that name."""
     annotations = {"pragma_import_llvm": llvm} if llvm else {}
-
-    @T.prim_func(s_tir=True)
-    def description(a: T.handle, b: T.handle):
-        A = T.match_buffer(a, (4,), offset_factor=1)
-        B = T.match_buffer(b, (4,), offset_factor=1)
-        with T.sblock("root"):
-            T.reads(A[0:4])
-            T.writes(B[0:4])
-            for i in range(4):
-                with T.sblock("double"):
-                    vi = T.axis.remap("S", [i])
-                    B[vi] = A[vi] * T.float32(2)
-
-    @T.prim_func(s_tir=True)
-    def implementation(a: T.handle, b: T.handle):
-        A = T.match_buffer(a, (4,), offset_factor=1)
-        B = T.match_buffer(b, (4,), offset_factor=1)
-        with T.sblock("root"):
-            T.reads(A[0:4])
-            T.writes(B[0:4])
-            T.sblock_attr(annotations)
-            for i in range(4):
-                B[i] = T.call_extern("float32", function, A[i])
-
-    tvm.s_tir.TensorIntrin.register(function, description, implementation, override=True)
-    sch = tw.Schedule(program("X[16] Y[16]", "", ("double", "i=16", "Y[i] = X[i] * 2.0")))
-    sch.tensorize(sch.split(sch.get_loops("double")[0], [None, 4])[1], function)
-    return sch
+    call = f'for i in range(4): C[i] = T.call_extern("float32", "{function}", A[i])'
+    return tensorized_doubling(f"T.sblock_attr({annotations})", call)
 
 
 def test_a_micro_kernel_needs_its_c_function_to_be_loaded(tmp_path):
