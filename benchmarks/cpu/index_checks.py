@@ -27,6 +27,12 @@ def main(Table: T.Buffer(({rows}, {width}), "float32"), Token: T.Buffer(({tokens
 
 
 def no_checks(body: ir.Stmt, *_: object) -> CheckedBody:
+    """Only narrows the indices to 32 bits, as the checks do, since wider ones compile worse."""
+
+    def narrowed(load: ir.Expr) -> ir.Expr:
+        return ir.with_operands(load, [ir.cast(index, "int32") for index in load.indices])
+
+    body = ir.rewrite(body, ir.Load, narrowed)
     return CheckedBody(body, ir.new_buffer("status", [1], "int32"), [])
 
 

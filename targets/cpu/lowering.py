@@ -34,6 +34,7 @@ from .instruction_sets import InstructionSet
 from .passes.allocation import allocate, flat_temporary, with_size_checks
 from .passes.arithmetic import with_explicit_arithmetic
 from .passes.base_addresses import with_base_addresses
+from .passes.check_loops import with_checks_as_reductions
 from .passes.dot_products import NARROW_INTEGERS, store_sign_flipped, with_dot_products
 from .passes.index_hoisting import with_hoisted_indices
 from .passes.let_bindings import with_bindings_in_buffers
@@ -108,6 +109,7 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     body = store_sign_flipped(body, set() if has_intrinsics else flipped & owned.keys())
     body = allocate(with_hoisted_indices(body), owned | dict.fromkeys(tiles))
     errors = list(checked.errors)
+    body = with_checks_as_reductions(body, flat[checked.status]) if errors else body
     body = with_size_checks(body, homes, flat[checked.status], errors)
     body = with_wide_indices(body) if is_wide else body
     body = with_bindings_in_buffers(with_vector_functions(with_explicit_arithmetic(body)))

@@ -123,6 +123,12 @@ def _clamped(index: Expr, size: Expr) -> Expr:
     index, size = _comparable(index, size)
     zero, one = (ir.cast(number, ir.dtype_of(index)) for number in (0, 1))
     last = zero if ir.constant_int(size) == 0 else size - one
+    if isinstance(index, ir.Load) and ir.constant_int(last) is not None:
+        # As unsigned, a negative index is a large one, so one comparison does for both ends. A bare
+        # load has no known bounds that an analysis could wrongly carry through this cast.
+        unsigned = "u" + ir.dtype_of(index).removeprefix("u")
+        bound = ir.integer(max(int(last), 0), unsigned)
+        return ir.cast(tirx.Min(ir.cast(index, unsigned), bound), "int32")
     return ir.cast(tirx.Max(tirx.Min(index, last), zero), "int32")
 
 

@@ -51,6 +51,24 @@ def test_a_scatter_skips_the_store_whose_index_is_out_of_range(dtype):
     np.testing.assert_array_equal(counts, np.bincount(at.astype("int64")))
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint32", "int64", "uint64"])
+def test_one_bad_row_among_many_is_found_and_reads_nothing_outside(dtype):
+    look = ("look", "i=150, j=16", "Y[i, j] = Table[Row[i], j]")
+    sch = tw.Schedule(program(f"Table[64, 16] Row[150]:{dtype} Y[150, 16]", "", look))
+    i, j = sch.get_loops("look")
+    sch.parallel(sch.split(i, [None, 64])[0])
+    sch.vectorize(j)
+    kernel, table = tw.compile(sch, check=False), np.arange(1024, dtype="float32").reshape(64, 16)
+    assert "scatter" not in kernel.source("asm")
+    good, limits = (np.arange(150) % 64).astype(dtype), np.iinfo(dtype)
+    for bad in (64, limits.max, limits.min or 64, max(-1, limits.min) or 64):
+        for position in (0, 77, 149):
+            rows = good.copy()
+            rows[position] = bad
+            assert_refuses(kernel, "Table", table, rows)
+        np.testing.assert_array_equal(kernel(fenced(table), fenced(good)), table[good])
+
+
 def test_a_gather_into_a_matmul_under_the_search_s_schedules():
     update = "Y[i, j] += Table[Row[i], k] * W[k, j]"
     dense = ("dense", "i=13, j=21, k=19R", update, "Y[i, j] = 0.0")

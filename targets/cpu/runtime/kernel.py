@@ -76,11 +76,19 @@ class CpuKernel(NativeKernel):
             if not self._errors:
                 self._function(*raw)
                 return
-            status = ctypes.c_int32()
-            self._function(*raw, ctypes.c_void_p(ctypes.addressof(status)))
+            try:
+                status, address = _IDLE_STATUSES.pop()
+            except IndexError:
+                address = ctypes.c_void_p(ctypes.addressof(status := ctypes.c_int32()))
+            self._function(*raw, address)
         except MemoryError:
             raise TargetError(
                 f"{self.name} cannot run: there is no memory for the kernel's temporaries."
             ) from None
         if status.value:
             raise TargetError(f"{self.name}: {self._errors[status.value - 1]}.")
+        _IDLE_STATUSES.append((status, address))
+
+
+_IDLE_STATUSES: list[tuple[ctypes.c_int32, ctypes.c_void_p]] = []
+"""Statuses that hold 0, with their addresses. Making one for each call would slow small kernels."""
