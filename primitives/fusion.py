@@ -5,6 +5,8 @@ from functools import partial
 from tvm import tirx
 
 from tilewright.programs import ir
+from tilewright.programs.analysis.declarations import params_of
+from tilewright.programs.analysis.nests import top_level_nests
 from tilewright.programs.analysis.reductions import as_update, signed_sum, summands
 from tilewright.programs.encodings import encodings_of
 from tilewright.programs.errors import ScheduleError
@@ -22,7 +24,7 @@ from .core.cursor import (
     update_regions,
     with_temporaries,
 )
-from .core.index_checks import checked_accesses, depends_on_data, inlining_skips_checks
+from .core.index_checks import depends_on_data, has_checked_accesses, inlining_skips_checks
 from .core.loop_alignment import aligned_nest, invert_access, latest_first
 from .core.recording import primitive
 from .inlining import inlined, only_store, rounded, with_rounded_value
@@ -34,7 +36,7 @@ EPILOGUE_OF = "tilewright.epilogue_of"
 def _others_using(buffer: Buffer, *known: Cursor) -> list[Cursor]:
     """Returns the leaf blocks that access a buffer, apart from the known ones."""
     names = {cursor.name for cursor in known}
-    leaves = leaf_blocks(known[0].func)
+    leaves = leaf_blocks(known[0].func, near=[buffer])
     return [leaf for leaf in leaves if leaf.name not in names and ir.accesses(leaf.node, buffer)]
 
 
@@ -44,9 +46,12 @@ def _with_operands_first(producer: Cursor, consumer: Cursor) -> Func:
     Of the nests between the two, those that the consumer depends on are moved up.
     """
     scope = producer.scope
-    parts = ir.statements_of(scope.block.body)
-    nests = [cursor.outermost_below(scope).node for cursor in (producer, consumer)]
-    positions = [n for n, part in enumerate(parts) if any(map(part.same_as, nests))]
+    if scope.is_root:
+        parts = [nest.stmt for nest in top_level_nests(scope.func)]
+    else:
+        parts = ir.statements_of(scope.block.body)
+    nests = {hash(cursor.outermost_below(scope).node) for cursor in (producer, consumer)}
+    positions = [n for n, part in enumerate(parts) if hash(part) in nests]
     if len(positions) < 2:
         return producer.func
     first, last = positions
@@ -91,7 +96,7 @@ class Fusion(ScheduleBase):
                 f'cannot inline "{cursor.name}", a reduction. '
                 f'fuse_blocks("{cursor.name}", consumer) joins it with an elementwise consumer.'
             )
-        if buffer in set(self._func.params):
+        if buffer in params_of(self._func):
             raise ScheduleError(f"would leave the argument {buffer.name} unwritten.")
         users = _others_using(buffer, cursor)
         for user in users:
@@ -101,7 +106,7 @@ class Fusion(ScheduleBase):
                 )
         cursor = with_rounded_value(cursor, users)
         stays = inlining_skips_checks(self._state.analyzed.value_flow, cursor, users)
-        is_gathered = bool(checked_accesses(self._func, ir.accesses(self._func.body, buffer)))
+        is_gathered = has_checked_accesses(self._func, buffer)
 
         def by_tvm() -> None:
             self._commit(tvm_bridge.run(cursor.func, "compute_inline", cursor)[0])
@@ -131,8 +136,9 @@ class Fusion(ScheduleBase):
         If the block has several producers, the latest that can take it is chosen.
         """
         cursor = self._inner_block(block)
-        names = [other.name for other in leaf_blocks(self._func)]
-        earlier = leaf_blocks(self._func)[: names.index(cursor.name) if cursor.name in names else 0]
+        leaves = leaf_blocks(self._func, near=cursor.read)
+        names = [other.name for other in leaves]
+        earlier = leaves[: names.index(cursor.name) if cursor.name in names else 0]
         last_writers = {b: leaf for leaf in earlier for b in leaf.written if b in set(cursor.read)}
         if not last_writers:
             raise ScheduleError(f'found no block that produces what "{cursor.name}" reads.')
@@ -214,7 +220,7 @@ class Fusion(ScheduleBase):
             raise ScheduleError("got the same block twice.")
         written = set(producer.written)
         chain = [producer]
-        for cursor in leaf_blocks(self._func):
+        for cursor in leaf_blocks(self._func, near=[*written, *consumer.read, *consumer.written]):
             if cursor.name == consumer.name:
                 break
             is_update = cursor.axes(ir.REDUCE) and written == set(cursor.written)
@@ -261,7 +267,7 @@ class Fusion(ScheduleBase):
         self._commit(func)
         first, second = find_again(func, producer), find_again(func, consumer)
         overwrites = load.source in set(second.written)
-        is_needed = load.source in set(func.params) or _others_using(load.source, first, second)
+        is_needed = load.source in params_of(func) or _others_using(load.source, first, second)
         if is_needed and not overwrites:
             return
         if inlining_skips_checks(self._state.analyzed.value_flow, first, [second]):
@@ -300,7 +306,7 @@ def _reducing_into_output(producer: Cursor, consumer: Cursor, load: Expr) -> Fun
     if (
         update is None
         or not isinstance(result, tirx.BufferStore)
-        or temporary in set(producer.func.params)
+        or temporary in params_of(producer.func)
         or str(temporary.name) in encodings_of(producer.func)
     ):
         return None

@@ -46,7 +46,7 @@ from .core.cursor import (
 )
 from .core.data_expressions import IndexArithmetic
 from .core.formulas import Formula
-from .core.index_checks import checked_accesses, in_range
+from .core.index_checks import has_checked_accesses, in_range
 from .core.index_maps import IndexFunction
 from .core.recording import primitive
 from .inlining import rounded
@@ -176,7 +176,7 @@ class Layouts(ScheduleBase):
                 return _padding(value, ir.dtype_of(old))
 
             access = role, find_buffer(cursor, str(old.name), role).position
-            writers = [leaf.name for leaf in leaf_blocks(self._func) if old in set(leaf.written)]
+            writers = [b.name for b in leaf_blocks(self._func, [old]) if old in set(b.written)]
             self._commit_by_tvm(
                 "transform_layout", cursor, access, formula.to_tvm(cursor), fill, rewritten=writers
             )
@@ -186,7 +186,7 @@ class Layouts(ScheduleBase):
             self._commit_race_free(with_new_layout(self._func, old, shape, reindex))
 
         # No block reads the padding, so where TVM cannot fill it, the results are still the same.
-        is_gathered = checked_accesses(self._func, ir.accesses(self._func.body, old))
+        is_gathered = has_checked_accesses(self._func, old)
         is_filled = pad_value is not None and not is_gathered
         self._first_legal([with_padding, by_redirecting] if is_filled else [by_redirecting])
 
@@ -203,6 +203,8 @@ class Layouts(ScheduleBase):
             for ax0 in range(128): Y[ax0 // 16, ax0 % 16] = X[ax0 // 16, ax0 % 16]
         """
         cursor = self._inner_block(block)
+        if not cursor.loops:
+            raise ScheduleError(f'needs a block with loops around it, unlike "{cursor.name}".')
         formula = self._index_function("index_map", index_map, len(cursor.block.iter_vars))
         self._commit_by_tvm(
             "transform_block_layout", cursor, formula.to_tvm(cursor), rewritten=[cursor.name]

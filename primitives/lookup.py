@@ -7,15 +7,15 @@ from tilewright.programs.errors import ScheduleError
 
 from .core.arguments import BlockLike, BlockOrLoop, check_known
 from .core.base import ScheduleBase
-from .core.cursor import Cursor, blocks_inside, child_blocks
+from .core.cursor import Cursor, blocks_inside, child_blocks, siblings_near
 from .core.handles import Block, Loop
 from .core.recording import primitive
 
 
 def _siblings(cursor: Cursor) -> tuple[list[Cursor], list[Cursor]]:
-    """Returns the blocks of the same scope that come before a block, and those after it."""
-    peers = child_blocks(cursor.scope)
-    position = [other.name for other in peers].index(cursor.name)
+    """Returns the blocks of its scope that may share buffers with a block, before and after it."""
+    peers = siblings_near(cursor, [*cursor.read, *cursor.written])
+    position = next((n for n, other in enumerate(peers) if other.name == cursor.name), 0)
     return peers[:position], peers[position + 1 :]
 
 

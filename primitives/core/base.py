@@ -28,8 +28,9 @@ from .index_checks import check_data_accesses_kept
 from .index_maps import IndexFunction
 from .legality import check_races, prove_equivalent
 from .refusals import HintedError, loop_labels
-from .state import AnalyzedFunc, ScheduleState, with_distinct_instances
+from .state import AnalyzedFunc, ScheduleState, prove_step, with_distinct_instances
 from .trace import Trace
+from .value_flow import ValueFlow
 
 _Returned = TypeVar("_Returned")
 _Handle = TypeVar("_Handle", Block, Loop)
@@ -168,11 +169,14 @@ class ScheduleBase:
 
         ``rewritten`` names the blocks that keep their names while their instances change meaning.
         """
+
+        def prove(before: ValueFlow, after: ValueFlow) -> None:
+            prove_equivalent(before, after, rewritten)
+            check_data_accesses_kept(before, after, (self._func, func), rewritten)
+
         analyzed = AnalyzedFunc(func)
         if self._proves_steps:
-            flows = self._state.analyzed.value_flow, analyzed.value_flow
-            prove_equivalent(*flows, rewritten)
-            check_data_accesses_kept(*flows, rewritten)
+            prove_step(self._state.analyzed, analyzed, prove)
         self._state = replace(self._state, analyzed=analyzed)
 
     def _commit_by_tvm(self, primitive: str, *args: object, rewritten: Collection[str] = ()) -> str:
@@ -187,8 +191,9 @@ class ScheduleBase:
 
     def _commit_race_free(self, func: Func) -> None:
         """Commit a rewrite whose only possible harm is a race, and refuse it if it has one."""
+        before = self._state.analyzed
         self._commit_unproved(func)
-        check_races(self._state.analyzed.value_flow)
+        prove_step(before, self._state.analyzed, lambda _, after: check_races(after))
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:

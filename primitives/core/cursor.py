@@ -4,12 +4,26 @@ TVM's IR is immutable, so a cursor belongs to one function. After a rewrite, ``f
 the same block by its name, or the same loop by its variable.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tvm import tirx
 
 from tilewright.programs import ir
+from tilewright.programs.analysis.declarations import (
+    params_of,
+    temporaries_of,
+    with_allocations,
+    with_root_block,
+)
+from tilewright.programs.analysis.nests import (
+    TopLevelNest,
+    nests_using,
+    top_level_nests,
+    used_by,
+    with_nest_replaced,
+)
 from tilewright.programs.ir import Buffer, Expr, Func, IterVar, Loop, SBlock, Stmt, Store, Var
 
 
@@ -66,12 +80,12 @@ class Cursor:
     @property
     def written(self) -> list[Buffer]:
         """The buffers that it stores to, whatever its blocks declare."""
-        return list(dict.fromkeys(store.buffer for store in self.stores))
+        return list(_buffers_of(self.node, tirx.BufferStore))
 
     @property
     def read(self) -> list[Buffer]:
         """The buffers that it loads from, whatever its blocks declare."""
-        return list(dict.fromkeys(load.source for load in ir.collect(self.node, ir.Load)))
+        return list(_buffers_of(self.node, ir.Load))
 
     def loads(self, *buffers: Buffer) -> list[Expr]:
         """Returns its loads from some buffers."""
@@ -119,16 +133,24 @@ class Cursor:
         """
         new = ir.sequence(stmts)
         for depth in range(len(self.path) - 2, 0, -1):
+            if depth == 1 and isinstance(self.path[1], tirx.SeqStmt):
+                new = with_nest_replaced(self.path[1], self.path[2], new)
+                break
             new = _with_child(self.path[depth], self.path[depth + 1], new)
             if isinstance(new, ir.BlockRealize):
                 new = ir.replace(new, block=ir.with_regions(new.block))
-        return self.func.with_body(ir.replace_block(self.path[0], body=new or ir.no_op()))
+        return with_root_block(self.func, body=new or ir.no_op())
 
     def preceded_by(self, stmt: Stmt) -> Func:
         return self.replaced_by(stmt, self.node)
 
     def followed_by(self, stmt: Stmt) -> Func:
         return self.replaced_by(self.node, stmt)
+
+
+@lru_cache(maxsize=4096)
+def _buffers_of(stmt: Stmt, kind: type) -> tuple[Buffer, ...]:
+    return tuple(dict.fromkeys(map(ir.buffer_of, ir.collect(stmt, kind))))
 
 
 def _with_child(parent: Stmt, old: Stmt, new: Stmt | None) -> Stmt | None:
@@ -156,19 +178,44 @@ def loops_in(cursor: Cursor) -> list[Cursor]:
     return [inner for inner in cursor.inside() if isinstance(inner.node, tirx.For)]
 
 
-def leaf_blocks(func: Func) -> list[Cursor]:
-    """Returns the blocks that contain no other block, in program order."""
-    return [cursor for cursor in blocks_inside(root_block(func)) if not blocks_inside(cursor)]
+def leaf_blocks(func: Func, near: Iterable[Buffer] | None = None) -> list[Cursor]:
+    """Returns the blocks that contain no other block, in program order.
+
+    With ``near``, only the top-level nests that use one of those buffers are searched.
+    """
+    above = _above_nests(func)
+    return [Cursor(func, above + path) for nest in _nests(func, near) for path in nest.leaf_paths]
+
+
+def siblings_near(block: Cursor, near: Iterable[Buffer]) -> list[Cursor]:
+    """Returns the blocks of a block's scope, less the nests that use none of some buffers."""
+    if not block.scope.is_root:
+        return child_blocks(block.scope)
+    func, above = block.func, _above_nests(block.func)
+    found = (Cursor(func, above + path) for nest in _nests(func, near) for path in nest.block_paths)
+    return [other for other in found if other.scope.is_root]
+
+
+def _nests(func: Func, near: Iterable[Buffer] | None) -> Sequence[TopLevelNest]:
+    return top_level_nests(func) if near is None else nests_using(func, near)
+
+
+def _above_nests(func: Func) -> tuple[Stmt, ...]:
+    """Returns the start that the paths to all top-level nests share."""
+    root = func.body
+    return (root, root.block.body) if isinstance(root.block.body, tirx.SeqStmt) else (root,)
 
 
 def find_block(func: Func, name: str) -> Cursor | None:
-    paths = (path for path in ir.walk(func.body) if isinstance(path[-1], ir.BlockRealize))
-    return next((Cursor(func, path) for path in paths if ir.name_of(path[-1]) == name), None)
+    if name == ir.name_of(func.body):
+        return root_block(func)
+    paths = (nest.blocks[name] for nest in top_level_nests(func) if name in nest.blocks)
+    return next((Cursor(func, _above_nests(func) + path) for path in paths), None)
 
 
 def find_loop(func: Func, var: Var) -> Cursor | None:
-    paths = (path for path in ir.walk(func.body) if isinstance(path[-1], tirx.For))
-    return next((Cursor(func, path) for path in paths if path[-1].loop_var.same_as(var)), None)
+    paths = (nest.loops[var] for nest in top_level_nests(func) if var in nest.loops)
+    return next((Cursor(func, _above_nests(func) + path) for path in paths), None)
 
 
 def find_again(func: Func, cursor: Cursor) -> Cursor:
@@ -182,18 +229,22 @@ def find_again(func: Func, cursor: Cursor) -> Cursor:
 
 def new_block_name(func: Func, wanted: str) -> str:
     """Returns the wanted name, with a number added if a block already has it."""
-    return ir.unique_name(wanted, set(map(ir.name_of, ir.blocks_in(func.body))))
+    return ir.unique_name(wanted, block_names(func))
+
+
+def block_names(func: Func) -> set[str]:
+    return {ir.name_of(func.body)}.union(*(nest.blocks for nest in top_level_nests(func)))
 
 
 def new_temporary(func: Func, name: str, shape: Sequence[Expr], dtype: str, scope: str) -> Buffer:
     """Returns a buffer with an unused name. ``with_temporaries`` allocates it."""
-    taken = {str(buffer.name) for buffer in (*func.params, *ir.temporaries(func))}
+    taken = {*params_of(func).names.values(), *temporaries_of(func).names.values()}
     return ir.new_buffer(ir.unique_name(name, taken), shape, dtype, scope)
 
 
 def with_temporaries(func: Func, *buffers: Buffer) -> Func:
     """Returns the function with more temporaries, and without those that it no longer uses."""
-    return ir.with_root(func, func.body.block.body, [*ir.temporaries(func), *buffers])
+    return with_allocations(func, used_by(top_level_nests(func)), buffers)
 
 
 def with_new_layout(
@@ -201,8 +252,13 @@ def with_new_layout(
 ) -> Func:
     """Returns the function in which a temporary has another shape, and other indices."""
     new = ir.new_buffer(old.name, shape, ir.dtype_of(old), old.scope())
-    body = update_regions(ir.redirect(func.body.block.body, old, new, reindex))
-    return ir.with_root(func, body, [new if b.same_as(old) else b for b in ir.temporaries(func)])
+    for nest in nests_using(func, [old]):
+        moved = update_regions(ir.redirect(nest.stmt, old, new, reindex))
+        func = with_root_block(
+            func, body=with_nest_replaced(func.body.block.body, nest.stmt, moved)
+        )
+    buffers = temporaries_of(func).by_address.items()
+    return with_root_block(func, alloc_buffers=[new if at == hash(old) else b for at, b in buffers])
 
 
 def update_regions(stmt: Stmt) -> Stmt:

@@ -13,8 +13,9 @@ from typing import TypeAlias
 from tvm import tirx
 
 from tilewright.programs import ir
+from tilewright.programs.analysis.declarations import params_of, with_root_block
 from tilewright.programs.analysis.linear import Ranges
-from tilewright.programs.analysis.statements import size_variables
+from tilewright.programs.analysis.nests import top_level_nests
 from tilewright.programs.ir import Expr, Func, Stmt, Var
 
 from .cursor import Cursor
@@ -33,27 +34,27 @@ class IndexArithmetic:
 
     def __init__(self, func: Func) -> None:
         self._func = func
+        self._definitions: dict[Var, tuple[Expr, bool] | None] = {}
         self._known: dict[Var, _Interval | None] = {}
 
-    @cached_property
-    def _definitions(self) -> dict[Var, tuple[Expr, bool]]:
-        """Each loop variable's extent and each axis's binding, and whether it is an extent."""
-        found = {o.loop_var: (o.extent, True) for o in ir.collect(self._func.body, tirx.For)}
-        for realize in ir.collect(self._func.body, ir.BlockRealize):
-            found |= {var: (value, False) for var, value in ir.bindings(realize).items()}
-        return found
+    def _definition(self, var: Var) -> tuple[Expr, bool] | None:
+        """A loop variable's extent or an axis's binding, and whether it is an extent."""
+        if var not in self._definitions:
+            nests = (nest for nest in top_level_nests(self._func) if var in nest.definitions)
+            self._definitions |= next((nest.definitions for nest in nests), {var: None})
+        return self._definitions[var]
 
     @cached_property
     def _scalars(self) -> set[Var]:
-        scalars = {param for param in self._func.params if not tirx.is_buffer_var(param)}
-        return scalars and scalars - set(size_variables(self._func))
+        params = params_of(self._func)
+        return set(params.scalars).difference(params.sizes)
 
     def uses_data(self, node: ir.Tree) -> bool:
         """Whether a buffer or a scalar argument has a say, even through a loop's extent."""
         return any(
             tirx.is_buffer_var(var)
             or var in self._scalars
-            or (var in self._definitions and self.uses_data(self._definitions[var][0]))
+            or ((found := self._definition(var)) is not None and self.uses_data(found[0]))
             for var in ir.variables(node)
         )
 
@@ -110,9 +111,9 @@ class IndexArithmetic:
         return min(a[0] // b[0], 0), max(a[1] // b[0], 0)
 
     def _variable_interval(self, var: Var) -> _Interval | None:
-        if var not in self._definitions:
+        if (definition := self._definition(var)) is None:
             return None if var in self._scalars else (1, _TYPICAL_MAX_SIZE)
-        value, is_extent = self._definitions[var]
+        value, is_extent = definition
         if not is_extent:
             return self._interval(value)
         if (extent := ir.constant_int(value)) is not None:
@@ -140,7 +141,10 @@ class HiddenData:
         self._arithmetic = IndexArithmetic(func)
         self._expressions: list[Expr] = []
         self._stores: dict[Stmt, Stmt] = {}
-        self.func = func.with_body(ir.transform(func.body, self._hide_in))
+        nests = ir.statements_of(func.body.block.body)
+        hidden = [ir.transform(nest, self._hide_in) for nest in nests]
+        self._nests = dict(zip(hidden, nests, strict=True))
+        self.func = with_root_block(func, body=ir.sequence(hidden))
 
     def restored(self, func: Func) -> Func:
         """Returns a rewrite of ``self.func`` with the hidden expressions back in place."""
@@ -152,9 +156,15 @@ class HiddenData:
             original = self._expressions[int(name.value.removeprefix(_HIDDEN))]
             return ir.with_leaves(original, iter(leaves))
 
-        # A store that TVM left alone becomes the very node that it was, which proofs can skip.
-        body = ir.transform(func.body, lambda stmt: self._stores.get(stmt, stmt))
-        return func.with_body(ir.rewrite(body, ir.Call, reveal))
+        def restore(nest: Stmt) -> Stmt:
+            # What TVM left alone becomes the very node that it was, which proofs can skip.
+            if nest in self._nests:
+                return self._nests[nest]
+            nest = ir.transform(nest, lambda stmt: self._stores.get(stmt, stmt))
+            return ir.rewrite(nest, ir.Call, reveal)
+
+        nests = map(restore, ir.statements_of(func.body.block.body))
+        return with_root_block(func, body=ir.sequence(nests))
 
     def _hide_in(self, stmt: Stmt) -> Stmt:
         if isinstance(stmt, tirx.BufferStore):

@@ -9,9 +9,11 @@ from collections.abc import Collection, Sequence
 from tvm import tirx
 
 from tilewright.programs import ir
+from tilewright.programs.analysis.declarations import params_of
 from tilewright.programs.analysis.integer_sets import union
+from tilewright.programs.analysis.nests import nests_using
 from tilewright.programs.errors import ScheduleError
-from tilewright.programs.ir import Expr, Func, LoadOrStore
+from tilewright.programs.ir import Buffer, Expr, Func, LoadOrStore
 
 from .cursor import Cursor, find_block
 from .data_expressions import IndexArithmetic
@@ -22,6 +24,12 @@ def checked_accesses(func: Func, node: ir.Tree) -> list[LoadOrStore]:
     """Returns the loads and stores in a part of a function that have an index from data."""
     arithmetic = IndexArithmetic(func)
     return [access for access in ir.accesses(node) if arithmetic.uses_data(access.indices)]
+
+
+def has_checked_accesses(func: Func, buffer: Buffer) -> bool:
+    """Whether any access of a buffer has an index from data."""
+    nests = [nest.stmt for nest in nests_using(func, [buffer])]
+    return bool(checked_accesses(func, ir.accesses(nests, buffer)))
 
 
 def in_range(arithmetic: IndexArithmetic, access: LoadOrStore) -> Expr | None:
@@ -54,24 +62,26 @@ def depends_on_data(block: Cursor) -> bool:
     return bool(_data_controls(block)) or IndexArithmetic(block.func).uses_data(indices)
 
 
-def check_data_accesses_kept(before: ValueFlow, after: ValueFlow, skipped: Collection[str]) -> None:
+def check_data_accesses_kept(
+    before: ValueFlow, after: ValueFlow, funcs: tuple[Func, Func], skipped: Collection[str]
+) -> None:
     """Refuse a step that changes what data steers, which integer sets only over-approximate.
 
+    The flows may be of parts of ``funcs``, which alone show whether a scalar is a size or data.
     The instances of the ``skipped`` blocks have changed their meaning, and are not compared.
     """
-    func = before.dataflow.func
-    has_scalars = not all(map(tirx.is_buffer_var, func.params))
+    has_scalars = bool(params_of(funcs[0]).scalars)
     for name, old in before.statements.items():
         new = after.statements.get(name)
         is_exact = not has_scalars and all(a.is_exact for a in (old.write, *old.reads))
         if new is None or is_exact or (new.constraints, new.reads) == (old.constraints, old.reads):
             continue
-        blocks = [find_block(flow.dataflow.func, old.block) for flow in (before, after)]
+        blocks = [find_block(func, old.block) for func in funcs]
         if not old.write.is_exact and len({_data_controls(b) for b in blocks if b}) > 1:
             raise ScheduleError(
                 f'would change the conditions on data under which "{old.block}" runs.'
             )
-        checked = [] if old.block in skipped else checked_accesses(func, old.store)
+        checked = [] if old.block in skipped else checked_accesses(funcs[0], old.store)
         if checked and not before.instances(name).is_equal(after.instances(name)):
             raise ScheduleError(
                 f'would change which instances of "{old.block}" run, and each checks an index '

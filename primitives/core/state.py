@@ -3,22 +3,31 @@
 Each step makes a new state that links to the one before, so copying and undoing are cheap.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis import reaching_writes
+from tilewright.programs.analysis.integer_sets import TooComplexError, renew_effort
+from tilewright.programs.analysis.nests import top_level_nests
+from tilewright.programs.analysis.statements import Parameters
+from tilewright.programs.errors import ScheduleError
 from tilewright.programs.frontends.normalize import with_axes
 from tilewright.programs.ir import Func, Var
 
-from ..intrinsics.replacement import with_intrinsic_code
+from ..intrinsics.replacement import INTRINSIC, with_intrinsic_code
+from .changed_nests import changed_parts
 from .cursor import find_block
 from .handles import Block, Loop, Sample
 from .trace import Step
 from .value_flow import AmbiguityError, ValueFlow
+
+_value_flow = lru_cache(maxsize=8)(ValueFlow)
+"""Not kept with the function, because a schedule holds the function of each of its steps."""
 
 
 @dataclass(frozen=True)
@@ -28,13 +37,18 @@ class AnalyzedFunc:
     func: Func
 
     @cached_property
+    def parameters(self) -> Parameters:
+        return Parameters(self.func)
+
+    @property
     def value_flow(self) -> ValueFlow:
-        return ValueFlow(self.func)
+        return _value_flow(self.func)
 
     @cached_property
     def for_targets(self) -> Func:
         """The function in the form that targets compile."""
-        return with_intrinsic_code(self.func)
+        is_tensorized = any(INTRINSIC in nest.annotations for nest in top_level_nests(self.func))
+        return with_intrinsic_code(self.func) if is_tensorized else self.func
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,21 @@ class ScheduleState:
     """All that the steps have returned, in order. The trace names each by its position here."""
     previous: "ScheduleState | None" = None
     """The state before the last step."""
+
+
+def prove_step(
+    before: AnalyzedFunc, after: AnalyzedFunc, prove: Callable[[ValueFlow, ValueFlow], None]
+) -> None:
+    """Runs a proof on the nests that a step changed, and on all of them if that does not suffice.
+
+    The smaller proof asks for more: it cannot know which values the other nests leave unused.
+    """
+    if parts := changed_parts(before.func, after.func):
+        with suppress(ScheduleError, TooComplexError):
+            prove(ValueFlow(parts[0], before.parameters), ValueFlow(parts[1], after.parameters))
+            return
+        renew_effort()
+    prove(before.value_flow, after.value_flow)
 
 
 def with_distinct_instances(func: Func) -> AnalyzedFunc:

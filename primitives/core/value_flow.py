@@ -29,7 +29,7 @@ from tilewright.programs.analysis.integer_sets import (
     union,
 )
 from tilewright.programs.analysis.reaching_writes import BufferUse
-from tilewright.programs.analysis.statements import Statement
+from tilewright.programs.analysis.statements import Parameters, Statement
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Buffer, Func
 
@@ -57,12 +57,18 @@ class ValueFlow:
     last, so methods that take a statement's name also take a result's.
     """
 
-    def __init__(self, func: Func) -> None:
-        self.dataflow = Dataflow(func)
-        self.statements = {statement.name: statement for statement in self.dataflow.statements}
-        self.results = {result_name(buffer): buffer for buffer in self.dataflow.arguments}
+    def __init__(self, func: Func, parameters: Parameters | None = None) -> None:
+        self.dataflow = Dataflow(func, parameters)
         self._buffer_sources: dict[Buffer, Relation] = {}
         self._live: dict[str, Points] = {}
+
+    @cached_property
+    def results(self) -> dict[str, Buffer]:
+        return {result_name(buffer): buffer for buffer in self.dataflow.arguments}
+
+    @cached_property
+    def statements(self) -> dict[str, Statement]:
+        return {statement.name: statement for statement in self.dataflow.statements}
 
     @cached_property
     def buffers(self) -> dict[str, Buffer]:

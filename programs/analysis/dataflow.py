@@ -10,6 +10,7 @@ from tvm import tirx
 from .. import ir
 from ..ir import Buffer, Func, Loop
 from . import reaching_writes
+from .declarations import params_of
 from .integer_sets import (
     IN,
     OUT,
@@ -60,6 +61,8 @@ def _classify_updates(statements: list[Statement]) -> list[Statement]:
         if reducer is not None and reducers.setdefault(write.buffer, reducer) is reducer:
             reads = tuple(read for read in statement.reads if not read.is_own_element)
             result.append(replace(statement, reads=reads))
+        elif reducer is None and write.is_exact:
+            result.append(statement)
         else:
             # A write that may not happen passes the old value on, as if it had read it.
             old_value = () if write.is_exact else (write,)
@@ -74,11 +77,14 @@ class Dataflow:
         """If the function is a part of another, ``parameters`` are those of the whole."""
         self.func = func
         self.parameters = parameters or Parameters(func)
-        self.statements = _classify_updates(list_statements(func, self.parameters))
-        self.arguments = {param for param in func.params if tirx.is_buffer_var(param)}
+        self.arguments = set(params_of(func).buffers)
         self._prefix = f"[{', '.join(self.parameters.names)}] -> "
         self._uses: dict[Buffer, tuple[BufferUse, ...]] = {}
         self._allocation_loops: dict[Buffer, tuple[Loop, ...]] = {}
+
+    @cached_property
+    def statements(self) -> list[Statement]:
+        return _classify_updates(list_statements(self.func, self.parameters))
 
     @cached_property
     def _users(self) -> dict[Buffer, list[Statement]]:
@@ -284,20 +290,24 @@ class Dataflow:
             return None
         level = next(n for n, other in enumerate(inside[0].loops) if other.same_as(loop))
         users = _by_buffer(inside)
-        suspects = {
-            buffer
-            for buffer in {statement.write.buffer for statement in inside}
-            if self._may_conflict(buffer, users[buffer], level)
-        }
-        for writer in (statement for statement in inside if statement.write.buffer in suspects):
+        cleared: set[Buffer] = set()
+        for buffer, some in users.items():
+            is_written = any(user.write.buffer.same_as(buffer) for user in some)
+            if is_written and len(some) > _FEW_STATEMENTS and self._are_apart(buffer, some, level):
+                cleared.add(buffer)
+        for writer in inside:
             buffer = writer.write.buffer
-            for other in users[buffer]:
-                if (element := self._conflict(writer, other, level)) is not None:
-                    who = "" if other.block == writer.block else f' that "{other.block}" uses'
-                    return (
-                        f'"{writer.block}" writes {format_element(buffer, element)}{who}, '
-                        "and so depends on another iteration."
-                    )
+            for other in () if buffer in cleared else users[buffer]:
+                if (element := self._conflict(writer, other, level)) is None:
+                    continue
+                if buffer not in self.arguments and len(self.allocation_loops(buffer)) > level:
+                    cleared.add(buffer)  # Each iteration has a copy of its own.
+                    break
+                who = "" if other.block == writer.block else f' that "{other.block}" uses'
+                return (
+                    f'"{writer.block}" writes {format_element(buffer, element)}{who}, '
+                    "and so depends on another iteration."
+                )
         return None
 
     def _touched(self, statement: Statement, accesses: Sequence[Access]) -> tuple[str, str]:
@@ -309,19 +319,16 @@ class Dataflow:
         written, touched = self._touched(writer, [writer.write]), self._touched(other, accesses)
         return _conflict_between(written, touched, level)
 
-    def _may_conflict(self, buffer: Buffer, users: Sequence[Statement], level: int) -> bool:
-        """A test that is linear in the users, and spares comparing them in pairs if it fails."""
-        if len(users) > _FEW_STATEMENTS:
-            hull = None
-            for user in users:
-                touched = touched_elements(*self._touched(user, _accesses_of(user, buffer)))
-                touched = touched.project_out(IN, level + 1, len(user.loops) - level - 1)
-                hull = (touched if hull is None else hull.union(touched)).coalesce()
-                if hull.n_basic_map() > _FEW_STATEMENTS:
-                    hull = isl.Map.from_basic_map(hull.simple_hull())
-            if _conflicting_element(hull, hull, level) is None:
-                return False
-        return buffer in self.arguments or len(self.allocation_loops(buffer)) <= level
+    def _are_apart(self, buffer: Buffer, users: Sequence[Statement], level: int) -> bool:
+        """Whether a hull of all accesses keeps iterations apart, which spares comparing pairs."""
+        hull = None
+        for user in users:
+            touched = touched_elements(*self._touched(user, _accesses_of(user, buffer)))
+            touched = touched.project_out(IN, level + 1, len(user.loops) - level - 1)
+            hull = (touched if hull is None else hull.union(touched)).coalesce()
+            if hull.n_basic_map() > _FEW_STATEMENTS:
+                hull = isl.Map.from_basic_map(hull.simple_hull())
+        return _conflicting_element(hull, hull, level) is None
 
 
 def _accesses_of(statement: Statement, buffer: Buffer) -> list[Access]:

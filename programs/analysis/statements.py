@@ -9,8 +9,9 @@ affine is over-approximated: such an index can be any element, and such a guard 
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -18,7 +19,9 @@ from .. import ir
 from ..errors import ScheduleError
 from ..ir import Buffer, Expr, Func, LoadOrStore, Loop, Realize, Stmt, Store, Var
 from ..sizes import Size, Term, factors_of
+from .declarations import params_of, temporaries_of
 from .integer_sets import IslPrinter, is_affine, isl_name
+from .nests import TopLevelNest, top_level_nests
 from .reductions import as_update, reads_own_element
 from .size_expressions import as_size
 
@@ -69,10 +72,11 @@ class Statement:
         return isl_name("S", f"{self.block}.{self.part}")
 
 
-@dataclass(frozen=True)
-class _Scope:
+class _Scope(NamedTuple):
     """What the loops, blocks and conditions around a statement say about it."""
 
+    counter: list[int]
+    """The number of statements seen in the innermost loop, shared by all scopes within it."""
     block: str = "root"
     part: str = "body"
     loops: tuple[Loop, ...] = ()
@@ -88,8 +92,6 @@ class _Scope:
     """Whether an enclosing block has a reduction axis."""
     opaque: tuple[Expr, ...] = ()
     """The enclosing conditions, bounds and bindings that are not affine, and may load data."""
-    counter: list[int] = field(default_factory=lambda: [0])
-    """The number of statements seen in the innermost loop, shared by all scopes within it."""
 
     def next_position(self) -> tuple[int, ...]:
         self.counter[0] += 1
@@ -132,6 +134,22 @@ def _reads(
         yield from _reads(operand, printer, exact, store, guards)
 
 
+@lru_cache(maxsize=1024)
+def _accesses_of(
+    store: Store, named: tuple[tuple[Var, str], ...], parameters: "Parameters", is_exact: bool
+) -> tuple[Access, tuple[Access, ...], type | None]:
+    """Returns a store's write, its reads, and its operator if it has the form of an update.
+
+    These are in terms of the block's axes, so most steps leave them as they are.
+    """
+    printer = parameters.printer(dict(named))
+    reads = list(_reads(store.value, printer, is_exact, store))
+    reads += [read for index in store.indices for read in _reads(index, printer, is_exact)]
+    update = as_update(store)
+    operator = None if update is None else update.operator
+    return _access(store, printer, (), is_exact), tuple(reads), operator
+
+
 class _StatementCollector:
     """Walks a loop nest and makes a ``Statement`` of each store."""
 
@@ -158,31 +176,34 @@ class _StatementCollector:
     def _assuming(self, scope: _Scope, condition: Expr, holds: bool = True) -> _Scope:
         """Returns the scope within which a condition has the given truth value."""
         text, exact = self._loop_printer.condition(condition, holds)
-        scope = replace(scope, domain=(*scope.domain, f"({text})"))
-        return scope if exact else replace(scope, is_exact=False, opaque=(*scope.opaque, condition))
+        scope = scope._replace(domain=(*scope.domain, f"({text})"))
+        return scope if exact else scope._replace(is_exact=False, opaque=(*scope.opaque, condition))
 
     def _loop(self, stmt: Stmt, scope: _Scope) -> None:
         name = f"l{len(scope.loops)}"
         bounds = [stmt.min, stmt.extent] if isinstance(stmt, tirx.For) else [stmt.condition]
         texts = [self._loop_printer.value(bound) for bound in bounds]
-        inner = replace(scope, loops=(*scope.loops, stmt), position=scope.next_position())
         if isinstance(stmt, tirx.For) and None not in texts:
             self._loop_printer.known[stmt.loop_var] = name
             iterations = f"{texts[0]} <= {name} < {texts[0]} + {texts[1]}"
-            inner = replace(inner, own_loops=(*scope.own_loops, (stmt.loop_var, name)))
+            inner = scope._replace(own_loops=(*scope.own_loops, (stmt.loop_var, name)))
         else:
             # The bounds are not affine, so the iterations are only numbered, and the loop
             # variable's value stays unknown.
             iterations = f"0 <= {name} < {_UNKNOWN_SIZE}"
             axes, opaque = (*scope.axes, (None, name)), (*scope.opaque, *bounds)
-            inner = replace(inner, is_exact=False, axes=axes, opaque=opaque)
-        self.visit(stmt.body, replace(inner, domain=(*scope.domain, iterations), counter=[0]))
+            inner = scope._replace(is_exact=False, axes=axes, opaque=opaque)
+        loops, domain = (*scope.loops, stmt), (*scope.domain, iterations)
+        position = scope.next_position()
+        self.visit(
+            stmt.body, inner._replace(loops=loops, position=position, domain=domain, counter=[0])
+        )
 
     def _block(self, realize: Realize, scope: _Scope) -> None:
-        block = realize.block
+        block, own_axes = realize.block, ir.listed(realize.block.iter_vars)
         scope = self._assuming(scope, realize.predicate)
         axes, spatial, opaque = [], [], list(scope.opaque)
-        for axis, value in zip(block.iter_vars, realize.iter_values, strict=True):
+        for axis, value in zip(own_axes, ir.listed(realize.iter_values), strict=True):
             text = self._loop_printer.known[axis.var] = self._loop_printer.value(value)
             if text is None:
                 self._check_defined(value, scope)
@@ -192,14 +213,14 @@ class _StatementCollector:
                 coordinates = [(axis.var, text)]
             axes += coordinates
             spatial += [] if axis.iter_type == ir.REDUCE else coordinates
-        scope = replace(scope, block=str(block.name_hint), own_loops=(), opaque=tuple(opaque))
+        scope = scope._replace(block=str(block.name_hint), own_loops=(), opaque=tuple(opaque))
         if block.init is not None:
             first = self._assuming(scope, ir.all_of(ir.init_conditions(block)))
-            self.visit(block.init, replace(first, part="init", axes=(*scope.axes, *spatial)))
-        reduces = scope.reduces or any(a.iter_type == ir.REDUCE for a in block.iter_vars)
-        inner = replace(scope, part="body", axes=(*scope.axes, *axes), reduces=reduces)
+            self.visit(block.init, first._replace(part="init", axes=(*scope.axes, *spatial)))
+        reduces = scope.reduces or any(a.iter_type == ir.REDUCE for a in own_axes)
+        inner = scope._replace(part="body", axes=(*scope.axes, *axes), reduces=reduces)
         self.visit(block.body, inner)
-        for axis in block.iter_vars:
+        for axis in own_axes:
             self._loop_printer.known.pop(axis.var, None)
 
     def _check_defined(self, expr: Expr, scope: _Scope) -> None:
@@ -211,12 +232,10 @@ class _StatementCollector:
 
     def _store(self, store: Store, scope: _Scope) -> None:
         coordinates = list(enumerate((*scope.axes, *scope.own_loops)))
-        named = {var: f"x{n}" for n, (var, _) in coordinates if var is not None}
-        printer = self._parameters.printer(named)
-        reads = list(_reads(store.value, printer, scope.is_exact, store))
-        reads += [r for index in store.indices for r in _reads(index, printer, scope.is_exact)]
-        reads += [read for expr in scope.opaque for read in _reads(expr, printer, False)]
-        update = as_update(store) if scope.reduces and scope.part == "body" else None
+        named = [(var, f"x{n}") for n, (var, _) in coordinates if var is not None]
+        write, reads, operator = _accesses_of(store, tuple(named), self._parameters, scope.is_exact)
+        for expr in scope.opaque:
+            reads += tuple(_reads(expr, self._parameters.printer(dict(named)), False))
         instance = [f"x{n} = {text}" for n, (_, text) in coordinates]
         self.statements.append(
             Statement(
@@ -228,9 +247,9 @@ class _StatementCollector:
                 constraints=" and ".join((*scope.domain, *instance)),
                 num_axes=len(coordinates),
                 store=store,
-                write=_access(store, printer, (), scope.is_exact),
-                reads=tuple(reads),
-                reducer=None if update is None else update.operator,
+                write=write,
+                reads=reads,
+                reducer=operator if scope.reduces and scope.part == "body" else None,
             )
         )
         self._counts[scope.block, scope.part] += 1
@@ -238,14 +257,17 @@ class _StatementCollector:
 
 def size_variables(func: Func) -> list[Var]:
     """The variables in the shapes of a function's buffers, in order of appearance."""
-    shapes = [param.shape for param in func.params if tirx.is_buffer_var(param)]
-    return list(dict.fromkeys(ir.collect(shapes, tirx.Var)))
+    return list(params_of(func).sizes)
 
 
 def integer_scalars(func: Func) -> list[Var]:
     """The scalar arguments whose values isl follows."""
-    scalars = [p for p in func.params if not tirx.is_buffer_var(p)]
-    return [p for p in scalars if ir.dtype_of(p) in ("int32", "int64")]
+    return [p for p in params_of(func).scalars if ir.dtype_of(p) in ("int32", "int64")]
+
+
+@lru_cache(maxsize=4096)
+def _compound_sizes(buffer: Buffer) -> list[Expr]:
+    return [n for n in ir.listed(buffer.shape) if not isinstance(n, tirx.Var | tirx.IntImm)]
 
 
 class Parameters:
@@ -259,8 +281,8 @@ class Parameters:
         self._variables = {v: isl_name("P", v.name) for v in (*sizes, *integer_scalars(func))}
         names = [self._variables[var] for var in sizes]
         self._size_terms: dict[Term, str] = {name: name for name in names}
-        buffers = [*filter(tirx.is_buffer_var, func.params), *ir.temporaries(func)] if sizes else []
-        for extent in (extent for buffer in buffers for extent in buffer.shape):
+        buffers = [*params_of(func).buffers, *temporaries_of(func).buffers] if sizes else []
+        for extent in (extent for buffer in buffers for extent in _compound_sizes(buffer)):
             size = as_size(extent, lambda var: self._variables.get(var, ""))
             if isinstance(size, Size) and size.variables <= set(names):
                 opaque = (term for term in size.all_terms() if not is_affine(term))
@@ -272,7 +294,7 @@ class Parameters:
             if all(isinstance(factor, str) for factor in factors_of(term))
         ]
         self.names = list(dict.fromkeys((*self._variables.values(), *self._size_terms.values())))
-        self.scalars = frozenset(p for p in func.params if not tirx.is_buffer_var(p))
+        self.scalars = frozenset(params_of(func).scalars)
         # Variables are compared by their addresses, since `==` on them builds an expression.
         variables = tuple(map(hash, (*self._variables, *self.scalars)))
         self._identity = variables, tuple(self.names), least
@@ -293,21 +315,21 @@ class Parameters:
         return ", ".join(f"{name} = {value}" for name, value in named if value is not None)
 
 
-@lru_cache(maxsize=2048)
-def _statements_of_nest(nest: Stmt, parameters: Parameters) -> list[Statement]:
-    """Returns the stores of one top-level statement. Most steps leave most of those as they are."""
-    collector = _StatementCollector(nest, parameters)
-    collector.visit(nest, _Scope(domain=tuple(parameters.assumptions)))
-    return collector.statements
+def _statements_of(nest: TopLevelNest, parameters: Parameters) -> list[Statement]:
+    if parameters not in nest.memo:
+        collector = _StatementCollector(nest.stmt, parameters)
+        collector.visit(nest.stmt, _Scope([0], domain=tuple(parameters.assumptions)))
+        nest.memo[parameters] = collector.statements
+    return nest.memo[parameters]
 
 
 def list_statements(func: Func, parameters: Parameters) -> list[Statement]:
     """Returns a function's stores in program order."""
     statements: list[Statement] = []
     counts: Counter[tuple[str, str]] = Counter()
-    for nest in ir.statements_of(func.body.block.body):
+    for nest in top_level_nests(func):
         start = statements[-1].position[0] if statements else 0
-        for statement in _statements_of_nest(nest, parameters):
+        for statement in _statements_of(nest, parameters):
             kind, (first, *inner) = statement.part.rstrip("0123456789"), statement.position
             part, position = f"{kind}{counts[statement.block, kind]}", (start + first, *inner)
             counts[statement.block, kind] += 1
