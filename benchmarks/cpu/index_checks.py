@@ -1,22 +1,27 @@
 """Times embedding look-ups beside the same kernels built without their index checks."""
 
 import argparse
+import statistics
 import tempfile
+import time
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 from pathlib import Path
+from timeit import timeit
 from unittest import mock
 
 import numpy as np
 
 import tilewright as tw
 from tilewright.programs import ir
-from tilewright.scheduler.measuring.timing import format_seconds, median_turns
+from tilewright.scheduler.measuring.timing import format_seconds
 from tilewright.targets.cpu import lowering
 from tilewright.targets.passes.bounds_checks import CheckedBody
 
 VOCABULARY = 30_522
 SHAPES = ((128, 384), (4096, 768), (65_536, 16))
+SECONDS_PER_PAIR, SECONDS_PER_BATCH = 2.0, 1e-4
 LOOKUP = """
 @T.prim_func
 def main(Table: T.Buffer(({rows}, {width}), "float32"), Token: T.Buffer(({tokens},), "{dtype}"),
@@ -41,6 +46,20 @@ def exported(kernel: tw.Kernel, folder: Path) -> tw.Kernel:
     return tw.load_kernel(folder)
 
 
+def paired(checked: Callable[[], object], unchecked: Callable[[], object]) -> tuple[float, float]:
+    """Returns the median time of the first call, and its median ratio to the second.
+
+    Short batches alternate as ABBA, since the machine's speed drifts by more than the checks cost.
+    """
+    count = 1 + int(SECONDS_PER_BATCH / min(timeit(checked, number=1) for _ in range(20)))
+    times, ratios, end = [], [], time.monotonic() + SECONDS_PER_PAIR
+    while time.monotonic() < end:
+        a, b, c, d = (timeit(f, number=count) for f in (checked, unchecked, unchecked, checked))
+        times.append((a + d) / 2 / count)
+        ratios.append((a + d) / (b + c))
+    return statistics.median(times), statistics.median(ratios)
+
+
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print(f"{tw.target('cpu').machine}\n")
@@ -59,11 +78,9 @@ def main() -> None:
         )
         output = kernels[0](table, rows)
         calls = [partial(kernel, table, rows, output) for kernel in kernels]
-        times = median_turns(calls, rounds=21, turn=0.03)
-        ratios = f"{times[0] / times[1]:.2f} | {times[2] / times[3]:.2f}"
-        print(
-            f"| {tokens:,} {dtype} | {width} | {format_seconds(times[0])} | {ratios} |", flush=True
-        )
+        (seconds, ratio), (_, as_export) = paired(*calls[:2]), paired(*calls[2:])
+        figures = f"{format_seconds(seconds)} | {ratio:.3f} | {as_export:.3f}"
+        print(f"| {tokens:,} {dtype} | {width} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
