@@ -5,6 +5,7 @@ it. The subclasses here avoid both, so that a statement costs the same in a func
 """
 
 import ast
+import gc
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -228,12 +229,24 @@ def _declare_regions(frame: SBlockFrame) -> None:
             declare([buffer[tuple(slice(0, size) for size in buffer.shape)] for buffer in buffers])
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Pauses the garbage collector, which would scan a long script's syntax tree many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def parse_text(text: str, names: Mapping[str, object]) -> Func | tvm.IRModule:
     """Parses one function or class. It raises TVM's ``DiagnosticError``."""
-    parser = _Parser(text)
     allow_older_syntax = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
     # While it parses, TVM replaces a method of GlobalVar for the whole process.
-    with COMPILER_LOCK, allow_older_syntax, IRBuilder() as built:
+    with COMPILER_LOCK, _without_collections(), allow_older_syntax, IRBuilder() as built:
+        parser = _Parser(text)
         try:
             parser.parse(extra_vars=dict(names))
         except ParserError as error:
