@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .scheduler.batches import read_batch, write_batch
     from .scheduler.comparing import compare
     from .scheduler.compiling import compile
+    from .scheduler.explaining import explain
     from .scheduler.reports.page import report
     from .scheduler.simulating import simulate
     from .scheduler.sweeps.regressions import compare_sweeps
@@ -44,6 +45,7 @@ _MODULE_OF = {
     "compare": "scheduler.comparing",
     "compare_sweeps": "scheduler.sweeps.regressions",
     "compile": "scheduler.compiling",
+    "explain": "scheduler.explaining",
     "load": "programs.frontends.loading",
     "load_kernel": "targets.runtime.loading",
     "parse": "programs.frontends.loading",
@@ -73,6 +75,7 @@ __all__ = [
     "compare",
     "compare_sweeps",
     "compile",
+    "explain",
     "load",
     "load_kernel",
     "parse",

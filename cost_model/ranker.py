@@ -1,9 +1,9 @@
 """Gradient-boosted trees that learn, during a run, to rank candidates by speed."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import xgboost
 
 from tilewright.programs.dtypes import Array
 
@@ -26,7 +26,9 @@ _PARAMETERS = {
 }
 
 
-def _xgboost_input(features: Array, estimate: Array | None) -> xgboost.DMatrix:
+def _xgboost_input(features: Array, estimate: Array | None) -> Any:
+    import xgboost  # It takes a while, and a kernel from the cache has no need of it.
+
     prior = np.zeros(len(features)) if estimate is None else -_PRIOR_WEIGHT * np.log(estimate)
     columns = features if estimate is None else np.column_stack([features, prior])
     return xgboost.DMatrix(columns, base_margin=prior, nthread=1)
@@ -48,6 +50,8 @@ class Ranker:
         ``trends`` has 1 for each feature of which more is never slower, -1 where it is never
         faster, and 0 for the rest. With few trials, that keeps the trees from fitting noise.
         """
+        import xgboost
+
         measured = _xgboost_input(features, estimate)
         measured.set_label(np.nan_to_num(latencies.min() / latencies))
         measured.set_group([len(latencies)])

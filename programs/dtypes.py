@@ -21,7 +21,7 @@ def numpy_type(dtype: str) -> np.dtype:
 
 def float_limits(dtype: str) -> "np.finfo[np.floating]":
     """Returns the ``finfo`` of a float type, bfloat16 included."""
-    return import_module("ml_dtypes").finfo(numpy_type(dtype))
+    return (import_module("ml_dtypes") if dtype == "bfloat16" else np).finfo(numpy_type(dtype))
 
 
 def roundoff(dtype: str) -> float:

@@ -35,6 +35,16 @@ def structural_names(func: Func) -> list[str]:
     return [*map(ir.name_of, ir.blocks_in(func.body)), *(str(b.name) for b in buffers)]
 
 
+def unkeyed_details(func: Func) -> str:
+    """Returns what code depends on though the key leaves it out, so that both together tell it."""
+    loops, blocks = ir.collect(func.body, tirx.For), ir.collect(func.body, ir.SBlock)
+    noted = [(n, str(o.annotations)) for n, o in enumerate((*loops, *blocks)) if len(o.annotations)]
+    scopes = [str(buffer.scope()) for buffer in ir.temporaries(func)]
+    shapes = [param.shape for param in func.params if tirx.is_buffer_var(param)]
+    sizes = [str(var.name) for var in ir.collect(shapes, tirx.Var)]
+    return repr([noted, list(map(ir.thread_axis, loops)), scopes, sizes])
+
+
 def _digest(described: object) -> str:
     return hashlib.sha256(repr(described).encode()).hexdigest()
 

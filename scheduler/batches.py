@@ -32,8 +32,8 @@ from tilewright.targets.spirv.target import VulkanTarget
 from .compiling import with_memory_spaces
 from .measuring.outcome import Outcome, Status
 from .records.trials import Records
+from .search.budget import Budget
 from .search.evolution import EvolutionarySearch
-from .search.tuning_run import Budget
 from .spaces.rules import space_for
 
 _RUNTIME_MODULES = {
@@ -90,7 +90,7 @@ def write_candidates(
     space = space_for(program, target)
     search, candidates = EvolutionarySearch(space, seed), list[JsonObject]()
     with Records(db, program, target.machine, writes=False) as records:
-        for trial in records.trials_of_space(target.kind):
+        for trial in records.trials_of_space(target.kind, records.count()):
             if (known := space.vector_of(trial.decisions)) is not None:
                 search.observe(known, trial.outcome.latency)
     last_error: Error = TargetError(f"every candidate for {program.name} is on record already.")

@@ -5,12 +5,14 @@ from functools import partial
 
 from tilewright.primitives.schedule import Schedule
 from tilewright.programs.errors import Error
-from tilewright.programs.reference.checking import Reference
+from tilewright.programs.reference.inputs import named_inputs
 from tilewright.programs.signature import Inputs
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 
-from .compiling import checked_kernel
+from .building.checks import Check
+from .building.given import build_given
+from .building.whole_program import as_kernel
 from .measuring import timing
 from .spaces.rules import with_records
 
@@ -74,15 +76,12 @@ def _check_and_time(
     tolerance: float | None,
 ) -> Comparison:
     programs = {sch.program.key: sch.program for sch in schedules.values()}
-    references = {key: Reference(program, inputs, tolerance) for key, program in programs.items()}
-    values = {key: reference.guarded_arguments().values for key, reference in references.items()}
-    timers = [
-        partial(
-            device.time,
-            checked_kernel(sch, device, references[sch.program.key]),
-            values[sch.program.key],
-        )
-        for sch in schedules.values()
-    ]
+    checks = {key: Check(p, named_inputs(p, inputs), tolerance) for key, p in programs.items()}
+    values = {key: check.reference.guarded_arguments().values for key, check in checks.items()}
+    timers = []
+    for sch in schedules.values():
+        check = checks[sch.program.key]
+        kernel = as_kernel(sch.program, device, build_given(sch, device, check), check)
+        timers.append(partial(device.time, kernel, values[sch.program.key]))
     latencies = timing.side_by_side(timers, _SECONDS_PER_SCHEDULE * len(timers))
     return Comparison(zip(map(str, schedules), latencies, strict=True))

@@ -1,11 +1,10 @@
 """``tw.tune``: one run of the search, from its budget to its checked winner."""
 
-import json
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from numbers import Integral
 
 from tilewright.primitives.schedule import Schedule, with_pinned_layouts
@@ -14,20 +13,33 @@ from tilewright.programs.encodings import MemorySpaceHook
 from tilewright.programs.errors import Error, ProgramError, TargetError, warn
 from tilewright.programs.files import FileName
 from tilewright.programs.frontends.loading import ProgramLike, load
+from tilewright.programs.groups import groups_of
+from tilewright.programs.reference.inputs import named_inputs
 from tilewright.programs.signature import Inputs
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel
 
-from .compiling import fallback_candidates, first_correct, measured_candidates, with_memory_spaces
+from .building.cache import KernelCache
+from .building.checks import Check
+from .building.group import BuildRequest, build_group
+from .building.provenance import provenance_of
+from .building.whole_program import GROUPS, as_kernel, kernel_of_whole_record, request_for
+from .compiling import with_memory_spaces
+from .explaining import record_explanation, record_roofline
 from .measuring import timing
-from .records.database import Database
+from .measuring.local_workers import start_workers_early
+from .measuring.outcome import Outcome
+from .records.trials import Records
+from .search.budget import Budget
 from .search.job import Job
-from .search.tuning_run import Budget, TuningRun
-from .spaces.rules import RULES, with_records
+from .search.over_groups import GroupTuner
+from .search.tuning_run import TuningRun
+from .spaces.rules import rules_for, with_records
 
 _MIN_SECONDS_FOR_ROOFLINE = 15
 """Only a run at least this long also spends time on measuring the machine's roofline."""
+_SECONDS_FOR_LAST_TIMING = 0.03
 
 
 @dataclass(frozen=True)
@@ -36,14 +48,17 @@ class TuningResult:
 
     kernel: Kernel
     """The winner, compiled and checked."""
-    schedule: Schedule
-    """The winner's schedule. Its ``trace`` prints as Python code."""
     latency: float
     """The seconds that one call of the kernel takes, measured at the end of the run."""
     trials: int
     """How many candidates this run measured."""
     failures: dict[str, int] = field(default_factory=dict)
     """How many of those failed, by status: ``compile``, ``crash``, ``timeout`` or ``wrong``."""
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """The winner's schedule. Its ``trace`` prints as Python code."""
+        return provenance_of(self.kernel).schedule()
 
 
 def tune(
@@ -73,7 +88,7 @@ def tune(
         target: What to tune for, as a ``Target`` or as text such as ``"cpu"``, ``"vulkan"`` or
             ``"mpi:2x2"``.
         trials: The most candidates to measure in this run.
-        seconds: How long to search for.
+        seconds: How long the call may take, with checking the winner.
         db: The tuning database, by default the one in your cache folder. Every trial is stored
             there at once, and a later run continues from those trials.
         seed: Seeds the search's random choices.
@@ -84,7 +99,7 @@ def tune(
             computed bound on its rounding error.
         memory_space: A function of ``(shape, dtype, encoding)`` that returns a buffer's memory
             space, or None for the default.
-        progress: Whether to show a progress bar on standard error.
+        progress: Whether to show progress on standard error.
         executor: An executor, such as one from ``mpi4py.futures``, whose workers measure the
             candidates. By default, processes on this machine do.
 
@@ -109,45 +124,82 @@ def tune(
         )
     target.check_runnable()
     function = space if space is None or callable(space) else load_schedule(space)
-    job = Job(
-        program, target, budget, db, int(seed), progress, executor, function, inputs, tolerance
-    )
+    if target.is_local:
+        start_workers_early(target)
+    check = Check(program, named_inputs(program, inputs), tolerance)
+    job = Job(check, target, budget, db, int(seed), progress, executor, function)
     return target.run_on_lead(partial(_run_job, job), program)
 
 
 def _run_job(job: Job) -> TuningResult:
-    """Runs the search, then replays its winner with every proof, and checks and times it."""
-    run, target = RULES[job.target.kind].tune(job), job.target
-    if job.space_function is not None and not run.winners:
-        raise _no_winner_error(run)
-    if not run.winners:
-        warn(f"{job.program.name} is not tuned, since no candidate works ({_first_failure(run)}).")
-    fallbacks = () if job.space_function else fallback_candidates(job.program, target, job.db)
-    candidates = chain(measured_candidates(run.winners), fallbacks)
-    sch, kernel = first_correct(job.program, target, job.reference, candidates)
-    latency = timing.trial_latency(
-        partial(target.time, kernel, job.reference.guarded_arguments().values)
-    )
-    failures = {status: count for status, count in run.statuses.items() if status != "ok"}
+    program, target = job.program, job.target
+    is_whole = job.space_function is not None or not target.is_local
+    if is_whole or len(groups := groups_of(program)) == 1:
+        kernel, statuses = _tune_as_one_group(job)
+        latency = _latencies(job, kernel)[0]
+        seconds = {program: latency}
+    else:
+        with Records(job.db, program, target.machine, writes=True) as records:
+            # What an earlier release recorded for the whole program may still be the fastest.
+            rival = kernel_of_whole_record(request_for(records, target, job.check), KernelCache())
+            tuner = GroupTuner(job, groups, records)
+            kernel, latency = _faster_of(job, records, tuner.run(), rival)
+        statuses, seconds = tuner.statuses, {program: latency} if kernel is rival else tuner.seconds
+    if not statuses:
+        _warn_of_no_trials(job, kernel)
     if job.budget.elapsed > _MIN_SECONDS_FOR_ROOFLINE:
         record_roofline(target, job.db)
-    return TuningResult(kernel, sch, latency, run.statuses.total(), failures)
+    if kernel.origin == "tuned" and job.space_function is None:
+        record_explanation(kernel, target, seconds, job.db)
+    failures = {status: count for status, count in statuses.items() if status != "ok"}
+    return TuningResult(kernel, latency, statuses.total(), failures)
 
 
-def record_roofline(target: Target, db: FileName | None) -> None:
-    """Measures and stores the machine's roofline for the report, unless it is on record already.
+def _tune_as_one_group(job: Job) -> tuple[Kernel, Counter[str]]:
+    """Runs the search, then replays its winner with every proof, and checks it."""
+    run, program, target = rules_for(job.target).tune(job), job.program, job.target
+    request = BuildRequest(program, target, job.check, tuple(run.winners))
+    if job.space_function is not None:
+        if not run.winners:
+            raise _no_winner_error(run)
+    else:
+        request = replace(request, suggestions=())
+        if run.statuses and not run.winners:
+            warn(f"{program.name} is not tuned, since no candidate works ({_first_failure(run)}).")
+        elif not run.winners and run.first_prediction:
+            request = replace(request, known=(run.first_prediction,))
+    return as_kernel(program, target, build_group(request, KernelCache()), job.check), run.statuses
 
-    Measuring takes about half a second.
-    """
 
-    def seconds_of(call: Callable[[], object]) -> float:
-        return timing.median_turns([call], rounds=1, turn=0.02)[0]
+def _latencies(job: Job, *kernels: Kernel) -> list[float]:
+    values = job.reference.guarded_arguments().values
+    timers = [partial(job.target.time, kernel, values) for kernel in kernels]
+    if len(timers) > 1:
+        return timing.side_by_side(timers, _SECONDS_FOR_LAST_TIMING * len(timers))
+    return [timing.fastest_call(timers[0], _SECONDS_FOR_LAST_TIMING, 2)]
 
-    with Database(db, writes=True) as database:
-        is_known = any(database.rows("SELECT 1 FROM rooflines WHERE machine = ?", target.machine))
-        if not is_known and (roofline := target.roofline(seconds_of)):
-            row = {"machine": target.machine, "roofline": json.dumps(vars(roofline))}
-            database.insert("rooflines", row)
+
+def _faster_of(
+    job: Job, records: Records, linked: Kernel, rival: Kernel | None
+) -> tuple[Kernel, float]:
+    """Returns the faster kernel and its latency. If that is the linked one, it is recorded."""
+    latency, *others = _latencies(job, linked, *filter(None, [rival]))
+    if rival is not None and (others[0] < latency or linked.origin != "tuned"):
+        return rival, others[0]
+    if linked.origin == "tuned":
+        outcome, trace = Outcome("ok", latency), provenance_of(linked).trace
+        records.set_winner(
+            records.add(trace, GROUPS, {}, outcome, None, job.budget.elapsed), latency
+        )
+    return linked, latency
+
+
+def _warn_of_no_trials(job: Job, kernel: Kernel) -> None:
+    state = "it keeps its schedule on record" if kernel.origin == "tuned" else "it is not tuned"
+    cause = "the space has no candidate left"
+    if job.budget.progress(0) > 0.5:
+        cause = f"{job.budget.seconds:g} s were too few, on this machine as busy as it is"
+    warn(f"no candidate for {job.program.name} was measured, so {state}: {cause}.")
 
 
 def _no_winner_error(run: TuningRun) -> Error:

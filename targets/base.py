@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import ClassVar, TypeVar
 
-from tilewright.programs.ir import Func
+from tilewright.programs.ir import Func, SBlock
 from tilewright.programs.program import Program
 from tilewright.programs.signature import ArgumentValue
 
+from .group_calls import GroupCall, inline_calls
 from .roofline import Roofline
 from .runtime.kernel import Kernel
 
@@ -21,6 +22,13 @@ class Target(ABC):
 
     keeps_subnormals: ClassVar[bool] = True
     """False where the device may flush a subnormal number to zero."""
+    is_local: ClassVar[bool] = True
+    """Whether its kernels run in the calling process and follow from their schedule alone.
+
+    Only then are programs cut into groups, built in worker processes, and cached on disk.
+    """
+    needs_vectors: ClassVar[bool] = False
+    """Whether a loop that is not vectorized wastes most of the machine."""
     kind: ClassVar[str]
     first_option: ClassVar[str | None] = None
     """The option that may be written first and without its name, like the grid in ``mpi:2x2``."""
@@ -38,6 +46,11 @@ class Target(ABC):
         """A description of all that timings depend on. Records are reused only where it matches."""
 
     @property
+    def stamp(self) -> str:
+        """A description of all that generated code and its check depend on, for the disk cache."""
+        return f"{type(self).__qualname__} {self.spec}, {self.machine}"
+
+    @property
     @abstractmethod
     def cores(self) -> int:
         """How many kernels can be compiled at once."""
@@ -46,6 +59,15 @@ class Target(ABC):
     def host_threads(self) -> int:
         """How many threads a baseline library needs to use as much of this host as a kernel."""
         return self.cores
+
+    @property
+    def has_threads(self) -> bool:
+        """Whether a nest with no parallel loop leaves part of the machine idle."""
+        return self.is_local
+
+    def obstacles_in(self, block: SBlock) -> list[str]:
+        """Returns a sentence for each thing in a block's body that is slow on this target."""
+        return []
 
     def roofline(self, seconds_of: Callable[[Callable[[], object]], float]) -> Roofline | None:
         """Measures the roofline with ``seconds_of``, a timer. Returns None if it cannot."""
@@ -78,6 +100,14 @@ class Target(ABC):
     @abstractmethod
     def build(self, program: Program, func: Func) -> Kernel:
         """Compiles ``func``, which is a scheduled form of the program."""
+
+    def link(self, program: Program, calls: Sequence[GroupCall]) -> Kernel:
+        """Returns one kernel that makes the calls of a program's groups in turn.
+
+        This compiles all the groups again. A subclass reuses their kernels' code where it can.
+        """
+        bodies = [(call.func, call.names) for call in calls]
+        return self.build(program, inline_calls(program.func, bodies))
 
     def run_on_lead(self, work: Callable[[], _Result], program: Program | None = None) -> _Result:
         """Runs ``work`` on the lead process only, and returns its result on every process.

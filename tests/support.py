@@ -13,7 +13,7 @@ import pytest
 import tilewright as tw
 from tilewright.cli import main
 from tilewright.programs.reference.checking import Reference
-from tilewright.scheduler.compiling import find_mismatch
+from tilewright.scheduler.building.checks import find_mismatch
 
 ROOT = Path(__file__).parent.parent
 

@@ -13,10 +13,10 @@ from tilewright.primitives.schedule_files import schedule_from_file
 from tilewright.programs.catalogue import workloads
 from tilewright.programs.errors import ProgramError, TargetError
 from tilewright.programs.frontends.loading import is_file_name, load
-from tilewright.programs.frontends.printing import script_of
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
-from tilewright.scheduler import compiling, tuning
+from tilewright.scheduler import compiling, explaining, tuning
+from tilewright.scheduler.building.provenance import provenance_of
 from tilewright.scheduler.measuring import timing
 from tilewright.scheduler.search import training
 from tilewright.scheduler.spaces.cpu import model_files
@@ -88,9 +88,8 @@ def _tune(program: Program, target: Target, options: Namespace) -> str:
     more = {"db": options.db, "space": options.schedule, "executor": vars(options).get("executor")}
     result = tuning.tune(program, target, **budget, **more)
     counts = {"trials": result.trials, "failures": result.failures}
-    return _timed(
-        program, target, result.kernel, options.json, **counts, schedule=str(result.schedule.trace)
-    )
+    schedule = str(provenance_of(result.kernel).trace)
+    return _timed(program, target, result.kernel, options.json, **counts, schedule=schedule)
 
 
 def _run(program: Program, target: Target, options: Namespace) -> str:
@@ -100,12 +99,15 @@ def _run(program: Program, target: Target, options: Namespace) -> str:
 
 
 def _show(program: Program, target: Target, options: Namespace) -> str:
-    sch, kernel = compiling.schedule_and_compile(
-        _source(program, options), target, options.db, None, None, check=False
-    )
-    if options.form == "tir":
-        return script_of(sch.mod)
-    return str(sch.trace).rstrip() if options.form == "schedule" else kernel.source(options.form)
+    kernel = compiling.compile(_source(program, options), target, db=options.db, check=False)
+    return kernel.source(options.form)
+
+
+def _explain(program: Program, target: Target, options: Namespace) -> str:
+    source = _source(program, options)
+    kernel = compiling.compile(source, target, db=options.db, check=target.runs_here)
+    explanation = explaining.explain(kernel, db=options.db)
+    return explanation.to_json() if options.json else str(explanation)
 
 
 def _export(program: Program, target: Target, options: Namespace) -> str:
@@ -151,7 +153,13 @@ def sweep(options: Namespace) -> tuple[str, int]:
     return results.to_json() if options.json else f"{results}\n{written}", int(bool(results.failed))
 
 
-_PROGRAM_COMMANDS = {"tune": _tune, "run": _run, "show": _show, "export": _export}
+_PROGRAM_COMMANDS = {
+    "tune": _tune,
+    "run": _run,
+    "show": _show,
+    "explain": _explain,
+    "export": _export,
+}
 
 
 def _tune_over_ranks(program: Program, target: Target, options: Namespace) -> str | None:

@@ -62,6 +62,7 @@ def _add_program_commands(commands: _Subcommands) -> None:
     show = program_command("show", "print a program's best schedule, or its code")
     forms = ("tir", "schedule", "asm", "llvm", "spirv", "plan")
     show.add_argument("--as", dest="form", choices=forms, default="tir")
+    program_command("explain", "say where a kernel's time goes, and why", "--json")
     export = program_command("export", "write a kernel to a folder, for C or tw.load_kernel")
     export.add_argument("-o", dest="folder", metavar="DIR", required=True)
     export.add_argument("--name", help="the C function is tw_NAME (default: the program's name)")

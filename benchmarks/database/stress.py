@@ -23,7 +23,7 @@ from contextlib import closing
 from pathlib import Path
 
 import tilewright as tw
-from tilewright.scheduler.known_schedules import recorded_traces
+from tilewright.scheduler.building.known_schedules import recorded_traces
 
 COMMAND = str(Path(sys.executable).with_name("tilewright"))
 # Installed as sitecustomize.py, this appends each trial's id to a plain file once the tuner has

@@ -27,10 +27,11 @@ from benchmarks.correctness.schedule_fuzzing.sharding import AXES, failure_of
 from benchmarks.mpi.rank_cases import chain_of_gathers, lower_bound
 from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs.reference.checking import Reference
+from tilewright.scheduler.building.checks import Check
 from tilewright.scheduler.measuring import timing
 from tilewright.scheduler.search import over_ranks
+from tilewright.scheduler.search.budget import Budget
 from tilewright.scheduler.search.job import Job
-from tilewright.scheduler.search.tuning_run import Budget
 from tilewright.targets.mpi.runtime.transport import wait
 
 SIZE, ROUNDS = 2048, 15
@@ -87,7 +88,9 @@ def predictions(options: argparse.Namespace, db: Path) -> None:
     target = over_ranks.with_records(tw.target("mpi:2,threads=1"), db)
     for spec in ("m=1024,n=1024,k=1024", "m=4096,n=512,k=512", "m=128,n=256,k=16384"):
         program = tw.workloads.from_spec(f"matmul:{spec}")
-        job = Job(program, target, Budget(None, options.seconds), db, 0, progress=False)
+        job = Job(
+            Check(program, {}, None), target, Budget(None, options.seconds), db, 0, progress=False
+        )
         space = over_ranks.PlanTuner(job, target).calibrated_space()
         values, timers = Reference(program).guarded_arguments().values, []
         for number in range(len(space.candidates)):

@@ -30,7 +30,6 @@ from benchmarks.search.training_programs import KINDS
 from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs.files import JsonObject
 from tilewright.programs.reference.checking import Reference
-from tilewright.scheduler.measuring import local_workers
 from tilewright.scheduler.measuring.timing import fastest_call
 from tilewright.scheduler.records.database import Database
 from tilewright.scheduler.search import training
@@ -55,7 +54,6 @@ def entries() -> list[JsonObject]:
 def measure(minutes: float) -> None:
     """Tunes new random programs for some minutes, and appends their trials to the file."""
     known, deadline = entries(), time.monotonic() + 60 * minutes
-    local_workers.keep_workers()
     while time.monotonic() < deadline:
         number = len(known)
         source = KINDS[number % len(KINDS)](random.Random(number))

@@ -126,8 +126,10 @@ def _run_on(excerpt: Func, whole: Func, primitive: str, args: Sequence[object]) 
     try:
         sch = s_tir.Schedule._create_non_traced(excerpt, error_render_level="fast")
         returned = getattr(sch, primitive)(*(_tvm_argument(sch, arg) for arg in args))
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, TypeError) as error:
         # Beside its ScheduleError, TVM declines many steps by failing an internal check.
+        if isinstance(error, TypeError) and "Check failed" not in str(error):
+            raise
         raise TvmRefusalError(_reason(error)) from None
     is_list = isinstance(returned, list | tvm.ir.Array)
     made = [sch.get(item) for item in (returned if is_list else [returned]) if item is not None]

@@ -191,7 +191,9 @@ def _flat_index(indices: list[Expr], shape: list[Expr], ranges: Ranges) -> Expr:
 
 def flatten_accesses(body: Stmt, flat: Mapping[Buffer, Buffer], ranges: Ranges) -> Stmt:
     """Send each access to the buffer's one-dimensional version in ``flat``, in row-major order."""
-    layouts = {hash(buffer): (new, ir.listed(buffer.shape)) for buffer, new in flat.items()}
+    layouts = {
+        hash(b): (new, ir.listed(b.shape)) for b, new in flat.items() if tirx.is_buffer_var(b)
+    }
 
     def move(node: Node) -> Node:
         if type(node) is ir.Call:

@@ -87,7 +87,7 @@ class ExecutorWorkers(Measurer):
         self, executor: Executor, program: Program, target: Target, deadline: float
     ) -> None:
         self._executor, self._program, self._target = executor, program, target
-        self._deadline, self._run_id, self._setup = deadline, uuid.uuid4().hex, b""
+        self.deadline, self._run_id, self._setup = deadline, uuid.uuid4().hex, b""
         self._pending: dict[Future[Outcome | None], tuple[str, Func, int]] = {}
         self.batch_size = max(self.batch_size, 2 * getattr(executor, "num_workers", 0))
 
@@ -121,7 +121,7 @@ class ExecutorWorkers(Measurer):
         for key, func in jobs:
             submit(key, func, 1)
         while self._pending:
-            left = None if self._deadline == math.inf else self._deadline - time.monotonic()
+            left = None if self.deadline == math.inf else self.deadline - time.monotonic()
             if not (done := wait(self._pending, left, FIRST_COMPLETED).done):
                 raise OutOfTimeError
             for future in done:

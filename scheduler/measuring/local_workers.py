@@ -5,11 +5,11 @@ that they do not disturb each other's timings.
 """
 
 import math
-import os
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from multiprocessing.connection import wait
 
 from tilewright.programs.dtypes import numpy_type
@@ -17,10 +17,11 @@ from tilewright.programs.errors import TargetError
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
+from tilewright.targets import registry
 from tilewright.targets.base import Target
 
 from .outcome import Outcome
-from .processes import SECONDS_TO_START, WorkerProcess
+from .processes import SECONDS_TO_START, OutOfTimeError, WorkerProcess
 from .worker import CandidateRunner
 
 SECONDS_TO_COMPILE = 30.0
@@ -31,28 +32,28 @@ _MAX_COMPILE_PHASE_SECONDS = 3.0
 
 Where compiling is slow, the deadline could otherwise come before a batch's first timing.
 """
-_MAX_WORKERS = 4
+MAX_WORKERS = 4
 _ATTEMPTS_TO_START = 3
 """A worker may be killed from outside while it starts, which should not end the run."""
 _MEMORY_LIMIT = 1200 << 20
 """The bytes that all workers together should stay within."""
 _BARE_WORKER_BYTES = 250 << 20
 
-_spare_workers: list["_PoolWorker"] | None = None
-"""The workers that earlier runs left for reuse. None unless ``keep_workers`` was called."""
+
+def _modules_for(target: Target) -> list[str]:
+    return [CandidateRunner.__module__, registry.module_of(target.kind)]
 
 
-def keep_workers() -> None:
-    """Makes every later run leave its workers to the next one, which saves seconds of importing."""
-    global _spare_workers
-    _spare_workers = []
+def start_workers_early(target: Target) -> None:
+    """Has the fork server import the compiler now, while the caller prepares its run."""
+    WorkerProcess(modules=_modules_for(target)).stop()
 
 
 class _PoolWorker(WorkerProcess):
     """A worker process, with what has been set up in it for the current run."""
 
-    def __init__(self) -> None:
-        super().__init__({**os.environ, "OPENBLAS_NUM_THREADS": "1"})
+    def __init__(self, target: Target) -> None:
+        super().__init__(modules=_modules_for(target))
         self.is_ready = False
         self.reference_kernel: tuple[Func, float] | None = None
 
@@ -68,6 +69,10 @@ class Measurer(AbstractContextManager["Measurer"]):
     """How many candidates to pass to ``measure`` at a time."""
     reference_kernel: tuple[Func, float] | None = None
     """A candidate and its latency. The others are timed in turns with it, to cancel drift."""
+    deadline = math.inf
+    """When, on the monotonic clock, to abandon a measurement and raise ``OutOfTimeError``."""
+    seconds_to_compile = 0.0
+    """How long a recent candidate took to compile, or 0 if that is not known."""
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -94,9 +99,9 @@ class LocalWorkers(Measurer):
     """Measures in a pool of processes on this machine."""
 
     def __init__(
-        self, program: Program, target: Target, deadline: float, max_workers: int = _MAX_WORKERS
+        self, program: Program, target: Target, deadline: float, max_workers: int = MAX_WORKERS
     ) -> None:
-        """Starts the processes, which import TVM while the caller computes the reference."""
+        """Asks for the processes, which start while the caller computes the reference."""
         self._program, self._target, self.deadline = program, target, deadline
         self._reference: Reference | None = None
         self._last_worker: dict[str, _PoolWorker] = {}
@@ -109,17 +114,12 @@ class LocalWorkers(Measurer):
         count = max(
             1, min(target.cores, max_workers, _MEMORY_LIMIT // (_BARE_WORKER_BYTES + data_bytes))
         )
-        self._workers = [
-            _spare_workers.pop() if _spare_workers else _PoolWorker() for _ in range(count)
-        ]
+        self._workers = [_PoolWorker(target) for _ in range(count)]
+        self._has_measured = False
 
     def close(self) -> None:
         for worker in self._workers:
-            if _spare_workers is None or worker.is_stopped or worker.due < math.inf:
-                worker.stop()
-            else:
-                worker.is_ready, worker.reference_kernel = False, None
-                _spare_workers.append(worker)
+            worker.stop()
 
     def check_against(self, reference: Reference) -> None:
         self._reference = reference
@@ -129,9 +129,15 @@ class LocalWorkers(Measurer):
         for n, worker in enumerate(self._workers):
             if worker.is_stopped or (worker.is_ready and worker.process.poll() is not None):
                 worker.stop()
-                self._workers[n] = _PoolWorker()
+                self._workers[n] = _PoolWorker(self._target)
         starting = [worker for worker in self._workers if not worker.is_ready]
         for worker in starting:
+            if not worker.has_started(
+                min(max(self.deadline - time.monotonic(), 0), SECONDS_TO_START)
+            ):
+                if time.monotonic() >= self.deadline:
+                    raise OutOfTimeError
+                return [Outcome("timeout", message="it did not answer in time")]
             worker.ask(
                 CandidateRunner, (self._program, self._target, self._reference), SECONDS_TO_START
             )
@@ -166,10 +172,19 @@ class LocalWorkers(Measurer):
         It may stop before the last job, when it is time to measure or when no worker is alive.
         """
         pending, busy = iter(jobs), dict[_PoolWorker, str]()
-        job, cutoff = next(pending, None), time.monotonic() + _MAX_COMPILE_PHASE_SECONDS
+        # The first trial comes as soon as it can, and the last ones must not be left untimed.
+        seconds = min(_MAX_COMPILE_PHASE_SECONDS, (self.deadline - time.monotonic()) / 3)
+        job, cutoff = next(pending, None), time.monotonic() + seconds * self._has_measured
+        started: dict[_PoolWorker, float] = {}
         while job is not None or busy:
-            idle = [worker for worker in workers if worker not in busy and not worker.is_stopped]
-            if job is not None and idle and time.monotonic() < cutoff:
+            idle = [
+                worker
+                for worker in workers
+                if worker not in busy and not worker.is_stopped
+                if worker not in started or time.monotonic() < cutoff
+            ]
+            if job is not None and idle:
+                started[idle[0]] = time.monotonic()
                 idle[0].ask(CandidateRunner.compile, job, SECONDS_TO_COMPILE)
                 busy[idle[0]], job = job[0], next(pending, None)
             elif not busy:
@@ -179,7 +194,9 @@ class LocalWorkers(Measurer):
                 timeout = max(0, min(worker.due, self.deadline) - time.monotonic())
                 ready = wait([worker.connection for worker in busy], timeout)
                 worker = next((other for other in busy if other.connection in ready), worker)
-                yield busy.pop(worker), worker.answer(self.deadline) or worker
+                failure, seconds = worker.answer(self.deadline), time.monotonic() - started[worker]
+                self.seconds_to_compile = max(seconds, 0.9 * self.seconds_to_compile)
+                yield busy.pop(worker), failure or worker
 
     def _run(self, compiled: Outcome | _PoolWorker, key: str, best_so_far: float) -> Outcome:
         """Checks and times a kernel in the worker that has it. A compile failure is passed on."""
@@ -187,7 +204,7 @@ class LocalWorkers(Measurer):
             return compiled
         timeout = min(SECONDS_FOR_A_FIRST_RUN, SECONDS_FOR_ANY_RUN + 50 * best_so_far)
         compiled.ask(CandidateRunner.measure, (key, best_so_far), timeout)
-        self._last_worker[key] = compiled
+        self._last_worker[key], self._has_measured = compiled, True
         return compiled.answer(self.deadline)
 
     def measure(
@@ -198,7 +215,10 @@ class LocalWorkers(Measurer):
         queue: Iterable[tuple[str, Func]] = fresh
         while True:
             self._prepare_workers()
-            for key, compiled in list(self._compile(queue, self._workers)):
+            # One worker's kernels run in a row, so that its threads and its data stay warm.
+            for key, compiled in sorted(
+                self._compile(queue, self._workers), key=lambda x: id(x[1])
+            ):
                 if isinstance(compiled, _PoolWorker) and compiled.is_stopped:
                     continue
                 outcome = self._run(compiled, key, best_so_far)
@@ -206,10 +226,10 @@ class LocalWorkers(Measurer):
                 del unfinished[key]
                 yield key, outcome
             # The next round takes the jobs that were not started, and those whose kernels were
-            # lost when another candidate killed their worker. Draining `fresh` adds the former.
-            list(fresh)
-            if not (queue := list(unfinished.items())):
+            # lost when another candidate killed their worker. Drawing on `fresh` adds the former.
+            if not unfinished and next(fresh, None) is None:
                 return
+            queue = chain(list(unfinished.items()), fresh)
 
     def retime(self, key: str, func: Func, best_so_far: float) -> Outcome:
         """Measures a candidate again, if possible in the worker that still holds its kernel."""

@@ -1,38 +1,26 @@
 """A long-lived subprocess that runs calls on request, and reports a crash or hang as an outcome."""
 
-import json
 import math
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import tempfile
-import threading
 import time
 import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any
 
 from tilewright.programs.errors import Error, TargetError, last_line, warn
 from tilewright.programs.files import cause_of
-from tilewright.targets.cpu.runtime.cores import on_allowed_cpus
+from tilewright.targets.cpu.runtime.cores import allowed_cpus
 
+from .fork_server import ForkServer, shared_server, worker_environment
 from .outcome import Outcome
 
-# Workers are plain subprocesses. With multiprocessing, a spawned child would import the user's
-# script again, and a forked one would inherit thread pools whose threads no longer exist.
-# PyTorch is hidden from TVM, which would import it at a cost of a second and 200 MB per worker.
-_BOOTSTRAP = """
-import json, sys
-sys.path[:] = json.loads(sys.argv[1])
-sys.modules["torch"] = None
-import tilewright.scheduler.measuring.worker
-from tilewright.scheduler.measuring.processes import serve
-serve(int(sys.argv[2]), int(sys.argv[3]))
-"""
 SECONDS_TO_START = 120.0
 
 
@@ -46,29 +34,31 @@ class WorkerProcess:
     Each ``ask`` must be followed by an ``answer``. In between, the caller is free to do other work.
     """
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, environment: Mapping[str, str] | None = None, modules: Sequence[str] = ()
+    ) -> None:
+        """Asks for the process, without waiting for it.
+
+        It is forked from the shared server, which first imports ``modules``. Libraries read their
+        settings as they load, so a worker with an ``environment`` gets a server of its own.
+        """
         try:
-            with on_allowed_cpus():
-                self._start(environment)
+            self._own_server = None if environment is None else ForkServer(environment)
+            self.connection, child_end = Pipe()
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115
+            with child_end:
+                descriptors = child_end.fileno(), self._log.fileno()
+                self.process = (self._own_server or shared_server()).fork(descriptors, modules)
         except OSError as error:
             raise TargetError(f"a worker process could not start: {cause_of(error)}.") from None
+        variables = worker_environment() if environment is None else dict(environment)
+        self._settings: object = variables, list(map(os.path.abspath, sys.path)), allowed_cpus()
         self.due = math.inf
         """When the open request times out, on the monotonic clock. Infinite if none is open."""
 
-    def _start(self, environment: Mapping[str, str]) -> None:
-        self.connection, child_end = Pipe()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        arguments = [json.dumps(sys.path), str(child_end.fileno()), str(os.getpid())]
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOTSTRAP, *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
-            pass_fds=[child_end.fileno()],
-            env=environment,
-            start_new_session=True,
-        )
-        child_end.close()
+    def has_started(self, timeout: float = 0) -> bool:
+        """Whether, within some seconds, the worker has started or has failed to."""
+        return self.process.has_started(timeout)
 
     def ask(
         self, function: Callable[..., object], arguments: Sequence[object], seconds: float
@@ -80,6 +70,9 @@ class WorkerProcess:
         """
         self.due = time.monotonic() + seconds
         try:
+            if self._settings:
+                self.connection.send((self._settings, Path.cwd()))
+                self._settings = None
             self.connection.send((function, arguments))
         except ConnectionError:
             self.process.wait()
@@ -100,10 +93,12 @@ class WorkerProcess:
             (reply, failure, messages), self.due = self.connection.recv(), math.inf
         except (EOFError, OSError):
             code = self.process.wait()
-            self._log.seek(0)
-            last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            log = self._log if self.process.pid > 0 else self.process.server_log
+            log.seek(0)
+            last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
             self.stop()
-            cause = signal.strsignal(-code) if code < 0 else last_line or f"exit status {code}"
+            is_signal = code < 0 and (log is self._log or not last_line)
+            cause = signal.strsignal(-code) if is_signal else last_line or f"exit status {code}"
             return Outcome("crash", message=f"the worker died: {cause}")
         if failure:
             self.stop()
@@ -116,25 +111,28 @@ class WorkerProcess:
         return self.connection.closed
 
     def stop(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        self.process.close()
         self.connection.close()
         self._log.close()
+        if self._own_server:
+            self._own_server.close()
 
 
-def _exit_with_parent(parent: int) -> None:
-    """Exits this process once its parent is gone, even if a kernel is still running."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
+def _adopt_settings(connection: Connection) -> None:
+    """Takes on the owner's settings as they are now, which may differ from the server's."""
+    (environment, sys.path[:], cpus), folder = connection.recv()
+    os.environ.clear()
+    os.environ.update(environment)
+    os.sched_setaffinity(0, cpus)
+    os.chdir(folder)
 
 
-def serve(descriptor: int, parent: int) -> None:
+def serve(descriptor: int) -> None:
     """The worker's main loop, which answers the requests that arrive on a pipe until it closes."""
-    threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
     connection, instance, messages = Connection(descriptor), None, list[str]()
     warnings.showwarning = lambda message, *_, **__: messages.append(str(message))
     try:
+        _adopt_settings(connection)
         while True:
             request, reply, failure = connection.recv_bytes(), None, ""
             try:

@@ -18,9 +18,9 @@ _SHORTEST_SAMPLE = 1e-4
 _HOPELESS, _FAR_BEHIND, _PROMISING, _USUAL_DRIFT = 1.6, 1.2, 1.03, 1.1
 """Three thresholds on a candidate's latency, as multiples of the best so far, and the factor by
 which a machine's speed commonly varies within a run."""
-_SECONDS_FOR_A_TRIAL = 0.03
+_SECONDS_FOR_A_TRIAL = 0.015
 _SECONDS_FOR_A_TURN = 0.005
-_SECONDS_FOR_A_SHORT_TURN = 0.002
+_SECONDS_FOR_A_SHORT_TURN = 0.0015
 _MAX_ROUNDS, _ROUNDS_OF_SLOW_CALLS = 40, 3
 _IDLE_INTERVAL = 0.01
 
@@ -74,9 +74,9 @@ class ReferenceKernel:
             latencies.append(self._latency * own / reference)
             slowdown = statistics.median_low(latencies) / best_so_far
             # The closer a candidate is to the best, the longer it is timed.
-            effort = 0 if slowdown > _HOPELESS else 1 if slowdown > _PROMISING else 2.5
+            effort = 0 if slowdown > _FAR_BEHIND else 1 if slowdown > _PROMISING else 2
             spent = time.perf_counter() - start
-            if len(latencies) >= max(2, 2 * effort) and spent > _SECONDS_FOR_A_TRIAL * effort:
+            if len(latencies) > effort and spent > _SECONDS_FOR_A_TRIAL * effort:
                 break
         # Another process may slow down the reference kernel alone, and the candidate would then
         # seem to beat every earlier trial. So it becomes the best only if its own fastest time is

@@ -5,7 +5,6 @@ The JSON is used because parsing a program's script would execute code.
 """
 
 import math
-import os
 from collections.abc import Iterable
 
 import tvm
@@ -34,7 +33,7 @@ class _ProgramProbe:
 
 
 def _started_loader() -> WorkerProcess:
-    worker = WorkerProcess(os.environ)
+    worker = WorkerProcess()
     worker.ask(_ProgramProbe, [], SECONDS_TO_START)
     if failure := worker.answer(math.inf):
         raise TargetError(f"a worker process could not start: {failure.message}")

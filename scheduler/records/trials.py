@@ -1,5 +1,6 @@
 """The trials of one program on one machine, in a database that holds any number of both."""
 
+import copy
 import json
 import math
 import time
@@ -32,6 +33,7 @@ class Trial:
     decisions: JsonObject
     """The value of each knob, by name."""
     outcome: Outcome
+    space: str | None = None
 
 
 class Records(Database):
@@ -40,24 +42,34 @@ class Records(Database):
     def __init__(
         self, path: FileName | None, program: Program, machine: str, *, writes: bool
     ) -> None:
-        self._where, self._program = (program.key, machine), program
-        self._names = self._recorded_names = program.names
+        self._where, self.program, self._writes = (program.key, machine), program, writes
         super().__init__(path, writes=writes)
+
+    def of(self, program: Program) -> "Records":
+        """Returns the records of another program, on the same machine and the same connection."""
+        other = copy.copy(self)
+        other._where, other.program = (program.key, self._where[1]), program
+        other._register_program()
+        return other
 
     def _prepare(self, writes: bool) -> None:
         """Also registers the program, and reads the names that it was first recorded under."""
         super()._prepare(writes)
-        with self.transaction(writes=writes):
-            self._register_program(writes)
+        self._register_program()
 
-    def _register_program(self, writes: bool) -> None:
-        program, is_known = self._program, False
+    def _register_program(self) -> None:
+        self._names = self._recorded_names = self.program.names
+        with self.transaction(writes=self._writes):
+            self._read_or_add_program()
+
+    def _read_or_add_program(self) -> None:
+        program, is_known = self.program, False
         for known in list(self.select("programs", "WHERE key = ?", program.key, only="names")):
             if is_known := len(known["names"]) == len(self._names):
                 self._recorded_names = known["names"]
             else:
                 self.report_damage("programs", "has a bad value in its column names")
-        if writes and not is_known:
+        if self._writes and not is_known:
             arrays = [argument for argument in program.arguments if argument.role != "scalar"]
             row = {
                 "key": program.key,
@@ -82,20 +94,33 @@ class Records(Database):
 
     def _to_trial(self, row: JsonObject) -> Trial:
         outcome = Outcome(row["status"], row["latency"], row["message"])
-        return Trial(row["id"], row["trace"], row["decisions"], outcome)
+        return Trial(row["id"], row["trace"], row["decisions"], outcome, row["space"])
 
     def _select(self, where: str, *values: object, machine: str = "") -> list[Trial]:
         """Returns the trials that match a clause which starts with ``OF_PROGRAM``."""
-        rows = self.select("trials", where, self._program.key, machine or self._where[1], *values)
+        rows = self.select("trials", where, self.program.key, machine or self._where[1], *values)
         return list(map(self._to_trial, rows))
 
     def find(self, trace: Trace) -> Trial | None:
         """Returns the trial of this very trace, if it was measured before."""
         return next(iter(self._select(OF_TRACE, self._trace_columns(trace)["digest"])), None)
 
-    def trials_of_space(self, space: str) -> list[Trial]:
-        """Returns the trials that came from the search space of this name, oldest first."""
-        return self._select(f"{OF_PROGRAM} AND space = ? ORDER BY id", space)
+    def trials_of_space(self, space: str, count: int) -> list[Trial]:
+        """Returns a space's ``count`` fastest and ``count`` newest trials, oldest first."""
+        found = {
+            trial.id: trial
+            for rest in ("AND latency NOT NULL ORDER BY latency", "ORDER BY id DESC")
+            for trial in self._select(
+                f"WHERE id IN (SELECT id FROM trials {OF_PROGRAM} AND space = ? {rest} LIMIT ?)",
+                space,
+                count,
+            )
+        }
+        return [found[number] for number in sorted(found)]
+
+    def count(self) -> int:
+        """Returns how many trials are on record."""
+        return int(next(self.rows(f"SELECT count(*) FROM trials {OF_PROGRAM}", *self._where))[0])
 
     def nearest_winners(self, space: str, count: int) -> list[tuple[float, Trial]]:
         """Returns the winners of the ``count`` nearest other shapes, each after its distance.
@@ -103,10 +128,10 @@ class Records(Database):
         The distance is the sum of ``abs(log2(ratio))`` over the two shapes' loop lengths. A winner
         that came from another space is left out.
         """
-        own, found, (key, machine) = self._program.extents, [], self._where
+        own, found, (key, machine) = self.program.extents, [], self._where
         query = "WHERE family = ? AND key != ? AND key IN (SELECT program FROM winners)"
         for other in list(
-            self.select("programs", query, self._program.family, key, only="key extents")
+            self.select("programs", query, self.program.family, key, only="key extents")
         ):
             pairs = zip(own, other["extents"], strict=False)
             distance = sum(abs(math.log2(max(a, 1) / max(b, 1))) for a, b in pairs)
@@ -133,7 +158,7 @@ class Records(Database):
         the run's previous trial, or since its start.
         """
         machine, stored = outcome.machine or self._where[1], self._trace_columns(trace)
-        row: JsonObject = {**vars(outcome), "program": self._program.key, "machine": machine}
+        row: JsonObject = {**vars(outcome), "program": self.program.key, "machine": machine}
         row |= {"space": space, "decisions": json.dumps(decisions), "estimate": estimate} | stored
         if outcome.latency == 0:
             row["latency"] = _SHORTEST_LATENCY

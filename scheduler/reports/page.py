@@ -16,14 +16,16 @@ from ..measuring.timing import format_seconds
 from ..records.database import open_existing
 from ..sweeps import results
 from . import plots
-from .report_data import ReportData, read_report_data
+from .report_data import ReportData, TuningHistory, read_report_data
 
 _Plot = Callable[[ReportData], Iterator[Figure]]
 _Section = tuple[str, str, str]
 """A section's heading, its caption and its content as HTML."""
+_Entry = tuple[str, str, Callable[[], str]]
+"""A collapsible element's label, its facts in small print, and what makes its text."""
 
 _MAX_ROWS, _MAX_CAUSES, _LONGEST_CELL = 1000, 10, 300
-_BYTES_FOR_SCHEDULES = 2_500_000
+_BYTES_FOR_SCHEDULES, _BYTES_FOR_EXPLANATIONS = 2_000_000, 700_000
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -75,22 +77,24 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return f'<div class="wide"><table>{body}</table></div>{rest}' if rows else ""
 
 
-def _schedules(data: ReportData) -> Iterator[str]:
-    """Yields each winning schedule as a collapsible element, until the page is large enough."""
-    tunings, bytes_left = [tuning for tuning in data.tunings if tuning.winner], _BYTES_FOR_SCHEDULES
-    for shown, tuning in enumerate(tunings):
+def _collapsed(entries: Sequence[_Entry], bytes_left: int) -> Iterator[str]:
+    """Yields each entry as a collapsible element, until they fill some bytes of the page."""
+    for shown, (label, facts, text) in enumerate(entries):
         if bytes_left < 0:
-            yield f"<p>{len(tunings) - shown:,} more are left out.</p>"
+            yield f"<p>{len(entries) - shown:,} more are left out.</p>"
             return
-        speed = f"{format_seconds(tuning.winner['latency'])}, {tuning.gflops:.1f} GFLOP/s"
-        facts = f"{speed}, {tuning.statuses.total():,} trials on {tuning.machine}"
-        code = tuning.winning_trace.as_python()
-        entry = (
-            f"<details{' open' * (len(tunings) < 3)}><summary>{html.escape(tuning.label)} "
-            f"<small>{html.escape(facts)}</small></summary><pre>{html.escape(code)}</pre></details>"
+        element = (
+            f"<details{' open' * (len(entries) < 3)}><summary>{html.escape(label)} "
+            f"<small>{html.escape(facts)}</small></summary><pre>{html.escape(text())}</pre></details>"
         )
-        bytes_left -= len(entry.encode())
-        yield entry
+        bytes_left -= len(element.encode())
+        yield element
+
+
+def _schedule_entry(tuning: TuningHistory) -> _Entry:
+    speed = f"{format_seconds(tuning.winner['latency'])}, {tuning.gflops:.1f} GFLOP/s"
+    facts = f"{speed}, {tuning.statuses.total():,} trials on {tuning.machine}"
+    return tuning.label, facts, tuning.winning_trace.as_python
 
 
 def _sections(data: ReportData) -> Iterator[_Section]:
@@ -131,7 +135,12 @@ def _sections(data: ReportData) -> Iterator[_Section]:
         _NO_TRIAL,
         _table(["What", "Class", "Cause"], causes),
     )
-    listed = "".join(_schedules(data))
+    explained = [(t.label, t.machine, text.__str__) for t, text in data.explanations]
+    listed = "".join(_collapsed(explained, _BYTES_FOR_EXPLANATIONS))
+    caption = "What <code>tw.explain</code> says of the kernel of each program's latest run."
+    yield "Where the time goes", caption if listed else "No tuned kernel is on record.", listed
+    schedules = [_schedule_entry(tuning) for tuning in data.tunings if tuning.winner]
+    listed = "".join(_collapsed(schedules, _BYTES_FOR_SCHEDULES))
     caption = "A click selects one. Saved as a file, it serves for <code>--schedule</code>."
     yield "Winning schedules", caption if listed else _NO_TRIAL, listed
 

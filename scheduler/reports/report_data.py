@@ -12,6 +12,7 @@ from tilewright.targets.roofline import Roofline
 from ..records.database import Database
 from ..records.maintenance import selected_programs
 from ..sweeps.results import completed, identity_of
+from .explanation import Explanation
 
 
 @dataclass
@@ -47,6 +48,7 @@ class ReportData:
     rooflines: dict[str, Roofline]
     failures: Counter[tuple[str, str]]
     """How many trials failed, by status and message."""
+    explanations: list[tuple[TuningHistory, Explanation]]
 
 
 def _points(database: Database, programs: dict[str, JsonObject] | None) -> list[JsonObject]:
@@ -88,4 +90,9 @@ def read_report_data(database: Database, program: str | None) -> ReportData:
         for winner in database.best_trials(key, machine, 1):
             tuning.winner, tuning.winning_trace = winner, database.stored_trace(winner["trace"])
     rooflines = {r["machine"]: Roofline(**r["roofline"]) for r in database.select("rooflines")}
-    return ReportData(list(tunings.values()), points, rooflines, failures)
+    explanations = [
+        (history, Explanation.from_stored(row["explanation"], rooflines.get(row["machine"])))
+        for row in database.select("explanations")
+        if (history := tunings.get((row["program"], row["machine"])))
+    ]
+    return ReportData(list(tunings.values()), points, rooflines, failures, explanations)

@@ -6,7 +6,7 @@ targets, compilers or clocks.
 
 import math
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -23,7 +23,7 @@ _ELITE = 8
 _PARENTS_PER_FAMILY = 8
 _EXPLORED_FRACTION = 1 / 8
 """The fraction of each batch that is picked at random instead of by score."""
-_MIN_TRIALS_TO_LEARN = 4
+_MIN_TRIALS_TO_LEARN, _MAX_TRIALS_TO_LEARN = 4, 600
 
 
 class EvolutionarySearch:
@@ -56,11 +56,15 @@ class EvolutionarySearch:
 
     def observe(self, vector: Array, latency: float | None) -> None:
         """Records a candidate's latency, or replaces an earlier one. None means that it failed."""
-        (key,) = self._space.schedule_keys(vector[None])
-        self._seen.add(key)
-        index = self._index_of.setdefault(key, len(self._vectors))
-        self._vectors[index : index + 1] = [vector]
-        self._latencies[index : index + 1] = [math.inf if latency is None else latency]
+        self.observe_all([vector], [latency])
+
+    def observe_all(self, vectors: Sequence[Array], latencies: Sequence[float | None]) -> None:
+        keys = self._space.schedule_keys(np.array(vectors)) if vectors else []
+        for key, vector, latency in zip(keys, vectors, latencies, strict=True):
+            self._seen.add(key)
+            index = self._index_of.setdefault(key, len(self._vectors))
+            self._vectors[index : index + 1] = [vector]
+            self._latencies[index : index + 1] = [math.inf if latency is None else latency]
 
     def suggest(self, decisions: JsonObject) -> None:
         """Makes the next batch start with the closest match to what won for another shape."""
@@ -111,8 +115,11 @@ class EvolutionarySearch:
         latencies = np.array(self._latencies)
         if self._learns and np.isfinite(latencies).sum() >= _MIN_TRIALS_TO_LEARN:
             seed = int(self._rng.integers(2**31))
-            described = self._describe(np.array(self._vectors))
-            self._ranker = Ranker(*described, latencies, self._space.trends, seed)
+            # Of a long history, it learns from the fastest and from a sample of the rest.
+            order, half = np.argsort(latencies), _MAX_TRIALS_TO_LEARN // 2
+            chosen = np.sort([*order[:half], *self._rng.permutation(order[half:])[:half]])
+            described = self._describe(np.array(self._vectors)[chosen])
+            self._ranker = Ranker(*described, latencies[chosen], self._space.trends, seed)
 
     def _elite(self) -> Array:
         order = np.argsort(self._latencies)[:_ELITE]

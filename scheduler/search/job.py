@@ -1,40 +1,35 @@
 """The arguments of one ``tw.tune`` call, and the setup of a search: records, workers, progress."""
 
-import math
-import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import NoReturn
-
-from tqdm import tqdm
 
 from tilewright.primitives.schedule import Schedule
-from tilewright.programs.files import FileName
+from tilewright.programs.files import FileName, JsonObject
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
-from tilewright.programs.signature import Inputs
 from tilewright.targets.base import Target
 
-from ..measuring import timing
+from ..building.checks import Check
 from ..measuring.executor_workers import ExecutorWorkers
 from ..measuring.local_workers import LocalWorkers, Measurer
 from ..measuring.processes import OutOfTimeError
 from ..records.trials import Records
 from ..spaces.base import Space
 from ..spaces.user_space import UserSpace
-from .tuning_run import Budget, TuningRun
-
-SECONDS_OF_GRACE = 2
-"""How long a measurement may run past the budget's deadline before it is abandoned."""
+from .budget import Budget
+from .progress import TuningProgress
+from .tuning_run import TuningRun
 
 
 @dataclass(frozen=True)
 class Job:
     """What to tune and how. The fields are the checked arguments of ``tw.tune``."""
 
-    program: Program
+    check: Check
+    """The program, with the data and the tolerance that its candidates are checked with."""
     target: Target
     budget: Budget
     db: FileName | None
@@ -43,57 +38,67 @@ class Job:
     executor: Executor | None = None
     space_function: Callable[[Schedule], object] | None = None
     """The user's own search space, if any: a function that samples decisions on a schedule."""
-    inputs: Inputs | None = None
-    tolerance: float | None = None
 
-    @cached_property
+    @property
+    def program(self) -> Program:
+        return self.check.program
+
+    @property
     def reference(self) -> Reference:
-        return Reference(self.program, self.inputs, self.tolerance)
+        return self.check.reference
 
-    def search(self, space: Callable[[], Space], measurer: Measurer | None = None) -> TuningRun:
+    def progress_display(self) -> TuningProgress:
+        operations = self.program.operations
+        return TuningProgress(self.program.name, operations, self.budget, self.progress)
+
+    def search(
+        self,
+        space: Callable[[], Space],
+        measurer: Measurer | None = None,
+        on_trial: Callable[[TuningRun], None] | None = None,
+        suggestions: Sequence[JsonObject] = (),
+    ) -> TuningRun:
         """Runs one search until its budget is spent, and returns the finished run.
 
         ``space`` makes the built-in space, and is not called if the user gave one. With no
         ``measurer``, candidates run in worker processes, on this machine or through the executor.
+        ``on_trial`` replaces the display of progress. ``suggestions`` are measured first.
         """
-        where = self.program, self.target, self.budget.deadline + SECONDS_OF_GRACE
-        with Records(self.db, self.program, self.target.machine, writes=True) as records:
+        where = self.program, self.target, self.budget.last_moment(has_trials=False)
+        with ExitStack() as stack:
+            machine = self.target.machine
+            records = stack.enter_context(Records(self.db, self.program, machine, writes=True))
             measurer = measurer or (
                 ExecutorWorkers(self.executor, *where) if self.executor else LocalWorkers(*where)
             )
             with measurer:
                 measurer.check_against(self.reference)
-                searched = (
-                    UserSpace(self.program, self.space_function) if self.space_function else space()
-                )
-                run = TuningRun(self.program, searched, self.seed, records, self.budget)
-                _search_with_progress_bar(run, measurer, self.progress)
+                start, function = time.monotonic(), self.space_function
+                searched = UserSpace(self.program, function) if function else space()
+                run = TuningRun(self.check, searched, self.seed, records, self.budget)
+                run.seconds_for_space = time.monotonic() - start
+                run.suggest(suggestions)
+                display = None if on_trial else stack.enter_context(self.progress_display())
+
+                def report() -> None:
+                    if display is not None:
+                        display.show_trials(run.statuses.total(), run.leaderboard.best)
+                    elif on_trial is not None:
+                        on_trial(run)
+
+                _search_until_stopped(run, measurer, report)
             run.finish()
         return run
 
 
-def _update_progress_bar(run: TuningRun, bar: "tqdm[NoReturn]") -> None:
-    best, budget, speed = run.leaderboard.best, run.budget, "none yet"
-    if best < math.inf:
-        speed = f"{timing.format_seconds(best)}, {run.program.operations / best / 1e9:.1f} GFLOP/s"
-    progress = min(max(run.progress, 1e-9), 1)
-    left = max(min(budget.seconds, budget.elapsed / progress) - budget.elapsed, 0)
-    bar.set_postfix_str(f"{run.statuses.total()} trials, best {speed}, {left:.0f} s left", False)
-    bar.update(progress - bar.n)
-
-
-def _search_with_progress_bar(run: TuningRun, measurer: Measurer, progress: bool) -> None:
-    """Searches under a progress bar. Ctrl-C ends it normally if some candidate has succeeded."""
-    name, layout = run.program.name, "{desc} {percentage:3.0f}%|{bar}|{postfix}"
-    with tqdm(
-        total=1, desc=name, bar_format=layout, file=sys.stderr, disable=not progress, miniters=0
-    ) as bar:
-        try:
-            run.search(measurer, partial(_update_progress_bar, run, bar))
-            run.retime_finalists(measurer)
-        except OutOfTimeError:
-            pass
-        except KeyboardInterrupt:
-            run.is_interrupted = True
-            if not run.leaderboard.ranked():
-                raise
+def _search_until_stopped(run: TuningRun, measurer: Measurer, report: Callable[[], None]) -> None:
+    """Ctrl-C ends the search normally if some candidate has succeeded."""
+    try:
+        run.search(measurer, report)
+        run.retime_finalists(measurer)
+    except OutOfTimeError:
+        pass
+    except KeyboardInterrupt:
+        run.is_interrupted = True
+        if not run.leaderboard.ranked():
+            raise

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import numpy as np
 
@@ -25,16 +24,20 @@ from tilewright.targets.mpi.planning.sharded_program import ShardedProgram
 from tilewright.targets.mpi.runtime.spawned import RankTimeoutError
 from tilewright.targets.mpi.target import MpiTarget
 
-from ..known_schedules import predicted_traces, recorded_traces
+from ..building.checks import Check
+from ..building.whole_program import request_for
 from ..measuring import timing
 from ..measuring.local_workers import SECONDS_FOR_A_FIRST_RUN, Measurer
 from ..measuring.outcome import Outcome, Status
 from ..measuring.processes import OutOfTimeError
 from ..measuring.worker import CandidateRunner
+from ..records.trials import Records
 from ..spaces.cpu.space import CpuSpace
 from ..spaces.mpi.space import MpiSpace
-from .job import SECONDS_OF_GRACE, Job
-from .tuning_run import Budget, TuningRun
+from ..spaces.rules import TargetRules
+from .budget import Budget
+from .job import Job
+from .tuning_run import TuningRun
 
 _KERNEL_FRACTION, _PLAN_FRACTION = 0.4, 0.55
 """The fractions of the remaining budget for the first two phases. The third gets the rest."""
@@ -52,12 +55,13 @@ def with_records(target: MpiTarget, db: FileName | None) -> MpiTarget:
     """Returns a target whose local programs take the best recorded or predicted CPU schedule."""
 
     def schedule(local: Program) -> Func:
-        cpu = target.cpu
-        for trace in chain(
-            recorded_traces(local, cpu, db), predicted_traces(local, cpu, db, CpuSpace)
-        ):
+        with Records(db, local, target.cpu.machine, writes=False) as records:
+            request = request_for(records, target.cpu, None)
+        for candidate in request.candidates():
+            if candidate.origin == "unscheduled":
+                break
             try:
-                return scheduled_func(Schedule.from_trace(local, trace))
+                return scheduled_func(Schedule.from_trace(local, candidate.trace))
             except ScheduleError as error:
                 warn(f"a schedule of the local program {local.name} is dropped: {error}")
         warn(f"the local program {local.name} runs unscheduled, since no schedule applies.")
@@ -77,7 +81,7 @@ class _RankMeasurer(Measurer):
     """Measures plans on the target's ranks. If one dies, all are restarted for the next trial."""
 
     def __init__(self, job: Job, target: MpiTarget) -> None:
-        self._program, self._deadline = job.program, job.budget.deadline + SECONDS_OF_GRACE
+        self._program = job.program
         self._target = target.with_timeout(SECONDS_FOR_A_FIRST_RUN)
         self._timed_against: object = None
         self._has_measured = False
@@ -86,7 +90,7 @@ class _RankMeasurer(Measurer):
         self._bench = CandidateRunner(self._program, self._target, reference)
 
     def retime(self, key: str, func: Func, best_so_far: float) -> Outcome:
-        if self._has_measured and time.monotonic() > self._deadline:
+        if self._has_measured and time.monotonic() > self.deadline:
             raise OutOfTimeError
         self._has_measured = True
         try:
@@ -119,12 +123,10 @@ class PlanTuner:
         """Returns a fraction of the remaining budget, or None if that is too little to use."""
         whole = self._job.budget
         trials = (whole.trials - self.statuses.total()) * fraction
-        seconds = (whole.seconds - whole.elapsed) * fraction
+        seconds = whole.seconds_left * fraction
         if trials < 1 or seconds < _MIN_SECONDS or self._is_interrupted:
             return None
-        return Budget(
-            None if trials == math.inf else int(trials), None if seconds == math.inf else seconds
-        )
+        return whole.part(trials if trials == math.inf else int(trials), seconds)
 
     def _tally(self, run: TuningRun) -> TuningRun:
         self.statuses += run.statuses
@@ -151,7 +153,8 @@ class PlanTuner:
         for key, weight in heavy:
             budget, left = self._sub_budget(weight / left), left - weight
             if budget:
-                own = Job(programs[key], cpu, budget, job.db, job.seed, job.progress, job.executor)
+                check = Check(programs[key], {}, None)
+                own = Job(check, cpu, budget, job.db, job.seed, job.progress, job.executor)
                 try:
                     self._tally(own.search(partial(CpuSpace, own.program, cpu)))
                 except ProgramError as error:
@@ -182,8 +185,6 @@ class PlanTuner:
         """Times plans on the ranks. ``space`` is None if the job has a space of the user's."""
         budget = self._sub_budget(_PLAN_FRACTION) or Budget(1, None)
         job = replace(self._job, budget=budget)
-        # Reuse the cached reference results instead of computing them again.
-        vars(job)["reference"] = self._job.reference
         return self._tally(job.search(lambda: space, _RankMeasurer(job, self._target)))  # type: ignore[arg-type, return-value]
 
 
@@ -191,7 +192,11 @@ def tune_plans(job: Job) -> TuningRun:
     assert isinstance(job.target, MpiTarget)
     tuner = PlanTuner(job, job.target)
     run = tuner.search_plans(None if job.space_function else tuner.calibrated_space())
-    for trace in run.winners[:1]:
-        tuner.tune_kernels(Schedule.from_trace(job.program, trace), 1)
+    job.budget.closing_seconds = run.closing_seconds
+    for winner in run.winners[:1]:
+        tuner.tune_kernels(Schedule.from_trace(job.program, winner.trace), 1)
     run.statuses = tuner.statuses
     return run
+
+
+RULES = TargetRules(space_of, tune_plans, with_records)

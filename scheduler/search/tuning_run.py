@@ -3,27 +3,28 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from numbers import Integral, Real
 
 import numpy as np
 
 from tilewright.primitives.core.trace import Trace
 from tilewright.primitives.schedule import Schedule, scheduled_func, without_proofs
 from tilewright.programs.dtypes import Array
-from tilewright.programs.errors import Error, ScheduleError, warn
+from tilewright.programs.errors import ScheduleError, warn
+from tilewright.programs.files import JsonObject
 from tilewright.programs.ir import Func
-from tilewright.programs.program import Program
 
+from ..building.checks import Check
+from ..building.known_schedules import Candidate
 from ..measuring.local_workers import Measurer
 from ..measuring.outcome import Outcome
 from ..records.trials import Records, Trial
 from ..spaces.base import Space
+from .budget import FINAL_FRACTION, Budget
 from .evolution import EvolutionarySearch
 from .leaderboard import Leaderboard, LeaderboardEntry
 
-_DEFAULT_SECONDS = 60
 _FINALISTS = 4
 """How many recorded trials a run starts by competing with, and how many winners it returns."""
 _NEAREST_SHAPES = 3
@@ -33,52 +34,37 @@ _SLOWEST_REFERENCE = 0.25
 """A kernel that takes more seconds than this is too slow to run beside every candidate."""
 _RETIMING_FRACTION = 0.1
 """The fraction of the elapsed time that may go to timing the leaders again during the search."""
-_FINAL_FRACTION = 0.06
-"""The fraction of the time that is reserved for timing the leaders again at the end."""
+_RESUMED_TRIALS = 200
+"""A run learns from this many of the fastest trials on record, and as many of the newest."""
+_PROPOSING_FRACTION, _MAX_BATCH_GROWTH = 0.1, 4
+"""A batch grows, up to a factor, until proposing it takes only this fraction of its time."""
+_PROOF_COST = 4
+"""Replaying a trace with its proofs takes about this many times as long as without."""
 _MAX_FRUITLESS_BATCHES = 25
 """The search gives up after more than this many batches in a row that add no new trial."""
-
-
-class Budget:
-    """The trials and seconds that a run may spend, counted from when this is made.
-
-    A limit that was not given is infinite, but with neither the run gets 60 seconds.
-    """
-
-    def __init__(self, trials: int | None, seconds: float | None) -> None:
-        if trials is not None and not (isinstance(trials, Integral) and trials > 0):
-            raise Error(f"trials must be a positive integer, not {trials!r}.")
-        if seconds is not None and not (isinstance(seconds, Real) and 0 < seconds < math.inf):
-            raise Error(f"seconds must be a positive number, not {seconds!r}.")
-        self.trials = trials or math.inf
-        self.seconds = seconds or (math.inf if trials else _DEFAULT_SECONDS)
-        self._start = time.monotonic()
-        self.deadline = self._start + self.seconds
-
-    @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self._start
-
-    def progress(self, trials: int) -> float:
-        """Returns the fraction that is spent. At 1, some time is left for the last timings."""
-        return max(trials / self.trials, self.elapsed / (self.seconds * (1 - _FINAL_FRACTION)))
 
 
 class TuningRun:
     """The loop of one run. Call ``search``, then ``retime_finalists``, then ``finish``."""
 
     def __init__(
-        self, program: Program, space: Space, seed: int, records: Records, budget: Budget
+        self, check: Check, space: Space, seed: int, records: Records, budget: Budget
     ) -> None:
-        self.program, self.budget = program, budget
+        self.program, self.budget, self._check = check.program, budget, check
         self._space, self._search, self._records = space, EvolutionarySearch(space, seed), records
         self.leaderboard = Leaderboard()
         self.statuses: Counter[str] = Counter()
         """How many of this run's trials ended with each status."""
         self.build_error: ScheduleError | None = None
         """The first error from building a candidate, which explains a run with no trials."""
-        self.winners: list[Trace] = []
-        """The traces of the best few candidates, best first. ``finish`` sets them."""
+        self.winners: list[Candidate] = []
+        """The best few candidates, best first. ``finish`` sets them."""
+        self.first_prediction: Candidate | None = None
+        """The first candidate that was built, which stands in if none gets measured."""
+        self.seconds_for_space = self.closing_seconds = 0.0
+        """What deriving the space took, and an estimate of proving and checking the winner."""
+        self._seconds_to_build = self._seconds_proposing = 0.0
+        self._batches = 0
         self.is_interrupted = False
         self._failures: list[Outcome] = []
         self._seconds_retiming = 0.0
@@ -87,13 +73,37 @@ class TuningRun:
         # A built-in space resumes from its earlier trials, and must beat the best on record. A
         # user's space has no name, and its candidates compete only with one another.
         if space.name:
-            for trial in records.trials_of_space(space.name):
-                if (vector := space.vector_of(trial.decisions)) is not None:
-                    self._observe(trial, vector)
+            trials = records.trials_of_space(space.name, _RESUMED_TRIALS)
+            known = [(t, v) for t in trials if (v := space.vector_of(t.decisions)) is not None]
+            latencies = [self.leaderboard.enter(*pair).latency for pair in known]
+            self._search.observe_all([vector for _, vector in known], latencies)
             for trial in records.best(_FINALISTS):
                 self.leaderboard.enter(trial, None)
-            for _, trial in records.nearest_winners(space.name, _NEAREST_SHAPES):
-                self._search.suggest(trial.decisions)
+            nearest = records.nearest_winners(space.name, _NEAREST_SHAPES)
+            self.suggest(trial.decisions for _, trial in nearest)
+
+    def suggest(self, suggestions: Iterable[JsonObject]) -> None:
+        """Has the candidates that are closest to some decisions measured first."""
+        for decisions in suggestions:
+            self._search.suggest(decisions)
+
+    def _plan_closing(self, measurer: Measurer) -> None:
+        """Moves the end of the search, so that the winner is proved and checked in time."""
+        latency = self.leaderboard.best if self.leaderboard.best < math.inf else 0
+        checking = self._check.reference.seconds_to_check(latency, self._check.max_hard_sets)
+        proving = self.seconds_for_space / 2 + _PROOF_COST * self._seconds_to_build
+        self.closing_seconds = proving + measurer.seconds_to_compile + checking + 2 * latency
+        self.budget.closing_seconds = self.closing_seconds
+        measurer.deadline = self.budget.last_moment(bool(self.statuses))
+
+    def _batch_size(self, measurer: Measurer) -> int:
+        size = measurer.batch_size
+        if trials := self.statuses.total():
+            per_trial = (self.budget.elapsed - self._seconds_proposing) / trials
+            wanted = self._seconds_proposing / self._batches / _PROPOSING_FRACTION / per_trial
+            # Early on, each trial teaches the ranker much, so the batches stay small.
+            size = int(np.clip(min(wanted, trials / 2), size, _MAX_BATCH_GROWTH * size))
+        return int(min(size, self.budget.trials - trials))
 
     @property
     def progress(self) -> float:
@@ -132,11 +142,17 @@ class TuningRun:
             if batch and self.budget.progress(0) >= 1:
                 return
             try:
-                sch = self._space.build(vector)
+                start, sch = time.monotonic(), self._space.build(vector)
             except ScheduleError as error:
                 self.build_error = self.build_error or error
                 self._search.observe(vector, None)
                 continue
+            self._seconds_to_build = max(time.monotonic() - start, 0.8 * self._seconds_to_build)
+            if self.first_prediction is None:
+                decisions = self._space.decisions(vector)
+                self.first_prediction = Candidate(
+                    "predicted", sch.trace, self._space.name, decisions
+                )
             if trial := self._records.find(sch.trace):
                 self._observe(trial, vector)
             elif (key := sch.trace.to_json()) not in batch:
@@ -194,14 +210,17 @@ class TuningRun:
     def search(self, measurer: Measurer, on_trial: Callable[[], None]) -> None:
         """Proposes, measures and records batches until the budget or the space is exhausted."""
         fruitless = 0
-        while (progress := self.progress) < 1:
+        self._plan_closing(measurer)
+        while (progress := self.progress) < 1 or self._may_try_once(measurer):
             self._choose_reference_kernel(measurer)
             if self.statuses:
                 self._retime(
                     measurer, _RETIMING_FRACTION * self.budget.elapsed - self._seconds_retiming
                 )
-            count = int(min(measurer.batch_size, self.budget.trials - self.statuses.total()))
-            vectors, known = self._search.propose(count, progress), len(self.leaderboard)
+            start, known = time.monotonic(), len(self.leaderboard)
+            vectors = self._search.propose(self._batch_size(measurer), min(progress, 1))
+            self._seconds_proposing += time.monotonic() - start
+            self._batches += 1
             batch: dict[str, tuple[Array, Trace, Func]] = {}
             jobs, counted = self._unmeasured(vectors, batch), set[str]()
             estimates = self._estimates(vectors)
@@ -221,15 +240,21 @@ class TuningRun:
                     self.statuses[outcome.status] += 1
                 if outcome.status != "ok":
                     self._failures.append(outcome)
+                self._plan_closing(measurer)
                 on_trial()
             fruitless = 0 if len(self.leaderboard) > known else fruitless + 1
             if not vectors or fruitless > _MAX_FRUITLESS_BATCHES:
                 return
 
+    def _may_try_once(self, measurer: Measurer) -> bool:
+        """Whether the run has only the time for closing left, but may overrun for a first trial."""
+        is_early = self.budget.elapsed < self.budget.seconds
+        return not self._batches and is_early and time.monotonic() < measurer.deadline
+
     def retime_finalists(self, measurer: Measurer) -> None:
         """Times the best few again, so that a lucky timing does not pick the winner."""
         self._choose_reference_kernel(measurer)
-        self._retime(measurer, _FINAL_FRACTION * min(self.budget.seconds, self.budget.elapsed))
+        self._retime(measurer, min(FINAL_FRACTION * self.budget.elapsed, self.budget.seconds_left))
 
     def _warn_of_failures(self) -> None:
         """Warns once of each kind of failure that a correct compiler and machine would not have."""
@@ -248,5 +273,5 @@ class TuningRun:
         order = self.leaderboard.final_order()[:_FINALISTS]
         if order and self._space.name:
             self._records.set_winner(order[0].trial, self.leaderboard.best)
-        self.winners = [self._records.trace_of(entry.trial) for entry in order]
+        self.winners = [Candidate.of_trial(entry.trial, self._records) for entry in order]
         self._warn_of_failures()

@@ -2,23 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tilewright.programs.files import FileName
 from tilewright.programs.program import Program
 from tilewright.targets.base import Target
 
-from ..search import over_ranks as mpi
-from ..search.job import Job
-from ..search.tuning_run import TuningRun
 from .base import Space
-from .cpu.space import CpuSpace
-from .gpu.space import GpuSpace
+
+if TYPE_CHECKING:
+    from ..search.job import Job
+    from ..search.tuning_run import TuningRun
 
 _Target = TypeVar("_Target", bound=Target)
 
+_MODULES = {"cpu": ".cpu.space", "vulkan": ".gpu.space", "mpi": "..search.over_ranks"}
+"""Each defines ``RULES``. A run imports only its own target's, since imports take time."""
 
-def _search_default_space(job: Job) -> TuningRun:
+
+def _search_default_space(job: "Job") -> "TuningRun":
     return job.search(lambda: space_for(job.program, job.target))
 
 
@@ -27,22 +30,20 @@ class TargetRules(Generic[_Target]):
     """How one kind of target makes its space and runs its tuning."""
 
     space: Callable[[Program, _Target], Space]
-    tune: Callable[[Job], TuningRun] = _search_default_space
+    tune: Callable[["Job"], "TuningRun"] = _search_default_space
     with_records: Callable[[_Target, FileName | None], Target] = lambda target, db: target
     """Connects a target to a database. MPI needs that to look up its local programs' schedules."""
 
 
-RULES: dict[str, TargetRules[Any]] = {
-    "cpu": TargetRules(CpuSpace),
-    "vulkan": TargetRules(GpuSpace),
-    "mpi": TargetRules(mpi.space_of, mpi.tune_plans, mpi.with_records),
-}
+def rules_for(target: Target) -> TargetRules[Any]:
+    rules: TargetRules[Any] = import_module(_MODULES[target.kind], __package__).RULES
+    return rules
 
 
 def space_for(program: Program, target: Target) -> Space:
-    return RULES[target.kind].space(program, target)
+    return rules_for(target).space(program, target)
 
 
 def with_records(target: Target, db: FileName | None) -> Target:
     """Returns the target, connected to ``db`` if it builds kernels from recorded schedules."""
-    return RULES[target.kind].with_records(target, db)
+    return target if target.is_local else rules_for(target).with_records(target, db)

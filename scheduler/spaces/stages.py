@@ -22,16 +22,12 @@ from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import LoadOrStore, Stmt
 from tilewright.programs.program import count_operations
+from tilewright.targets.cpu.passes.math_functions import SINGLE_INSTRUCTIONS
 
 _Args = ParamSpec("_Args")
 
 _GUARD_INSTRUCTIONS = 6
 """The cost of a condition around a load, as in padding."""
-_SINGLE_INSTRUCTIONS = frozenset(
-    """
-    if_then_else fabs floor ceil trunc nearbyint round sqrt rsqrt fma reinterpret isnan
-    """.split()
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,7 +166,7 @@ def work_of(cursor: Cursor) -> Work:
     extra = sum(6 if isinstance(e, tirx.Div) else 0.25 for e in slow if not _is_free_cast(e))
     guards = _GUARD_INSTRUCTIONS * names.count("if_then_else")
     operations = sum(map(count_operations, values)) - multiply_adds + extra + guards
-    calls = tuple(name for name in names if name not in _SINGLE_INSTRUCTIONS)
+    calls = tuple(name for name in names if name not in SINGLE_INSTRUCTIONS)
     has_branches = bool(ir.collect(cursor.block.body, (tirx.IfThenElse, tirx.For, tirx.While)))
     return Work(max(operations, 1), calls, has_branches)
 

@@ -20,9 +20,11 @@ from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel
 
-from ..compiling import schedule_and_compile
-from ..measuring import local_workers, timing
-from ..tuning import record_roofline, tune
+from ..building.provenance import provenance_of
+from ..compiling import compile
+from ..explaining import record_roofline
+from ..measuring import timing
+from ..tuning import tune
 from .baselines import checked_baselines
 from .points import PREDICTED, TUNED, Point
 from .results import MAX_SPREAD, spread_of
@@ -60,30 +62,29 @@ class PointMeasurer:
         self._db = db
         # The worker's startup hid PyTorch from TVM. Now that TVM is loaded, baselines may use it.
         sys.modules.pop("torch", None)
-        local_workers.keep_workers()
 
-    def _build(self, point: Point, target: Target) -> tuple[Schedule, Kernel, JsonObject]:
-        """Returns a point's schedule, its kernel, and the counts of trials if it was tuned."""
+    def _build(self, point: Point, target: Target) -> tuple[Kernel, JsonObject]:
+        """Returns a point's kernel, and the counts of trials if it was tuned."""
         if point.schedule == TUNED and 0 not in (point.trials, point.seconds):
             budget: JsonObject = {"trials": point.trials, "seconds": point.seconds}
             result = tune(
                 point.program, target, **budget, db=self._db, seed=point.seed, progress=False
             )
             counts = {"trials": result.trials, "failures": result.failures}
-            return result.schedule, result.kernel, counts
+            return result.kernel, counts
         source: Program | Schedule = point.program
         if point.schedule not in (TUNED, PREDICTED):
             source = schedule_from_file(point.folder / point.schedule, point.program)
-        return *schedule_and_compile(source, target, self._db, None, None, check=True), {}
+        return compile(source, target, db=self._db), {}
 
     def _build_and_time(self, point: Point) -> JsonObject:
         """Builds a point's kernel, and times it in turns with its baselines."""
         program, target = point.program, registry.target(point.target)
         record_roofline(target, self._db)
         start = time.monotonic()
-        sch, kernel, fields = self._build(point, target)
-        fields |= {"tuning_seconds": time.monotonic() - start, "code": str(sch.trace)}
-        fields["origin"] = kernel.origin
+        kernel, fields = self._build(point, target)
+        fields |= {"tuning_seconds": time.monotonic() - start, "origin": kernel.origin}
+        fields["code"] = str(provenance_of(kernel).trace)
         if point.schedule == TUNED:
             # If no trial worked and nothing is on record, the kernel is predicted or unscheduled.
             fields["schedule"] = kernel.origin

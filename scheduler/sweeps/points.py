@@ -23,7 +23,7 @@ from tilewright.programs.program import Program
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 
-from ..search.tuning_run import Budget
+from ..search.budget import Budget
 from .baselines import load_baseline
 
 _SHARED_KEYS = ("targets", "baselines", "seconds", "trials", "seed", "timeout")

@@ -154,10 +154,10 @@ def _object_code(code: KernelCode) -> bytes:
     and only if the limit on the size of files is well above that of the much longer assembly.
     """
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    if limit != resource.RLIM_INFINITY and limit < 2 * len(code.module.inspect_source("asm")):
+    if limit != resource.RLIM_INFINITY and limit < 2 * len(code.assembly):
         raise OSError(f"files are limited to {limit:,} bytes (ulimit -f)")
     with memory_file() as path:
-        code.module.write_to_file(str(path), "o")
+        code.module().write_to_file(str(path), "o")
         return path.read_bytes()
 
 
@@ -187,7 +187,7 @@ def link_library(
     name: str, code: KernelCode, symbol: str, arguments: Sequence[Argument]
 ) -> dict[str, bytes]:
     """Returns the contents of the shared library and of its header, by file name."""
-    if "@__TVMFFIFunctionCall" in code.module.inspect_source("ll"):
+    if "load ptr, ptr @__TVMFFIFunctionCall" in code.llvm_ir:
         raise TargetError(
             f"a micro-kernel of {name} calls a packed function, which only TVM's runtime can do, "
             "so it cannot be exported. Call a C function with T.call_extern."

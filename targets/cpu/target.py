@@ -5,10 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from tvm import tirx
+
 from tilewright.programs import ir
+from tilewright.programs.analysis.grouping import MAX_BLOCKS_IN_A_GROUP, group_starts
+from tilewright.programs.analysis.outlining import corresponding_names, outline, top_level_nests
+from tilewright.programs.deferred import Deferred
 from tilewright.programs.edge_cases import with_edge_cases
 from tilewright.programs.errors import ProgramError, TargetError, last_line, unknown_name
-from tilewright.programs.ir import Func
+from tilewright.programs.ir import Func, SBlock
+from tilewright.programs.keys import structural_key, unkeyed_details
 from tilewright.programs.lowering import llvm
 from tilewright.programs.lowering.block_lowering import TENSORIZED_BODY
 from tilewright.programs.program import Program
@@ -16,16 +22,19 @@ from tilewright.programs.reference.checking import Reference
 from tilewright.programs.signature import Argument, ArgumentValue
 
 from ..base import Target
+from ..group_calls import GroupBodies, GroupCall, inline_calls, renamed_errors
 from ..roofline import Roofline
 from ..runtime.kernel import BoundKernel, Kernel
 from . import roofline_probes
+from .driver import CodeCall, join
 from .instruction_sets import INSTRUCTION_SETS, X86_BASE_FEATURES
 from .lowering import lower
 from .machine import CpuKey, this_machine
 from .passes.constant_hoisting import hoist_constants
+from .passes.math_functions import INSTRUCTION_COUNTS, SINGLE_INSTRUCTIONS
 from .runtime.cores import usable_cores
-from .runtime.jit import KernelCode, external_symbols, with_own_runtime
-from .runtime.kernel import CpuKernel
+from .runtime.jit import KernelCode, with_own_runtime
+from .runtime.kernel import Binder, CpuKernel
 
 _OPTIONS = ("threads", "isa")
 _MAX_THREADS = 1024
@@ -36,6 +45,7 @@ class CpuTarget(Target):
     """This host's CPU, with a choice of instruction set and thread count."""
 
     kind = "cpu"
+    needs_vectors = True
 
     def __init__(self, options: Mapping[str, str]) -> None:
         for option in options.keys() - set(_OPTIONS):
@@ -62,6 +72,10 @@ class CpuTarget(Target):
         cores = min(self.threads, usable_cores())
         return CpuKey(self.host.name, self.isa, self.host.caches, self.threads, cores).encode()
 
+    @property
+    def stamp(self) -> str:
+        return f"{super().stamp}, {self._llvm_options()}"
+
     @classmethod
     def from_record(cls, machine: str) -> "CpuTarget":
         """Returns a target with the instructions, threads and caches of a record's ``machine``.
@@ -80,6 +94,20 @@ class CpuTarget(Target):
     @property
     def host_threads(self) -> int:
         return self.threads
+
+    @property
+    def has_threads(self) -> bool:
+        return self.threads > 1
+
+    def obstacles_in(self, block: SBlock) -> list[str]:
+        names = {ir.call_name(call) or "" for call in ir.collect(block.body, ir.Call)}
+        found = [
+            f"{block.name_hint} calls {name}, which has no vector form, for each element."
+            for name in sorted(names - INSTRUCTION_COUNTS.keys() - SINGLE_INSTRUCTIONS)
+        ]
+        if ir.collect(block.body, (tirx.IfThenElse, tirx.While)):
+            found.append(f"{block.name_hint} branches on each element. T.if_then_else vectorizes.")
+        return found
 
     def roofline(self, seconds_of: Callable[[Callable[[], object]], float]) -> Roofline:
         call, operations = roofline_probes.arithmetic_probe(self)
@@ -123,8 +151,25 @@ class CpuTarget(Target):
     def build(self, program: Program, func: Func) -> CpuKernel:
         func = with_edge_cases(program.func, func)
         kernel = self._compile(program.name, program.arguments, func)
-        kernel.bind_hoisted = partial(self._bind_hoisted, program, func)
+        kernel.bind_hoisted = Deferred.of(partial(self._bind_hoisted, program, func))
         return kernel
+
+    def link(self, program: Program, calls: Sequence[GroupCall]) -> CpuKernel:
+        code_calls = []
+        for call in calls:
+            assert isinstance(call.kernel, CpuKernel)
+            errors = renamed_errors(call.kernel.code.errors, call.names)
+            code_calls.append(CodeCall(call.kernel.code, call.arguments, errors))
+        code = join(program.func, code_calls, self._llvm_options())
+        kernel, bodies = (
+            CpuKernel(program.name, program.arguments, code),
+            [(call.func, call.names) for call in calls],
+        )
+        kernel.bind_hoisted = Deferred(partial(self._binder_of_linked, program, bodies))
+        return kernel
+
+    def _binder_of_linked(self, program: Program, bodies: GroupBodies) -> Binder:
+        return partial(self._bind_hoisted, program, inline_calls(program.func, bodies))
 
     def _bind_hoisted(
         self, program: Program, func: Func, constants: dict[str, ArgumentValue], check: bool
@@ -167,6 +212,20 @@ class CpuTarget(Target):
         return kernel
 
     def _compile(self, name: str, arguments: Sequence[Argument], func: Func) -> CpuKernel:
+        is_long = len(top_level_nests(func)) > 2 * MAX_BLOCKS_IN_A_GROUP
+        if not is_long or TENSORIZED_BODY in func.attrs:
+            return CpuKernel(name, arguments, self._generate(name, func))
+        # Lowering and LLVM take more than linear time, so a long function is compiled in pieces.
+        codes, calls = dict[object, tuple[KernelCode, Func]](), []
+        for piece in outline(func, group_starts(func)):
+            if (key := (structural_key(piece), unkeyed_details(piece))) not in codes:
+                codes[key] = self._generate(name, piece), piece
+            code, first = codes[key]
+            errors = renamed_errors(code.errors, corresponding_names(first, piece))
+            calls.append(CodeCall(code, [str(param.name) for param in piece.params], errors))
+        return CpuKernel(name, arguments, join(func, calls, self._llvm_options()))
+
+    def _generate(self, name: str, func: Func) -> KernelCode:
         lowered = lower(func, self.instructions, self.threads)
         body = with_own_runtime(lowered.body, self.threads)
         has_micro_kernels = TENSORIZED_BODY in func.attrs
@@ -179,16 +238,16 @@ class CpuTarget(Target):
             raise TargetError(
                 f"{name} does not compile for the CPU with its micro-kernels: {last_line(error)}"
             ) from error
-        code = KernelCode(
-            module,
+        return KernelCode(
+            module.inspect_source("ll"),
+            module.inspect_source("asm"),
             self.isa,
             self.threads,
             lowered.is_parallel,
             lowered.size_names,
             lowered.errors,
-            external_symbols(module) if has_micro_kernels else [],
+            has_micro_kernels,
         )
-        return CpuKernel(name, arguments, code)
 
 
 def _fault_of(

@@ -54,6 +54,7 @@ class MpiTarget(Target):
     """Runs a program over a grid of ranks, each of which runs kernels of the CPU target."""
 
     kind = "mpi"
+    is_local = False
     first_option = "grid"
 
     def __init__(self, options: Mapping[str, str]) -> None:

@@ -7,9 +7,9 @@ import itertools
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
@@ -50,6 +50,12 @@ def check_within_limits(name: str, shape: tuple[int, ...]) -> None:
         )
 
 
+class ScheduleSource(Protocol):
+    """What the compiler leaves on a kernel to tell how it was scheduled."""
+
+    def source_forms(self) -> dict[str, Callable[[], str]]: ...
+
+
 class Kernel(ABC):
     """A compiled program.
 
@@ -64,6 +70,7 @@ class Kernel(ABC):
         """Whether its results have been compared with those of the unscheduled program."""
         self.origin: Origin | None = None
         """Where its schedule came from. None for a kernel whose export does not say."""
+        self._provenance: ScheduleSource | None = None
         self._dtypes = [numpy_type(argument.dtype) for argument in arguments]
         self._outputs = [n for n, argument in enumerate(arguments) if argument.role == "output"]
         self._is_symbolic = any(not isinstance(s, int) for a in arguments for s in a.shape)
@@ -92,9 +99,33 @@ class Kernel(ABC):
     def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
         """Checks the arguments and runs the kernel. ``values`` includes the outputs."""
 
+    def _public_state(self) -> dict[str, object]:
+        """The attributes that the compiler sets, which a copy or a bound kernel keeps."""
+        return {name: getattr(self, name) for name in ("is_checked", "origin", "_provenance")}
+
+    def _prepare_first_call(self) -> None:  # noqa: B027
+        """Does now whatever would otherwise wait for the first call."""
+
+    def _remarks(self) -> list[str]:
+        """Returns sentences on what the generated code spends its time on, for ``tw.explain``."""
+        return []
+
     def source(self, form: str) -> str:
-        """Returns the generated code in a form such as ``"asm"``."""
-        raise TargetError(f"{self.name} has no code of its own.")
+        """Returns the kernel as text, in any of the forms that ``tilewright show --as`` takes.
+
+        ``"tir"`` is the scheduled program and ``"schedule"`` its steps. The generated code is
+        ``"asm"`` or ``"llvm"`` on the CPU, ``"spirv"`` on Vulkan, and ``"plan"`` on MPI.
+        """
+        forms = self._code_forms() | (self._provenance.source_forms() if self._provenance else {})
+        if not forms:
+            raise TargetError(f"{self.name} has no code of its own.")
+        if form not in forms:
+            raise TargetError(f"the kernel {self.name} has an {unknown_name('form', form, forms)}")
+        return forms[form]()
+
+    def _code_forms(self) -> dict[str, Callable[[], str]]:
+        """Returns, by the name of each form, a function that prints the generated code."""
+        return {}
 
     def bind(self, /, **constants: ArgumentValue) -> "Kernel":
         """Returns a kernel that no longer takes these inputs.
@@ -122,7 +153,7 @@ class Kernel(ABC):
                 else self._snapshot(positions[name], value, sizes)
             )
         kernel = self._with_constants(snapshots)
-        kernel.is_checked, kernel.origin = self.is_checked, self.origin
+        vars(kernel).update(self._public_state())
         return kernel
 
     def _snapshot(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> ArgumentValue:
@@ -295,8 +326,7 @@ class BoundKernel(Kernel):
         }
 
     def __reduce__(self) -> tuple[object, ...]:
-        state = {"is_checked": self.is_checked, "origin": self.origin}
-        return _unpickle_bound_kernel, (self._kernel, self._constants), state
+        return _unpickle_bound_kernel, (self._kernel, self._constants), self._public_state()
 
     def __call__(self, *args: ArgumentValue) -> ArgumentValue:
         if len(args) not in self._constants_by_count:
@@ -321,8 +351,8 @@ class BoundKernel(Kernel):
     def _snapshot(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> ArgumentValue:
         return self._kernel._snapshot(self._kernel.arguments.index(self.arguments[n]), value, sizes)
 
-    def source(self, form: str) -> str:
-        return self._kernel.source(form)
+    def _code_forms(self) -> dict[str, Callable[[], str]]:
+        return self._kernel._code_forms()
 
     def export(self, folder: FileName, *, name: str | None = None) -> None:
         raise TargetError(

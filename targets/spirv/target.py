@@ -19,8 +19,10 @@ from tilewright.programs.signature import ArgumentValue
 from ..base import Target
 from ..cpu.machine import this_machine
 from ..cpu.runtime.cores import usable_cores
+from ..group_calls import GroupCall
 from ..runtime.kernel import Kernel
 from .building import build_plan, max_loop_iterations
+from .joining import join_plans
 from .lowering import lower
 from .profile import LIMITS, Profile, load_profile
 from .runtime import driver
@@ -115,6 +117,10 @@ class VulkanTarget(Target):
         return f"vulkan: {where}{profile}"
 
     @property
+    def stamp(self) -> str:
+        return f"{super().stamp}, {self.profile.digest}"
+
+    @property
     def keeps_nan(self) -> bool:
         return "inf_nan_preserve" in self.profile.features
 
@@ -153,6 +159,14 @@ class VulkanTarget(Target):
             return SymbolicKernel(program.name, program.arguments, names, build)
         return self._build_concrete(program, func)
 
+    def link(self, program: Program, calls: Sequence[GroupCall]) -> Kernel:
+        plans = [call.kernel.plan for call in calls if isinstance(call.kernel, VulkanKernel)]
+        # The number that a failed check reports is part of a shader's code, so two would clash.
+        if sum(bool(plan.errors) for plan in plans) > 1:
+            return super().link(program, calls)
+        find_device = partial(driver.find_device, self.profile, self._device_index)
+        return VulkanKernel(join_plans(program, calls, plans), find_device)
+
     def _build_for_sizes(self, program: Program, func: Func, /, **sizes: int) -> VulkanKernel:
         try:
             sized = program.specialize(**sizes)
@@ -183,7 +197,7 @@ class VulkanTarget(Target):
                     f"{self._device().profile.name} silently stops after {_SAFE_ITERATIONS:,}. "
                     "Spread the work over more threads, or install a newer Mesa."
                 )
-            kernel.load()
+            kernel._prepare_first_call()
         return kernel
 
     def warm_up(self, kernel: Kernel, values: Sequence[ArgumentValue]) -> None:

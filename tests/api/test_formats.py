@@ -16,7 +16,7 @@ import pytest
 from support import ROOT, assert_matches_reference, output_of, random_inputs, run_cli
 
 import tilewright as tw
-from tilewright.scheduler.known_schedules import recorded_traces
+from tilewright.scheduler.building.known_schedules import recorded_traces
 from tilewright.scheduler.sweeps.results import read_results
 from tilewright.targets.mpi.runtime.spawned import find_mpiexec
 

@@ -7,7 +7,6 @@ import tilewright as tw
 from tilewright.cli import main
 from tilewright.cost_model.cpu.pretrained import PretrainedModel
 from tilewright.primitives.core.trace import Step, Trace
-from tilewright.scheduler.compiling import schedule_and_compile
 from tilewright.scheduler.measuring.outcome import Outcome
 from tilewright.scheduler.records.trials import Records
 from tilewright.scheduler.search import training
@@ -60,11 +59,7 @@ def test_the_best_schedule_of_a_similar_shape_is_reused_but_not_that_of_a_distan
         records.set_winner(records.add(trace, "cpu", decisions, Outcome("ok", 1)), 1)
 
     def chosen_trace(*sizes):
-        return str(
-            schedule_and_compile(tw.workloads.matmul(*sizes), target, db, None, None, False)[
-                0
-            ].trace
-        )
+        return tw.compile(tw.workloads.matmul(*sizes), db=db, check=False).source("schedule")
 
-    assert chosen_trace(70, 80, 64) == str(trace)
-    assert chosen_trace(700, 800, 64) != str(trace)
+    assert chosen_trace(70, 80, 64) == str(trace).rstrip()
+    assert chosen_trace(700, 800, 64) != str(trace).rstrip()

@@ -84,7 +84,7 @@ def test_an_internal_error_is_not_taken_for_a_bad_schedule(db, monkeypatch):
 
 
 def test_a_search_that_measured_nothing_is_not_tuned(db):
-    with pytest.warns(RuntimeWarning, match="not tuned, .* no time"):
+    with pytest.warns(RuntimeWarning, match="not tuned: 0.001 s were too few"):
         assert tw.tune(chain(), seconds=1e-3, db=db, progress=False).kernel.origin == "predicted"
 
 

@@ -246,10 +246,12 @@ def test_a_point_with_no_trial_is_not_called_tuned(tmp_path, db):
     )
     with pytest.warns(RuntimeWarning) as caught:
         results = tw.sweep(path, db=db, progress=False)
+    # On a busy machine, a point may also be flagged as unstable.
+    caught = [warning for warning in caught if "no candidate" in str(warning.message)]
     for row, warning in zip(results.rows, caught, strict=True):
         assert (row["requested"], row["trials"]) == ("tuned", 0)
         assert row["schedule"] == row["origin"] == "predicted"
-        assert str(warning.message).startswith(f"{row['program']} on cpu, predicted: gemv is not")
+        assert str(warning.message).startswith(f"{row['program']} on cpu, predicted: no candidate")
         assert str(warning.message) in str(results)
     assert "tuned" not in str(results).partition("\n\n")[0]
     tuned = Results("", {}, [row | {"schedule": "tuned"} for row in results.rows])
@@ -295,7 +297,7 @@ def test_an_unstable_point_is_flagged_and_counts_nowhere(monkeypatch):
     for changes in (tw.compare_sweeps(old, new), tw.compare_sweeps(new, old)):
         assert [line[0] for line in changes.regressions + changes.improvements] == ["a", "b"]
         assert "c on cpu, tuned is not compared, since it is unstable: ±1250%" in changes.notes[0]
-    (figure,) = plots.ratios(ReportData([], rows, {}, {}))
+    (figure,) = plots.ratios(ReportData([], rows, {}, {}, {}))
     axes = figure.axes[0]
     assert axes.get_xscale() == "log"
     assert [sorted(bar.get_bbox().intervalx) for bar in axes.patches] == [[1, 8], [0.5, 1], [1, 70]]

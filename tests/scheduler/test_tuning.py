@@ -14,16 +14,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import chain, is_alive, random_inputs, wait_for
+from support import chain, is_alive, random_inputs, run_python, wait_for
 
 import tilewright as tw
 from tilewright.programs.reference.checking import Reference
+from tilewright.scheduler.building.checks import Check
 from tilewright.scheduler.measuring import local_workers
 from tilewright.scheduler.measuring.outcome import Outcome
 from tilewright.scheduler.records.trials import Records, Trial
+from tilewright.scheduler.search.budget import Budget
 from tilewright.scheduler.search.job import Job
 from tilewright.scheduler.search.leaderboard import Leaderboard
-from tilewright.scheduler.search.tuning_run import Budget
 from tilewright.scheduler.spaces.cpu.space import CpuSpace
 from tilewright.targets.cpu.target import CpuTarget
 
@@ -40,6 +41,11 @@ def query(db, sql):
         return connection.execute(sql).fetchall()
 
 
+def descendants(pid):
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return children + [other for child in children for other in descendants(child)]
+
+
 def start_tuning(tmp_path, db):
     """Starts a script with no ``__main__`` guard, and waits for its first few trials.
 
@@ -50,10 +56,10 @@ def start_tuning(tmp_path, db):
     # If the tests run as a shell's background job, the child would inherit an ignored SIGINT.
     options["preexec_fn"] = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     process = subprocess.Popen([sys.executable, tmp_path / "run.py", db], **options)
-    wait_for(lambda: db.exists() and query(db, "PRAGMA user_version") == [(1,)])
+    wait_for(lambda: db.exists() and query(db, "PRAGMA user_version") != [(0,)])
     wait_for(lambda: len(query(db, "SELECT id FROM trials")) >= 3)
-    workers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-    assert workers
+    workers = descendants(process.pid)
+    assert len(workers) > 2
     return process, workers
 
 
@@ -80,7 +86,9 @@ def test_ctrl_c_returns_the_best_so_far(tmp_path, db):
     assert process.returncode == 0
     assert int(out.split()[1]) >= 2
     assert re.search(r"GFLOP/s, \d+ s left", progress)
-    assert not any(map(is_alive, workers))
+    assert "\r" not in progress
+    assert progress.count("\n") < 10
+    wait_for(lambda: not any(map(is_alive, workers)))
 
 
 class FaultyTarget(CpuTarget):
@@ -139,7 +147,7 @@ class FailingAgain(local_workers.Measurer):
 
 def search_with(measurer, db):
     workload, target = tw.workloads.matmul(16, 16, 16), tw.target("cpu")
-    job = Job(workload, target, Budget(3, None), db, seed=0, progress=False)
+    job = Job(Check(workload, {}, None), target, Budget(3, None), db, seed=0, progress=False)
     return job.search(partial(CpuSpace, workload, target), measurer)
 
 
@@ -161,7 +169,8 @@ def test_a_recorded_trace_that_no_longer_applies_is_dropped_with_a_warning(db):
     with Records(db, tw.workloads.matmul(16, 16, 16), tw.target("cpu").machine, writes=True) as old:
         old.add(stale.trace, None, {}, Outcome("ok", 0.1))
     with pytest.warns(RuntimeWarning, match=r"tuning\.db no longer applies.*scale"):
-        assert stale.trace not in search_with(FailingAgain("timeout"), db).winners
+        winners = search_with(FailingAgain("timeout"), db).winners
+    assert stale.trace not in [winner.trace for winner in winners]
 
 
 def test_one_lucky_timing_does_not_win():
@@ -174,10 +183,41 @@ def test_one_lucky_timing_does_not_win():
     assert len(leaderboard[3].timings) == 1
 
 
-def test_a_budget_too_short_for_a_trial_still_returns_a_checked_kernel(db):
-    kernel = tw.tune(chain(), seconds=0.01, db=db, progress=False).kernel
+def test_a_budget_too_short_for_a_trial_warns_and_still_returns_a_checked_kernel(db):
+    with pytest.warns(RuntimeWarning, match="no candidate for main was measured.*not tuned"):
+        result = tw.tune(chain(), seconds=0.001, db=db, progress=False)
+    assert (result.trials, (kernel := result.kernel).origin) == (0, "predicted")
     assert kernel.is_checked
     assert kernel(np.ones((10, 14), "float32")).tolist() == [[3] * 14] * 10
+
+
+def test_a_run_reads_only_the_fastest_and_the_newest_of_a_long_history(db):
+    workload = tw.workloads.matmul(16, 16, 16)
+    search_with(FailingAgain("timeout"), db)
+    with Records(db, workload, tw.target("cpu").machine, writes=True) as records:
+        (trial,), sch = records.best(1), tw.Schedule(workload)
+        with records.transaction(writes=True):
+            for n in range(1000):
+                (copy := sch.copy()).annotate("matmul", "number", n)
+                records.add(copy.trace, "cpu", trial.decisions, Outcome("ok", 2 + n))
+    run = search_with(FailingAgain("timeout"), db)
+    assert run.statuses == {"ok": 3}
+    assert 3 < len(run.leaderboard) < 500
+
+
+def test_workers_are_forked_from_one_server_that_has_no_pytorch(extras, tmp_path):
+    code = """
+    import os, sys, torch
+    from pathlib import Path
+    import tilewright as tw
+    for seed in range(2):
+        assert tw.tune(tw.workloads.matmul(8, 8, 8), trials=1, seed=seed, progress=False).trials
+        (server,) = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+        print(server, "libtorch" in Path(f"/proc/{server}/maps").read_text())
+    """
+    first, second = run_python(code, env=extras | {"XDG_CACHE_HOME": str(tmp_path)}).splitlines()
+    assert first == second
+    assert first.endswith("False")
 
 
 @pytest.mark.parametrize("budget", [{"trials": 0}, {"seconds": -1}, {"trials": 1.5}, {"seed": -1}])

@@ -12,7 +12,7 @@ from tvm import te
 
 import tilewright as tw
 from tilewright.programs.reference.checking import Reference
-from tilewright.scheduler.compiling import find_mismatch
+from tilewright.scheduler.building.checks import find_mismatch
 from tilewright.targets.cpu import instruction_sets
 from tilewright.targets.mpi.runtime.spawned import find_mpiexec
 
@@ -214,7 +214,7 @@ def test_an_export_that_cannot_write_its_files_is_an_error(tmp_path):
         try_export()
     """
     assert run_python(code, cwd=tmp_path) == "True\nTrue\n"
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] == ["cache"]
 
 
 def test_an_export_replaces_the_last_one_even_in_a_process_that_loaded_it(tmp_path):

@@ -11,7 +11,7 @@ import tilewright as tw
 from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs import ir
 from tilewright.programs.reference.checking import Reference
-from tilewright.scheduler.compiling import find_mismatch
+from tilewright.scheduler.building.checks import find_mismatch
 
 from .programs import random_program
 from .steps import apply, random_step

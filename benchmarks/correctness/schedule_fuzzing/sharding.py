@@ -6,7 +6,7 @@ import tilewright as tw
 from tilewright.primitives.core.cursor import leaf_blocks
 from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs.encodings import buffers_of
-from tilewright.scheduler.compiling import find_mismatch
+from tilewright.scheduler.building.checks import find_mismatch
 
 from .programs import random_program
 from .sequences import SEQUENCES_PER_PROGRAM, program_for, reference_for

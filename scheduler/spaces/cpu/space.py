@@ -15,6 +15,7 @@ from tilewright.programs.program import Program
 from tilewright.targets.cpu.target import CpuTarget
 
 from ..base import Knob
+from ..rules import TargetRules
 from ..staged_space import StagedSpace
 from ..stages import Stage, try_steps
 from ..structures import Structure, cpu_structures
@@ -171,3 +172,6 @@ class CpuSpace(StagedSpace[StageKnobs]):
             if is_on[0]:
                 _apply_switch(sch, *switch)
         return sch
+
+
+RULES = TargetRules(CpuSpace)

@@ -17,6 +17,7 @@ from tilewright.programs.program import Program
 from tilewright.targets.spirv.profile import Profile
 from tilewright.targets.spirv.target import VulkanTarget
 
+from ..rules import TargetRules
 from ..staged_space import StagedSpace
 from ..stages import Stage, fuse_all, try_steps
 from ..structures import Structure, distinct_structures, inlined_schedules, structure_of
@@ -134,3 +135,6 @@ class GpuSpace(StagedSpace[StageMapper]):
         for mapper, mappings in self._mappings(int(vector[0]), vector[None]):
             build_stage(sch, mapper, mappings, self._profile)
         return sch
+
+
+RULES = TargetRules(GpuSpace)

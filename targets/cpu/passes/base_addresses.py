@@ -67,7 +67,7 @@ class _Access:
 
 def with_base_addresses(stmt: Stmt) -> Stmt:
     """Rewrites a body over flat buffers. Only TVM's own passes may follow."""
-    parts = []
+    parts: list[Stmt] = []
     for is_straight, group in groupby(ir.statements_of(stmt), _is_straight):
         run = list(group)
         parts += _rebased(ir.sequence(run)) if is_straight else map(_inside, run)

@@ -189,6 +189,13 @@ class _FormulaBuilder:
         return tirx.Select(x > zero, tirx.Select(x < infinity, usual, x), edge)
 
 
+SINGLE_INSTRUCTIONS = frozenset(
+    """
+    if_then_else fabs floor ceil trunc nearbyint round sqrt rsqrt fma reinterpret isnan
+    bitwise_and bitwise_or bitwise_xor bitwise_not shift_left shift_right
+    """.split()
+)
+"""The calls that take about one instruction, on a scalar or on a vector."""
 INSTRUCTION_COUNTS = {"exp": 16, "sigmoid": 24, "tanh": 32, "erf": 36, "log": 32}
 """The functions that this pass expands, and about how many instructions each one takes."""
 

@@ -1,5 +1,5 @@
-/* What a kernel that is compiled in a Python process adds to runtime.c. generate_ir.py turns the two
-   files into LLVM IR, which jit.py compiles with TVM's LLVM, so that users need no C compiler. */
+/* What a kernel that is compiled in a Python process adds to runtime.c. generate_assembly.py turns
+   the two files into assembly, which jit.py loads with TVM's LLVM, so users need no C compiler. */
 
 /* The library in symbols.py reserves this much for each shared symbol. */
 _Static_assert(sizeof(Pool) <= 1 << 17 && sizeof(Process) <= 1 << 17, "the state does not fit");
@@ -37,7 +37,7 @@ static void *allocate_or_raise(int device, int number, uint64_t size, int type, 
 }
 
 /* Takes the two shared symbols, a thread count, and an array for the four functions' addresses. */
-int __tvm_ffi_attach(void *module, const Value *arguments, int32_t count, Value *result) {
+int attach_from_python(void *module, const Value *arguments, int32_t count, Value *result) {
     (void)module, (void)count, (void)result;
     void **functions = (void **)arguments[3].pointer;
     functions[0] = launch_or_raise, functions[1] = barrier;

@@ -1,9 +1,9 @@
-"""Turns a kernel's LLVM module into a function that runs on ``runtime.c``.
+"""Turns a kernel's code into a function that runs on ``runtime.c``.
 
 TVM's code reaches its runtime through four pointers, which TVM fills in with its own functions if
 they are global variables. ``with_own_runtime`` makes them aliases, which TVM leaves alone, of
 variables that point at our functions. An export defines those functions itself. In this process,
-they come from a copy of the runtime that TVM's LLVM compiles.
+they come from a copy of the runtime that TVM's LLVM assembles.
 """
 
 import ctypes
@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from pathlib import Path
 
 import tvm
 from tvm import tirx
@@ -22,8 +21,8 @@ from tilewright.programs.errors import TargetError
 from tilewright.programs.files import cause_of
 from tilewright.programs.ir import Stmt
 
-from ..instruction_sets import this_architecture
-from .memory_files import memory_file
+from ..instruction_sets import INSTRUCTION_SETS, this_architecture
+from .assembly import assembled, keep_loaded, parse_llvm, self_contained
 from .symbols import publish, shared_state
 
 _POINTERS = ("ParallelLaunch", "ParallelBarrier", "AllocWorkspace", "FreeWorkspace")
@@ -51,38 +50,23 @@ def with_own_runtime(body: Stmt, threads: int) -> Stmt:
     return tirx.AttrStmt("default", "pragma_import_llvm", code, body)
 
 
-def _read_module(path: Path) -> Module:
-    return tvm.get_global_func("ffi.Module.load_from_file.ll")(str(path), "ll")
-
-
-def _parse_module(text: str) -> Module:
-    """Returns the module whose LLVM IR is ``text``."""
-    try:
-        with memory_file(text.encode()) as path:
-            return _read_module(path)
-    except OSError as error:
-        raise TargetError(f"a kernel's code cannot be loaded: {cause_of(error)}.") from None
+def runtime_module(architecture: str) -> Module:
+    """Returns a copy of the runtime, whose ``main`` is the last function of ``jit.c``."""
+    text = (files(__package__) / f"jit_{architecture}.s").read_text()
+    return assembled(self_contained(text, "attach_from_python"), architecture)
 
 
 @cache
 def _start_runtime(threads: int) -> None:
-    """Compiles a copy of the runtime, and publishes it for the kernels with that thread count."""
-    module = _read_module(Path(str(files(__package__) / f"jit_{this_architecture()}.ll")))
-    # The pool's threads run this code until the process ends, so Python's exit must not free it.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
+    """Loads a copy of the runtime, and publishes it for the kernels with that thread count."""
+    keep_loaded(module := runtime_module(this_architecture()))  # The pool's threads run this code.
     functions = (ctypes.c_void_p * len(_POINTERS))()
     try:
-        module["attach"](*shared_state(), threads, ctypes.c_void_p(ctypes.addressof(functions)))
+        module["main"](*shared_state(), threads, ctypes.c_void_p(ctypes.addressof(functions)))
         publish(dict(zip(runtime_symbols(threads).values(), functions, strict=True)))
     except (OSError, MemoryError) as error:
         cause = cause_of(error) or "there is no memory or no thread-specific key for it"
         raise TargetError(f"the thread pool cannot be set up: {cause}.") from None
-
-
-def external_symbols(module: Module) -> list[str]:
-    """Returns the C functions and variables that a module needs, other than the runtime's."""
-    names = (a or b for a, b in _DECLARATION.findall(module.inspect_source("ll")))
-    return [name for name in names if not name.startswith("tilewright_")]
 
 
 def _is_loaded(symbol: str) -> bool:
@@ -102,11 +86,12 @@ def not_loaded_message(name: str, symbols: Sequence[str]) -> str:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class KernelCode:
-    """A kernel's LLVM module, with all that calling or linking it needs. It pickles as its IR."""
+    """A kernel's code as text, with all that calling or linking it needs."""
 
-    module: Module
+    llvm_ir: str
+    assembly: str
     isa: str
     threads: int
     """The count that ``with_own_runtime`` was given."""
@@ -114,28 +99,33 @@ class KernelCode:
     size_names: Sequence[str]
     errors: Sequence[str]
     """As in ``LoweredFunction``."""
-    externals: Sequence[str]
-    """The ``external_symbols`` of a module that has micro-kernels."""
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "module": str(self.module.inspect_source("ll"))}
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, module=_parse_module(str(state["module"])))
+    has_micro_kernels: bool = False
 
     @property
     def threads_used(self) -> int:
         return self.threads if self.is_parallel else 1
 
+    @property
+    def externals(self) -> list[str]:
+        """The C functions and variables that a kernel with micro-kernels needs."""
+        found = _DECLARATION.findall(self.llvm_ir) if self.has_micro_kernels else ()
+        return [a or b for a, b in found if not (a or b).startswith("tilewright_")]
+
     def missing_symbols(self) -> list[str]:
         return [symbol for symbol in self.externals if not _is_loaded(symbol)]
 
+    def module(self) -> Module:
+        # A micro-kernel may rely on TVM to fill in its globals, which TVM finds only in the IR.
+        if self.has_micro_kernels:
+            return parse_llvm(self.llvm_ir)
+        return assembled(self_contained(self.assembly), INSTRUCTION_SETS[self.isa].architecture)
+
     def main_function(self, name: str) -> Callable[..., None]:
-        """Generates the machine code, which must suit this CPU. ``name`` is for messages."""
+        """Loads the machine code, which must suit this CPU. ``name`` is for messages."""
         # TVM crashes if the JIT compiler cannot resolve a symbol.
         if missing := self.missing_symbols():
             raise TargetError(not_loaded_message(name, missing))
         _start_runtime(self.threads)
-        function = self.module["main"]
+        function = self.module()["main"]
         function.release_gil = True
         return function

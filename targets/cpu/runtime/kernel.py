@@ -2,8 +2,11 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TypeAlias
 
-from tilewright.programs.errors import TargetError, unknown_name
+from tilewright.programs.deferred import Deferred
+from tilewright.programs.errors import TargetError
 from tilewright.programs.files import FileName, JsonObject
 from tilewright.programs.signature import Argument, ArgumentValue
 
@@ -14,39 +17,57 @@ from ..machine import this_machine
 from .calling import NativeKernel
 from .jit import KernelCode
 
-_FORMS = {"asm": "asm", "llvm": "ll"}
+Binder: TypeAlias = Callable[[dict[str, ArgumentValue], bool], Kernel | None]
+"""``CpuTarget._bind_hoisted`` for one kernel."""
 
 
 class CpuKernel(NativeKernel):
-    """A TVM module as a kernel. It can also show its code and export itself."""
+    """Compiled code as a kernel. It can also show that code and export itself."""
 
     def __init__(self, name: str, arguments: Sequence[Argument], code: KernelCode) -> None:
         super().__init__(name, arguments, code.size_names)
-        self._code, self._errors = code, code.errors
-        runs_here = code.isa in this_machine().instruction_sets
-        self._function = code.main_function(name) if runs_here else None
+        self.code, self._errors = code, code.errors
         self._uint64_scalars = [
             n for n, a in enumerate(arguments) if (a.role, a.dtype) == ("scalar", "uint64")
         ]
-        self.bind_hoisted: Callable[[dict[str, ArgumentValue], bool], Kernel | None] | None = None
-        """``CpuTarget.build`` sets this to ``CpuTarget._bind_hoisted`` for this kernel."""
+        self.bind_hoisted: Deferred[Binder] | None = None
+        if code.has_micro_kernels and self._runs_here:
+            _ = self._function  # This raises if a micro-kernel's C function is not loaded.
 
     def __reduce__(self) -> tuple[object, ...]:
-        state = {key: getattr(self, key) for key in ("is_checked", "origin", "bind_hoisted")}
-        return CpuKernel, (self.name, self.arguments, self._code), state
+        state = {**self._public_state(), "bind_hoisted": self.bind_hoisted}
+        return CpuKernel, (self.name, self.arguments, self.code), state
 
-    def source(self, form: str) -> str:
-        if form not in _FORMS:
-            raise TargetError(f"a CPU kernel has an {unknown_name('form', form, _FORMS)}")
-        return str(self._code.module.inspect_source(_FORMS[form]))
+    @property
+    def _runs_here(self) -> bool:
+        return self.code.isa in this_machine().instruction_sets
+
+    @cached_property
+    def _function(self) -> Callable[..., None]:
+        """The machine code. A group's kernel that is only linked into another is never loaded."""
+        if not self._runs_here:
+            raise TargetError(
+                f"{self.name} was compiled for {self.code.isa} instructions, which this CPU lacks."
+            )
+        return self.code.main_function(self.name)
+
+    def _remarks(self) -> list[str]:
+        return [f"Each call checks whether {error}." for error in self._errors]
+
+    def _prepare_first_call(self) -> None:
+        if self._runs_here:
+            _ = self._function
+
+    def _code_forms(self) -> dict[str, Callable[[], str]]:
+        return {"asm": lambda: self.code.assembly, "llvm": lambda: self.code.llvm_ir}
 
     def _with_constants(self, constants: dict[str, ArgumentValue]) -> Kernel:
-        hoisted = self.bind_hoisted(constants, self.is_checked) if self.bind_hoisted else None
+        hoisted = self.bind_hoisted.value(constants, self.is_checked) if self.bind_hoisted else None
         return hoisted or super()._with_constants(constants)
 
     def export_contents(self, name: str | None) -> tuple[dict[str, bytes], JsonObject]:
         """Returns the export's files by name, and the manifest fields that loading them needs."""
-        symbol, code = symbol_for(self.name, name), self._code
+        symbol, code = symbol_for(self.name, name), self.code
         return link_library(self.name, code, symbol, self.arguments), {
             "name": name or self.name,
             "arguments": arguments_to_json(self.arguments),
@@ -62,10 +83,6 @@ class CpuKernel(NativeKernel):
         write_export(folder, files, target="cpu", **fields)
 
     def _invoke(self, raw: Sequence[object]) -> None:
-        if self._function is None:
-            raise TargetError(
-                f"{self.name} was compiled for {self._code.isa} instructions, which this CPU lacks."
-            )
         if self._uint64_scalars:
             # TVM passes every integer as an int64, which the kernel casts to the parameter's type.
             raw = [

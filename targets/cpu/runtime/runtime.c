@@ -2,7 +2,7 @@
 
    Each exported library has a copy of this code, followed by export.c. Kernels that are compiled in
    a Python process use a copy that is followed by jit.c. All the copies in a process share their
-   state. After a change to this file or to jit.c, run generate_ir.py. */
+   state. After a change to this file or to jit.c, run generate_assembly.py. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <link.h>
@@ -16,7 +16,8 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MAX_THREADS = 1024, CACHE_LINE = 64, NANOSECONDS_TO_SPIN = 1000000 };
+enum { MAX_THREADS = 1024, CACHE_LINE = 64 };
+enum { NANOSECONDS_TO_SPIN = 300000, NANOSECONDS_UNTIL_SLEEP = 1000000 };
 
 /* These two layouts are TVM's: TVMFFIAny and TVMParallelGroupEnv. */
 typedef struct {
@@ -60,11 +61,21 @@ static Process *process;
 /* The settings of this copy of the runtime. */
 static atomic_int thread_limit;
 static int may_exceed_cores;
+static atomic_int shares_cores;
 
 static int64_t nanoseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+/* One turn of a wait that began at `since`. A yield may give the core to another process for
+   milliseconds, so a short wait only spins, unless the pool's threads have to share cores. */
+static void relax(int64_t since) {
+    if (shares_cores || nanoseconds() - since > NANOSECONDS_TO_SPIN) sched_yield();
+#if defined(__x86_64__)
+    else __builtin_ia32_pause();
+#endif
 }
 
 static void run_task(Team *team, int number) {
@@ -75,8 +86,8 @@ static void run_task(Team *team, int number) {
 static void *worker_main(void *argument) {
     Worker *worker = argument;
     for (;;) {
-        int64_t deadline = nanoseconds() + NANOSECONDS_TO_SPIN;
-        while (!worker->team && nanoseconds() < deadline) sched_yield();
+        int64_t since = nanoseconds();
+        while (!worker->team && nanoseconds() - since < NANOSECONDS_UNTIL_SLEEP) relax(since);
         if (!worker->team) {
             pthread_mutex_lock(&pool->lock);
             pool->sleepers++;
@@ -168,6 +179,7 @@ static int start_workers(void) {
         pool->is_set_up = 1;
     }
     if (cores && wanted > cores && !may_exceed_cores) wanted = cores;
+    if (shares_cores != (wanted > cores)) shares_cores = wanted > cores;
     if (started < wanted - 1) {
         sigset_t all, before; /* Workers must not receive the application's signals. */
         sigfillset(&all);
@@ -246,7 +258,7 @@ static int launch(Task task, void *closure, int unused) {
         pthread_mutex_unlock(&pool->lock);
     }
     run_task(&team, 0);
-    while (team.running) sched_yield();
+    for (int64_t since = team.running ? nanoseconds() : 0; team.running;) relax(since);
     if (has_pool) pool->is_taken = 0;
     if (team.has_failed) abandon_scratch();
     return -team.has_failed;
@@ -261,7 +273,8 @@ static int barrier(int number, Group *group) {
         team->waiting = 0;
         team->barriers++;
     }
-    while (team->barriers == passed && !team->has_failed) sched_yield();
+    int64_t since = team->barriers == passed ? nanoseconds() : 0;
+    while (team->barriers == passed && !team->has_failed) relax(since);
     return 0;
 }
 

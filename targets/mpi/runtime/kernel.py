@@ -10,7 +10,7 @@ from typing import NoReturn
 import numpy as np
 
 from tilewright.programs.dtypes import Array, numpy_type
-from tilewright.programs.errors import TargetError, unknown_name
+from tilewright.programs.errors import TargetError
 from tilewright.programs.files import FileName
 from tilewright.programs.program import Program
 from tilewright.programs.signature import ArgumentValue
@@ -82,7 +82,7 @@ class MpiKernel(ShardedKernel):
 
     def __reduce__(self) -> tuple[object, ...]:
         """Rank 0 also sends a kernel that it compiled to the other ranks of its job this way."""
-        state = {"is_checked": self.is_checked, "origin": self.origin}
+        state = self._public_state()
         return _unpickle_kernel, (self.plan, self._cpu, self._plans(), self._key), state
 
     @cached_property
@@ -129,10 +129,8 @@ class MpiKernel(ShardedKernel):
             ranks=[{n: numbers[local] for n, (local, _) in p.kernels.items()} for p in plans],
         )
 
-    def source(self, form: str) -> str:
-        if form != "plan":
-            raise TargetError(f"an MPI kernel has an {unknown_name('form', form, ['plan'])}")
-        return str(self.plan)
+    def _code_forms(self) -> dict[str, Callable[[], str]]:
+        return {"plan": lambda: str(self.plan)}
 
     def load(self) -> None:
         """Starts the ranks if necessary, and lets each compile its local programs."""

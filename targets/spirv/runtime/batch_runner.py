@@ -36,7 +36,7 @@ def _run_trial(folder: Path, number: int, device_index: int | None) -> JsonObjec
     try:
         device = driver.find_device(plan.needs, device_index)
         kernel = VulkanKernel(plan, lambda: device)
-        kernel.load()
+        kernel._prepare_first_call()
     except Error as error:
         return {"status": "compile", "message": str(error)}
 

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache, partial
 import numpy as np
 
 from tilewright.programs.dtypes import Array
-from tilewright.programs.errors import TargetError, unknown_name
+from tilewright.programs.errors import TargetError
 from tilewright.programs.files import FileName
 from tilewright.programs.signature import Argument, ArgumentValue
 
@@ -41,14 +41,13 @@ class VulkanKernel(Kernel):
     def _runner(self) -> PlanRunner:
         return PlanRunner(self._find_device(), self.plan)
 
-    def load(self) -> None:
+    def _prepare_first_call(self) -> None:
         """Have the driver compile the kernel now, instead of at its first call."""
         _ = self._runner
 
-    def source(self, form: str) -> str:
-        if form != "spirv":
-            raise TargetError(f"a Vulkan kernel has an {unknown_name('form', form, ['spirv'])}")
-        return "\n\n".join(disassemble(pipeline.code) for pipeline in self.plan.pipelines)
+    def _code_forms(self) -> dict[str, Callable[[], str]]:
+        modules = dict.fromkeys(pipeline.code for pipeline in self.plan.pipelines)
+        return {"spirv": lambda: "\n\n".join(map(disassemble, modules))}
 
     def export(self, folder: FileName, *, name: str | None = None) -> None:
         self.plan.write(folder, self.is_checked, name, self.origin)
@@ -116,8 +115,11 @@ class SymbolicKernel(Kernel):
     def _symbolic_error(self) -> TargetError:
         return TargetError(f"{self.name} has symbolic sizes. Compile program.specialize(...).")
 
-    def source(self, form: str) -> str:
-        raise self._symbolic_error()
+    def _code_forms(self) -> dict[str, Callable[[], str]]:
+        def refuse() -> str:
+            raise self._symbolic_error()
+
+        return {"spirv": refuse}
 
     def export(self, folder: FileName, *, name: str | None = None) -> None:
         raise self._symbolic_error()
@@ -136,5 +138,5 @@ def loaded(export: Manifest, device: int | None = None) -> VulkanKernel:
     """Return the kernel in an export, loaded on the given device or on the first that suits it."""
     plan = read_plan(export)
     kernel = VulkanKernel(plan, partial(driver.find_device, plan.needs, device))
-    kernel.load()
+    kernel._prepare_first_call()
     return kernel

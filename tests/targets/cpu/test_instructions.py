@@ -12,7 +12,7 @@ import tilewright as tw
 from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs import ir
 from tilewright.programs.reference.checking import Reference
-from tilewright.scheduler.compiling import find_mismatch
+from tilewright.scheduler.building.checks import find_mismatch
 from tilewright.scheduler.search.evolution import EvolutionarySearch
 from tilewright.scheduler.spaces.rules import space_for
 from tilewright.targets.cpu.passes import dot_products

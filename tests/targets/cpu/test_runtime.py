@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import tvm
 from intrinsics import tensorized_doubling
 from support import ROOT, chain, output_of, program, run_python
 
@@ -17,7 +16,7 @@ import tilewright as tw
 from tilewright.targets.cpu import target as cpu_target
 from tilewright.targets.cpu.instruction_sets import this_architecture
 from tilewright.targets.cpu.machine import this_machine
-from tilewright.targets.cpu.runtime import generate_ir
+from tilewright.targets.cpu.runtime import generate_assembly, jit
 from tilewright.targets.cpu.runtime import kernel as cpu_kernel
 from tilewright.targets.cpu.runtime.cores import usable_cores
 
@@ -52,14 +51,14 @@ def folder(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("architecture", generate_ir.ARCHITECTURES)
-def test_the_generated_ir_is_current_and_compiles(architecture):
-    file = RUNTIME / f"jit_{architecture}.ll"
-    is_current = file.read_text().startswith(generate_ir.first_line(generate_ir.source_text()))
-    assert is_current, "run targets/cpu/runtime/generate_ir.py"
-    assembly = tvm.runtime.load_module(str(file)).inspect_source("asm")
-    assert "__tvm_ffi_attach:" in assembly
-    assert "%ymm" not in assembly and "__aarch64_" not in assembly
+@pytest.mark.parametrize("architecture", generate_assembly.ARCHITECTURES)
+def test_the_generated_assembly_is_current_and_assembles(architecture, tmp_path):
+    text = (RUNTIME / f"jit_{architecture}.s").read_text()
+    is_current = text.startswith(generate_assembly.first_line(generate_assembly.source_text()))
+    assert is_current, "run targets/cpu/runtime/generate_assembly.py"
+    assert "%ymm" not in text and "__aarch64_" not in text
+    jit.runtime_module(architecture).write_to_file(str(tmp_path / "runtime.o"), "o")
+    assert b"pthread_create" in (tmp_path / "runtime.o").read_bytes()
 
 
 @needs_two_cores

@@ -1,0 +1,50 @@
+"""Groups: the parts of a program that are scheduled, proved, checked and recorded on their own."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from . import ir
+from .analysis.grouping import group_starts
+from .analysis.outlining import outline
+from .ir import Func
+from .keys import structural_key, structural_names, unkeyed_details
+from .program import Program
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A run of a program's top-level nests, as a function of the buffers that cross its ends."""
+
+    func: Func
+    program: Program
+    """The first group of the same structure, whose schedule and kernel this one shares."""
+    first_nest: int
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Its own names of blocks and buffers, in the order of ``program.names``."""
+        return self.program.names if self.func is self.program.func else structural_names(self.func)
+
+    @property
+    def blocks(self) -> list[str]:
+        return [ir.name_of(block) for block in ir.blocks_in(self.func.body.block.body)]
+
+
+def as_one_group(program: Program) -> list[Group]:
+    return [Group(program.func, program, 0)]
+
+
+def groups_of(program: Program) -> list[Group]:
+    """Cuts a program into groups, in the order in which they run.
+
+    A program that is a single group stands for that group itself, and so keeps its key.
+    """
+    if program.sizes or len(starts := group_starts(program.func)) == 1:
+        return as_one_group(program)
+    programs, groups = dict[str, Program](), []
+    for start, func in zip(starts, outline(program.func, starts), strict=True):
+        if (key := structural_key(func) + unkeyed_details(func)) not in programs:
+            first_block = ir.name_of(ir.blocks_in(func.body.block.body)[0])
+            programs[key] = Program(func, f"{program.name}.{first_block}")
+        groups.append(Group(func, programs[key], start))
+    return groups

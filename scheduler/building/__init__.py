@@ -1,0 +1,1 @@
+"""From a program's groups to one checked kernel: their schedules, the disk cache, and linking."""

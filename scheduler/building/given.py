@@ -1,0 +1,62 @@
+"""Building the user's own schedule, and naming the step at fault if its results are wrong."""
+
+import time
+
+from tilewright.primitives.schedule import Schedule, scheduled_func
+from tilewright.programs.deferred import Deferred
+from tilewright.programs.encodings import MemorySpaceHook, memory_spaces_of, tag_memory_spaces
+from tilewright.programs.errors import Error, ScheduleError, TargetError
+from tilewright.programs.ir import Func
+from tilewright.targets.base import Target
+
+from .cache import KernelCache, key_of
+from .checks import Check, unscheduled_error
+from .group import BuildRequest, BuiltGroup
+from .known_schedules import Candidate
+
+
+def build_given(
+    sch: Schedule, target: Target, check: Check | None, hook: MemorySpaceHook | None = None
+) -> BuiltGroup:
+    """Builds a schedule, whose steps are proved already, and raises if it fails the check."""
+    func, candidate = scheduled_func(sch), Candidate("given", sch.trace)
+    if hook is not None:
+        func = tag_memory_spaces(func, hook, set(sch.program.names))
+    cache, key = KernelCache(), BuildRequest(sch.program, target, check, (candidate,)).cache_key
+    key = key and key_of(key, memory_spaces_of(func))
+    if (built := cache.get(key)) is None:
+        start, kernel = time.monotonic(), target.build(sch.program, func)
+        if check is not None and (mismatch := check.mismatch(kernel, target)):
+            raise _blame_step(sch, target, check, mismatch)
+        built = BuiltGroup(kernel, candidate, Deferred.of(func), time.monotonic() - start)
+        cache.put(key, built)
+    assert isinstance(built, BuiltGroup)
+    return built
+
+
+def _mismatch_if_it_builds(func: Func, target: Target, check: Check) -> str | None:
+    """Checks a function, but one that cannot be built counts as matching.
+
+    The first few steps of a valid schedule may exceed a device's limits.
+    """
+    try:
+        kernel = target.build(check.program, func)
+    except TargetError:
+        return None
+    return check.mismatch(kernel, target)
+
+
+def _blame_step(sch: Schedule, target: Target, check: Check, mismatch: str) -> Error:
+    """Returns an error that names the first step of a schedule that changes the results."""
+    replayed = Schedule(sch.program)
+    func = scheduled_func(replayed)
+    if unscheduled := _mismatch_if_it_builds(func, target, check):
+        return unscheduled_error(sch.program, unscheduled)
+    for number, step in enumerate(sch.trace.replay(replayed), 1):
+        if not scheduled_func(replayed).same_as(func):
+            func = scheduled_func(replayed)
+            if changed := _mismatch_if_it_builds(func, target, check):
+                return ScheduleError(
+                    f"step {number}, `{step}`, is the first to change the result: {changed}."
+                )
+    return ScheduleError(f"the schedule changes the result: {mismatch}.")

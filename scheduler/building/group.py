@@ -1,0 +1,136 @@
+"""Building one group: the first of some schedules that is proved, compiles and passes the check."""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tilewright.primitives.core.trace import Trace
+from tilewright.primitives.schedule import Schedule, scheduled_func
+from tilewright.programs.deferred import Deferred
+from tilewright.programs.errors import Error, LostDeviceError, ScheduleError, TargetError, warn
+from tilewright.programs.files import JsonObject
+from tilewright.programs.ir import Func
+from tilewright.programs.keys import unkeyed_details
+from tilewright.programs.program import Program
+from tilewright.targets.base import Target
+from tilewright.targets.runtime.kernel import Kernel, Origin
+
+from ..spaces.rules import space_for
+from .cache import KernelCache, key_of, user_models_stamp
+from .checks import Check, unscheduled_error
+from .known_schedules import Candidate, predicted_candidates
+
+NO_SCHEDULE = Candidate("unscheduled", Trace())
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    """A program, or a group of one, with the schedules to try for it, in order."""
+
+    program: Program
+    target: Target
+    check: Check | None
+    known: tuple[Candidate, ...] = ()
+    """Schedules that are at hand, such as recorded ones."""
+    suggestions: tuple[JsonObject, ...] | None = None
+    """Next come predictions, which start from these decisions for other shapes, and then no
+    schedule at all. With None, nothing comes next."""
+
+    def unscheduled(self) -> "BuildRequest":
+        """The cheapest request for the program: no schedule, and no check of its own."""
+        return BuildRequest(self.program, self.target, None, (NO_SCHEDULE,))
+
+    def candidates(self) -> Iterator[Candidate]:
+        yield from self.known
+        if self.suggestions is not None:
+            if not self.program.sizes:
+                space = space_for(self.program, self.target)
+                yield from predicted_candidates(self.program, space, self.suggestions)
+            yield NO_SCHEDULE
+
+    @property
+    def cache_key(self) -> str | None:
+        """The key of what the first candidate gives, or None if that cannot be cached."""
+        # A micro-kernel is the user's code, which may have changed since.
+        steps = [step for candidate in self.known[:1] for step in candidate.trace]
+        if not self.target.is_local or any(step.primitive == "tensorize" for step in steps):
+            return None
+        first: object = self.suggestions, user_models_stamp()
+        if self.known:
+            first = self.known[0].origin, self.known[0].trace.to_json()
+        check = self.check and (self.check.stamp, self.check.max_hard_sets)
+        return key_of(program_stamp(self.program), self.target.stamp, first, check)
+
+
+def program_stamp(program: Program) -> tuple[object, ...]:
+    """All of a program that its kernel depends on, the names in its messages included."""
+    arguments = [argument.name for argument in program.arguments]
+    return (
+        program.key,
+        program.name,
+        program.names,
+        arguments,
+        program.sizes,
+        unkeyed_details(program.func),
+    )
+
+
+@dataclass(frozen=True)
+class BuiltGroup:
+    """A kernel, with the schedule that it was built from."""
+
+    kernel: Kernel
+    candidate: Candidate
+    func: Deferred[Func]
+    seconds: float
+    """How long proving, compiling and checking it took."""
+    dropped: tuple[str, ...] = ()
+    """Why each schedule that was tried before this one was given up."""
+    cause: str = ""
+    """Why no schedule was tried at all, if there was a reason not to."""
+
+    @property
+    def origin(self) -> Origin:
+        is_scheduled = self.candidate.trace or self.candidate.origin == "given"
+        return self.candidate.origin if is_scheduled else "unscheduled"
+
+
+def build_group(request: BuildRequest, cache: KernelCache) -> BuiltGroup:
+    """Returns the request's kernel from the cache, or else builds it and stores it there."""
+    key = request.cache_key
+    if (built := cache.get(key)) is None:
+        built = _first_correct(request, request.candidates())
+        # After a failure the next run tries again, so that its warning is not lost.
+        cache.put(None if built.dropped else key, built)
+    assert isinstance(built, BuiltGroup)
+    return built
+
+
+def _first_correct(request: BuildRequest, candidates: Iterable[Candidate]) -> BuiltGroup:
+    """Builds the first candidate that is legal, compiles and is correct.
+
+    Each trace is replayed with every legality proof, and each that is dropped gets a warning. If
+    none works, the last error is raised.
+    """
+    program, target, check = request.program, request.target, request.check
+    if check is not None:
+        _ = check.reference  # Bad data is reported before any time goes into a schedule.
+    failures: list[Error] = []
+    for candidate in candidates:
+        start, trace = time.monotonic(), candidate.trace
+        try:
+            func = scheduled_func(Schedule.from_trace(program, trace)) if trace else program.func
+            kernel = target.build(program, func)
+        except LostDeviceError:
+            raise
+        except (ScheduleError, TargetError) as error:
+            failures.append(error)
+        else:
+            if (mismatch := check.mismatch(kernel, target) if check else None) is None:
+                seconds, dropped = time.monotonic() - start, tuple(map(str, failures))
+                return BuiltGroup(kernel, candidate, Deferred.of(func), seconds, dropped)
+            wrong = f"{program.name} gives a wrong result on {target.spec}: {mismatch}."
+            failures.append(TargetError(wrong) if trace else unscheduled_error(program, mismatch))
+        if candidate.origin != "unscheduled":
+            warn(f"a {candidate.origin} schedule of {program.name} is dropped: {failures[-1]}")
+    raise failures[-1]

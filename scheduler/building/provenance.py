@@ -1,0 +1,101 @@
+"""How a kernel was made: its program's groups, and the schedule of each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tilewright.primitives.core.trace import Step, StepResult, Trace, map_values
+from tilewright.primitives.schedule import Schedule
+from tilewright.programs.analysis.outlining import corresponding_names
+from tilewright.programs.deferred import Deferred
+from tilewright.programs.errors import TargetError
+from tilewright.programs.frontends.printing import script_of
+from tilewright.programs.groups import Group
+from tilewright.programs.program import Program
+from tilewright.targets.group_calls import GroupCall
+from tilewright.targets.runtime.kernel import Kernel, Origin
+
+from ..records.trace_columns import with_names
+from .group import BuiltGroup
+
+_ORIGINS: tuple[Origin, ...] = ("given", "tuned", "predicted", "unscheduled")
+"""A kernel has the first of these that any of its groups has."""
+
+
+def _renumbered(trace: Trace, first: int) -> tuple[list[Step], int]:
+    """Returns a trace's steps with their results numbered from ``first``, and the next number."""
+    names: dict[str, StepResult] = {}
+
+    def renamed(value: object) -> object:
+        if not isinstance(value, StepResult):
+            return value
+        return names.setdefault(value.name, StepResult(f"{value.name[0]}{first + len(names)}"))
+
+    steps = []
+    for step in trace:
+        args, options, results = map_values([step.args, dict(step.options), step.results], renamed)
+        steps.append(
+            replace(step, args=tuple(args), options=tuple(options.items()), results=results)
+        )
+    return steps, first + len(names)
+
+
+def group_calls(groups: Sequence[Group], built: Sequence[BuiltGroup]) -> list[GroupCall]:
+    return [
+        GroupCall(own.kernel, own.func, corresponding_names(group.program.func, group.func))
+        for group, own in zip(groups, built, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What ``kernel.source`` and ``tw.explain`` know of a kernel."""
+
+    target: str
+    parts: Deferred[tuple[Program, Sequence[Group]]]
+    built: Sequence[BuiltGroup]
+    """One for each group. Equal groups share theirs."""
+
+    @property
+    def program(self) -> Program:
+        return self.parts.value[0]
+
+    @property
+    def groups(self) -> Sequence[Group]:
+        return self.parts.value[1]
+
+    @property
+    def origin(self) -> Origin:
+        return min((built.origin for built in self.built), key=_ORIGINS.index)
+
+    @cached_property
+    def trace(self) -> Trace:
+        """The steps of all the groups, as one trace of the whole program."""
+        if len(self.built) == 1:
+            return self.built[0].candidate.trace
+        steps, number = list[Step](), 0
+        for group, built in zip(self.groups, self.built, strict=True):
+            own = with_names(built.candidate.trace, group.program.names, group.names)
+            added, number = _renumbered(own, number)
+            steps += added
+        return Trace(tuple(steps))
+
+    def schedule(self) -> Schedule:
+        return Schedule.from_trace(self.program, self.trace)
+
+    def source_forms(self) -> dict[str, Callable[[], str]]:
+        return {
+            "tir": lambda: script_of(self.schedule().mod),
+            "schedule": lambda: str(self.trace).rstrip(),
+        }
+
+
+def provenance_of(kernel: Kernel) -> Provenance:
+    if not isinstance(kernel, Kernel):
+        raise TargetError(f"this takes a kernel, not {type(kernel).__name__}.")
+    if not isinstance(kernel._provenance, Provenance):
+        raise TargetError(
+            f"{kernel.name} was loaded from an export, which does not keep its schedule. "
+            "Use the kernel that compile or tune returned."
+        )
+    return kernel._provenance

@@ -1,0 +1,171 @@
+"""``tw.explain``: where a kernel's time goes, and why."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from tilewright.programs import ir
+from tilewright.programs.dtypes import numpy_type
+from tilewright.programs.files import FileName
+from tilewright.programs.groups import Group
+from tilewright.programs.program import Program
+from tilewright.programs.reference.checking import Reference
+from tilewright.programs.signature import Inputs
+from tilewright.targets import registry
+from tilewright.targets.base import Target
+from tilewright.targets.roofline import Roofline
+from tilewright.targets.runtime.kernel import Kernel
+from tilewright.targets.workspace import nominal_bytes, plan_slots
+
+from .building.group import BuiltGroup
+from .building.provenance import Provenance, group_calls, provenance_of
+from .building.schedule_facts import ScheduleFacts
+from .building.whole_program import why_unscheduled
+from .measuring import timing
+from .measuring.profiling import profile
+from .records.database import Database
+from .reports.explanation import Explanation, GroupExplanation
+
+_SECONDS_TO_TIME = 0.3
+_MAX_GROUPS_STUDIED = 12
+"""Only the slowest groups have their schedules studied for the database, or steps tried on them."""
+_measured_rooflines: dict[str, Roofline | None] = {}
+
+
+def _roofline(target: Target, database: Database) -> Roofline | None:
+    """Returns the machine's roofline from the database, or measures it in about half a second."""
+
+    def seconds_of(call: Callable[[], object]) -> float:
+        return timing.median_turns([call], rounds=1, turn=0.02)[0]
+
+    for row in list(database.select("rooflines", "WHERE machine = ?", target.machine)):
+        return Roofline(**row["roofline"])
+    if target.machine not in _measured_rooflines:
+        _measured_rooflines[target.machine] = target.roofline(seconds_of)
+    return _measured_rooflines[target.machine]
+
+
+def record_roofline(target: Target, db: FileName | None) -> None:
+    """Measures and stores the machine's roofline for the report, unless it is on record already."""
+    with Database(db, writes=True) as database:
+        if roofline := _roofline(target, database):
+            row = {"machine": target.machine, "roofline": json.dumps(vars(roofline))}
+            database.insert("rooflines", row)
+
+
+def _origin(program: Program, built: BuiltGroup) -> str:
+    return {
+        "tuned": "tuned: the fastest that was measured on this machine",
+        "predicted": "predicted, and never measured. tw.tune may find a faster one",
+        "given": "given, and compiled as it was written",
+        "unscheduled": f"none, {why_unscheduled(program, built)}",
+    }[built.origin]
+
+
+def _main_dtype(program: Program) -> str:
+    """Returns the type of the largest input, which stands for that of the arithmetic."""
+    arrays = [a for a in program.arguments if a.role != "scalar"]
+    inputs = [a for a in arrays if not a.is_written] or arrays
+    return max(inputs, key=lambda a: a.size // numpy_type(a.dtype).itemsize).dtype
+
+
+def _working_set(provenance: Provenance, sized: Program) -> int:
+    calls = [call.arguments for call in group_calls(provenance.groups, provenance.built)]
+    slots = plan_slots(sized.func, calls) if len(calls) > 1 else []
+    arguments = sum(argument.size for argument in sized.arguments if argument.role != "scalar")
+    return arguments + sum(max(map(nominal_bytes, tenants)) for tenants in slots)
+
+
+def _explanation(
+    provenance: Provenance,
+    target: Target,
+    seconds: Mapping[Program, float],
+    sizes: Mapping[str, int],
+    is_thorough: bool,
+) -> Explanation:
+    """``seconds`` has the time of each distinct group, or is empty if they were not timed."""
+    whole, counts = provenance.program, Counter(group.program for group in provenance.groups)
+    firsts: dict[Program, tuple[Group, BuiltGroup]] = {}
+    for pair in zip(provenance.groups, provenance.built, strict=True):
+        firsts.setdefault(pair[0].program, pair)
+    explained = []
+    for rank, program in enumerate(sorted(firsts, key=lambda p: -seconds.get(p, 0))):
+        (group, built), is_slow = firsts[program], rank < _MAX_GROUPS_STUDIED
+        sized = program.specialize(**sizes) if sizes else program
+        size = sum(argument.size for argument in sized.arguments if argument.role != "scalar")
+        amounts = seconds.get(program), sized.operations, size, _main_dtype(sized)
+        own = GroupExplanation(group.blocks, counts[program], *amounts, _origin(program, built))
+        if is_thorough or is_slow:
+            facts = ScheduleFacts(program, built.func.value, built.candidate.trace, target)
+            obstacles = [f"A schedule was dropped: {cause}" for cause in built.dropped]
+            obstacles += [*facts.obstacles(is_thorough and is_slow), *built.kernel._remarks()]
+            own = replace(own, vectorized=facts.vectorized(), parallel=facts.parallel())
+            own = replace(own, packed=facts.packed(), fused=facts.fused(), obstacles=obstacles)
+        explained.append(own)
+    notes = [f"Timed at {', '.join(f'{k}={v}' for k, v in sizes.items())}."] * bool(sizes)
+    if not target.keeps_nan and any(ir.is_float(a.dtype) for a in whole.arguments):
+        notes.append("This device may assume that floats are finite: NaN and infinity can be lost.")
+    working_set = _working_set(provenance, whole.specialize(**sizes) if sizes else whole)
+    return Explanation(whole.name, target.spec, working_set, explained, notes)
+
+
+def record_explanation(
+    kernel: Kernel, target: Target, seconds: Mapping[Program, float], db: FileName | None
+) -> None:
+    """Stores what the report says of a tuned kernel. ``seconds`` is by distinct group."""
+    provenance = provenance_of(kernel)
+    explanation = _explanation(provenance, target, seconds, {}, is_thorough=False)
+    groups = explanation.groups
+    if rest := groups[_MAX_GROUPS_STUDIED:]:
+        share = sum(group.seconds or 0 for group in rest) / explanation.seconds
+        note = f"{sum(g.calls for g in rest)} more groups, left out here, take {share:.0%}."
+        explanation = replace(explanation, groups=groups[: -len(rest)], notes=[note])
+    row = {"program": provenance.program.key, "machine": target.machine}
+    with Database(db, writes=True) as database:
+        database.insert("explanations", row | {"explanation": explanation.to_json()}, replaces=True)
+
+
+def _seconds_by_group(
+    provenance: Provenance, target: Target, reference: Reference
+) -> dict[Program, float]:
+    if len(provenance.groups) == 1:
+        values = reference.guarded_arguments().values
+        timer = partial(target.time, provenance.built[0].kernel, values)
+        return {provenance.groups[0].program: timing.side_by_side([timer], _SECONDS_TO_TIME)[0]}
+    calls, totals = group_calls(provenance.groups, provenance.built), dict[Program, float]()
+    (times,) = profile(provenance.program, target, reference, [calls], _SECONDS_TO_TIME)
+    for group, seconds in zip(provenance.groups, times, strict=True):
+        totals[group.program] = totals.get(group.program, 0) + seconds
+    return totals
+
+
+def explain(
+    kernel: Kernel, *, inputs: Inputs | None = None, db: FileName | None = None
+) -> Explanation:
+    """Times each group of a kernel in its place, and says what makes it as fast or slow as it is.
+
+    Args:
+        kernel: A kernel from ``tw.compile`` or ``tw.tune``.
+        inputs: The data to time with, by name or in order. The default is random data.
+        db: A tuning database that may hold the machine's peak rates, by default the one in your
+            cache folder. It is only read, and otherwise they are measured now.
+
+    Returns:
+        An explanation that prints as text. Its ``groups`` hold the same facts as data.
+    """
+    provenance = provenance_of(kernel)
+    target, program = registry.target(provenance.target), provenance.program
+
+    def work() -> Explanation:
+        if not (target.runs_here and target.can_check):
+            return _explanation(provenance, target, {}, dict.fromkeys(program.sizes, 64), True)
+        reference = Reference(program, inputs)
+        seconds = _seconds_by_group(provenance, target, reference)
+        with Database(db, writes=False) as database:
+            roofline = _roofline(target, database)
+        explanation = _explanation(provenance, target, seconds, reference.sizes, is_thorough=True)
+        return replace(explanation, roofline=roofline)
+
+    return target.run_on_lead(work)
