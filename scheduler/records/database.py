@@ -2,11 +2,12 @@
 
 Its tables are:
 
-    programs   each program that was tuned, under a key that depends on its structure
-    trials     each measured candidate of a program on a machine, with its trace
-    winners    the trial that won the latest run of a program on a machine
-    rooflines  each machine's peak arithmetic and memory speed, for the report
-    points     the start and the result of each point of a sweep
+    programs      each program or group that was tuned, under a key that depends on its structure
+    trials        each measured candidate of a program on a machine, with its trace
+    winners       the trial that won the latest run of a program on a machine
+    explanations  where the time of that run's kernel goes, for the report
+    rooflines     each machine's peak arithmetic and memory speed, for the report
+    points        the start and the result of each point of a sweep
 """
 
 import math
@@ -24,7 +25,7 @@ from tilewright.programs.files import FileName, JsonObject, cause_of, too_new_me
 
 from .row_checks import COLUMNS, parse_row
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _APPLICATION_ID = 0x54574442
 _SECONDS_TO_WAIT_FOR_LOCK = 60
 OF_PROGRAM = "WHERE program = ? AND machine = ?"
@@ -53,6 +54,12 @@ CREATE TABLE rooflines (machine TEXT PRIMARY KEY, roofline TEXT NOT NULL);
 CREATE TABLE points (
     sweep TEXT NOT NULL, key TEXT NOT NULL, started REAL NOT NULL, result TEXT,
     PRIMARY KEY (sweep, key)
+)
+"""
+_ADDED_IN_VERSION_2 = """
+TABLE explanations (
+    program TEXT NOT NULL, machine TEXT NOT NULL, explanation TEXT NOT NULL,
+    PRIMARY KEY (program, machine)
 )
 """
 
@@ -102,7 +109,13 @@ class Database:
 
     @contextmanager
     def transaction(self, *, writes: bool) -> Iterator[None]:
-        """A reader sees one consistent state of the file. A writer makes all changes or none."""
+        """A reader sees one consistent state of the file. A writer makes all changes or none.
+
+        One inside another is only a part of that one.
+        """
+        if self._db.in_transaction:
+            yield
+            return
         with self._translating_errors(), self._db:
             self._db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             yield
@@ -193,8 +206,8 @@ class Database:
         found += fastest(math.inf, 0)
         return list({row["id"]: row for row in found}.values())[:count]
 
-    def _has_schema(self) -> bool:
-        """Returns whether the tables exist. Raises if the file is another program's, or too new."""
+    def _version(self) -> int:
+        """Returns 0 if there are no tables. Raises if the file is another program's, or too new."""
         application, version, tables = self._db.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) "
             "FROM pragma_application_id, pragma_user_version"
@@ -203,21 +216,27 @@ class Database:
             raise Error(f"{self.path} is an SQLite file, but not a Tilewright database.")
         if version > FORMAT_VERSION:
             raise Error(too_new_message(f"the database {self.path}", version, FORMAT_VERSION))
-        return bool(tables)
+        return max(version, 1) if tables else 0
 
     def _prepare(self, writes: bool) -> None:
-        """Creates the tables if there are none. A reader creates them in memory instead."""
-        if not self._has_schema():
-            if not writes:
-                self._db.close()
-                self._db = sqlite3.connect(":memory:", isolation_level=None)
-            self._db.execute("BEGIN IMMEDIATE")
-            if not self._has_schema():  # Another process may have created it in the meantime.
-                for statement in _SCHEMA.split(";"):
-                    self._db.execute(statement)
-                self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-            self._db.execute("COMMIT")
+        """Creates the tables that are missing. A reader creates them in memory instead."""
+        if (version := self._version()) == FORMAT_VERSION:
+            return
+        if version and not writes:
+            self._db.execute(f"CREATE TEMPORARY {_ADDED_IN_VERSION_2}")
+            return
+        if not writes:
+            self._db.close()
+            self._db = sqlite3.connect(":memory:", isolation_level=None)
+        self._db.execute("BEGIN IMMEDIATE")
+        version = self._version()  # Another process may have been quicker.
+        for statement in _SCHEMA.split(";") if version < 1 else ():
+            self._db.execute(statement)
+        if version < 2:
+            self._db.execute(f"CREATE {_ADDED_IN_VERSION_2}")
+        self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+        self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        self._db.execute("COMMIT")
 
 
 def open_existing(path: FileName | None, *, writes: bool) -> Database:

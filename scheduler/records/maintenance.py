@@ -101,6 +101,10 @@ def _copy_trials(source: Database, target: Database) -> int:
             (found,) = target.rows(query, winner["program"], winner["machine"], digest)
             winner |= {"trial": found["id"], "newest_trial": newest}
             target.insert("winners", winner, replaces=True)
+            where = winner["program"], winner["machine"]
+            target.change(f"DELETE FROM explanations {OF_PROGRAM}", *where)
+            for explanation in list(source.select("explanations", OF_PROGRAM, *where)):
+                target.insert("explanations", as_stored(explanation))
     return added
 
 
@@ -144,6 +148,8 @@ def prune(
                     values = *where, str([row["id"] for row in best])
                     database.change(f"DELETE FROM trials {OF_PROGRAM} AND id {others}", *values)
                     database.change(f"DELETE FROM winners {OF_PROGRAM} AND trial {others}", *values)
+                    if not best:
+                        database.change(f"DELETE FROM explanations {OF_PROGRAM}", *where)
         if removed and not is_dry:
             database.change("VACUUM")
     return removed

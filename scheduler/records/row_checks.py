@@ -83,6 +83,22 @@ def _is_point_result(value: object) -> bool:
     return _is_turns(value) and _has(value, gflops=_is_amount, ratio=versus[0], baseline=versus[1])
 
 
+def _is_group_explanation(value: object) -> bool:
+    lists = "blocks vectorized parallel packed fused algebra obstacles".split()
+    checks = dict.fromkeys(lists, _list_of(_is_text)) | dict.fromkeys(("dtype", "origin"), _is_text)
+    checks |= dict.fromkeys(("calls", "seconds"), _is_positive)
+    checks |= dict.fromkeys(("operations", "bytes"), _is_amount)
+    return isinstance(value, dict) and len(value) == len(checks) and _has(value, **checks)
+
+
+def _is_explanation(value: object) -> bool:
+    checks: dict[str, _Check] = {"program": _is_text, "target": _is_text, "working_set": _is_amount}
+    checks |= {"groups": _list_of(_is_group_explanation), "notes": _list_of(_is_text)}
+    return (
+        isinstance(value, dict) and value.keys() <= {*checks, "roofline"} and _has(value, **checks)
+    )
+
+
 COLUMNS: dict[str, dict[str, _Check]] = {
     "programs": {
         **dict.fromkeys("key name signature script dtype family ir".split(), _is_text),
@@ -107,6 +123,7 @@ COLUMNS: dict[str, dict[str, _Check]] = {
         **dict.fromkeys(("trial", "newest_trial"), _is_count),
         "latency": _is_positive,
     },
+    "explanations": {"program": _is_text, "machine": _is_text, "explanation": _is_explanation},
     "rooflines": {"machine": _is_text, "roofline": _is_roofline},
     "points": {
         **dict.fromkeys(("sweep", "key"), _is_text),
@@ -115,7 +132,7 @@ COLUMNS: dict[str, dict[str, _Check]] = {
     },
 }
 """By table and column, a test of the value. That of a JSON column gets the parsed value."""
-_JSON_COLUMNS = frozenset({"names", "extents", "decisions", "roofline", "result"})
+_JSON_COLUMNS = frozenset({"names", "extents", "decisions", "explanation", "roofline", "result"})
 
 
 def parse_row(table: str, row: JsonObject) -> str | None:

@@ -15,6 +15,7 @@ from tilewright.scheduler.records import maintenance
 from tilewright.scheduler.records.database import Database, open_existing
 from tilewright.scheduler.records.row_checks import COLUMNS
 from tilewright.scheduler.records.trials import Records
+from tilewright.scheduler.reports.explanation import Explanation
 from tilewright.scheduler.reports.report_data import read_report_data
 from tilewright.scheduler.search import training
 from tilewright.scheduler.sweeps.results import EMPTY_ROW, Results
@@ -47,6 +48,9 @@ def intact(tmp_path):
         records.insert("rooflines", {"machine": MACHINE, "roofline": roofline})
         point = {"sweep": "s", "key": "k", "started": 1.0, "result": json.dumps(POINT)}
         records.insert("points", point)
+        explanation = Explanation("matmul", "cpu", 1, [], []).to_json()
+        where = {"program": PRODUCT.key, "machine": MACHINE}
+        records.insert("explanations", where | {"explanation": explanation})
     return path
 
 
@@ -59,7 +63,7 @@ def use_as_a_tuner(db):
     with Records(db, NEIGHBOUR, MACHINE, writes=False) as records:
         records.nearest_winners("cpu", 1)
     with Records(db, PRODUCT, MACHINE, writes=True) as records:
-        for trial in records.best(5) + records.trials_of_space("cpu"):
+        for trial in records.best(5) + records.trials_of_space("cpu", 100):
             assert records.trace_of(trial) in TRACES.values()
         assert records.add(TRACES[4], "cpu", {}, Outcome("ok", 0.5)).outcome.latency > 0
 
