@@ -1,7 +1,7 @@
-"""Tags on buffers: encodings, memory spaces and shardings. An encoding is any JSON value that a
-user attaches to a buffer.
+"""Tags on buffers: encodings, memory spaces, shardings, and the marks of constant parameters.
 
-Each kind of tag is one attribute of the function, which maps buffer names to strings.
+An encoding is any JSON value that a user attaches to a buffer. Each kind of tag is one attribute of
+the function, which maps buffer names to strings.
 """
 
 import json
@@ -16,8 +16,8 @@ from .files import JsonObject
 from .ir import Buffer, Func
 
 ENCODINGS, MEMORY_SPACES = "tilewright.encodings", "tilewright.memory_spaces"
-SHARDINGS = "tilewright.shardings"
-TAGS = (ENCODINGS, MEMORY_SPACES, SHARDINGS)
+SHARDINGS, CONSTANTS = "tilewright.shardings", "tilewright.constants"
+TAGS = (ENCODINGS, MEMORY_SPACES, SHARDINGS, CONSTANTS)
 MemorySpaceHook: TypeAlias = Callable[[tuple[Any, ...], str, Any], str | None]
 """The ``memory_space=`` option: maps a buffer's shape, dtype and encoding to a memory space.
 
@@ -36,8 +36,8 @@ def tags(func: Func, attribute: str) -> dict[str, str]:
 
 
 def with_tags(func: Func, attribute: str, texts: Mapping[str, str]) -> Func:
-    """Returns the function with new tags of one kind. Names of no buffer in it are dropped."""
-    names = [str(buffer.name) for buffer in buffers_of(func)] if texts else []
+    """Returns the function with new tags of one kind. Names of nothing in it are dropped."""
+    names = [str(var.name) for var in (*func.params, *ir.temporaries(func))] if texts else []
     kept = {name: texts[name] for name in names if name in texts}
     return func.with_attr(attribute, kept) if kept else func.without_attr(attribute)
 

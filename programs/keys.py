@@ -19,14 +19,18 @@ def structural_key(func: Func) -> str:
     described = _KeyDescriber(for_family=False).each([*func.params, func.body.block.body])
     for attribute in encodings.TAGS:
         if texts := encodings.tags(func, attribute):
-            buffers = encodings.buffers_of(func)
-            described.append([attribute, *(texts.get(str(b.name)) for b in buffers)])
+            tagged = func.params if attribute == encodings.CONSTANTS else encodings.buffers_of(func)
+            described.append([attribute, *(texts.get(str(var.name)) for var in tagged)])
     return _digest(described)
 
 
 def family_key(func: Func) -> str:
-    """Like ``structural_key``, but equal if only sizes, constants or an ``init`` differ."""
-    return _digest(*_KeyDescriber(for_family=True).each([func.body.block.body]))
+    """Like ``structural_key``, but equal if only sizes, literals or an ``init`` differ."""
+    (described,) = _KeyDescriber(for_family=True).each([func.body.block.body])
+    if constants := encodings.tags(func, encodings.CONSTANTS):
+        # Where packing is free other schedules win, so plain programs are not of this family.
+        described = [described, [str(param.name) in constants for param in func.params]]
+    return _digest(described)
 
 
 def structural_names(func: Func) -> list[str]:

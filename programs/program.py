@@ -96,7 +96,7 @@ class Program:
 
     @cached_property
     def family(self) -> str:
-        """Like ``key``, but equal for programs that differ in sizes, constants or an ``init``."""
+        """Like ``key``, but equal for programs that differ in sizes, literals or an ``init``."""
         return family_key(self.func)
 
     @property
