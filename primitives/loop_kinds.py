@@ -62,7 +62,9 @@ class LoopKinds(ScheduleBase):
 
             for i in vectorized(64): Y[i] = X[i]
 
-        The reduction loop of a single reduction is legal too: each lane keeps a partial result.
+        The reduction loop of a single block is legal too: each lane keeps a partial result. That
+        holds for a sum or the like, for several of them, and for the innermost loop of an argmin or
+        an argmax, whose rules for ties and NaN are kept.
         """
         self._make_concurrent(self._loop(loop), LoopKinds.vectorize, ir.VECTORIZED)
 

@@ -9,9 +9,9 @@ from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
-from tilewright.programs.analysis.reductions import Update, as_update
+from tilewright.programs.analysis.reductions import Update, as_update, commutes
 from tilewright.programs.errors import ScheduleError
-from tilewright.programs.ir import Expr, Func, Stmt, Var
+from tilewright.programs.ir import Expr, Func, Stmt, Store, Var
 
 from .core.arguments import BlockLike, checked_int, checked_list
 from .core.base import ScheduleBase
@@ -32,16 +32,21 @@ from .core.recording import primitive
 from .core.refusals import loop_label, loop_labels
 
 
-def _update_of(cursor: Cursor) -> Update:
-    """Returns a reduction block's operator and term, and refuses any other block."""
-    body = cursor.block.body
-    update = as_update(body) if isinstance(body, tirx.BufferStore) else None
-    if update is None or not cursor.axes(ir.REDUCE):
+def _updates_of(cursor: Cursor) -> list[tuple[Store, Update]]:
+    """Returns each store of a reduction block, with its operator and term. Refuses other blocks."""
+    parts = ir.statements_of(cursor.block.body)
+    updates = [(s, u) for s in parts if isinstance(s, tirx.BufferStore) and (u := as_update(s))]
+    is_plain = len({store.buffer for store, _ in updates}) == len(parts)
+    if (
+        not is_plain
+        or not cursor.axes(ir.REDUCE)
+        or (len(parts) > 1 and not commutes(cursor.block))
+    ):
         raise ScheduleError(
             f'needs "{cursor.name}" to be a reduction by +, *, max, min, `and` or `or`, '
             "whose terms may come in any order."
         )
-    return update
+    return updates
 
 
 def _init_nest(cursor: Cursor, depth: int, name: str) -> Stmt:
@@ -60,10 +65,10 @@ def _init_nest(cursor: Cursor, depth: int, name: str) -> Stmt:
 def _factor_reduction(block: Cursor, factored_loop: ir.Loop, axis: int) -> tuple[Func, str]:
     """Returns the function with one partial result for each iteration of a reduction loop.
 
-    A new block, whose name is returned too, computes them along dimension ``axis`` of a new buffer.
-    The old block then combines them.
+    A new block, whose name is returned too, computes them along dimension ``axis`` of a new buffer
+    for each store. The old block then combines them.
     """
-    update, store, bindings = _update_of(block), block.block.body, ir.bindings(block.node)
+    updates, bindings = _updates_of(block), ir.bindings(block.node)
     reducing = block.loop_vars_of(ir.REDUCE)
     if factored_loop.loop_var not in reducing:
         names = loop_labels((block.at(o) for o in block.loops if o.loop_var in reducing), block)
@@ -91,19 +96,25 @@ def _factor_reduction(block: Cursor, factored_loop: ir.Loop, axis: int) -> tuple
     slot, old_axes = axis_of[factored_loop.loop_var], block.axes(ir.REDUCE)
     spatial = [a for a in block.block.iter_vars if a.iter_type != ir.REDUCE]
     values = [bindings[a.var] for a in spatial]
-    shape, element = list(store.buffer.shape), list(store.indices)
-    shape.insert(axis, factored_loop.extent)
-    element.insert(axis, slot)
-    dtype, scope = ir.dtype_of(store.buffer), store.buffer.scope()
-    partials = new_temporary(block.func, f"{store.buffer.name}_rf", shape, dtype, scope)
-    term = ir.substitute(
-        update.term, {a.var: ir.substitute(bindings[a.var], axis_of) for a in old_axes}
-    )
+    terms = {a.var: ir.substitute(bindings[a.var], axis_of) for a in old_axes}
+    buffers, clears, steps, merges = [], [], [], []
+    for store, update in updates:
+        shape, element = list(store.buffer.shape), list(store.indices)
+        shape.insert(place := axis % (len(shape) + 1), factored_loop.extent)
+        element.insert(place, slot)
+        dtype, scope = ir.dtype_of(store.buffer), store.buffer.scope()
+        partials = new_temporary(block.func, f"{store.buffer.name}_rf", shape, dtype, scope)
+        partial, total = (
+            tirx.BufferLoad(partials, element),
+            tirx.BufferLoad(store.buffer, store.indices),
+        )
+        step = update.operator(partial, ir.substitute(update.term, terms))
+        buffers.append(partials)
+        clears.append(tirx.BufferStore(partials, update.identity, element))
+        steps.append(tirx.BufferStore(partials, step, element))
+        merges.append(ir.replace(store, value=update.operator(total, partial)))
     others = [loop for loop in reduction_loops if not loop.same_as(factored_loop)]
-    name, partial = (
-        new_block_name(block.func, f"{block.name}_rf"),
-        tirx.BufferLoad(partials, element),
-    )
+    name = new_block_name(block.func, f"{block.name}_rf")
     factored = ir.new_block(
         name,
         [
@@ -112,11 +123,11 @@ def _factor_reduction(block: Cursor, factored_loop: ir.Loop, axis: int) -> tuple
             *(ir.new_axis(axis_of[loop.loop_var], loop.extent, ir.REDUCE) for loop in others),
         ],
         [factored_loop.loop_var, *values, *(loop.loop_var for loop in others)],
-        tirx.BufferStore(partials, update.operator(partial, term), element),
+        ir.sequence(steps),
         [block.node.predicate],
-        tirx.BufferStore(partials, update.identity, element),
+        ir.sequence(clears),
     )
-    total, at_zero = tirx.BufferLoad(store.buffer, store.indices), {o.loop_var for o in others}
+    at_zero = {o.loop_var for o in others}
     for test in ir.conjuncts(block.node.predicate):
         if ir.uses(test, at_zero) and not IndexArithmetic(block.func).is_index(test):
             raise ScheduleError(
@@ -128,7 +139,7 @@ def _factor_reduction(block: Cursor, factored_loop: ir.Loop, axis: int) -> tuple
         block.name,
         [ir.new_axis(slot, factored_loop.extent, ir.REDUCE), *spatial],
         [factored_loop.loop_var, *values],
-        ir.replace(store, value=update.operator(total, partial)),
+        ir.sequence(merges),
         [at_first_iteration(block, block.node.predicate, at_zero)],
         None if init is None else ir.substitute(init, {a.var: a.dom.min for a in old_axes}),
     )
@@ -138,7 +149,7 @@ def _factor_reduction(block: Cursor, factored_loop: ir.Loop, axis: int) -> tuple
         )
     kept = [loop for loop in chain if loop.loop_var not in at_zero]
     nests = ir.with_fresh_variables(ir.nest(chain, factored)), ir.nest(kept, merged)
-    return with_temporaries(block.at(chain[0]).replaced_by(*nests), partials), name
+    return with_temporaries(block.at(chain[0]).replaced_by(*nests), *buffers), name
 
 
 def _init_runs_first(cursor: Cursor, reducing: set[Var]) -> bool:
@@ -185,16 +196,20 @@ def _mask_padding(before: Cursor, after: Cursor, trusts_zeros: bool) -> Func:
     grown = [(axis, extent) for axis, extent in grown if axis.iter_type == ir.REDUCE]
     if not grown:
         return after.func
-    update, store = _update_of(after), after.block.body
-    vanishes = all(_vanishes(update.term, axis.var) for axis, _ in grown)
-    if trusts_zeros and update.operator is tirx.Add and vanishes:
+    updates, is_original = _updates_of(after), ir.all_of(a.var < extent for a, extent in grown)
+
+    def masked(store: Store, update: Update) -> Store:
+        vanishes = all(_vanishes(update.term, axis.var) for axis, _ in grown)
+        if trusts_zeros and update.operator is tirx.Add and vanishes:
+            return store
+        term = tirx.if_then_else(is_original, update.term, update.identity)
+        total = tirx.BufferLoad(store.buffer, store.indices)
+        return ir.replace(store, value=update.operator(total, term))
+
+    stores = [masked(*pair) for pair in updates]
+    if ir.all_same([store for store, _ in updates], stores):
         return after.func
-    is_original = ir.all_of(axis.var < extent for axis, extent in grown)
-    term = tirx.if_then_else(is_original, update.term, update.identity)
-    body = ir.replace(
-        store, value=update.operator(tirx.BufferLoad(store.buffer, store.indices), term)
-    )
-    return after.replaced_by(update_regions(ir.replace_block(after.node, body=body)))
+    return after.replaced_by(update_regions(ir.replace_block(after.node, body=ir.sequence(stores))))
 
 
 class Reductions(ScheduleBase):
@@ -254,7 +269,8 @@ class Reductions(ScheduleBase):
             for k_1 in range(4): Y[()] += Y_rf[k_1]
 
         ``factor_axis`` is the position of the new dimension in their buffer. The partial results
-        start from the operator's identity, and an initial value counts once.
+        start from the operator's identity, and an initial value counts once. A block with several
+        independent updates, such as a sum and a sum of squares, gets a buffer for each.
         """
         target = self._loop(loop)
         reducing = [block for block in child_blocks(target) if block.axes(ir.REDUCE)]
@@ -263,11 +279,10 @@ class Reductions(ScheduleBase):
                 f"needs a loop around one reduction, and {target.name} has {len(reducing)}."
             )
         cursor = reducing[0]
-        _update_of(cursor)
-        ndim = len(cursor.written[0].shape) + 1
+        ndim = min(len(store.buffer.shape) for store, _ in _updates_of(cursor)) + 1
         if (factor_axis := checked_int(factor_axis, "factor_axis", -ndim)) >= ndim:
             raise ScheduleError(f"needs a factor_axis from {-ndim} to {ndim - 1}.")
-        func, name = _factor_reduction(cursor, target.node, factor_axis % ndim)
+        func, name = _factor_reduction(cursor, target.node, factor_axis)
         self._commit(func, [cursor.name])
         return self._block_handle(name)
 

@@ -26,6 +26,7 @@ from .integer_sets import (
     unnamed,
 )
 from .reaching_writes import BufferUse, touched_elements
+from .reductions import as_selection
 from .statements import Access, Parameters, Statement, list_statements
 from .unwritten_reads import unwritten_reads
 
@@ -270,12 +271,31 @@ class Dataflow:
         inside = self._inside.get(loop, [])
         renew_effort(len(inside))
         can_reduce = loop.kind == ir.VECTORIZED or ir.thread_axis(loop).startswith("threadIdx")
-        if can_reduce and _is_one_reduction(inside):
+        if (can_reduce and _is_one_reduction(inside)) or self._is_tuple_in_lanes(loop, inside):
             # A loop that repeats a whole reduction has no partial results to combine.
             level = next(n for n, other in enumerate(inside[0].loops) if other.same_as(loop))
             if all(reaching_writes.runs_once(self.instance_map(s), level) for s in inside):
                 return None
         return self._find_conflict(loop, inside)
+
+    def _is_tuple_in_lanes(self, loop: Loop, inside: Sequence[Statement]) -> bool:
+        """Whether a loop is vectorized around one block of several updates, or of a selection."""
+        blocks = ir.blocks_in(loop) if loop.kind == ir.VECTORIZED else []
+        if len(blocks) != 1 or not any(a.iter_type == ir.REDUCE for a in blocks[0].block.iter_vars):
+            return False
+        if all(s.reducer or s.part.startswith("init") for s in inside):
+            written = {statement.write.buffer for statement in inside}
+            return not any(read.buffer in written for s in inside for read in s.reads)
+        # Lowering keeps a selection's results exactly, as long as no loop changes places.
+        return (
+            loop.body.same_as(blocks[0])
+            and as_selection(blocks[0].block.body) is not None
+            and all(
+                ir.same(access.indices, statement.store.indices)
+                for statement in inside
+                for access in ir.accesses(loop, statement.write.buffer)
+            )
+        )
 
     @exclusive_context()
     def is_reduction_loop(self, var: ir.Var) -> bool:

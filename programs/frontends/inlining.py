@@ -13,6 +13,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from .. import ir
+from ..analysis.reductions import as_update
 from ..analysis.statements import size_variables
 from ..errors import ProgramError
 from ..ir import Buffer, Expr, Func, Loop, SBlock, Stmt, Var
@@ -273,7 +274,10 @@ class Inliner:
             scope.rewrite([var], lambda users: ir.rewrite(users, tirx.Var, resolved))
             return None
         value = self._inlined(value)
-        is_stable = not scope.overwrites(self._loaded_in(value))
+        is_stable = not scope.overwrites(loaded := self._loaded_in(value))
+        if not is_stable and (store := scope.only_store_of(var, loaded)) is not None:
+            # TE writes each sum of a tuple as `t = S[i] + x` and, after the others, `S[i] = t`.
+            is_stable = as_update(ir.replace(store, value=value)) is not None
         if is_stable and len(ir.collect(value, tvm.ir.Expr)) <= _LARGEST_INLINED_LET:
             scope.rewrite([var], lambda users: self._substituted(users, var, value))
             return None

@@ -1,12 +1,15 @@
 """The statements that follow a declaration, indexed so that resolving it touches only its users."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tvm import tirx
 
 from .. import ir
 from ..ir import Buffer, Stmt, Var
+
+_MAX_TUPLE_STATEMENTS = 32
+"""How far ahead a variable's store is looked for, so that loading stays linear."""
 
 
 class Scope:
@@ -41,6 +44,16 @@ class Scope:
         """Whether one of the buffers may be written before the last statement has read it."""
         self._build_index()
         return any(self._last_write.get(buffer, -1) >= self._next for buffer in buffers)
+
+    def only_store_of(self, var: Var, read: Collection[Buffer]) -> Stmt | None:
+        """Returns a variable's one use, if that stores it before any buffer in ``read`` changes."""
+        positions = self._positions([var])
+        if len(positions) != 1 or positions[0] - self._next > _MAX_TUPLE_STATEMENTS:
+            return None
+        *before, store = self._stmts[self._next : positions[0] + 1]
+        is_store = isinstance(store, tirx.BufferStore) and store.value.same_as(var)
+        is_stable = all(self._written_in(stmt).isdisjoint(read) for stmt in before)
+        return store if is_store and is_stable else None
 
     def rewrite(self, used: Iterable[Var], change: Callable[[list[Stmt]], Sequence[Stmt]]) -> None:
         """Replaces the statements that use some variables. ``change`` keeps their number."""
