@@ -5,13 +5,19 @@ keys, records and code serve any weights.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
 
 from . import ir
 from .analysis.declarations import params_of
 from .analysis.nests import TopLevelNest, top_level_nests
+from .dlpack import is_foreign_tensor, view_of
+from .dtypes import Array, numpy_type
 from .encodings import CONSTANTS, tags, with_tags
+from .errors import ProgramError, TargetError, unknown_name
 from .ir import Buffer, Func
+from .signature import Argument, ArgumentValue, Constants, checked_scalar, solve_sizes
 
 
 def constant_names(func: Func) -> set[str]:
@@ -77,3 +83,55 @@ def constant_nests(func: Func, nests: Sequence[TopLevelNest]) -> set[int]:
             pending += (new := unfinished[n] - varying)
             varying |= new
     return constant
+
+
+def checked_constants(arguments: Sequence[Argument], constants: Constants) -> dict[str, Array]:
+    """Returns the ``constants=`` option as arrays, without copying. A scalar's has no axes."""
+    if not isinstance(constants, Mapping):
+        kind = type(constants).__name__
+        raise ProgramError(f"constants= takes a dict of arrays by name, not {kind}.")
+    by_name, arrays = {argument.name: argument for argument in arguments}, {}
+    for name, value in constants.items():
+        if name not in by_name:
+            raise ProgramError(f"constants=: {unknown_name('argument', name, by_name)}")
+        if by_name[name].is_written:
+            raise ProgramError(f"constants=: the program writes {name}, so it cannot be constant.")
+        try:
+            arrays[name] = _as_array(by_name[name], value)
+        except TargetError as error:
+            raise ProgramError(f"constants=: {error}") from None
+    return arrays
+
+
+def _as_array(argument: Argument, value: ArgumentValue) -> Array:
+    name, dtype = argument.name, numpy_type(argument.dtype)
+    if argument.role == "scalar":
+        return np.asarray(checked_scalar(name, dtype, value), dtype)
+    array = view_of(value, name) if is_foreign_tensor(value) else value
+    if not isinstance(array, np.ndarray | np.generic):
+        kind = type(value).__name__
+        raise TargetError(f"{name} must be a NumPy array or a DLPack tensor, not {kind}.")
+    if array.dtype != dtype:
+        raise TargetError(f"{name} must be {argument.dtype}, not {array.dtype}.")
+    return np.asarray(array)
+
+
+def sizes_of_constants(
+    arguments: Sequence[Argument], arrays: Mapping[str, Array]
+) -> dict[str, int]:
+    """Returns the integers and symbolic sizes that constants fix, after checking their shapes."""
+    given = [argument for argument in arguments if argument.name in arrays]
+    shapes = {a.name: arrays[a.name].shape for a in given if a.role != "scalar"}
+    integers = (a.name for a in given if a.role == "scalar" and "int" in a.dtype)
+    try:
+        sizes = solve_sizes(arguments, shapes, {name: int(arrays[name]) for name in integers})
+    except TargetError as error:
+        raise ProgramError(f"constants=: {error}") from None
+    for argument in given:
+        shape, actual = argument.shape_given(sizes), arrays[argument.name].shape
+        pairs = zip(shape, actual, strict=False)
+        if len(shape) != len(actual) or any(isinstance(a, int) and a != b for a, b in pairs):
+            raise ProgramError(
+                f"constants=: {argument.name} must have shape {shape}, not {actual}."
+            )
+    return sizes

@@ -7,12 +7,15 @@
 import ctypes
 import sys
 from functools import cache
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from .dtypes import Array, numpy_type
 from .errors import Error, TargetError, last_line
-from .signature import ArgumentValue
+
+Tensor: TypeAlias = Any
+"""An object of any library that has ``__dlpack__``."""
 
 _VERSION = (1, 0)
 _HOST_DEVICES = (1, 3, 11, 13)
@@ -93,7 +96,7 @@ class _SharedMemory:
         }
 
 
-def _capsule_of(tensor: ArgumentValue) -> object:
+def _capsule_of(tensor: Tensor) -> object:
     try:
         return tensor.__dlpack__(max_version=_VERSION)
     except TypeError:
@@ -106,7 +109,7 @@ def is_foreign_tensor(value: object) -> bool:
     return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | np.generic)
 
 
-def view_of(tensor: ArgumentValue, what: str, kind: type[Error] = TargetError) -> Array:
+def view_of(tensor: Tensor, what: str, kind: type[Error] = TargetError) -> Array:
     """Returns a DLPack tensor as a NumPy array, which is writable if the producer allows that.
 
     Nothing is copied. A failure is an error of class ``kind`` whose subject is ``what``.

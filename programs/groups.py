@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from tvm import tirx
+
 from . import ir
-from .analysis.grouping import group_starts
+from .analysis.constant_placement import arranged
 from .analysis.outlining import outline
+from .constants import constant_buffers, with_constant_names
 from .ir import Func
 from .keys import structural_key, structural_names, unkeyed_details
 from .program import Program
@@ -19,6 +22,8 @@ class Group:
     program: Program
     """The first group of the same structure, whose schedule and kernel this one shares."""
     first_nest: int
+    is_folded: bool = False
+    """Whether it depends on constants alone, and so runs only when the kernel is built."""
 
     @cached_property
     def names(self) -> list[str]:
@@ -39,12 +44,22 @@ def groups_of(program: Program) -> list[Group]:
 
     A program that is a single group stands for that group itself, and so keeps its key.
     """
-    if program.sizes or len(starts := group_starts(program.func)) == 1:
+    if program.sizes or len((cut := arranged(program.func)).starts) == 1:
         return as_one_group(program)
-    programs, groups = dict[str, Program](), []
-    for start, func in zip(starts, outline(program.func, starts), strict=True):
-        if (key := structural_key(func) + unkeyed_details(func)) not in programs:
+    constants = program.constant_names.union(str(b.name) for b in constant_buffers(cut.func))
+    programs, groups = dict[tuple[str, str, bool], Program](), []
+    for start, func in zip(cut.starts, outline(cut.func, cut.starts), strict=True):
+        is_folded = start in cut.folded
+        if constants:
+            # A folded group is an ordinary program, whose inputs happen to be known.
+            func = with_constant_names(func, () if is_folded else constants & _input_names(func))
+        if (key := (structural_key(func), unkeyed_details(func), is_folded)) not in programs:
             first_block = ir.name_of(ir.blocks_in(func.body.block.body)[0])
             programs[key] = Program(func, f"{program.name}.{first_block}")
-        groups.append(Group(func, programs[key], start))
+        groups.append(Group(func, programs[key], start, is_folded))
     return groups
+
+
+def _input_names(func: Func) -> set[str]:
+    written = {store.buffer for store in ir.collect(func.body, tirx.BufferStore)}
+    return {str(param.name) for param in func.params if param not in written}

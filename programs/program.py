@@ -1,6 +1,7 @@
 """``Program``, a normalized and validated tensor program."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 
@@ -8,12 +9,22 @@ import tvm
 from tvm import tirx
 
 from . import encodings, ir
+from .analysis.constant_placement import arranged
 from .analysis.dataflow import Dataflow
 from .analysis.integer_sets import TooComplexError, bounded_effort
 from .analysis.linear import Ranges
+from .analysis.nests import top_level_nests
 from .analysis.roles import role_of
 from .analysis.size_expressions import as_size
 from .analysis.statements import HAS_EDGE_CASES, size_variables
+from .constants import (
+    checked_constants,
+    constant_names,
+    constant_nests,
+    sizes_of_constants,
+    with_constant_names,
+)
+from .dtypes import Array
 from .encodings import ENCODINGS
 from .errors import ProgramError, unknown_name
 from .files import JsonObject
@@ -25,7 +36,7 @@ from .frontends.validation import check_dataflow, check_types, without_races
 from .frontends.views import BufferView, redirect_all
 from .ir import Buffer, Expr, Func, Var
 from .keys import family_key, structural_key, structural_names
-from .signature import Argument, Size
+from .signature import Argument, ArgumentValue, Constants, Size
 
 
 class Program:
@@ -45,6 +56,10 @@ class Program:
             raise ProgramError(f"the indices of {name} are too intricate to analyse.") from None
         if not any(argument.is_written for argument in self.arguments):
             raise ProgramError(f"{name} writes none of its arguments, so it has no result.")
+        self.constant_names = frozenset(constant_names(func))
+        for name in self.constant_names - {a.name for a in self.arguments if not a.is_written}:
+            raise ProgramError(f"{name} is marked as constant, but is no input of {self.name}.")
+        self._values: Mapping[str, Array] = {}
 
     def __repr__(self) -> str:
         listed = ", ".join(f"{a.name}: {a.dtype}{list(a.shape)}" for a in self.arguments)
@@ -73,7 +88,65 @@ class Program:
                     f"size {name} must be an integer from 0 to 2**31 - 1, not {value!r}."
                 )
         values = {variables[name]: int(value) for name, value in sizes.items()}
-        return Program(normalize(specialize(self.func, values), {}), self.name)
+        sized = Program(normalize(specialize(self.func, values), {}), self.name)
+        kept = {name: value for name, value in self._values.items() if name not in sizes}
+        return sized.marked_with(kept) if kept else sized
+
+    @property
+    def constants(self) -> dict[str, Array]:
+        """The values of its constant inputs, by name."""
+        return dict(self._values)
+
+    def with_constants(self, constants: Constants) -> "Program":
+        """The program with some inputs or scalars constant, so that its kernels do not take them.
+
+        It refers to the arrays, and each kernel copies what it needs when it is built. A symbolic
+        size that follows from them is fixed. A name that is constant already gets the new value.
+        """
+        program = self.marked_with(constants)
+        if program.constant_names:
+            program = program._with_func(arranged(program.func).func, program._values)
+        return program
+
+    def without_constants(self) -> "Program":
+        """The program with its constants as ordinary inputs again."""
+        return self.marked(())
+
+    def marked_with(self, constants: Constants) -> "Program":
+        """Like ``with_constants``, but no nest moves, so this program's schedules still apply."""
+        values = {**self._values, **checked_constants(self.arguments, constants)}
+        if not values:
+            return self
+        sizes = sizes_of_constants(self.arguments, values)
+        func = with_constant_names(self.func, self.constant_names.union(values))
+        program = self._with_func(func, values)
+        # A size that is an argument of the call stays one.
+        open_sizes = set(self.sizes) - {a.name for a in self.arguments if a.name not in values}
+        fixed = {name: sizes[name] for name in open_sizes & sizes.keys()}
+        return program.specialize(**fixed) if fixed else program
+
+    def marked(self, names: Iterable[str]) -> "Program":
+        """The program with just these inputs constant, and with no values.
+
+        Only such programs go to the cache, the database and the workers.
+        """
+        if not (names := set(names)) and not self.constant_names:
+            return self
+        return self._with_func(with_constant_names(self.func, names), {})
+
+    def _with_func(self, func: Func, values: Mapping[str, Array]) -> "Program":
+        """Skips the analysis, so ``func`` may differ only in its tags or its order of nests."""
+        program = copy.copy(self)
+        for derived in ("key", "family", "operations"):
+            vars(program).pop(derived, None)
+        program.func, program._values = func, values
+        program.constant_names = frozenset(constant_names(func))
+        return program
+
+    def passed(self, values: Sequence[ArgumentValue]) -> list[ArgumentValue]:
+        """Returns those of the values of all its arguments that a kernel takes."""
+        pairs = zip(self.arguments, values, strict=True)
+        return [value for argument, value in pairs if argument.name not in self.constant_names]
 
     @property
     def encodings(self) -> JsonObject:
@@ -87,7 +160,7 @@ class Program:
             raise ProgramError(unknown_name("buffer", buffer, names))
         texts = {**encodings.tags(self.func, ENCODINGS), buffer: encodings.encoding_as_json(value)}
         texts = {name: text for name, text in texts.items() if text != "null"}
-        return Program(encodings.with_tags(self.func, ENCODINGS, texts), self.name)
+        return self._with_func(encodings.with_tags(self.func, ENCODINGS, texts), self._values)
 
     @cached_property
     def key(self) -> str:
@@ -114,7 +187,9 @@ class Program:
     @cached_property
     def operations(self) -> int:
         """How many arithmetic operations one call makes on data."""
-        return operations_in(self.func.body)
+        nests = top_level_nests(self.func)
+        before = constant_nests(self.func, nests)
+        return sum(operations_in(nest.stmt) for n, nest in enumerate(nests) if n not in before)
 
 
 def operations_in(stmt: ir.Stmt, min_per_store: int = 0) -> int:

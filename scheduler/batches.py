@@ -151,6 +151,8 @@ def write_batch(
         raise TargetError("a batch needs a named device, as in vulkan:profile=mobile,remote=phone.")
     if program.sizes:
         raise ProgramError("tuning needs concrete sizes. Use program.specialize(...).")
+    if program.constant_names:
+        raise ProgramError("a batch cannot hold constants. Use program.without_constants().")
     reference = Reference(program, inputs, tolerance)
     try:
         count = write_candidates(program, target, path, int(Budget(trials, None).trials), db, seed)

@@ -6,13 +6,15 @@ from functools import partial
 from tilewright.primitives.schedule import Schedule
 from tilewright.programs.errors import Error
 from tilewright.programs.reference.inputs import named_inputs
-from tilewright.programs.signature import Inputs
+from tilewright.programs.signature import ArgumentValue, Inputs
 from tilewright.targets import registry
 from tilewright.targets.base import Target
+from tilewright.targets.staging import with_values
 
 from .building.checks import Check
 from .building.given import build_given
 from .building.whole_program import as_kernel
+from .compiling import without_values
 from .measuring import timing
 from .spaces.rules import with_records
 
@@ -75,13 +77,14 @@ def _check_and_time(
     inputs: Inputs | None,
     tolerance: float | None,
 ) -> Comparison:
-    programs = {sch.program.key: sch.program for sch in schedules.values()}
-    checks = {key: Check(p, named_inputs(p, inputs), tolerance) for key, p in programs.items()}
-    values = {key: check.reference.guarded_arguments().values for key, check in checks.items()}
-    timers = []
+    checks, values, timers = dict[object, Check](), dict[object, list[ArgumentValue]](), []
     for sch in schedules.values():
-        check = checks[sch.program.key]
-        kernel = as_kernel(sch.program, device, build_given(sch, device, check), check)
-        timers.append(partial(device.time, kernel, values[sch.program.key]))
+        program, constants = without_values(sch.program, device), sch.program.constants
+        if (key := (program.key, *map(id, constants.values()))) not in checks:
+            checks[key] = Check(program, named_inputs(sch.program, inputs), tolerance)
+            values[key] = program.passed(checks[key].reference.guarded_arguments().values)
+        built = build_given(sch, program, device, checks[key])
+        kernel = with_values(as_kernel(program, device, built, checks[key]), constants)
+        timers.append(partial(device.time, kernel, values[key]))
     latencies = timing.side_by_side(timers, _SECONDS_PER_SCHEDULE * len(timers))
     return Comparison(zip(map(str, schedules), latencies, strict=True))

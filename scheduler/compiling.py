@@ -2,14 +2,16 @@
 
 from tilewright.primitives.schedule import Schedule
 from tilewright.programs.encodings import MemorySpaceHook, tag_memory_spaces
+from tilewright.programs.errors import ProgramError, TargetError
 from tilewright.programs.files import FileName
 from tilewright.programs.frontends.loading import ProgramLike, load
 from tilewright.programs.program import Program
 from tilewright.programs.reference.inputs import named_inputs
-from tilewright.programs.signature import Inputs
+from tilewright.programs.signature import Constants, Inputs
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel
+from tilewright.targets.staging import with_values
 
 from .building.checks import Check
 from .building.given import build_given
@@ -23,6 +25,7 @@ def compile(
     target: str | Target = "cpu",
     *,
     db: FileName | None = None,
+    constants: Constants | None = None,
     inputs: Inputs | None = None,
     tolerance: float | None = None,
     check: bool = True,
@@ -36,6 +39,9 @@ def compile(
         target: What to compile for, as a ``Target`` or as text such as ``"cpu"``, ``"vulkan"`` or
             ``"mpi:2x2"``.
         db: The tuning database, by default the one in your cache folder. It is only read.
+        constants: The values of inputs that never change, by name, beside those that the program
+            carries. The kernel does not take them. It keeps a snapshot, and the work that depends
+            on them alone, such as packing, is done now.
         inputs: The data to check with, by name or in order. The default is random data. Hard
             variants of it, with NaN, infinities and extremes, are tried too.
         tolerance: Lets a float result be off by ``tolerance * (1 + abs(value))``, instead of by the
@@ -46,31 +52,55 @@ def compile(
             space, or None for the default.
 
     Returns:
-        The kernel, which is called with the program's arguments. Its ``origin`` says where its
-        schedule came from. If a schedule was dropped on the way, or there is none, a
-        ``RuntimeWarning`` gives the cause. The kernel is cached on disk for the script's next run.
+        The kernel, which is called with the program's arguments, except the constants. Its
+        ``origin`` says where its schedule came from. If a schedule was dropped on the way, or there
+        is none, a ``RuntimeWarning`` gives the cause. Its code is cached for the script's next run.
 
     Raises:
         ScheduleError: The schedule changes the results. The message names the first step that does.
         TargetError: The target cannot build or run the kernel.
     """
     device = with_records(registry.target(target), db)
-    source = program if isinstance(program, Schedule) else load(program)
-    subject = source.program if isinstance(source, Schedule) else source
+    constants, sch = {} if constants is None else constants, None
+    if isinstance(program, Schedule):
+        sch, subject = program, program.program.marked_with(constants)
+        if subject.sizes != sch.program.sizes:
+            sch = Schedule.from_trace(subject.marked(sch.program.constant_names), sch.trace)
+    else:
+        subject = load(program).with_constants(constants)
+    bare = without_values(subject, device)
 
     def work() -> Kernel:
-        tagged = (
-            subject if isinstance(source, Schedule) else with_memory_spaces(source, memory_space)
-        )
+        tagged = with_memory_spaces(bare, memory_space) if sch is None else bare
         checks = check and device.can_check
-        against = Check(tagged, named_inputs(tagged, inputs), tolerance) if checks else None
-        if isinstance(source, Schedule):
-            built = build_given(source, device, against, memory_space)
+        against = Check(tagged, named_inputs(subject, inputs), tolerance) if checks else None
+        if sch is not None:
+            built = build_given(sch, tagged, device, against, memory_space)
             return as_kernel(tagged, device, built, against)
         with Records(db, tagged, device.machine, writes=False) as records:
             return compile_program(records, device, against)
 
-    return device.run_on_lead(work, subject)
+    return with_values(device.run_on_lead(work, bare), subject.constants)
+
+
+def without_values(program: Program, target: Target) -> Program:
+    """Returns a program that only names its constants, once it is known that they can be built in.
+
+    The values then reach the check and the finished kernel alone.
+    """
+    names = program.constant_names
+    if names and not target.is_local:
+        raise TargetError(
+            f"{program.name} has constants, which {target.kind} does not support. Compile it with "
+            "those as inputs, as program.without_constants() has them, and keep them on the ranks "
+            "with kernel.shard."
+        )
+    if missing := sorted(names - program.constants.keys()):
+        raise ProgramError(
+            f"{program.name} has no value for its constant {missing[0]}, as after it was printed "
+            "and parsed. Pass it in constants=."
+        )
+    return program.marked(names)
 
 
 def with_memory_spaces(program: Program, hook: MemorySpaceHook | None) -> Program:

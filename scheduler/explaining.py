@@ -2,21 +2,25 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from tilewright.programs import ir
-from tilewright.programs.dtypes import numpy_type
+from tilewright.programs.dtypes import Array, numpy_type
 from tilewright.programs.files import FileName
 from tilewright.programs.groups import Group
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
-from tilewright.programs.signature import Inputs
+from tilewright.programs.reference.inputs import named_inputs
+from tilewright.programs.signature import Argument, Inputs
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.roofline import Roofline
-from tilewright.targets.runtime.kernel import Kernel
+from tilewright.targets.runtime.kernel import BoundKernel, Kernel
+from tilewright.targets.staging import StagedCalls, StagedKernel, prepared_call
 from tilewright.targets.workspace import nominal_bytes, plan_slots
 
 from .building.group import BuiltGroup
@@ -31,6 +35,7 @@ from .reports.explanation import Explanation, GroupExplanation
 _SECONDS_TO_TIME = 0.3
 _MAX_GROUPS_STUDIED = 12
 """Only the slowest groups have their schedules studied for the database, or steps tried on them."""
+_MAX_NAMES_LISTED = 12
 _measured_rooflines: dict[str, Roofline | None] = {}
 
 
@@ -71,11 +76,39 @@ def _main_dtype(program: Program) -> str:
     return max(inputs, key=lambda a: a.size // numpy_type(a.dtype).itemsize).dtype
 
 
-def _working_set(provenance: Provenance, sized: Program) -> int:
-    calls = [call.arguments for call in group_calls(provenance.groups, provenance.built)]
-    slots = plan_slots(sized.func, calls) if len(calls) > 1 else []
-    arguments = sum(argument.size for argument in sized.arguments if argument.role != "scalar")
-    return arguments + sum(max(map(nominal_bytes, tenants)) for tenants in slots)
+def _bytes(arguments: Iterable[Argument], sizes: Mapping[str, int]) -> int:
+    arrays = (argument for argument in arguments if argument.role != "scalar")
+    return sum(replace(a, shape=a.shape_given(dict(sizes))).size for a in arrays)
+
+
+def _call_arguments(kernel: Kernel) -> Sequence[Argument]:
+    """Returns what a call reads and writes, with constants in the form in which it reads them."""
+    return (kernel.main if isinstance(kernel, StagedKernel) else kernel).arguments
+
+
+def _memory(provenance: Provenance, sizes: Mapping[str, int]) -> tuple[int, list[str]]:
+    """Returns the bytes that a call touches, and notes on those of them that are constant."""
+    whole, arguments, slots = provenance.program, _call_arguments(provenance.built[0].kernel), []
+    if len(provenance.groups) > 1:
+        staged = StagedCalls(whole, group_calls(provenance.groups, provenance.built))
+        arguments = staged.main.arguments
+        slots = plan_slots(staged.main.func, [call.arguments for call in staged.calls])
+    touched = _bytes(arguments, sizes) + sum(max(map(nominal_bytes, slot)) for slot in slots)
+    if not (constants := [a for a in whole.arguments if a.name in whole.constant_names]):
+        return touched, []
+    held = _bytes(arguments, sizes) - _bytes(whole.passed(whole.arguments), sizes)
+    notes = [
+        f"Constants: {_listed([a.name for a in constants])}. They have "
+        f"{_bytes(constants, sizes):,} bytes, and the kernel holds {held:,} once they are prepared."
+    ]
+    if folded := [name for group in provenance.groups if group.is_folded for name in group.blocks]:
+        notes.append(f"Computed from them at build time: {_listed(folded)}.")
+    return touched, notes
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMES_LISTED} more" * (len(names) > _MAX_NAMES_LISTED)
+    return ", ".join(names[:_MAX_NAMES_LISTED]) + more
 
 
 def _explanation(
@@ -89,12 +122,13 @@ def _explanation(
     whole, counts = provenance.program, Counter(group.program for group in provenance.groups)
     firsts: dict[Program, tuple[Group, BuiltGroup]] = {}
     for pair in zip(provenance.groups, provenance.built, strict=True):
-        firsts.setdefault(pair[0].program, pair)
+        if not pair[0].is_folded:
+            firsts.setdefault(pair[0].program, pair)
     explained = []
     for rank, program in enumerate(sorted(firsts, key=lambda p: -seconds.get(p, 0))):
         (group, built), is_slow = firsts[program], rank < _MAX_GROUPS_STUDIED
         sized = program.specialize(**sizes) if sizes else program
-        size = sum(argument.size for argument in sized.arguments if argument.role != "scalar")
+        size = _bytes(_call_arguments(built.kernel), sizes)
         amounts = seconds.get(program), sized.operations, size, _main_dtype(sized)
         own = GroupExplanation(group.blocks, counts[program], *amounts, _origin(program, built))
         if is_thorough or is_slow:
@@ -107,8 +141,8 @@ def _explanation(
     notes = [f"Timed at {', '.join(f'{k}={v}' for k, v in sizes.items())}."] * bool(sizes)
     if not target.keeps_nan and any(ir.is_float(a.dtype) for a in whole.arguments):
         notes.append("This device may assume that floats are finite: NaN and infinity can be lost.")
-    working_set = _working_set(provenance, whole.specialize(**sizes) if sizes else whole)
-    return Explanation(whole.name, target.spec, working_set, explained, notes)
+    working_set, on_constants = _memory(provenance, sizes)
+    return Explanation(whole.name, target.spec, working_set, explained, notes + on_constants)
 
 
 def record_explanation(
@@ -121,7 +155,8 @@ def record_explanation(
     if rest := groups[_MAX_GROUPS_STUDIED:]:
         share = sum(group.seconds or 0 for group in rest) / explanation.seconds
         note = f"{sum(g.calls for g in rest)} more groups, left out here, take {share:.0%}."
-        explanation = replace(explanation, groups=groups[: -len(rest)], notes=[note])
+        notes = [*explanation.notes, note]
+        explanation = replace(explanation, groups=groups[: -len(rest)], notes=notes)
     row = {"program": provenance.program.key, "machine": target.machine}
     with Database(db, writes=True) as database:
         database.insert("explanations", row | {"explanation": explanation.to_json()}, replaces=True)
@@ -132,13 +167,23 @@ def _seconds_by_group(
 ) -> dict[Program, float]:
     if len(provenance.groups) == 1:
         values = reference.guarded_arguments().values
-        timer = partial(target.time, provenance.built[0].kernel, values)
+        timer = partial(target.time, *prepared_call(provenance.built[0].kernel, values))
         return {provenance.groups[0].program: timing.side_by_side([timer], _SECONDS_TO_TIME)[0]}
     calls, totals = group_calls(provenance.groups, provenance.built), dict[Program, float]()
     (times,) = profile(provenance.program, target, reference, [calls], _SECONDS_TO_TIME)
     for group, seconds in zip(provenance.groups, times, strict=True):
         totals[group.program] = totals.get(group.program, 0) + seconds
     return totals
+
+
+def _raw_constants(kernel: Kernel, program: Program) -> dict[str, Array]:
+    """Returns the inputs that a kernel holds as they were given. They may steer its loops."""
+    held = kernel._constants if isinstance(kernel, BoundKernel) else {}
+    return {
+        a.name: np.asarray(kernel._on_host(held[a.name]), numpy_type(a.dtype))
+        for a in program.arguments
+        if a.name in held
+    }
 
 
 def explain(
@@ -161,7 +206,8 @@ def explain(
     def work() -> Explanation:
         if not (target.runs_here and target.can_check):
             return _explanation(provenance, target, {}, dict.fromkeys(program.sizes, 64), True)
-        reference = Reference(program, inputs)
+        data = _raw_constants(kernel, program) | named_inputs(program, inputs)
+        reference = Reference(program, data)
         seconds = _seconds_by_group(provenance, target, reference)
         with Database(db, writes=False) as database:
             roofline = _roofline(target, database)

@@ -15,17 +15,18 @@ from tilewright.programs.files import FileName
 from tilewright.programs.frontends.loading import ProgramLike, load
 from tilewright.programs.groups import groups_of
 from tilewright.programs.reference.inputs import named_inputs
-from tilewright.programs.signature import Inputs
+from tilewright.programs.signature import Constants, Inputs
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel
+from tilewright.targets.staging import with_values
 
 from .building.cache import KernelCache
 from .building.checks import Check
 from .building.group import BuildRequest, build_group
 from .building.provenance import provenance_of
 from .building.whole_program import GROUPS, as_kernel, kernel_of_whole_record, request_for
-from .compiling import with_memory_spaces
+from .compiling import with_memory_spaces, without_values
 from .explaining import record_explanation, record_roofline
 from .measuring import timing
 from .measuring.local_workers import start_workers_early
@@ -54,11 +55,14 @@ class TuningResult:
     """How many candidates this run measured."""
     failures: dict[str, int] = field(default_factory=dict)
     """How many of those failed, by status: ``compile``, ``crash``, ``timeout`` or ``wrong``."""
+    _constants: Constants = field(default_factory=dict, repr=False, compare=False)
 
     @cached_property
     def schedule(self) -> Schedule:
         """The winner's schedule. Its ``trace`` prints as Python code."""
-        return provenance_of(self.kernel).schedule()
+        provenance = provenance_of(self.kernel)
+        program = provenance.program.marked_with(self._constants)
+        return Schedule.from_trace(program, provenance.trace)
 
 
 def tune(
@@ -70,6 +74,7 @@ def tune(
     db: FileName | None = None,
     seed: int = 0,
     space: Callable[[Schedule], object] | FileName | None = None,
+    constants: Constants | None = None,
     inputs: Inputs | None = None,
     tolerance: float | None = None,
     memory_space: MemorySpaceHook | None = None,
@@ -94,6 +99,9 @@ def tune(
         seed: Seeds the search's random choices.
         space: A search space to use instead of the built-in one: a function ``schedule(sch)`` that
             samples its decisions, or a file that defines such a function.
+        constants: The values of inputs that never change, by name, beside those that the program
+            carries. The kernel does not take them, and candidates are timed without the work that
+            depends on them alone. The records serve any values.
         inputs: The data to check and time with, by name or in order. The default is random data.
         tolerance: Lets a float result be off by ``tolerance * (1 + abs(value))``, instead of by the
             computed bound on its rounding error.
@@ -114,8 +122,9 @@ def tune(
         raise ProgramError("tune takes a program. To tune a schedule's decisions, pass space=.")
     if not isinstance(executor, Executor | None):
         raise Error(f"executor= takes a concurrent.futures.Executor, not {executor!r}.")
-    program = with_memory_spaces(load(program), memory_space)
+    subject = load(program).with_constants({} if constants is None else constants)
     target = with_records(registry.target(target), db)
+    program = with_memory_spaces(without_values(subject, target), memory_space)
     if program.sizes:
         example = ", ".join(f"{name}=1024" for name in program.sizes)
         raise ProgramError(
@@ -126,7 +135,7 @@ def tune(
     function = space if space is None or callable(space) else load_schedule(space)
     if target.is_local:
         start_workers_early(target)
-    check = Check(program, named_inputs(program, inputs), tolerance)
+    check = Check(program, named_inputs(subject, inputs), tolerance)
     job = Job(check, target, budget, db, int(seed), progress, executor, function)
     return target.run_on_lead(partial(_run_job, job), program)
 
@@ -136,6 +145,7 @@ def _run_job(job: Job) -> TuningResult:
     is_whole = job.space_function is not None or not target.is_local
     if is_whole or len(groups := groups_of(program)) == 1:
         kernel, statuses = _tune_as_one_group(job)
+        kernel = with_values(kernel, job.check.inputs)
         latency = _latencies(job, kernel)[0]
         seconds = {program: latency}
     else:
@@ -143,7 +153,9 @@ def _run_job(job: Job) -> TuningResult:
             # What an earlier release recorded for the whole program may still be the fastest.
             rival = kernel_of_whole_record(request_for(records, target, job.check), KernelCache())
             tuner = GroupTuner(job, groups, records)
-            kernel, latency = _faster_of(job, records, tuner.run(), rival)
+            linked = with_values(tuner.run(), job.check.inputs)
+            rival = rival and with_values(rival, job.check.inputs)
+            kernel, latency = _faster_of(job, records, linked, rival)
         statuses, seconds = tuner.statuses, {program: latency} if kernel is rival else tuner.seconds
     if not statuses:
         _warn_of_no_trials(job, kernel)
@@ -152,7 +164,8 @@ def _run_job(job: Job) -> TuningResult:
     if kernel.origin == "tuned" and job.space_function is None:
         record_explanation(kernel, target, seconds, job.db)
     failures = {status: count for status, count in statuses.items() if status != "ok"}
-    return TuningResult(kernel, latency, statuses.total(), failures)
+    constants = {name: job.check.inputs[name] for name in program.constant_names}
+    return TuningResult(kernel, latency, statuses.total(), failures, constants)
 
 
 def _tune_as_one_group(job: Job) -> tuple[Kernel, Counter[str]]:
@@ -172,7 +185,7 @@ def _tune_as_one_group(job: Job) -> tuple[Kernel, Counter[str]]:
 
 
 def _latencies(job: Job, *kernels: Kernel) -> list[float]:
-    values = job.reference.guarded_arguments().values
+    values = job.program.passed(job.reference.guarded_arguments().values)
     timers = [partial(job.target.time, kernel, values) for kernel in kernels]
     if len(timers) > 1:
         return timing.side_by_side(timers, _SECONDS_FOR_LAST_TIMING * len(timers))

@@ -99,7 +99,19 @@ class Target(ABC):
 
     @abstractmethod
     def build(self, program: Program, func: Func) -> Kernel:
-        """Compiles ``func``, which is a scheduled form of the program."""
+        """Compiles ``func``, which is a scheduled form of the program.
+
+        If the program has constants, the result is a ``StagedKernel``.
+        """
+
+    @property
+    def preparer(self) -> "Target":
+        """The target that prepares constants. It runs on this host, even if this one does not."""
+        return self
+
+    def with_constant_blocks_lifted(self, func: Func) -> Func:
+        """Returns a scheduled function with more of its work on constants in top-level nests."""
+        return func
 
     def link(self, program: Program, calls: Sequence[GroupCall]) -> Kernel:
         """Returns one kernel that makes the calls of a program's groups in turn.

@@ -29,6 +29,8 @@ class GroupCall:
     """The scheduled function that the kernel was built from."""
     names: Mapping[str, str]
     """Maps the names of the kernel's arguments and temporaries to those that this call means."""
+    is_folded: bool = False
+    """Whether it takes constants alone. Its kernel then runs on this host, at build time."""
 
     @property
     def arguments(self) -> list[str]:

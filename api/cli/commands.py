@@ -52,7 +52,7 @@ def _timed(program: Program, target: Target, kernel: Kernel, as_json: bool, **mo
     values = reference.guarded_arguments().values
     inputs = [v for v, a in zip(values, program.arguments, strict=True) if a.role != "output"]
     baseline = np.matmul if workloads.is_matmul(program) else None
-    calls = [target.prepare_call(kernel, values, allocates=baseline is not None)]
+    calls = [target.prepare_call(kernel, program.passed(values), allocates=baseline is not None)]
     if baseline is not None:
         calls.append(lambda: baseline(*inputs))
     latency, *numpy_latency = timing.median_turns(calls)

@@ -97,7 +97,11 @@ def _cheapest_cut(
 
 def group_starts(func: Func) -> list[int]:
     """Returns the number of the first top-level nest of each group."""
-    nests, starts = list(map(_summary, top_level_nests(func))), [0]
+    return starts_among(top_level_nests(func))
+
+
+def starts_among(stmts: Sequence[Stmt]) -> list[int]:
+    nests, starts = list(map(_summary, stmts)), [0]
     last_read = {buffer: n for n, nest in enumerate(nests) for buffer in nest.reads}
     for n, nest in enumerate(nests):
         while group := nests[starts[-1] : n]:

@@ -72,7 +72,9 @@ def _from_text(text: str, file: str, entry: str | None) -> Program:
             for name, value in list(names.items())
             if not isinstance(value, type) or prim_funcs_of(value)
         }
-        return _load_entry(_find_entries(found), entry, file)
+        program = _load_entry(_find_entries(found), entry, file)
+    source = found.get(program.name)
+    return program.marked_with(source.constants) if isinstance(source, Program) else program
 
 
 def _find_entries(values: Mapping[str, object]) -> _Entries:

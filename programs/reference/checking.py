@@ -325,8 +325,8 @@ class Reference(Case):
                 guarded.load(case)
                 yield f"with {recipe.label}, ", case, guarded
                 case.expected.clear()  # Frees the results before the next ones are computed.
-        for sizes in edge_sizes(self.sizes) if self.sizes and not bound else ():
-            if case := self._case_at(sizes):
+        for sizes in edge_sizes(self.sizes) if self.sizes else ():
+            if case := self._case_at(sizes, bound):
                 listed = ", ".join(f"{name}={size}" for name, size in sizes.items())
                 yield f"at {listed}, ", case, case.guarded_arguments()
 
@@ -366,7 +366,7 @@ class Reference(Case):
                 return self._case_of(self.sizes, inputs, result)
         return None
 
-    def _case_at(self, sizes: dict[str, int]) -> Case | None:
+    def _case_at(self, sizes: dict[str, int], bound: Collection[str]) -> Case | None:
         """Returns tame data of other sizes, or None if the program is not valid for them."""
         shapes = {
             a.name: [n for n in a.shape_given(sizes) if isinstance(n, int)] for a in self.arguments
@@ -379,10 +379,12 @@ class Reference(Case):
         given = {
             argument.name: self.inputs[argument.name]
             for argument in self.arguments
-            if argument.name in self._given_names
+            if (argument.name in self._given_names or argument.name in bound)
             and argument.name not in sizes
             and argument.shape_given(sizes) == self.inputs[argument.name].shape
         }
+        if not given.keys() >= set(bound):
+            return None
         effort = Effort(self._max_terms // _TAME_TERMS_PER_HARD_TERM, _MAX_WORK // 16, True)
         try:
             _element_counts(self._nests, sizes)

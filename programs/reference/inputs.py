@@ -24,18 +24,20 @@ _MAX_SIZES_VARIED = 2
 
 
 def named_inputs(program: Program, inputs: Inputs | None) -> dict[str, Array]:
-    """Returns the ``inputs=`` option as arrays by name, without any outputs.
+    """Returns the ``inputs=`` option and the program's constants, as arrays by name.
 
-    A sequence must list either all the arguments, or all but the outputs.
+    A sequence must list either all that a kernel takes, or all but the outputs, which are left out.
     """
     needed = [argument for argument in program.arguments if argument.role != "output"]
     if inputs is None:
-        return {}
+        return program.constants
     if isinstance(inputs, list | tuple):
-        listed = program.arguments if len(inputs) == len(program.arguments) else needed
+        listed = program.passed(program.arguments)
         if len(inputs) != len(listed):
-            names = ", ".join(argument.name for argument in needed)
-            raise ProgramError(f"inputs= needs {len(needed)} values ({names}), not {len(inputs)}.")
+            listed = [argument for argument in listed if argument.role != "output"]
+        if len(inputs) != len(listed):
+            names = ", ".join(argument.name for argument in listed)
+            raise ProgramError(f"inputs= needs {len(listed)} values ({names}), not {len(inputs)}.")
         inputs = {argument.name: value for argument, value in zip(listed, inputs, strict=True)}
     if not isinstance(inputs, Mapping):
         raise ProgramError(
@@ -44,7 +46,10 @@ def named_inputs(program: Program, inputs: Inputs | None) -> dict[str, Array]:
     known = [argument.name for argument in program.arguments]
     for name in inputs.keys() - set(known):
         raise ProgramError(f"inputs=: {unknown_name('argument', name, known)}")
-    return {a.name: _as_array(a, inputs[a.name]) for a in needed if inputs.get(a.name) is not None}
+    given = {a.name: _as_array(a, inputs[a.name]) for a in needed if inputs.get(a.name) is not None}
+    for name in sorted(given.keys() & program.constants.keys()):
+        raise ProgramError(f"inputs=: {name} is constant, so its value is known. Leave it out.")
+    return program.constants | given
 
 
 def _as_array(argument: Argument, value: ArgumentValue) -> Array:

@@ -1,8 +1,9 @@
 """What a kernel is checked with, and the check itself."""
 
 import hashlib
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -10,8 +11,24 @@ from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import Error, TargetError
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import MAX_HARD_SETS, Reference
+from tilewright.programs.signature import ArgumentValue
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel
+from tilewright.targets.staging import StagedKernel
+
+from .cache import KernelCache, key_of
+
+
+def _prepared_once(kernel: StagedKernel, reference: Reference) -> Callable[..., object]:
+    """Returns a function of all the arguments that calls the kernel as its user will."""
+    # Preparing waits for the first call, so that its failure is reported like any other.
+    prepared = cache(partial(kernel.with_values, reference.inputs))
+
+    def call(*values: ArgumentValue) -> None:
+        pairs = zip(kernel.arguments, values, strict=True)
+        prepared()(*(value for argument, value in pairs if argument.name not in kernel.constants))
+
+    return call
 
 
 def find_mismatch(
@@ -21,7 +38,11 @@ def find_mismatch(
 
     It also sets ``kernel.is_checked``. ``target`` tells which special values it must keep.
     """
-    verdict = reference.check(kernel, target.keeps_nan, (), target.keeps_subnormals, max_hard_sets)
+    call: Callable[..., object] = kernel
+    fixed: Collection[str] = ()
+    if isinstance(kernel, StagedKernel):
+        call, fixed = _prepared_once(kernel, reference), kernel.constants
+    verdict = reference.check(call, target.keeps_nan, fixed, target.keeps_subnormals, max_hard_sets)
     kernel.is_checked = verdict.mismatch is None and verdict.is_informative
     return verdict.mismatch
 
@@ -40,6 +61,7 @@ class Check:
 
     program: Program
     inputs: dict[str, Array]
+    """The user's data, and the values of the constants. What is missing is drawn at random."""
     tolerance: float | None
     max_hard_sets: int = MAX_HARD_SETS
 
@@ -50,14 +72,41 @@ class Check:
     def reference(self) -> Reference:
         return Reference(self.program, self.inputs, self.tolerance)
 
+    def _digests(self, names: Iterable[str]) -> list[tuple[object, ...]]:
+        arrays = ((name, self.inputs[name]) for name in names if name in self.inputs)
+        return [
+            (name, array.shape, hashlib.sha256(np.ravel(array).view(np.uint8).data).hexdigest())
+            for name, array in arrays
+        ]
+
     @cached_property
     def stamp(self) -> tuple[object, ...]:
-        """All that decides the verdict on a kernel of the program, for the key of a cache entry."""
-        data = [
-            (name, array.shape, hashlib.sha256(np.ravel(array).view(np.uint8).data).hexdigest())
-            for name, array in self.inputs.items()
-        ]
-        return data, self.tolerance
+        """All but the constants that decides the verdict on a kernel, for its key in the cache."""
+        constants = self.program.constant_names
+        return self._digests(name for name in self.inputs if name not in constants), self.tolerance
+
+    @cached_property
+    def _constants_stamp(self) -> list[tuple[object, ...]]:
+        return self._digests(sorted(self.program.constant_names))
 
     def mismatch(self, kernel: Kernel, target: Target) -> str | None:
         return find_mismatch(kernel, self.reference, target, self.max_hard_sets)
+
+    def note_verdict(self, kernel: Kernel, entries: KernelCache, key: str | None) -> None:
+        """Stores that the code under a key has passed with these constants, if there are any."""
+        if key and self.program.constant_names:
+            entries.put(key_of(key, self._constants_stamp), kernel.is_checked)
+
+    def accepts_cached(
+        self, kernel: Kernel, target: Target, entries: KernelCache, key: str | None
+    ) -> bool:
+        """Whether the code under a key passes. It serves any constants, so new ones are tried."""
+        if not self.program.constant_names:
+            return True
+        if (is_checked := entries.get(key_of(key, self._constants_stamp))) is not None:
+            kernel.is_checked = is_checked
+        elif self.mismatch(kernel, target):
+            return False
+        else:
+            self.note_verdict(kernel, entries, key)
+        return True

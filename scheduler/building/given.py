@@ -3,34 +3,48 @@
 import time
 
 from tilewright.primitives.schedule import Schedule, scheduled_func
+from tilewright.programs.constants import with_constant_names
 from tilewright.programs.deferred import Deferred
 from tilewright.programs.encodings import MemorySpaceHook, memory_spaces_of, tag_memory_spaces
 from tilewright.programs.errors import Error, ScheduleError, TargetError
 from tilewright.programs.ir import Func
+from tilewright.programs.program import Program
 from tilewright.targets.base import Target
 
 from .cache import KernelCache, key_of
 from .checks import Check, unscheduled_error
-from .group import BuildRequest, BuiltGroup
+from .group import BuildRequest, BuiltGroup, cache_group, cached_group
 from .known_schedules import Candidate
 
 
 def build_given(
-    sch: Schedule, target: Target, check: Check | None, hook: MemorySpaceHook | None = None
+    sch: Schedule,
+    program: Program,
+    target: Target,
+    check: Check | None,
+    hook: MemorySpaceHook | None = None,
 ) -> BuiltGroup:
-    """Builds a schedule, whose steps are proved already, and raises if it fails the check."""
+    """Builds a schedule, whose steps are proved already, and raises if it fails the check.
+
+    ``program`` is the schedule's own, but it may have more constants.
+    """
     func, candidate = scheduled_func(sch), Candidate("given", sch.trace)
     if hook is not None:
-        func = tag_memory_spaces(func, hook, set(sch.program.names))
-    cache, key = KernelCache(), BuildRequest(sch.program, target, check, (candidate,)).cache_key
-    key = key and key_of(key, memory_spaces_of(func))
-    if (built := cache.get(key)) is None:
-        start, kernel = time.monotonic(), target.build(sch.program, func)
+        func = tag_memory_spaces(func, hook, set(program.names))
+    request, cache = BuildRequest(program, target, check, (candidate,)), KernelCache()
+    has_new_constants = program.constant_names != sch.program.constant_names
+    key = request.cache_key
+    key = key and key_of(key, memory_spaces_of(func), has_new_constants)
+    if (built := cached_group(request, cache, key)) is None:
+        start = time.monotonic()
+        if has_new_constants:
+            func = with_constant_names(func, program.constant_names)
+            func = target.with_constant_blocks_lifted(func)
+        kernel = target.build(program, func)
         if check is not None and (mismatch := check.mismatch(kernel, target)):
             raise _blame_step(sch, target, check, mismatch)
         built = BuiltGroup(kernel, candidate, Deferred.of(func), time.monotonic() - start)
-        cache.put(key, built)
-    assert isinstance(built, BuiltGroup)
+        cache_group(request, cache, key, built)
     return built
 
 
@@ -48,7 +62,7 @@ def _mismatch_if_it_builds(func: Func, target: Target, check: Check) -> str | No
 
 def _blame_step(sch: Schedule, target: Target, check: Check, mismatch: str) -> Error:
     """Returns an error that names the first step of a schedule that changes the results."""
-    replayed = Schedule(sch.program)
+    replayed = Schedule(check.program)
     func = scheduled_func(replayed)
     if unscheduled := _mismatch_if_it_builds(func, target, check):
         return unscheduled_error(sch.program, unscheduled)

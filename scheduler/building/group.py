@@ -59,7 +59,8 @@ class BuildRequest:
         if self.known:
             first = self.known[0].origin, self.known[0].trace.to_json()
         check = self.check and (self.check.stamp, self.check.max_hard_sets)
-        return key_of(program_stamp(self.program), self.target.stamp, first, check)
+        preparer = self.program.constant_names and self.target.preparer.stamp
+        return key_of(program_stamp(self.program), self.target.stamp, preparer or "", first, check)
 
 
 def program_stamp(program: Program) -> tuple[object, ...]:
@@ -95,14 +96,34 @@ class BuiltGroup:
         return self.candidate.origin if is_scheduled else "unscheduled"
 
 
+def cached_group(request: BuildRequest, cache: KernelCache, key: str | None) -> BuiltGroup | None:
+    """Returns the entry under a key, unless it fails the request's check with new constants."""
+    if (built := cache.get(key)) is None:
+        return None
+    assert isinstance(built, BuiltGroup)
+    check = request.check
+    return (
+        built
+        if not check or check.accepts_cached(built.kernel, request.target, cache, key)
+        else None
+    )
+
+
+def cache_group(
+    request: BuildRequest, cache: KernelCache, key: str | None, built: BuiltGroup
+) -> None:
+    # After a failure the next run tries again, so that its warning is not lost.
+    if not built.dropped:
+        cache.put(key, built)
+        if request.check is not None:
+            request.check.note_verdict(built.kernel, cache, key)
+
+
 def build_group(request: BuildRequest, cache: KernelCache) -> BuiltGroup:
     """Returns the request's kernel from the cache, or else builds it and stores it there."""
-    key = request.cache_key
-    if (built := cache.get(key)) is None:
+    if (built := cached_group(request, cache, key := request.cache_key)) is None:
         built = _first_correct(request, request.candidates())
-        # After a failure the next run tries again, so that its warning is not lost.
-        cache.put(None if built.dropped else key, built)
-    assert isinstance(built, BuiltGroup)
+        cache_group(request, cache, key, built)
     return built
 
 

@@ -10,13 +10,18 @@ from tilewright.programs.analysis.outlining import corresponding_names
 from tilewright.programs.deferred import Deferred
 from tilewright.programs.errors import TargetError
 from tilewright.programs.frontends.printing import script_of
-from tilewright.programs.groups import Group
+from tilewright.programs.groups import Group, as_one_group
 from tilewright.programs.program import Program
-from tilewright.targets.group_calls import GroupCall
+from tilewright.programs.signature import ArgumentValue
+from tilewright.targets import registry
+from tilewright.targets.group_calls import GroupCall, inline_calls
 from tilewright.targets.runtime.kernel import Kernel, Origin
+from tilewright.targets.staging import with_values
 
 from ..records.trace_columns import with_names
+from .binding import build_bound
 from .group import BuiltGroup
+from .known_schedules import Candidate
 
 _ORIGINS: tuple[Origin, ...] = ("given", "tuned", "predicted", "unscheduled")
 """A kernel has the first of these that any of its groups has."""
@@ -42,7 +47,12 @@ def _renumbered(trace: Trace, first: int) -> tuple[list[Step], int]:
 
 def group_calls(groups: Sequence[Group], built: Sequence[BuiltGroup]) -> list[GroupCall]:
     return [
-        GroupCall(own.kernel, own.func, corresponding_names(group.program.func, group.func))
+        GroupCall(
+            own.kernel,
+            own.func,
+            corresponding_names(group.program.func, group.func),
+            group.is_folded,
+        )
         for group, own in zip(groups, built, strict=True)
     ]
 
@@ -82,6 +92,23 @@ class Provenance:
 
     def schedule(self) -> Schedule:
         return Schedule.from_trace(self.program, self.trace)
+
+    def built_for(self, constants: dict[str, ArgumentValue], check: bool) -> Kernel | None:
+        """Returns the kernel of the same schedule with some inputs constant, if that saves work.
+
+        All groups become one, so that what one of them prepares for another leaves the call too.
+        """
+        func = self.built[0].func.value
+        if len(self.built) > 1:
+            calls = group_calls(self.groups, self.built)
+            func = inline_calls(self.program.func, [(call.func, call.names) for call in calls])
+        program, candidate = self.program.marked(constants), Candidate(self.origin, self.trace)
+        target = registry.target(self.target)
+        if (built := build_bound(program, func, candidate, target, constants, check)) is None:
+            return None
+        parts = Deferred[tuple[Program, Sequence[Group]]].of((program, as_one_group(program)))
+        built.kernel._provenance = Provenance(self.target, parts, [built])
+        return with_values(built.kernel, constants)
 
     def source_forms(self) -> dict[str, Callable[[], str]]:
         return {

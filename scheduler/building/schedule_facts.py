@@ -16,6 +16,7 @@ from tilewright.primitives.intrinsics.replacement import INTRINSIC
 from tilewright.primitives.schedule import Schedule
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.constants import constant_buffers
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
@@ -52,7 +53,10 @@ class ScheduleFacts:
 
     def __init__(self, program: Program, func: Func, trace: Trace, target: Target) -> None:
         self._program, self._trace, self._target = program, trace, target
-        self._blocks = leaf_blocks(func)
+        known, leaves = constant_buffers(func), leaf_blocks(func)
+        self._prepared = [cursor for cursor in leaves if not known.isdisjoint(cursor.written)]
+        """The blocks that run when the kernel is built."""
+        self._blocks = [cursor for cursor in leaves if known.isdisjoint(cursor.written)]
         self._original = {cursor.name for cursor in leaf_blocks(program.func)}
 
     def vectorized(self) -> list[str]:
@@ -74,7 +78,11 @@ class ScheduleFacts:
         return [f"{', '.join(blocks)} over {loops}" for loops, blocks in blocks_by_loops.items()]
 
     def packed(self) -> list[str]:
-        found = []
+        found = [
+            f"{', '.join(str(b.name) for b in c.read if b not in set(c.written)) or c.name} into "
+            f"{c.written[0].name}, at build time"
+            for c in self._prepared
+        ]
         for cursor in self._blocks:
             if cursor.name not in self._original and _is_copy(cursor) and cursor.written:
                 readers = (c for c in self._blocks if cursor.feeds(c))
@@ -85,7 +93,7 @@ class ScheduleFacts:
         return found
 
     def fused(self) -> list[str]:
-        remaining, found = {cursor.name for cursor in self._blocks}, []
+        remaining, found = {cursor.name for cursor in (*self._prepared, *self._blocks)}, []
         if gone := [c.name for c in leaf_blocks(self._program.func) if c.name not in remaining]:
             found.append(f"{', '.join(gone)} merged into other blocks")
         nests: dict[ir.Var, list[str]] = {}

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from tilewright.programs.deferred import Deferred
 from tilewright.programs.errors import Error, ProgramError, warn
@@ -17,7 +18,7 @@ from tilewright.targets.runtime.kernel import Kernel
 from ..records.trials import Records
 from .cache import KernelCache, key_of
 from .checks import Check, unscheduled_error
-from .group import BuildRequest, BuiltGroup, build_group, program_stamp
+from .group import NO_SCHEDULE, BuildRequest, BuiltGroup, build_group, program_stamp
 from .known_schedules import nearby_decisions, recorded_candidates
 from .many_groups import ManyGroups
 from .provenance import Provenance, group_calls
@@ -26,6 +27,8 @@ GROUPS = "groups"
 """The space of a trial that stands for the best schedules of a program's groups, run together."""
 _HARD_SETS_OF_ALL_GROUPS = 160
 _MAX_NAMES_LISTED = 5
+_MAX_UNSCHEDULED_FOLDING = 1 << 28
+"""Folded groups with more operations than this take longer to run as they are than to schedule."""
 
 
 def request_for(records: Records, target: Target, check: Check | None) -> BuildRequest:
@@ -41,7 +44,7 @@ def finished(
     built: Sequence[BuiltGroup],
     whole: Program,
 ) -> Kernel:
-    """Returns a kernel as the user gets it: loaded, and able to say how it was made."""
+    """Returns a kernel loaded, and able to say how it was made. It lacks only its constants."""
     provenance = Provenance(target.spec, Deferred.of((whole, groups)), built)
     kernel.origin, kernel._provenance = provenance.origin, provenance
     if target.is_local and target.runs_here and target.can_check:
@@ -115,8 +118,11 @@ class GroupedProgram:
         self.counts = Counter(group.program for group in groups)
         self._firsts = {group.program: group for group in reversed(groups)}
         work = {p: n * operations_in(p.func.body, min_per_store=1) for p, n in self.counts.items()}
-        self.distinct = sorted(work, key=work.__getitem__, reverse=True)
-        """The distinct groups, with those that do the most work first."""
+        self._folding = {p: n for p, n in work.items() if self._firsts[p].is_folded}
+        """The operations of each distinct folded group. These are not tuned."""
+        in_call = (group for group in work if group not in self._folding)
+        self.distinct = sorted(in_call, key=work.__getitem__, reverse=True)
+        """The other distinct groups, with those that do the most work first."""
         self._real_inputs: dict[Program, Check] = {}
         self._cache = KernelCache()
 
@@ -124,7 +130,8 @@ class GroupedProgram:
         """Returns a group's own check, on random data but for what the user gave."""
         if self.check is None or group in self._real_inputs:
             return self._real_inputs.get(group)
-        given = self.check.inputs
+        # A folded group marks no constants, so real values would enter its key in the cache.
+        given = {} if group in self._folding else self.check.inputs
         inputs = {a.name: given[a.name] for a in group.arguments if a.name in given}
         sets = min(
             max(_HARD_SETS_OF_ALL_GROUPS // len(self.distinct), MIN_HARD_SETS), MAX_HARD_SETS
@@ -172,8 +179,23 @@ class GroupedProgram:
             results[n] = replace(results[n], cause="since the budget ended first")
         return {request.program: built for request, built in zip(requests, results, strict=True)}
 
+    @cached_property
+    def folded(self) -> dict[Program, BuiltGroup]:
+        """The folded groups, built for this host. Their schedules are no part of the kernel's."""
+        requests = []
+        for group, work in self._folding.items():
+            request = BuildRequest(group, self.target.preparer, self.check_of(group), (), ())
+            is_light = work <= _MAX_UNSCHEDULED_FOLDING
+            requests.append(
+                replace(request, known=(NO_SCHEDULE,), suggestions=None) if is_light else request
+            )
+        return {
+            group: replace(built, candidate=NO_SCHEDULE, func=Deferred.of(group.func))
+            for group, built in self.build(requests).items()
+        }
+
     def _in_order(self, built: Mapping[Program, BuiltGroup]) -> list[BuiltGroup]:
-        return [built[group.program] for group in self.groups]
+        return [(self.folded if g.is_folded else built)[g.program] for g in self.groups]
 
     def calls(self, built: Mapping[Program, BuiltGroup]) -> list[GroupCall]:
         return group_calls(self.groups, self._in_order(built))
@@ -188,16 +210,16 @@ class GroupedProgram:
             warn(f"the schedules of the groups of {self.program.name} are dropped: {cause}.")
             plain = self.build([BuildRequest(p, self.target, None).unscheduled() for p in built])
             return self.link({p: replace(own, dropped=(cause,)) for p, own in plain.items()})
-        # After many layers, every result may be NaN or have a wide bound. Then the groups vouch.
-        are_all_checked = all(own.kernel.is_checked for own in built.values())
-        kernel.is_checked = kernel.is_checked or are_all_checked
         return kernel, self._in_order(built)
 
     def as_kernel(self, kernel: Kernel, built: Sequence[BuiltGroup]) -> Kernel:
         """Returns a linked kernel as the user gets it, and warns of what it lacks."""
+        # After many layers, every result may be NaN or have a wide bound. Then the groups vouch.
+        are_all_checked = all(own.kernel.is_checked for own in built)
+        kernel.is_checked = kernel.is_checked or (self.check is not None and are_all_checked)
         causes: dict[str, list[str]] = {}
         for group, own in zip(self.groups, built, strict=True):
-            if own.candidate.origin == "unscheduled":
+            if own.candidate.origin == "unscheduled" and not group.is_folded:
                 causes.setdefault(why_unscheduled(group.program, own), []).append(group.blocks[0])
         for cause, blocks in causes.items():
             listed = ", ".join(
@@ -216,10 +238,16 @@ class GroupedProgram:
         return None if None in keys else key_of(program_stamp(self.program), keys, check)
 
     def compile(self, records: Records) -> Kernel:
-        requests = self.requests(records, self.distinct)
-        if (linked := self._cache.get(key := self._cache_key(requests))) is None:
-            if self.check is not None:
-                _ = self.check.reference  # Bad data is reported before any group is built.
+        requests, check = self.requests(records, self.distinct), self.check
+        linked = self._cache.get(key := self._cache_key(requests))
+        if linked is None or not (
+            check is None or check.accepts_cached(linked[0], self.target, self._cache, key)
+        ):
+            if check is not None:
+                _ = check.reference  # Bad data is reported before any group is built.
             linked = self.link(self.build(requests))
-            self._cache.put(None if any(own.dropped for own in linked[1]) else key, linked)
+            if not any(own.dropped for own in linked[1]):
+                self._cache.put(key, linked)
+                if check is not None:
+                    check.note_verdict(linked[0], self._cache, key)
         return self.as_kernel(*linked)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from itertools import starmap
 
 import numpy as np
 
@@ -12,15 +13,16 @@ from tilewright.programs.signature import ArgumentValue
 from tilewright.targets.base import Target
 from tilewright.targets.group_calls import GroupCall
 from tilewright.targets.runtime.kernel import aligned_empty
+from tilewright.targets.staging import StagedCalls, run_setups
 from tilewright.targets.workspace import nominal_bytes, plan_slots
 
 _MAX_ROUNDS = 30
 
 
-def _workspace(program: Program, calls: Sequence[GroupCall]) -> dict[str, ArgumentValue]:
+def _workspace(staged: StagedCalls) -> dict[str, ArgumentValue]:
     """Returns the temporaries between groups by name. They share memory as in the kernel."""
     arrays = {}
-    for tenants in plan_slots(program.func, [call.arguments for call in calls]):
+    for tenants in plan_slots(staged.main.func, [call.arguments for call in staged.calls]):
         slot = aligned_empty((max(map(nominal_bytes, tenants)),), np.dtype(np.uint8))
         slot.fill(0)
         for buffer in tenants:
@@ -38,19 +40,26 @@ def profile(
 ) -> list[list[float]]:
     """Runs some variants of a program in turns, and returns the seconds of each call of each.
 
-    The variants differ only in their groups' kernels. Each runs at least once.
+    The variants differ only in their groups' kernels. Each runs at least once. A folded group
+    takes no time.
     """
-    guarded, values = reference.guarded_arguments(), _workspace(program, variants[0])
-    values |= zip((a.name for a in program.arguments), guarded.values, strict=True)
-    for kernel in {id(c.kernel): c.kernel for calls in variants for c in calls}.values():
+    guarded, stages = reference.guarded_arguments(), [StagedCalls(program, v) for v in variants]
+    shared = _workspace(stages[0])
+    shared |= zip((a.name for a in program.arguments), guarded.values, strict=True)
+    constants = {name: shared[name] for name in program.constant_names}
+    runs = []
+    for staged in stages:
+        used = {argument.name for argument in staged.main.arguments}
+        values = shared | run_setups(staged.setups, constants, used)
+        runs.append([(call.kernel, [values[n] for n in call.arguments]) for call in staged.calls])
+    for kernel in {id(kernel): kernel for run in runs for kernel, _ in run}.values():
         kernel._prepare_first_call()
     rounds: list[list[list[float]]] = []
     deadline = time.monotonic() + seconds
     while not rounds or (time.monotonic() < deadline and len(rounds) < _MAX_ROUNDS):
         rounds.append([])
-        for calls in variants:
+        for run in runs:
             guarded.reset()
-            passed = ([values[name] for name in call.arguments] for call in calls)
-            rounds[-1].append(list(map(target.run_once, (c.kernel for c in calls), passed)))
-    fastest: list[list[float]] = np.min(rounds, axis=0).tolist()
-    return fastest
+            rounds[-1].append(list(starmap(target.run_once, run)))
+    fastest = map(iter, np.min(rounds, axis=0).tolist())
+    return [[0.0 if c.is_folded else next(times) for c in variants[0]] for times in fastest]

@@ -8,6 +8,7 @@ from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel
+from tilewright.targets.staging import with_values
 
 from . import timing
 from .outcome import Outcome
@@ -26,16 +27,18 @@ class CandidateRunner:
     def __init__(self, program: Program, target: Target, reference: Reference) -> None:
         self._program, self._target = program, target
         self._guarded = reference.guarded_arguments()
+        self._constants, self._values = reference.inputs, program.passed(self._guarded.values)
         self._kernels: dict[str, Kernel] = {}
         """By key, oldest first: kernels about to be measured, and those that may be timed again."""
         self._reference_kernel: timing.ReferenceKernel | None = None
 
     def _timer(self, kernel: Kernel) -> timing.Timer:
-        return partial(self._target.time, kernel, self._guarded.values)
+        return partial(self._target.time, kernel, self._values)
 
     def set_reference_kernel(self, func: Func, latency: float) -> None:
         """Makes a candidate of known latency the reference kernel for all later timings."""
-        self._reference_kernel = timing.ReferenceKernel(self._timer(self._build(func)), latency)
+        kernel = with_values(self._build(func), self._constants)
+        self._reference_kernel = timing.ReferenceKernel(self._timer(kernel), latency)
 
     def _build(self, func: Func) -> Kernel:
         kernel = self._target.build(self._program, func)
@@ -55,14 +58,16 @@ class CandidateRunner:
 
     def measure(self, key: str, best_so_far: float) -> Outcome:
         """Checks and times the kernel that was compiled under a key."""
-        outcome = self._check_and_time(self._kernels[key], best_so_far)
+        # Constants are prepared each time, since a copy for each kept kernel would fill memory.
+        kernel = with_values(self._kernels[key], self._constants)
+        outcome = self._check_and_time(kernel, best_so_far)
         if outcome.latency is None or outcome.latency > _KEEP_MARGIN * best_so_far:
             del self._kernels[key]
         return outcome
 
     def _check_and_time(self, kernel: Kernel, best_so_far: float) -> Outcome:
         self._guarded.reset()
-        first, timer = self._target.run_once(kernel, self._guarded.values), self._timer(kernel)
+        first, timer = self._target.run_once(kernel, self._values), self._timer(kernel)
         if fault := self._guarded.fault():
             return Outcome("wrong", message=fault)
         # A call this slow cannot win, or takes too long to repeat, so its one timing is enough.

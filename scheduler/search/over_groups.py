@@ -75,6 +75,7 @@ class GroupTuner:
         grouped, budget = self._grouped, self._job.budget
         self._plan_closing(self._job.program.operations / _SLOW_OPERATIONS_PER_SECOND)
         kept = min(_FIRST_SLICE_FRACTION * budget.seconds, _USUAL_SLICE)
+        _ = grouped.folded  # These cannot be hurried, so they come before the time runs short.
         self._built = grouped.build(
             grouped.requests(self._records, grouped.distinct),
             lambda: budget.deadline - kept + budget.leeway,

@@ -100,7 +100,7 @@ class PointMeasurer:
         ]
         pairs = list(zip(program.arguments, values, strict=True))
         inputs = [np.array(v) if a.is_written else v for a, v in pairs if a.role != "output"]
-        kernel(*values)
+        kernel(*(values := program.passed(values)))
         expected, workload = [v for a, v in pairs if a.is_written], (point.workload, point.options)
         calls, reasons = checked_baselines(
             point.baselines, program, workload, inputs, expected, point.folder

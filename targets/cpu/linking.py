@@ -4,15 +4,18 @@ import os
 import re
 import resource
 import shlex
+import struct
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 
+import numpy as np
+
 from tilewright.programs.errors import TargetError
 from tilewright.programs.files import cause_of
-from tilewright.programs.signature import Argument, Size
+from tilewright.programs.signature import Argument, ArgumentValue, Size
 
 from .instruction_sets import CPUID, INSTRUCTION_SETS
 from .runtime.jit import KernelCode, not_loaded_message, runtime_symbols
@@ -49,9 +52,19 @@ void {symbol}_set_threads(int count);
 #endif
 #endif
 """
+_CONSTANTS_FILE, _CACHE_LINE = "constants.bin", 64
+# A large section is laid out after all others, and is reached through a pointer, so that weights of
+# gigabytes put nothing out of the reach of 32-bit offsets.
+_CONSTANTS = f"""
+__asm__(".pushsection .lrodata, \\"a\\"\\n.balign {_CACHE_LINE}\\n"
+        "constant_bytes: .incbin \\"{_CONSTANTS_FILE}\\"\\n.popsection\\n"
+        ".pushsection .data.rel.ro, \\"aw\\"\\n.balign 8\\n"
+        "constants: .quad constant_bytes\\n.popsection");
+extern const char *const constants __attribute__((visibility("hidden")));
+"""
 _ENTRY_POINTS = """
 int {symbol}({parameters}) {{
-    if (load_status) return load_status;
+    if (load_status) return load_status;{held_scalars}
     const Span spans[] = {{{spans}}};
     if ({bad_sizes}!are_valid(spans, sizeof spans / sizeof(Span))) return BAD_ARGUMENTS;
     int32_t failed_check = 0;
@@ -93,24 +106,67 @@ def _c_string(text: str) -> str:
     return f'"{escaped.decode()}"'
 
 
-def _template_fields(arguments: Sequence[Argument], code: KernelCode) -> dict[str, str]:
+def _c_number(number: float) -> str:
+    """Returns a C expression with a scalar's exact value, which may be NaN or the lowest int64."""
+    if isinstance(number, float):
+        (bits,) = struct.unpack("Q", struct.pack("d", number))
+        return f"(union {{ uint64_t bits; double real; }}){{{bits:#x}u}}.real"
+    return f"(int64_t){number % 2**64:#x}u"
+
+
+def _offsets(held: Mapping[str, ArgumentValue]) -> dict[str, int]:
+    """Returns where each held array starts among the library's constants."""
+    offsets, end = {}, 0
+    for name, value in held.items():
+        if isinstance(value, np.ndarray):
+            offsets[name] = end
+            end += -(-value.nbytes // _CACHE_LINE) * _CACHE_LINE
+    return offsets
+
+
+def _write_constants(path: Path, held: Mapping[str, ArgumentValue]) -> None:
+    with path.open("wb") as file:
+        for name, offset in _offsets(held).items():
+            file.seek(offset)
+            file.write(np.ravel(held[name]).view(np.uint8).data)
+        file.truncate(file.tell() + _CACHE_LINE)
+
+
+def _template_fields(
+    arguments: Sequence[Argument], code: KernelCode, held: Mapping[str, ArgumentValue]
+) -> dict[str, str]:
     """Returns the fields of ``_HEADER`` and ``_ENTRY_POINTS`` that depend on the signature."""
     all_arguments = [*arguments, *(Argument(n, (), "int64", "scalar") for n in code.size_names)]
-    names: list[str] = []
+    names: dict[str, None] = {}
     for n, argument in enumerate(all_arguments):
         name = f"{_PREFIXES[argument.role]}_{_sanitized(argument.name)}"
-        names.append(f"{name}__{n}" if name in names else name)
+        names[f"{name}__{n}" if name in names else name] = None
     named = list(zip(all_arguments, names, strict=True))
     scalars = {argument.name: name for argument, name in named if argument.role == "scalar"}
 
     parameters, packed, spans, shapes = [], [], [], []
+    offsets, held_scalars, tests = _offsets(held), [], []
     for argument, name in named:
         c_type = _c_type(argument.dtype)
         if argument.role == "scalar":
             is_real, is_bool = "float" in argument.dtype, argument.dtype == "bool"
             kind = "REAL" if is_real else "BOOLEAN" if is_bool else "INTEGER"
-            parameters.append(f"{'float' if is_real and '16' in c_type else c_type} {name}")
+            declaration = f"{'float' if is_real and '16' in c_type else c_type} {name}"
+            if argument.name in held:
+                held_scalars.append(
+                    f"\n    const {declaration} = {_c_number(held[argument.name])};"
+                )
+                shapes.append(f"     {name} is {held[argument.name]}")
+            else:
+                parameters.append(declaration)
             packed.append(f"{{{kind}, 0, {{.{'real' if is_real else 'integer'} = {name}}}}}")
+            continue
+        if argument.name in held:
+            packed.append(f"{{POINTER, 0, {{.pointer = constants + {offsets[argument.name]}}}}}")
+            for size, actual in zip(argument.shape, held[argument.name].shape, strict=True):
+                if isinstance(size, Size):
+                    tests.append(f"{size.as_c(scalars)} != {actual}")
+                    shapes.append(f"     {size.renamed(scalars)} must be {actual}")
             continue
         parameters.append(f"{'const ' * (not argument.is_written)}{c_type} *{name}")
         packed.append(f"{{POINTER, 0, {{.pointer = {name}}}}}")
@@ -123,17 +179,18 @@ def _template_fields(arguments: Sequence[Argument], code: KernelCode) -> dict[st
         packed.append("{POINTER, 0, {.pointer = &failed_check}}")
     # A shape such as n + 1 or n // 32 can be valid for an n that is not.
     in_shapes = {v for a in arguments for s in a.shape if isinstance(s, Size) for v in s.variables}
-    tests = [f"{scalars[size]} < 0" for size in sorted(in_shapes.union(code.size_names))]
+    tests += [f"{scalars[size]} < 0" for size in sorted(in_shapes.union(code.size_names))]
     tests += [f"{scalars[size]} > INT32_MAX" for size in code.size_names]
     lists = {"parameters": parameters, "packed": packed, "spans": spans}
     return {
         "shapes": "\n".join(shapes),
+        "held_scalars": "".join(held_scalars),
         "bad_sizes": "".join(f"{test} || " for test in tests),
         **{key: ", ".join(part) for key, part in lists.items()},
     }
 
 
-def _c_source(code: KernelCode, fields: dict[str, str]) -> str:
+def _c_source(code: KernelCode, fields: dict[str, str], has_constants: bool) -> str:
     features = (CPUID[flag] for flag in INSTRUCTION_SETS[code.isa].features)
     settings = {
         "THREADS": code.threads_used,
@@ -144,7 +201,7 @@ def _c_source(code: KernelCode, fields: dict[str, str]) -> str:
     }
     parts = [f"#define {name} {value}\n" for name, value in settings.items()]
     parts += [(files(__package__) / "runtime" / f).read_text() for f in ("runtime.c", "export.c")]
-    return "".join(parts) + _ENTRY_POINTS.format(**fields)
+    return "".join(parts) + _CONSTANTS * has_constants + _ENTRY_POINTS.format(**fields)
 
 
 def _object_code(code: KernelCode) -> bytes:
@@ -184,23 +241,31 @@ def _link(name: str, code: KernelCode, folder: Path, library: str) -> None:
 
 
 def link_library(
-    name: str, code: KernelCode, symbol: str, arguments: Sequence[Argument]
+    name: str,
+    code: KernelCode,
+    symbol: str,
+    arguments: Sequence[Argument],
+    held: Mapping[str, ArgumentValue],
 ) -> dict[str, bytes]:
-    """Returns the contents of the shared library and of its header, by file name."""
+    """Returns the contents of the shared library and of its header, by file name.
+
+    The library holds the ``held`` values of some arguments, and its function takes the others.
+    """
     if "load ptr, ptr @__TVMFFIFunctionCall" in code.llvm_ir:
         raise TargetError(
             f"a micro-kernel of {name} calls a packed function, which only TVM's runtime can do, "
             "so it cannot be exported. Call a C function with T.call_extern."
         )
-    fields, library = {"symbol": symbol, **_template_fields(arguments, code)}, f"lib{symbol}.so"
+    fields = {"symbol": symbol, **_template_fields(arguments, code, held)}
     header = _HEADER.format(isa=code.isa, threads=code.threads_used, **fields).encode()
-    source = _c_source(code, fields)
+    source, library = _c_source(code, fields, bool(held)), f"lib{symbol}.so"
     exported = f"{symbol}*; tilewright_pool_*; tilewright_process_*;"
     try:
         with tempfile.TemporaryDirectory() as directory:
             folder = Path(directory)
             (folder / "kernel.o").write_bytes(_object_code(code))
             (folder / "entry.c").write_text(source)
+            _write_constants(folder / _CONSTANTS_FILE, held)
             (folder / "symbols").write_text(f"{{ global: {exported} local: *; }};")
             _link(name, code, folder, library)
             return {library: (folder / library).read_bytes(), f"{symbol}.h": header}

@@ -1,40 +1,35 @@
 """The CPU target: ``cpu``, ``cpu:threads=1``, ``cpu:isa=avx2``."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.grouping import MAX_BLOCKS_IN_A_GROUP, group_starts
 from tilewright.programs.analysis.outlining import corresponding_names, outline, top_level_nests
-from tilewright.programs.deferred import Deferred
-from tilewright.programs.edge_cases import with_edge_cases
-from tilewright.programs.errors import ProgramError, TargetError, last_line, unknown_name
+from tilewright.programs.errors import TargetError, last_line, unknown_name
 from tilewright.programs.ir import Func, SBlock
 from tilewright.programs.keys import structural_key, unkeyed_details
 from tilewright.programs.lowering import llvm
 from tilewright.programs.lowering.block_lowering import TENSORIZED_BODY
 from tilewright.programs.program import Program
-from tilewright.programs.reference.checking import Reference
-from tilewright.programs.signature import Argument, ArgumentValue
 
 from ..base import Target
-from ..group_calls import GroupBodies, GroupCall, inline_calls, renamed_errors
+from ..group_calls import GroupCall, renamed_errors
 from ..roofline import Roofline
-from ..runtime.kernel import BoundKernel, Kernel
+from ..runtime.kernel import Kernel
+from ..staging import Routine, StagedCalls, build_in_stages
 from . import roofline_probes
 from .driver import CodeCall, join
 from .instruction_sets import INSTRUCTION_SETS, X86_BASE_FEATURES
+from .lifting import with_constant_blocks_lifted
 from .lowering import lower
 from .machine import CpuKey, this_machine
-from .passes.constant_hoisting import hoist_constants
 from .passes.math_functions import INSTRUCTION_COUNTS, SINGLE_INSTRUCTIONS
 from .runtime.cores import usable_cores
 from .runtime.jit import KernelCode, with_own_runtime
-from .runtime.kernel import Binder, CpuKernel
+from .runtime.kernel import CpuKernel
 
 _OPTIONS = ("threads", "isa")
 _MAX_THREADS = 1024
@@ -148,70 +143,27 @@ class CpuTarget(Target):
             return {"mcpu": isa.generic_cpu, "mattr": enabled}
         return {"mcpu": isa.generic_cpu, "mtriple": f"{isa.architecture}-linux-gnu"}
 
-    def build(self, program: Program, func: Func) -> CpuKernel:
-        func = with_edge_cases(program.func, func)
-        kernel = self._compile(program.name, program.arguments, func)
-        kernel.bind_hoisted = Deferred.of(partial(self._bind_hoisted, program, func))
-        return kernel
+    @property
+    def preparer(self) -> "CpuTarget":
+        return self if self.runs_here else CpuTarget({})
 
-    def link(self, program: Program, calls: Sequence[GroupCall]) -> CpuKernel:
-        code_calls = []
-        for call in calls:
+    def with_constant_blocks_lifted(self, func: Func) -> Func:
+        return with_constant_blocks_lifted(func)
+
+    def build(self, program: Program, func: Func) -> Kernel:
+        return build_in_stages(Routine.of(program, func), self.compile, self.preparer.compile)
+
+    def link(self, program: Program, calls: Sequence[GroupCall]) -> Kernel:
+        staged, code_calls = StagedCalls(program, calls), []
+        for call in staged.calls:
             assert isinstance(call.kernel, CpuKernel)
             errors = renamed_errors(call.kernel.code.errors, call.names)
             code_calls.append(CodeCall(call.kernel.code, call.arguments, errors))
-        code = join(program.func, code_calls, self._llvm_options())
-        kernel, bodies = (
-            CpuKernel(program.name, program.arguments, code),
-            [(call.func, call.names) for call in calls],
-        )
-        kernel.bind_hoisted = Deferred(partial(self._binder_of_linked, program, bodies))
-        return kernel
+        code = join(staged.main.func, code_calls, self._llvm_options())
+        return staged.kernel(CpuKernel(program.name, staged.main.arguments, code))
 
-    def _binder_of_linked(self, program: Program, bodies: GroupBodies) -> Binder:
-        return partial(self._bind_hoisted, program, inline_calls(program.func, bodies))
-
-    def _bind_hoisted(
-        self, program: Program, func: Func, constants: dict[str, ArgumentValue], check: bool
-    ) -> Kernel | None:
-        """Returns a bound kernel whose work on the constants, such as packing, is already done.
-
-        Returns None if nothing can be hoisted. It does so too, with a warning, if ``check`` is set
-        and the new kernel's results cannot be confirmed. ``bind`` then uses the original kernel.
-        """
-        if program.sizes or not (split := hoist_constants(func, constants)):
-            return None
-        hoisted = [
-            Argument(str(b.name), tuple(map(int, b.shape)), ir.dtype_of(b), "output")
-            for b in split.buffers
-        ]
-        bound = [argument for argument in program.arguments if argument.name in constants]
-        setup = self._compile(program.name, [*bound, *hoisted], split.setup)
-        arguments = [*program.arguments, *(replace(argument, role="input") for argument in hoisted)]
-        main = self._compile(program.name, arguments, split.main)
-
-        def hoisted_from(values: Mapping[str, ArgumentValue]) -> dict[str, ArgumentValue]:
-            results = setup(*(values[argument.name] for argument in bound))
-            arrays = results if len(hoisted) > 1 else [results]
-            return {argument.name: array for argument, array in zip(hoisted, arrays, strict=True)}
-
-        def run_both(*values: ArgumentValue) -> None:
-            # The check varies the constants too, so each of its calls repeats the setup.
-            named = {a.name: value for a, value in zip(program.arguments, values, strict=True)}
-            main(*values, *hoisted_from(named).values())
-
-        kernel = BoundKernel(main, constants | hoisted_from(constants))
-        if check and (fault := _fault_of(run_both, program, constants)):
-            warnings.warn(
-                f"{program.name} repeats its work on {', '.join(constants)} in every call, because "
-                f"the kernel that does it once {fault.rstrip('.')}.",
-                RuntimeWarning,
-                stacklevel=4,
-            )
-            return None
-        return kernel
-
-    def _compile(self, name: str, arguments: Sequence[Argument], func: Func) -> CpuKernel:
+    def compile(self, routine: Routine) -> CpuKernel:
+        name, arguments, func = routine.name, routine.arguments, routine.func
         is_long = len(top_level_nests(func)) > 2 * MAX_BLOCKS_IN_A_GROUP
         if not is_long or TENSORIZED_BODY in func.attrs:
             return CpuKernel(name, arguments, self._generate(name, func))
@@ -248,14 +200,3 @@ class CpuTarget(Target):
             lowered.errors,
             has_micro_kernels,
         )
-
-
-def _fault_of(
-    run: Callable[..., None], program: Program, constants: dict[str, ArgumentValue]
-) -> str | None:
-    """Returns why ``run`` is not known to compute the program, or None if it is."""
-    try:
-        mismatch = Reference(program, constants).check(run).mismatch
-    except ProgramError as error:
-        return f"cannot be checked: {error}"
-    return mismatch and f"gives a wrong result: {mismatch}"

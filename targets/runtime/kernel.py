@@ -3,13 +3,11 @@
 Importing this module does not import TVM.
 """
 
-import itertools
 import math
-import sys
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral, Real
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 
 import numpy as np
 
@@ -18,7 +16,7 @@ from tilewright.programs.dtypes import Array, numpy_type
 from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.files import FileName
 from tilewright.programs.limits import MAX_ELEMENTS
-from tilewright.programs.signature import Argument, ArgumentValue, solve_sizes
+from tilewright.programs.signature import Argument, ArgumentValue, BoundSizes, checked_scalar
 
 Origin: TypeAlias = Literal["tuned", "predicted", "given", "unscheduled"]
 
@@ -55,6 +53,9 @@ class ScheduleSource(Protocol):
 
     def source_forms(self) -> dict[str, Callable[[], str]]: ...
 
+    def built_for(self, constants: dict[str, ArgumentValue], check: bool) -> "Kernel | None":
+        """Returns the kernel built again around some constants, or None if nothing is gained."""
+
 
 class Kernel(ABC):
     """A compiled program.
@@ -63,9 +64,15 @@ class Kernel(ABC):
     takes all but the outputs, allocates them, and returns the one output or a tuple of several.
     """
 
-    def __init__(self, name: str, arguments: Sequence[Argument]) -> None:
+    _is_rebuilt_by_bind: ClassVar[bool] = False
+    """Whether ``bind`` may compile it again, to take the work on the constants out of the call."""
+
+    def __init__(
+        self, name: str, arguments: Sequence[Argument], bound: BoundSizes | None = None
+    ) -> None:
         self.name = name
         self.arguments = tuple(arguments)
+        self._bound = bound or BoundSizes()
         self.is_checked = False
         """Whether its results have been compared with those of the unscheduled program."""
         self.origin: Origin | None = None
@@ -73,7 +80,7 @@ class Kernel(ABC):
         self._provenance: ScheduleSource | None = None
         self._dtypes = [numpy_type(argument.dtype) for argument in arguments]
         self._outputs = [n for n, argument in enumerate(arguments) if argument.role == "output"]
-        self._is_symbolic = any(not isinstance(s, int) for a in arguments for s in a.shape)
+        self._is_symbolic = any(a.is_symbolic for a in (*arguments, *self._bound.arguments))
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}({', '.join(argument.name for argument in self.arguments)})>"
@@ -130,46 +137,73 @@ class Kernel(ABC):
     def bind(self, /, **constants: ArgumentValue) -> "Kernel":
         """Returns a kernel that no longer takes these inputs.
 
-        The values are copied now, and packed or uploaded once, so later changes to them have no
-        effect.
+        The values are copied now, so later changes to them have no effect. Work that depends on
+        them alone, such as packing or uploading, is done once. The schedule stays as it is, so
+        ``constants=`` on ``compile`` or ``tune`` may give a faster kernel.
         """
         positions = {a.name: n for n, a in enumerate(self.arguments)}
-        sizes = (
-            self._infer_sizes([constants.get(a.name) for a in self.arguments])
-            if self._is_symbolic
-            else {}
-        )
-        snapshots = {}
-        for name, value in constants.items():
+        counts = Counter(argument.name for argument in self.arguments)
+        given = {name: self._on_host(value) for name, value in constants.items()}
+        values = [given.get(argument.name) for argument in self.arguments]
+        sizes = self._infer_sizes(values) if self._is_symbolic else {}
+        for name, value in given.items():
             if name not in positions:
                 raise TargetError(f"{self.name} has an {unknown_name('argument', name, positions)}")
-            if sum(argument.name == name for argument in self.arguments) > 1:
+            if counts[name] > 1:
                 raise TargetError(f"{self.name} has several arguments with the name {name}.")
-            if (argument := self.arguments[positions[name]]).is_written:
+            if (argument := self.arguments[n := positions[name]]).is_written:
                 raise TargetError(f"argument {name} is written, so it cannot be bound.")
-            snapshots[name] = (
-                self._checked_scalar(positions[name], value)
-                if argument.role == "scalar"
-                else self._snapshot(positions[name], value, sizes)
-            )
-        kernel = self._with_constants(snapshots)
+            if argument.role == "scalar":
+                given[name] = self._checked_scalar(n, value)
+            else:
+                given[name] = self._as_numpy(n, value)
+                self._check_type_and_shape(n, given[name], sizes)
+        source = self._provenance if self._is_rebuilt_by_bind else None
+        if source and (kernel := source.built_for(given, self.is_checked)):
+            kernel.is_checked, kernel.origin = self.is_checked, self.origin
+            return kernel
+        kernel = self._holding({k: self._snapshot(positions[k], v) for k, v in given.items()})
         vars(kernel).update(self._public_state())
         return kernel
 
-    def _snapshot(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> ArgumentValue:
-        """Returns a checked, private copy of argument ``n``, for ``bind``."""
-        self._check_type_and_shape(n, array := self._as_numpy(n, value), sizes)
-        return aligned_copy(array)
+    def _on_host(self, value: ArgumentValue) -> ArgumentValue:
+        """Returns a device array as a NumPy array, and any other value as it is."""
+        return value
 
-    def _with_constants(self, constants: dict[str, ArgumentValue]) -> "Kernel":
-        """Returns the bound kernel. A subclass may precompute what depends on the constants."""
-        return BoundKernel(self, constants)
+    def _resident(self, array: Array) -> ArgumentValue:
+        """Returns an array that nobody else refers to in the form in which calls pass it."""
+        return array
+
+    def _snapshot(self, n: int, value: ArgumentValue) -> ArgumentValue:
+        """Returns a private copy of a valid value of argument ``n``."""
+        if self.arguments[n].role == "scalar":
+            return self._checked_scalar(n, value)
+        return self._resident(aligned_copy(value))
+
+    def _holding(self, snapshots: dict[str, ArgumentValue]) -> "Kernel":
+        return BoundKernel(self, snapshots)
+
+    def _shortcut_for(self, bound: "BoundKernel") -> "Kernel | None":
+        """Returns a kernel that makes a bound kernel's calls without checking its constants."""
+        return None
 
     def export(self, folder: FileName, *, name: str | None = None) -> None:
         """Writes the kernel to a folder, from which ``tw.load_kernel`` runs it without a compiler.
 
         ``name`` replaces the program's name. On the CPU, the C function is ``tw_`` plus that name.
+        Constants and bound inputs go with it, in the form in which they were prepared.
         """
+        self._export_as(self, {}, folder, name)
+
+    def _export_as(
+        self, front: "Kernel", held: Mapping[str, ArgumentValue], folder: FileName, name: str | None
+    ) -> None:
+        """Exports ``front``, which is this kernel with the values of some arguments ``held``."""
+        if held:
+            raise TargetError(
+                f"{self.name} cannot be exported with bound inputs, since it is for MPI or was "
+                "loaded from an export. Bind them after loading."
+            )
         raise TargetError(f"{self.name} was loaded from an export. Copy that folder instead.")
 
     def _wrong_count_message(self, count: int) -> str:
@@ -196,7 +230,7 @@ class Kernel(ABC):
         self, shapes: Mapping[str, Sequence[int]], scalars: Mapping[str, int]
     ) -> dict[str, int]:
         """Returns the sizes that follow from some arguments' shapes and integers, by name."""
-        return solve_sizes(self.arguments, shapes, scalars)
+        return self._bound.solve(self.arguments, shapes, scalars)
 
     def _sizes_of_call(self, values: Sequence[ArgumentValue]) -> dict[str, int]:
         """Returns the symbolic sizes, after checking that they give every argument a shape."""
@@ -210,6 +244,7 @@ class Kernel(ABC):
                 raise TargetError(
                     f"argument {argument.name}: the inputs give it the shape {shape}.{advice}"
                 )
+        self._bound.check(sizes)
         return sizes
 
     def _allocate(
@@ -228,25 +263,7 @@ class Kernel(ABC):
 
     def _checked_scalar(self, n: int, value: ArgumentValue) -> int | float | bool:
         """Returns scalar argument ``n`` as a Python number, after checking its type and range."""
-        argument, dtype, number = self.arguments[n], self._dtypes[n], value
-        if type(value) not in (int, float, bool):
-            number = (
-                view_of(value, f"argument {argument.name}") if is_foreign_tensor(value) else value
-            )
-            if isinstance(number, np.ndarray | np.generic) and number.ndim == 0:
-                number = number.item()
-        if isinstance(number, int) and abs(number) > sys.float_info.max:
-            raise TargetError(f"argument {argument.name} is too large for the type {dtype}.")
-        if dtype.kind == "b" and isinstance(number, bool):
-            return number
-        if dtype.kind in "iu" and isinstance(number, Integral):
-            if np.iinfo(dtype).min <= int(number) <= np.iinfo(dtype).max:
-                return int(number)
-        elif dtype.kind not in "biu" and isinstance(number, Real):
-            return float(dtype.type(float(number)))
-        raise TargetError(
-            f"argument {argument.name} must be a number of type {dtype}, not {value!r}."
-        )
+        return checked_scalar(self.arguments[n].name, self._dtypes[n], value)
 
     def _as_numpy(self, n: int, value: ArgumentValue) -> ArgumentValue:
         """Returns argument ``n``, an array or a DLPack tensor, as a NumPy array without a copy."""
@@ -296,13 +313,12 @@ class Kernel(ABC):
         NumPy arrays are compared by their memory, and device arrays and shards by identity.
         """
         arrays = [n for n, argument in enumerate(self.arguments) if argument.role != "scalar"]
-        for n, m in itertools.permutations(arrays, 2):
-            written, other = values[n], values[m]
-            on_host = isinstance(written, np.ndarray) and isinstance(other, np.ndarray)
-            if self.arguments[n].is_written and (
-                np.may_share_memory(written, other) if on_host else written is other
-            ):
-                raise self._overlap_error(n, m)
+        for n in (n for n in arrays if self.arguments[n].is_written):
+            for m in (m for m in arrays if m != n):
+                written, other = values[n], values[m]
+                on_host = isinstance(written, np.ndarray) and isinstance(other, np.ndarray)
+                if np.may_share_memory(written, other) if on_host else written is other:
+                    raise self._overlap_error(n, m)
 
     def _overlap_error(self, written: int, other: int) -> TargetError:
         names = self.arguments[written].name, self.arguments[other].name
@@ -310,57 +326,55 @@ class Kernel(ABC):
 
 
 class BoundKernel(Kernel):
-    """The result of ``Kernel.bind``: it inserts the constants and calls the original kernel."""
+    """A kernel that holds the values of some of another's arguments: constants, or ``bind``'s."""
 
     def __init__(self, kernel: Kernel, constants: dict[str, ArgumentValue]) -> None:
-        super().__init__(kernel.name, [a for a in kernel.arguments if a.name not in constants])
+        arguments = [a for a in kernel.arguments if a.name not in constants]
+        super().__init__(kernel.name, arguments, kernel._bound.adding(kernel.arguments, constants))
         self._kernel, self._constants = kernel, constants
-        inputs = [argument for argument in kernel.arguments if argument.role != "output"]
-        # A call passes either all the arguments or only the inputs. For each of the two argument
-        # counts, this lists the positions at which the constants are inserted.
-        self._constants_by_count = {
-            len(signature) - len(constants): [
-                (n, constants[a.name]) for n, a in enumerate(signature) if a.name in constants
-            ]
-            for signature in (inputs, kernel.arguments)
-        }
+        self._shortcut = kernel._shortcut_for(self)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _unpickle_bound_kernel, (self._kernel, self._constants), self._public_state()
 
     def __call__(self, *args: ArgumentValue) -> ArgumentValue:
-        if len(args) not in self._constants_by_count:
+        if self._shortcut is not None:
+            return self._shortcut(*args)
+        signature, constants, passed = self._kernel.arguments, self._constants, iter(args)
+        if len(args) + len(self._outputs) == len(self.arguments):
+            signature = tuple(argument for argument in signature if argument.role != "output")
+        elif len(args) != len(self.arguments):
             raise TargetError(self._wrong_count_message(len(args)))
-        values = list(args)
-        for position, constant in self._constants_by_count[len(args)]:
-            values.insert(position, constant)
-        return self._kernel(*values)
+        return self._kernel(
+            *[constants[a.name] if a.name in constants else next(passed) for a in signature]
+        )
+
+    @property
+    def seconds(self) -> float:
+        """On a target with a clock of its own, how long the last call took."""
+        return float(self._kernel.seconds)  # type: ignore[attr-defined]
 
     def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
         self(*values)
 
-    def _solve_sizes(
-        self, shapes: Mapping[str, Sequence[int]], scalars: Mapping[str, int]
-    ) -> dict[str, int]:
-        constants = self._constants.items()
-        return self._kernel._solve_sizes(
-            {**shapes, **{name: c.shape for name, c in constants if hasattr(c, "shape")}},
-            {**scalars, **{name: c for name, c in constants if isinstance(c, int)}},
-        )
+    def _on_host(self, value: ArgumentValue) -> ArgumentValue:
+        return self._kernel._on_host(value)
 
-    def _snapshot(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> ArgumentValue:
-        return self._kernel._snapshot(self._kernel.arguments.index(self.arguments[n]), value, sizes)
+    def _resident(self, array: Array) -> ArgumentValue:
+        return self._kernel._resident(array)
+
+    def _holding(self, snapshots: dict[str, ArgumentValue]) -> Kernel:
+        return BoundKernel(self._kernel, self._constants | snapshots)
 
     def _code_forms(self) -> dict[str, Callable[[], str]]:
         return self._kernel._code_forms()
 
     def export(self, folder: FileName, *, name: str | None = None) -> None:
-        raise TargetError(
-            "a bound kernel is not exported. Export the kernel, and bind after loading."
-        )
+        self._kernel._export_as(self, self._constants, folder, name)
 
 
 def _unpickle_bound_kernel(kernel: Kernel, constants: dict[str, ArgumentValue]) -> BoundKernel:
-    """Puts the constants on cache lines again, as ``bind`` had them."""
-    arrays = {name: aligned_copy(c) for name, c in constants.items() if isinstance(c, np.ndarray)}
-    return BoundKernel(kernel, constants | arrays)
+    """Puts the constants on cache lines again, or on the device."""
+    arrays = {name: c for name, c in constants.items() if isinstance(c, np.ndarray)}
+    placed = {name: kernel._resident(aligned_copy(array)) for name, array in arrays.items()}
+    return BoundKernel(kernel, constants | placed)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tilewright.programs.errors import TargetError
 from tilewright.programs.files import FileName, JsonObject, read_json, write_atomically
-from tilewright.programs.signature import Argument
+from tilewright.programs.signature import Argument, BoundSizes
 from tilewright.programs.sizes import Operation, Size, Term
 
 FORMAT_VERSION = 2
@@ -35,6 +35,19 @@ def arguments_from_json(data: Sequence[JsonObject]) -> tuple[Argument, ...]:
         )
 
     return tuple(Argument(**{**a, "shape": tuple(map(size, a["shape"]))}) for a in data)
+
+
+def bound_sizes_to_json(bound: BoundSizes) -> JsonObject:
+    """Returns the manifest's field for what a kernel's own values tell of its sizes."""
+    return {"bound": asdict(bound)} if bound != BoundSizes() else {}
+
+
+def bound_sizes_from_json(fields: JsonObject) -> BoundSizes:
+    if "bound" not in fields:
+        return BoundSizes()
+    data = fields["bound"]
+    shapes = {name: tuple(shape) for name, shape in data["shapes"].items()}
+    return BoundSizes(arguments_from_json(data["arguments"]), shapes, dict(data["integers"]))
 
 
 def write_export(folder: FileName, files: Mapping[str, bytes], **fields: object) -> None:

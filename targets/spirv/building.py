@@ -12,6 +12,7 @@ from tilewright.programs.ir import Buffer, Stmt
 from tilewright.programs.program import Program
 
 from ..passes.tails import is_straight_line
+from ..staging import Routine
 from .codegen.emitter import emit, target_version
 from .codegen.memory import LANES
 from .lowering import LoweredShaders
@@ -68,7 +69,9 @@ def max_loop_iterations(lowered: LoweredShaders) -> int:
     return max((_loop_iterations(s.body, s.ranges) for s in lowered.shaders), default=0)
 
 
-def build_plan(program: Program, lowered: LoweredShaders, profile: Profile) -> DispatchPlan:
+def build_plan(
+    program: Program | Routine, lowered: LoweredShaders, profile: Profile
+) -> DispatchPlan:
     """Emit each shader. The plan's ``needs`` is the smallest profile that can run them all."""
     numbers = {buffer: n for n, buffer in enumerate([*lowered.buffers, lowered.status])}
     pipelines, limits, features, matrices = [], dict[str, int](), set[str](), set[MatrixShape]()

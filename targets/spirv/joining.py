@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
-from tilewright.programs.program import Program
-
 from ..group_calls import GroupCall, renamed_errors
+from ..staging import Routine
 from ..workspace import nominal_bytes, plan_slots
 from .profile import Profile
 from .runtime.dispatch_plan import Dispatch, DispatchPlan, Pipeline
@@ -24,19 +23,19 @@ def _all_needs(name: str, needs: Sequence[Profile]) -> Profile:
 
 
 def join_plans(
-    program: Program, calls: Sequence[GroupCall], plans: Sequence[DispatchPlan]
+    main: Routine, calls: Sequence[GroupCall], plans: Sequence[DispatchPlan]
 ) -> DispatchPlan:
     """Returns a plan that runs each call's plan in turn. At most one of them may have errors.
 
     Its temporaries are the slots of the workspace, and then buffers that all groups reuse for their
     own temporaries.
     """
-    slots = plan_slots(program.func, [call.arguments for call in calls])
-    numbers = {argument.name: n for n, argument in enumerate(program.arguments)}
-    for number, tenants in enumerate(slots, len(program.arguments)):
+    slots = plan_slots(main.func, [call.arguments for call in calls])
+    numbers = {argument.name: n for n, argument in enumerate(main.arguments)}
+    for number, tenants in enumerate(slots, len(main.arguments)):
         numbers |= {str(buffer.name): number for buffer in tenants}
     scratch = list(map(max, zip_longest(*(plan.temporaries for plan in plans), fillvalue=0)))
-    first_scratch = len(program.arguments) + len(slots)
+    first_scratch = len(main.arguments) + len(slots)
     pipelines, dispatches, errors = list[Pipeline](), list[Dispatch](), list[str]()
     for call, plan in zip(calls, plans, strict=True):
         own = [numbers[name] for name in call.arguments]
@@ -48,11 +47,11 @@ def join_plans(
             pipelines.append(replace(pipeline, bindings=bindings))
         errors += renamed_errors(plan.errors, call.names)
     return DispatchPlan(
-        program.name,
-        program.arguments,
+        main.name,
+        main.arguments,
         (*(max(map(nominal_bytes, tenants)) for tenants in slots), *scratch),
         tuple(pipelines),
         tuple(dispatches),
-        _all_needs(program.name, [plan.needs for plan in plans]),
+        _all_needs(main.name, [plan.needs for plan in plans]),
         tuple(errors),
     )

@@ -1,6 +1,6 @@
 """The Vulkan target, as in ``vulkan``, ``vulkan:device=1`` or ``vulkan:profile=mobile``."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -9,7 +9,6 @@ import numpy as np
 from tilewright.programs.analysis.statements import size_variables
 from tilewright.programs.dlpack import is_foreign_tensor, view_of
 from tilewright.programs.dtypes import SUPPORTED
-from tilewright.programs.edge_cases import with_edge_cases
 from tilewright.programs.errors import ProgramError, TargetError, unknown_name
 from tilewright.programs.frontends.loading import parse
 from tilewright.programs.ir import Func
@@ -19,8 +18,10 @@ from tilewright.programs.signature import ArgumentValue
 from ..base import Target
 from ..cpu.machine import this_machine
 from ..cpu.runtime.cores import usable_cores
+from ..cpu.target import CpuTarget
 from ..group_calls import GroupCall
 from ..runtime.kernel import Kernel
+from ..staging import Routine, StagedCalls, build_in_stages, prepared_call
 from .building import build_plan, max_loop_iterations
 from .joining import join_plans
 from .lowering import lower
@@ -151,32 +152,50 @@ class VulkanTarget(Target):
             raise TargetError(f"a device array cannot hold elements of type {host.dtype}.")
         return upload(self._device(), host)
 
+    @property
+    def preparer(self) -> CpuTarget:
+        """The CPU needs no device, has none of its limits, and spares uploading the raw weights."""
+        return CpuTarget({})
+
     def build(self, program: Program, func: Func) -> Kernel:
-        func = with_edge_cases(program.func, func)
-        if program.sizes:
-            names = [str(var.name) for var in size_variables(func)]
-            build = partial(self._build_for_sizes, program, func)
-            return SymbolicKernel(program.name, program.arguments, names, build)
-        return self._build_concrete(program, func)
+        compile_main = partial(self._compile, program)
+        return build_in_stages(
+            Routine.of(program, func), compile_main, lambda setup: self.preparer.compile(setup)
+        )
+
+    def _compile(self, program: Program, routine: Routine) -> Kernel:
+        if not program.sizes:
+            return self._build_concrete(routine)
+        names = [str(var.name) for var in size_variables(routine.func)]
+        build = partial(self._build_for_sizes, program, routine)
+        return SymbolicKernel(routine.name, routine.arguments, names, build, self._device_finder)
+
+    @property
+    def _device_finder(self) -> Callable[[], driver.Device]:
+        return partial(driver.find_device, self.profile, self._device_index)
 
     def link(self, program: Program, calls: Sequence[GroupCall]) -> Kernel:
-        plans = [call.kernel.plan for call in calls if isinstance(call.kernel, VulkanKernel)]
+        staged = StagedCalls(program, calls)
+        plans = [call.kernel.plan for call in staged.calls if isinstance(call.kernel, VulkanKernel)]
         # The number that a failed check reports is part of a shader's code, so two would clash.
         if sum(bool(plan.errors) for plan in plans) > 1:
             return super().link(program, calls)
-        find_device = partial(driver.find_device, self.profile, self._device_index)
-        return VulkanKernel(join_plans(program, calls, plans), find_device)
+        plan = join_plans(staged.main, staged.calls, plans)
+        return staged.kernel(VulkanKernel(plan, self._device_finder))
 
-    def _build_for_sizes(self, program: Program, func: Func, /, **sizes: int) -> VulkanKernel:
+    def _build_for_sizes(self, program: Program, routine: Routine, /, **sizes: int) -> VulkanKernel:
         try:
-            sized = program.specialize(**sizes)
+            sized = {argument.name: argument for argument in program.specialize(**sizes).arguments}
         except ProgramError as error:
             listed = ", ".join(f"{name} = {size}" for name, size in sizes.items())
             raise TargetError(f"{program.name} cannot run with {listed}: {error}") from None
-        values = {var: sizes[str(var.name)] for var in size_variables(func)}
-        return self._build_concrete(sized, specialize(func, values))
+        values = {var: sizes[str(var.name)] for var in size_variables(routine.func)}
+        arguments = tuple(sized.get(a.name, a) for a in routine.arguments if a.name not in sizes)
+        return self._build_concrete(
+            Routine(routine.name, arguments, specialize(routine.func, values))
+        )
 
-    def plan(self, program: Program, func: Func) -> tuple[DispatchPlan, int]:
+    def plan(self, program: Program | Routine, func: Func) -> tuple[DispatchPlan, int]:
         """Return a function's dispatch plan, and the most loop iterations that an invocation runs.
 
         Raise ``TargetError`` if the plan needs more than the profile allows.
@@ -187,13 +206,13 @@ class VulkanTarget(Target):
             raise TargetError(f"{program.name} {'; it '.join(unmet)}.")
         return plan, max_loop_iterations(lowered)
 
-    def _build_concrete(self, program: Program, func: Func) -> VulkanKernel:
-        plan, iterations = self.plan(program, func)
-        kernel = VulkanKernel(plan, partial(driver.find_device, self.profile, self._device_index))
+    def _build_concrete(self, routine: Routine) -> VulkanKernel:
+        plan, iterations = self.plan(routine, routine.func)
+        kernel = VulkanKernel(plan, self._device_finder)
         if self.can_check:
             if iterations > _SAFE_ITERATIONS and truncates_long_loops(self._device()):
                 raise TargetError(
-                    f"{program.name} loops {iterations:,} times in one invocation, and "
+                    f"{routine.name} loops {iterations:,} times in one invocation, and "
                     f"{self._device().profile.name} silently stops after {_SAFE_ITERATIONS:,}. "
                     "Spread the work over more threads, or install a newer Mesa."
                 )
@@ -201,7 +220,7 @@ class VulkanTarget(Target):
         return kernel
 
     def warm_up(self, kernel: Kernel, values: Sequence[ArgumentValue]) -> None:
-        self.time(kernel, values, 1)
+        self.time(*prepared_call(kernel, values), 1)
 
     def run_once(self, kernel: Any, values: Sequence[ArgumentValue]) -> float:
         kernel(*values)

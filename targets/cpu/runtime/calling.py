@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.programs.signature import Argument, ArgumentValue
+from tilewright.programs.signature import Argument, ArgumentValue, BoundSizes
 
-from ...runtime.kernel import Kernel
+from ...runtime.kernel import BoundKernel, Kernel
 
 # The data pointer follows the object header in NumPy's array struct, a fixed part of its ABI.
 # Reading it from there is eight times faster than ``array.ctypes``.
@@ -19,8 +19,14 @@ _DATA_OFFSET = object.__basicsize__
 class NativeKernel(Kernel):
     """A kernel whose machine code runs in this process, on the addresses of its arrays."""
 
-    def __init__(self, name: str, arguments: Sequence[Argument], sizes: Sequence[str]) -> None:
-        super().__init__(name, arguments)
+    def __init__(
+        self,
+        name: str,
+        arguments: Sequence[Argument],
+        sizes: Sequence[str],
+        bound: BoundSizes | None = None,
+    ) -> None:
+        super().__init__(name, arguments, bound)
         self._size_names = sizes
         self._expected = [
             (None if a.role == "scalar" else dtype, a.shape, a.is_written)
@@ -35,6 +41,9 @@ class NativeKernel(Kernel):
     @abstractmethod
     def _invoke(self, raw: Sequence[object]) -> None:
         """Calls the machine code with the addresses and scalars, then the symbolic sizes."""
+
+    def _shortcut_for(self, bound: BoundKernel) -> Kernel:
+        return _KnownAddresses(self, bound)
 
     def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
         raw: list[Any] = []
@@ -60,3 +69,23 @@ class NativeKernel(Kernel):
         if sizes:
             raw += [sizes[name] for name in self._size_names]
         self._invoke(raw)
+
+
+class _KnownAddresses(NativeKernel):
+    """Makes a bound kernel's calls. A model has too many constants to check them in each."""
+
+    def __init__(self, kernel: NativeKernel, bound: BoundKernel) -> None:
+        super().__init__(bound.name, bound.arguments, kernel._size_names, bound._bound)
+        self._kernel, self._constants = kernel, bound._constants
+        values = [self._constants.get(argument.name) for argument in kernel.arguments]
+        self._raw: list[object] = [
+            ctypes.c_void_p(value.ctypes.data) if isinstance(value, np.ndarray) else value
+            for value in (*values, *(None for _ in kernel._size_names))
+        ]
+        self._gaps = [n for n, value in enumerate(self._raw) if value is None]
+
+    def _invoke(self, raw: Sequence[object]) -> None:
+        merged = self._raw.copy()
+        for n, value in zip(self._gaps, raw, strict=True):
+            merged[n] = value
+        self._kernel._invoke(merged)

@@ -1,28 +1,25 @@
 """``CpuKernel``: a kernel that was compiled in this process."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TypeAlias
 
-from tilewright.programs.deferred import Deferred
 from tilewright.programs.errors import TargetError
 from tilewright.programs.files import FileName, JsonObject
 from tilewright.programs.signature import Argument, ArgumentValue
 
 from ...runtime.kernel import Kernel
-from ...runtime.manifest import arguments_to_json, write_export
+from ...runtime.manifest import arguments_to_json, bound_sizes_to_json, write_export
 from ..linking import link_library, symbol_for
 from ..machine import this_machine
 from .calling import NativeKernel
 from .jit import KernelCode
 
-Binder: TypeAlias = Callable[[dict[str, ArgumentValue], bool], Kernel | None]
-"""``CpuTarget._bind_hoisted`` for one kernel."""
-
 
 class CpuKernel(NativeKernel):
     """Compiled code as a kernel. It can also show that code and export itself."""
+
+    _is_rebuilt_by_bind = True
 
     def __init__(self, name: str, arguments: Sequence[Argument], code: KernelCode) -> None:
         super().__init__(name, arguments, code.size_names)
@@ -30,13 +27,11 @@ class CpuKernel(NativeKernel):
         self._uint64_scalars = [
             n for n, a in enumerate(arguments) if (a.role, a.dtype) == ("scalar", "uint64")
         ]
-        self.bind_hoisted: Deferred[Binder] | None = None
         if code.has_micro_kernels and self._runs_here:
             _ = self._function  # This raises if a micro-kernel's C function is not loaded.
 
     def __reduce__(self) -> tuple[object, ...]:
-        state = {**self._public_state(), "bind_hoisted": self.bind_hoisted}
-        return CpuKernel, (self.name, self.arguments, self.code), state
+        return CpuKernel, (self.name, self.arguments, self.code), self._public_state()
 
     @property
     def _runs_here(self) -> bool:
@@ -61,25 +56,29 @@ class CpuKernel(NativeKernel):
     def _code_forms(self) -> dict[str, Callable[[], str]]:
         return {"asm": lambda: self.code.assembly, "llvm": lambda: self.code.llvm_ir}
 
-    def _with_constants(self, constants: dict[str, ArgumentValue]) -> Kernel:
-        hoisted = self.bind_hoisted.value(constants, self.is_checked) if self.bind_hoisted else None
-        return hoisted or super()._with_constants(constants)
+    def export_contents(
+        self, name: str | None, held: Mapping[str, ArgumentValue] | None = None
+    ) -> tuple[dict[str, bytes], JsonObject]:
+        """Returns the export's files by name, and the manifest fields that loading them needs.
 
-    def export_contents(self, name: str | None) -> tuple[dict[str, bytes], JsonObject]:
-        """Returns the export's files by name, and the manifest fields that loading them needs."""
-        symbol, code = symbol_for(self.name, name), self.code
-        return link_library(self.name, code, symbol, self.arguments), {
+        The ``held`` values of some arguments go into the library, whose function takes the others.
+        """
+        symbol, code, held = symbol_for(self.name, name), self.code, held or {}
+        return link_library(self.name, code, symbol, self.arguments, held), {
             "name": name or self.name,
-            "arguments": arguments_to_json(self.arguments),
+            "arguments": arguments_to_json([a for a in self.arguments if a.name not in held]),
             "sizes": code.size_names,
             "symbol": symbol,
             "isa": code.isa,
             "threads": code.threads_used,
+            **bound_sizes_to_json(self._bound.adding(self.arguments, held)),
         }
 
-    def export(self, folder: FileName, *, name: str | None = None) -> None:
-        files, fields = self.export_contents(name)
-        fields |= {"checked": self.is_checked, "origin": self.origin}
+    def _export_as(
+        self, front: Kernel, held: Mapping[str, ArgumentValue], folder: FileName, name: str | None
+    ) -> None:
+        files, fields = self.export_contents(name, held)
+        fields |= {"checked": front.is_checked, "origin": front.origin}
         write_export(folder, files, target="cpu", **fields)
 
     def _invoke(self, raw: Sequence[object]) -> None:

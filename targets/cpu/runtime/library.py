@@ -12,13 +12,13 @@ from tilewright.programs.files import JsonObject, cause_of
 from tilewright.programs.signature import Argument
 
 from ...runtime.kernel import Origin
-from ...runtime.manifest import Manifest, arguments_from_json
+from ...runtime.manifest import Manifest, arguments_from_json, bound_sizes_from_json
 from ..instruction_sets import INSTRUCTION_SETS, this_architecture
 from .calling import NativeKernel
 from .cores import usable_cores
 from .memory_files import open_library
 
-_FIELDS = ("name", "arguments", "sizes", "symbol", "isa", "threads")
+_FIELDS = ("name", "arguments", "sizes", "symbol", "isa", "threads", "bound")
 _LACKS_INSTRUCTIONS, _FAILED_CHECK = 1, 4
 """Two of the statuses in ``export.c``."""
 
@@ -47,7 +47,7 @@ class LibraryKernel(NativeKernel):
 
     def __init__(self, manifest: Manifest, fields: JsonObject) -> None:
         code = manifest.read_file(f"lib{fields['symbol']}.so")
-        self._load(code, {key: fields[key] for key in _FIELDS})
+        self._load(code, {key: fields[key] for key in _FIELDS if key in fields})
 
     def __getstate__(self) -> tuple[bytes, JsonObject, bool, Origin | None]:
         return self._code, self._fields, self.is_checked, self.origin
@@ -57,7 +57,8 @@ class LibraryKernel(NativeKernel):
         self.is_checked, self.origin = state[2:]
 
     def _load(self, code: bytes, fields: JsonObject) -> None:
-        super().__init__(fields["name"], arguments_from_json(fields["arguments"]), fields["sizes"])
+        arguments, bound = arguments_from_json(fields["arguments"]), bound_sizes_from_json(fields)
+        super().__init__(fields["name"], arguments, fields["sizes"], bound)
         self._code, self._fields = code, fields
         symbol, isa = fields["symbol"], fields["isa"]
         if (needed := INSTRUCTION_SETS[isa].architecture) != this_architecture():

@@ -18,6 +18,7 @@ from tilewright.programs.signature import ArgumentValue
 from ...cpu.target import CpuTarget
 from ...runtime.kernel import Kernel
 from ...runtime.manifest import arguments_to_json, write_export
+from ...staging import Routine
 from ..planning.sharded_program import RankPlan, ShardedProgram
 from .executor import Values
 from .exported import layout_as_data, script_as_json
@@ -111,9 +112,8 @@ class MpiKernel(ShardedKernel):
             for local, func in rank_plan.kernels.values():
                 if local not in numbers:
                     numbers[local] = len(manifests)
-                    made, manifest = cpu.build(local, func).export_contents(
-                        f"share{len(manifests)}"
-                    )
+                    kernel = cpu.compile(Routine.of(local, func))
+                    made, manifest = kernel.export_contents(f"share{len(manifests)}")
                     files |= {file: code for file, code in made.items() if file.endswith(".so")}
                     manifests.append(manifest)
         write_export(

@@ -140,7 +140,7 @@ class DeviceArray:
 
 
 class Snapshot(DeviceArray):
-    """An input that ``kernel.bind`` uploaded. It does not keep the outputs on the device.
+    """A constant or a bound input, uploaded once. It does not keep the outputs on the device.
 
     It is pickled with its kernel's way of finding a device, so that both arrive on the same one.
     """

@@ -1,5 +1,6 @@
 """A compiled program as plain data: its modules, buffers and dispatches. An export stores one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -48,16 +49,23 @@ class DispatchPlan:
         is_checked: bool,
         name: str | None = None,
         origin: Origin | None = None,
+        constants: Mapping[int, bytes] | None = None,
     ) -> None:
-        """Export the plan to a folder, as a manifest and one ``.spv`` file for each pipeline."""
+        """Export the plan to a folder, as a manifest and one ``.spv`` file for each pipeline.
+
+        ``constants`` has the contents of some arguments by number. Each becomes a ``.bin`` file.
+        """
+        files = {f"{number}.spv": pipeline.code for number, pipeline in enumerate(self.pipelines)}
+        files |= {f"{number}.bin": content for number, content in (constants or {}).items()}
         write_export(
             folder,
-            {f"{number}.spv": pipeline.code for number, pipeline in enumerate(self.pipelines)},
+            files,
             target="vulkan",
             name=name or self.name,
             checked=is_checked,
             origin=origin,
             arguments=arguments_to_json(self.arguments),
+            constants=list(constants or ()),
             temporaries=self.temporaries,
             pipelines=[{"bindings": p.bindings, "groups": p.groups} for p in self.pipelines],
             dispatches=self.dispatches,

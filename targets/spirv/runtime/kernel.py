@@ -1,6 +1,6 @@
 """Kernels that run on a Vulkan device. Importing this module does not import TVM."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 
 import numpy as np
@@ -10,7 +10,7 @@ from tilewright.programs.errors import TargetError
 from tilewright.programs.files import FileName
 from tilewright.programs.signature import Argument, ArgumentValue
 
-from ...runtime.kernel import Kernel
+from ...runtime.kernel import BoundKernel, Kernel
 from ...runtime.manifest import Manifest
 from ..codegen.disassembly import disassemble
 from . import driver
@@ -22,15 +22,37 @@ _CACHED_SHAPES = 16
 """How many compiled shapes a kernel with symbolic sizes keeps."""
 
 
-class VulkanKernel(Kernel):
+class _DeviceKernel(Kernel):
+    """A kernel that keeps the values that it holds on its device."""
+
+    _is_rebuilt_by_bind = True
+
+    def __init__(
+        self, name: str, arguments: Sequence[Argument], find_device: Callable[[], driver.Device]
+    ) -> None:
+        super().__init__(name, arguments)
+        self._find_device = find_device
+        self.seconds = 0.0
+        """How long the last call's dispatches took, by the device's own clock."""
+
+    def _on_host(self, value: ArgumentValue) -> ArgumentValue:
+        return value.numpy() if isinstance(value, DeviceArray) else value
+
+    def _resident(self, array: Array) -> Array | Snapshot:
+        try:
+            self._find_device()
+        except TargetError:
+            return array  # The kernel can still be exported. A call reports the missing device.
+        return Snapshot(self._find_device, array)
+
+
+class VulkanKernel(_DeviceKernel):
     """A dispatch plan that can be called. It needs a device only once it is loaded or called."""
 
     def __init__(self, plan: DispatchPlan, find_device: Callable[[], driver.Device]) -> None:
-        super().__init__(plan.name, plan.arguments)
-        self.plan, self._find_device = plan, find_device
+        super().__init__(plan.name, plan.arguments, find_device)
+        self.plan = plan
         self._recyclers: dict[int, ArrayRecycler] = {}
-        self.seconds = 0.0
-        """How long the last call's dispatches took, by the device's own clock."""
 
     def __getstate__(self) -> dict[str, object]:
         # The driver's handles stay behind, and the copy loads the plan again at its first call.
@@ -49,8 +71,15 @@ class VulkanKernel(Kernel):
         modules = dict.fromkeys(pipeline.code for pipeline in self.plan.pipelines)
         return {"spirv": lambda: "\n\n".join(map(disassemble, modules))}
 
-    def export(self, folder: FileName, *, name: str | None = None) -> None:
-        self.plan.write(folder, self.is_checked, name, self.origin)
+    def _export_as(
+        self, front: Kernel, held: Mapping[str, ArgumentValue], folder: FileName, name: str | None
+    ) -> None:
+        constants = {
+            n: np.asarray(self._on_host(held[argument.name]), self._dtypes[n]).tobytes()
+            for n, argument in enumerate(self.arguments)
+            if argument.name in held
+        }
+        self.plan.write(folder, front.is_checked, name, front.origin, constants)
 
     def _allocate(
         self, n: int, sizes: dict[str, int], values: Sequence[ArgumentValue]
@@ -62,10 +91,6 @@ class VulkanKernel(Kernel):
             shape = tuple(size for size in self.arguments[n].shape if isinstance(size, int))
             self._recyclers[n] = ArrayRecycler(self._runner.device, shape, self._dtypes[n])
         return self._recyclers[n].make()
-
-    def _snapshot(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> DeviceArray:
-        host = value.numpy() if isinstance(value, DeviceArray) else value
-        return Snapshot(self._find_device, super()._snapshot(n, host, sizes))
 
     def _runner_value(self, n: int, value: ArgumentValue) -> Array | DeviceBuffer:
         """Check an argument, and return it as a NumPy array or as its buffer on the device."""
@@ -84,7 +109,7 @@ class VulkanKernel(Kernel):
         self.seconds = self._runner.run(checked)
 
 
-class SymbolicKernel(Kernel):
+class SymbolicKernel(_DeviceKernel):
     """A kernel with symbolic sizes, which is compiled anew for the sizes of each call."""
 
     def __init__(
@@ -93,10 +118,10 @@ class SymbolicKernel(Kernel):
         arguments: Sequence[Argument],
         size_names: Collection[str],
         build: Callable[..., VulkanKernel],
+        find_device: Callable[[], driver.Device],
     ) -> None:
-        super().__init__(name, arguments)
+        super().__init__(name, arguments, find_device)
         self._size_names, self._build = size_names, build
-        self.seconds = 0.0
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_kernel_for"}
@@ -104,10 +129,6 @@ class SymbolicKernel(Kernel):
     @cached_property
     def _kernel_for(self) -> Callable[..., VulkanKernel]:
         return lru_cache(_CACHED_SHAPES)(self._build)
-
-    def _snapshot(self, n: int, value: ArgumentValue, sizes: dict[str, int]) -> ArgumentValue:
-        host = value.numpy() if isinstance(value, DeviceArray) else value
-        return super()._snapshot(n, host, sizes)
 
     def _as_numpy(self, n: int, value: ArgumentValue) -> ArgumentValue:
         return value if isinstance(value, DeviceArray) else super()._as_numpy(n, value)
@@ -121,7 +142,9 @@ class SymbolicKernel(Kernel):
 
         return {"spirv": refuse}
 
-    def export(self, folder: FileName, *, name: str | None = None) -> None:
+    def _export_as(
+        self, front: Kernel, held: Mapping[str, ArgumentValue], folder: FileName, name: str | None
+    ) -> None:
         raise self._symbolic_error()
 
     def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
@@ -134,9 +157,16 @@ class SymbolicKernel(Kernel):
         self.seconds = kernel.seconds
 
 
-def loaded(export: Manifest, device: int | None = None) -> VulkanKernel:
+def loaded(export: Manifest, device: int | None = None) -> Kernel:
     """Return the kernel in an export, loaded on the given device or on the first that suits it."""
     plan = read_plan(export)
     kernel = VulkanKernel(plan, partial(driver.find_device, plan.needs, device))
     kernel._prepare_first_call()
-    return kernel
+    held = {}
+    for n in export.get("constants", ()):
+        argument = plan.arguments[n]
+        array = np.frombuffer(export.read_file(f"{n}.bin"), kernel._dtypes[n])
+        shape = [size for size in argument.shape if isinstance(size, int)]
+        is_scalar = argument.role == "scalar"
+        held[argument.name] = array.item() if is_scalar else kernel._resident(array.reshape(shape))
+    return BoundKernel(kernel, held) if held else kernel

@@ -178,7 +178,7 @@ def test_binding_packs_once():
     sch.parallel(rows)
     a, b = random_inputs(sch.program)
     layer = tw.compile(sch).bind(B=b)
-    layer._constants["B"][...] = np.nan  # Only the packed copy may be read from now on.
+    assert list(layer._constants) == ["B_packed"]
     np.testing.assert_allclose(layer(a), a @ b, atol=1e-5)
 
 
@@ -191,5 +191,5 @@ def test_a_bound_operand_of_ragged_width_is_read_in_whole_vectors():
     a, b = random_inputs(sch.program)
     layer = tw.compile(sch).bind(B=b)
     np.testing.assert_allclose(layer(a), a @ b, atol=1e-5)
-    assert len(layer._constants) == 2
+    assert list(layer._constants) == ["B_packed"]
     assert "pextrd" not in layer._kernel.source("asm")

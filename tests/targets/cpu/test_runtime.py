@@ -13,6 +13,7 @@ from intrinsics import tensorized_doubling
 from support import ROOT, chain, output_of, program, run_python
 
 import tilewright as tw
+from tilewright.programs.constants import with_constant_names
 from tilewright.targets.cpu import target as cpu_target
 from tilewright.targets.cpu.instruction_sets import this_architecture
 from tilewright.targets.cpu.machine import this_machine
@@ -262,8 +263,8 @@ def test_a_wrong_hoisted_kernel_is_dropped_with_a_warning(monkeypatch):
     )
     kernel, w = tw.compile(tw.Schedule(scaled)), np.arange(8, dtype="float32")
     wrong = tw.parse(scaled.script().replace("2.0", "3.0")).func
-    hoist = cpu_target.hoist_constants
-    monkeypatch.setattr(cpu_target, "hoist_constants", lambda _, names: hoist(wrong, names))
+    wrong = with_constant_names(wrong, ["W"])
+    monkeypatch.setattr(cpu_target, "with_constant_blocks_lifted", lambda _: wrong)
     with pytest.warns(RuntimeWarning, match="repeats its work on W.*wrong result") as caught:
         bound = kernel.bind(W=w)
     assert caught[0].filename == __file__
