@@ -18,6 +18,10 @@ from tilewright.programs.ir import Expr, Func
 from tilewright.programs.lowering.block_lowering import lower_blocks, window_of
 from tilewright.programs.program import Program
 
+from .algebra.factoring import Factoring
+from .algebra.skipping import Skipping
+from .algebra.softmax import RunningSoftmax
+from .algebra.winograd import Winograd
 from .blocks import BlockStructure
 from .caching import Caching
 from .core.cursor import leaf_blocks, with_new_layout
@@ -64,6 +68,10 @@ class Schedule(
     Caching,
     Reindexing,
     Packing,
+    Skipping,
+    RunningSoftmax,
+    Factoring,
+    Winograd,
     Reductions,
     Layouts,
     BlockStructure,

@@ -30,6 +30,7 @@ def compile(
     tolerance: float | None = None,
     check: bool = True,
     memory_space: MemorySpaceHook | None = None,
+    algebra: bool = True,
 ) -> Kernel:
     """Compiles a schedule exactly as it is written, or a program with its best known schedule.
 
@@ -50,6 +51,8 @@ def compile(
             program.
         memory_space: A function of ``(shape, dtype, encoding)`` that returns a buffer's memory
             space, or None for the default.
+        algebra: Whether the schedule may apply identities that go beyond reordering a reduction,
+            such as a running softmax or Winograd's convolution. docs/semantics.md lists them.
 
     Returns:
         The kernel, which is called with the program's arguments, except the constants. Its
@@ -60,7 +63,7 @@ def compile(
         ScheduleError: The schedule changes the results. The message names the first step that does.
         TargetError: The target cannot build or run the kernel.
     """
-    device = with_records(registry.target(target), db)
+    device = with_records(registry.target(target).with_algebra(algebra), db)
     constants, sch = {} if constants is None else constants, None
     if isinstance(program, Schedule):
         sch, subject = program, program.program.marked_with(constants)
@@ -77,7 +80,7 @@ def compile(
         if sch is not None:
             built = build_given(sch, tagged, device, against, memory_space)
             return as_kernel(tagged, device, built, against)
-        with Records(db, tagged, device.machine, writes=False) as records:
+        with Records(db, tagged, device.machine, writes=False, algebra=algebra) as records:
             return compile_program(records, device, against)
 
     return with_values(device.run_on_lead(work, bare), subject.constants)

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from tilewright.programs import ir
+from tilewright.programs.algebra.identities import describe
 from tilewright.programs.dtypes import Array, numpy_type
 from tilewright.programs.files import FileName
 from tilewright.programs.groups import Group
@@ -24,7 +25,7 @@ from tilewright.targets.staging import StagedCalls, StagedKernel, prepared_call
 from tilewright.targets.workspace import nominal_bytes, plan_slots
 
 from .building.group import BuiltGroup
-from .building.provenance import Provenance, group_calls, provenance_of
+from .building.provenance import Provenance, group_calls, identities_in, provenance_of
 from .building.schedule_facts import ScheduleFacts
 from .building.whole_program import why_unscheduled
 from .measuring import timing
@@ -131,6 +132,7 @@ def _explanation(
         size = _bytes(_call_arguments(built.kernel), sizes)
         amounts = seconds.get(program), sized.operations, size, _main_dtype(sized)
         own = GroupExplanation(group.blocks, counts[program], *amounts, _origin(program, built))
+        own = replace(own, algebra=describe(identities_in(group, built)))
         if is_thorough or is_slow:
             facts = ScheduleFacts(program, built.func.value, built.candidate.trace, target)
             obstacles = [f"A schedule was dropped: {cause}" for cause in built.dropped]

@@ -80,6 +80,7 @@ def tune(
     memory_space: MemorySpaceHook | None = None,
     progress: bool = True,
     executor: Executor | None = None,
+    algebra: bool = True,
 ) -> TuningResult:
     """Searches for a program's fastest schedule, and returns it with its checked kernel.
 
@@ -110,6 +111,8 @@ def tune(
         progress: Whether to show progress on standard error.
         executor: An executor, such as one from ``mpi4py.futures``, whose workers measure the
             candidates. By default, processes on this machine do.
+        algebra: Whether the schedule may apply identities that go beyond reordering a reduction,
+            such as a running softmax or Winograd's convolution. docs/semantics.md lists them.
 
     Returns:
         The winning ``kernel`` and ``schedule``, its ``latency`` in seconds, and the counts of
@@ -123,7 +126,7 @@ def tune(
     if not isinstance(executor, Executor | None):
         raise Error(f"executor= takes a concurrent.futures.Executor, not {executor!r}.")
     subject = load(program).with_constants({} if constants is None else constants)
-    target = with_records(registry.target(target), db)
+    target = with_records(registry.target(target).with_algebra(algebra), db)
     program = with_memory_spaces(without_values(subject, target), memory_space)
     if program.sizes:
         example = ", ".join(f"{name}=1024" for name in program.sizes)
@@ -149,7 +152,7 @@ def _run_job(job: Job) -> TuningResult:
         latency = _latencies(job, kernel)[0]
         seconds = {program: latency}
     else:
-        with Records(job.db, program, target.machine, writes=True) as records:
+        with job.records() as records:
             # What an earlier release recorded for the whole program may still be the fastest.
             rival = kernel_of_whole_record(request_for(records, target, job.check), KernelCache())
             tuner = GroupTuner(job, groups, records)

@@ -1,11 +1,13 @@
 """``Target``: the interface through which the search and the front end use any back end."""
 
+import copy
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Self, TypeVar
 
+from tilewright.programs.errors import Error
 from tilewright.programs.ir import Func, SBlock
 from tilewright.programs.program import Program
 from tilewright.programs.signature import ArgumentValue
@@ -34,6 +36,18 @@ class Target(ABC):
     """The option that may be written first and without its name, like the grid in ``mpi:2x2``."""
     text = ""
     """The target as the user wrote it. Unlike ``spec``, it has no defaults filled in."""
+    allows_algebra = True
+    """Whether the schedules that are chosen for it may apply identities, such as Winograd's."""
+
+    def with_algebra(self, is_allowed: bool) -> Self:
+        """Returns the target for the option ``algebra=`` of ``compile`` and ``tune``."""
+        if not isinstance(is_allowed, bool):
+            raise Error(f"algebra= takes True or False, not {is_allowed!r}.")
+        if is_allowed == self.allows_algebra:
+            return self
+        clone = copy.copy(self)
+        clone.allows_algebra = is_allowed
+        return clone
 
     @property
     @abstractmethod

@@ -86,7 +86,7 @@ def _timed(program: Program, target: Target, kernel: Kernel, as_json: bool, **mo
 def _tune(program: Program, target: Target, options: Namespace) -> str:
     budget = {"trials": options.trials, "seconds": options.seconds, "seed": options.seed}
     more = {"db": options.db, "space": options.schedule, "executor": vars(options).get("executor")}
-    result = tuning.tune(program, target, **budget, **more)
+    result = tuning.tune(program, target, **budget, **more, algebra=options.algebra)
     counts = {"trials": result.trials, "failures": result.failures}
     schedule = str(provenance_of(result.kernel).trace)
     return _timed(program, target, result.kernel, options.json, **counts, schedule=schedule)
@@ -94,25 +94,35 @@ def _tune(program: Program, target: Target, options: Namespace) -> str:
 
 def _run(program: Program, target: Target, options: Namespace) -> str:
     target.check_runnable()
-    kernel = compiling.compile(_source(program, options), target, db=options.db)
+    kernel = compiling.compile(
+        _source(program, options), target, db=options.db, algebra=options.algebra
+    )
     return _timed(program, target, kernel, options.json)
 
 
 def _show(program: Program, target: Target, options: Namespace) -> str:
-    kernel = compiling.compile(_source(program, options), target, db=options.db, check=False)
+    kernel = compiling.compile(
+        _source(program, options), target, db=options.db, algebra=options.algebra, check=False
+    )
     return kernel.source(options.form)
 
 
 def _explain(program: Program, target: Target, options: Namespace) -> str:
     source = _source(program, options)
-    kernel = compiling.compile(source, target, db=options.db, check=target.runs_here)
+    kernel = compiling.compile(
+        source, target, db=options.db, algebra=options.algebra, check=target.runs_here
+    )
     explanation = explaining.explain(kernel, db=options.db)
     return explanation.to_json() if options.json else str(explanation)
 
 
 def _export(program: Program, target: Target, options: Namespace) -> str:
     kernel = compiling.compile(
-        _source(program, options), target, db=options.db, check=target.runs_here
+        _source(program, options),
+        target,
+        db=options.db,
+        algebra=options.algebra,
+        check=target.runs_here,
     )
     kernel.export(options.folder, name=options.name)
     state = "checked" if kernel.is_checked else "unchecked, since nothing here can run it"

@@ -47,6 +47,12 @@ def _add_program_commands(commands: _Subcommands) -> None:
             "--target", default="cpu", help="cpu (the default), cpu:threads=1, vulkan, mpi:2x2"
         )
         command.add_argument("--schedule", metavar="FILE", help="a file that defines schedule(sch)")
+        command.add_argument(
+            "--no-algebra",
+            dest="algebra",
+            action="store_false",
+            help="apply no identity, such as a running softmax or Winograd's convolution",
+        )
         return command
 
     tune = program_command("tune", "search for the fastest schedule", "--json")

@@ -1,5 +1,6 @@
 """The reference results of a program, and the check of a kernel against them."""
 
+import copy
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -12,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import ir
+from ..algebra.allowances import with_allowances
+from ..algebra.identities import Identity
 from ..dtypes import Array, numpy_type
 from ..errors import LostDeviceError, ProgramError, TargetError, unknown_name
 from ..limits import usable_memory
@@ -125,14 +128,30 @@ class Reference(Case):
             if perturbed is None or _has_unknown_corner(perturbed):
                 perturbed, self._effort = None, replace(self._effort, max_terms=ALL_TERMS)
                 result = self._evaluator.run(self.inputs, self.sizes, self._effort)
-        self.expected = expected_from(self.arguments, result, tolerance, is_hard=False)
         self._hard_seconds = self._seconds_on_hard_data(result)
-        self._is_calibrated = tolerance is not None
-        self._has_loose_bounds = tolerance is None and any(
+        self._row_axes, self._lacks_allowances = hard_inputs.row_axes(self._nests), False
+        self._expect(result, perturbed)
+
+    def _expect(self, result: Evaluation, perturbed: Evaluation | None = None) -> None:
+        self.expected = expected_from(self.arguments, result, self._tolerance, is_hard=False)
+        self._is_calibrated = self._tolerance is not None
+        self._has_loose_bounds = self._tolerance is None and any(
             is_loose(name, x, perturbed or result) for name, x in self.expected.items()
         )
         if self._has_loose_bounds:
             self._calibrate(perturbed)
+
+    def allowing(self, program: Program, identities: Collection[Identity]) -> "Reference":
+        """Returns the reference on the same data, for a kernel that has applied some identities.
+
+        Most such kernels are within the plain margins, so the wider ones wait until one is not.
+        """
+        if not identities:
+            return self
+        wider = copy.copy(self)
+        wider._steering, wider._lacks_allowances = self._steering, True
+        wider._nests = Nests(with_allowances(program.func, identities))
+        return wider
 
     def __getstate__(self) -> dict[str, object]:
         """Workers check on the tame inputs alone, and machine code cannot be pickled."""
@@ -219,6 +238,11 @@ class Reference(Case):
 
     def compare(self, results: Mapping[str, Array]) -> str | None:
         mismatch = super().compare(results)
+        if mismatch is not None and self._lacks_allowances:
+            self._lacks_allowances = False
+            result = self._evaluator.run(self.inputs, self.sizes, self._effort)
+            self._expect(result, self._perturbed() if _has_unknown_corner(result) else None)
+            mismatch = super().compare(results)
         if mismatch is None or self._is_calibrated:
             return mismatch
         self._calibrate()
@@ -319,9 +343,8 @@ class Reference(Case):
         """Yields each case with the words that introduce it, and with arguments that hold it."""
         guarded = self.guarded_arguments()
         yield "", self, guarded
-        axes = hard_inputs.row_axes(self._nests)
         for recipe in recipes:
-            if case := self._hard_case(recipe, axes, guarded, may_flush):
+            if case := self._hard_case(recipe, guarded, may_flush):
                 guarded.load(case)
                 yield f"with {recipe.label}, ", case, guarded
                 case.expected.clear()  # Frees the results before the next ones are computed.
@@ -333,7 +356,6 @@ class Reference(Case):
     def _hard_case(
         self,
         recipe: hard_inputs.Recipe,
-        axes: dict[str, int],
         guarded: GuardedArguments,
         may_flush: bool,
     ) -> Case | None:
@@ -350,7 +372,7 @@ class Reference(Case):
                 inputs[name] = guarded.arrays[name] if argument.role == "input" else np.array(tame)
                 inputs[name][...] = tame
                 if name in styles:
-                    axis = axes.get(name, -1)
+                    axis = self._row_axes.get(name, -1)
                     hard_inputs.harden(inputs[name], styles[name], recipe.first_kind, axis, rng)
             effort = Effort(self._max_hard_terms, self._effort.max_work, True, may_flush)
             try:

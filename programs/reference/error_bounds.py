@@ -90,7 +90,7 @@ def _stays_within(dtype: str, value: Expr, error: Expr) -> Expr:
     return tirx.And(centre - error > f64(low), centre + error < f64(high))
 
 
-def _is_exact_nan(x: Bounded) -> Expr:
+def is_exact_nan(x: Bounded) -> Expr:
     return tirx.And(is_nan(x.value), tirx.EQ(x.bound, ZERO))
 
 
@@ -233,7 +233,7 @@ class BoundedOperators:
             return tirx.Select(is_settled, ZERO, rounded)
 
         if (bound := self._if_inexact([a, b], error)) is not None:
-            is_surely_nan = tirx.Or(_is_exact_nan(a), _is_exact_nan(b))
+            is_surely_nan = tirx.Or(is_exact_nan(a), is_exact_nan(b))
             result = self.with_error(result, tirx.Select(is_surely_nan, ZERO, bound))
         if kind in (tirx.Div, tirx.FloorDiv) and b.may_be_either_zero:
             is_either = tirx.And(_has_unspecified_sign(b), tirx.Not(is_nan(result.value)))

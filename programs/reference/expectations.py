@@ -185,8 +185,11 @@ class GuardedArguments:
                 for zone in zones:
                     zone.fill(_POISON_BYTE)
 
-    def fault(self) -> str | None:
-        """Describes what a kernel did wrong since the last reset, or returns None."""
+    def fault(self, case: Case | None = None) -> str | None:
+        """Describes what a kernel did wrong since the last reset, or returns None.
+
+        Another ``case`` may have the same inputs, and other margins.
+        """
         for argument in self._case.arguments:
             name = argument.name
             if any(zone.tobytes() != _GUARD for zone in self._guards.get(name, ())):
@@ -197,4 +200,4 @@ class GuardedArguments:
             ):
                 self.reset(everything=True)
                 return f"the kernel changed its input {name}"
-        return self._case.compare(self.arrays)
+        return (case or self._case).compare(self.arrays)

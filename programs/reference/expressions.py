@@ -20,6 +20,7 @@ from .error_bounds import (
     unknown_unless_exact,
 )
 from .operators import (
+    F64,
     Operators,
     f64,
     is_finite,
@@ -29,7 +30,7 @@ from .operators import (
     register_type,
     widened,
 )
-from .reductions import ReductionBounds
+from .reductions import ReductionBounds, product_term
 from .storage import Memory, Slot
 
 _TYPICAL_SHARE = 0.25
@@ -44,6 +45,7 @@ class BoundedTranslator:
         is_worst_case, may_flush = (
             code.bind(is_nonzero(memory.slot(x))) for x in (Slot.IS_WORST_CASE, Slot.MAY_FLUSH)
         )
+        self._is_worst_case = is_worst_case
         self.exact = Operators(code, code.bind(memory.slot(Slot.ZERO)))
         self.bounded = BoundedOperators(code, self.exact, perturbs, may_flush)
         self.bounds = ReductionBounds(code, is_worst_case, memory.most_roundings)
@@ -81,6 +83,8 @@ class BoundedTranslator:
             return self.element(expr)
         if branches := ir.select_operands(expr):
             return self._select(*branches)
+        if ir.call_name(expr) == "within":
+            return self.term(expr)
         if isinstance(expr, tirx.And):
             return self._select(expr.a, expr.b, tirx.const(False, "bool"))
         if isinstance(expr, tirx.Or):
@@ -110,6 +114,40 @@ class BoundedTranslator:
                 result, error = replace(result, value=value), unknown_if(tirx.Not(is_known(error)))
             return replace(bounded.with_error(result, error), is_sum=True)
         return result
+
+    def term(self, expr: Expr, share: Expr | None = None) -> Bounded:
+        """Returns the term of a reduction, with any allowance for algebra around it.
+
+        For a sum, whose products may be fused, ``share`` is that of its roundings that adds up.
+        """
+        if ir.call_name(expr) != "within":
+            if share is not None and isinstance(expr, tirx.Mul):
+                return product_term(self.evaluate(expr.a), self.evaluate(expr.b))
+            return self.evaluate(expr)
+        code, term = self._code, self.term(expr.args[0], share)
+        bound, typical = map(self._bound, expr.args[1:])
+        bound = code.bind(tirx.Select(self._is_worst_case, bound, tirx.Mul(bound, typical)))
+        if self._perturbs and share is not None:
+            shift = tirx.Select(is_known(bound), bound * share * f64(_TYPICAL_SHARE), ZERO)
+            term = replace(term, value=code.bind(tirx.Add(widened(term.value), shift)))
+            bound = unknown_if(tirx.Not(is_known(bound)))
+        return self.bounded.with_error(term, bound)
+
+    def _bound(self, expr: Expr) -> Expr:
+        """Returns the value of an allowance, in which a cast stands for the largest magnitude."""
+        code = self._code
+        if isinstance(expr, tirx.Cast):
+            operand = self.evaluate(expr.value)
+            return code.bind(tirx.Add(magnitude(operand.value), operand.bound))
+        if isinstance(expr, tirx.Select):
+            result, test = code.variable(ZERO), self._bound(expr.condition)
+            sides = (expr.true_value, expr.false_value)
+            code.when(test, *(lambda x=x: code.assign(result, self._bound(x)) for x in sides))
+            return result
+        operands = ir.operands(expr)
+        if not operands or ir.dtype_of(operands[0]) != F64:
+            return self.evaluate(expr).value
+        return code.bind(ir.with_operands(expr, list(map(self._bound, operands))))
 
     def _call(self, call: Expr, operands: list[Bounded]) -> Bounded:
         name, dtype, bounded = str(ir.call_name(call)), ir.dtype_of(call), self.bounded

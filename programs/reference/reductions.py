@@ -22,6 +22,7 @@ from .error_bounds import (
     ZERO,
     Bounded,
     error_sum,
+    is_exact_nan,
     is_known,
     product_error,
     smallest_normal,
@@ -89,6 +90,10 @@ def find_reductions(nest: Stmt) -> dict[Store, Reduction]:
 def product_term(a: Bounded, b: Bounded) -> Bounded:
     """Returns a product as the term of a sum: not rounded, since a kernel may fuse it."""
     value, error = tirx.Mul(widened(a.value), widened(b.value)), product_error(a, b)
+    if error is not None:
+        # An error of 0 times an infinity or a NaN would be NaN, which means unknown.
+        is_exact = tirx.any(tirx.EQ(a.bound + b.bound, ZERO), is_exact_nan(a), is_exact_nan(b))
+        error = tirx.Select(is_exact, ZERO, error)
     if ir.dtype_of(a.value) == F64:
         # An overflow is unknown, because fusing would avoid it.
         overflows = tirx.all(tirx.Not(is_finite(value)), is_finite(a.value), is_finite(b.value))
@@ -143,6 +148,7 @@ class ReductionBounds:
             pairs = zip(is_small, (size, before), strict=True)
             is_safe = tirx.all(*(tirx.Or(small, tirx.Not(is_finite(x))) for small, x in pairs))
             is_exact = tirx.And(is_safe, is_known(total.bound + term.bound))
+            is_exact = tirx.any(is_exact, is_exact_nan(total), is_exact_nan(term))
             code.assign(error, unknown_if(tirx.Not(is_exact)))
 
         code.when(tirx.Not(tirx.And(*is_small)), near_overflow)

@@ -16,6 +16,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from .. import ir
+from ..algebra import allowances  # noqa: F401  It registers an operator that descriptions may name.
 from ..ir import Expr, Stmt, Var
 from .reductions import find_reductions
 

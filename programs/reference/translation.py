@@ -17,7 +17,7 @@ from .emitter import Emitter
 from .error_bounds import ONE, UNKNOWN, ZERO, Bounded, is_known
 from .expressions import BoundedTranslator
 from .operators import f64, is_nonzero, libm, widened
-from .reductions import Reduction, product_term
+from .reductions import Reduction
 from .storage import Memory, Slot, Variant
 from .templates import Template
 
@@ -141,10 +141,7 @@ class _NestTranslator:
         terms = summands(reduction.update.term)
         count, share = self._count(reduction, len(terms))
         for sign, expr in terms:
-            if isinstance(expr, tirx.Mul):
-                term = product_term(self._evaluate(expr.a), self._evaluate(expr.b))
-            else:
-                term = self._evaluate(expr)
+            term = self._expressions.term(expr, share)
             value = self._code.bind(tirx.Mul(widened(term.value), f64(sign)))
             term = self._bounded.with_error(Bounded(value), term.error)
             if self._perturbs:

@@ -7,8 +7,10 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
+from tilewright.programs.algebra.identities import Identity, describe, identities_of
 from tilewright.programs.dtypes import Array
-from tilewright.programs.errors import Error, TargetError
+from tilewright.programs.errors import Error, ScheduleError, TargetError
+from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import MAX_HARD_SETS, Reference
 from tilewright.programs.signature import ArgumentValue
@@ -45,6 +47,11 @@ def find_mismatch(
     verdict = reference.check(call, target.keeps_nan, fixed, target.keeps_subnormals, max_hard_sets)
     kernel.is_checked = verdict.mismatch is None and verdict.is_informative
     return verdict.mismatch
+
+
+def check_algebra_allowed(func: Func, target: Target) -> None:
+    if not target.allows_algebra and (used := describe(identities_of(func))):
+        raise ScheduleError(f"algebra is turned off, but the schedule has some: {'; '.join(used)}.")
 
 
 def unscheduled_error(program: Program, mismatch: str) -> Error:
@@ -89,8 +96,12 @@ class Check:
     def _constants_stamp(self) -> list[tuple[object, ...]]:
         return self._digests(sorted(self.program.constant_names))
 
-    def mismatch(self, kernel: Kernel, target: Target) -> str | None:
-        return find_mismatch(kernel, self.reference, target, self.max_hard_sets)
+    def mismatch(
+        self, kernel: Kernel, target: Target, identities: Collection[Identity] = ()
+    ) -> str | None:
+        """``identities`` are those that the kernel's schedule has applied."""
+        reference = self.reference.allowing(self.program, identities)
+        return find_mismatch(kernel, reference, target, self.max_hard_sets)
 
     def note_verdict(self, kernel: Kernel, entries: KernelCache, key: str | None) -> None:
         """Stores that the code under a key has passed with these constants, if there are any."""
@@ -98,14 +109,19 @@ class Check:
             entries.put(key_of(key, self._constants_stamp), kernel.is_checked)
 
     def accepts_cached(
-        self, kernel: Kernel, target: Target, entries: KernelCache, key: str | None
+        self,
+        kernel: Kernel,
+        target: Target,
+        entries: KernelCache,
+        key: str | None,
+        identities: Collection[Identity],
     ) -> bool:
         """Whether the code under a key passes. It serves any constants, so new ones are tried."""
         if not self.program.constant_names:
             return True
         if (is_checked := entries.get(key_of(key, self._constants_stamp))) is not None:
             kernel.is_checked = is_checked
-        elif self.mismatch(kernel, target):
+        elif self.mismatch(kernel, target, identities):
             return False
         else:
             self.note_verdict(kernel, entries, key)

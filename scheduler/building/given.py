@@ -3,6 +3,7 @@
 import time
 
 from tilewright.primitives.schedule import Schedule, scheduled_func
+from tilewright.programs.algebra.identities import identities_of
 from tilewright.programs.constants import with_constant_names
 from tilewright.programs.deferred import Deferred
 from tilewright.programs.encodings import MemorySpaceHook, memory_spaces_of, tag_memory_spaces
@@ -12,7 +13,7 @@ from tilewright.programs.program import Program
 from tilewright.targets.base import Target
 
 from .cache import KernelCache, key_of
-from .checks import Check, unscheduled_error
+from .checks import Check, check_algebra_allowed, unscheduled_error
 from .group import BuildRequest, BuiltGroup, cache_group, cached_group
 from .known_schedules import Candidate
 
@@ -29,6 +30,7 @@ def build_given(
     ``program`` is the schedule's own, but it may have more constants.
     """
     func, candidate = scheduled_func(sch), Candidate("given", sch.trace)
+    check_algebra_allowed(func, target)
     if hook is not None:
         func = tag_memory_spaces(func, hook, set(program.names))
     request, cache = BuildRequest(program, target, check, (candidate,)), KernelCache()
@@ -41,7 +43,7 @@ def build_given(
             func = with_constant_names(func, program.constant_names)
             func = target.with_constant_blocks_lifted(func)
         kernel = target.build(program, func)
-        if check is not None and (mismatch := check.mismatch(kernel, target)):
+        if check is not None and (mismatch := check.mismatch(kernel, target, identities_of(func))):
             raise _blame_step(sch, target, check, mismatch)
         built = BuiltGroup(kernel, candidate, Deferred.of(func), time.monotonic() - start)
         cache_group(request, cache, key, built)
@@ -57,7 +59,7 @@ def _mismatch_if_it_builds(func: Func, target: Target, check: Check) -> str | No
         kernel = target.build(check.program, func)
     except TargetError:
         return None
-    return check.mismatch(kernel, target)
+    return check.mismatch(kernel, target, identities_of(func))
 
 
 def _blame_step(sch: Schedule, target: Target, check: Check, mismatch: str) -> Error:

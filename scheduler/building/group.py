@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tilewright.primitives.core.trace import Trace
 from tilewright.primitives.schedule import Schedule, scheduled_func
+from tilewright.programs.algebra.identities import STEPS, Identity, identities_of
 from tilewright.programs.deferred import Deferred
 from tilewright.programs.errors import Error, LostDeviceError, ScheduleError, TargetError, warn
 from tilewright.programs.files import JsonObject
@@ -17,7 +18,7 @@ from tilewright.targets.runtime.kernel import Kernel, Origin
 
 from ..spaces.rules import space_for
 from .cache import KernelCache, key_of, user_models_stamp
-from .checks import Check, unscheduled_error
+from .checks import Check, check_algebra_allowed, unscheduled_error
 from .known_schedules import Candidate, predicted_candidates
 
 NO_SCHEDULE = Candidate("unscheduled", Trace())
@@ -55,7 +56,7 @@ class BuildRequest:
         steps = [step for candidate in self.known[:1] for step in candidate.trace]
         if not self.target.is_local or any(step.primitive == "tensorize" for step in steps):
             return None
-        first: object = self.suggestions, user_models_stamp()
+        first: object = self.suggestions, user_models_stamp(), self.target.allows_algebra
         if self.known:
             first = self.known[0].origin, self.known[0].trace.to_json()
         check = self.check and (self.check.stamp, self.check.max_hard_sets)
@@ -91,6 +92,12 @@ class BuiltGroup:
     """Why no schedule was tried at all, if there was a reason not to."""
 
     @property
+    def identities(self) -> frozenset[Identity]:
+        """The algebra that its schedule applies. The function is slow to load from the cache."""
+        is_used = any(step.primitive in STEPS for step in self.candidate.trace)
+        return identities_of(self.func.value) if is_used else frozenset()
+
+    @property
     def origin(self) -> Origin:
         is_scheduled = self.candidate.trace or self.candidate.origin == "given"
         return self.candidate.origin if is_scheduled else "unscheduled"
@@ -101,12 +108,10 @@ def cached_group(request: BuildRequest, cache: KernelCache, key: str | None) -> 
     if (built := cache.get(key)) is None:
         return None
     assert isinstance(built, BuiltGroup)
-    check = request.check
-    return (
-        built
-        if not check or check.accepts_cached(built.kernel, request.target, cache, key)
-        else None
-    )
+    if (check := request.check) is None:
+        return built
+    is_accepted = check.accepts_cached(built.kernel, request.target, cache, key, built.identities)
+    return built if is_accepted else None
 
 
 def cache_group(
@@ -141,13 +146,15 @@ def _first_correct(request: BuildRequest, candidates: Iterable[Candidate]) -> Bu
         start, trace = time.monotonic(), candidate.trace
         try:
             func = scheduled_func(Schedule.from_trace(program, trace)) if trace else program.func
+            check_algebra_allowed(func, target)
             kernel = target.build(program, func)
         except LostDeviceError:
             raise
         except (ScheduleError, TargetError) as error:
             failures.append(error)
         else:
-            if (mismatch := check.mismatch(kernel, target) if check else None) is None:
+            mismatch = check.mismatch(kernel, target, identities_of(func)) if check else None
+            if mismatch is None:
                 seconds, dropped = time.monotonic() - start, tuple(map(str, failures))
                 return BuiltGroup(kernel, candidate, Deferred.of(func), seconds, dropped)
             wrong = f"{program.name} gives a wrong result on {target.spec}: {mismatch}."

@@ -6,6 +6,8 @@ from functools import cached_property
 
 from tilewright.primitives.core.trace import Step, StepResult, Trace, map_values
 from tilewright.primitives.schedule import Schedule
+from tilewright.programs import ir
+from tilewright.programs.algebra.identities import Identity
 from tilewright.programs.analysis.outlining import corresponding_names
 from tilewright.programs.deferred import Deferred
 from tilewright.programs.errors import TargetError
@@ -55,6 +57,15 @@ def group_calls(groups: Sequence[Group], built: Sequence[BuiltGroup]) -> list[Gr
         )
         for group, own in zip(groups, built, strict=True)
     ]
+
+
+def identities_in(group: Group, built: BuiltGroup) -> list[Identity]:
+    """Returns the identities that a group's schedule applies, under the group's own names."""
+    if not built.identities:
+        return []
+    blocks = (ir.name_of(block) for block in ir.blocks_in(group.program.func.body.block.body))
+    names = dict(zip(blocks, group.blocks, strict=True))
+    return [x._replace(block=names.get(x.block, x.block)) for x in built.identities]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from tilewright.programs.algebra.identities import Identity
 from tilewright.programs.deferred import Deferred
 from tilewright.programs.errors import Error, ProgramError, warn
 from tilewright.programs.groups import Group, as_one_group, groups_of
@@ -21,7 +22,7 @@ from .checks import Check, unscheduled_error
 from .group import NO_SCHEDULE, BuildRequest, BuiltGroup, build_group, program_stamp
 from .known_schedules import nearby_decisions, recorded_candidates
 from .many_groups import ManyGroups
-from .provenance import Provenance, group_calls
+from .provenance import Provenance, group_calls, identities_in
 
 GROUPS = "groups"
 """The space of a trial that stands for the best schedules of a program's groups, run together."""
@@ -197,13 +198,17 @@ class GroupedProgram:
     def _in_order(self, built: Mapping[Program, BuiltGroup]) -> list[BuiltGroup]:
         return [(self.folded if g.is_folded else built)[g.program] for g in self.groups]
 
+    def _identities(self, built: Sequence[BuiltGroup]) -> list[Identity]:
+        return [x for pair in zip(self.groups, built, strict=True) for x in identities_in(*pair)]
+
     def calls(self, built: Mapping[Program, BuiltGroup]) -> list[GroupCall]:
         return group_calls(self.groups, self._in_order(built))
 
     def link(self, built: Mapping[Program, BuiltGroup]) -> tuple[Kernel, list[BuiltGroup]]:
         """Returns the checked kernel of the whole program, and what each group's part of it is."""
         kernel = self.target.link(self.program, self.calls(built))
-        if self.check is not None and (mismatch := self.check.mismatch(kernel, self.target)):
+        identities = self._identities(self._in_order(built))
+        if self.check and (mismatch := self.check.mismatch(kernel, self.target, identities)):
             if not any(own.candidate.trace for own in built.values()):
                 raise unscheduled_error(self.program, mismatch)
             cause = f"together they give a wrong result on {self.target.spec}: {mismatch}"
@@ -241,7 +246,10 @@ class GroupedProgram:
         requests, check = self.requests(records, self.distinct), self.check
         linked = self._cache.get(key := self._cache_key(requests))
         if linked is None or not (
-            check is None or check.accepts_cached(linked[0], self.target, self._cache, key)
+            check is None
+            or check.accepts_cached(
+                linked[0], self.target, self._cache, key, self._identities(linked[1])
+            )
         ):
             if check is not None:
                 _ = check.reference  # Bad data is reported before any group is built.

@@ -1,7 +1,8 @@
 """What runs in a worker process: it compiles, checks and times candidates on request."""
 
-from functools import partial
+from functools import cache, partial
 
+from tilewright.programs.algebra.identities import Identity, identities_of
 from tilewright.programs.errors import LostDeviceError, TargetError
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
@@ -28,7 +29,8 @@ class CandidateRunner:
         self._program, self._target = program, target
         self._guarded = reference.guarded_arguments()
         self._constants, self._values = reference.inputs, program.passed(self._guarded.values)
-        self._kernels: dict[str, Kernel] = {}
+        self._allowing = cache(partial(reference.allowing, program))
+        self._kernels: dict[str, tuple[Kernel, frozenset[Identity]]] = {}
         """By key, oldest first: kernels about to be measured, and those that may be timed again."""
         self._reference_kernel: timing.ReferenceKernel | None = None
 
@@ -48,27 +50,30 @@ class CandidateRunner:
     def compile(self, key: str, func: Func) -> Outcome | None:
         """Builds a candidate and keeps it under its key. Returns None, or else the failure."""
         try:
-            kernel = self._kernels.pop(key, None) or self._build(func)
+            built = self._kernels.pop(key, None) or (self._build(func), identities_of(func))
         except LostDeviceError:
             raise  # End the worker, since every later candidate would fail on this device too.
         except TargetError as error:
             return Outcome("compile", message=str(error))
-        self._kernels = dict([*self._kernels.items(), (key, kernel)][-_MAX_KEPT_KERNELS:])
+        self._kernels = dict([*self._kernels.items(), (key, built)][-_MAX_KEPT_KERNELS:])
         return None
 
     def measure(self, key: str, best_so_far: float) -> Outcome:
         """Checks and times the kernel that was compiled under a key."""
         # Constants are prepared each time, since a copy for each kept kernel would fill memory.
-        kernel = with_values(self._kernels[key], self._constants)
-        outcome = self._check_and_time(kernel, best_so_far)
+        staged, identities = self._kernels[key]
+        kernel = with_values(staged, self._constants)
+        outcome = self._check_and_time(kernel, identities, best_so_far)
         if outcome.latency is None or outcome.latency > _KEEP_MARGIN * best_so_far:
             del self._kernels[key]
         return outcome
 
-    def _check_and_time(self, kernel: Kernel, best_so_far: float) -> Outcome:
+    def _check_and_time(
+        self, kernel: Kernel, identities: frozenset[Identity], best_so_far: float
+    ) -> Outcome:
         self._guarded.reset()
         first, timer = self._target.run_once(kernel, self._values), self._timer(kernel)
-        if fault := self._guarded.fault():
+        if fault := self._guarded.fault(self._allowing(identities)):
             return Outcome("wrong", message=fault)
         # A call this slow cannot win, or takes too long to repeat, so its one timing is enough.
         if first > min(_MAX_SECONDS_TO_REPEAT, _COLD_START_SECONDS + 5 * best_so_far):

@@ -185,8 +185,10 @@ class Database:
         except ScheduleError as error:
             raise Error(f"the database {self.path} cannot be used: {error}") from None
 
-    def best_trials(self, program: str, machine: str, count: int) -> list[JsonObject]:
-        """Returns up to ``count`` successful trials, best first.
+    def best_trials(
+        self, program: str, machine: str, count: int, only: str = ""
+    ) -> list[JsonObject]:
+        """Returns up to ``count`` successful trials, best first. ``only`` adds to their clause.
 
         The latest run's winner was confirmed by repeated timings, so it ranks above every trial
         that existed then, even one with a lower latency. Only faster, newer trials precede it.
@@ -194,13 +196,14 @@ class Database:
         where, found = (program, machine), list[JsonObject]()
 
         def fastest(below: float, after: int) -> Iterator[JsonObject]:
-            query = f"{OF_PROGRAM} AND latency < ? AND id > ? ORDER BY latency"
+            query = f"{OF_PROGRAM} {only} AND latency < ? AND id > ? ORDER BY latency"
             return islice(self.select("trials", query, *where, below, after), count)
 
         for winner in list(self.select("winners", OF_PROGRAM, *where)):
             found += fastest(winner["latency"], winner["newest_trial"])
-            own = list(self.select("trials", f"{OF_PROGRAM} AND id = ?", *where, winner["trial"]))
-            if not own:
+            query = f"{OF_PROGRAM} {only} AND id = ?"
+            own = list(self.select("trials", query, *where, winner["trial"]))
+            if not own and not only:
                 self.report_damage("winners", "names a trial that is not there")
             found += (trial for trial in own if trial["latency"])
         found += fastest(math.inf, 0)

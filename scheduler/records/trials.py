@@ -11,6 +11,7 @@ from importlib.metadata import version
 import tvm
 
 from tilewright.primitives.core.trace import Trace
+from tilewright.programs.algebra.identities import STEPS
 from tilewright.programs.files import FileName, JsonObject
 from tilewright.programs.program import Program
 
@@ -21,6 +22,7 @@ from .trace_columns import as_columns, with_names
 _COMPILER = f"tilewright {version('tilewright')}, tvm {version('apache-tvm')}"
 _SHORTEST_LATENCY = 1e-9
 """Stands for a call that a device's clock could not tell from none. Speeds divide by it."""
+_WITHOUT_ALGEBRA = " ".join(f"""AND NOT instr(trace, '["{step}",[')""" for step in STEPS)
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,16 @@ class Records(Database):
     """A database, opened to read and add the trials of one program on one machine."""
 
     def __init__(
-        self, path: FileName | None, program: Program, machine: str, *, writes: bool
+        self,
+        path: FileName | None,
+        program: Program,
+        machine: str,
+        *,
+        writes: bool,
+        algebra: bool = True,
     ) -> None:
+        """Without ``algebra``, the trials that apply an identity are never among the best."""
+        self._only = "" if algebra else _WITHOUT_ALGEBRA
         self._where, self.program, self._writes = (program.key, machine), program, writes
         super().__init__(path, writes=writes)
 
@@ -111,7 +121,8 @@ class Records(Database):
             trial.id: trial
             for rest in ("AND latency NOT NULL ORDER BY latency", "ORDER BY id DESC")
             for trial in self._select(
-                f"WHERE id IN (SELECT id FROM trials {OF_PROGRAM} AND space = ? {rest} LIMIT ?)",
+                f"WHERE id IN (SELECT id FROM trials {OF_PROGRAM} {self._only} AND space = ? "
+                f"{rest} LIMIT ?)",
                 space,
                 count,
             )
@@ -170,10 +181,17 @@ class Records(Database):
         self.change(statement, outcome.status, outcome.latency, outcome.message, trial.id)
 
     def set_winner(self, trial: Trial, latency: float) -> None:
-        """Records the winner of a run. Only a later trial with a lower latency can displace it."""
+        """Records the winner of a run. Only a later trial with a lower latency can displace it.
+
+        A run without algebra leaves a faster winner that uses some in its place.
+        """
+        for winner in list(self.select("winners", OF_PROGRAM, *self._where)) if self._only else ():
+            is_rival = self._select(f"{OF_PROGRAM} {self._only} AND id = ?", winner["trial"])
+            if not is_rival and winner["latency"] < latency:
+                return
         statement = "REPLACE INTO winners VALUES (?, ?, ?, ?, (SELECT max(id) FROM trials))"
         self.change(statement, *self._where, trial.id, latency)
 
     def best(self, count: int) -> list[Trial]:
         """Returns up to ``count`` successful trials, in the order of ``best_trials``."""
-        return list(map(self._to_trial, self.best_trials(*self._where, count)))
+        return list(map(self._to_trial, self.best_trials(*self._where, count, self._only)))

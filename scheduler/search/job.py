@@ -47,6 +47,10 @@ class Job:
     def reference(self) -> Reference:
         return self.check.reference
 
+    def records(self) -> Records:
+        machine, algebra = self.target.machine, self.target.allows_algebra
+        return Records(self.db, self.program, machine, writes=True, algebra=algebra)
+
     def progress_display(self) -> TuningProgress:
         operations = self.program.operations
         return TuningProgress(self.program.name, operations, self.budget, self.progress)
@@ -66,8 +70,7 @@ class Job:
         """
         where = self.program, self.target, self.budget.last_moment(has_trials=False)
         with ExitStack() as stack:
-            machine = self.target.machine
-            records = stack.enter_context(Records(self.db, self.program, machine, writes=True))
+            records = stack.enter_context(self.records())
             measurer = measurer or (
                 ExecutorWorkers(self.executor, *where) if self.executor else LocalWorkers(*where)
             )

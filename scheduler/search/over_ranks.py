@@ -52,11 +52,14 @@ def space_of(program: Program, target: MpiTarget) -> MpiSpace:
 
 
 def with_records(target: MpiTarget, db: FileName | None) -> MpiTarget:
-    """Returns a target whose local programs take the best recorded or predicted CPU schedule."""
+    """Returns a target whose local programs take the best recorded or predicted CPU schedule.
+
+    They apply no algebra, since the check of the whole program could not allow for it.
+    """
 
     def schedule(local: Program) -> Func:
-        with Records(db, local, target.cpu.machine, writes=False) as records:
-            request = request_for(records, target.cpu, None)
+        with Records(db, local, target.cpu.machine, writes=False, algebra=False) as records:
+            request = request_for(records, target.cpu.with_algebra(False), None)
         for candidate in request.candidates():
             if candidate.origin == "unscheduled":
                 break
@@ -139,7 +142,7 @@ class PlanTuner:
         Each gets budget in proportion to its arithmetic. Of programs in one family with similar
         sizes, only the first is tuned: the others are near enough to reuse its decisions.
         """
-        job, grid, cpu = self._job, self._target.grid, self._target.cpu
+        job, grid, cpu = self._job, self._target.grid, self._target.cpu.with_algebra(False)
         plan = ShardedProgram(job.program, scheduled_func(sch), grid)
         weights, programs = Counter[str](), dict[str, Program]()
         for program in (

@@ -1,0 +1,1 @@
+"""The steps that apply an identity. Each is argued once, in its docstring, and is not proved."""
