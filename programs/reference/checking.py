@@ -114,7 +114,10 @@ class Reference(Case):
             isinstance(tolerance, Real) and 0 <= tolerance < math.inf
         ):
             raise ProgramError(f"tolerance= must be a number from 0 up, not {tolerance!r}.")
-        self._name, self._nests, self._tolerance = program.name, Nests(program.func), tolerance
+        # A row that is left out must not look like one that keeps its old value.
+        may_sample = all(argument.role != "inout" for argument in program.arguments)
+        self._name, self._tolerance = program.name, tolerance
+        self._nests = Nests(program.func, may_sample)
         self._max_terms, self._effort = max_terms, Effort(max_terms, _MAX_WORK)
         given = named_inputs(program, inputs)
         self._given_names, self._inexact_inputs = set(given), with_subnormals(given)
@@ -150,7 +153,9 @@ class Reference(Case):
             return self
         wider = copy.copy(self)
         wider._steering, wider._lacks_allowances = self._steering, True
-        wider._nests = Nests(with_allowances(program.func, identities))
+        wider._nests = Nests(
+            with_allowances(program.func, identities), self._nests.has_sampled_rows
+        )
         return wider
 
     def __getstate__(self) -> dict[str, object]:

@@ -142,7 +142,7 @@ class Evaluator:
         return Evaluation(
             {variables[n].name: run.values_of(n) for n in sorted(results)},
             {variables[n].name: run.errors_of(n) for n in sorted(results)},
-            bool(run.slots[Slot.IS_SAMPLED]),
+            bool(run.slots[Slot.IS_SAMPLED]) or self.program.has_sampled_rows,
             bool(run.slots[Slot.IS_IN_DOUBT]),
             times,
         )
@@ -250,6 +250,8 @@ class _Run:
         assert errors is not None
         if self._state[1 + variable]:
             errors[...] = np.inf
+        if self._program.has_sampled_rows:
+            errors[np.isnan(errors)] = np.inf
         return self._shaped(variable, errors)
 
     def _shaped(self, variable: int, array: Array) -> Array:

@@ -17,6 +17,7 @@ from typing import Literal
 from tvm import tirx
 
 from .. import ir
+from ..analysis.sampled_rows import with_sampled_rows
 from ..analysis.size_expressions import as_size
 from ..analysis.statements import size_variables
 from ..dtypes import float_limits, numpy_type
@@ -56,9 +57,14 @@ class Nest:
 
 
 class Nests:
-    """The ``variables`` of a normalized function, and its top-level ``nests`` in order."""
+    """The ``variables`` of a normalized function, and its top-level ``nests`` in order.
 
-    def __init__(self, func: Func) -> None:
+    With ``may_sample``, a program with a huge temporary keeps only a sample of its rows.
+    """
+
+    def __init__(self, func: Func, may_sample: bool = False) -> None:
+        whole, func = func, with_sampled_rows(func) if may_sample else func
+        self.has_sampled_rows = func is not whole
         kinds = {p: "argument" if tirx.is_buffer_var(p) else "scalar" for p in func.params}
         kinds |= dict.fromkeys(size_variables(func), "size")
         kinds |= dict.fromkeys(ir.temporaries(func), "temporary")

@@ -3,6 +3,7 @@
 import catalogue
 import numpy as np
 import pytest
+from algebra_programs import attention, attention_in_numpy
 from support import program, random_inputs
 
 import tilewright as tw
@@ -116,3 +117,14 @@ def test_the_estimate_counts_the_calls_that_a_check_makes(max_hard_sets):
     assert len(calls) == 1 + max_hard_sets
     slow, quick = (reference.seconds_to_check(latency, max_hard_sets) for latency in (1, 0))
     assert slow - quick == pytest.approx(len(calls))
+
+
+def test_a_huge_temporary_is_checked_on_a_sample_of_its_rows(monkeypatch):
+    monkeypatch.setattr("tilewright.programs.analysis.sampled_rows.MAX_ELEMENTS_HELD", 1 << 14)
+    reference = Reference(attention(length=200, width=2, mask="causal"))
+    expected = attention_in_numpy(*reference.inputs.values(), mask="causal").astype(np.float32)
+    rows = np.flatnonzero(np.isfinite(reference.expected["mix"].margin).all(axis=(0, 2)))
+    assert (len(rows), rows[0], rows[-1]) == (16, 0, 199)
+    assert reference.compare({"mix": expected}) is None
+    expected[1, rows[7], 0] += 1e-3
+    assert f"mix[1, {rows[7]}, 0]" in reference.compare({"mix": expected})
