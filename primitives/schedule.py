@@ -19,6 +19,7 @@ from tilewright.programs.lowering.block_lowering import lower_blocks, window_of
 from tilewright.programs.program import Program
 
 from .algebra.factoring import Factoring
+from .algebra.rectangles import Rectangles
 from .algebra.skipping import Skipping
 from .algebra.softmax import RunningSoftmax
 from .algebra.winograd import Winograd
@@ -72,6 +73,7 @@ class Schedule(
     RunningSoftmax,
     Factoring,
     Winograd,
+    Rectangles,
     Reductions,
     Layouts,
     BlockStructure,

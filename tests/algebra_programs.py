@@ -129,3 +129,23 @@ def triangular_product(size=40, columns=24, mask="causal"):
     keeps = (lambda i, j: tirx.all(j <= i, i - j < 9)) if mask == "band" else MASKS[mask]
     part = te.compute(a.shape, lambda i, j: tirx.if_then_else(keeps(i, j), a[i, j], 0.0), "part")
     return _loaded(a, b, te.compute(b.shape, lambda i, j: te.sum(part[i, k] * b[k, j], k), "C"))
+
+
+def triangular_loops(form, size=40):
+    """``C += tril(A) @ B``, or for "output", ``C += tril(A @ B)``."""
+    loops = {
+        "range": ("range(N)", "range(i + 1)", "True"),
+        "if": ("range(N)", "range(N)", "k <= i"),
+        "output": ("range(i + 1)", "range(N)", "True"),
+    }
+    columns, terms, test = loops[form]
+    text = f"""
+@T.prim_func
+def main(A: T.Buffer((N, N)), B: T.Buffer((N, N)), C: T.Buffer((N, N))):
+    for i in range(N):
+        for j in {columns}:
+            for k in {terms}:
+                if {test}:
+                    C[i, j] += A[i, k] * B[k, j]
+"""
+    return tw.parse(text.replace("N", str(size)))

@@ -36,6 +36,7 @@ from ..core.cursor import Cursor, blocks_inside, find_again, root_block
 from ..core.index_checks import checked_accesses
 from ..core.recording import primitive
 from ..reductions import Reductions
+from .fused_loops import UnfusedNest
 from .nests import AlgebraBase
 
 
@@ -229,12 +230,10 @@ def _masked_blocks(func: Func) -> list[str]:
 class Skipping(AlgebraBase, Reductions):
     """The ``skip_masked`` method of ``Schedule``."""
 
-    def _masks(self) -> Masks:
-        return Masks(self._state.analyzed.value_flow.dataflow)
-
     def _separate_inits(self, block: Cursor) -> None:
         """Gives its own loops to each ``init`` in a block's nest that runs with a masked term."""
-        masks, top = self._masks(), block.outermost_below(root_block(block.func))
+        top = block.outermost_below(root_block(block.func))
+        masks = Masks(Dataflow(top.replaced_by(UnfusedNest(top.node).nest)))
         for cursor in blocks_inside(top):
             if cursor.block.init is None or not cursor.written:
                 continue
@@ -281,10 +280,13 @@ class Skipping(AlgebraBase, Reductions):
             raise ScheduleError(f'needs a block in a loop, unlike "{cursor.name}".')
         self._separate_inits(cursor)
         top = find_again(self._func, cursor).outermost_below(root_block(self._func))
-        if (nest := _Trimmer(self._masks(), top.node).trimmed()).same_as(top.node):
+        unfused = UnfusedNest(top.node)
+        masks = Masks(Dataflow(top.replaced_by(unfused.nest)))
+        if (nest := _Trimmer(masks, unfused.nest).trimmed()).same_as(unfused.nest):
             raise ScheduleError(
                 f'finds no iteration to skip in the nest of "{cursor.name}". It skips whole '
                 "register tiles, where a condition on indices masks all of their work."
             )
         masked = _masked_blocks(self.program.func) or [cursor.name]
-        self._commit_identities(top.replaced_by(nest), (Identity("skip_masked", x) for x in masked))
+        func = top.replaced_by(unfused.fused_again(nest))
+        self._commit_identities(func, (Identity("skip_masked", x) for x in masked))

@@ -127,6 +127,8 @@ class Ranges:
         """One Python object for each variable's address, since comparing two of them is slow."""
         self._forms: dict[int, tuple[Linear, Expr]] = {}
         """The forms found since a range last changed, by the addresses of their expressions."""
+        self._shifts: dict[Term, tuple[Linear, Interval]] = {}
+        """For a loop that was shifted to start at zero, its old variable's form and bounds."""
         for loop in loops:
             self.enter(loop)
 
@@ -148,8 +150,23 @@ class Ranges:
             self.analyzer.update(var, tvm.sym.ConstIntBound(*interval), True)
             self._forms.clear()
 
+    def note_shift(self, loop: Loop, start: Expr) -> None:
+        """Record that a loop now counts from zero, with ``start`` added to its variable.
+
+        The two are not independent: a late start goes with few iterations.
+        """
+        if (first := self.linear(start)).terms:
+            limits = self.bounds(first)[0], self.bounds(first + self.linear(loop.extent))[1] - 1
+            var = self._variables.setdefault(hash(loop.loop_var), loop.loop_var)
+            self._shifts[var] = first + Linear({var: 1}), limits
+
     def bounds(self, form: Linear) -> tuple[int, int]:
         """Returns a lower and an upper bound of a form, both inclusive."""
+        for var, (shifted, limits) in self._shifts.items():
+            factor = form.terms.get(var)
+            if factor and all(form.terms.get(t) == factor * c for t, c in shifted.terms.items()):
+                low, high = self.bounds(form - shifted * factor)
+                return low + factor * limits[factor < 0], high + factor * limits[factor > 0]
         low = high = form.offset
         for term, coefficient in form.terms.items():
             known = self._bounds.get(term) or self._bounds_of_term(_expr_of(term))

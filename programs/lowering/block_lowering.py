@@ -91,6 +91,7 @@ def lower_blocks(stmt: Stmt, ranges: Ranges, values: Mapping[Var, Expr]) -> Stmt
             values = {**values, stmt.loop_var: stmt.loop_var + start}
         stmt = ir.replace(stmt, min=ir.cast(0, ir.dtype_of(stmt.loop_var)), extent=extent)
         ranges.enter(stmt)
+        ranges.note_shift(stmt, start)
     elif isinstance(stmt, tirx.While):
         stmt = ir.replace(stmt, condition=ir.substitute(stmt.condition, values))
     elif not isinstance(stmt, tirx.SeqStmt):

@@ -10,6 +10,7 @@ from algebra_programs import (
     convolution_in_numpy,
     quantized_product,
     quantized_product_in_numpy,
+    triangular_loops,
     triangular_product,
 )
 from support import program, random_inputs, refusal
@@ -178,6 +179,24 @@ def test_masked_tiles_of_a_triangular_product_are_skipped(mask):
     kept = sum(len(rows) * rows.any(0).sum() for rows in np.split(keeps, range(6, 40, 6)))
     assert (instances(sch, "C"), instances(sch, "part")) == (24 * kept, kept)
     assert_close(sch, lambda a, b: np.where(keeps, a, 0).astype(np.float64) @ b, mask == "band")
+
+
+@pytest.mark.parametrize("form", ["range", "if", "output"])
+def test_triangular_loops_are_widened_tiled_and_trimmed_again(form):
+    sch = tw.Schedule(triangular_loops(form))
+    sch.widen_loops("C")
+    assert "finds no condition" in refusal(sch, "widen_loops", "C")
+    i, j, k = sch.get_loops("C")
+    (i_0, i_1), (j_0, j_1) = sch.split(i, [None, 6]), sch.split(j, [None, 8])
+    sch.reorder(i_0, j_0, k, i_1, j_1)
+    sch.unroll(i_1)
+    sch.vectorize(j_1)
+    sch.parallel(sch.fuse(i_0, j_0))
+    sch.skip_masked("C")
+    a, b, c = random_inputs(sch.program)
+    expected = c + (np.tril(a @ b) if form == "output" else np.tril(a) @ b)
+    tw.compile(sch, check=False)(a, b, c)
+    np.testing.assert_allclose(c, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("mask", "adds_mask"), [("causal", False), ("band", True)])
