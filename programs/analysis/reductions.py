@@ -195,6 +195,8 @@ class _ChoiceInterpreter:
             return expr
         if isinstance(expr, ir.Load) and expr.source in self._values:
             return self._values[expr.source]
+        if isinstance(expr, tirx.Cast) and ir.dtype_of(expr) == ir.dtype_of(expr.value):
+            return self._value(expr.value)
         if ir.dtype_of(expr) == "bool":
             return tirx.const(self._holds(expr), "bool")
         if sides := ir.select_operands(expr):

@@ -26,7 +26,6 @@ from tilewright.programs.lowering.block_lowering import (
 )
 from tilewright.programs.lowering.wrapping import with_wrapping_hidden
 
-from ..passes.accumulators import accumulate_in_registers
 from ..passes.bounds_checks import with_bounds_checks
 from ..passes.homes import Homes
 from ..passes.tails import peel
@@ -38,11 +37,12 @@ from .passes.check_loops import with_checks_as_reductions
 from .passes.dot_products import NARROW_INTEGERS, store_sign_flipped, with_dot_products
 from .passes.index_hoisting import with_hoisted_indices
 from .passes.let_bindings import with_bindings_in_buffers
-from .passes.loop_fitting import fit_loops, serialize_shared_lanes
+from .passes.loop_fitting import LoopFitter, serialize_shared_lanes
 from .passes.math_functions import with_vector_functions
+from .passes.registers.accumulators import accumulate_in_registers
 from .passes.selects import with_eager_selects
-from .passes.shuffles import with_shuffles
 from .passes.storage_types import with_storage_types
+from .passes.vectors.shuffles import with_shuffles
 from .passes.wide_indices import needs_wide_indices, with_wide_indices
 
 
@@ -89,9 +89,9 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
         if ir.collect([access.indices for access in ir.accesses(body, param)], tirx.FloorMod):
             body = ir.redirect(body, param, param, lambda at: [ranges.linear(i).expr() for i in at])
     body = with_eager_selects(body, ranges)
-    body = fit_loops(body, ranges, isa.vector_bytes, threads > 1, set().union(*homes.values()))
-    registers: list[Buffer] = []
-    body = serialize_shared_lanes(accumulate_in_registers(body, ranges, registers), ranges)
+    fitter, registers = LoopFitter(ranges, isa, homes, not has_intrinsics), list[Buffer]()
+    body = accumulate_in_registers(fitter.fit(body, threads > 1), ranges, fitter.scratch, registers)
+    body = serialize_shared_lanes(body, ranges)
     flat = {b: flat_temporary(b, is_register=b not in homes) for b in (*homes, *registers)}
     for param in filter(tirx.is_buffer_var, func.params):
         flat[param] = llvm.flat_argument(param.name, math.prod(param.shape), ir.dtype_of(param))

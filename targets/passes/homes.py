@@ -21,7 +21,7 @@ from tilewright.programs.analysis.dataflow import Dataflow
 from tilewright.programs.analysis.linear import Linear, Ranges
 from tilewright.programs.ir import Buffer, Expr, Func, Loop, Stmt, Var
 
-from .accumulators import is_injective
+from .reduction_nests import is_injective
 
 
 class _Digit(NamedTuple):

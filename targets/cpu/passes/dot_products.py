@@ -26,7 +26,7 @@ from tilewright.programs.ir import Buffer, Expr, Loop, Stmt
 
 from ...passes.tails import is_straight_line
 from ..instruction_sets import InstructionSet
-from .vector_code import load, perfect_nest, ramp, shuffle
+from .vectors.vector_code import load, perfect_nest, ramp, shuffle
 
 PAIRS, QUADS = 2, 4
 NARROW_INTEGERS = ("int8", "uint8", "int16")

@@ -13,10 +13,11 @@ After::
             for vector in unrolled(3):
                 for lane in vectorized(8):
                     if 8 * vector + lane < 20: body(8 * vector + lane)
+
+A small temporary that is private to a vectorized loop's iterations gets a copy for each lane.
 """
 
-from collections.abc import Collection
-from functools import partial
+import math
 from itertools import groupby
 
 from tvm import tirx
@@ -24,11 +25,17 @@ from tvm import tirx
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.dtypes import numpy_type
-from tilewright.programs.ir import Loop, Stmt, Var
+from tilewright.programs.ir import Buffer, Expr, Loop, Stmt, Var
 
-from .vector_code import perfect_nest
+from ...passes.reduction_nests import index_forms
+from ..instruction_sets import InstructionSet
+
+TERMS_OF_A_LANE = "tilewright.terms_of_a_lane"
+"""The annotation of an unrolled loop over the terms that one instruction adds in each lane."""
 
 _MAX_UNROLLED_VECTORS = 8
+_MAX_PRIVATE_ELEMENTS = 16
+"""The size up to which a temporary is copied for each lane."""
 
 
 def lanes_for(stmt: Stmt, vector_bytes: int) -> int:
@@ -42,67 +49,108 @@ def lanes_for(stmt: Stmt, vector_bytes: int) -> int:
     return vector_bytes // widest
 
 
-def _fitted_kind(loop: Loop, may_fork: bool, private: Collection[Var]) -> int:
-    """Returns the kind that a loop can have on the CPU. Workgroup loops become parallel ones."""
-    if loop.kind in (ir.PARALLEL, ir.THREAD_BINDING):
-        is_parallel = loop.kind == ir.PARALLEL or ir.thread_axis(loop).startswith("blockIdx")
-        return ir.PARALLEL if is_parallel and may_fork else ir.SERIAL
-    if loop.kind == ir.VECTORIZED:
-        # Lanes cannot have private temporaries or diverging loops, and vectors do not nest.
-        inner = ir.collect(loop.body, (tirx.For, tirx.While))
-        diverges = any(
-            isinstance(o, tirx.While)
-            or o.kind == ir.VECTORIZED
-            or ir.uses(o.extent, {loop.loop_var})
-            or ir.collect(o.extent, ir.Load)
-            for o in inner
-        )
-        if diverges or loop.loop_var in private or not ir.accesses(loop):
-            return ir.SERIAL
-    return int(loop.kind)
-
-
-def fit_loops(
-    stmt: Stmt, ranges: Ranges, vector_bytes: int, may_fork: bool, private: Collection[Var]
-) -> Stmt:
+class LoopFitter:
     """Leaves one level of parallel loops, and splits vectorized loops into single vectors.
 
-    ``may_fork`` says whether a parallel loop is allowed here. ``private`` holds the variables of
-    the loops whose iterations each have their own copy of a temporary.
+    ``homes`` has the variables of the loops whose iterations each have their own copy of a
+    temporary. If ``may_resize``, one of them may be replaced by one with a copy for each lane.
     """
-    fit = partial(fit_loops, ranges=ranges, vector_bytes=vector_bytes, private=private)
-    if not isinstance(stmt, tirx.For):
-        return ir.map_children(stmt, partial(fit, may_fork=may_fork))
-    if ir.constant_int(stmt.extent) == 1:
-        return fit(ir.substitute(stmt.body, {stmt.loop_var: 0}), may_fork=may_fork)
-    kind = _fitted_kind(stmt, may_fork, private)
-    body = fit(stmt.body, may_fork=may_fork and kind not in (ir.PARALLEL, ir.VECTORIZED))
-    if kind != ir.VECTORIZED:
-        return ir.loop(stmt.loop_var, stmt.extent, body, kind)
-    lanes, extent = lanes_for(body, vector_bytes), ir.constant_int(stmt.extent)
-    # The iterations are independent, so the loop can move innermost. Its tile can then stay in
-    # registers across any reduction loops that it enclosed.
-    inner, body = perfect_nest(body)
-    if extent is not None and extent <= lanes:
-        return ir.nest(inner, ir.loop(stmt.loop_var, extent, body, kind))
-    vector, lane = (tirx.Var(name, ir.dtype_of(stmt.loop_var)) for name in ("vector", "lane"))
-    count = tirx.ceildiv(stmt.extent, lanes) if extent is None else -(-extent // lanes)
-    ranges.bind(vector, count)
-    ranges.bind(lane, lanes)
-    body = ir.substitute(body, {stmt.loop_var: vector * lanes + lane})
-    if extent is None or extent % lanes:
-        body = ir.guarded([vector * lanes + lane < stmt.extent], body)
-    body = ir.loop(lane, lanes, body, kind)
-    if extent is not None and extent <= lanes * _MAX_UNROLLED_VECTORS:
-        return ir.nest(inner, ir.loop(vector, count, body, ir.UNROLLED))
-    return ir.loop(vector, count, ir.nest(inner, body))
+
+    def __init__(
+        self, ranges: Ranges, isa: InstructionSet, homes: dict[Buffer, set[Var]], may_resize: bool
+    ) -> None:
+        self._ranges, self._isa, self._homes, self._may_resize = ranges, isa, homes, may_resize
+        self.scratch: set[Buffer] = set()
+        """The temporaries that have a copy for each lane."""
+
+    def fit(self, stmt: Stmt, may_fork: bool) -> Stmt:
+        """``may_fork`` says whether a parallel loop is allowed here."""
+        if not isinstance(stmt, tirx.For):
+            return ir.map_children(stmt, lambda child: self.fit(child, may_fork))
+        if ir.constant_int(stmt.extent) == 1:
+            return self.fit(ir.substitute(stmt.body, {stmt.loop_var: 0}), may_fork)
+        kind = self._kind_of(stmt, may_fork)
+        body = self.fit(stmt.body, may_fork and kind not in (ir.PARALLEL, ir.VECTORIZED))
+        loop = ir.loop(stmt.loop_var, stmt.extent, body, kind)
+        return self._in_vectors(loop) if kind == ir.VECTORIZED else loop
+
+    def _private_to(self, loop: Loop) -> list[Buffer]:
+        return [buffer for buffer, home in self._homes.items() if loop.loop_var in home]
+
+    def _kind_of(self, loop: Loop, may_fork: bool) -> int:
+        """Returns the kind that a loop can have on the CPU. Workgroup loops become parallel."""
+        if loop.kind in (ir.PARALLEL, ir.THREAD_BINDING):
+            is_parallel = loop.kind == ir.PARALLEL or ir.thread_axis(loop).startswith("blockIdx")
+            return ir.PARALLEL if is_parallel and may_fork else ir.SERIAL
+        if loop.kind == ir.VECTORIZED:
+            # Lanes cannot have large temporaries or diverging loops, and vectors do not nest.
+            inner = ir.collect(loop.body, (tirx.For, tirx.While))
+            diverges = any(
+                isinstance(o, tirx.While)
+                or o.kind == ir.VECTORIZED
+                or ir.uses(o.extent, {loop.loop_var})
+                or ir.collect(o.extent, ir.Load)
+                for o in inner
+            )
+            sizes = [_size_of(buffer) for buffer in self._private_to(loop)]
+            are_small = all(self._may_resize and size <= _MAX_PRIVATE_ELEMENTS for size in sizes)
+            if diverges or not are_small or not ir.accesses(loop):
+                return ir.SERIAL
+        return int(loop.kind)
+
+    def _in_vectors(self, loop: Loop) -> Stmt:
+        var, extent = loop.loop_var, ir.constant_int(loop.extent)
+        lanes = lanes_for(loop.body, self._isa.vector_bytes)
+        if extent is not None and extent <= lanes:
+            body = self._with_copies(loop, var, extent)
+            return _innermost([loop], [], body)
+        vector, lane = (tirx.Var(name, ir.dtype_of(var)) for name in ("vector", "lane"))
+        count = tirx.ceildiv(loop.extent, lanes) if extent is None else -(-extent // lanes)
+        self._ranges.bind(vector, count)
+        self._ranges.bind(lane, lanes)
+        position, is_unrolled = (
+            vector * lanes + lane,
+            extent is not None and count <= _MAX_UNROLLED_VECTORS,
+        )
+        copies = (position, count * lanes) if is_unrolled else (lane, lanes)
+        body = ir.substitute(self._with_copies(loop, *copies), {var: position})
+        guards = [position < loop.extent] if extent is None or extent % lanes else []
+        inner = [ir.loop(lane, lanes, body, ir.VECTORIZED)]
+        if is_unrolled:
+            return _innermost([ir.loop(vector, count, body, ir.UNROLLED), *inner], guards, body)
+        return ir.loop(vector, count, _innermost(inner, guards, body))
+
+    def _with_copies(self, loop: Loop, copy: Expr, count: int) -> Stmt:
+        """Returns a loop's body, in which each private temporary has another, last dimension."""
+        body = loop.body
+        for old in self._private_to(loop):
+            new = ir.new_buffer(old.name, [*old.shape, count], ir.dtype_of(old))
+            body = ir.redirect(body, old, new, lambda indices: [*indices, copy])
+            self._homes[new] = self._homes.pop(old)
+            self.scratch.add(new)
+        return body
+
+
+def _size_of(buffer: Buffer) -> float:
+    return math.prod(ir.constant_int(size) or math.inf for size in buffer.shape)
+
+
+def _innermost(loops: list[Loop], guards: list[Expr], body: Stmt) -> Stmt:
+    """Returns a body with loops whose iterations are independent moved inside its own loops.
+
+    Their tile can then stay in registers across any reduction loops that they enclosed.
+    """
+    is_sequence = isinstance(body, tirx.SeqStmt) and ir.collect(body, tirx.For)
+    if is_sequence or isinstance(body, tirx.For):
+        return ir.map_children(body, lambda child: _innermost(loops, guards, child))
+    return ir.nest(loops, ir.guarded(guards, body))
 
 
 def serialize_shared_lanes(stmt: Stmt, ranges: Ranges) -> Stmt:
     """Makes serial each vectorized loop whose lanes might store to the same element."""
 
     def differs_by_lane(store: Stmt, lane: Var) -> bool:
-        moving = (ranges.linear(index).split({lane})[0] for index in store.indices)
+        moving = (form.split({lane})[0] for form in index_forms(store, ranges))
         return any(form.terms and form.is_affine for form in moving)
 
     def rule(loop: Stmt) -> Stmt:

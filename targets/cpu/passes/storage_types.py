@@ -21,7 +21,7 @@ from tilewright.programs import ir
 from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.ir import Buffer, Expr, Stmt, Var
 
-from .formulas import converted, intrinsic, like, reinterpreted, shared
+from .formulas import converted, element_type, intrinsic, like, reinterpreted, shared
 
 _NARROW_FLOATS = ("float16", "bfloat16")
 _STORED_AS = {"bfloat16": "uint16", "bool": "uint8"}
@@ -39,7 +39,7 @@ def _from_storage(stored: Expr, dtype: str) -> Expr:
 def _to_storage(value: Expr, dtype: str) -> Expr:
     if dtype == "bfloat16":
         return converted(shared(_nearest_bfloat16, reinterpreted(value, "uint32")), "uint16")
-    return converted(value, {"float16": "float16", "bool": "uint8"}.get(dtype, ir.dtype_of(value)))
+    return converted(value, {"float16": "float16", "bool": "uint8"}.get(dtype, element_type(value)))
 
 
 def _nearest_bfloat16(bits: Expr) -> Expr:

@@ -31,7 +31,14 @@ from tilewright.programs.analysis.reductions import as_update
 from tilewright.programs.ir import Expr, Loop, Stmt
 from tilewright.programs.lowering.block_lowering import fold_condition, folded_if
 
-from ...passes.accumulators import ReductionNest, init_runs_first, match_reduction_nest, tile_guards
+from ...passes.reduction_nests import (
+    ReductionNest,
+    first_init,
+    init_runs_first,
+    match_guarded_nest,
+    match_reduction_nest,
+    tile_guards,
+)
 from ..profile import Profile
 from ..shader import IS_ELECTED, SUBGROUP_COUNT, SUBGROUP_ID, loop_vars, subgroup_reduce
 from .storage_classes import StorageAllocator
@@ -60,7 +67,8 @@ class CrossThreadReducer:
 
     def _visit(self, stmt: Stmt, outer: tuple[Loop, ...]) -> Stmt:
         if isinstance(stmt, tirx.For):
-            nest = match_reduction_nest(stmt, self.ranges)
+            guarded = match_guarded_nest(stmt)
+            nest = match_reduction_nest(guarded, self.ranges) if guarded else None
             if nest is not None and (rewritten := self._rewrite_nest(nest, outer)) is not None:
                 return rewritten
             # The threads of a reduction that cannot be rewritten would race, so it runs serially.
@@ -91,7 +99,10 @@ class CrossThreadReducer:
 
     def _rewrite_nest(self, nest: ReductionNest, outer: tuple[Loop, ...]) -> Stmt | None:
         """Return the nest with partial results, or None if the rewrite does not apply to it."""
-        ranges, store, tile = self.ranges, nest.store, nest.tile
+        ranges, store, tile = self.ranges, nest.body, nest.tile
+        extents = [loop.extent for loop in nest.loops]
+        if not isinstance(store, tirx.BufferStore) or ir.collect(extents, ir.Load):
+            return None
         threads = next((o for o in nest.loops if o.loop_var in self._reduction_vars), None)
         update, guards = as_update(store), tile_guards(nest, ranges)
         if threads is None or update is None or guards is None or not init_runs_first(nest, ranges):
@@ -148,8 +159,5 @@ class CrossThreadReducer:
         finish = ir.replace(
             last, body=ir.replace(store, value=combine(output, shared_at(last.loop_var)))
         )
-        if nest.init is not None:
-            init = ir.substitute(nest.init, nest.reduction_vars)
-            conditions = [fold_condition(c, ranges) for c in ir.conjuncts(init.condition)]
-            finish = ir.sequence([folded_if(conditions, init.then_case), finish])
+        finish = ir.sequence([folded_if(*first_init(nest, ranges)), finish])
         return ir.sequence([*stmts, ir.nest(tile, folded_if(guards, finish) or ir.no_op())])

@@ -16,7 +16,7 @@ from tilewright.scheduler.building.checks import find_mismatch
 from tilewright.scheduler.search.evolution import EvolutionarySearch
 from tilewright.scheduler.spaces.rules import space_for
 from tilewright.targets.cpu.passes import dot_products
-from tilewright.targets.cpu.passes.vector_code import shuffle
+from tilewright.targets.cpu.passes.vectors.vector_code import shuffle
 
 
 def integer_matmul(a, b, m=13, n=37, k=51, is_transposed=True):

@@ -8,6 +8,13 @@ from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Linear
 from tilewright.programs.ir import Buffer, Expr, Loop, Stmt
 
+SHUFFLED_BYTES = 16
+"""Shuffles are fast only within groups of this many bytes, so loads and stores arrange groups."""
+
+
+def next_power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
 
 def perfect_nest(stmt: Stmt) -> tuple[list[Loop], Stmt]:
     """Returns the directly nested loops that start at a statement, and their innermost body."""
@@ -31,4 +38,4 @@ def load(buffer: Buffer, start: Linear, count: int) -> Expr:
 
 def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
     """Returns the given lanes of the concatenation of the vectors."""
-    return tirx.Shuffle(list(vectors), [tirx.const(lane, "int32") for lane in lanes])
+    return tirx.Shuffle(list(vectors), [ir.integer(lane) for lane in lanes])

@@ -24,11 +24,9 @@ from tilewright.programs.analysis.linear import Linear, Ranges
 from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.ir import Buffer, Expr, Stmt
 
-from ...passes.accumulators import is_injective
-from .vector_code import load, perfect_nest, ramp, shuffle
+from ....passes.reduction_nests import is_injective
+from .vector_code import SHUFFLED_BYTES, load, perfect_nest, ramp, shuffle
 
-_SHUFFLED_BYTES = 16
-"""Shuffles are fast only within groups of this many bytes, so loads arrange the groups."""
 _MAX_UNROLLED = 4
 
 
@@ -186,7 +184,7 @@ def _shuffled(
     if unit and lane.source == 1 and unit.size <= _MAX_UNROLLED:
         return copy.loops(others, lambda c: _interleaved(c, lane, unit, tiles))
     across = next((axis for axis in others if axis.source == lane.target), None)
-    count = min(_SHUFFLED_BYTES // (itemsize * lane.target), lane.size)
+    count = min(SHUFFLED_BYTES // (itemsize * lane.target), lane.size)
     is_regular = count > 1 and count.bit_count() == 1 and lane.size % count == 0
     if across is None or not is_regular or (unit and unit.source != 1) or 0 < across.size < count:
         return None

@@ -1,0 +1,1 @@
+"""The passes that keep values in registers across the iterations of a loop."""

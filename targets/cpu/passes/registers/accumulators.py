@@ -1,0 +1,102 @@
+"""Keeps a reduction's output tile in registers while its reduction loops run.
+
+Before::
+
+    for k in range(K):
+        for j in vectorized(16):
+            if k == 0: C[i, j] = 0
+            C[i, j] += A[i, k] * B[k, j]
+
+After::
+
+    for j in vectorized(16): held[j] = 0
+    for k in range(K):
+        for j in vectorized(16): held[j] += A[i, k] * B[k, j]
+    for j in vectorized(16): C[i, j] = held[j]
+
+The terms keep their order, so the body may be any update of one or several buffers.
+"""
+
+from collections.abc import Collection
+
+from tvm import tirx
+
+from tilewright.programs import ir
+from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.ir import Buffer, Expr, Stmt
+from tilewright.programs.lowering.block_lowering import folded_if
+
+from ....passes.reduction_nests import (
+    ReductionNest,
+    first_init,
+    init_runs_first,
+    match_guarded_nest,
+    match_reduction_nest,
+    over_tile,
+    tile_guards,
+)
+from .partial_results import with_partial_results
+from .scans import with_carried_value
+
+
+def accumulate_in_registers(
+    stmt: Stmt, ranges: Ranges, scratch: Collection[Buffer], registers: list[Buffer]
+) -> Stmt:
+    """Rewrites each reduction and scan that allows it. Appends new local buffers to ``registers``.
+
+    ``scratch`` has the temporaries that are private to the lanes of a vectorized loop.
+    """
+    if isinstance(stmt, tirx.For) and (guarded := match_guarded_nest(stmt)):
+        nest = match_reduction_nest(guarded, ranges, scratch)
+        if nest is not None and (guards := tile_guards(nest, ranges)) is not None:
+            in_lanes = with_partial_results(nest, guards, ranges, scratch, registers)
+            return (
+                _with_accumulator(nest, guards, ranges, registers) if in_lanes is None else in_lanes
+            )
+        if (scan := with_carried_value(guarded, ranges, registers)) is not None:
+            return scan
+    return ir.map_children(stmt, lambda x: accumulate_in_registers(x, ranges, scratch, registers))
+
+
+def _with_accumulator(
+    nest: ReductionNest, guards: list[Expr | bool], ranges: Ranges, registers: list[Buffer]
+) -> Stmt:
+    """Returns the nest as three parts: fill the accumulator, reduce into it, and store it."""
+    at, shape = [loop.loop_var for loop in nest.tile], [loop.extent for loop in nest.tile]
+    held = {x.source: ir.new_buffer("held", shape, ir.dtype_of(x), "local") for x in nest.elements}
+    registers += held.values()
+
+    def in_registers(stmt: Stmt) -> Stmt:
+        for buffer, accumulator in held.items():
+            stmt = ir.redirect(stmt, buffer, accumulator, lambda _: at)
+        return stmt
+
+    def tiled(body: Stmt | None) -> Stmt | None:
+        return over_tile(nest.tile, guards, body)
+
+    is_hoistable = init_runs_first(nest, ranges)
+    tests, init = first_init(nest, ranges) if is_hoistable else ([False], None)
+    body = ir.sequence([None if is_hoistable else nest.init, nest.body])
+    reduction = ir.nest(nest.loops, ir.guarded(nest.guards, in_registers(body)))
+    # The accumulator starts from the init where that runs, and otherwise from the output.
+    fetch = ir.sequence(tirx.BufferStore(held[x.source], x, at) for x in nest.elements)
+    if init is None:
+        load = tiled(fetch)
+    elif not _sets_afresh(init, held):
+        load = tiled(ir.sequence([fetch, folded_if(tests, in_registers(init))]))
+    elif ir.uses([test for test in tests if not isinstance(test, bool)], at):
+        load = tiled(folded_if(tests, in_registers(init), fetch))
+    else:
+        load = folded_if(tests, tiled(in_registers(init)), tiled(fetch))
+    results = (
+        tirx.BufferStore(x.source, tirx.BufferLoad(held[x.source], at), x.indices)
+        for x in nest.elements
+    )
+    return ir.sequence([load, reduction, tiled(ir.sequence(results))])
+
+
+def _sets_afresh(init: Stmt, buffers: Collection[Buffer]) -> bool:
+    """Whether an init writes all the buffers, and reads none of them."""
+    stores = ir.statements_of(init)
+    is_complete = len({store.buffer for store in stores}) == len(buffers)
+    return is_complete and not ir.uses([store.value for store in stores], buffers)

@@ -1,0 +1,1 @@
+"""The passes that select vector instructions in flat code."""
