@@ -19,8 +19,8 @@ class TunedDenseGelu(torch.nn.Module):
     def __init__(self, dense: torch.nn.Linear, seconds: float) -> None:
         super().__init__()
         program = tw.workloads.dense_gelu(m=TOKENS, n=dense.out_features, k=dense.in_features)
-        kernel = tw.tune(program, "cpu", seconds=seconds).kernel
-        self.op = tw.torch_op(kernel.bind(W=dense.weight.detach(), bias=dense.bias.detach()))
+        weights = {"W": dense.weight.detach(), "bias": dense.bias.detach()}
+        self.op = tw.torch_op(tw.tune(program, "cpu", constants=weights, seconds=seconds).kernel)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.op(x)

@@ -16,6 +16,8 @@ from ..dtypes import numpy_type
 from ..ir import Buffer, Expr, Stmt, Var
 
 _CPU_DEVICE = 1
+_PACKED_CONVENTION, _VALUE_FIELD = 1, 15
+"""TVM's ``kCPackedFunc``, and its ``kTVMFFIAnyUnionValue``."""
 _SAFER_LLVM = ["-enable-tbaa:bool=0", "-vectorize-slp:bool=0"]
 """With type-based alias analysis, one of 20,000 random schedules gave a wrong result, and with the
 SLP vectorizer one gave invalid code. The cause of neither is known, so both are off.
@@ -63,13 +65,40 @@ def build(
             declarations.append(tirx.DeclBuffer(param, data=signature[-1]))
         else:
             signature.append(param)
-    body = ir.sequence([*declarations, body])
+    func = tirx.PrimFunc(signature, _with_context(ir.sequence([*declarations, body])))
+    return _compiled(func.with_attr({"global_symbol": "main", "tirx.noalias": True}), options)
+
+
+def packed_argument(arguments: Var, n: int, dtype: str) -> Expr:
+    """Reads the n-th of a call's packed arguments, as a ``handle``, ``int64`` or ``float64``."""
+    return tirx.tvm_struct_get(arguments, n, _VALUE_FIELD, dtype)
+
+
+def build_unpacking(
+    arguments: Var, body: Stmt, options: Mapping[str, object]
+) -> tvm.runtime.Module:
+    """Like ``build``, for a body that reads each of its arguments where it needs it.
+
+    TVM would read them all first, and hundreds of live values take LLVM quadratic time.
+    """
+    unused = (tirx.Var(name, "handle") for name in ("module", "result"))
+    signature = [next(unused), arguments, tirx.Var("count", "int32"), next(unused)]
+    body = ir.sequence([_with_context(body), tirx.Return(tirx.const(0, "int32"))])
+    func = tirx.PrimFunc(signature, body, tvm.ir.PrimType("int32"))
+    attributes = {"global_symbol": "__tvm_ffi_main", "calling_conv": _PACKED_CONVENTION}
+    return _compiled(func.with_attr(attributes), options)
+
+
+def _with_context(body: Stmt) -> Stmt:
     if not _may_use_float16(body):
         text = tvm.ir.StringImm(_NO_FLOAT16_CONVERSIONS)
         body = tirx.AttrStmt("default", "pragma_import_llvm", text, body)
     for key, value in (("device_id", 0), ("device_type", _CPU_DEVICE)):
         body = tirx.AttrStmt("default", key, tirx.const(value, "int32"), body)
-    func = tirx.PrimFunc(signature, body).with_attr({"global_symbol": "main", "tirx.noalias": True})
+    return body
+
+
+def _compiled(func: ir.Func, options: Mapping[str, object]) -> tvm.runtime.Module:
     settings = {"kind": "llvm", "cl-opt": _SAFER_LLVM, **options}
     target = _target(json.dumps(settings))
     passes = tirx.transform

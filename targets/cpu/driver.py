@@ -79,15 +79,11 @@ def _workspace(slots: Sequence[Sequence[Buffer]]) -> tuple[list[Stmt], dict[str,
     return [*statements, llvm.allocation(workspace)], addresses
 
 
-def _parameter(param: Var) -> tuple[Var, Expr]:
-    """Returns the driver's parameter for one of the program's, and the value that it passes on."""
+def _passed_type(param: Var) -> str:
+    """TVM passes every scalar in 64 bits, and the group's code narrows it."""
     if tirx.is_buffer_var(param):
-        buffer = llvm.flat_argument(param.name, 1, "uint8")
-        return buffer, tirx.address_of(buffer[0])
-    if ir.is_float(ir.dtype_of(param)) or ir.dtype_of(param) == "bool":
-        # TVM passes every scalar in 64 bits, and the group's code narrows it.
-        param = tirx.Var(param.name, "float64" if ir.is_float(ir.dtype_of(param)) else "int64")
-    return param, param if ir.is_float(ir.dtype_of(param)) else ir.cast(param, "int64")
+        return "handle"
+    return "float64" if ir.is_float(ir.dtype_of(param)) else "int64"
 
 
 def join(func: Func, calls: Sequence[CodeCall], options: Mapping[str, object]) -> KernelCode:
@@ -97,10 +93,11 @@ def join(func: Func, calls: Sequence[CodeCall], options: Mapping[str, object]) -
     """
     given = set(func.params)
     sizes = [size for size in size_variables(func) if size not in given]
-    pairs = {str(var.name): _parameter(var) for var in (*func.params, *sizes)}
+    arguments, params = tirx.Var("arguments", "handle"), [*func.params, *sizes]
     slots = plan_slots(func, [call.arguments for call in calls])
     statements, values = _workspace(slots)
-    values |= {name: value for name, (_, value) in pairs.items()}
+    for n, param in enumerate(params):
+        values[str(param.name)] = llvm.packed_argument(arguments, n, _passed_type(param))
     status, errors = llvm.flat_argument("status", 1, "int32"), list[str]()
     codes = {id(call.code): call.code for call in calls}
     suffixes = {identity: f"_group{number}" for number, identity in enumerate(codes)}
@@ -119,12 +116,16 @@ def join(func: Func, calls: Sequence[CodeCall], options: Mapping[str, object]) -
     kinds = ({(str(b.shape), ir.dtype_of(b)): b for b in reversed(slot)} for slot in symbolic)
     checked = [buffer for tenants in kinds for buffer in tenants.values()]
     body = with_size_checks(ir.sequence(statements), checked, status, errors)
-    first, params = calls[0].code, [param for param, _ in pairs.values()]
-    module = llvm.build(
-        [*params, *[status] * bool(errors)],
-        with_own_runtime(body, first.threads),
-        {**options, "opt-level": 0},
-    )
+    bindings = [
+        tirx.Bind(size, ir.cast(values[str(size.name)], ir.dtype_of(size)))
+        for size in size_variables(func)
+    ]
+    if errors:
+        address = llvm.packed_argument(arguments, len(params), "handle")
+        bindings.append(tirx.DeclBuffer(status, data=address))
+    first, body = calls[0].code, ir.sequence([*bindings, body])
+    body = with_own_runtime(body, first.threads)
+    module = llvm.build_unpacking(arguments, body, {**options, "opt-level": 0})
     parts = (with_suffix(self_contained(code.assembly), suffixes[n]) for n, code in codes.items())
     return KernelCode(
         "\n".join([module.inspect_source("ll"), *(code.llvm_ir for code in codes.values())]),

@@ -95,6 +95,14 @@ def test_an_export_checks_its_indices(folder):
         kernel(table, np.array([3, 4, 2], "int32"), y)
 
 
+@pytest.mark.parametrize(
+    "folder", sorted(ROOT.glob("tests/formats/*/constants_*")), ids=lambda p: p.name
+)
+def test_an_export_holds_its_constants(folder):
+    a = np.arange(12, dtype="float32").reshape(3, 4)
+    np.testing.assert_array_equal(tw.load_kernel(folder)(a), a @ np.arange(20).reshape(4, 5))
+
+
 def test_the_exports_ask_for_no_more_than_any_x86_cpu_has(stored):
     for kind in ("cpu", "mpi"):
         manifest = (stored / kind / "manifest.json").read_text()

@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 import tilewright as tw
 from tilewright.cli import main
 
@@ -45,6 +47,15 @@ def write_lookups(folder):
     tw.compile(program.specialize(n=5), "vulkan:profile=minimum").export(folder / "lookup_vulkan")
 
 
+def write_constants(folder):
+    """Exports a product whose right side is the constant ``arange``, with that side packed."""
+    sch = tw.Schedule(tw.workloads.matmul(3, 5, 4))
+    sch.pack("matmul", "B", None)
+    constants = {"B": np.arange(20, dtype="float32").reshape(4, 5)}
+    for kind, target in (("cpu", "cpu:isa=sse2"), ("vulkan", "vulkan:profile=minimum")):
+        tw.compile(sch, target, constants=constants).export(folder / f"constants_{kind}")
+
+
 def write(folder, scratch):
     """Writes the samples to ``folder``. The files needed only to make them go to ``scratch``."""
     program, db = tw.workloads.from_spec(SPEC), folder / "tuning.db"
@@ -56,6 +67,7 @@ def write(folder, scratch):
     for row in results.rows:
         tw.compile(program, row["target"], db=db).export(folder / row["target"].partition(":")[0])
     write_lookups(folder)
+    write_constants(folder)
     main(["model", "train", "--db", str(db), "-o", str(folder / "model.ubj")])
     sch = tw.Schedule(program, seed=0)
     block, *_, last = sch.get_child_blocks("root")

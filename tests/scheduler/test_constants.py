@@ -6,9 +6,11 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from intrinsics import map_of_four
 from support import program, random_inputs
 
 import tilewright as tw
+from benchmarks.correctness.schedule_fuzzing import sequences
 from tilewright.programs.groups import groups_of
 from tilewright.scheduler.building import checks
 from tilewright.scheduler.building.cache import KernelCache
@@ -269,6 +271,38 @@ def test_constant_indices_are_checked_at_build_time():
     assert kernel(np.ones(4, "float32")).tolist() == [6, 1, 4, 4]
     with pytest.raises(tw.TargetError, match="index into Table"):
         tw.compile(sch, constants={"Table": table, "At": at + 1}, check=False)
+
+
+@pytest.mark.parametrize("tensorized", ["double", "shift"])
+def test_a_micro_kernel_may_be_in_the_setup_or_in_the_call(tensorized):
+    source = program(
+        "X[8] W[8] Y[8] Z[8]",
+        "P[8]",
+        ("double", "i=8", "P[i] = W[i] * 2.0"),
+        ("shift", "i=8", "Z[i] = X[i] * 2.0"),
+        ("add", "i=8", "Y[i] = X[i] + P[i]"),
+    )
+    sch, (x, w) = tw.Schedule(source), random_inputs(source)
+    lanes = sch.split(sch.get_loops(tensorized)[0], [None, 4])[1]
+    sch.tensorize(lanes, map_of_four("A[vi] * T.float32(2)"))
+    kernel = tw.compile(sch, constants={"W": w})
+    assert list(kernel._constants) == ["P"]
+    np.testing.assert_array_equal(kernel(x), [x + 2 * w, 2 * x])
+
+
+def test_random_schedules_keep_their_results_with_constants():
+    prepared = 0
+    for seed in range(12):
+        source, reference = sequences.program_for(seed), sequences.reference_for(seed)
+        list(sequences.attempt_steps(sch := tw.Schedule(source), seed))
+        names = [argument.name for argument in source.arguments if not argument.is_written]
+        constants = {name: reference.inputs[name] for name in names[seed % 2 :]}
+        kernel = tw.compile(sch, constants=constants, check=False)
+        guarded = reference.guarded_arguments()
+        kernel(*source.marked(constants).passed(guarded.values))
+        assert guarded.fault() is None, seed
+        prepared += bool(constants) and not kernel._constants.keys() <= constants.keys()
+    assert prepared > 3
 
 
 def test_a_trial_is_timed_without_its_preparation(monkeypatch):

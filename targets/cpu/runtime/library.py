@@ -1,9 +1,9 @@
 """An exported CPU kernel, called from Python. Importing this module does not import TVM."""
 
 import ctypes
+import hashlib
 import re
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 
@@ -16,18 +16,22 @@ from ...runtime.manifest import Manifest, arguments_from_json, bound_sizes_from_
 from ..instruction_sets import INSTRUCTION_SETS, this_architecture
 from .calling import NativeKernel
 from .cores import usable_cores
-from .memory_files import open_library
+from .memory_files import open_library_with_contents
 
 _FIELDS = ("name", "arguments", "sizes", "symbol", "isa", "threads", "bound")
 _LACKS_INSTRUCTIONS, _FAILED_CHECK = 1, 4
 """Two of the statuses in ``export.c``."""
 
+_libraries: dict[bytes, tuple[ctypes.CDLL, memoryview]] = {}
+"""By digest. A library is never unloaded, since the pool's threads may be running its code."""
 
-@cache
-def _load_library(code: bytes) -> ctypes.CDLL:
+
+def _load_library(code: bytes) -> tuple[ctypes.CDLL, memoryview]:
     """Loads a library from its contents, since a new export may replace the file at its path."""
     try:
-        return open_library(code)
+        if (digest := hashlib.sha256(code).digest()) not in _libraries:
+            _libraries[digest] = open_library_with_contents(code)
+        return _libraries[digest]
     except OSError as error:
         cause = re.sub(r"^/proc/\S+: ", "", cause_of(error))
         raise TargetError(f"the exported library cannot be loaded here: {cause}.") from None
@@ -50,7 +54,7 @@ class LibraryKernel(NativeKernel):
         self._load(code, {key: fields[key] for key in _FIELDS if key in fields})
 
     def __getstate__(self) -> tuple[bytes, JsonObject, bool, Origin | None]:
-        return self._code, self._fields, self.is_checked, self.origin
+        return bytes(self._code), self._fields, self.is_checked, self.origin
 
     def __setstate__(self, state: tuple[bytes, JsonObject, bool, Origin | None]) -> None:
         self._load(*state[:2])
@@ -59,11 +63,11 @@ class LibraryKernel(NativeKernel):
     def _load(self, code: bytes, fields: JsonObject) -> None:
         arguments, bound = arguments_from_json(fields["arguments"]), bound_sizes_from_json(fields)
         super().__init__(fields["name"], arguments, fields["sizes"], bound)
-        self._code, self._fields = code, fields
+        self._fields = fields
         symbol, isa = fields["symbol"], fields["isa"]
         if (needed := INSTRUCTION_SETS[isa].architecture) != this_architecture():
             raise TargetError(f"{self.name} is for {needed}, and this is {this_architecture()}.")
-        library = _load_library(code)
+        library, self._code = _load_library(code)
         self._function, self._status_text = library[symbol], library[f"{symbol}_error"]
         self._status_text.restype = ctypes.c_char_p
         if self._is_symbolic or any(argument.role == "scalar" for argument in self.arguments):

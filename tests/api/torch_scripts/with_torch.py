@@ -40,6 +40,10 @@ with pytest.raises(tw.TargetError, match="already"):
 with pytest.raises(RuntimeError, match="no autograd formula"):
     product(a.clone().requires_grad_(), b).sum().backward()
 
+layer = tw.torch_op(tw.compile(tw.workloads.matmul(5, 6, 7), constants={"B": b.T.contiguous().T}))
+torch.testing.assert_close(layer(a), a @ b)
+torch.library.opcheck(layer, (a,))
+
 scale, total = tw.torch_op(tw.compile(tw.parse(SYMBOLIC))), torch.zeros(3, 2)[:, 0]
 compiled = torch.compile(
     lambda x, t: scale(x, t, 2.0) + 1, fullgraph=True, dynamic=True, backend="aot_eager"
