@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from intrinsics import map_of_four
-from support import program, random_inputs
+from support import program, random_inputs, run_cli
 
 import tilewright as tw
 from benchmarks.correctness.schedule_fuzzing import sequences
@@ -370,6 +370,17 @@ def test_a_program_carries_its_constants():
     assert list(tw.compare([tw.Schedule(model), packed(model)])) == ["#1", "#2"]
     with pytest.raises(tw.ProgramError, match="no value for its constant B"):
         tw.compile(tw.parse(model.script()))
+
+
+def test_the_command_line_runs_a_file_whose_program_has_constants(tmp_path, capsys):
+    (file := tmp_path / "layer.py").write_text(
+        "import numpy, tilewright\n"
+        'weights = {"B": numpy.ones((4, 8), "float32")}\n'
+        "main = tilewright.workloads.matmul(4, 8, 4).with_constants(weights)\n"
+    )
+    assert list(tw.load(file).constants) == ["B"]
+    status, out, _ = run_cli(capsys, "run", file)
+    assert (status, "Checked against" in out) == (0, True)
 
 
 B = np.ones((4, 8), "float32")

@@ -146,6 +146,20 @@ def test_a_bad_index_is_reported_under_the_names_of_its_own_group(target):
         kernel(table, rows, table, rows + 2, w)
 
 
+def test_scalars_of_every_kind_reach_their_groups(tmp_path):
+    scalars = "a: T.float16, on: T.bool, step: T.int8, big: T.uint64"
+    shapes = 'X: T.Buffer((3,), "float64"), Y: T.Buffer((3,), "float64")'
+    terms = ["T.float64(a)", "T.float64(on)", "T.float64(step)", "T.float64(big >> T.uint64(62))"]
+    lines = ["@T.prim_func", f"def main({scalars}, {shapes}):"]
+    for k in range(36):
+        lines += ["    for i in range(3):", f"        Y[i] = {'XY'[k > 0]}[i] + {terms[k % 4]}"]
+    kernel = tw.compile(tw.Schedule(tw.parse("\n".join(lines))), check=False)
+    assert "_group1" in kernel.source("asm")
+    kernel.export(tmp_path)
+    for same in (kernel, tw.load_kernel(tmp_path)):
+        assert same(0.5, True, -7, 2**64 - 1, np.zeros(3)).tolist() == [9 * -2.5] * 3
+
+
 def test_a_long_symbolic_program_is_compiled_in_pieces():
     lines = ["@T.prim_func", "def main(x: T.handle, y: T.handle):", "    n = T.int32()"]
     lines += [
