@@ -19,7 +19,7 @@ from .core.cursor import (
 )
 from .core.handles import Block, Loop
 from .core.index_checks import check_copyable
-from .core.loop_alignment import block_for_store, in_serial_copies
+from .core.loop_alignment import block_for_store, distinct, in_serial_copies
 from .core.recording import primitive
 from .core.refusals import loop_label, loop_labels
 
@@ -62,19 +62,45 @@ def _packed_layout(
     return [*outer, *(digits[loop.loop_var] for loop in inner if loop.loop_var in digits)]
 
 
-def _reading_packed(stmt: ir.Stmt, source: ir.Buffer, packed: Expr) -> ir.Stmt:
-    """Returns a statement that uses a load of the packed copy wherever it loaded the source.
+def reused_factor(cursor: Cursor, source: ir.Buffer) -> Expr:
+    """Returns the largest expression around a block's load that is the same along some axis.
 
-    The load is cast back to the source's type, unless the statement casts it to another anyway.
+    In ``C[i, j] += (W[j, k] - 8) * s[j] * X[i, k]``, that is ``(W[j, k] - 8) * s[j]`` for ``W``. If
+    there is no one such expression, it is the load itself.
     """
-    narrowed = ir.cast(packed, ir.dtype_of(source))
+    body, load = cursor.block.body, cursor.loads(source)[0]
+    if not isinstance(body, tirx.BufferStore) or ir.collect(body, tirx.Let):
+        return load
+    axes = {a.var for a in cursor.block.iter_vars if ir.constant_int(a.dom.extent) != 1}
+
+    def factors_in(expr: Expr) -> list[Expr]:
+        if not ir.accesses(expr, source):
+            return []
+        is_reused = not axes <= ir.variables(expr) and not ir.accesses(expr, body.buffer)
+        if is_reused and ir.dtype_of(expr) != "bool":
+            return [expr]
+        if isinstance(expr, ir.Load):
+            return [load]
+        return [factor for operand in ir.operands(expr) for factor in factors_in(operand)]
+
+    found = distinct(factors_in(body.value))
+    return found[0] if len(found) == 1 and not ir.accesses(body.indices, source) else load
+
+
+def _reading_packed(stmt: ir.Stmt, value: Expr, packed: Expr) -> ir.Stmt:
+    """Returns a statement that uses a load of the packed copy wherever it had the value.
+
+    The load is cast back to the value's type, unless the statement casts it to another anyway.
+    """
+    narrowed = ir.cast(packed, ir.dtype_of(value))
 
     def rule(expr: Expr) -> Expr:
-        if isinstance(expr, ir.Load):
-            return narrowed if expr.source.same_as(source) else expr
-        return ir.cast(packed, ir.dtype_of(expr)) if expr.value.same_as(narrowed) else expr
+        if ir.same(expr, value):
+            return narrowed
+        is_cast_again = isinstance(expr, tirx.Cast) and expr.value.same_as(narrowed)
+        return ir.cast(packed, ir.dtype_of(expr)) if is_cast_again else expr
 
-    return ir.rewrite(stmt, (ir.Load, tirx.Cast), rule)
+    return ir.rewrite(stmt, tuple({type(value), tirx.Cast}), rule)
 
 
 class Packing(ScheduleBase):
@@ -87,6 +113,7 @@ class Packing(ScheduleBase):
         buffer: BufferLike,
         loop: Loop | None = None,
         dtype: str | None = None,
+        with_factor: bool = False,
     ) -> Block:
         """Copy what a block reads of a buffer within a loop, in the order in which it is read.
 
@@ -102,7 +129,9 @@ class Packing(ScheduleBase):
                 for i, k, j_1 in grid(64, 32, 16): C[i, j] += A[i, k] * B_packed[j_0, k, j_1]
 
         With no loop, the whole buffer is packed before the nest. ``dtype`` widens the copy, so that
-        each value is converted once and not at every use. Returns the block that copies.
+        each value is converted once and not at every use. With ``with_factor``, the copy also takes
+        over the arithmetic around the load that is the same at every use, such as a mask, padding
+        or a scale. Returns the block that copies.
         """
         cursor = self._inner_block(block)
         source = find_buffer(cursor, buffer, "read").buffer
@@ -120,23 +149,25 @@ class Packing(ScheduleBase):
             raise ScheduleError(
                 f'needs "{cursor.name}" to read {source.name} in one way. Try cache_read.'
             )
-        axes = [axis for axis in cursor.block.iter_vars if ir.uses(loads[0], {axis.var})]
-        if ir.uses(loads[0], cursor.inner_loop_vars):
+        value = reused_factor(cursor, source) if with_factor else loads[0]
+        axes = [axis for axis in cursor.block.iter_vars if ir.uses(value, {axis.var})]
+        if ir.uses(value, cursor.inner_loop_vars):
             raise ScheduleError(f'needs a block with no loops inside, unlike "{cursor.name}".')
-        check_copyable(cursor, loads[0])
+        for load in ir.collect(value, ir.Load):
+            check_copyable(cursor, load)
         inner = ir.loops_on(cursor.path[len(outer.path) :])
         layout = _packed_layout(cursor, axes, inner)
         shape, index = [size for _, size in layout], [at for at, _ in layout]
-        narrow = ir.dtype_of(source)
+        narrow = ir.dtype_of(value)
         if (wide := dtype or narrow) not in (narrow, *_WIDER_DTYPES.get(narrow, ())):
             known = ", ".join([narrow, *_WIDER_DTYPES.get(narrow, ())])
             raise ScheduleError(f"needs a dtype that holds every {narrow}. Known: {known}.")
         packed = new_temporary(self._func, f"{source.name}_packed", shape, wide, "global")
         name = new_block_name(self._func, str(packed.name))
-        store = tirx.BufferStore(packed, ir.cast(loads[0], wide), index)
+        store = tirx.BufferStore(packed, ir.cast(value, wide), index)
         copy = in_serial_copies(*block_for_store(cursor, name, store, inner))
         func = cursor.replaced_by(
-            update_regions(_reading_packed(cursor.node, source, tirx.BufferLoad(packed, index)))
+            update_regions(_reading_packed(cursor.node, value, tirx.BufferLoad(packed, index)))
         )
         nest = find_again(func, cursor).outermost_below(find_again(func, outer))
         self._commit(with_temporaries(nest.preceded_by(copy), packed))

@@ -34,6 +34,7 @@ from .intrinsics.replacement import with_intrinsics
 from .layouts import Layouts
 from .lookup import Lookup
 from .loop_kinds import LoopKinds
+from .nest_placement import NestPlacement
 from .packing import Packing
 from .reductions import Reductions
 from .reindexing import Reindexing
@@ -68,6 +69,7 @@ class Schedule(
     LoopKinds,
     Caching,
     Reindexing,
+    NestPlacement,
     Packing,
     Skipping,
     RunningSoftmax,

@@ -34,7 +34,7 @@ from .measuring.outcome import Outcome, Status
 from .records.trials import Records
 from .search.budget import Budget
 from .search.evolution import EvolutionarySearch
-from .spaces.rules import space_for
+from .spaces.target_rules import space_for
 
 _RUNTIME_MODULES = {
     "programs": "dlpack dtypes errors files limits signature sizes",

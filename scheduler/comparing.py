@@ -16,7 +16,7 @@ from .building.given import build_given
 from .building.whole_program import as_kernel
 from .compiling import without_values
 from .measuring import timing
-from .spaces.rules import with_records
+from .spaces.target_rules import with_records
 
 _SECONDS_PER_SCHEDULE = 0.2
 

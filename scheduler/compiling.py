@@ -17,7 +17,7 @@ from .building.checks import Check
 from .building.given import build_given
 from .building.whole_program import as_kernel, compile_program
 from .records.trials import Records
-from .spaces.rules import with_records
+from .spaces.target_rules import with_records
 
 
 def compile(

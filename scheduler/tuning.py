@@ -36,7 +36,7 @@ from .search.budget import Budget
 from .search.job import Job
 from .search.over_groups import GroupTuner
 from .search.tuning_run import TuningRun
-from .spaces.rules import rules_for, with_records
+from .spaces.target_rules import rules_for, with_records
 
 _MIN_SECONDS_FOR_ROOFLINE = 15
 """Only a run at least this long also spends time on measuring the machine's roofline."""

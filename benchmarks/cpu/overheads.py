@@ -14,7 +14,7 @@ import numpy as np
 import tilewright as tw
 from benchmarks.memory import sampled_memory
 from tilewright.scheduler.search.evolution import EvolutionarySearch
-from tilewright.scheduler.spaces.rules import space_for
+from tilewright.scheduler.spaces.target_rules import space_for
 
 
 def tuning_costs(program: tw.Program, seconds: float) -> tuple[int, float, int]:

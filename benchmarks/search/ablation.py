@@ -57,7 +57,7 @@ STRATEGIES = {
     "The search": guided_search,
     "With coordinate descent at the end": partial(guided_search, kind=SearchWithDescent),
     "No online learning": partial(guided_search, kind=partial(EvolutionarySearch, learns=False)),
-    "No pretrained model": partial(guided_search, is_pretrained=False),
+    "No pretrained model": partial(guided_search, model_source=lambda: None),
     "No analytic seeds either": partial(
         guided_search, kind=partial(EvolutionarySearch, estimates=False)
     ),

@@ -26,7 +26,7 @@ from tilewright.scheduler.measuring import timing
 from tilewright.scheduler.search.evolution import EvolutionarySearch
 from tilewright.scheduler.spaces.base import Space
 from tilewright.scheduler.spaces.cpu.space import CpuSpace
-from tilewright.scheduler.spaces.rules import space_for
+from tilewright.scheduler.spaces.target_rules import space_for
 
 GOAL, BATCH, SEEDS = 0.95, 8, range(5)
 
@@ -46,7 +46,9 @@ class CandidateTimings:
     def untrained_space(self) -> Space:
         """The same space, ranked without the pretrained model."""
         is_cpu = self.target.kind == "cpu"
-        return CpuSpace(self.program, self.target, is_pretrained=False) if is_cpu else self.space
+        return (
+            CpuSpace(self.program, self.target, model_source=lambda: None) if is_cpu else self.space
+        )
 
     @cached_property
     def reference_timer(self) -> timing.Timer:

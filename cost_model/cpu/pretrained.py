@@ -19,7 +19,7 @@ from tilewright.programs.files import too_new_message, write_atomically
 
 from ..loop_nest import Features
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ROUNDS = 500
 _PARAMETERS = {
     "max_depth": 4,
@@ -61,6 +61,8 @@ class PretrainedModel:
 
     def __init__(self, trees: xgboost.Booster) -> None:
         self._trees, self._feature_names = trees, json.loads(trees.attr("features"))
+        self.is_current = int(trees.attr("tilewright")) == FORMAT_VERSION
+        """Whether it was trained on today's features. An older model ranks poorly."""
         # XGBoost's extra threads would keep spinning after a call, and disturb the next timing.
         trees.set_param("nthread", 1)
 

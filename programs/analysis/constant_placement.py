@@ -31,15 +31,15 @@ from .grouping import MAX_BLOCKS_IN_A_GROUP, starts_among
 from .nests import TopLevelNest, body_of, top_level_nests, written_by
 
 
-class _Place(NamedTuple):
+class _NestPlace(NamedTuple):
     """Inside a group of the call, or else in the folded groups just before it."""
 
     group: int
     is_inside: bool
 
-    def joined(self, other: "_Place") -> "_Place":
+    def joined(self, other: "_NestPlace") -> "_NestPlace":
         """Returns the latest place that serves the readers of both."""
-        return self if self == other else _Place(min(self.group, other.group), False)
+        return self if self == other else _NestPlace(min(self.group, other.group), False)
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,14 @@ def _reduces(nest: TopLevelNest) -> bool:
 
 
 def _constant_places(
-    nests: Sequence[TopLevelNest], varying: Mapping[int, _Place]
-) -> dict[int, _Place]:
+    nests: Sequence[TopLevelNest], varying: Mapping[int, _NestPlace]
+) -> dict[int, _NestPlace]:
     """Returns the place of each nest that ``varying`` lacks. Both are keyed by a nest's number."""
     constant = [n for n in reversed(range(len(nests))) if n not in varying]
     temporaries, unfinished = written_by(nests[n] for n in constant), unfinished_buffers(nests)
-    needed: dict[int, _Place] = {}
+    needed: dict[int, _NestPlace] = {}
 
-    def note(nest: TopLevelNest, place: _Place) -> None:
+    def note(nest: TopLevelNest, place: _NestPlace) -> None:
         for at in nest.used & temporaries:
             needed[at] = needed.get(at, place).joined(place)
 
@@ -75,11 +75,11 @@ def _constant_places(
     while True:
         before, places, blocks = dict(needed), {}, Counter[int]()
         for n in constant:
-            wanted = [needed[at] for at in unfinished[n] if at in needed] or [_Place(0, False)]
-            group, is_inside = reduce(_Place.joined, wanted)
+            wanted = [needed[at] for at in unfinished[n] if at in needed] or [_NestPlace(0, False)]
+            group, is_inside = reduce(_NestPlace.joined, wanted)
             if is_inside := is_inside and not _reduces(nests[n]):
                 blocks[group] += len(nests[n].leaf_paths)
-            places[n] = _Place(group, is_inside and blocks[group] <= MAX_BLOCKS_IN_A_GROUP)
+            places[n] = _NestPlace(group, is_inside and blocks[group] <= MAX_BLOCKS_IN_A_GROUP)
             note(nests[n], places[n])
         if needed == before:
             return places
@@ -96,7 +96,7 @@ def arranged(func: Func) -> Arrangement:
     cuts = starts_among([nests[n].stmt for n in in_call])
     if not constant:
         return Arrangement(func, cuts, set())
-    places = {n: _Place(bisect_right(cuts, k) - 1, True) for k, n in enumerate(in_call)}
+    places = {n: _NestPlace(bisect_right(cuts, k) - 1, True) for k, n in enumerate(in_call)}
     places |= _constant_places(nests, places)
     order = sorted(places, key=lambda n: (places[n], n not in constant, n))
     starts, folded, first = list[int](), set[int](), 0

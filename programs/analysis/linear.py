@@ -6,7 +6,7 @@ arguments, and index arithmetic that overflows, look like data too.
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -220,6 +220,11 @@ class Ranges:
         if kind in (tirx.FloorDiv, tirx.FloorMod) and (ir.constant_int(expr.b) or 0) > 0:
             quotient, remainder = self.divide(self._of_indices(expr.a), int(expr.b))
             return quotient if kind is tirx.FloorDiv else remainder
+        if kind in (tirx.RShift, tirx.BitwiseAnd) and (bits := ir.constant_int(expr.b) or 0) > 0:
+            if kind is tirx.RShift and bits < 31:
+                return self.divide(self._of_indices(expr.a), 1 << bits)[0]
+            if kind is tirx.BitwiseAnd and bits & (bits + 1) == 0:
+                return self.divide(self._of_indices(expr.a), bits + 1)[1]
         return _opaque(expr)
 
     def divide(self, form: Linear, divisor: int) -> tuple[Linear, Linear]:
@@ -240,6 +245,31 @@ class Ranges:
                 return Linear(divisible) + quotient, remainder * unit + lower
         dividend = rest.expr("int64" if divisor > _UNBOUNDED else "int32")
         return Linear(divisible) + _opaque(dividend // divisor), _opaque(dividend % divisor)
+
+    def recombined(self, form: Linear) -> Linear:
+        """Returns a form with ``x`` in the place of each ``x // d * d + x % d``."""
+        for term, coefficient in form.terms.items():
+            remainder = _expr_of(term)
+            if type(remainder) is tirx.FloorMod and not reads_data(remainder):
+                divisor = ir.constant_int(remainder.b) or 0
+                quotient = _opaque(remainder.a // remainder.b) * (divisor * coefficient)
+                if divisor > 0 and quotient.terms.items() <= form.terms.items():
+                    rest = form - quotient - Linear({term: coefficient})
+                    return self.recombined(rest + self.linear(remainder.a) * coefficient)
+        return form
+
+    def flat_index(self, indices: Iterable[Expr], shape: Sequence[Expr]) -> Linear | None:
+        """Returns an element's row-major offset, or None if it depends on data or on a size."""
+        indices = list(indices)
+        is_plain = all(ir.constant_int(size) is not None for size in shape[1:])
+        if not is_plain or reads_data(indices):
+            return None
+        if any(ir.dtype_of(index) not in INDEX_TYPES for index in indices):
+            return None
+        form = Linear()
+        for index, size in zip(indices, shape, strict=True):
+            form = form * (ir.constant_int(size) or 0) + self.linear(index)
+        return self.recombined(form)
 
     def simplify(self, expr: Expr) -> Expr:
         """An integer expression in its linear form."""

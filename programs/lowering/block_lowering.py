@@ -179,11 +179,7 @@ def compact_buffer(
 
 
 def _flat_index(indices: list[Expr], shape: list[Expr], ranges: Ranges) -> Expr:
-    is_plain = all(type(size) is tirx.IntImm for size in shape[1:]) and not reads_data(indices)
-    if is_plain and all(ir.dtype_of(index) in INDEX_TYPES for index in indices):
-        form = Linear()
-        for index, size in zip(indices, shape, strict=True):
-            form = form * (ir.constant_int(size) or 0) + ranges.linear(index)
+    if (form := ranges.flat_index(indices, shape)) is not None:
         return form.expr()
     flat = llvm.row_major(list(map(_as_index, indices)), shape)
     is_vector = "x" in ir.dtype_of(flat)

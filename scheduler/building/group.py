@@ -16,7 +16,7 @@ from tilewright.programs.program import Program
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel, Origin
 
-from ..spaces.rules import space_for
+from ..spaces.target_rules import space_for
 from .cache import KernelCache, key_of, user_models_stamp
 from .checks import Check, check_algebra_allowed, unscheduled_error
 from .known_schedules import Candidate, predicted_candidates

@@ -66,9 +66,10 @@ class ReferenceKernel:
 
     def latency_of(self, timer: Timer, best_so_far: float) -> float:
         """Returns a candidate's latency: its median ratio to this kernel, times this one's."""
-        start, latencies, fastest = time.perf_counter(), [], math.inf
+        start, latencies, fastest = time.perf_counter(), list[float](), math.inf
         while True:
-            own = fastest_call(timer, _SECONDS_FOR_A_SHORT_TURN, 1)
+            # The first turn may be the only one, so one interrupted call must not decide it.
+            own = fastest_call(timer, _SECONDS_FOR_A_SHORT_TURN, 1 if latencies else 2)
             reference = fastest_call(self._timer, _SECONDS_FOR_A_SHORT_TURN, 1)
             fastest, self._fastest = min(fastest, own), min(self._fastest, reference)
             latencies.append(self._latency * own / reference)

@@ -15,9 +15,10 @@ from tilewright.programs.dtypes import Array
 from tilewright.programs.files import JsonObject
 
 from ..spaces.base import Space
+from ..spaces.descent import mutated
 
 _POPULATION = 384
-_GENERATIONS = 6
+_GENERATIONS = 4
 _ELITE = 8
 """How many of the fastest measured candidates are bred into each new population."""
 _PARENTS_PER_FAMILY = 8
@@ -53,6 +54,8 @@ class EvolutionarySearch:
         self._survivors = np.zeros((0, len(space.knobs)), np.int64)
         """The parents of the latest generation, from which the next evolution continues."""
         self._suggested: list[JsonObject] = []
+        self._untried_designs: list[Array] = []
+        """The best seed of each design but the first, until it is proposed."""
 
     def observe(self, vector: Array, latency: float | None) -> None:
         """Records a candidate's latency, or replaces an earlier one. None means that it failed."""
@@ -89,7 +92,12 @@ class EvolutionarySearch:
             explored = int(count * _EXPLORED_FRACTION + self._rng.random()) if self._vectors else 0
             unseen = self._distinct(ranked[: 3 * _POPULATION], self._seen)
             diverse = self._best_per_family(unseen, max(1, round(count * (0.25 + progress / 2))))
-            self._take(chosen, diverse, count - explored, min(2, len(self._space.knobs)))
+            distance = min(2, len(self._space.knobs))
+            # The estimate errs most between designs, so each promising one is measured early.
+            self._take(chosen, diverse, (count + 1) // 2, distance)
+            while self._untried_designs and len(chosen) < count - explored:
+                self._take(chosen, self._untried_designs.pop(0)[None], count)
+            self._take(chosen, diverse, count - explored, distance)
             # The rest of the batch explores the better half at random.
             self._take(chosen, self._rng.permutation(ranked[: len(ranked) // 2]), count)
             self._take(chosen, ranked, count)
@@ -128,15 +136,19 @@ class EvolutionarySearch:
 
     def _evolve(self) -> Array:
         """Breeds some generations, and returns all the candidates in them, best first."""
+        is_first = not len(self._survivors)
+        seeds = self._space.seeds(self._rng) if is_first and self._estimates else []
+        if seeds:
+            self._survivors = np.concatenate(seeds)
+            self._untried_designs = [design[0] for design in seeds[1:]]
         population, elite = self._space.sample(self._rng, _POPULATION), self._elite()
         if len(elite):
             population = np.concatenate([population, self._breed(elite)])
-        # The first call has no survivors to start from, so it gets more generations to converge.
-        extra = 0 if len(self._survivors) else min(len(self._space.knobs) // 3, 16)
         population = np.concatenate([population, self._survivors])
         scores = self.scores(population)
-        # With neither a ranker nor estimates, the scores are random and breeding is pointless.
-        for _ in range(_GENERATIONS + extra if self._ranker is not None or self._estimates else 0):
+        # With no ranker, breeding is pointless if the scores are random, or the seeds are the best.
+        breeds = self._ranker is not None or (self._estimates and not seeds)
+        for _ in range(_GENERATIONS if breeds else 0):
             best = self._distinct(population[np.argsort(-scores)[: 2 * _POPULATION]])
             self._survivors = self._best_per_family(best, _PARENTS_PER_FAMILY)[: _POPULATION // 8]
             children = self._breed(self._survivors)
@@ -171,10 +183,8 @@ class EvolutionarySearch:
         mothers, fathers = parents[(rng.random((2, _POPULATION)) ** 2 * len(parents)).astype(int)]
         is_crossed = (rng.random((_POPULATION, 1)) < 0.3) & (rng.random(shape) < 0.5)
         children = np.where(is_crossed, fathers, mothers)
-        nearby = np.clip(children + rng.choice((-2, -1, -1, 1, 1, 2), shape), 0, sizes - 1)
-        mutated = np.where(rng.random(shape) < 0.5, nearby, self._space.sample(rng, _POPULATION))
-        rate = max(2 / max(len(sizes), 1), 0.08)
-        return np.where(rng.random(shape) < rate, mutated, children)
+        rate = max(2 / max(len(sizes), 1), 0.04)
+        return mutated(children, rate, self._space.sample(rng, _POPULATION), sizes, rng)
 
     def _take(self, chosen: list[Array], ranked: Array, count: int, min_distance: int = 0) -> None:
         """Appends unseen candidates to ``chosen``, in order, until it has ``count``.

@@ -21,7 +21,7 @@ from ..building.whole_program import GroupedProgram
 from ..measuring.outcome import Outcome
 from ..measuring.profiling import profile
 from ..records.trials import Records
-from ..spaces.rules import space_for
+from ..spaces.target_rules import space_for
 from .job import Job
 from .progress import TuningProgress
 from .tuning_run import TuningRun

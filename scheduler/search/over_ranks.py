@@ -34,7 +34,7 @@ from ..measuring.worker import CandidateRunner
 from ..records.trials import Records
 from ..spaces.cpu.space import CpuSpace
 from ..spaces.mpi.space import MpiSpace
-from ..spaces.rules import TargetRules
+from ..spaces.target_rules import TargetRules
 from .budget import Budget
 from .job import Job
 from .tuning_run import TuningRun

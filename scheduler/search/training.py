@@ -38,7 +38,7 @@ class TrialSet:
 
         Trials whose decisions are not in the current search space are left out.
         """
-        space = CpuSpace(program, CpuTarget.from_record(machine), is_pretrained=False)
+        space = CpuSpace(program, CpuTarget.from_record(machine), model_source=lambda: None)
         known = [(v, t) for decisions, t in trials if (v := space.vector_of(decisions)) is not None]
         if len(known) < _MIN_TRIALS:
             return None

@@ -29,6 +29,8 @@ class Knob:
     divided_extent: int | None = None
     """For a knob that counts blocks, the extent that they divide. It lets another shape reuse
     the size of the blocks instead of their number."""
+    default: KnobValue | None = None
+    """The value that trials stand for which were recorded before the knob existed."""
 
 
 class Space(ABC):
@@ -50,10 +52,31 @@ class Space(ABC):
         """Returns ``count`` random candidates, one in each row."""
         return rng.integers(0, self.sizes, (count, len(self.knobs)))
 
+    def seeds(self, rng: np.random.Generator) -> list[Array]:
+        """Returns what its own estimate ranks first: for each promising design, a sorted array.
+
+        The best design comes first. A space with no quicker way than evolution returns none.
+        """
+        return []
+
+    def _columns_in_use(self, first: int) -> Mapping[str, int]:
+        """Returns by name the columns that matter, given the value's index in the first column."""
+        return {knob.name: column for column, knob in enumerate(self.knobs)}
+
     def decisions(self, vector: Array) -> JsonObject:
         """Returns a candidate's knob values by name, and the extents that block counts divide."""
-        chosen = {k.name: k.values[index] for k, index in zip(self.knobs, vector, strict=True)}
-        return chosen | {f"{k.name} of": k.divided_extent for k in self.knobs if k.divided_extent}
+        columns = self._columns_in_use(vector[0]).values() if self.knobs else ()
+        chosen = {self.knobs[n].name: self.knobs[n].values[vector[n]] for n in columns}
+        knobs = (self.knobs[n] for n in columns)
+        return chosen | {f"{k.name} of": k.divided_extent for k in knobs if k.divided_extent}
+
+    def _knobs_of(self, decisions: Decisions, fallback: Array) -> list[tuple[int, Knob]]:
+        """Returns the columns and the knobs that matter for some decisions."""
+        if not self.knobs:
+            return []
+        values, value = self.knobs[0].values, decisions.get(self.knobs[0].name)
+        columns = self._columns_in_use(values.index(value) if value in values else fallback[0])
+        return [(column, self.knobs[column]) for column in columns.values()]
 
     def closest_vector(self, decisions: Decisions, fallback: Array) -> Array:
         """Returns the vector closest to decisions that were made for another shape.
@@ -61,7 +84,7 @@ class Space(ABC):
         A knob that the decisions do not settle takes its value from ``fallback``.
         """
         vector = fallback.copy()
-        for n, knob in enumerate(self.knobs):
+        for n, knob in self._knobs_of(decisions, fallback):
             value, extent = decisions.get(knob.name), decisions.get(f"{knob.name} of")
             if knob.divided_extent and extent and value and value > 1:
                 # Keep the size of the blocks, but do not turn an even count into an odd one,
@@ -75,9 +98,12 @@ class Space(ABC):
 
     def vector_of(self, decisions: Decisions) -> Array | None:
         """Returns the vector for recorded decisions, or None if this space lacks one of them."""
-        if not all(decisions.get(knob.name) in knob.values for knob in self.knobs):
-            return None
-        return np.array([knob.values.index(decisions[knob.name]) for knob in self.knobs], np.int64)
+        vector = np.zeros(len(self.knobs), np.int64)
+        for n, knob in self._knobs_of(decisions, vector):
+            if (value := decisions.get(knob.name, knob.default)) not in knob.values:
+                return None
+            vector[n] = knob.values.index(value)
+        return vector
 
     @abstractmethod
     def schedule_keys(self, vectors: Array) -> list[bytes]:

@@ -8,7 +8,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar, Generic, Protocol, TypeAlias, TypeVar
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
@@ -16,27 +16,19 @@ from tilewright.cost_model.loop_nest import Features
 from tilewright.programs.dtypes import Array
 
 from .base import Knob, Space
-from .stages import Stage
+from .descent import STARTING_COUNT, Descent, StageTimes, race
 from .structures import Structure
 
 _MAX_DESCRIBED_STAGES = 4
 _MAX_CACHED_FAMILIES = 20_000
+_MAX_PROMISING_STRUCTURES, _PROMISING_MARGIN = 5, 2.0
 
 KnobReader: TypeAlias = Callable[[str, int], Array]
 """``knob(name, default)`` returns each candidate's value, or the default if there is no such knob.
 A value that is a string is returned as its index among the knob's values."""
 
 
-class StageRules(Protocol):
-    """A target's choices for one stage."""
-
-    knobs: list[Knob]
-
-
-_Rules = TypeVar("_Rules", bound=StageRules)
-
-
-class StagedSpace(Space, Generic[_Rules]):
+class StagedSpace(Space):
     """A space of structures and stages. In its methods, ``number`` is a structure's index."""
 
     _TRENDS: ClassVar[Mapping[str, int]]
@@ -45,49 +37,48 @@ class StagedSpace(Space, Generic[_Rules]):
 
     def __init__(self, structures: Sequence[Structure]) -> None:
         self._structures = structures
+        self._promising = list(range(len(structures)))
         self._block_numbers: dict[str, int] = {}
         self._family_columns: list[int] = []
         self._family_cache: dict[bytes, bytes] = {}
         """The family keys of recently described vectors. The search asks for them next."""
-        self._rules = [
-            [self._rules_for(stage, self._prefix(stage.block)) for stage in s.stages]
-            for s in structures
-        ]
-        columns = {Knob("structure", tuple(structure.name for structure in structures)): 0}
+        first = Knob("structure", tuple(structure.name for structure in structures))
+        # Structures share a column where their knobs are equal.
+        columns = {first: 0}
         self._columns: list[dict[str, int]] = []
         """For each structure, the column of the vector that holds each of its knobs."""
-        for n, stages in enumerate(self._rules):
-            knobs = [*(k for stage in stages for k in stage.knobs), *self._structure_knobs(n)]
-            self._columns.append({k.name: columns.setdefault(k, len(columns)) for k in knobs})
-        # Structures share a column where their knobs are equal. Different knobs with the same name
-        # are told apart by the number of their column.
-        names = [knob.name for knob in columns]
-        self.knobs = [
-            replace(knob, name=f"{knob.name} ({n})") if names.index(knob.name) < n else knob
-            for n, knob in enumerate(columns)
-        ]
+        for number, structure in enumerate(structures):
+            knobs = [
+                replace(knob, name=self._prefix(stage.block) + knob.name)
+                for n, stage in enumerate(structure.stages)
+                for knob in self._stage_knobs(number, n)
+            ]
+            self._columns.append(
+                {k.name: columns.setdefault(k, len(columns)) for k in (first, *knobs)}
+            )
+        self.knobs = list(columns)
         self._value_tables = [
             np.array([n if isinstance(v, str) else v for n, v in enumerate(knob.values)])
             for knob in self.knobs
         ]
-        # Describing one candidate of each structure fixes the width of the feature matrix.
-        self.describe(np.outer(range(len(structures)), np.arange(len(self.knobs)) == 0))
+        # Describing one candidate of the longest structure fixes the width of the feature matrix.
+        longest = np.argmax([len(structure.stages) for structure in structures])
+        self.describe(np.where(np.arange(len(self.knobs)) == 0, longest, 0)[None])
 
     @abstractmethod
-    def _rules_for(self, stage: Stage, prefix: str) -> _Rules:
-        """Returns a stage's choices. The names of its knobs start with ``prefix``."""
+    def _stage_knobs(self, number: int, stage: int) -> Sequence[Knob]:
+        """Returns the knobs of one stage of a structure."""
 
-    def _structure_knobs(self, number: int) -> list[Knob]:
-        """Returns the knobs of a structure that belong to none of its stages."""
-        return []
+    def _columns_in_use(self, first: int) -> Mapping[str, int]:
+        return self._columns[first]
 
     @abstractmethod
     def _key_columns(self, number: int, vectors: Array) -> list[Array]:
         """Returns columns of integers that are equal for candidates with the same schedule."""
 
     @abstractmethod
-    def _describe_stages(self, number: int, vectors: Array) -> tuple[list[Features], Array]:
-        """Returns the features of each stage, and the estimated time of the whole program."""
+    def _describe_stages(self, number: int, vectors: Array) -> tuple[list[Features], StageTimes]:
+        """Returns the features of each stage, and its estimated time."""
 
     def _prefix(self, block: str) -> str:
         """Returns the prefix of a block's knobs.
@@ -97,9 +88,9 @@ class StagedSpace(Space, Generic[_Rules]):
         """
         return f"block {self._block_numbers.setdefault(block, len(self._block_numbers))}: "
 
-    def _knob_reader(self, number: int, vectors: Array, block: str | None = None) -> KnobReader:
-        """Returns a reader of a structure's knobs. Given a block, it adds that block's prefix."""
-        prefix = "" if block is None else self._prefix(block)
+    def _knob_reader(self, number: int, vectors: Array, block: str) -> KnobReader:
+        """Returns a reader of the knobs of one stage of a structure."""
+        prefix = self._prefix(block)
 
         def knob(name: str, default: int) -> Array:
             if (column := self._columns[number].get(prefix + name)) is None:
@@ -112,6 +103,28 @@ class StagedSpace(Space, Generic[_Rules]):
         """Yields the number of each structure that occurs, and the rows that choose it."""
         for number in np.unique(vectors[:, 0]).tolist():
             yield number, np.flatnonzero(vectors[:, 0] == number)
+
+    def sample(self, rng: np.random.Generator, count: int) -> Array:
+        vectors = super().sample(rng, count)
+        vectors[:, 0] = rng.choice(self._promising, count)
+        return vectors
+
+    def _descent(self, number: int, rng: np.random.Generator) -> Descent:
+        start, columns = self.sample(rng, STARTING_COUNT), self._columns[number]
+        start[:, 0] = number
+        prefixes = (self._prefix(stage.block) for stage in self._structures[number].stages)
+        owned = [[n for name, n in columns.items() if name.startswith(p)] for p in prefixes]
+        return Descent(start, owned, self.sizes, lambda v: self._describe_stages(number, v)[1])
+
+    def seeds(self, rng: np.random.Generator) -> list[Array]:
+        """From here on, random candidates have only the structures of the seeds."""
+        descents = [self._descent(number, rng) for number in range(len(self._structures))]
+        race(descents, rng)
+        times = np.array([descent.totals.min() for descent in descents])
+        order = np.argsort(times, kind="stable")[:_MAX_PROMISING_STRUCTURES].tolist()
+        self._promising = [n for n in order if times[n] <= _PROMISING_MARGIN * times.min()]
+        kept = (descents[number] for number in self._promising)
+        return [d.vectors[np.argsort(d.totals, kind="stable")[:STARTING_COUNT]] for d in kept]
 
     def schedule_keys(self, vectors: Array) -> list[bytes]:
         keys = [b""] * len(vectors)
@@ -130,20 +143,20 @@ class StagedSpace(Space, Generic[_Rules]):
     def describe(self, vectors: Array) -> tuple[Array, Array]:
         estimate, parts = np.ones(len(vectors)), []
         for number, rows in self._by_structure(vectors):
-            described, estimate[rows] = self._describe_stages(number, vectors[rows])
+            described, found = self._describe_stages(number, vectors[rows])
+            estimate[rows] += found.times.sum(axis=0)
             stages = self._structures[number].stages
-            work = [math.prod(stage.extents) * stage.work.operations for stage in stages]
+            work = [
+                math.prod(s.extents) * math.prod(s.outer_extents) * s.work.operations
+                for s in stages
+            ]
             largest = np.argsort(np.negative(work), kind="stable")[:_MAX_DESCRIBED_STAGES]
             names = [name for n in largest for name in described[n]]
-            # The first two features are the structure and, packed in one number, its own knobs.
-            knob, packed = self._knob_reader(number, vectors[rows]), np.zeros(len(rows))
-            for n, own in enumerate(self._structure_knobs(number)):
-                packed += knob(own.name, 0) * 2.0**n
             columns = [column for n in largest for column in described[n].values()]
-            parts.append((rows, np.column_stack([vectors[rows, 0], packed, *columns])))
-            if len(names) + 2 > len(self.trends):
-                self.trends = [0, 0, *(self._TRENDS.get(name, 0) for name in names)]
-                self._family_columns = [2 + names.index(f) for f in self._FAMILY_FEATURES if names]
+            parts.append((rows, np.column_stack([vectors[rows, 0], *columns])))
+            if len(names) + 1 > len(self.trends):
+                self.trends = [0, *(self._TRENDS.get(name, 0) for name in names)]
+                self._family_columns = [1 + names.index(f) for f in self._FAMILY_FEATURES if names]
         matrix = np.full((len(vectors), len(self.trends)), np.nan, np.float32)
         for rows, part in parts:
             matrix[rows, : part.shape[1]] = part

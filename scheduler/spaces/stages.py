@@ -1,226 +1,229 @@
-"""Reads a program as stages: perfect loop nests that a target's rules can tile freely.
+"""Reads a program as stages: loop nests that a target's rules can tile freely.
 
 Nothing here depends on the target.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Concatenate, ParamSpec
+from functools import cached_property
 
 import numpy as np
+import tvm_ffi
 from tvm import tirx
 
-from tilewright.cost_model.loop_nest import LoopNest, Operand, Work
-from tilewright.primitives.core.arguments import first_read_index
-from tilewright.primitives.core.cursor import Cursor, blocks_inside, leaf_blocks, root_block
-from tilewright.primitives.core.handles import Loop
-from tilewright.primitives.schedule import Schedule, scheduled_func
+from tilewright.cost_model.loop_nest import LoopNest, Operand, ReusedFactor, Work
+from tilewright.primitives.core.cursor import Cursor
+from tilewright.primitives.core.data_expressions import IndexArithmetic
+from tilewright.primitives.core.index_checks import is_conditional
+from tilewright.primitives.core.loop_alignment import distinct
+from tilewright.primitives.packing import reused_factor
 from tilewright.programs import ir
-from tilewright.programs.analysis.linear import Ranges
-from tilewright.programs.analysis.reductions import as_update
+from tilewright.programs.analysis.linear import Linear, Ranges
+from tilewright.programs.analysis.reductions import commutes, reduces_in_lanes
 from tilewright.programs.dtypes import numpy_type
-from tilewright.programs.errors import ScheduleError
-from tilewright.programs.ir import LoadOrStore, Stmt
-from tilewright.programs.program import count_operations
-from tilewright.targets.cpu.passes.math_functions import SINGLE_INSTRUCTIONS
+from tilewright.programs.ir import Buffer, Expr, LoadOrStore, Stmt
 
-_Args = ParamSpec("_Args")
+from .nests import loops_over_own_elements
+from .work import work_of
 
-_GUARD_INSTRUCTIONS = 6
-"""The cost of a condition around a load, as in padding."""
+_MAX_FACTORS = 3
+"""Of the bare loads and of the other factors, only this many each are told apart."""
+_GUESSED_EXTENT = 32
+"""Stands for the extent of a loop that comes from data."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stage(LoopNest):
-    """A block that is alone in a perfect nest, apart from a fused epilogue."""
+    """A block that is alone in its innermost loops, apart from a fused epilogue."""
 
     block: str
     body: Stmt
+    outer_loops: tuple[ir.Loop, ...]
+    """The loops around the stage's own, which stay as they are."""
     commutes: bool
     """Whether it is a true reduction, whose terms may be combined in any order."""
-    buffers: tuple[str, ...]
-    """The name of each operand's buffer."""
-    dtypes: tuple[str, ...]
-    packable: dict[int, int]
-    """For each operand that is worth packing, its index among the block's reads."""
+    reduces_in_lanes: bool
+    """Whether its last axis may be a vector's, as it may for an argmin too."""
+    is_recomputable: bool
+    """Whether any of its elements can be computed alone, and any number of times."""
+    tested_axes: tuple[int, ...]
+    """The axes in a condition, a shift's length or an irregular index. Unrolling folds those."""
     epilogue: str | None
     """The name of the fused epilogue's block."""
 
+    @property
+    def is_one_update(self) -> bool:
+        """Whether it is a true reduction of one value, and not of a tuple."""
+        return self.commutes and isinstance(self.body, tirx.BufferStore)
 
-def try_steps(
-    sch: Schedule,
-    apply: Callable[Concatenate[Schedule, _Args], object],
-    *args: _Args.args,
-    **kwargs: _Args.kwargs,
-) -> Schedule | None:
-    """Returns a copy of a schedule after ``apply(copy, ...)``, or None if a step is refused."""
-    copy = sch.copy()
-    try:
-        apply(copy, *args, **kwargs)
-    except ScheduleError:
-        return None
-    return copy
+    @property
+    def buffers(self) -> list[str]:
+        return [operand.buffer for operand in self.operands]
 
+    @property
+    def dtypes(self) -> list[str]:
+        return [operand.dtype for operand in self.operands]
 
-def fuse_all(sch: Schedule, loops: Sequence[Loop]) -> Loop:
-    """Fuses one or more loops. A single loop is returned as it is, and adds no step."""
-    return sch.fuse(*loops) if len(loops) > 1 else loops[0]
-
-
-def nests_of(sch: Schedule) -> list[list[Cursor]]:
-    """Returns the blocks in each top-level loop nest, in program order."""
-    root = root_block(scheduled_func(sch))
-    tops = [cursor.outermost_below(root) for cursor in leaf_blocks(root.func)]
-    return [
-        [cursor for cursor in top.inside() if isinstance(cursor.node, ir.BlockRealize)]
-        for n, top in enumerate(tops)
-        if n == 0 or not top.node.same_as(tops[n - 1].node)
-    ]
+    @cached_property
+    def outer_extents(self) -> list[float]:
+        """The typical extent of each outer loop."""
+        ranges, extents = Ranges(self.outer_loops), []
+        for loop in self.outer_loops:
+            is_from_data = bool(ir.collect(loop.extent, ir.Load))
+            low, high = ranges.bounds(ranges.linear(loop.extent))
+            extents.append(_GUESSED_EXTENT if is_from_data else max((max(low, 0) + high) / 2, 1))
+        return extents
 
 
-def _is_perfect(nest: list[Cursor]) -> bool:
-    """Whether a nest is one block in serial loops of constant extent, one for each of its axes."""
-    path, loops, bindings = nest[0].path, nest[0].loops, nest[0].node.iter_values
-    # Only loops may lie between the root and the block, apart from the root's list of nests.
-    others = sum(not isinstance(stmt, tirx.For) for stmt in path[1:-1])
-    return (
-        len(nest) == 1
-        and others == isinstance(path[1], tirx.SeqStmt)
-        and not blocks_inside(nest[0])
-        and all(
-            o.kind == ir.SERIAL and not o.annotations and ir.constant_int(o.extent) for o in loops
+class _StageReader:
+    """Describes the accesses of a block, or of its epilogue, in terms of the stage's loops."""
+
+    def __init__(self, cursor: Cursor, loops: Sequence[ir.Loop], constants: Collection[Buffer]):
+        self._cursor, self._constants = cursor, constants
+        self._ranges, self._variables = Ranges(cursor.all_loops), [o.loop_var for o in loops]
+        self._extents = [int(loop.extent) for loop in loops]
+        body, written = cursor.block.body, set(cursor.written)
+        loads = (load for load in ir.collect(body, ir.Load) if load.source not in written)
+        self.loads = list({tvm_ffi.StructuralKey(load): load for load in loads}.values())
+        self.operands = [
+            self._operand(a) for a in (*self.loads, *ir.collect(body, tirx.BufferStore))
+        ]
+
+    def _in_loops(self, node: ir.Tree) -> ir.Tree:
+        return ir.substitute(node, ir.bindings(self._cursor.node))
+
+    def axes_in(self, node: ir.Tree) -> list[bool]:
+        used = ir.variables(self._in_loops(node))
+        return [var in used for var in self._variables]
+
+    def _dimensions(self, access: LoadOrStore) -> Iterator[tuple[Linear, int]]:
+        """Yields each index and size. It joins dimensions where that makes their index affine."""
+        indices, shape = self._in_loops(ir.listed(access.indices)), ir.buffer_of(access).shape
+        sizes, start = [ir.constant_int(size) or _GUESSED_EXTENT for size in shape], 0
+        while start < len(sizes):
+            form, end = self._ranges.linear(indices[start]), start + 1
+            for later in range(start + 2, len(sizes) + 1):
+                if not form.is_affine:
+                    run = slice(start, later)
+                    flat = self._ranges.flat_index(indices[run], sizes[run])
+                    form, end = (flat, later) if flat and flat.is_affine else (form, end)
+            yield form, math.prod(sizes[start:end])
+            start = end
+
+    def _operand(self, access: LoadOrStore) -> Operand:
+        buffer, dimensions = ir.buffer_of(access), list(self._dimensions(access))
+        coefficients = np.zeros((len(dimensions), len(self._variables)), np.int64)
+        is_irregular = np.zeros(coefficients.shape, bool)
+        for dim, (form, _) in enumerate(dimensions):
+            for axis, var in enumerate(self._variables):
+                moving = form.split({var})[0]
+                is_irregular[dim, axis] = not moving.is_affine
+                coefficients[dim, axis] = moving.terms.get(var, 0) if moving.is_affine else 1
+        offsets, dtype = np.array([f.offset for f, _ in dimensions], np.int64), ir.dtype_of(buffer)
+        return Operand(
+            buffer=str(buffer.name),
+            dtype=dtype,
+            shape=tuple(size for _, size in dimensions),
+            itemsize=numpy_type(dtype).itemsize,
+            coefficients=coefficients,
+            is_irregular=is_irregular,
+            lowest=offsets,
+            highest=offsets,
+            is_written=isinstance(access, tirx.BufferStore),
+            is_constant=buffer in self._constants,
         )
-        and all(isinstance(value, tirx.Var | tirx.IntImm) for value in bindings)
-        and ir.variables(bindings) == {loop.loop_var for loop in loops}
+
+    def _is_in_range(self, load: Expr) -> bool:
+        forms = map(self._ranges.linear, self._in_loops(ir.listed(load.indices)))
+        bounds = zip(map(self._ranges.bounds, forms), load.source.shape, strict=True)
+        return all(low >= 0 and high < (ir.constant_int(n) or 0) for (low, high), n in bounds)
+
+    def _is_packable(self, value: Expr) -> bool:
+        """Whether every instance could compute a value, with no access out of range."""
+        cursor, loads = self._cursor, ir.collect(value, ir.Load)
+        if not isinstance(cursor.block.body, tirx.BufferStore) or ir.collect(cursor.node, tirx.Let):
+            return False
+        if any(len(distinct(cursor.loads(load.source))) > 1 for load in loads):
+            return False
+        if IndexArithmetic(cursor.func).uses_data([load.indices for load in loads]):
+            return not any(is_conditional(cursor, load) for load in loads)
+        selects = ir.collect(cursor.block.body, (ir.Call, tirx.Select, tirx.And, tirx.Or))
+        lazy = [ir.operands(e)[1:] for e in selects if ir.select_operands(e) or not ir.call_name(e)]
+        is_guarded = any(ir.same(value, part) for part in ir.collect(lazy, type(value)))
+        return not is_guarded or all(map(self._is_in_range, loads))
+
+    def factors(self) -> list[ReusedFactor]:
+        bare, others = list[ReusedFactor](), dict[tvm_ffi.StructuralKey, ReusedFactor]()
+        moving = np.array(self._extents) > 1
+        once = [n for n, o in enumerate(self.operands[: len(self.loads)]) if self._is_only(o)]
+        for n in once:
+            load, operand = self.loads[n], self.operands[n]
+            if operand.is_constant or (moving & ~operand.uses).any():
+                bare.append(
+                    ReusedFactor((n,), operand.uses, operand.dtype, None, self._is_packable(load))
+                )
+            inner = value = reused_factor(self._cursor, load.source)
+            while isinstance(inner, tirx.Cast):
+                inner = inner.value
+            if not isinstance(inner, ir.Load):
+                sources = {load.source for load in ir.collect(value, ir.Load)}
+                numbers = [k for k, other in enumerate(self.loads) if other.source in sources]
+                others[tvm_ffi.StructuralKey(value)] = ReusedFactor(
+                    tuple(sorted(numbers, key=lambda k: -self.operands[k].bytes)),
+                    np.array(self.axes_in(value), bool),
+                    ir.dtype_of(value),
+                    work_of(value),
+                    self._is_packable(value),
+                )
+        return [*bare[:_MAX_FACTORS], *list(others.values())[:_MAX_FACTORS]]
+
+    def _is_only(self, operand: Operand) -> bool:
+        return sum(other.buffer == operand.buffer for other in self.operands) == 1
+
+
+def _tested_axes(reader: _StageReader, body: Stmt) -> tuple[int, ...]:
+    values = [store.value for store in ir.collect(body, tirx.BufferStore)]
+    numbers = [leaf for value in values for leaf in ir.leaves_of(value) if type(leaf) is tirx.Var]
+    irregular = np.concatenate([operand.is_irregular for operand in reader.operands]).any(axis=0)
+    return tuple(np.flatnonzero(irregular | np.array(reader.axes_in(numbers), bool)).tolist())
+
+
+def stage_of(
+    cursor: Cursor,
+    loop_count: int,
+    spatial_count: int,
+    epilogue: Cursor | None = None,
+    constants: Collection[Buffer] = (),
+) -> Stage:
+    """Describes a block in its last ``loop_count`` loops, the first of which are spatial."""
+    body, depth = cursor.block.body, len(cursor.loops) - loop_count
+    loops = cursor.loops[depth:]
+    reader = _StageReader(cursor, loops, constants)
+    after = None if epilogue is None else _StageReader(epilogue, loops, constants)
+    has_own_elements = loops_over_own_elements(cursor) is not None
+    is_reduction = has_own_elements and bool(cursor.axes(ir.REDUCE))
+    arithmetic, blocks = IndexArithmetic(cursor.func), list(filter(None, [cursor, epilogue]))
+    is_recomputable = has_own_elements and not any(
+        any(map(block.reads_prior_value, block.written))
+        or arithmetic.uses_data([access.indices for access in ir.accesses(block.block.body)])
+        or ir.collect(block.block.body, tirx.IfThenElse)
+        for block in blocks
     )
-
-
-def with_separate_nests(sch: Schedule) -> Schedule:
-    """Returns a schedule in which each block has its own perfect nest, wherever that is legal."""
-    for blocks in nests_of(sch):
-        if not _is_perfect(blocks):
-            sch = try_steps(sch, _compute_all_at_root, blocks) or sch
-    return sch
-
-
-def _compute_all_at_root(sch: Schedule, cursors: list[Cursor]) -> None:
-    for cursor in cursors:
-        sch.compute_root(cursor.name)
-
-
-def perfectly_nested_blocks(sch: Schedule) -> list[Cursor]:
-    return [blocks[0] for blocks in nests_of(sch) if _is_perfect(blocks)]
-
-
-def spatial_axes_first(sch: Schedule, cursor: Cursor) -> tuple[Schedule, int]:
-    """Moves a block's spatial loops outermost. Returns the schedule and the number of those loops.
-
-    A loop is spatial if its iterations could run in parallel. If the loops cannot be reordered,
-    none counts as spatial.
-    """
-    store, positions = cursor.block.body, range(len(cursor.loops))
-    if isinstance(store, tirx.BufferStore) and _writes_only_own_element(cursor):
-        indexed = ir.variables(ir.substitute(store.indices, ir.bindings(cursor.node)))
-        spatial = [n for n, loop in enumerate(cursor.loops) if loop.loop_var in indexed]
-    else:
-        spatial = [n for n in positions if try_steps(sch, _parallelize_outermost, cursor.name, n)]
-    order = [*spatial, *(n for n in positions if n not in spatial)]
-    if order == sorted(order):
-        return sch, len(spatial)
-    moved = try_steps(sch, lambda s: s.reorder(*np.take(np.array(s.get_loops(cursor.name)), order)))
-    return (sch, 0) if moved is None else (moved, len(spatial))
-
-
-def _writes_only_own_element(cursor: Cursor) -> bool:
-    """Whether a block stores at plain indices, and touches no other element of that buffer."""
-    store = cursor.block.body
-    return all(isinstance(index, tirx.Var | tirx.IntImm) for index in store.indices) and all(
-        ir.same(access.indices, store.indices) and ir.buffer_of(access).same_as(store.buffer)
-        for access in (*ir.accesses(cursor.node, store.buffer), *cursor.stores)
-    )
-
-
-def _parallelize_outermost(sch: Schedule, block: str, position: int) -> None:
-    loops = sch.get_loops(block)
-    sch.reorder(loops[position], *loops[:position])
-    sch.parallel(loops[position])
-
-
-def _is_free_cast(expr: ir.Expr) -> bool:
-    """Whether it is a cast that only keeps a float32 or float64 from fusing with its reader."""
-    dtype = ir.dtype_of(expr)
-    is_wide = dtype in ("float32", "float64")
-    return isinstance(expr, tirx.Cast) and is_wide and ir.dtype_of(expr.value) == dtype
-
-
-def work_of(cursor: Cursor) -> Work:
-    """Estimates the instructions in one instance of a block."""
-    values = [store.value for store in ir.collect(cursor.block.body, tirx.BufferStore)]
-    names = [ir.call_name(call) or "" for call in ir.collect(values, ir.Call)]
-    multiply_adds = sum(
-        ir.is_float(ir.dtype_of(add)) and any(isinstance(x, tirx.Mul) for x in (add.a, add.b))
-        for add in ir.collect(values, tirx.Add)
-    )
-    # Divisions and casts cost extra, unless they only compute indices.
-    slow = [e for e in ir.collect(values, (tirx.Div, tirx.Cast)) if ir.collect(e, ir.Load)]
-    extra = sum(6 if isinstance(e, tirx.Div) else 0.25 for e in slow if not _is_free_cast(e))
-    guards = _GUARD_INSTRUCTIONS * names.count("if_then_else")
-    operations = sum(map(count_operations, values)) - multiply_adds + extra + guards
-    calls = tuple(name for name in names if name not in SINGLE_INSTRUCTIONS)
-    has_branches = bool(ir.collect(cursor.block.body, (tirx.IfThenElse, tirx.For, tirx.While)))
-    return Work(max(operations, 1), calls, has_branches)
-
-
-def _operand(access: LoadOrStore, cursor: Cursor) -> Operand:
-    buffer, ranges = ir.buffer_of(access), Ranges()
-    variables = [loop.loop_var for loop in cursor.loops]
-    coefficients = np.zeros((len(buffer.shape), len(variables)), np.int64)
-    for dim, index in enumerate(ir.substitute(access.indices, ir.bindings(cursor.node))):
-        form = ranges.linear(index)
-        for axis, var in enumerate(variables):
-            moving = form.split({var})[0]
-            # An index that is not affine gets 2, so that it counts as not contiguous.
-            coefficients[dim, axis] = moving.terms.get(var, 0) if moving.is_affine else 2
-    itemsize = numpy_type(ir.dtype_of(buffer)).itemsize
-    is_written = isinstance(access, tirx.BufferStore)
-    return Operand(tuple(map(int, buffer.shape)), itemsize, coefficients, is_written)
-
-
-def stage_of(cursor: Cursor, spatial_count: int, epilogue: Cursor | None) -> Stage:
-    """Describes a block whose first ``spatial_count`` loops are spatial."""
-    body, written = cursor.block.body, set(cursor.written)
-    stores = ir.collect(body, tirx.BufferStore)
-    loads: list[LoadOrStore] = []
-    for load in ir.collect(body, ir.Load):
-        if load.source not in written and not any(ir.same(load, other) for other in loads):
-            loads.append(load)
-    is_update = isinstance(body, tirx.BufferStore) and as_update(body) is not None
-    is_unconditional = isinstance(body, tirx.BufferStore) and not any(
-        map(ir.select_operands, ir.collect(body, (ir.Call, tirx.Select)))
-    )
-    accesses, extents = [*loads, *stores], tuple(int(loop.extent) for loop in cursor.loops)
-    operands = [_operand(access, cursor) for access in accesses]
-    reads = list(enumerate((r.source for r in cursor.block.reads), first_read_index(cursor)))
-    packable = {}
-    for n, load in enumerate(loads if is_unconditional else ()):
-        # Packing pays for an operand that moves with the reduction and is reused along some axis.
-        uses = operands[n].uses
-        is_reused = any(e > 1 and not used for e, used in zip(extents, uses, strict=True))
-        is_only_access = len(ir.accesses(cursor.node, load.source)) == 1
-        is_indirect = bool(ir.collect(load.indices, ir.Load))
-        if is_reused and uses[spatial_count:].any() and is_only_access and not is_indirect:
-            packable[n] = next(k for k, buffer in reads if buffer.same_as(load.source))
     return Stage(
         block=cursor.name,
         body=body,
-        extents=extents,
+        outer_loops=tuple(cursor.all_loops[: len(cursor.all_loops) - loop_count]),
+        extents=tuple(int(loop.extent) for loop in loops),
         spatial_count=spatial_count,
-        commutes=is_update and bool(cursor.axes(ir.REDUCE)) and _writes_only_own_element(cursor),
-        operands=tuple(operands),
-        buffers=tuple(str(ir.buffer_of(access).name) for access in accesses),
-        dtypes=tuple(ir.dtype_of(ir.buffer_of(access)) for access in accesses),
-        packable=packable,
-        work=work_of(cursor),
+        commutes=commutes(cursor.block) and is_reduction,
+        reduces_in_lanes=reduces_in_lanes(cursor.block) and is_reduction,
+        is_recomputable=is_recomputable,
+        tested_axes=_tested_axes(reader, body),
+        operands=tuple(reader.operands),
+        factors=tuple(reader.factors()),
+        work=work_of(body),
         epilogue=None if epilogue is None else epilogue.name,
-        epilogue_work=Work() if epilogue is None else work_of(epilogue),
+        epilogue_operands=() if after is None else tuple(after.operands),
+        epilogue_work=Work() if epilogue is None else work_of(epilogue.block.body),
     )

@@ -1,33 +1,38 @@
-"""Structures: the ways to inline, fuse and place a program's blocks, before any tiling.
+"""Structures: the ways to rewrite a program before any tiling, each with the stages that it has.
 
 A structure is the first decision of a candidate. Its name is stored with recorded trials.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
-from tvm import tirx
-
-from tilewright.primitives.core.cursor import Cursor, find_block, leaf_blocks
+from tilewright.primitives.core.cursor import Cursor, blocks_inside, find_block, leaf_blocks
 from tilewright.primitives.fusion import EPILOGUE_OF
 from tilewright.primitives.schedule import Schedule, scheduled_func
 from tilewright.programs import ir
+from tilewright.programs.analysis.grouping import MAX_BLOCKS_IN_A_GROUP
+from tilewright.programs.constants import constant_buffers
 from tilewright.programs.program import Program
 
-from .stages import (
-    Stage,
+from .nests import (
+    is_perfect,
     nests_of,
-    perfectly_nested_blocks,
+    own_loops,
+    readers_of,
     spatial_axes_first,
-    stage_of,
     try_steps,
     with_separate_nests,
-    work_of,
 )
+from .stages import Stage, stage_of
 
-_MAX_BLOCKS_WITH_ALTERNATIVES = 16
-_MAX_INLINED_NODES = 400
+Alternatives: TypeAlias = Iterator[tuple[str, Schedule]]
+"""Schedules, each with a label for its structure's name. The first is the default, and has none."""
+Rewrite: TypeAlias = Callable[[Schedule], Alternatives]
+"""A rule of ``rewrites/``. It yields the ways in which it can leave a schedule."""
+
+_MAX_STRUCTURES = 12
 
 
 @dataclass(frozen=True)
@@ -38,62 +43,19 @@ class Structure:
     schedule: Schedule
     stages: tuple[Stage, ...]
     other_nests: tuple[str, ...]
-    """The name of the first block of each nest that is not a stage, and so cannot be tiled."""
-    shared_axes: int = 0
-    """How many leading axes all the stages have in common and run in one shared loop."""
-    attached: dict[str, str] = field(default_factory=dict)
-    """Maps each producer that is computed inside its consumer's outer loop to that consumer."""
+    """The name of the first block of each nest that is not a stage as a whole."""
 
 
-def _readers(sch: Schedule, producer: Cursor) -> list[Cursor]:
-    written = set(producer.written)
-    cursors = leaf_blocks(scheduled_func(sch))
-    return [s for s in cursors if s.name != producer.name and not written.isdisjoint(s.read)]
-
-
-def _executions(cursor: Cursor) -> int:
-    return math.prod(ir.constant_int(loop.extent) or 1 for loop in cursor.all_loops)
-
-
-def _is_worth_inlining(sch: Schedule, cursor: Cursor, is_eager: bool) -> bool:
-    """Whether inlining a block keeps the code small and recomputes little.
-
-    With ``is_eager``, any amount of recomputation is accepted.
-    """
-    readers, buffer = _readers(sch, cursor), cursor.written[0]
-    loads = [(reader, len(ir.accesses(reader.node, buffer))) for reader in readers]
-    size = len(ir.collect(cursor.block.body, (ir.Load, tirx.Add, tirx.Mul, ir.Call)))
-    if cursor.axes(ir.REDUCE) or size * sum(count for _, count in loads) > _MAX_INLINED_NODES:
-        return False
-    recomputed = sum(_executions(reader) * count for reader, count in loads) / _executions(cursor)
-    return is_eager or recomputed <= 1 or (recomputed <= 4 and not work_of(cursor).calls)
-
-
-def _inline_producers(sch: Schedule, is_eager: bool) -> Schedule:
-    arguments = set(scheduled_func(sch).params)
-    for name in [cursor.name for cursor in perfectly_nested_blocks(sch)]:
-        cursor = find_block(scheduled_func(sch), name)
-        if (
-            cursor
-            and arguments.isdisjoint(cursor.written)
-            and _is_worth_inlining(sch, cursor, is_eager)
-        ):
-            after = try_steps(sch, Schedule.compute_inline, name)
-            # A block that stays, to check its indices from data, would be computed twice.
-            if after is not None and find_block(scheduled_func(after), name) is None:
-                sch = after
-    return sch
-
-
-def _fuse_epilogues(sch: Schedule, block: str, spatial_counts: dict[str, int]) -> Schedule:
+def _with_epilogues(sch: Schedule, block: str, spatial_counts: dict[str, int]) -> Schedule:
     """Fuses a reduction's readers into it, as long as no stage gets more than one epilogue."""
     cursor = find_block(scheduled_func(sch), block)
     if cursor is None or not cursor.axes(ir.REDUCE):
         return sch
-    readers = _readers(sch, cursor)
+    readers = readers_of(cursor)
     results = math.prod(int(loop.extent) for loop in cursor.loops[: spatial_counts[block]])
     for reader in readers:
-        if reader.name in spatial_counts and _executions(reader) * len(readers) <= results:
+        is_small = ir.trip_count(reader.all_loops) * len(readers) <= results
+        if reader.name in spatial_counts and is_small and not reader.axes(ir.REDUCE):
             fused = try_steps(sch, Schedule.fuse_blocks, block, reader.name)
             if fused is not None and all(
                 len(blocks) <= 2 or blocks[0].name not in spatial_counts
@@ -103,97 +65,86 @@ def _fuse_epilogues(sch: Schedule, block: str, spatial_counts: dict[str, int]) -
     return sch
 
 
-def structure_of(name: str, sch: Schedule, fuses: bool) -> Structure:
-    """Puts spatial loops first, fuses epilogues if ``fuses`` is set, and reads off the stages."""
-    spatial_counts = {}
-    for cursor in perfectly_nested_blocks(sch):
-        sch, spatial_counts[cursor.name] = spatial_axes_first(sch, cursor)
-    for block in spatial_counts if fuses else ():
-        sch = _fuse_epilogues(sch, block, spatial_counts)
-    stages, other_nests = [], []
-    for first, *rest in nests_of(sch):
-        if first.name in spatial_counts and all(EPILOGUE_OF in c.block.annotations for c in rest):
-            stages.append(stage_of(first, spatial_counts[first.name], next(iter(rest), None)))
-        else:
-            other_nests.append(first.name)
-    return Structure(name, sch, tuple(stages), tuple(other_nests))
+class _StageFinder:
+    """Puts the spatial loops of a schedule's blocks first, and then reads off its stages."""
+
+    def __init__(self, sch: Schedule, has_inner_stages: bool) -> None:
+        self._schedule, self._has_inner_stages = sch, has_inner_stages
+        self._loop_counts: dict[str, tuple[int, int]] = {}
+        """For each block that is a stage, the numbers of its loops and of the spatial ones."""
+        self._whole_nests: dict[str, int] = {}
+        """The same for the stages that are a top-level nest, with only the second number."""
+        for nest in nests_of(sch):
+            for cursor in nest:
+                if (is_whole := is_perfect(nest)) or has_inner_stages:
+                    self._find_loops(cursor, is_whole)
+
+    def _find_loops(self, cursor: Cursor, is_whole: bool) -> None:
+        if blocks_inside(cursor):
+            return
+        count = len(own_loops(cursor))
+        self._schedule, spatial = spatial_axes_first(self._schedule, cursor, count)
+        # A loop that carries a dependence, such as one over time, may have parallel loops inside.
+        if self._has_inner_stages and not spatial and not cursor.axes(ir.REDUCE):
+            for fewer in range(count - 1, 0, -1):
+                self._schedule, spatial = spatial_axes_first(self._schedule, cursor, fewer)
+                if spatial:
+                    count, is_whole = fewer, False
+                    break
+        self._loop_counts[cursor.name] = count, spatial
+        if is_whole:
+            self._whole_nests[cursor.name] = spatial
+
+    def structures(self, labels: Sequence[str]) -> Iterator[Structure]:
+        """Yields the structure with its epilogues fused, and then without, if that differs."""
+        fused = self._schedule
+        for block in self._whole_nests:
+            fused = _with_epilogues(fused, block, self._whole_nests)
+        yield self._structure(", ".join(labels) or "fused", fused)
+        if fused is not self._schedule:
+            yield self._structure(", ".join([*labels, "unfused"]), self._schedule)
+
+    def _structure(self, name: str, sch: Schedule) -> Structure:
+        stages, other_nests, constants = [], [], constant_buffers(scheduled_func(sch))
+        for first, *rest in nests_of(sch):
+            has_one_block = all(EPILOGUE_OF in c.block.annotations for c in rest)
+            if constants.issuperset(b for block in (first, *rest) for b in block.written):
+                continue  # It runs once, when the kernel is built.
+            if first.name in self._whole_nests and has_one_block:
+                counts = self._loop_counts[first.name]
+                stages.append(stage_of(first, *counts, next(iter(rest), None), constants))
+            else:
+                other_nests.append(first.name)
+                inner = (c for c in (first, *rest) if c.name in self._loop_counts)
+                stages += [stage_of(c, *self._loop_counts[c.name], None, constants) for c in inner]
+        return Structure(name, sch, tuple(stages), tuple(other_nests))
 
 
-def _merge_in_parallel(sch: Schedule, stages: Sequence[Stage], depth: int) -> None:
-    sch.merge(*(sch.get_loops(stage.block)[depth - 1] for stage in stages))
-    for loop in sch.get_loops(stages[0].block)[:depth]:
-        sch.parallel(loop)
+def _rewritten(
+    sch: Schedule, rewrites: Iterable[Rewrite], limit: int
+) -> list[tuple[tuple[str, ...], Schedule]]:
+    """Returns the distinct combinations of the rules' alternatives, the plainest first."""
+    drafts: list[tuple[tuple[str, ...], Schedule]] = [((), sch)]
+    for rewrite in rewrites:
+        found: dict[str, tuple[tuple[str, ...], Schedule]] = {}
+        for labels, draft in drafts:
+            for label, other in rewrite(draft):
+                found.setdefault(other.trace.to_json(), ((*labels, *filter(None, [label])), other))
+                if limit == 1:
+                    break
+        drafts = sorted(found.values(), key=lambda pair: len(pair[0]))[:limit]
+    return drafts
 
 
-def _with_shared_rows(structure: Structure) -> Structure | None:
-    """Runs all stages in one loop over their common leading axes, to keep temporaries in cache.
+def structures_of(
+    program: Program, rewrites: Iterable[Rewrite], *, has_inner_stages: bool
+) -> list[Structure]:
+    """Returns a program's structures. A very long program gets only the default one.
 
-    Returns None if that is not legal. The merge is only tried here; ``build`` applies it.
+    With ``has_inner_stages``, a block's innermost loops are a stage even where the loops around
+    them cannot be tiled.
     """
-    stages = structure.stages
-    if len(stages) < 2 or structure.other_nests:
-        return None
-    for count in range(min(stage.spatial_count for stage in stages), 0, -1):
-        leading = stages[0].extents[:count]
-        are_common = math.prod(leading) > 1 and all(s.extents[:count] == leading for s in stages)
-        if are_common and try_steps(structure.schedule, _merge_in_parallel, stages, count):
-            return replace(structure, name=f"{structure.name}, shared rows", shared_axes=count)
-    return None
-
-
-def _attach_in_parallel(sch: Schedule, producer: str, consumer: Stage) -> None:
-    loops = sch.get_loops(consumer.block)[: consumer.spatial_count]
-    sch.compute_at(producer, loops[-1])
-    sch.parallel(loops[0])
-
-
-def _with_attached_producers(structure: Structure) -> Structure | None:
-    """Computes each elementwise stage that has one reader inside that reader's outer loop.
-
-    Returns None if no stage qualifies. The move is only tried here; ``build`` applies it.
-    """
-    sch = structure.schedule
-    attached: dict[str, str] = {}
-    consumers = {stage.block: stage for stage in structure.stages if stage.spatial_count}
-    for stage in structure.stages:
-        cursor = find_block(scheduled_func(sch), stage.block)
-        if cursor is None or stage.has_reduction or stage.block in attached.values():
-            continue
-        readers = _readers(sch, cursor)
-        consumer = consumers.get(readers[0].name) if len(readers) == 1 else None
-        if consumer and try_steps(sch, _attach_in_parallel, stage.block, consumer):
-            attached[stage.block] = consumer.block
-    name = f"{structure.name}, attached"
-    return replace(structure, name=name, attached=attached) if attached else None
-
-
-def inlined_schedules(program: Program) -> tuple[Schedule, Schedule | None]:
-    """Returns one schedule with the cheap producers inlined, and one with all of them inlined.
-
-    The second is None for a program with many blocks, which then gets a single structure.
-    """
-    cheap_inlined = _inline_producers(with_separate_nests(Schedule(program)), is_eager=False)
-    is_short = len(leaf_blocks(program.func)) <= _MAX_BLOCKS_WITH_ALTERNATIVES
-    return cheap_inlined, _inline_producers(cheap_inlined, is_eager=True) if is_short else None
-
-
-def distinct_structures(structures: Iterable[Structure | None]) -> list[Structure]:
-    """Drops each None, and each structure that repeats an earlier one under another name."""
-    found: dict[tuple[str, int, bool], Structure] = {}
-    for s in filter(None, structures):
-        found.setdefault((str(s.schedule.trace), s.shared_axes, bool(s.attached)), s)
-    return list(found.values())
-
-
-def cpu_structures(program: Program) -> list[Structure]:
-    """Returns the structures that suit a machine with caches."""
-    cheap_inlined, all_inlined = inlined_schedules(program)
-    fused = structure_of("fused", cheap_inlined, fuses=True)
-    if all_inlined is None:
-        return [fused]
-    unfused, inlined = (
-        structure_of("unfused", cheap_inlined, False),
-        structure_of("inlined", all_inlined, True),
-    )
-    placed = _with_shared_rows(fused), _with_attached_producers(fused)
-    return distinct_structures([fused, *placed, unfused, inlined, _with_shared_rows(inlined)])
+    limit = _MAX_STRUCTURES if len(leaf_blocks(program.func)) <= MAX_BLOCKS_IN_A_GROUP else 1
+    drafts = _rewritten(with_separate_nests(Schedule(program)), rewrites, limit)
+    pairs = [list(_StageFinder(sch, has_inner_stages).structures(labels)) for labels, sch in drafts]
+    return [*(pair[0] for pair in pairs), *(pair[1] for pair in pairs if pair[1:])][:limit]

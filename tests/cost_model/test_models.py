@@ -1,7 +1,10 @@
 """Tests of training the model on recorded timings, and of reusing schedules across shapes."""
 
+import shutil
+
 import numpy as np
 import pytest
+from support import ROOT
 
 import tilewright as tw
 from tilewright.cli import main
@@ -15,14 +18,14 @@ from tilewright.scheduler.spaces.cpu.space import CpuSpace
 
 
 def record_timings(db, size):
-    """Records made-up timings: the analytic estimate, times ten unless a tile has 3 rows."""
+    """Records made-up timings: the analytic estimate, times ten unless the sum has two blocks."""
     workload, target = tw.workloads.matmul(size, size, size), tw.target("cpu:threads=2")
-    space = CpuSpace(workload, target, is_pretrained=False)
+    space = CpuSpace(workload, target, model_source=lambda: None)
     vectors = space.sample(np.random.default_rng(size), 150)
     with Records(db, workload, target.machine, writes=True) as records:
         for n, (vector, cycles) in enumerate(zip(vectors, space.describe(vectors)[1], strict=True)):
             decisions, trace = space.decisions(vector), Trace((Step("unroll", (n,), (), None),))
-            latency = float(cycles) * (1e-9 if decisions["block 0: rows"] == 3 else 1e-8)
+            latency = float(cycles) * (1e-9 if decisions["block 0: depth blocks"] == 2 else 1e-8)
             records.add(trace, "cpu", decisions, Outcome("ok", latency))
 
 
@@ -38,7 +41,9 @@ def test_a_trained_model_corrects_the_estimate_and_tuning_uses_it(tmp_path, db, 
     assert f"| model | {scores['model'][1]:.3f} |" in capsys.readouterr().out
     space = CpuSpace(tw.workloads.matmul(90, 90, 90), tw.target("cpu:threads=2"))
     vectors = space.sample(np.random.default_rng(0), 500)
-    assert space.decisions(vectors[space.describe(vectors)[1].argmin()])["block 0: rows"] == 3
+    assert (
+        space.decisions(vectors[space.describe(vectors)[1].argmin()])["block 0: depth blocks"] == 2
+    )
 
 
 def test_an_empty_database_or_a_damaged_model_is_explained(tmp_path, db, capsys):
@@ -63,3 +68,10 @@ def test_the_best_schedule_of_a_similar_shape_is_reused_but_not_that_of_a_distan
 
     assert chosen_trace(70, 80, 64) == str(trace).rstrip()
     assert chosen_trace(700, 800, 64) != str(trace).rstrip()
+
+
+def test_a_model_for_an_older_space_is_passed_over_with_a_warning():
+    model_files.user_model_path().parent.mkdir(parents=True)
+    shutil.copy(ROOT / "tests/formats/1/model.ubj", model_files.user_model_path())
+    with pytest.warns(RuntimeWarning, match="older search space"):
+        assert model_files.current_model().is_current

@@ -43,6 +43,8 @@ STEPS = {
     "sch.compute_at('scale', i)": "for ax0 in range(3)",
     "sch.reverse_compute_at('relu', i)": "for ax0 in range(6)",
     "sch.compute_at('scale', i); sch.compute_root('scale')": "for i, j in T.grid(8, 14)",
+    "sch.compute_nest_at('scale', i)": "T.grid(1, 3)",
+    "sch.compute_inline('scale'); sch.pack('dot', 'P', i, with_factor=True)": "] = P[i, k] * ",
     "sch.compute_inline('scale')": "P[i, k] * T.float32(2.0) * W[k, j]",
     "sch.reverse_compute_inline('scale')": "T.float32(0.0)) * T.float32(2.0)",
     "sch.fuse_blocks('dot', 'relu')": '"dot_epilogue"',

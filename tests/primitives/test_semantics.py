@@ -8,7 +8,7 @@ from support import chain, program, refusal
 import tilewright as tw
 from tilewright.primitives import loops
 from tilewright.programs import ir
-from tilewright.scheduler.spaces.stages import try_steps
+from tilewright.scheduler.spaces.nests import try_steps
 
 TARGETS = ("cpu", "vulkan")
 

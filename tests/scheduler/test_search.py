@@ -10,7 +10,7 @@ import tilewright as tw
 from tilewright.scheduler.measuring import timing
 from tilewright.scheduler.search.evolution import EvolutionarySearch
 from tilewright.scheduler.spaces.cpu.space import CpuSpace
-from tilewright.scheduler.spaces.rules import space_for
+from tilewright.scheduler.spaces.target_rules import space_for
 from tilewright.targets.cpu.passes.loop_fitting import lanes_for
 
 
@@ -67,7 +67,8 @@ def test_the_space_follows_structure_and_not_names():
 def first_primitives(is_pretrained):
     """Returns the primitives in the first candidate for a product with an epilogue."""
     target = tw.target("cpu:threads=2")
-    space = CpuSpace(tw.workloads.dense_gelu(), target, is_pretrained=is_pretrained)
+    options = {} if is_pretrained else {"model_source": lambda: None}
+    space = CpuSpace(tw.workloads.dense_gelu(), target, **options)
     return {
         step.primitive for step in space.build(EvolutionarySearch(space, 0).propose(1)[0]).trace
     }
@@ -78,9 +79,8 @@ def test_the_first_candidate_is_already_packed_vectorized_unrolled_and_parallel(
     assert first_primitives(is_pretrained) >= {"pack", "vectorize", "unroll", "parallel"}
 
 
-def test_the_analytic_estimate_prefers_a_fused_epilogue():
-    # The pretrained model has learned from measurements, and may rightly prefer not to fuse.
-    assert "fuse_blocks" in first_primitives(is_pretrained=False)
+def test_the_analytic_estimate_keeps_an_epilogue_in_the_products_loops():
+    assert {"fuse_blocks", "compute_nest_at"} & first_primitives(is_pretrained=False)
 
 
 @pytest.mark.parametrize(
@@ -141,6 +141,7 @@ def test_the_reference_kernel_cancels_drift_and_its_own_slowdown_makes_no_false_
 
 def test_one_interrupted_run_does_not_change_a_candidates_latency(monkeypatch):
     monkeypatch.setattr(timing, "_SECONDS_FOR_A_SHORT_TURN", 0)
-    times = iter([5])
-    reference = timing.ReferenceKernel(lambda _: 1, 1)
-    assert reference.latency_of(lambda _: next(times, 1), best_so_far=1) == 1
+    times = iter([0.5])
+    reference = timing.ReferenceKernel(lambda _: 0.1, 0.1)
+    latency = reference.latency_of(lambda _: next(times, 0.1), best_so_far=0.1)
+    assert latency == pytest.approx(0.1)

@@ -10,7 +10,7 @@ from support import program
 
 import tilewright as tw
 from tilewright.primitives.schedule import scheduled_func
-from tilewright.scheduler.spaces.rules import space_for
+from tilewright.scheduler.spaces.target_rules import space_for
 from tilewright.targets.cpu.lowering import lower
 
 

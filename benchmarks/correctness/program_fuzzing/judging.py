@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import tilewright as tw
-from tilewright.scheduler.spaces.rules import space_for
+from tilewright.scheduler.spaces.target_rules import space_for
 
 from ..schedule_fuzzing.sequences import attempt_steps
 from .data import FLOATS, KINDS, random_array, register_type, storage_type

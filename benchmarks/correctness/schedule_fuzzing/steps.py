@@ -27,6 +27,7 @@ PRIMITIVE_WEIGHTS = {
     "blockize": 2,
     "transform_layout": 2,
     "pack": 2,
+    "compute_nest_at": 3,
     "fuse_reduction_epilogue": 2,
     **dict.fromkeys(
         """
@@ -115,6 +116,8 @@ class _RandomArguments:
                 return [rng.choice((cursor, self.loop(cursor))), '"note"', 1]
             case "compute_at":
                 return [producer, self.loop(consumer), rng.random() < 0.2]
+            case "compute_nest_at":
+                return [producer, self.loop(consumer)]
             case "reverse_compute_at":
                 return [consumer, self.loop(producer), rng.random() < 0.2]
             case "compute_inline" | "compute_root":
@@ -151,7 +154,7 @@ class _RandomArguments:
             case "read_at" | "write_at":
                 return [self.loop(cursor), cursor, read * (primitive == "read_at"), scope]
             case "pack":
-                return [cursor, read, self.loop(cursor)]
+                return [cursor, read, self.loop(cursor), None, rng.random() < 0.5]
             case "reindex":
                 return [cursor, (role, rng.randrange(len(regions)))]
             case "reindex_cache_read" | "reindex_cache_write":

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tilewright.cost_model.cpu import pretrained
 from tilewright.cost_model.cpu.pretrained import PretrainedModel
+from tilewright.programs.errors import warn
 
 from ...records.database import default_path
 
@@ -24,5 +25,11 @@ def _read_cached(path: Path, modified_ns: int) -> PretrainedModel:
 
 def current_model() -> PretrainedModel | None:
     """Returns the model that the user trained, or else the one in the package."""
-    path = next((path for path in (user_model_path(), SHIPPED_MODEL_PATH) if path.exists()), None)
-    return None if path is None else _read_cached(path, path.stat().st_mtime_ns)
+    for path in filter(Path.exists, (user_model_path(), SHIPPED_MODEL_PATH)):
+        if (model := _read_cached(path, path.stat().st_mtime_ns)).is_current:
+            return model
+        warn(
+            f"the cost model {path} is for an older search space, so it is not used. "
+            "Run `tilewright model train` again, or delete it."
+        )
+    return None

@@ -19,7 +19,8 @@ from tilewright.targets.spirv.passes.storage_classes import DOUBLE_BUFFER
 from tilewright.targets.spirv.profile import Profile
 from tilewright.targets.spirv.shader import COOPERATIVE_MATRIX
 
-from ..stages import Stage, fuse_all
+from ..nests import fuse_all
+from ..stages import Stage
 from .mapping import StageMapper
 
 _MAX_UNROLLED_COPIES = 8
@@ -180,7 +181,7 @@ def _map_to_threads(sch: Schedule, mapper: StageMapper, m: Mappings) -> list[Loo
     # Set the kinds before reordering, so that an epilogue's copies of these loops inherit them.
     _set_kinds(sch, None, None, [row, vector], [lane])
     sch.reorder(*_existing(*others, y0, x0, y, x, *reduction, row, vector, lane))
-    if reduction and stage.commutes:
+    if reduction and stage.is_one_update:
         _hoist_init(sch, block, _existing(*reduction)[0])
     is_vector = m.unroll[0] % LANES == 0
     _set_kinds(sch, x, y, [unrolled] * (not is_vector), [unrolled] * bool(is_vector))

@@ -49,7 +49,10 @@ def _smallest(first: Array, *others: Array | int) -> Array:
 def _matrix_shape(stage: Stage, profile: Profile) -> tuple[int, int, int] | None:
     """Returns the M, N and K of a cooperative matrix product that tiles a stage exactly, if any."""
     is_product = len(stage.operands) == 3 and 2 <= stage.spatial_count == len(stage.extents) - 1
-    if not (stage.commutes and is_product) or (factors := multiplied_loads(stage.body)) is None:
+    if (
+        not (stage.is_one_update and is_product)
+        or (factors := multiplied_loads(stage.body)) is None
+    ):
         return None
     # Over the last three axes, the operands must be indexed like B[k, j] and A[i, k].
     patterns = sorted(operand.uses[-3:].tolist() for operand in stage.operands[:2])
@@ -71,13 +74,15 @@ def _matrix_shape(stage: Stage, profile: Profile) -> tuple[int, int, int] | None
 class StageMapper:
     """The knobs of one stage, and the mappings that their values stand for."""
 
-    def __init__(self, stage: Stage, profile: Profile, prefix: str) -> None:
+    def __init__(self, stage: Stage, profile: Profile) -> None:
         self.stage, self.matrix, self._limits = stage, _matrix_shape(stage, profile), profile.limits
         self._max_unroll = _MAX_UNROLL[profile.kind]
         self._instructions = max(stage.work.instructions(_INSTRUCTIONS_PER_CALL), 1)
-        self._reduces = stage.commutes and stage.has_reduction
+        self._reduces = stage.is_one_update and stage.has_reduction
         self._reduction_extent = stage.extents[-1] if stage.has_reduction else 1
-        stageable = [n for n in stage.packable if self._reduces and stage.operands[n].uses[-1]]
+        moves = np.array(stage.extents) > 1
+        reused = (f for f in stage.factors if f.is_packable and (moves & ~f.uses).any())
+        stageable = [f.operands[0] for f in reused if self._reduces and not f.work and f.uses[-1]]
         self._stageable = stageable[:_MAX_STAGED_OPERANDS]
         # Trials are recorded under these names.
         choices = {
@@ -93,7 +98,7 @@ class StageMapper:
         if self._stageable:
             choices |= {"depth": _POWERS_OF_TWO[2:6], "pad": (0, 1), "double": (0, 1)}
             choices |= {f"stage {n}": (0, 1) for n in self._stageable}
-        self.knobs = [Knob(prefix + name, tuple(values)) for name, values in choices.items()]
+        self.knobs = [Knob(name, tuple(values)) for name, values in choices.items()]
 
     def mappings(self, knob: KnobReader) -> Mappings:
         """Turns the knob values of many candidates into mappings within the device's limits."""

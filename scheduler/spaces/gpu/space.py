@@ -1,7 +1,7 @@
 """The built-in Vulkan space: a structure, then a mapping for each of its stages."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import astuple, replace
 
 import numpy as np
@@ -17,35 +17,27 @@ from tilewright.programs.program import Program
 from tilewright.targets.spirv.profile import Profile
 from tilewright.targets.spirv.target import VulkanTarget
 
-from ..rules import TargetRules
+from ..base import Knob
+from ..descent import StageTimes
+from ..nests import try_steps
+from ..rewrites.inlining import inline_producers
+from ..rewrites.quotient_axes import split_quotient_axes
+from ..rewrites.split_reductions import LongReduction, split_reductions
 from ..staged_space import StagedSpace
-from ..stages import Stage, fuse_all, try_steps
-from ..structures import Structure, distinct_structures, inlined_schedules, structure_of
+from ..structures import Structure, structures_of
+from ..target_rules import TargetRules
 from .building import add_local_accumulator, bind_workgroups, build_stage
 from .mapping import StageMapper
 
-_FEW_OUTPUTS = 4096
-_LONG_REDUCTION = 1024
 _THREADS_FOR_OTHER_NESTS = 64
 
 
-def _term_count(stage: Stage) -> int:
-    return math.prod(stage.extents[stage.spatial_count :])
+def _parts_for(reduction: LongReduction) -> int:
+    """Returns among how many workgroups a long reduction is split."""
+    return -(-reduction.terms // (math.isqrt(reduction.terms) // 8 * 32))
 
 
-def _split_reduction(sch: Schedule, stage: Stage) -> None:
-    whole = fuse_all(sch, sch.get_loops(stage.block)[stage.spatial_count :])
-    sch.rfactor(sch.split(whole, [None, math.isqrt(_term_count(stage)) // 8 * 32])[0], 0)
-
-
-def _with_reductions_split(unfused: Structure) -> Schedule:
-    """Splits each long reduction that has few outputs, so that more workgroups can share it."""
-    sch = unfused.schedule
-    for stage in unfused.stages:
-        has_few_outputs = math.prod(stage.extents[: stage.spatial_count]) <= _FEW_OUTPUTS
-        if stage.commutes and has_few_outputs and _term_count(stage) >= _LONG_REDUCTION:
-            sch = try_steps(sch, _split_reduction, stage) or sch
-    return sch
+_REWRITES = inline_producers, split_quotient_axes, split_reductions(_parts_for)
 
 
 def _bind_outermost(sch: Schedule, block: str, profile: Profile) -> None:
@@ -64,25 +56,18 @@ def _prepared(structure: Structure, profile: Profile) -> Structure:
     """
     sch = structure.schedule
     for stage in structure.stages:
-        if stage.commutes and not stage.epilogue and 0 < stage.spatial_count < len(stage.extents):
+        if (
+            stage.is_one_update
+            and not stage.epilogue
+            and 0 < stage.spatial_count < len(stage.extents)
+        ):
             sch = try_steps(sch, add_local_accumulator, stage) or sch
     for block in structure.other_nests:
         sch = try_steps(sch, _bind_outermost, block, profile) or sch
     return replace(structure, schedule=sch)
 
 
-def _gpu_structures(program: Program) -> Iterator[Structure]:
-    cheap_inlined, all_inlined = inlined_schedules(program)
-    yield structure_of("fused", cheap_inlined, fuses=True)
-    if all_inlined is not None:
-        yield structure_of("inlined", all_inlined, fuses=True)
-        unfused = structure_of("unfused", cheap_inlined, fuses=False)
-        yield unfused
-        if (split := _with_reductions_split(unfused)) is not unfused.schedule:
-            yield structure_of("split", split, fuses=True)
-
-
-class GpuSpace(StagedSpace[StageMapper]):
+class GpuSpace(StagedSpace):
     """The Vulkan schedules of a program that are within a profile's limits."""
 
     name = "vulkan"
@@ -95,8 +80,9 @@ class GpuSpace(StagedSpace[StageMapper]):
         self._gpu = GpuHardware(
             timed.kind == "cpu", timed.subgroup_size, shared_bytes, target.cores
         )
-        structures = distinct_structures(_gpu_structures(program))
+        structures = structures_of(program, _REWRITES, has_inner_stages=False)
         fitting = [s for s in structures if self._fits_buffer_limit(s)] or structures
+        self._mappers = [[StageMapper(stage, self._profile) for stage in s.stages] for s in fitting]
         super().__init__([_prepared(s, self._profile) for s in fitting])
 
     def _fits_buffer_limit(self, structure: Structure) -> bool:
@@ -111,24 +97,24 @@ class GpuSpace(StagedSpace[StageMapper]):
                 return False
         return True
 
-    def _rules_for(self, stage: Stage, prefix: str) -> StageMapper:
-        return StageMapper(stage, self._profile, prefix)
+    def _stage_knobs(self, number: int, stage: int) -> Sequence[Knob]:
+        return self._mappers[number][stage].knobs
 
     def _mappings(self, number: int, vectors: Array) -> list[tuple[StageMapper, Mappings]]:
         return [
             (mapper, mapper.mappings(self._knob_reader(number, vectors, mapper.stage.block)))
-            for mapper in self._rules[number]
+            for mapper in self._mappers[number]
         ]
 
     def _key_columns(self, number: int, vectors: Array) -> list[Array]:
         return [column for _, m in self._mappings(number, vectors) for column in astuple(m)]
 
-    def _describe_stages(self, number: int, vectors: Array) -> tuple[list[Features], Array]:
-        described, estimate = [], np.ones(len(vectors))
-        for mapper, mappings in self._mappings(number, vectors):
+    def _describe_stages(self, number: int, vectors: Array) -> tuple[list[Features], StageTimes]:
+        described, times = [], np.zeros((len(self._mappers[number]), len(vectors)))
+        for n, (mapper, mappings) in enumerate(self._mappings(number, vectors)):
             described.append(gpu.describe(mapper.stage, mappings, self._gpu))
-            estimate += gpu.cycles(mapper.stage, described[-1], self._gpu)
-        return described, estimate
+            times[n] = gpu.cycles(mapper.stage, described[-1], self._gpu)
+        return described, StageTimes(times, np.indices(times.shape)[0])
 
     def build(self, vector: Array) -> Schedule:
         sch = without_proofs(self._structures[vector[0]].schedule)

@@ -25,7 +25,7 @@ from tilewright.targets.mpi.planning.sharded_program import USE_TUNED_SCHEDULES
 from tilewright.targets.mpi.runtime.operations import RankScript, total_bytes
 
 from ..base import Knob, Space
-from ..stages import with_separate_nests
+from ..nests import with_separate_nests
 from .mappings import MAX_IMBALANCE, candidate_shardings
 
 _MAPPINGS_WITH_PANELS = 4

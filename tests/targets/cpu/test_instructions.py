@@ -14,7 +14,7 @@ from tilewright.programs import ir
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.building.checks import find_mismatch
 from tilewright.scheduler.search.evolution import EvolutionarySearch
-from tilewright.scheduler.spaces.rules import space_for
+from tilewright.scheduler.spaces.target_rules import space_for
 from tilewright.targets.cpu.passes import dot_products
 from tilewright.targets.cpu.passes.vectors.vector_code import shuffle
 

@@ -8,7 +8,7 @@ import pytest
 from support import chain, program
 
 import tilewright as tw
-from tilewright.scheduler.spaces.rules import space_for
+from tilewright.scheduler.spaces.target_rules import space_for
 
 pytestmark = pytest.mark.usefixtures("validated")
 TABLE = np.arange(50 * 16, dtype="float32").reshape(50, 16)

@@ -10,7 +10,7 @@ import tilewright as tw
 from benchmarks.correctness.schedule_fuzzing.sequences import failure_of
 from tilewright.primitives.schedule import scheduled_func
 from tilewright.scheduler.search.evolution import EvolutionarySearch
-from tilewright.scheduler.spaces.rules import space_for
+from tilewright.scheduler.spaces.target_rules import space_for
 from tilewright.targets.spirv import target as vulkan
 
 pytestmark = pytest.mark.usefixtures("validated")

@@ -1,0 +1,148 @@
+"""Features of the innermost loop of a CPU tiling: its arithmetic, loads, stores and registers.
+
+Counts are for one iteration of that loop, with all that is unrolled in it, averaged over the tiles.
+"""
+
+import numpy as np
+
+from tilewright.programs.dtypes import Array
+from tilewright.targets.cpu.passes.math_functions import INSTRUCTION_COUNTS
+
+from ..loop_nest import Features, Operand, Work, at_axis
+from .hardware import CACHE_LINE_BYTES, PAGE_BYTES, CpuHardware
+from .tilings import INNER, MIDDLE, OUTER, UNPACKED, Tilings
+
+_SCALAR_CALL_INSTRUCTIONS = 50
+_MAX_SHUFFLED_STRIDE = 4
+
+
+def instructions_in(work: Work, lanes: Array | int) -> Array:
+    """Code with branches, and math functions that have no vector form, run one lane at a time."""
+    inline = work.operations + sum(INSTRUCTION_COUNTS.get(name, 0) for name in work.calls)
+    calls = sum(name not in INSTRUCTION_COUNTS for name in work.calls)
+    scalar = np.multiply(calls * _SCALAR_CALL_INSTRUCTIONS, lanes)
+    return np.asarray(inline * np.where(work.has_branches, lanes, 1) + scalar)
+
+
+def moves_for(stride: Array, lanes: Array) -> Array:
+    """Returns the extra instructions that move one vector whose lanes have some stride."""
+    distance = np.abs(stride)
+    shuffled = np.where(stride < 0, 1, 2 * np.maximum(distance - 1, 0))
+    return np.where(distance > _MAX_SHUFFLED_STRIDE, 2 * lanes, shuffled) * (lanes > 1)
+
+
+class _InnermostLoop:
+    def __init__(self, tilings: Tilings, cpu: CpuHardware) -> None:
+        self.tilings, self.nest, self.cpu = tilings, tilings.nest, cpu
+        self.is_vector, inner = tilings.mask(tilings.vector_axis), tilings.sizes[:, INNER]
+        self.lanes = np.minimum(self.nest.lanes, at_axis(inner, tilings.vector_axis, 1))
+        per_instruction = np.where(self.is_vector, self.nest.lanes, 1)
+        if self.nest.reduction_axes:
+            per_instruction[:, self.nest.reduction_axes[-1]] *= tilings.dot_length
+        self.tiles = np.ceil(tilings.extents / inner)
+        self.full = np.ceil(inner / per_instruction)
+        """``[candidate, axis]``: the copies of the code along each axis, in a whole tile."""
+        whole, rest = np.divmod(tilings.extents, inner)
+        self.mean = (whole * self.full + np.ceil(rest / per_instruction)) / self.tiles
+        loops = np.where(tilings.sizes[:, MIDDLE] > 1, tilings.positions[:, MIDDLE], -1)
+        has_loop = loops.max(axis=1, initial=-1) >= 0
+        self.axis = np.where(has_loop, np.argmax(np.c_[loops, np.full(len(loops), -1)], axis=1), -1)
+        self.trips = at_axis(tilings.sizes[:, MIDDLE], self.axis, 1)
+
+    def count(self, uses: Array) -> Array:
+        """How often a value is computed. One that the loop does not change is hoisted out of it."""
+        hoisted = np.where(at_axis(uses, self.axis, True), 1, self.trips)
+        return np.asarray(self.mean[:, uses].prod(axis=1) / hoisted)
+
+    def held(self, uses: Array) -> Array:
+        """Counts the registers for a value that every row of the tile uses."""
+        row = self.tilings.row_axis
+        in_a_row = np.where(self.nest.is_spatial | self.is_vector, self.full, 1)[:, uses]
+        return np.where((row >= 0) & ~at_axis(uses, row, True), in_a_row.prod(axis=1), 0)
+
+    def aliasing(self, operand: Operand) -> Array:
+        """Counts the rows that lie whole pages apart, and so compete for one set of the cache."""
+        strides = np.abs(operand.strides) * operand.itemsize
+        rows = self.full[:, (strides > 0) & (strides % PAGE_BYTES == 0)].prod(axis=1)
+        jumps = at_axis(strides, self.axis, 0) >= PAGE_BYTES // 4
+        return np.asarray(
+            rows - 1 + 8 * (jumps & at_axis(operand.uses, self.tilings.vector_axis, 0))
+        )
+
+
+def _operand_features(loop: _InnermostLoop) -> Features:
+    """Counts the loads, the stores, and the arithmetic, less what packing has taken over."""
+    nest, tilings, vector = loop.nest, loop.tilings, loop.tilings.vector_axis
+    loads, stores, moves, held, aliased = (np.zeros(len(vector)) for _ in range(5))
+    is_packed = np.zeros((len(vector), len(nest.operands)), bool)
+    per_instance, shared = instructions_in(nest.work, loop.lanes), np.zeros(len(vector))
+    # A factor with arithmetic comes later than its loads, and replaces them.
+    for n, factor in reversed(list(enumerate(nest.factors))):
+        is_here = (tilings.packing[:, n] != UNPACKED) & ~is_packed[:, factor.operands[0]]
+        loads += is_here * loop.count(factor.uses)
+        held += is_here * loop.held(factor.uses)
+        is_packed[:, factor.operands] |= is_here[:, None]
+        if factor.work is not None:
+            own = instructions_in(factor.work, loop.lanes)
+            per_instance = np.maximum(per_instance - own, 1)
+            shared += ~is_here * own * loop.count(factor.uses)
+    for n, operand in enumerate(nest.operands):
+        if operand.is_written and nest.has_reduction and not operand.uses[~nest.is_spatial].any():
+            continue
+        stride, count = (
+            at_axis(operand.strides, vector, 0),
+            loop.count(operand.uses) * ~is_packed[:, n],
+        )
+        # NumPy does not align arrays to cache lines, so many vectors straddle two lines.
+        straddling = (stride == 1) * loop.lanes * operand.itemsize / CACHE_LINE_BYTES
+        (stores if operand.is_written else loads)[:] += count * (1 + straddling)
+        moves += count * moves_for(stride, loop.lanes)
+        held += ~is_packed[:, n] * loop.held(operand.uses)
+        aliased += ~is_packed[:, n] * loop.aliasing(operand)
+    arithmetic = np.where(tilings.dot_length > 1, 1, per_instance) * loop.mean.prod(axis=1)
+    return {
+        "arithmetic": arithmetic,
+        "shared_arithmetic": shared,
+        "loads": loads,
+        "stores": stores,
+        "moves": moves,
+        "held": held,
+        "aliased_rows": aliased,
+    }
+
+
+def describe(tilings: Tilings, cpu: CpuHardware) -> Features:
+    loop, nest, vector = _InnermostLoop(tilings, cpu), tilings.nest, tilings.vector_axis
+    f, is_row = _operand_features(loop), nest.is_spatial & ~loop.is_vector
+    in_tile = nest.is_spatial | loop.is_vector
+    accumulators = np.where(in_tile, loop.full, 1).prod(axis=1)
+    results = np.where(in_tile, loop.mean, 1).prod(axis=1)
+    registers = accumulators * nest.has_reduction + f.pop("held") + 1
+    width, tile_width = (at_axis(x, vector, 1) for x in (tilings.extents, tilings.sizes[:, INNER]))
+    last_width = (width - 1) % tile_width % nest.lanes + 1
+    depth_blocks = tilings.sizes[:, OUTER, ~nest.is_spatial].prod(axis=1)
+    epilogue = [at_axis(o.strides, vector, 0) for o in nest.epilogue_operands if not o.is_written]
+    return f | {
+        "iterations": loop.tiles.prod(axis=1),
+        "trips": loop.trips,
+        "tiles": loop.tiles[:, nest.is_spatial].prod(axis=1) * depth_blocks,
+        "depth_blocks": depth_blocks,
+        "lanes": loop.lanes,
+        "dot_length": tilings.dot_length,
+        "tile_rows": np.where(is_row, loop.full, 1).prod(axis=1),
+        "tile_columns": at_axis(loop.full, tilings.column_axis, 1),
+        "tile_vectors": at_axis(loop.full, vector, 1),
+        "unrolled": np.where(in_tile, 1, loop.mean).prod(axis=1),
+        "accumulators": results,
+        "tail_waste": 1 - results / accumulators,
+        "lanes_used": width / (at_axis(loop.mean * loop.tiles, vector, 1) * nest.lanes),
+        "partial_vectors": (last_width < nest.lanes) * (vector >= 0) / np.ceil(width / nest.lanes),
+        "register_pressure": registers / cpu.registers,
+        "spilled": np.maximum(registers - cpu.registers, 0),
+        "reuse": f["arithmetic"] / np.maximum(f["loads"] + f["moves"], 0.5),
+        "lanes_hold_terms": vector >= nest.spatial_count,
+        "result_moves": moves_for(at_axis(nest.result.strides, vector, 0), loop.lanes),
+        "epilogue_moves": sum((moves_for(s, loop.lanes) for s in epilogue), np.zeros(len(vector))),
+        "vector_outside": at_axis(tilings.positions[:, MIDDLE], vector, -1)
+        == tilings.positions[:, MIDDLE].min(axis=1, initial=np.iinfo(np.int64).max),
+    }
