@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 
+from tilewright.programs.algebra.identities import identities_of
 from tilewright.programs.constants import constant_buffers, with_constant_names
 from tilewright.programs.deferred import Deferred
 from tilewright.programs.dtypes import Array, numpy_type
@@ -19,10 +20,10 @@ from .group import BuiltGroup
 from .known_schedules import Candidate
 
 
-def _fault_of(kernel: Kernel, target: Target, check: Check) -> str | None:
+def _fault_of(kernel: Kernel, func: Func, target: Target, check: Check) -> str | None:
     """Returns why a kernel is not known to compute its program, or None if it is."""
     try:
-        mismatch = check.mismatch(kernel, target)
+        mismatch = check.mismatch(kernel, target, identities_of(func))
     except ProgramError as error:
         return f"cannot be checked: {error}"
     return mismatch and f"gives a wrong result: {mismatch}"
@@ -49,7 +50,7 @@ def build_bound(
     data: dict[str, Array] = {
         name: np.asarray(value, numpy_type(dtypes[name])) for name, value in constants.items()
     }
-    if checks and (fault := _fault_of(kernel, target, Check(program, data, None))):
+    if checks and (fault := _fault_of(kernel, func, target, Check(program, data, None))):
         warn(
             f"{program.name} repeats its work on {', '.join(constants)} in every call, because "
             f"the kernel that does it once {fault.rstrip('.')}."

@@ -7,12 +7,13 @@ from functools import cached_property
 from tilewright.primitives.core.trace import Step, StepResult, Trace, map_values
 from tilewright.primitives.schedule import Schedule
 from tilewright.programs import ir
-from tilewright.programs.algebra.identities import Identity
+from tilewright.programs.algebra.identities import Identity, with_identities
 from tilewright.programs.analysis.outlining import corresponding_names
 from tilewright.programs.deferred import Deferred
 from tilewright.programs.errors import TargetError
 from tilewright.programs.frontends.printing import script_of
 from tilewright.programs.groups import Group, as_one_group
+from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
 from tilewright.programs.signature import ArgumentValue
 from tilewright.targets import registry
@@ -59,13 +60,26 @@ def group_calls(groups: Sequence[Group], built: Sequence[BuiltGroup]) -> list[Gr
     ]
 
 
+def _block_names(group: Group) -> dict[str, str]:
+    """Maps the names of the blocks that a group's schedule was made for to the group's own."""
+    blocks = (ir.name_of(block) for block in ir.blocks_in(group.program.func.body.block.body))
+    return dict(zip(blocks, group.blocks, strict=True))
+
+
 def identities_in(group: Group, built: BuiltGroup) -> list[Identity]:
     """Returns the identities that a group's schedule applies, under the group's own names."""
-    if not built.identities:
-        return []
-    blocks = (ir.name_of(block) for block in ir.blocks_in(group.program.func.body.block.body))
-    names = dict(zip(blocks, group.blocks, strict=True))
+    names = _block_names(group) if built.identities else {}
     return [x._replace(block=names.get(x.block, x.block)) for x in built.identities]
+
+
+def _with_own_blocks(group: Group, func: Func) -> Func:
+    names = _block_names(group)
+
+    def renamed(stmt: ir.Stmt) -> ir.Stmt:
+        is_known = isinstance(stmt, ir.BlockRealize) and ir.name_of(stmt) in names
+        return ir.replace_block(stmt, name_hint=names[ir.name_of(stmt)]) if is_known else stmt
+
+    return func.with_body(ir.transform(func.body, renamed))
 
 
 @dataclass(frozen=True)
@@ -104,17 +118,23 @@ class Provenance:
     def schedule(self) -> Schedule:
         return Schedule.from_trace(self.program, self.trace)
 
+    def _whole_func(self) -> Func:
+        """Returns the groups' scheduled functions as one, without replaying their steps."""
+        if len(self.built) == 1:
+            return self.built[0].func.value
+        calls = zip(self.groups, group_calls(self.groups, self.built), strict=True)
+        bodies = [(Deferred.of(_with_own_blocks(g, c.func.value)), c.names) for g, c in calls]
+        pairs = zip(self.groups, self.built, strict=True)
+        identities = [identity for pair in pairs for identity in identities_in(*pair)]
+        return with_identities(inline_calls(self.program.func, bodies), identities)
+
     def built_for(self, constants: dict[str, ArgumentValue], check: bool) -> Kernel | None:
         """Returns the kernel of the same schedule with some inputs constant, if that saves work.
 
         All groups become one, so that what one of them prepares for another leaves the call too.
         """
-        func = self.built[0].func.value
-        if len(self.built) > 1:
-            calls = group_calls(self.groups, self.built)
-            func = inline_calls(self.program.func, [(call.func, call.names) for call in calls])
         program, candidate = self.program.marked(constants), Candidate(self.origin, self.trace)
-        target = registry.target(self.target)
+        func, target = self._whole_func(), registry.target(self.target)
         if (built := build_bound(program, func, candidate, target, constants, check)) is None:
             return None
         parts = Deferred[tuple[Program, Sequence[Group]]].of((program, as_one_group(program)))

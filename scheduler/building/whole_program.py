@@ -183,9 +183,12 @@ class GroupedProgram:
     @cached_property
     def folded(self) -> dict[Program, BuiltGroup]:
         """The folded groups, built for this host. Their schedules are no part of the kernel's."""
-        requests = []
+        if not self._folding:
+            return {}
+        # The check of the whole would not know of their algebra.
+        requests, preparer = [], self.target.preparer.with_algebra(False)
         for group, work in self._folding.items():
-            request = BuildRequest(group, self.target.preparer, self.check_of(group), (), ())
+            request = BuildRequest(group, preparer, self.check_of(group), (), ())
             is_light = work <= _MAX_UNSCHEDULED_FOLDING
             requests.append(
                 replace(request, known=(NO_SCHEDULE,), suggestions=None) if is_light else request

@@ -6,13 +6,14 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from algebra_programs import convolution, convolution_in_numpy
 from intrinsics import map_of_four
 from support import program, random_inputs, run_cli
 
 import tilewright as tw
 from benchmarks.correctness.schedule_fuzzing import sequences
 from tilewright.programs.groups import groups_of
-from tilewright.scheduler.building import checks
+from tilewright.scheduler.building import checks, whole_program
 from tilewright.scheduler.building.cache import KernelCache
 from tilewright.scheduler.measuring.worker import CandidateRunner
 from tilewright.targets import staging
@@ -146,6 +147,37 @@ def test_quantized_weights_that_are_decoded_in_the_nest_stay_small():
         kernel = tw.compile(sch)
         assert sorted(kernel._constants) == held
         np.testing.assert_allclose(kernel(x), x @ (q * step), rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("error")
+def test_winograds_filters_are_transformed_once():
+    sch = tw.Schedule(convolution())
+    sch.winograd("conv", 4)
+    x, w = random_inputs(sch.program)
+    weights = {sch.program.arguments[1].name: w}
+    for kernel in (tw.compile(sch, constants=weights), tw.compile(sch).bind(**weights)):
+        assert [array.size for array in kernel._constants.values()] == [8 * 8 * 6 * 6]
+        np.testing.assert_allclose(kernel(x), convolution_in_numpy(x, w), atol=1e-3)
+
+
+@pytest.mark.filterwarnings("error")
+def test_bind_prepares_what_one_group_makes_for_another():
+    source, expected = adapted_layers(2)
+    data = named(source)
+    kernel = tw.compile(source).bind(**weights_of(data))
+    assert not kernel._constants.keys() & data.keys()
+    np.testing.assert_allclose(kernel(data["X"]), expected(data), atol=1e-4)
+    assert "d1 merged" not in str(tw.explain(kernel))
+
+
+def test_a_large_folded_group_is_scheduled(monkeypatch):
+    monkeypatch.setattr(whole_program, "_MAX_UNSCHEDULED_FOLDING", 0)
+    source, expected = adapted_layers(1)
+    data, builds = named(source), count_calls(monkeypatch, CpuTarget, "build")
+    kernel = tw.compile(source, constants=weights_of(data))
+    np.testing.assert_allclose(kernel(data["X"]), expected(data), atol=1e-4)
+    assert [func.same_as(group.func) for _, group, func in builds] == [False, False]
+    assert "d0" not in kernel.source("schedule")
 
 
 def test_nests_over_constants_join_their_reader_or_are_folded():
