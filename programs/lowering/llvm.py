@@ -18,10 +18,13 @@ from ..ir import Buffer, Expr, Stmt, Var
 _CPU_DEVICE = 1
 _PACKED_CONVENTION, _VALUE_FIELD = 1, 15
 """TVM's ``kCPackedFunc``, and its ``kTVMFFIAnyUnionValue``."""
-_SAFER_LLVM = ["-enable-tbaa:bool=0", "-vectorize-slp:bool=0"]
-"""With type-based alias analysis, one of 20,000 random schedules gave a wrong result, and with the
-SLP vectorizer one gave invalid code. The cause of neither is known, so both are off.
+_LLVM_OPTIONS = ["-enable-tbaa:bool=0", "-vectorize-slp:bool=0"]
+"""TVM tells LLVM that any two buffer variables never alias, but our passes view one buffer through
+several. With the SLP vectorizer, one of 20,000 random schedules gave invalid code.
 """
+_NO_LOOP_VECTORIZER = "-vectorize-loops:bool=0"
+_MAX_UNROLLED_BY_LLVM = 1024
+_DIGIT_OPERATORS = (*ir.DIVISIONS, tirx.BitwiseAnd, tirx.LShift, tirx.RShift, tirx.Cast)
 _NO_FLOAT16_CONVERSIONS = """
 @__truncsfhf2 = hidden constant i8 0
 @__extendhfsf2 = hidden constant i8 0
@@ -99,7 +102,8 @@ def _with_context(body: Stmt) -> Stmt:
 
 
 def _compiled(func: ir.Func, options: Mapping[str, object]) -> tvm.runtime.Module:
-    settings = {"kind": "llvm", "cl-opt": _SAFER_LLVM, **options}
+    flags = _LLVM_OPTIONS + [_NO_LOOP_VECTORIZER] * _has_wrapping_counter(func.body)
+    settings = {"kind": "llvm", "cl-opt": flags, **options}
     target = _target(json.dumps(settings))
     passes = tirx.transform
     pipeline = [
@@ -138,6 +142,42 @@ def _may_use_float16(body: Stmt) -> bool:
             if text.endswith((".ll", ".bc")) or "half" in text or "hf" in text:
                 return True
     return False
+
+
+def _has_wrapping_counter(body: Stmt) -> bool:
+    """Whether a loop that LLVM might vectorize takes the low bits of a counter, as in ``i % 4``.
+
+    LLVM 22's loop vectorizer assumes that such a value never wraps, and then drops the run-time
+    check of that if it also checks a wider value. So it loads ``X[4 * n + i % 4]`` as if that were
+    ``X[4 * n + i]``. LLVM's pull request 191498 mends this.
+    """
+    nodes = [node for node in ir.collect(body, _DIGIT_OPERATORS) if _may_drop_high_bits(node)]
+    leaves = [leaf for node in nodes for leaf in ir.leaves_of(node)]
+    if any(isinstance(x, ir.Load) and x.source.scope() == "local" for x in leaves):
+        return True  # A local becomes a register, which may count the iterations.
+    counters = {hash(leaf) for leaf in leaves if isinstance(leaf, tirx.Var)}
+    # Only an innermost loop is vectorized, but unrolling may make an outer one innermost.
+    return any(
+        hash(loop.loop_var) in counters
+        and loop.kind not in (ir.UNROLLED, ir.VECTORIZED)
+        and _unrolled_size(loop.body) <= _MAX_UNROLLED_BY_LLVM
+        for loop in (ir.collect(body, tirx.For) if counters else ())
+    )
+
+
+def _may_drop_high_bits(node: Expr) -> bool:
+    own, source = ir.dtype_of(node), ir.dtype_of(ir.operands(node)[0])
+    if "int" not in own or "int" not in source or "x" in own:
+        return False
+    is_cast = isinstance(node, tirx.Cast)
+    return not is_cast or numpy_type(own).itemsize < numpy_type(source).itemsize
+
+
+def _unrolled_size(stmt: Stmt) -> int:
+    """Counts the stores in a statement with all its loops unrolled. An unknown extent counts 1."""
+    inner = sum(map(_unrolled_size, ir.children(stmt))) or 1
+    is_repeated = isinstance(stmt, tirx.For) and stmt.kind != ir.VECTORIZED
+    return inner * (ir.constant_int(stmt.extent) or 1) if is_repeated else inner
 
 
 def _repeating_loops(stmt: Stmt) -> list[Stmt]:

@@ -84,3 +84,19 @@ def test_only_code_with_float16_gets_the_functions_that_convert_it(dtype, is_nee
     text = llvm.build([source, target], body, {}).inspect_source("ll")
     defined = [line for line in text.splitlines() if line.startswith("define")]
     assert any("__extendhfsf2" in line for line in defined) == is_needed
+
+
+@pytest.mark.parametrize("index", ["i * 4 + f % 4", "i // 3 * 16 + i % 3 * 4 + (f & 3)"])
+@pytest.mark.parametrize("width", [36, 400])
+def test_llvm_does_not_take_a_remainder_for_a_counter_that_never_wraps(index, width):
+    value = f"P[{index}] * P[f % 4 * 9 + f // 4]"
+    program = tw.parse(f"""
+@T.prim_func
+def main(P: T.Buffer((512,), "float32"), Y: T.Buffer((48, {width}), "float32")):
+    for i, f in T.grid(48, {width}):
+        Y[i, f] = {value}
+""")
+    table, (i, f) = np.arange(512, dtype="float32"), np.indices((48, width))
+    # The reference is compiled by LLVM too, so the check must not raise a false alarm.
+    kernel = tw.compile(tw.Schedule(program))
+    np.testing.assert_array_equal(kernel(table), eval(value, {"P": table, "i": i, "f": f}))
