@@ -170,7 +170,7 @@ def _may_drop_high_bits(node: Expr) -> bool:
     if "int" not in own or "int" not in source or "x" in own:
         return False
     is_cast = isinstance(node, tirx.Cast)
-    return not is_cast or numpy_type(own).itemsize < numpy_type(source).itemsize
+    return not is_cast or tvm.DataType(own).bits < tvm.DataType(source).bits
 
 
 def _unrolled_size(stmt: Stmt) -> int:
