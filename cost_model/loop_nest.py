@@ -154,10 +154,10 @@ def at_axis(values: Array, axis: Array, missing: float) -> Array:
 
     ``values`` is either ``[axis]`` or ``[candidate, axis]``.
     """
-    if values.ndim == 1:
-        return np.append(values, missing)[axis]
-    padded = np.concatenate([values, np.full((len(axis), 1), missing)], axis=1)
-    return padded[np.arange(len(axis)), axis]
+    if not values.shape[-1]:
+        return np.full(len(axis), missing)
+    found = values[axis] if values.ndim == 1 else values[np.arange(len(axis)), axis]
+    return np.where(axis < 0, missing, found)
 
 
 def ceildiv(a: Array | int, b: Array | int) -> Array:

@@ -18,7 +18,8 @@ from ..spaces.base import Space
 from ..spaces.descent import mutated
 
 _POPULATION = 384
-_GENERATIONS = 4
+_GENERATIONS = 6
+"""How many are bred from random candidates. Seeds and earlier survivors need only one."""
 _ELITE = 8
 """How many of the fastest measured candidates are bred into each new population."""
 _PARENTS_PER_FAMILY = 8
@@ -52,7 +53,7 @@ class EvolutionarySearch:
         self._latencies: list[float] = []
         self._ranker: Ranker | None = None
         self._survivors = np.zeros((0, len(space.knobs)), np.int64)
-        """The parents of the latest generation, from which the next evolution continues."""
+        """The best of the latest generation, from which the next evolution continues."""
         self._suggested: list[JsonObject] = []
         self._untried_designs: list[Array] = []
         """The best seed of each design but the first, until it is proposed."""
@@ -141,20 +142,27 @@ class EvolutionarySearch:
         if seeds:
             self._survivors = np.concatenate(seeds)
             self._untried_designs = [design[0] for design in seeds[1:]]
-        population, elite = self._space.sample(self._rng, _POPULATION), self._elite()
-        if len(elite):
-            population = np.concatenate([population, self._breed(elite)])
-        population = np.concatenate([population, self._survivors])
-        scores = self.scores(population)
+        generations = _GENERATIONS if is_first and not seeds else 1
         # With no ranker, breeding is pointless if the scores are random, or the seeds are the best.
-        breeds = self._ranker is not None or (self._estimates and not seeds)
-        for _ in range(_GENERATIONS if breeds else 0):
+        if self._ranker is None and (seeds or not self._estimates):
+            generations = 0
+        parts, elite = [self._survivors], self._elite()
+        if not seeds:
+            parts.append(self._space.sample(self._rng, _POPULATION // (1 if is_first else 3)))
+        if len(elite):
+            parts.append(self._breed(elite))
+        population = np.concatenate(parts)
+        scores = self.scores(population)
+        for _ in range(generations):
             best = self._distinct(population[np.argsort(-scores)[: 2 * _POPULATION]])
-            self._survivors = self._best_per_family(best, _PARENTS_PER_FAMILY)[: _POPULATION // 8]
-            children = self._breed(self._survivors)
+            self._survivors = self._best_per_family(best, _PARENTS_PER_FAMILY)[:_POPULATION]
+            children = self._breed(self._survivors[: _POPULATION // 8])
             population = np.concatenate([population, children])
             scores = np.concatenate([scores, self.scores(children)])
-        return population[np.argsort(-scores)]
+        ranked = population[np.argsort(-scores)]
+        if generations:
+            self._survivors = np.concatenate([self._survivors, ranked[: _POPULATION // 8]])
+        return ranked
 
     def _best_per_family(self, ranked: Array, limit: int) -> Array:
         """Keeps the first ``limit`` of each family, so that one cannot crowd out a better one."""

@@ -15,7 +15,7 @@ from tilewright.programs.dtypes import Array
 _CHAINS, _MUTANTS = 6, 64
 """Each structure starts from this many candidates, and a round tries this many changes to each."""
 STARTING_COUNT = _CHAINS * _MUTANTS
-_MARGINS = (np.inf, 2.5, 1.8, 1.5, 1.3, 1.2, 1.15, 1.1, 1.1)
+_MARGINS = (4, 2, 1.5, 1.25, 1.15, 1.1, 1.05, 1.02, 1)
 """For each round, how much slower than the best a structure may be and still take part."""
 _KNOBS_CHANGED = 2.2
 

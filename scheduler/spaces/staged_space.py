@@ -8,7 +8,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,12 +20,26 @@ from .descent import STARTING_COUNT, Descent, StageTimes, race
 from .structures import Structure
 
 _MAX_DESCRIBED_STAGES = 4
-_MAX_CACHED_FAMILIES = 20_000
+_MAX_KEPT_DESCRIPTIONS = 10_000
 _MAX_PROMISING_STRUCTURES, _PROMISING_MARGIN = 5, 2.0
 
 KnobReader: TypeAlias = Callable[[str, int], Array]
 """``knob(name, default)`` returns each candidate's value, or the default if there is no such knob.
 A value that is a string is returned as its index among the knob's values."""
+
+
+class DescribedStages(NamedTuple):
+    features: list[Features]
+    times: StageTimes
+    key_columns: Callable[[], list[Array]]
+    """Returns columns of integers that are equal for candidates with the same schedule."""
+
+
+class _Description(NamedTuple):
+    features: Array
+    time: float
+    key: bytes
+    family: bytes
 
 
 class StagedSpace(Space):
@@ -40,8 +54,8 @@ class StagedSpace(Space):
         self._promising = list(range(len(structures)))
         self._block_numbers: dict[str, int] = {}
         self._family_columns: list[int] = []
-        self._family_cache: dict[bytes, bytes] = {}
-        """The family keys of recently described vectors. The search asks for them next."""
+        self._descriptions: dict[bytes, _Description] = {}
+        """By vector. The search asks about the same ones many times."""
         first = Knob("structure", tuple(structure.name for structure in structures))
         # Structures share a column where their knobs are equal.
         columns = {first: 0}
@@ -73,12 +87,8 @@ class StagedSpace(Space):
         return self._columns[first]
 
     @abstractmethod
-    def _key_columns(self, number: int, vectors: Array) -> list[Array]:
-        """Returns columns of integers that are equal for candidates with the same schedule."""
-
-    @abstractmethod
-    def _describe_stages(self, number: int, vectors: Array) -> tuple[list[Features], StageTimes]:
-        """Returns the features of each stage, and its estimated time."""
+    def _describe_stages(self, number: int, vectors: Array) -> DescribedStages:
+        """Describes candidates that all have one structure."""
 
     def _prefix(self, block: str) -> str:
         """Returns the prefix of a block's knobs.
@@ -114,7 +124,7 @@ class StagedSpace(Space):
         start[:, 0] = number
         prefixes = (self._prefix(stage.block) for stage in self._structures[number].stages)
         owned = [[n for name, n in columns.items() if name.startswith(p)] for p in prefixes]
-        return Descent(start, owned, self.sizes, lambda v: self._describe_stages(number, v)[1])
+        return Descent(start, owned, self.sizes, lambda v: self._describe_stages(number, v).times)
 
     def seeds(self, rng: np.random.Generator) -> list[Array]:
         """From here on, random candidates have only the structures of the seeds."""
@@ -126,42 +136,39 @@ class StagedSpace(Space):
         kept = (descents[number] for number in self._promising)
         return [d.vectors[np.argsort(d.totals, kind="stable")[:STARTING_COUNT]] for d in kept]
 
+    def _add_descriptions(self, number: int, vectors: Array) -> None:
+        described, stages = self._describe_stages(number, vectors), self._structures[number].stages
+        work = [math.prod((*s.extents, *s.outer_extents, s.work.operations)) for s in stages]
+        largest = np.argsort(np.negative(work), kind="stable")[:_MAX_DESCRIBED_STAGES]
+        names = [name for n in largest for name in described.features[n]]
+        if len(names) + 1 > len(self.trends):
+            self.trends = [0, *(self._TRENDS.get(name, 0) for name in names)]
+            self._family_columns = [1 + names.index(f) for f in self._FAMILY_FEATURES if names]
+        matrix = np.full((len(self.trends), len(vectors)), np.nan, np.float32)
+        columns = (column for n in largest for column in described.features[n].values())
+        matrix[: len(names) + 1] = [vectors[:, 0], *columns]
+        keys = np.column_stack([vectors[:, 0], *described.key_columns()]).astype(np.int32)
+        rows = matrix.T.copy()
+        families, estimates = rows[:, [0, *self._family_columns]], described.times.times.sum(axis=0)
+        for n, vector in enumerate(vectors):
+            own = _Description(rows[n], 1 + estimates[n], keys[n].tobytes(), families[n].tobytes())
+            self._descriptions[vector.tobytes()] = own
+
+    def _described(self, vectors: Array) -> list[_Description]:
+        if len(self._descriptions) > _MAX_KEPT_DESCRIPTIONS:
+            self._descriptions.clear()
+        keys = [vector.tobytes() for vector in vectors]
+        new = vectors[[n for n, key in enumerate(keys) if key not in self._descriptions]]
+        for number, rows in self._by_structure(new) if len(new) else ():
+            self._add_descriptions(number, new[rows])
+        return [self._descriptions[key] for key in keys]
+
     def schedule_keys(self, vectors: Array) -> list[bytes]:
-        keys = [b""] * len(vectors)
-        for number, rows in self._by_structure(vectors):
-            columns = [vectors[rows, 0], *self._key_columns(number, vectors[rows])]
-            for row, key in zip(rows, np.column_stack(columns).astype(np.int32), strict=True):
-                keys[row] = key.tobytes()
-        return keys
+        return [own.key for own in self._described(vectors)]
 
     def family_keys(self, vectors: Array) -> list[bytes]:
-        keys = [vector.tobytes() for vector in vectors]
-        if not all(key in self._family_cache for key in keys):
-            self.describe(vectors)
-        return [self._family_cache[key] for key in keys]
+        return [own.family for own in self._described(vectors)]
 
     def describe(self, vectors: Array) -> tuple[Array, Array]:
-        estimate, parts = np.ones(len(vectors)), []
-        for number, rows in self._by_structure(vectors):
-            described, found = self._describe_stages(number, vectors[rows])
-            estimate[rows] += found.times.sum(axis=0)
-            stages = self._structures[number].stages
-            work = [
-                math.prod(s.extents) * math.prod(s.outer_extents) * s.work.operations
-                for s in stages
-            ]
-            largest = np.argsort(np.negative(work), kind="stable")[:_MAX_DESCRIBED_STAGES]
-            names = [name for n in largest for name in described[n]]
-            columns = [column for n in largest for column in described[n].values()]
-            parts.append((rows, np.column_stack([vectors[rows, 0], *columns])))
-            if len(names) + 1 > len(self.trends):
-                self.trends = [0, *(self._TRENDS.get(name, 0) for name in names)]
-                self._family_columns = [1 + names.index(f) for f in self._FAMILY_FEATURES if names]
-        matrix = np.full((len(vectors), len(self.trends)), np.nan, np.float32)
-        for rows, part in parts:
-            matrix[rows, : part.shape[1]] = part
-        if len(self._family_cache) > _MAX_CACHED_FAMILIES:
-            self._family_cache.clear()
-        pairs = zip(vectors, matrix[:, [0, *self._family_columns]], strict=True)
-        self._family_cache |= {vector.tobytes(): family.tobytes() for vector, family in pairs}
-        return matrix, estimate
+        found = self._described(vectors)
+        return np.array([own.features for own in found]), np.array([own.time for own in found])

@@ -10,7 +10,6 @@ from tilewright.cost_model.cpu import analytic, features
 from tilewright.cost_model.cpu.hardware import CpuHardware
 from tilewright.cost_model.cpu.pretrained import PretrainedModel, StageFeatures
 from tilewright.cost_model.cpu.tilings import NO_HOST, Tilings
-from tilewright.cost_model.loop_nest import Features
 from tilewright.primitives.schedule import Schedule, without_proofs
 from tilewright.programs import ir
 from tilewright.programs.dtypes import Array
@@ -26,7 +25,7 @@ from ..rewrites.merged_axes import merge_short_axes
 from ..rewrites.outer_loops import parallelize_outer_loops, vectorize_outer_loops
 from ..rewrites.quotient_axes import split_quotient_axes
 from ..rewrites.split_reductions import LongReduction, split_reductions
-from ..staged_space import StagedSpace
+from ..staged_space import DescribedStages, StagedSpace
 from ..structures import Rewrite, Structure, structures_of
 from ..target_rules import TargetRules
 from .model_files import current_model
@@ -71,6 +70,17 @@ def _rewrites(threads: int) -> list[Rewrite]:
         parallelize_outer_loops(threads),
         vectorize_outer_loops,
     ]
+
+
+def _key_columns(stages: Sequence[Tilings]) -> list[Array]:
+    columns = []
+    for t in stages:
+        # A loop of one iteration is never created, so its position must not matter.
+        sizes = t.sizes.reshape(len(t.host), -1)
+        positions = np.where(sizes > 1, t.positions.reshape(sizes.shape), -1)
+        order = np.argsort(positions, axis=1, kind="stable")
+        columns += [sizes, order, t.vector_axis, t.packing, t.is_parallel, t.host]
+    return columns
 
 
 class CpuSpace(StagedSpace):
@@ -134,16 +144,6 @@ class CpuSpace(StagedSpace):
         vectors[:, attachments] |= rng.random((count, 1)) < 0.5
         return vectors
 
-    def _key_columns(self, number: int, vectors: Array) -> list[Array]:
-        columns = []
-        for t in self._tilings(number, vectors):
-            # A loop of one iteration is never created, so its position must not matter.
-            sizes = t.sizes.reshape(len(vectors), -1)
-            positions = np.where(sizes > 1, t.positions.reshape(sizes.shape), -1)
-            order = np.argsort(positions, axis=1, kind="stable")
-            columns += [sizes, order, t.vector_axis, t.packing, t.is_parallel, t.host]
-        return columns
-
     def _estimated(self, tilings: list[Tilings], rows: Array) -> list[StageFeatures]:
         described = features.describe(tilings, self._cpu, self._arguments) if tilings else []
         pairs = zip(tilings, described, strict=True)
@@ -158,7 +158,7 @@ class CpuSpace(StagedSpace):
         ]
         return StageFeatures.concatenate(parts) if parts else None
 
-    def _describe_stages(self, number: int, vectors: Array) -> tuple[list[Features], StageTimes]:
+    def _describe_stages(self, number: int, vectors: Array) -> DescribedStages:
         tilings, cycles = self._tilings(number, vectors), np.zeros(0)
         if parts := self._estimated(tilings, np.arange(len(vectors))):
             # Predict all the stages in one call, because each call has a high fixed cost.
@@ -166,7 +166,8 @@ class CpuSpace(StagedSpace):
             cycles = stages.cycles if self._model is None else self._model.corrected_cycles(stages)
         hosts = np.array([np.where(t.host == NO_HOST, n, t.host) for n, t in enumerate(tilings)])
         shape = len(tilings), len(vectors)
-        return [p.features for p in parts], StageTimes(cycles.reshape(shape), hosts.reshape(shape))
+        times = StageTimes(cycles.reshape(shape), hosts.reshape(shape))
+        return DescribedStages([p.features for p in parts], times, partial(_key_columns, tilings))
 
     def build(self, vector: Array) -> Schedule:
         number, nests = int(vector[0]), []

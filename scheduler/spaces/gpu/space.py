@@ -8,7 +8,6 @@ import numpy as np
 
 from tilewright.cost_model import gpu
 from tilewright.cost_model.gpu import GpuHardware, Mappings
-from tilewright.cost_model.loop_nest import Features
 from tilewright.primitives.core.cursor import leaf_blocks
 from tilewright.primitives.schedule import Schedule, scheduled_func, without_proofs
 from tilewright.programs import ir
@@ -23,7 +22,7 @@ from ..nests import try_steps
 from ..rewrites.inlining import inline_producers
 from ..rewrites.quotient_axes import split_quotient_axes
 from ..rewrites.split_reductions import LongReduction, split_reductions
-from ..staged_space import StagedSpace
+from ..staged_space import DescribedStages, StagedSpace
 from ..structures import Structure, structures_of
 from ..target_rules import TargetRules
 from .building import add_local_accumulator, bind_workgroups, build_stage
@@ -106,15 +105,17 @@ class GpuSpace(StagedSpace):
             for mapper in self._mappers[number]
         ]
 
-    def _key_columns(self, number: int, vectors: Array) -> list[Array]:
-        return [column for _, m in self._mappings(number, vectors) for column in astuple(m)]
-
-    def _describe_stages(self, number: int, vectors: Array) -> tuple[list[Features], StageTimes]:
-        described, times = [], np.zeros((len(self._mappers[number]), len(vectors)))
-        for n, (mapper, mappings) in enumerate(self._mappings(number, vectors)):
+    def _describe_stages(self, number: int, vectors: Array) -> DescribedStages:
+        mapped = self._mappings(number, vectors)
+        described, times = [], np.zeros((len(mapped), len(vectors)))
+        for n, (mapper, mappings) in enumerate(mapped):
             described.append(gpu.describe(mapper.stage, mappings, self._gpu))
             times[n] = gpu.cycles(mapper.stage, described[-1], self._gpu)
-        return described, StageTimes(times, np.indices(times.shape)[0])
+        return DescribedStages(
+            described,
+            StageTimes(times, np.indices(times.shape)[0]),
+            lambda: [column for _, mappings in mapped for column in astuple(mappings)],
+        )
 
     def build(self, vector: Array) -> Schedule:
         sch = without_proofs(self._structures[vector[0]].schedule)
