@@ -27,7 +27,7 @@ from .core.cursor import (
 from .core.index_checks import depends_on_data, has_checked_accesses, inlining_skips_checks
 from .core.loop_alignment import aligned_nest, invert_access, latest_first
 from .core.recording import primitive
-from .inlining import inlined, only_store, rounded, with_rounded_value
+from .inlining import inlined, only_store, rounded, with_rounded_value, without_outer_axes
 
 EPILOGUE_OF = "tilewright.epilogue_of"
 """The annotation of a fused epilogue: the name of its reduction."""
@@ -104,7 +104,7 @@ class Fusion(ScheduleBase):
                 raise ScheduleError(
                     f'needs one writer of {buffer.name}, and "{user.name}" writes it too.'
                 )
-        cursor = with_rounded_value(cursor, users)
+        cursor = with_rounded_value(without_outer_axes(cursor, users), users)
         stays = inlining_skips_checks(self._state.analyzed.value_flow, cursor, users)
         is_gathered = has_checked_accesses(self._func, buffer)
 

@@ -82,6 +82,20 @@ def with_rounded_value(producer: Cursor, readers: Sequence[Cursor]) -> Cursor:
     return find_again(producer.replaced_by(node), producer)
 
 
+def without_outer_axes(producer: Cursor, readers: Sequence[Cursor]) -> Cursor:
+    """Returns a producer that uses no axis of an enclosing block which a reader lies outside of."""
+    scopes = [producer.at(s) for s in producer.path[1:-1] if isinstance(s, ir.BlockRealize)]
+    left = (scope for scope in scopes if not all(reader.is_within(scope) for reader in readers))
+    used = [a for scope in left for a in scope.block.iter_vars if ir.uses(producer.block, {a.var})]
+    if not used:
+        return producer
+    for axis in used:
+        if ir.constant_int(axis.dom.extent) != 1:
+            raise ScheduleError(f'would take {axis.var} out of the block around "{producer.name}".')
+    node = ir.substitute(producer.node, {axis.var: axis.dom.min for axis in used})
+    return find_again(producer.replaced_by(node), producer)
+
+
 def inlined(
     producer: Cursor,
     readers: Sequence[Cursor],
