@@ -19,17 +19,20 @@ from .core.cursor import (
     Cursor,
     child_blocks,
     find_again,
+    leaf_blocks,
     new_block_name,
     new_temporary,
+    root_block,
     update_regions,
     with_temporaries,
 )
 from .core.data_expressions import IndexArithmetic, at_first_iteration
 from .core.handles import Block, Loop
 from .core.index_checks import checked_accesses
-from .core.loop_alignment import loops_over_writes
+from .core.loop_alignment import invert_access, loops_over_writes
 from .core.recording import primitive
 from .core.refusals import loop_label, loop_labels
+from .inlining import only_store
 
 
 def _updates_of(cursor: Cursor) -> list[tuple[Store, Update]]:
@@ -212,6 +215,27 @@ def _mask_padding(before: Cursor, after: Cursor, trusts_zeros: bool) -> Func:
     return after.replaced_by(update_regions(ir.replace_block(after.node, body=ir.sequence(stores))))
 
 
+def _check_runs_once_after(update: Cursor, init: Cursor) -> None:
+    """Refuses what the proof cannot see, since a term or an initial value may read no buffer."""
+    spatial, values = [axis.var for axis in update.axes(ir.SPATIAL)], update.node.iter_values
+    element = [at for at in update.stores[0].indices if ir.constant_int(at) is None]
+    is_plain = (
+        len(element) == len(spatial)
+        and all(any(map(var.same_as, element)) for var in spatial)
+        and not update.axes(ir.OPAQUE)
+        and len(values) == len(update.all_loops)
+        and all(any(map(loop.loop_var.same_as, values)) for loop in update.all_loops)
+    )
+    names = [leaf.name for leaf in leaf_blocks(update.func, update.written)]
+    root = root_block(update.func)
+    is_apart = not init.is_within(update.outermost_below(root))
+    if not (is_plain and is_apart and init.name in names[: names.index(update.name)]):
+        raise ScheduleError(
+            f'needs "{update.name}" in one loop for each axis, after the nest of "{init.name}". '
+            "Try compute_root."
+        )
+
+
 class Reductions(ScheduleBase):
     """The methods of ``Schedule`` for reductions and padding."""
 
@@ -254,6 +278,36 @@ class Reductions(ScheduleBase):
             )
         self._rename(cursor, new_block_name(self._func, f"{cursor.name}_update"))
         return self._block_handle(name)
+
+    @primitive
+    def compose_reduction(self, init: BlockLike, update: BlockLike) -> None:
+        """Make a block the ``init`` of a reduction. The inverse of :meth:`decompose_reduction`.
+
+        Before::
+
+            for i in range(8): Y[i] = 0              # block "zero"
+            for i, k in grid(8, 16): Y[i] += X[i, k] # block "dot"
+
+        After ``compose_reduction("zero", "dot")``::
+
+            for i, k in grid(8, 16):                 # block "dot"
+                with init(): Y[i] = 0
+                Y[i] += X[i, k]
+        """
+        first, cursor = self._inner_block(init), self._inner_block(update)
+        _updates_of(cursor)
+        start, store = only_store(first), only_store(cursor)
+        _check_runs_once_after(cursor, first)
+        if cursor.block.init is not None or first.block.init is not None:
+            raise ScheduleError("needs two blocks that have no `init` yet.")
+        if first.written != [store.buffer] or store.buffer in set(first.read):
+            raise ScheduleError(f'needs "{first.name}" to set the elements of {store.buffer.name}.')
+        values, _ = invert_access(first.block, start.indices, store.indices, store.buffer.shape)
+        if ir.uses(value := ir.substitute(start.value, values), ir.bindings(first.node)):
+            raise ScheduleError(f'needs "{first.name}" to write each element once.')
+        composed = ir.replace_block(cursor.node, init=ir.replace(store, value=value))
+        func = find_again(first.replaced_by(), cursor).replaced_by(update_regions(composed))
+        self._commit(with_temporaries(func), [first.name, cursor.name])
 
     @primitive
     def rfactor(self, loop: Loop, factor_axis: int) -> Block:

@@ -1,7 +1,9 @@
-"""Primitives that keep a copy of a buffer whose layout follows a block's axes."""
+"""Primitives that give a buffer, or a copy of it, a layout that follows a block's axes."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 
 from tvm import tirx
 
@@ -22,6 +24,7 @@ from .core.base import ScheduleBase
 from .core.cursor import (
     Cursor,
     find_again,
+    leaf_blocks,
     new_block_name,
     new_temporary,
     update_regions,
@@ -65,8 +68,71 @@ def _copy_nest(cursor: Cursor, name: str, store: Stmt, depth: int | None) -> Stm
     return in_serial_copies(kept, copy)
 
 
+def _with_leading_indices(
+    block: Cursor, old: Buffer, new: Buffer, loops: Sequence[ir.Loop]
+) -> Stmt:
+    """Returns a block that uses an expanded buffer, at the iteration of some loops around it."""
+    axes, values, leading = list(block.block.iter_vars), list(block.node.iter_values), []
+    for loop in loops:
+        n = next((n for n, value in enumerate(values) if value.same_as(loop.loop_var)), len(axes))
+        if n == len(axes):
+            var = tirx.Var(f"v{loop.loop_var.name}", ir.dtype_of(loop.loop_var))
+            axes, values = (
+                [*axes, ir.new_axis(var, loop.extent, ir.OPAQUE)],
+                [*values, loop.loop_var],
+            )
+        leading.append(axes[n].var)
+        if block.block.init is None and block.written == [old]:
+            axes[n] = tirx.IterVar(axes[n].dom, axes[n].var, ir.SPATIAL)
+    moved = ir.redirect(block.block, old, new, lambda element: [*leading, *element])
+    return update_regions(
+        ir.BlockRealize(values, block.node.predicate, ir.replace(moved, iter_vars=axes))
+    )
+
+
 class Reindexing(ScheduleBase):
-    """The ``reindex*`` methods of ``Schedule``."""
+    """The ``reindex*`` methods of ``Schedule``, and ``expand_buffer``."""
+
+    @primitive
+    def expand_buffer(self, block: BlockLike, write_buffer_index: BufferLike) -> None:
+        """Give each iteration of the loops around a temporary its own elements of it.
+
+        Before::
+
+            for i in range(8):
+                S[0] = 0
+                for k in range(16): S[0] += X[i, k]
+                Y[i] = S[0]
+
+        After ``expand_buffer("S", 0)``::
+
+            for i in range(8):
+                S[i, 0] = 0
+                for k in range(16): S[i, 0] += X[i, k]
+                Y[i] = S[i, 0]
+
+        It takes the outermost loops of constant length that carry none of the temporary's values.
+        Those can then be split among the blocks.
+        """
+        old = find_buffer(self._inner_block(block), write_buffer_index, "write").buffer
+        if old in set(self._func.params):
+            raise ScheduleError(f"needs a temporary, and {old.name} is an argument.")
+        users = [leaf for leaf in leaf_blocks(self._func, [old]) if ir.accesses(leaf.node, old)]
+        private = self._state.analyzed.value_flow.dataflow.allocation_loops(old)
+        loops = list(takewhile(lambda loop: ir.constant_int(loop.extent), private))
+        if not loops or not all(
+            user.scope.is_root and len(user.loops) >= len(loops) for user in users
+        ):
+            raise ScheduleError(
+                f"finds no loop whose iterations could each have their own {old.name}."
+            )
+        shape = [*(loop.extent for loop in loops), *old.shape]
+        if not all(map(ir.constant_int, shape)) or math.prod(map(int, shape)) >= 2**31:
+            raise ScheduleError(f"would make {old.name} too large.")
+        func, new = self._func, ir.new_buffer(old.name, shape, ir.dtype_of(old), old.scope())
+        for user in users:
+            func = find_again(func, user).replaced_by(_with_leading_indices(user, old, new, loops))
+        self._commit_race_free(with_temporaries(func, new))
 
     def _add_cache(
         self,

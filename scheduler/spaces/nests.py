@@ -76,11 +76,11 @@ def with_separate_nests(sch: Schedule) -> Schedule:
     """Returns a schedule in which each block has its own perfect nest, wherever that is legal."""
     for blocks in nests_of(sch):
         if not is_perfect(blocks):
-            sch = try_steps(sch, _compute_all_at_root, blocks) or sch
+            sch = try_steps(sch, compute_all_at_root, blocks) or sch
     return sch
 
 
-def _compute_all_at_root(sch: Schedule, cursors: list[Cursor]) -> None:
+def compute_all_at_root(sch: Schedule, cursors: list[Cursor]) -> None:
     for cursor in cursors:
         sch.compute_root(cursor.name)
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import tvm
-from support import assert_matches_reference, program
+from support import assert_matches_reference, chain, program
 
 import tilewright as tw
 from tilewright.primitives.core.trace import PRIMITIVES
@@ -45,6 +45,8 @@ STEPS = {
     "sch.compute_at('scale', i); sch.compute_root('scale')": "for i, j in T.grid(8, 14)",
     "sch.compute_nest_at('scale', i)": "T.grid(1, 3)",
     "sch.compute_inline('scale'); sch.pack('dot', 'P', i, with_factor=True)": "] = P[i, k] * ",
+    "sch.compose_reduction(sch.decompose_reduction('dot', i), 'dot_update')": '"dot_update"',
+    "sch.compute_at('scale', i); sch.expand_buffer('scale', 0)": "(8, 8, 14)",
     "sch.compute_inline('scale')": "P[i, k] * T.float32(2.0) * W[k, j]",
     "sch.reverse_compute_inline('scale')": "T.float32(0.0)) * T.float32(2.0)",
     "sch.fuse_blocks('dot', 'relu')": '"dot_epilogue"',
@@ -145,3 +147,10 @@ def test_every_primitive_that_rewrites_shows_the_loops_before_and_after():
         assert name.startswith("get_") or (example and re.search(r"for .* in \w+\(", example[0])), (
             name
         )
+
+
+def test_inlining_takes_a_block_out_of_one_whose_axis_it_uses():
+    sch = tw.Schedule(chain(1, 6))
+    sch.blockize(sch.get_loops("scale")[1])
+    sch.compute_inline("scale")
+    assert_matches_reference(sch)

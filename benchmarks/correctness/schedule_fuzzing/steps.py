@@ -27,6 +27,8 @@ PRIMITIVE_WEIGHTS = {
     "blockize": 2,
     "transform_layout": 2,
     "pack": 2,
+    "compose_reduction": 2,
+    "expand_buffer": 2,
     "compute_nest_at": 3,
     "fuse_reduction_epilogue": 2,
     **dict.fromkeys(
@@ -128,6 +130,13 @@ class _RandomArguments:
                 return [producer, consumer]
             case "decompose_reduction":
                 return [reducer, self.loop(reducer)]
+            case "compose_reduction":
+                return [
+                    self.block(lambda s: s.written == reducer.written and s.name != reducer.name),
+                    reducer,
+                ]
+            case "expand_buffer":
+                return [producer, 0]
             case "rfactor":
                 feeding = reducer.loop_vars_of(ir.REDUCE)
                 positions = [n for n, o in enumerate(reducer.loops) if o.loop_var in feeding]

@@ -23,6 +23,7 @@ from ..nests import nests_of
 from ..rewrites.inlining import inline_producers
 from ..rewrites.merged_axes import merge_short_axes
 from ..rewrites.outer_loops import parallelize_outer_loops, vectorize_outer_loops
+from ..rewrites.plain_loops import recover_nests
 from ..rewrites.quotient_axes import split_quotient_axes
 from ..rewrites.split_reductions import LongReduction, split_reductions
 from ..staged_space import DescribedStages, StagedSpace
@@ -63,6 +64,7 @@ def _parts_for(threads: int, reduction: LongReduction) -> int:
 
 def _rewrites(threads: int) -> list[Rewrite]:
     return [
+        recover_nests,
         inline_producers,
         split_quotient_axes,
         merge_short_axes,

@@ -115,5 +115,25 @@ def jacobi(x):
 def test_nests_without_blocks_get_threads_and_vectors(text, oracle, stages):
     sch, _ = first_pick(tw.parse(text))
     assert "parallel" in primitives_in(sch)
-    assert primitives_in(sch).count("vectorize") == stages
+    assert primitives_in(sch).count("vectorize") >= stages
     assert_all_match([sch, *schedules_with(sch.program, 2)], oracle)
+
+
+SCALAR_SUMS = """
+@T.prim_func
+def main(A: T.Buffer((90, 80), "float32"), B: T.Buffer((80, 70), "float32"),
+         C: T.Buffer((90, 70), "float32")):
+    total = T.alloc_buffer((1,), "float32")
+    for i, j in T.grid(90, 70):
+        total[0] = 1.0
+        for k in range(80):
+            total[0] = total[0] + A[i, k] * B[k, j]
+        C[i, j] = T.max(total[0], 0.0)
+"""
+
+
+def test_a_product_in_a_scalar_gets_a_register_tile():
+    sch, decisions = first_pick(tw.parse(SCALAR_SUMS))
+    assert {"expand_buffer", "compose_reduction", "unroll"} <= set(primitives_in(sch))
+    assert decisions["structure"].startswith("expanded")
+    assert_all_match([sch], lambda a, b: np.maximum(a @ b + 1, 0))
