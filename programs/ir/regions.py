@@ -41,6 +41,8 @@ def _derived_constant(expr: Expr) -> float:
         return math.inf
     if not (parts := operands(expr)):
         return abs(constant_int(expr) or 1)
+    if isinstance(expr, DIVISIONS) and constant_int(parts[1]) == 0:
+        return math.inf  # A size of 0 leaves this behind, and TVM refuses to analyze it.
     combine = math.prod if isinstance(expr, (tirx.Mul, *DIVISIONS)) else sum
     return combine(map(_derived_constant, parts))
 

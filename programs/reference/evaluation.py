@@ -218,7 +218,8 @@ class _Run:
     def execute(self, number: int, max_terms: int) -> int:
         """Runs a nest. Returns how many terms it has in a reduction that could be sampled."""
         nest, code, slots = self._program.nests[number], self._evaluator.code[number], self.slots
-        table, operands = list(nest.integers), []
+        # A uint64 constant travels as the int64 with the same bits.
+        table, operands = [x - (x >> 63 > 0) * 2**64 for x in nest.integers], []
         for variable in nest.operands:
             table += (variable, *self._shapes[variable])
             operands += self._buffer(variable).addresses

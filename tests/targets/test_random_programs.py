@@ -23,3 +23,11 @@ def test_the_oracle_notices_a_wrong_operator(right, wrong, monkeypatch):
     seeds = [seed for seed in range(400) if right in judging.random_program(seed).text][:12]
     failures = (failure_of(seed, Route("cpu", "unscheduled", checks=False)) for seed in seeds)
     assert any(failure and ", not " in failure for failure in failures)
+
+
+FOUND = {"a uint64 constant above the int64 range": 916, "a fused loop at a size of 0": 805}
+
+
+@pytest.mark.parametrize("fault", FOUND)
+def test_a_program_that_once_failed(fault):
+    assert failure_of(FOUND[fault]) is None
