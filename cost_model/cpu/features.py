@@ -27,7 +27,9 @@ def _parallelism(tilings: Tilings, cpu: CpuHardware) -> Features:
     threads = np.where(tilings.is_parallel, cpu.threads, 1)
     # The slowest thread gets mostly full blocks. Threads with partial blocks finish early.
     fullness = np.where(tasks > threads, np.sqrt(1 / (tasks * share)), 1)
-    slowest = np.clip(np.ceil(tasks / threads) * share * fullness, 1 / threads, 1)
+    slowest = np.clip(
+        np.ceil(tasks / threads) * share * fullness * tilings.imbalance, 1 / threads, 1
+    )
     copies = sum(
         (tilings.packing[:, n] == PACKED_WHOLE)
         * (not tilings.nest.operands[f.operands[0]].is_constant)
@@ -48,9 +50,12 @@ def describe(
     described = []
     for tilings, around in zip(stages, memory.surroundings_of(stages, arguments), strict=True):
         loop, data = instructions.describe(tilings, cpu), memory.describe(tilings, cpu, around)
-        loop |= {name: loop[name] * tilings.repeats for name in ("iterations", "tiles")}
+        loop |= {
+            name: loop[name] * tilings.repeats * tilings.unmasked
+            for name in ("iterations", "tiles")
+        }
         amounts = "misses_l1 misses_l2 misses_l3 pieces copied copy_moves copy_arithmetic".split()
-        data |= {name: data[name] * around.runs for name in amounts}
+        data |= {name: data[name] * around.runs * tilings.unmasked for name in amounts}
         placement = {
             "runs": around.runs,
             "is_guest": tilings.host != NO_HOST,

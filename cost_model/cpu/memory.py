@@ -79,7 +79,9 @@ def surroundings_of(stages: Sequence[Tilings], arguments: Collection[str]) -> li
                 # A reduction's result stays in registers on its way to a fused epilogue.
                 is_accumulator = region.buffer != tilings.nest.result.buffer
                 is_accumulator &= bool(tilings.nest.epilogue_operands)
-                is_local[index[region.buffer]] = (tilings.host != NO_HOST) | is_accumulator
+                is_local[index[region.buffer]] = (
+                    (tilings.host != NO_HOST) | is_accumulator | tilings.is_result_local
+                )
     program_bytes, found = np.array(list(sizes.values()), float) @ ~is_local, []
     for n, tilings in enumerate(stages):
         together = touched * (groups == groups[n])[:, None]

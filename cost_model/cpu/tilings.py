@@ -50,6 +50,8 @@ class Tilings:
     wants_host: Array
     host: Array
     """The number of the stage in whose cache blocks the nest runs, or NO_HOST."""
+    is_result_local: bool
+    """Whether its result is used up within an iteration of the fixed loops around it."""
     extents: Array
     """``[candidate, axis]``: the extents that one run of the nest covers."""
     is_moving: Array
@@ -65,6 +67,12 @@ class Tilings:
     is_parallel: Array
     launches: Array
     """How often the threads are started for it."""
+    unmasked: Array
+    """The fraction of its tiles that are not skipped."""
+    interleaved_axis: Array
+    """The axis whose blocks the threads take in turns, because a mask makes them unequal."""
+    imbalance: Array
+    """By how much that mask still makes the slowest thread's share larger."""
 
     @classmethod
     def untiled(cls, nest: LoopNest, count: int) -> "Tilings":
@@ -83,6 +91,7 @@ class Tilings:
             packed_types={},
             wants_host=np.zeros(count, bool),
             host=np.full(count, NO_HOST),
+            is_result_local=False,
             extents=extents,
             is_moving=np.zeros(extents.shape, bool),
             is_aligned=np.ones(extents.shape, bool),
@@ -91,6 +100,9 @@ class Tilings:
             largest_share=ones,
             is_parallel=np.zeros(count, bool),
             launches=np.zeros(count),
+            unmasked=np.ones(count),
+            interleaved_axis=no_axis,
+            imbalance=np.ones(count),
         )
 
     def mask(self, axis: Array) -> Array:

@@ -8,6 +8,7 @@ from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.algebra.identities import Identity
+from tilewright.programs.algebra.local_buffers import with_local_buffers
 from tilewright.programs.algebra.masks import Masks
 from tilewright.programs.analysis import reaching_writes
 from tilewright.programs.analysis.dataflow import Dataflow
@@ -39,6 +40,8 @@ from ..reductions import Reductions
 from .fused_loops import UnfusedNest
 from .nests import AlgebraBase
 
+_MAX_TESTED = 128
+
 
 def _outer(points: Points, count: int) -> Points:
     """Returns the iterations of the ``count`` outermost loops in which some executions lie."""
@@ -46,7 +49,8 @@ def _outer(points: Points, count: int) -> Points:
 
 
 def _hull(points: Points) -> isl.BasicSet:
-    return without_parameters(points).remove_unknown_divs().coalesce().simple_hull()
+    """Quotients would make a tighter bound, at the price of guards that cost more than it saves."""
+    return without_parameters(points).remove_divs().coalesce().simple_hull()
 
 
 def _depth(loops: Sequence[Loop]) -> int:
@@ -128,11 +132,11 @@ class _Trimmer:
         hulls, limits = [], {}
         for count in range(len(loops), first, -1):
             needed, box = _outer(needed, count).coalesce(), _outer(box, count)
-            hulls.append((_hull(needed), without_parameters(box).remove_divs().simple_hull()))
+            hulls.append((_hull(needed), _hull(box)))
         kept = isl.BasicSet.universe(isl.Space.set_alloc(needed.get_ctx(), 0, first))
         for count, (hull, bounds) in enumerate(reversed(hulls), first + 1):
             kept = kept.add_dims(SET, 1)
-            added = hull.gist(bounds.intersect(kept)).remove_unknown_divs()
+            added = hull.gist(bounds.intersect(kept)).remove_divs()
             kept = kept.intersect(added)
             variables = [loop.loop_var for loop in loops[:count]]
             limits[variables[-1]] = inequalities(added, variables)
@@ -194,6 +198,11 @@ class _Trimmer:
                 is_shared = len(self._blocks_in[loop.loop_var]) > 1
                 if is_shared and loop.kind == ir.SERIAL and loop.loop_var not in self._limits:
                     self._trim_shared_loop(statement.loops[:count])
+        for statement in self._statements:
+            known = list[Linear]()
+            for var in (loop.loop_var for loop in statement.loops if type(loop) is tirx.For):
+                self._limits[var] = [x for x in self._limits.get(var, ()) if x not in known]
+                known += self._limits[var]
         return ir.transform(self._nest, self._rewritten)
 
     def _rewritten(self, stmt: Stmt) -> Stmt:
@@ -207,6 +216,9 @@ class _Trimmer:
     def _with_limits(self, loop: Loop, limits: Sequence[Linear]) -> Stmt:
         var, dtype = loop.loop_var, ir.dtype_of(loop.loop_var)
         start, stop, outside, inside = loop.min, loop.min + loop.extent, [], []
+        # A later start enters every index inside the loop, which costs more than a few tests.
+        has_loops = any(inner.kind == ir.SERIAL for inner in ir.collect(loop.body, tirx.For))
+        is_cheap_to_test = has_loops and (ir.constant_int(loop.extent) or 0) <= _MAX_TESTED
         for form in limits:
             moving, rest = form.split({var})
             if not moving.terms:
@@ -215,6 +227,8 @@ class _Trimmer:
                 inside.append(is_at_least_zero(form))
             elif (slope := sum(moving.terms.values())) < 0:
                 stop = tirx.min(stop, ir.cast((quotient(rest, -slope) + 1).expr(), dtype))
+            elif is_cheap_to_test:
+                inside.append(is_at_least_zero(form))
             else:
                 start = tirx.max(start, ir.cast((quotient(rest, slope) * -1).expr(), dtype))
         body = ir.guarded(inside, loop.body)
@@ -288,5 +302,13 @@ class Skipping(AlgebraBase, Reductions):
                 "register tiles, where a condition on indices masks all of their work."
             )
         masked = _masked_blocks(self.program.func) or [cursor.name]
-        func = top.replaced_by(unfused.fused_again(nest))
+        dataflow, nest = masks.dataflow, unfused.fused_again(nest)
+        local = [
+            buffer
+            for buffer in top.written
+            if buffer not in dataflow.arguments
+            and all(user.nest.same_as(unfused.nest) for user in dataflow.users(buffer))
+            and reaching_writes.regular_flow(dataflow.uses(buffer)) is not None
+        ]
+        func = with_local_buffers(top.replaced_by(nest), nest, local)
         self._commit_identities(func, (Identity("skip_masked", x) for x in masked))

@@ -160,14 +160,22 @@ class Ranges:
             var = self._variables.setdefault(hash(loop.loop_var), loop.loop_var)
             self._shifts[var] = first + Linear({var: 1}), limits
 
+    def _shifted_part(
+        self, form: Linear, inner: Collection[Var] | None = None
+    ) -> tuple[Linear, int, int]:
+        """Takes the old variables of shifted loops out of a form. Also returns their bounds."""
+        low = high = 0
+        for var, (shifted, limits) in reversed(self._shifts.items()):
+            factor = form.terms.get(var) if inner is None or ir.uses(var, inner) else None
+            if factor and all(form.terms.get(t) == factor * c for t, c in shifted.terms.items()):
+                form -= shifted * factor
+                low, high = low + factor * limits[factor < 0], high + factor * limits[factor > 0]
+        return form, low, high
+
     def bounds(self, form: Linear) -> tuple[int, int]:
         """Returns a lower and an upper bound of a form, both inclusive."""
-        for var, (shifted, limits) in self._shifts.items():
-            factor = form.terms.get(var)
-            if factor and all(form.terms.get(t) == factor * c for t, c in shifted.terms.items()):
-                low, high = self.bounds(form - shifted * factor)
-                return low + factor * limits[factor < 0], high + factor * limits[factor > 0]
-        low = high = form.offset
+        form, low, high = self._shifted_part(form) if self._shifts else (form, 0, 0)
+        low, high = low + form.offset, high + form.offset
         for term, coefficient in form.terms.items():
             known = self._bounds.get(term) or self._bounds_of_term(_expr_of(term))
             low += coefficient * known[coefficient < 0]
@@ -296,11 +304,13 @@ class Ranges:
         for index in indices:
             if reads_data(index):
                 return None
-            moving, fixed = self.linear(index).split(inner)
+            form, least, most = self._shifted_part(self.linear(index), inner)
+            moving, fixed = form.split(inner)
             if start is not None and fixed.terms != start.terms:
                 return None
             start = fixed
-            spans.append(self.bounds(moving + fixed.offset))
+            low, high = self.bounds(moving + fixed.offset)
+            spans.append((low + least, high + most))
         if start is None:
             return None
         low, high = min(span[0] for span in spans), max(span[1] for span in spans)

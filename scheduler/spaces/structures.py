@@ -55,7 +55,8 @@ def _with_epilogues(sch: Schedule, block: str, spatial_counts: dict[str, int]) -
     results = math.prod(int(loop.extent) for loop in cursor.loops[: spatial_counts[block]])
     for reader in readers:
         is_small = ir.trip_count(reader.all_loops) * len(readers) <= results
-        if reader.name in spatial_counts and is_small and not reader.axes(ir.REDUCE):
+        is_elementwise = len(reader.stores) == 1 and not reader.axes(ir.REDUCE)
+        if reader.name in spatial_counts and is_small and is_elementwise:
             fused = try_steps(sch, Schedule.fuse_blocks, block, reader.name)
             if fused is not None and all(
                 len(blocks) <= 2 or blocks[0].name not in spatial_counts

@@ -17,8 +17,10 @@ from typing import NamedTuple
 from tvm import tirx
 
 from tilewright.programs import ir
+from tilewright.programs.algebra.local_buffers import is_noted_as_local
 from tilewright.programs.analysis.dataflow import Dataflow
 from tilewright.programs.analysis.linear import Linear, Ranges
+from tilewright.programs.analysis.reaching_writes import shared_depth
 from tilewright.programs.ir import Buffer, Expr, Func, Loop, Stmt, Var
 
 from .reduction_nests import is_injective
@@ -94,6 +96,10 @@ class Homes:
 
     def exact(self, buffer: Buffer) -> Sequence[Loop]:
         """Returns a temporary's home, outermost first, from the function's dataflow."""
+        if is_noted_as_local(self._func, buffer):
+            return self._dataflow.users(buffer)[0].loops[
+                : shared_depth(self._dataflow.uses(buffer))
+            ]
         return self._dataflow.allocation_loops(buffer)
 
     def find(self, buffer: Buffer, lowered: Stmt, ranges: Ranges) -> Sequence[Loop]:

@@ -90,6 +90,9 @@ class _TailPeeler:
     def _edges(self, loop: Loop, inner: dict[Var, Loop]) -> Iterator[_TileEdge]:
         """Yields the guards that depend on this loop, and on no inner loop that stays a loop."""
         for guarded in ir.collect(loop.body, tirx.IfThenElse):
+            # A guard around a whole reduction, as for a masked tile, is too cheap to copy code for.
+            if not all(map(is_straight_line, ir.collect(guarded, tirx.For))):
+                continue
             for condition in ir.conjuncts(guarded.condition):
                 form = (
                     self._ranges.inequality_form(condition)

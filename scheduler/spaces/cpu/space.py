@@ -20,12 +20,16 @@ from tilewright.targets.cpu.target import CpuTarget
 from ..base import Knob
 from ..descent import StageTimes
 from ..nests import nests_of
+from ..rewrites.factored_sums import factor_sums
 from ..rewrites.inlining import inline_producers
 from ..rewrites.merged_axes import merge_short_axes
 from ..rewrites.outer_loops import parallelize_outer_loops, vectorize_outer_loops
 from ..rewrites.plain_loops import recover_nests
 from ..rewrites.quotient_axes import split_quotient_axes
+from ..rewrites.running_softmax import run_softmax_in_tiles
 from ..rewrites.split_reductions import LongReduction, split_reductions
+from ..rewrites.triangular_loops import widen_triangular_loops
+from ..rewrites.winograd_tiles import transform_convolutions
 from ..staged_space import DescribedStages, StagedSpace
 from ..structures import Rewrite, Structure, structures_of
 from ..target_rules import TargetRules
@@ -38,12 +42,14 @@ from .rules.loop_order import LoopOrderRule
 from .rules.packing import PackingRule
 from .rules.placement import ATTACHED, AttachmentRule, PlacementRule
 from .rules.register_tile import RegisterTileRule
+from .rules.skipping import BalanceRule, SkippingRule, masks_of
 from .rules.threads import ThreadsRule
 
 _OUTPUTS_FOR_A_THREAD = 16
 _DECIDING: Sequence[Sequence[type[Rule]]] = (
     (InstructionsRule, RegisterTileRule, AttachmentRule),
     (PlacementRule, CacheBlocksRule, ThreadsRule, LoopOrderRule, PackingRule),
+    (SkippingRule, BalanceRule),
 )
 """The rules, in rounds. A round goes from the last stage to the first, so hosts come first."""
 _BUILDING: Sequence[Sequence[type[Rule]]] = (
@@ -51,7 +57,8 @@ _BUILDING: Sequence[Sequence[type[Rule]]] = (
     (PlacementRule,),
     (LoopOrderRule,),
     (PackingRule, RegisterTileRule),
-    (ThreadsRule,),
+    (BalanceRule, ThreadsRule),
+    (SkippingRule,),
 )
 """The same for their steps. Hosts are split before their guests come, and guests after that."""
 
@@ -62,9 +69,13 @@ def _parts_for(threads: int, reduction: LongReduction) -> int:
     return 1 if is_shareable else threads
 
 
-def _rewrites(threads: int) -> list[Rewrite]:
+def _rewrites(cpu: CpuHardware, allows_algebra: bool) -> list[Rewrite]:
+    threads = cpu.threads
+    algebra = [run_softmax_in_tiles(cpu.caches[1], threads), factor_sums, transform_convolutions]
     return [
         recover_nests,
+        widen_triangular_loops,
+        *(algebra if allows_algebra else ()),
         inline_producers,
         split_quotient_axes,
         merge_short_axes,
@@ -106,7 +117,9 @@ class CpuSpace(StagedSpace):
         caches, self._isa = target.host.caches, target.instructions
         self._cpu = CpuHardware(target.registers, target.vector_bytes, caches, target.threads)
         self._arguments = {argument.name for argument in program.arguments}
-        structures = structures_of(program, _rewrites(target.threads), has_inner_stages=True)
+        self._allows_algebra = target.allows_algebra
+        rewrites = _rewrites(self._cpu, target.allows_algebra)
+        structures = structures_of(program, rewrites, has_inner_stages=True)
         self._rules = list(map(self._rules_of, structures))
         """By structure, by stage and by class."""
         super().__init__(structures)
@@ -117,9 +130,9 @@ class CpuSpace(StagedSpace):
         others = (n for n in nests_of(structure.schedule) if n[0].name in structure.other_nests)
         used = ir.accesses([block.node for nest in others for block in nest])
         opaque = {str(ir.buffer_of(access).name) for access in used}
-        context = Context(
-            self._cpu, self._isa, stages, GuestRegions(stages, self._arguments, opaque)
-        )
+        regions = GuestRegions(stages, self._arguments, opaque)
+        masks = masks_of(structure) if self._allows_algebra else {}
+        context = Context(self._cpu, self._isa, stages, regions, masks)
         kinds = [kind for kinds in _DECIDING for kind in kinds]
         return [{kind: kind(context, n) for kind in kinds} for n in range(len(stages))]
 

@@ -1,6 +1,6 @@
 """What a rule is: some knobs of a stage, the tilings that they stand for, and the steps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.cost_model.cpu.hardware import CpuHardware
@@ -16,6 +16,14 @@ from ..regions import GuestRegions
 
 
 @dataclass(frozen=True)
+class StageMask:
+    """The fraction of a stage's instances that matter, and the axes that this depends on."""
+
+    fraction: float
+    axes: list[int]
+
+
+@dataclass(frozen=True)
 class Context:
     """What the rules know of the machine, and of the structure that their stage is a part of."""
 
@@ -23,6 +31,8 @@ class Context:
     isa: InstructionSet
     stages: Sequence[Stage]
     regions: GuestRegions
+    masks: Mapping[int, StageMask]
+    """By number, the stages whose masked work may be skipped."""
 
 
 @dataclass(frozen=True)
