@@ -14,6 +14,7 @@ from algebra_programs import (
     triangular_product,
 )
 from support import program, random_inputs, refusal
+from tvm import tirx
 
 import tilewright as tw
 from tilewright.primitives.schedule import scheduled_func
@@ -22,6 +23,7 @@ from tilewright.programs.algebra.identities import Identity, identities_of
 from tilewright.programs.analysis import reaching_writes
 from tilewright.programs.analysis.dataflow import Dataflow
 from tilewright.programs.reference.checking import Reference
+from tilewright.targets.cpu.lowering import lower
 
 
 def assert_close(sch, oracle, check=False, tolerance=1e-5):
@@ -210,6 +212,23 @@ def test_a_mask_is_followed_through_a_running_softmax(mask, adds_mask):
     kept = MASKS[mask](*np.indices((40, 40))).sum()
     assert instances(sch, "scores") == instances(sch, "mix_partial") == 2 * 8 * kept
     assert_close(sch, lambda *x: attention_in_numpy(*x, mask=mask), adds_mask)
+
+
+def test_a_temporary_still_shrinks_to_its_rows_when_their_loop_starts_late():
+    upper = ("a", "i=256, j=256", "P[i, j] = X[i, j] * 2.0")
+    total = ("b", "j=256, i=256R", "Y[j] += T.if_then_else(i >= j, P[i, j], 0.0)", "Y[j] = 0.0")
+    sch = tw.Schedule(program("X[256, 256] Y[256]", "P[256, 256]", upper, total))
+    _, i = sch.get_loops("b")
+    i_0, _ = sch.split(i, [None, 32])
+    sch.compute_at("a", i_0)
+    sch.skip_masked("b")
+    assert instances(sch, "a") == 256 * 257 // 2
+    lowered = lower(scheduled_func(sch), tw.target("cpu").instructions, 1).body
+    sizes = {
+        str(x.buffer.name): int(x.buffer.shape[0]) for x in ir.collect(lowered, tirx.AllocBuffer)
+    }
+    assert sizes["P"] == 32
+    assert_close(sch, lambda x: 2 * np.tril(x).sum(0))
 
 
 def test_nothing_is_skipped_without_a_mask_or_while_it_is_read():
