@@ -22,7 +22,7 @@ _Result = TypeVar("_Result")
 class Target(ABC):
     """A machine, with the means to compile, run and time kernels on it."""
 
-    keeps_subnormals: ClassVar[bool] = True
+    keeps_subnormals: bool = True
     """False where the device may flush a subnormal number to zero."""
     is_local: ClassVar[bool] = True
     """Whether its kernels run in the calling process and follow from their schedule alone.

@@ -42,6 +42,7 @@ from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring.timing import format_seconds, median_turns
 from tilewright.scheduler.sweeps.baselines import checked_baselines
 from tilewright.targets.cpu import roofline_probes
+from tilewright.targets.cpu.micro_kernels import byte_dot_factor
 from tilewright.targets.roofline import Roofline
 
 MATMULS = [
@@ -122,7 +123,7 @@ def measure(spec: str, options: argparse.Namespace, db: Path) -> tuple[dict, dic
     seconds = dict(zip(calls, median_turns(list(calls.values()), rounds=9, turn=0.1), strict=True))
     own, library = seconds["ours"], min(libraries, key=seconds.get)
     rates = operations / seconds["peak"], [size], [streamed / seconds["stream"]]
-    roofline = Roofline(*rates, target.instructions.byte_dot_factor)
+    roofline = Roofline(*rates, byte_dot_factor(target.instructions))
     roofline_seconds = roofline.seconds(program.operations, size, program.arguments[0].dtype)
     ratios = {"library": seconds[library] / own}
     row = {

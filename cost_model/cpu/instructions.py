@@ -36,7 +36,7 @@ class _InnermostLoop:
         self.tilings, self.nest, self.cpu = tilings, tilings.nest, cpu
         self.is_vector, inner = tilings.mask(tilings.vector_axis), tilings.sizes[:, INNER]
         self.lanes = np.minimum(self.nest.lanes, at_axis(inner, tilings.vector_axis, 1))
-        per_instruction = np.where(self.is_vector, self.nest.lanes, 1)
+        per_instruction = np.where(self.is_vector, self.nest.lanes * tilings.lane_terms[:, None], 1)
         if self.nest.reduction_axes:
             per_instruction[:, self.nest.reduction_axes[-1]] *= tilings.dot_length
         self.tiles = np.ceil(tilings.extents / inner)
@@ -99,7 +99,9 @@ def _operand_features(loop: _InnermostLoop) -> Features:
         moves += count * moves_for(stride, loop.lanes)
         held += ~is_packed[:, n] * loop.held(operand.uses)
         aliased += ~is_packed[:, n] * loop.aliasing(operand)
-    arithmetic = np.where(tilings.dot_length > 1, 1, per_instance) * loop.mean.prod(axis=1)
+    arithmetic = np.where(
+        tilings.dot_length * tilings.lane_terms > 1, 1, per_instance
+    ) * loop.mean.prod(axis=1)
     return {
         "arithmetic": arithmetic,
         "shared_arithmetic": shared,
@@ -135,7 +137,8 @@ def describe(tilings: Tilings, cpu: CpuHardware) -> Features:
         "unrolled": np.where(in_tile, 1, loop.mean).prod(axis=1),
         "accumulators": results,
         "tail_waste": 1 - results / accumulators,
-        "lanes_used": width / (at_axis(loop.mean * loop.tiles, vector, 1) * nest.lanes),
+        "lanes_used": width
+        / (at_axis(loop.mean * loop.tiles, vector, 1) * nest.lanes * tilings.lane_terms),
         "partial_vectors": (last_width < nest.lanes) * (vector >= 0) / np.ceil(width / nest.lanes),
         "register_pressure": registers / cpu.registers,
         "spilled": np.maximum(registers - cpu.registers, 0),

@@ -40,6 +40,8 @@ class Tilings:
     vector_axis: Array
     dot_length: Array
     """How many terms one instruction adds to each lane."""
+    lane_terms: Array
+    """The same where the lanes run along a reduction axis, which needs no packing."""
     row_axis: Array
     column_axis: Array
     """The outer and the inner one of the spatial axes that are unrolled into the register tile."""
@@ -85,6 +87,7 @@ class Tilings:
             positions=np.zeros_like(sizes),
             vector_axis=no_axis,
             dot_length=np.ones(count, np.int64),
+            lane_terms=np.ones(count, np.int64),
             row_axis=no_axis,
             column_axis=no_axis,
             packing=np.full((count, len(nest.factors)), UNPACKED),

@@ -15,13 +15,10 @@ class InstructionSet:
     """LLVM's names of the features that kernels may use beyond the architecture's minimum."""
     generic_cpu: str
     """LLVM's name of the generic CPU to compile for, when not tuning for the host's model."""
-    has_byte_dots: bool = False
-    """Whether it has VNNI, which sums four products of bytes into each int32 lane."""
 
-    @property
-    def byte_dot_factor(self) -> int:
-        """How many products of bytes one multiply instruction computes in each 32-bit lane."""
-        return 4 if self.has_byte_dots else 2
+    def has(self, feature: str) -> bool:
+        is_x86 = self.architecture == "x86_64"
+        return feature in self.features or (is_x86 and feature in X86_BASE_FEATURES)
 
 
 _EAX, _EBX, _ECX = range(3)
@@ -49,6 +46,7 @@ CPUID = {
     "avx512bw": (7, 0, _EBX, 30, _ZMM),
     "avx512vl": (7, 0, _EBX, 31, _ZMM),
     "avx512vnni": (7, 0, _ECX, 11, _ZMM),
+    "avx512bf16": (7, 1, _EAX, 5, _ZMM),
 }
 """Each feature's CPUID leaf, subleaf, register and bit, and the XCR0 bits that the OS must set."""
 X86_BASE_FEATURES = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2")
@@ -56,9 +54,13 @@ X86_BASE_FEATURES = ("64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2")
 _AVX2 = tuple(name for name in CPUID if "512" not in name and "vnni" not in name)
 _AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512cd", "avx512bw", "avx512vl")
 INSTRUCTION_SETS = {
-    "avx512vnni": InstructionSet("x86_64", 64, 32, (*_AVX512, "avx512vnni"), "x86-64-v4", True),
+    "avx512vnni": InstructionSet("x86_64", 64, 32, (*_AVX512, "avx512vnni"), "x86-64-v4"),
+    # It flushes some subnormal numbers, so it comes after a set that every such CPU can run.
+    "avx512bf16": InstructionSet(
+        "x86_64", 64, 32, (*_AVX512, "avx512vnni", "avx512bf16"), "x86-64-v4"
+    ),
     "avx512": InstructionSet("x86_64", 64, 32, _AVX512, "x86-64-v4"),
-    "avxvnni": InstructionSet("x86_64", 32, 16, (*_AVX2, "avxvnni"), "x86-64-v3", True),
+    "avxvnni": InstructionSet("x86_64", 32, 16, (*_AVX2, "avxvnni"), "x86-64-v3"),
     "avx2": InstructionSet("x86_64", 32, 16, _AVX2, "x86-64-v3"),
     "sse2": InstructionSet("x86_64", 16, 16, (), "x86-64"),
     "neon": InstructionSet("aarch64", 16, 32, (), "generic"),

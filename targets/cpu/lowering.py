@@ -34,15 +34,25 @@ from .passes.allocation import allocate, flat_temporary, with_size_checks
 from .passes.arithmetic import with_explicit_arithmetic
 from .passes.base_addresses import with_base_addresses
 from .passes.check_loops import with_checks_as_reductions
-from .passes.dot_products import NARROW_INTEGERS, store_sign_flipped, with_dot_products
 from .passes.index_hoisting import with_hoisted_indices
 from .passes.let_bindings import with_bindings_in_buffers
 from .passes.loop_fitting import LoopFitter, serialize_shared_lanes
 from .passes.math_functions import with_vector_functions
+from .passes.partitioning import with_partitioned_loops
 from .passes.registers.accumulators import accumulate_in_registers
+from .passes.registers.reloads import with_reloads
 from .passes.selects import with_eager_selects
 from .passes.storage_types import with_storage_types
+from .passes.vectors.bit_fields import with_simple_remainders
+from .passes.vectors.dot_factors import NARROW_INTEGERS
+from .passes.vectors.dot_products import (
+    store_sign_flipped,
+    with_dot_products,
+    with_imported_instructions,
+)
 from .passes.vectors.shuffles import with_shuffles
+from .passes.vectors.strided_accesses import with_strided_accesses
+from .passes.vectors.vector_loops import with_vector_instructions, without_conditions
 from .passes.wide_indices import needs_wide_indices, with_wide_indices
 
 
@@ -88,7 +98,7 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
         # vectors, its range no longer proves that they are redundant.
         if ir.collect([access.indices for access in ir.accesses(body, param)], tirx.FloorMod):
             body = ir.redirect(body, param, param, lambda at: [ranges.linear(i).expr() for i in at])
-    body = with_eager_selects(body, ranges)
+    body = with_eager_selects(with_simple_remainders(body, ranges), ranges)
     fitter, registers = LoopFitter(ranges, isa, homes, not has_intrinsics), list[Buffer]()
     body = accumulate_in_registers(fitter.fit(body, threads > 1), ranges, fitter.scratch, registers)
     body = serialize_shared_lanes(body, ranges)
@@ -102,18 +112,23 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     )
     owned = {new_vars[flat[buffer]]: homes.get(buffer) for buffer in (*homes, *registers)}
     tiles, flipped = list[Buffer](), set[Buffer]()
-    body = peel(body) or ir.no_op()
-    if any(ir.dtype_of(buffer) in NARROW_INTEGERS for buffer in new_vars.values()):
+    body = with_partitioned_loops(peel(body) or ir.no_op())
+    has_bfloat16 = any(ir.dtype_of(buffer) == "bfloat16" for buffer in new_vars)
+    if has_bfloat16 or any(ir.dtype_of(buffer) in NARROW_INTEGERS for buffer in new_vars):
         body = with_dot_products(body, isa, tiles, flipped)
     body = with_shuffles(body, isa.vector_bytes, tiles, Ranges())
     body = store_sign_flipped(body, set() if has_intrinsics else flipped & owned.keys())
+    private = [new_vars[flat[buffer]] for buffer in (*registers, *fitter.scratch)]
+    body = with_strided_accesses(without_conditions(body, private, tiles), isa.vector_bytes, tiles)
+    body = with_vector_instructions(body, isa, tiles)
     body = allocate(with_hoisted_indices(body), owned | dict.fromkeys(tiles))
     errors = list(checked.errors)
     body = with_checks_as_reductions(body, flat[checked.status]) if errors else body
     body = with_size_checks(body, homes, flat[checked.status], errors)
     body = with_wide_indices(body) if is_wide else body
     body = with_bindings_in_buffers(with_vector_functions(with_explicit_arithmetic(body)))
-    body = body if has_intrinsics else with_base_addresses(body)
+    body = body if has_intrinsics else with_reloads(with_base_addresses(body), isa.registers)
+    body = with_imported_instructions(body) if has_bfloat16 else body
     for realize in ir.blocks_in(code) if has_intrinsics else ():
         if imported := realize.block.annotations.get("pragma_import_llvm"):
             body = tirx.AttrStmt(

@@ -26,6 +26,7 @@ from .instruction_sets import INSTRUCTION_SETS, X86_BASE_FEATURES
 from .lifting import with_constant_blocks_lifted
 from .lowering import lower
 from .machine import CpuKey, this_machine
+from .micro_kernels import available, byte_dot_factor
 from .passes.math_functions import INSTRUCTION_COUNTS, SINGLE_INSTRUCTIONS
 from .runtime.cores import usable_cores
 from .runtime.jit import KernelCode, with_own_runtime
@@ -57,6 +58,7 @@ class CpuTarget(Target):
         self.threads = int(threads)
         self.instructions = isa = INSTRUCTION_SETS[self.isa]
         self.vector_bytes, self.registers = isa.vector_bytes, isa.registers
+        self.keeps_subnormals = not any(dot.flushes_subnormals for dot in available(isa))
 
     @property
     def spec(self) -> str:
@@ -110,7 +112,7 @@ class CpuTarget(Target):
         for call, size in (roofline_probes.bandwidth_probe(self, size) for size in _ROOFLINE_SIZES):
             sizes.append(size)
             bandwidths.append(size / seconds_of(call))
-        return Roofline(flops, sizes, bandwidths, self.instructions.byte_dot_factor)
+        return Roofline(flops, sizes, bandwidths, byte_dot_factor(self.instructions))
 
     def describe(self) -> dict[str, str]:
         return {

@@ -160,7 +160,7 @@ def is_injective(loops: Iterable[tuple[int, int]]) -> bool:
 
 
 def index_forms(access: LoadOrStore, ranges: Ranges) -> list[Linear]:
-    """Returns the indices, and its row-major offset, which is affine in merged axes too."""
+    """Returns the indices, and the row-major offset, which is affine in merged axes too."""
     flat = ranges.flat_index(access.indices, ir.listed(ir.buffer_of(access).shape))
     return [*map(ranges.linear, access.indices), *filter(None, [flat])]
 

@@ -153,7 +153,7 @@ class _TailPeeler:
 
         full = body_for(-_UNBOUNDED, edge.full - 1) if least < edge.full else None
         empty = body_for(edge.empty, _UNBOUNDED) if most >= edge.empty else None
-        moving, rest = edge.outer.split({loop.loop_var})
+        moving = edge.outer.split({loop.loop_var})[0]
         slope = moving.terms.get(loop.loop_var, 0) if len(moving.terms) == 1 else 0
         # A second loop would read the extent again, after the first may have changed the data.
         is_split = slope > 0 and loop.kind != ir.PARALLEL and not ir.collect(loop.extent, ir.Load)
@@ -168,21 +168,25 @@ class _TailPeeler:
         if not is_split:
             body = folded_if([least < edge.full and before(edge.full)], full, tail)
             return [] if body is None else [ir.replace(loop, body=body)], count
-        start, stop = loop.min, loop.min + loop.extent
-
-        def first_reaching(limit: int) -> Expr:
-            """Returns the first iteration in which ``edge.outer >= limit``, clamped to the loop."""
-            iteration = self._ranges.divide(rest * -1 + limit + slope - 1, slope)[0]
-            bounded = tirx.max(start, tirx.min(iteration.expr(), stop))
-            return ir.cast(bounded, ir.dtype_of(loop.loop_var))
-
-        middle = first_reaching(edge.full)
-        end = stop if empty is not None else first_reaching(edge.empty)
-        parts = [_subloop(loop, start, middle, full), _subloop(loop, middle, end, tail)]
+        middle, end = (
+            first_reaching(loop, edge.outer, edge.full, self._ranges),
+            loop.min + loop.extent,
+        )
+        if empty is None:
+            end = first_reaching(loop, edge.outer, edge.empty, self._ranges)
+        parts = [subloop(loop, loop.min, middle, full), subloop(loop, middle, end, tail)]
         return [part for part in parts if part is not None], count
 
 
-def _subloop(loop: Loop, start: Expr, stop: Expr, body: Stmt | None) -> Loop | None:
+def first_reaching(loop: Loop, form: Linear, limit: int, ranges: Ranges) -> Expr:
+    """Returns the first iteration in which a growing form is ``>= limit``, clamped to the loop."""
+    slope, rest = form.terms[loop.loop_var], form.split({loop.loop_var})[1]
+    iteration = ranges.divide(rest * -1 + limit + slope - 1, slope)[0]
+    bounded = tirx.max(loop.min, tirx.min(iteration.expr(), loop.min + loop.extent))
+    return ir.cast(bounded, ir.dtype_of(loop.loop_var))
+
+
+def subloop(loop: Loop, start: Expr, stop: Expr, body: Stmt | None) -> Loop | None:
     """Returns the loop over ``[start, stop)`` with another body, or None if it does nothing."""
     first, last = ir.constant_int(start), ir.constant_int(stop)
     if body is None:

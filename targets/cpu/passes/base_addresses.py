@@ -30,7 +30,7 @@ from tilewright.programs.analysis.linear import Linear, Ranges, reads_data
 from tilewright.programs.ir import Buffer, Expr, LoadOrStore, Loop, Stmt, Var
 from tilewright.programs.lowering import llvm
 
-from ...passes.tails import is_straight_line
+from .vectors.vector_code import is_straight_code
 
 _MIN_COPIES = 3
 """Fewer accesses than this gain nothing from an address of their own."""
@@ -68,7 +68,7 @@ class _Access:
 def with_base_addresses(stmt: Stmt) -> Stmt:
     """Rewrites a body over flat buffers. Only TVM's own passes may follow."""
     parts: list[Stmt] = []
-    for is_straight, group in groupby(ir.statements_of(stmt), _is_straight):
+    for is_straight, group in groupby(ir.statements_of(stmt), is_straight_code):
         run = list(group)
         parts += _rebased(ir.sequence(run)) if is_straight else map(_inside, run)
     return ir.sequence(parts)
@@ -78,16 +78,6 @@ def _inside(stmt: Stmt) -> Stmt:
     # Inside a vectorized loop, each lane would need an address of its own.
     is_vector = type(stmt) is tirx.For and stmt.kind == ir.VECTORIZED
     return stmt if is_vector else ir.map_children(stmt, with_base_addresses)
-
-
-def _is_straight(stmt: Stmt) -> bool:
-    """Whether a statement will be a list of stores once it is unrolled and vectorized."""
-    if type(stmt) is tirx.For:
-        is_plain = ir.constant_int(stmt.min) == 0 and is_straight_line(stmt)
-        return is_plain and int(stmt.extent) > 0 and _is_straight(stmt.body)
-    if type(stmt) is tirx.SeqStmt:
-        return all(map(_is_straight, ir.children(stmt)))
-    return type(stmt) is tirx.BufferStore
 
 
 def _sure_accesses(stmt: Stmt, loops: _Loops) -> Iterator[tuple[LoadOrStore, _Loops]]:

@@ -14,7 +14,8 @@ After::
                 for lane in vectorized(8):
                     if 8 * vector + lane < 20: body(8 * vector + lane)
 
-A small temporary that is private to a vectorized loop's iterations gets a copy for each lane.
+A small temporary that is private to a vectorized loop's iterations gets a copy for each lane. The
+lanes of a reduction each take as many terms as a dot-product instruction adds.
 """
 
 import math
@@ -29,6 +30,7 @@ from tilewright.programs.ir import Buffer, Expr, Loop, Stmt, Var
 
 from ...passes.reduction_nests import index_forms
 from ..instruction_sets import InstructionSet
+from .vectors.dot_factors import terms_in_a_lane
 
 TERMS_OF_A_LANE = "tilewright.terms_of_a_lane"
 """The annotation of an unrolled loop over the terms that one instruction adds in each lane."""
@@ -100,25 +102,32 @@ class LoopFitter:
 
     def _in_vectors(self, loop: Loop) -> Stmt:
         var, extent = loop.loop_var, ir.constant_int(loop.extent)
-        lanes = lanes_for(loop.body, self._isa.vector_bytes)
-        if extent is not None and extent <= lanes:
-            body = self._with_copies(loop, var, extent)
-            return _innermost([loop], [], body)
-        vector, lane = (tirx.Var(name, ir.dtype_of(var)) for name in ("vector", "lane"))
-        count = tirx.ceildiv(loop.extent, lanes) if extent is None else -(-extent // lanes)
-        self._ranges.bind(vector, count)
-        self._ranges.bind(lane, lanes)
-        position, is_unrolled = (
-            vector * lanes + lane,
-            extent is not None and count <= _MAX_UNROLLED_VECTORS,
+        lanes, terms = (
+            lanes_for(loop.body, self._isa.vector_bytes),
+            terms_in_a_lane(loop, self._isa, self._ranges),
         )
-        copies = (position, count * lanes) if is_unrolled else (lane, lanes)
+        if extent is not None and extent <= lanes and terms == 1:
+            return _innermost([loop], [], self._with_copies(loop, var, extent))
+        vector, term, lane = (tirx.Var(x, ir.dtype_of(var)) for x in ("vector", "term", "lane"))
+        lanes = lanes if extent is None else min(lanes, -(-extent // terms))
+        size = lanes * terms
+        count = tirx.ceildiv(loop.extent, size) if extent is None else -(-extent // size)
+        for variable, number in ((vector, count), (term, terms), (lane, lanes)):
+            self._ranges.bind(variable, number)
+        place = lane if terms == 1 else lane * terms + term
+        position = place if ir.constant_int(count) == 1 else vector * size + place
+        is_unrolled = extent is not None and count <= _MAX_UNROLLED_VECTORS
+        copies = (position, count * size) if is_unrolled else (place, size)
         body = ir.substitute(self._with_copies(loop, *copies), {var: position})
-        guards = [position < loop.extent] if extent is None or extent % lanes else []
+        guards = [position < loop.extent] if extent is None or extent % size else []
         inner = [ir.loop(lane, lanes, body, ir.VECTORIZED)]
-        if is_unrolled:
-            return _innermost([ir.loop(vector, count, body, ir.UNROLLED), *inner], guards, body)
-        return ir.loop(vector, count, _innermost(inner, guards, body))
+        if terms > 1:
+            term_loop = ir.loop(term, terms, body, ir.UNROLLED)
+            inner.insert(0, ir.replace(term_loop, annotations={TERMS_OF_A_LANE: 1}))
+        if not is_unrolled:
+            return ir.loop(vector, count, _innermost(inner, guards, body))
+        vectors = [ir.loop(vector, count, body, ir.UNROLLED)] * (count > 1)
+        return _innermost([*vectors, *inner], guards, body)
 
     def _with_copies(self, loop: Loop, copy: Expr, count: int) -> Stmt:
         """Returns a loop's body, in which each private temporary has another, last dimension."""

@@ -27,7 +27,7 @@ _NARROW_FLOATS = ("float16", "bfloat16")
 _STORED_AS = {"bfloat16": "uint16", "bool": "uint8"}
 
 
-def _from_storage(stored: Expr, dtype: str) -> Expr:
+def from_storage(stored: Expr, dtype: str) -> Expr:
     if dtype == "bfloat16":
         bits = converted(stored, "uint32")
         return reinterpreted(tirx.LShift(bits, like(bits, 16)), "float32")
@@ -123,16 +123,16 @@ def with_storage_types(
         operands, is_narrow = list(map(lowered, ir.operands(expr))), dtype in _NARROW_FLOATS
         if isinstance(expr, ir.Load):
             stored = tirx.BufferLoad(new_vars[expr.source], operands)
-            return _from_storage(stored, ir.dtype_of(expr.source))
+            return from_storage(stored, ir.dtype_of(expr.source))
         if isinstance(expr, tirx.FloatImm) and is_narrow:
             return tirx.const(float(numpy_type(dtype).type(expr.value)), "float32")
         if not operands:
             return new_vars.get(expr, expr)
         if isinstance(expr, tirx.Cast) and is_narrow:
-            return _from_storage(_to_storage(_before_narrowing(operands[0]), dtype), dtype)
+            return from_storage(_to_storage(_before_narrowing(operands[0]), dtype), dtype)
         if ir.call_name(expr) == "reinterpret" and "x" not in dtype:
             bits = _to_storage(operands[0], ir.dtype_of(expr.args[0]))
-            return _from_storage(reinterpreted(bits, _STORED_AS.get(dtype, dtype)), dtype)
+            return from_storage(reinterpreted(bits, _STORED_AS.get(dtype, dtype)), dtype)
         if isinstance(expr, ir.Call) and is_narrow:
             return ir.Call(expr.op, operands, ret_ty="float32")
         return ir.with_operands(expr, operands)

@@ -1,12 +1,12 @@
 """The CPU's instruction selection (dot products and shuffles), and ``Kernel.bind``."""
 
-import dataclasses
 import re
 
 import numpy as np
 import pytest
 from support import assert_matches_reference, program, random_inputs, refusal
 from tvm import tirx
+from vector_support import assembly, assert_computes, built, count, hot_loop, small_integers
 
 import tilewright as tw
 from tilewright.primitives.schedule import scheduled_func
@@ -15,7 +15,11 @@ from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.building.checks import find_mismatch
 from tilewright.scheduler.search.evolution import EvolutionarySearch
 from tilewright.scheduler.spaces.target_rules import space_for
-from tilewright.targets.cpu.passes import dot_products
+from tilewright.targets.cpu import micro_kernels
+from tilewright.targets.cpu.instruction_sets import InstructionSet
+from tilewright.targets.cpu.passes.formulas import converted, intrinsic, like, shared
+from tilewright.targets.cpu.passes.storage_types import from_storage
+from tilewright.targets.cpu.passes.vectors import dot_products
 from tilewright.targets.cpu.passes.vectors.vector_code import shuffle
 
 
@@ -36,10 +40,11 @@ def extreme_inputs(workload):
     return Reference(workload, inputs)
 
 
-def candidates(workload, target, count):
+def candidates(workload, target, number):
     """Yields the kernels of the search's first two candidates, and then of random ones."""
     space, rng = space_for(workload, target), np.random.default_rng(1)
-    for vector in (*EvolutionarySearch(space, 0).propose(2), *space.sample(rng, count - 2)):
+    best = EvolutionarySearch(space, 0).propose(2)
+    for vector in (*best, *space.sample(rng, number - len(best))):
         yield target.build(workload, scheduled_func(space.build(vector)))
 
 
@@ -61,9 +66,8 @@ def test_dot_products_are_exact(a, b, is_transposed):
 def test_the_ragged_ends_of_a_tile_take_dot_products_too(a, b, n, k):
     sch = tw.Schedule(integer_matmul(a, b, m=4, n=n, k=k))
     rows, columns, reduction = sch.get_loops("dot")
-    outer, group = sch.split(
-        reduction, [None, dot_products.terms_per_instruction([a, b], tw.target("cpu").instructions)]
-    )
+    best = micro_kernels.dot_instructions([a, b], tw.target("cpu").instructions)[0]
+    outer, group = sch.split(reduction, [None, best.terms])
     sch.reorder(outer, rows, columns, group)
     sch.pack("dot", 1, None, None)
     sch.vectorize(columns)
@@ -73,24 +77,39 @@ def test_the_ragged_ends_of_a_tile_take_dot_products_too(a, b, n, k):
     assert "pmulld" not in kernel.source("asm")
 
 
-def emulated_vpdpbusd(total, unsigned, signed, lanes):
-    """Returns VPDPBUSD as Intel's manual defines it, in operations that any CPU has."""
-    for n in range(4):
-        picked = (shuffle([x], range(n, 4 * lanes, 4)) for x in (unsigned, signed))
-        term = tirx.Mul(*(ir.cast(x, f"int32x{lanes}") for x in picked))
-        total = tirx.Add(total, term)
-    return total
+def emulate(instruction, monkeypatch):
+    """Lets any CPU select an instruction, as Intel's manual defines it. Returns a list of calls."""
+    calls, real, has = [], dot_products.plus_products, InstructionSet.has
+
+    def flushed(x):
+        return tirx.Select(intrinsic("fabs", x) < like(x, 2.0**-126), like(x, 0), x)
+
+    def emulated(chosen, total, *operands):
+        if chosen is not instruction:
+            return real(chosen, total, *operands)
+        calls.append(lanes := int(ir.dtype_of(total).partition("x")[2]))
+        for n in reversed(range(chosen.terms)):
+            picked = [shuffle([x], range(n, chosen.terms * lanes, chosen.terms)) for x in operands]
+            if chosen.result == "int32":
+                total = tirx.Add(total, tirx.Mul(*(converted(x, "int32") for x in picked)))
+            else:
+                a, b = (flushed(from_storage(x, "bfloat16")) for x in picked)
+                total = shared(flushed, intrinsic("fma", a, b, total))
+        return total
+
+    monkeypatch.setattr(dot_products, "plus_products", emulated)
+    monkeypatch.setattr(
+        InstructionSet, "has", lambda isa, x: x in instruction.features or has(isa, x)
+    )
+    return calls
 
 
 @pytest.mark.parametrize(
     ("a", "b", "k"), [*((*pair, 51) for pair in TYPES[:3]), ("int8", "int8", 150)]
 )
 def test_byte_dot_products_are_exact_with_vnni_emulated(a, b, k, monkeypatch):
-    calls, target, workload = [], tw.target("cpu"), integer_matmul(a, b, k=k)
-    target.instructions = dataclasses.replace(target.instructions, has_byte_dots=True)
-    monkeypatch.setattr(
-        dot_products, "sum_of_quads", lambda *x: calls.append(x) or emulated_vpdpbusd(*x)
-    )
+    calls = emulate(micro_kernels.VPDPBUSD, monkeypatch)
+    target, workload = tw.target("cpu"), integer_matmul(a, b, k=k)
     reference = extreme_inputs(workload)
     kernels = candidates(workload, target, 4)
     assert [find_mismatch(kernel, reference, target) for kernel in kernels] == [None] * 4
@@ -100,10 +119,87 @@ def test_byte_dot_products_are_exact_with_vnni_emulated(a, b, k, monkeypatch):
 @pytest.mark.parametrize("isa", ["avx512vnni", "avxvnni"])
 def test_byte_dot_products_have_no_sign_flip_in_the_inner_loop(isa):
     kernels = candidates(tw.workloads.int8_matmul_add(), tw.target(f"cpu:isa={isa}"), 4)
-    assembly = "".join(kernel.source("asm") for kernel in kernels)
-    loops = re.findall(r"(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n", assembly)
+    text = "".join(kernel.source("asm") for kernel in kernels)
+    loops = re.findall(r"(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n", text)
     innermost = [body for _, body in loops if "vpdpbusd" in body and "vpextr" not in body]
     assert any("xor" not in body for body in innermost)
+
+
+def matrix_vector(a, b, terms, factor="{}", total="int32", width=128):
+    """Returns a product with lanes along its reduction. ``factor`` is a formula of the matrix."""
+    weight = factor.format(f'T.Cast("{total}", W[j, k])')
+    update = f'Y[j] += ({weight}) * T.Cast("{total}", X[k])'
+    block = ("dot", f"j=10, k={terms}R", update, f"Y[j] = T.{total}(0)")
+    sch = tw.Schedule(program(f"W[10, {terms}]:{a} X[{terms}]:{b} Y[10]:{total}", "", block))
+    j, k = sch.get_loops("dot")
+    rows, (outer, lanes) = sch.split(j, [None, 4])[1], sch.split(k, [None, width])
+    sch.reorder(outer, rows)
+    sch.unroll(rows)
+    sch.vectorize(lanes)
+    return sch
+
+
+MATRIX_VECTOR = [
+    *((a, b, "{}") for a, b in TYPES),
+    ("uint8", "int8", "{} - 128"),
+    ("uint8", "uint8", "{} >> 4"),
+    ("int8", "int8", "{} + j * 0 - 77"),
+]
+
+
+@pytest.mark.parametrize("has_vnni", [False, True])
+@pytest.mark.parametrize(("a", "b", "factor"), MATRIX_VECTOR)
+def test_a_matrix_vector_product_is_exact(a, b, factor, has_vnni, monkeypatch):
+    if has_vnni:
+        emulate(micro_kernels.VPDPBUSD, monkeypatch)
+    sch = matrix_vector(a, b, 173, factor, width=64)
+    w, x = extreme_inputs(sch.program).inputs.values()
+    weights = eval(factor.format("w"), {"w": w.astype("int32"), "j": 0})
+    assert_computes(built(sch), [w, x], weights @ x.astype("int32"))
+
+
+@pytest.mark.parametrize(("a", "b", "factor"), MATRIX_VECTOR[:-1])
+def test_a_matrix_vector_product_needs_no_packing(a, b, factor):
+    sch = matrix_vector(a, b, 4096, factor)
+    assert not count(hot_loop(assembly(sch), "vpmaddwd"), "vpmul|vpshuf|vperm")
+    wanted = "vpdpwssd|vpmaddwd" if "int16" in (a, b) else "vpdpbusd"
+    assert not count(hot_loop(assembly(sch, "avx512vnni"), wanted), "vpmul|vpshuf|vperm")
+
+
+def bfloat16_matmul():
+    update = 'C[i, j] += T.Cast("float32", A[i, k]) * T.Cast("float32", B[k, j])'
+    block = ("dot", "i=24, j=75, k=131R", update, "C[i, j] = 0.0")
+    return program("A[24, 131]:bfloat16 B[131, 75]:bfloat16 C[24, 75]", "", block)
+
+
+def test_bfloat16_dot_products_are_selected_only_on_request():
+    along = matrix_vector("bfloat16", "bfloat16", 4096, total="float32")
+    assert not count(hot_loop(assembly(along, "avx512bf16"), "vdpbf16ps"), "vfmadd|vpslld")
+    assert "vdpbf16ps" not in assembly(along, "avx512vnni")
+    kernels = candidates(bfloat16_matmul(), tw.target("cpu:isa=avx512bf16"), 2)
+    assert any("vdpbf16ps" in kernel.source("asm") for kernel in kernels)
+    assert tw.target("cpu").keeps_subnormals
+
+
+@pytest.mark.parametrize("is_emulated", [True, False])
+def test_bfloat16_dot_products_match_the_reference(is_emulated, monkeypatch):
+    calls = emulate(micro_kernels.VDPBF16PS, monkeypatch) if is_emulated else [1]
+    target = tw.target("cpu" if is_emulated else "cpu:isa=avx512bf16")
+    if not target.runs_here:
+        pytest.skip("needs a CPU with avx512bf16")
+    workload, along = bfloat16_matmul(), matrix_vector("bfloat16", "bfloat16", 173, total="float32")
+    reference, kernel = Reference(workload), target.build(along.program, scheduled_func(along))
+    assert [find_mismatch(k, reference, target) for k in candidates(workload, target, 3)] == [
+        None
+    ] * 3
+    w, x = (small_integers(shape, "bfloat16") for shape in ((10, 173), (173,)))
+    assert_computes(kernel, [w, x], w.astype("float32") @ x.astype("float32"))
+    # A subnormal factor counts as zero, which the check allows for this instruction set alone.
+    inputs = {"W": np.full_like(w, 2.0**-130), "X": np.full_like(x, 2.0**100)}
+    assert not kernel(*inputs.values()).any()
+    assert find_mismatch(kernel, Reference(along.program, inputs), target) is None
+    assert calls
+    assert not target.keeps_subnormals
 
 
 def test_packing_a_whole_transposed_operand_shuffles():

@@ -188,3 +188,19 @@ def test_a_scan_in_a_parallel_loop_loads_only_its_terms():
     text = tw.compile(sch, "cpu:isa=avx2,threads=2", check=False).source("asm")
     loop = max(inner_loops(text), key=lambda loop: loop["vaddss"])
     assert loop["vaddss"] == loop["vmovss"] >= 4  # The terms are memory operands.
+
+
+@on_x86
+def test_an_unrolled_window_does_not_spill_a_full_tile():
+    update = "Y[x, c] += X[n, x + k] * W[n, k, c]"
+    block = ("conv", "n=500R, k=5R, x=6, c=16", update, "Y[x, c] = 0.0")
+    sch = tw.Schedule(program("X[500, 10] W[500, 5, 16] Y[6, 16]", "", block))
+    _, k, x, c = sch.get_loops("conv")
+    sch.unroll(k)
+    sch.unroll(x)
+    sch.vectorize(c)
+    loop = hot_loop(assembly(sch), "vfmadd")
+    assert (count(loop, "vfmadd"), loop["vbroadcastss"], count(loop, "vmov")) == (60, 30, 10)
+    x, w = small_integers((500, 10)), small_integers((500, 5, 16))
+    windows = np.lib.stride_tricks.sliding_window_view(x, 5, 1)
+    assert_computes(built(sch), [x, w], np.einsum("nxk,nkc->xc", windows, w))

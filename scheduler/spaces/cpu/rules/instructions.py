@@ -6,7 +6,9 @@ import numpy as np
 
 from tilewright.cost_model.cpu.tilings import Tilings
 from tilewright.cost_model.loop_nest import at_axis
-from tilewright.targets.cpu.passes.dot_products import PAIRS, narrow_factors, terms_per_instruction
+from tilewright.programs import ir
+from tilewright.targets.cpu.micro_kernels import dot_instructions
+from tilewright.targets.cpu.passes.vectors.dot_factors import narrow_factors
 
 from ...base import Knob
 from ...staged_space import KnobReader
@@ -18,12 +20,25 @@ _MAX_SHUFFLED_STRIDE = 4
 class InstructionsRule(Rule):
     def __init__(self, context: Context, number: int) -> None:
         super().__init__(context, number)
-        stage, self._dot_length = self.stage, 1
-        self._packable = [f.operands[0] for f in stage.factors if f.is_packable]
-        if self._packable == [0, 1] and len(stage.operands) == 3 and narrow_factors(stage.body):
-            length = terms_per_instruction(stage.dtypes[:2], context.isa)
-            if stage.reduction_axes and length <= stage.extents[stage.reduction_axes[-1]]:
-                self._dot_length = length
+        stage, narrow = self.stage, narrow_factors(self.stage.body) or []
+        usable = (
+            dot_instructions([factor.dtype for factor in narrow], context.isa) if narrow else []
+        )
+        last = stage.reduction_axes[-1] if stage.reduction_axes else None
+        dot = next((x for x in usable if last is not None and x.terms <= stage.extents[last]), None)
+        packable = [f.operands[0] for f in stage.factors if f.is_packable]
+        are_loads = all(isinstance(factor.value, ir.Load) for factor in narrow)
+        self._packed_dot = (
+            dot if packable == [0, 1] and len(stage.operands) == 3 and are_loads else None
+        )
+        """The instruction for lanes along a spatial axis, whose operands are packed for it."""
+        self._lane_terms = np.ones(len(stage.extents), np.int64)
+        """For lanes along each axis, the terms that each lane takes straight from the operands."""
+        for axis in stage.reduction_axes if dot else ():
+            strides = [
+                int(operand.strides[axis]) for operand in stage.operands if operand.uses[axis]
+            ]
+            self._lane_terms[axis] = dot.terms if dot and strides == [1, 1] else 1
 
     def _gathers(self, axis: int) -> float:
         """Counts the operands that would be gathered. One that can be shuffled counts less."""
@@ -56,12 +71,14 @@ class InstructionsRule(Rule):
     def decide(self, knob: KnobReader, tilings: Tilings, others: Sequence[Tilings]) -> None:
         stage, tilings.vector_axis = self.stage, knob("vector axis", -1)
         is_spatial = at_axis(stage.is_spatial, tilings.vector_axis, False)
-        tilings.dot_length = np.where(is_spatial, self._dot_length, 1)
+        dot = self._packed_dot
+        tilings.dot_length = np.where(is_spatial, dot.terms if dot else 1, 1)
+        tilings.lane_terms = at_axis(self._lane_terms, tilings.vector_axis, 1)
         for n, factor in enumerate(stage.factors):
-            if (
-                factor.dtype in ("float16", "bfloat16")
-                and not stage.operands[factor.operands[0]].is_constant
-            ):
+            # A constant is read from memory in every call, so it stays as small as it is.
+            if stage.operands[factor.operands[0]].is_constant:
+                continue
+            if dot is None and factor.dtype in ("float16", "bfloat16"):
                 tilings.packed_types[n] = "float32"
-            elif self._dot_length == PAIRS and factor.dtype != "int16":
+            elif dot is not None and dot.operands[0] == "int16" != factor.dtype:
                 tilings.packed_types[n] = "int16"

@@ -80,16 +80,15 @@ class RegisterTileRule(Rule):
     def decide(self, knob: KnobReader, tilings: Tilings, others: Sequence[Tilings]) -> None:
         stage, extents, is_vector = self.stage, tilings.extents, tilings.mask(tilings.vector_axis)
         tile, is_folded = np.ones_like(extents), np.isin(range(len(stage.extents)), self._folded)
-        width = np.minimum(
-            knob("vectors", 1) * stage.lanes, at_axis(extents, tilings.vector_axis, 1)
-        )
+        lanes = stage.lanes * tilings.lane_terms
+        width = np.minimum(knob("vectors", 1) * lanes, at_axis(extents, tilings.vector_axis, 1))
         if stage.reduction_axes:
             self._unrolled_terms(knob, tilings, tile)
             # Heavy arithmetic gains nothing from many copies, and takes long to compile.
             terms = np.where(is_vector, 1, tile).prod(axis=1) // tilings.dot_length
             most = np.minimum(self.context.cpu.registers, self._max_copies // terms)
-            width = np.minimum(width, np.maximum(most, 1) * stage.lanes)
-            free = most // ceildiv(width, stage.lanes)
+            width = np.minimum(width, np.maximum(most, 1) * lanes)
+            free = most // ceildiv(width, lanes)
             eligible = stage.is_spatial & ~is_vector & ~is_folded & (extents > 1)
             row = _nth_from_inside(eligible, knob("row axis", 0))
             column = _nth_from_inside(eligible & ~tilings.mask(row), np.zeros_like(row))

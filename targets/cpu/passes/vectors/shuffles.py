@@ -25,9 +25,12 @@ from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.ir import Buffer, Expr, Stmt
 
 from ....passes.reduction_nests import is_injective
+from .staging import is_lazy, new_tile
+from .strided_rows import transposition
 from .vector_code import SHUFFLED_BYTES, load, perfect_nest, ramp, shuffle
 
 _MAX_UNROLLED = 4
+_MAX_UNROLLED_RUN = 9
 
 
 @dataclass(frozen=True)
@@ -110,11 +113,6 @@ def _contiguous(copy: _CopyNest, run: _Axis, lanes: int) -> Stmt:
     return ir.sequence([whole, rest and copy.moved(run, end).loops([rest])])
 
 
-def _new_tile(copy: _CopyNest, size: int, tiles: list[Buffer]) -> Buffer:
-    tiles.append(ir.new_buffer("tile", [size], ir.dtype_of(copy.buffer), "local"))
-    return tiles[-1]
-
-
 def _transposed(
     copy: _CopyNest, lane: _Axis, across: _Axis, count: int, tiles: list[Buffer]
 ) -> Stmt:
@@ -123,43 +121,49 @@ def _transposed(
     The source is contiguous along ``across`` and the target along ``lane``. What moves is a unit of
     one element, or of the few that are adjacent in both buffers.
     """
-    unit, rounds = across.source, count.bit_length() - 1
+    unit = across.source
     width, run = lane.size * unit, count * unit
-    tile, stmts = _new_tile(copy, (rounds + 1) * count * width, tiles), []
-
-    def at(level: int, row: int) -> Linear:
-        return Linear({}, (level * count + row) * width)
-
+    tile, stmts = new_tile(count.bit_length() * count * width, ir.dtype_of(copy.buffer), tiles), []
     for row in range(count):
         starts = [copy.moved(lane, n).source for n in range(row, lane.size, count)]
         runs = shuffle([load(copy.buffer, start, run) for start in starts], range(width))
-        stmts.append(tirx.BufferStore(tile, runs, ramp(at(0, row), width)))
-    # Each round zips the first half of the rows with the second, within each run.
-    for level in range(rounds):
-        for row in range(count):
-            pair = [load(tile, at(level, row // 2 + n), width) for n in (0, count // 2)]
-            lanes = [
-                place % 2 * width + start + (row % 2 * count + place) // 2 * unit + element
-                for start in range(0, width, run)
-                for place in range(count)
-                for element in range(unit)
-            ]
-            stmts.append(
-                tirx.BufferStore(tile, shuffle(pair, lanes), ramp(at(level + 1, row), width))
-            )
+        stmts.append(tirx.BufferStore(tile, runs, ramp(Linear({}, row * width), width)))
+    rounds, result = transposition(tile, count, width, unit)
     ends = (
-        copy.moved(across, n).from_tile(tile, at(rounds, n).offset, width) for n in range(count)
+        copy.moved(across, n).from_tile(tile, result.offset + n * width, width)
+        for n in range(count)
     )
-    return ir.sequence([*stmts, *ends])
+    return ir.sequence([*stmts, *rounds, *ends])
 
 
 def _interleaved(copy: _CopyNest, lane: _Axis, row: _Axis, tiles: list[Buffer]) -> Stmt:
     """Loads one vector for each iteration of ``row``, and stores their lanes alternately."""
     rows = [load(copy.buffer, copy.moved(row, n).source, lane.size) for n in range(row.size)]
     lanes = [n * lane.size + place for place in range(lane.size) for n in range(row.size)]
-    tile = _new_tile(copy, len(lanes), tiles)
+    tile = new_tile(len(lanes), ir.dtype_of(copy.buffer), tiles)
     store = tirx.BufferStore(tile, shuffle(rows, lanes), ramp(Linear(), len(lanes)))
     return ir.sequence([store, copy.from_tile(tile, 0, len(lanes))])
+
+
+def _along_adjacent(copy: _CopyNest, others: list[_Axis], lane: _Axis) -> Stmt | None:
+    """Moves inward the axes over the elements that are adjacent to a strided lane's.
+
+    ``with_strided_accesses`` then transposes them. Short ones are unrolled, so they need not be
+    adjacent in the other buffer too.
+    """
+    is_read = lane.target == 1
+    if not is_read and lane.source != 1:
+        return None
+    run, inner = 1, list[_Axis]()
+    while axis := next((a for a in others if (a.source if is_read else a.target) == run), None):
+        others = [other for other in others if other is not axis]
+        run *= axis.size
+        is_short = 0 < run <= _MAX_UNROLLED_RUN
+        inner.insert(0, replace(axis, kind=ir.UNROLLED if is_short else ir.SERIAL))
+        if not is_short:
+            break
+    serial, unrolled = ([a for a in others if (a.kind == ir.SERIAL) == s] for s in (True, False))
+    return copy.loops([*serial, *inner[:1], *unrolled, *inner[1:], lane]) if inner else None
 
 
 def _shuffled(
@@ -178,15 +182,15 @@ def _shuffled(
         return copy.loops(outer, lambda c: _contiguous(c, run, lanes)) if is_longer else None
     # If the lanes are strided in the target, this is the axis that fills the gaps between them.
     unit = next((a for a in others if a.target == 1 and a.size == lane.target), None)
-    if unit is None and lane.target != 1:
-        return None
+    if unit is None:
+        return _along_adjacent(copy, _fused_axes(others), lane)
     others = _fused_axes([axis for axis in others if axis is not unit])
-    if unit and lane.source == 1 and unit.size <= _MAX_UNROLLED:
+    if lane.source == 1 and unit.size <= _MAX_UNROLLED:
         return copy.loops(others, lambda c: _interleaved(c, lane, unit, tiles))
     across = next((axis for axis in others if axis.source == lane.target), None)
     count = min(SHUFFLED_BYTES // (itemsize * lane.target), lane.size)
     is_regular = count > 1 and count.bit_count() == 1 and lane.size % count == 0
-    if across is None or not is_regular or (unit and unit.source != 1) or 0 < across.size < count:
+    if across is None or not is_regular or unit.source != 1 or 0 < across.size < count:
         return None
     chunks, end, rest = _split_axis(across, count)
     before, after = (
@@ -197,7 +201,7 @@ def _shuffled(
     def transpose_all(c: _CopyNest) -> Stmt:
         chunks_first = [replace(chunks, kind=ir.SERIAL), *after]
         whole = c.loops(chunks_first, lambda c: _transposed(c, lane, across, count, tiles))
-        left = rest and c.moved(across, end).loops([rest, *after, *filter(None, [unit]), lane])
+        left = rest and c.moved(across, end).loops([rest, *after, unit, lane])
         return ir.sequence([whole, left])
 
     return copy.loops(before, transpose_all)
@@ -220,8 +224,7 @@ def _match_copy(stmt: Stmt, ranges: Ranges) -> tuple[_CopyNest, list[_Axis]] | N
     if ir.uses([conversion, *bounds], variables) or any(loop.kind == ir.PARALLEL for loop in loops):
         return None
     # The shuffles load unconditionally, and a condition may be what keeps the load in bounds.
-    is_guarded = any(ir.call_name(call) == "if_then_else" for call in ir.collect(store, ir.Call))
-    if is_guarded or "x" in ir.dtype_of(loads[0]) or ir.collect(bounds, ir.Load):
+    if is_lazy(store) or "x" in ir.dtype_of(loads[0]) or ir.collect(bounds, ir.Load):
         return None
     (reading, source), (writing, target) = (
         ranges.linear(access.indices[0]).split(variables) for access in (loads[0], store)

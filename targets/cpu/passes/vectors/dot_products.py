@@ -1,4 +1,4 @@
-"""Selects integer dot-product instructions, which add two or four terms of a sum at once.
+"""Selects dot-product instructions, which add two or four terms of a sum at once.
 
 Before::
 
@@ -12,56 +12,63 @@ After::
 ``pmaddwd`` takes pairs of int16, and VNNI's ``vpdpbusd`` takes quads of an unsigned and a signed
 byte. If both factors are signed bytes, one is sign-flipped, which adds 128 to it, and the excess
 that this adds to the sum is subtracted. Neither instruction saturates, so results are exact over
-the whole range of the types.
+the whole range of the types. ``vdpbf16ps`` takes pairs of bfloat16.
 """
 
 from dataclasses import dataclass, replace
 
+import tvm
 from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Linear, Ranges
-from tilewright.programs.analysis.reductions import as_update
 from tilewright.programs.ir import Buffer, Expr, Loop, Stmt
 
-from ...passes.tails import is_straight_line
-from ..instruction_sets import InstructionSet
-from .vectors.vector_code import load, perfect_nest, ramp, shuffle
+from ....passes.tails import is_straight_line
+from ...instruction_sets import InstructionSet
+from ...micro_kernels import VDPBF16PS, VPDPBUSD, DotInstruction, dot_instructions
+from ..formulas import converted
+from .dot_factors import narrow_factors
+from .vector_code import load, next_power_of_two, perfect_nest, ramp, shuffle
 
-PAIRS, QUADS = 2, 4
-NARROW_INTEGERS = ("int8", "uint8", "int16")
 _MAX_ROW_VECTORS = 64
 """The longest row, in vectors, that ``_quads_with_row_sums`` takes, since it unrolls the sum."""
-_PMADDWD = {
-    4: "llvm.x86.sse2.pmadd.wd",
-    8: "llvm.x86.avx2.pmadd.wd",
-    16: "llvm.x86.avx512.pmaddw.d.512",
-}
-"""LLVM's name of the instruction, by its number of int32 lanes."""
+_BFLOAT16_DOT = """
+declare {sums} @{intrinsic}({sums}, {pairs}, {pairs})
+define {sums} @tilewright_bfloat16_dot_{lanes}({sums} %total, {words} %a, {words} %b) {{
+  %x = bitcast {words} %a to {pairs}
+  %y = bitcast {words} %b to {pairs}
+  %sum = call {sums} @{intrinsic}({sums} %total, {pairs} %x, {pairs} %y)
+  ret {sums} %sum
+}}
+"""
+"""TVM cannot name LLVM's type ``bfloat``, so this function, which is inlined, takes integers."""
 
 
-def narrow_factors(store: Stmt) -> list[Expr] | None:
-    """Returns the two loads of ``c += int32(a) * int32(b)`` if both fit in int16, else None."""
-    update = as_update(store) if isinstance(store, tirx.BufferStore) else None
-    if update is None or update.operator is not tirx.Add or ir.dtype_of(store.buffer) != "int32":
-        return None
-    factors = ir.operands(update.term) if isinstance(update.term, tirx.Mul) else []
-    loads = [f.value for f in factors if isinstance(f, tirx.Cast) and isinstance(f.value, ir.Load)]
-    fits = len(loads) == 2 and all(ir.dtype_of(x) in NARROW_INTEGERS for x in loads)
-    return loads if fits else None
+def plus_products(instruction: DotInstruction, total: Expr, a: Expr, b: Expr) -> Expr:
+    """Returns ``total`` plus, in each lane, the products of the operands' terms."""
+    dtype = ir.dtype_of(total)
+    lanes = int(dtype.partition("x")[2])
+    if instruction is VDPBF16PS:
+        words = (tirx.reinterpret(f"int32x{lanes}", operand) for operand in (a, b))
+        return tirx.call_pure_extern(dtype, f"tilewright_bfloat16_dot_{lanes}", total, *words)
+    if instruction.accumulates:
+        return tirx.call_llvm_pure_intrin(dtype, instruction.intrinsics[lanes], total, a, b)
+    return tirx.Add(total, tirx.call_llvm_pure_intrin(dtype, instruction.intrinsics[lanes], a, b))
 
 
-def terms_per_instruction(dtypes: list[str], isa: InstructionSet) -> int:
-    """Returns how many terms one instruction can add for factors of these types: 4, 2 or 1."""
-    if isa.has_byte_dots and "int8" in dtypes and "int16" not in dtypes:
-        return QUADS
-    return PAIRS if isa.architecture == "x86_64" else 1
-
-
-def sum_of_quads(total: Expr, unsigned: Expr, signed: Expr, lanes: int) -> Expr:
-    """Returns ``vpdpbusd``: ``total`` plus, in each lane, four products of bytes."""
-    name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-    return tirx.call_llvm_pure_intrin(f"int32x{lanes}", name, total, unsigned, signed)
+def with_imported_instructions(body: Stmt) -> Stmt:
+    """Adds the definitions of the functions that ``plus_products`` has called."""
+    calls = (c for c in ir.collect(body, ir.Call) if ir.call_name(c) == "call_pure_extern")
+    called = {str(call.args[0].value) for call in calls}
+    for lanes, intrinsic in VDPBF16PS.intrinsics.items():
+        if f"tilewright_bfloat16_dot_{lanes}" in called:
+            types = {"sums": f"<{lanes} x float>", "words": f"<{lanes} x i32>"}
+            text = _BFLOAT16_DOT.format(
+                **types, pairs=f"<{2 * lanes} x bfloat>", lanes=lanes, intrinsic=intrinsic
+            )
+            body = tirx.AttrStmt("default", "pragma_import_llvm", tvm.ir.StringImm(text), body)
+    return body
 
 
 def _sign_flipped(value: Expr) -> Expr:
@@ -78,12 +85,33 @@ def _with_zeros(vector: Expr, count: int, is_kept: list[bool]) -> Expr:
 
 @dataclass(frozen=True)
 class _DotFactor:
-    """One of the two loads that a dot product multiplies."""
+    """One of the two values that a dot product multiplies."""
 
-    buffer: Buffer
+    value: Expr
+    dtype: str
+    element: Expr
+    """The load in the value that moves with the terms."""
     start: Linear
     has_lanes: bool
     """Whether each lane reads its own elements. If not, the factor is broadcast."""
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.element.source
+
+    def terms(self, first: Linear, count: int) -> Expr:
+        """Returns the value of some consecutive terms, in the type that they are stored in."""
+
+        def of(expr: Expr) -> Expr:
+            if expr.same_as(self.element):
+                return load(self.buffer, first, count)
+            if not any(map(self.element.same_as, ir.collect(expr, ir.Load))):
+                return tirx.Broadcast(expr, count) if count > 1 else expr
+            parts = list(map(of, ir.operands(expr)))
+            is_cast = isinstance(expr, tirx.Cast)
+            return converted(parts[0], ir.dtype_of(expr)) if is_cast else type(expr)(*parts)
+
+        return converted(of(self.value), self.dtype.replace("bfloat16", "uint16"))
 
 
 @dataclass(frozen=True)
@@ -97,17 +125,20 @@ class _DotProduct:
     offset: Linear
     """The index in the accumulator of the first lane."""
     factors: list[_DotFactor]
-    group: int
-    """How many terms the instruction adds in each lane: ``PAIRS`` or ``QUADS``."""
+    instruction: DotInstruction
     terms: int
     """How many terms of the group exist. At the end of a ragged sum, the others are zeros."""
     used: int
     """How many lanes hold results."""
 
     @property
+    def group(self) -> int:
+        return self.instruction.terms
+
+    @property
     def lanes(self) -> int:
         """The instruction's int32 lanes: ``used``, rounded up to a power of two of at least 4."""
-        return max(4, 1 << (self.used - 1).bit_length())
+        return max(4, next_power_of_two(self.used))
 
     def _padded(self, vector: Expr, per_lane: int) -> Expr:
         """Repeats a vector of ``per_lane`` elements for each used lane, to fill all the lanes."""
@@ -119,7 +150,7 @@ class _DotProduct:
         """Loads a factor as the instruction takes it, with the sign bits flipped if ``flip``."""
         count = self.group * (self.used if factor.has_lanes else 1)
         read = count - self.group + self.terms
-        vector = load(factor.buffer, factor.start, read)
+        vector = factor.terms(factor.start, read)
         if read < count:
             vector = _with_zeros(vector, read, [n % self.group < self.terms for n in range(count)])
         vector = ir.cast(vector, f"int16x{count}") if dtype == "int16" else vector
@@ -133,7 +164,7 @@ class _DotProduct:
     def plus_excess(self, total: Expr, signed: Expr) -> Expr:
         """Adds 128 times each quad's sum: what flipping the other factor adds to the products."""
         all_128 = tirx.Broadcast(tirx.const(0x80808080 - 2**32, "int32"), self.lanes)
-        return sum_of_quads(total, self.as_type(all_128, "uint8"), signed, self.lanes)
+        return plus_products(VPDPBUSD, total, self.as_type(all_128, "uint8"), signed)
 
     def as_type(self, words: Expr, dtype: str) -> Expr:
         return tirx.reinterpret(f"{dtype}x{self.lanes * self.group}", words)
@@ -160,39 +191,51 @@ def _match_dot(stmt: Stmt, isa: InstructionSet) -> _DotProduct | None:
     lanes or hold each lane's group of terms side by side.
     """
     loops, store = perfect_nest(stmt)
-    if not loops or not all(map(is_straight_line, loops)) or not (loads := narrow_factors(store)):
+    is_vector = (
+        bool(loops) and loops[-1].kind == ir.VECTORIZED and all(map(is_straight_line, loops))
+    )
+    if not is_vector or not (narrow := narrow_factors(store)) or ir.collect(store.indices, ir.Load):
         return None
     *outer, lane = loops
-    forms = [Ranges().linear(access.indices[0]) for access in (store, *loads)]
-    if lane.kind != ir.VECTORIZED or ir.collect([x.indices for x in (store, *loads)], ir.Load):
+    # The loops that do not move the accumulator may run over the terms.
+    moving = [o.loop_var for o in outer if not ir.uses(store.indices, [o.loop_var])][-1:]
+    loads: list[Expr] = [
+        x.value if isinstance(x.value, ir.Load) else x.moving_load([*moving, lane.loop_var])
+        for x in narrow
+    ]
+    if any(x is None or ir.collect(x.indices, ir.Load) for x in loads):
         return None
+    forms = [Ranges().linear(access.indices[0]) for access in (store, *loads)]
 
     def strides(loop: Loop) -> list[int | None]:
         """Returns a loop's strides in the accumulator and the two factors; None if not affine."""
         moving = [form.split({loop.loop_var})[0] for form in forms]
         return [m.terms.get(loop.loop_var, 0) if m.is_affine else None for m in moving]
 
-    allowed = {PAIRS, terms_per_instruction(list(map(ir.dtype_of, loads)), isa)}
     written, *read = strides(lane)
     group = max(stride or 0 for stride in read)
-    if 1 in allowed or written != 1 or group not in allowed or not {*read} <= {0, group}:
+    usable = [x for x in dot_instructions([x.dtype for x in narrow], isa) if x.terms == group]
+    if not usable or written != 1 or not {*read} <= {0, group}:
         return None
     term_loops = [o for o in outer if int(o.extent) <= group and strides(o) == [0, 1, 1]][-1:]
-    offset, *starts = (form.split({o.loop_var for o in (*term_loops, lane)})[1] for form in forms)
+    inside = [loop.loop_var for loop in (*term_loops, lane)]
+    offset, *starts = (form.split(inside)[1] for form in forms)
     factors = [
-        _DotFactor(x.source, start, bool(stride))
-        for x, start, stride in zip(loads, starts, read, strict=True)
+        _DotFactor(*factor, x, start, bool(stride))
+        for factor, x, start, stride in zip(narrow, loads, starts, read, strict=True)
     ]
+    if any(ir.uses(x.terms(Linear(), 1), inside) for x in factors):
+        return None
     tile = [loop for loop in outer if all(loop is not o for o in term_loops)]
     terms = int(term_loops[0].extent) if term_loops else 1
-    return _DotProduct(tile, store.buffer, offset, factors, group, terms, int(lane.extent))
+    return _DotProduct(tile, store.buffer, offset, factors, usable[0], terms, int(lane.extent))
 
 
 def _pairs(dot: _DotProduct) -> Stmt:
-    """Returns the tile's updates as ``pmaddwd``."""
-    operands = [dot.operand(factor, "int16") for factor in dot.factors]
-    products = tirx.call_llvm_pure_intrin(f"int32x{dot.lanes}", _PMADDWD[dot.lanes], *operands)
-    return dot.store(tirx.Add(dot.total, products))
+    """Returns the tile's updates as an instruction whose two operands have one type."""
+    dtype = dot.instruction.operands[0].replace("bfloat16", "uint16")
+    operands = [dot.operand(factor, dtype) for factor in dot.factors]
+    return dot.store(plus_products(dot.instruction, dot.total, *operands))
 
 
 def _quads_with_row_sums(dot: _DotProduct, around: list[Loop], flipped: set[Buffer]) -> Stmt | None:
@@ -203,17 +246,20 @@ def _quads_with_row_sums(dot: _DotProduct, around: list[Loop], flipped: set[Buff
     of a small constant length.
     """
     row, column = sorted(dot.factors, key=lambda factor: factor.has_lanes)
-    width, size = QUADS * dot.lanes, QUADS * sum(ir.constant_int(o.extent) or 0 for o in around)
+    width, size = (
+        dot.group * dot.lanes,
+        dot.group * sum(ir.constant_int(o.extent) or 0 for o in around),
+    )
     if not 0 < size <= _MAX_ROW_VECTORS * width or row.has_lanes == column.has_lanes:
         return None
     moving, start = row.start.split({reduction_var := around[0].loop_var})
-    are_signed = {ir.dtype_of(factor.buffer) for factor in dot.factors} == {"int8"}
-    is_whole_row = moving.terms == {reduction_var: QUADS} and dot.terms == QUADS
+    are_signed = all(isinstance(x.value, ir.Load) and x.dtype == "int8" for x in dot.factors)
+    is_whole_row = moving.terms == {reduction_var: dot.group} and dot.terms == dot.group
     if not (are_signed and is_whole_row and all(map(dot.is_spatial, dot.tile))):
         return None
     flipped.add(column.buffer)
     operands = dot.operand(column, "uint8", flip=True), dot.operand(row, "int8")
-    update = dot.store(sum_of_quads(dot.total, *operands, dot.lanes))
+    update = dot.store(plus_products(VPDPBUSD, dot.total, *operands))
     sums = tirx.Broadcast(ir.cast(0, "int32"), dot.lanes)
     for first in range(0, size, width):
         count = min(width, size - first)
@@ -232,18 +278,22 @@ def _quads(dot: _DotProduct, around: list[Loop], registers: list[Buffer]) -> Stm
     The instruction needs one unsigned factor. If both are signed, one is flipped, and the excess is
     accumulated beside the sum and subtracted after the loops.
     """
+
+    def loops_of(factor: _DotFactor) -> list[Loop]:
+        return [loop for loop in dot.tile if ir.uses(factor.value, [loop.loop_var])]
+
     first, second = sorted(
-        dot.factors, key=lambda f: (ir.dtype_of(f.buffer) == "int8", f.has_lanes)
+        dot.factors, key=lambda f: (f.dtype == "int8", f.has_lanes, -ir.trip_count(loops_of(f)))
     )
-    flip = ir.dtype_of(first.buffer) == "int8"
+    flip = first.dtype == "int8"
     unsigned, signed = dot.operand(first, "uint8", flip), dot.operand(second, "int8")
-    update = dot.store(sum_of_quads(dot.total, unsigned, signed, dot.lanes))
+    update = dot.store(plus_products(VPDPBUSD, dot.total, unsigned, signed))
     if not flip:
         return ir.nest(around, update)
     # The excess depends only on the second factor, so the rows that share that factor share it.
     spatial = list(filter(dot.is_spatial, dot.tile))
     reductions = [loop for loop in dot.tile if not dot.is_spatial(loop)]
-    columns = [loop for loop in spatial if ir.uses([second.start.expr()], {loop.loop_var})]
+    columns = list(filter(dot.is_spatial, loops_of(second)))
     offset, size = Linear(), dot.lanes
     for loop in columns:
         offset, size = offset + Linear({loop.loop_var: size}), size * int(loop.extent)
@@ -262,15 +312,17 @@ def _quads(dot: _DotProduct, around: list[Loop], registers: list[Buffer]) -> Stm
 def _distributed(stmt: Stmt) -> list[Stmt]:
     """Distributes loops over a sequence of updates, as peeling leaves for a ragged tile.
 
-    Returns one nest for each update, or else the statement alone. Reordering is safe because the
-    sums are of integers.
+    Returns one nest for each update, or else the statement alone. The terms of a sum may come in
+    any order.
     """
     loops, body = perfect_nest(stmt)
     parts = ir.statements_of(body)
     factors = [narrow_factors(perfect_nest(part)[1]) for part in parts]
-    # The factors are narrower than the sums, so they are other buffers. With only three loads in
-    # each part, no index loads anything, and so no factor depends on what another part writes.
-    are_independent = all(factors) and len(ir.collect(stmt, ir.Load)) == 3 * len(parts)
+    # With only one load of a sum in each part, nothing else depends on what another part writes.
+    sums = {store.buffer for store in ir.collect(stmt, tirx.BufferStore)} if all(factors) else set()
+    are_independent = sums and sum(x.source in sums for x in ir.collect(stmt, ir.Load)) == len(
+        parts
+    )
     return [ir.nest(loops, part) for part in parts] if loops and are_independent else [stmt]
 
 
@@ -286,7 +338,7 @@ def _match_reduction(stmt: Stmt, isa: InstructionSet) -> tuple[_DotProduct, list
 def with_dot_products(
     stmt: Stmt, isa: InstructionSet, registers: list[Buffer], flipped: set[Buffer]
 ) -> Stmt:
-    """Rewrites each sum of narrow integer products that matches an instruction.
+    """Rewrites each sum of narrow products that matches an instruction.
 
     Appends new local buffers to ``registers``. Adds to ``flipped`` the buffers that are flipped at
     each load, and so are better stored flipped.
@@ -296,7 +348,7 @@ def with_dot_products(
         if (found := _match_reduction(part, isa)) is None:
             return ir.map_children(part, lambda x: with_dot_products(x, isa, registers, flipped))
         dot, around = found
-        if dot.group == PAIRS:
+        if dot.instruction is not VPDPBUSD:
             return ir.nest(around, _pairs(dot))
         by_rows = _quads_with_row_sums(dot, around, flipped)
         return _quads(dot, around, registers) if by_rows is None else by_rows

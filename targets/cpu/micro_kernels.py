@@ -1,0 +1,82 @@
+"""The instructions that add several terms of a sum in each 32-bit lane.
+
+Both the search space and instruction selection read this table.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import permutations
+
+from .instruction_sets import InstructionSet
+
+
+@dataclass(frozen=True, eq=False)
+class DotInstruction:
+    """Computes ``sum(a[n] * b[n] for n in range(terms))`` in each lane, without saturating."""
+
+    operands: tuple[str, str]
+    result: str
+    terms: int
+    features: tuple[str, ...]
+    """A CPU needs any one of these."""
+    intrinsics: Mapping[int, str]
+    """LLVM's name of the instruction, by its number of lanes."""
+    accumulates: bool
+    """Whether it takes the sum so far as a first operand."""
+    flushes_subnormals: bool = False
+
+
+_BITS = {lanes: 32 * lanes for lanes in (4, 8, 16)}
+VPDPBUSD = DotInstruction(
+    ("uint8", "int8"),
+    "int32",
+    4,
+    ("avx512vnni", "avxvnni"),
+    {lanes: f"llvm.x86.avx512.vpdpbusd.{bits}" for lanes, bits in _BITS.items()},
+    accumulates=True,
+)
+PMADDWD = DotInstruction(
+    ("int16", "int16"),
+    "int32",
+    2,
+    ("sse2",),
+    {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"},
+    accumulates=False,
+)
+VDPBF16PS = DotInstruction(
+    ("bfloat16", "bfloat16"),
+    "float32",
+    2,
+    ("avx512bf16",),
+    {lanes: f"llvm.x86.avx512bf16.dpbf16ps.{bits}" for lanes, bits in _BITS.items()},
+    accumulates=True,
+    flushes_subnormals=True,
+)
+DOT_INSTRUCTIONS = (VPDPBUSD, PMADDWD, VDPBF16PS)
+"""Best first."""
+
+_CONVERTED = {"int16": ("int8", "uint8"), "uint8": ("int8",)}
+"""The other types that an operand takes: by widening, or by a bias that is subtracted later."""
+
+
+def available(isa: InstructionSet) -> list[DotInstruction]:
+    return [dot for dot in DOT_INSTRUCTIONS if any(map(isa.has, dot.features))]
+
+
+def dot_instructions(factors: Sequence[str], isa: InstructionSet) -> list[DotInstruction]:
+    """Returns the instructions that can sum the products of two types, best first."""
+
+    def takes(operand: str, factor: str) -> bool:
+        return factor in (operand, *_CONVERTED.get(operand, ()))
+
+    return [
+        dot
+        for dot in available(isa)
+        if any(all(map(takes, dot.operands, order)) for order in permutations(factors))
+    ]
+
+
+def byte_dot_factor(isa: InstructionSet) -> int:
+    """Returns how many products of bytes one multiply instruction computes in each 32-bit lane."""
+    # Any CPU has a multiplication of 16-bit lanes.
+    return max((dot.terms for dot in dot_instructions(["int8", "int8"], isa)), default=2)
