@@ -100,7 +100,9 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
             body = ir.redirect(body, param, param, lambda at: [ranges.linear(i).expr() for i in at])
     body = with_eager_selects(with_simple_remainders(body, ranges), ranges)
     fitter, registers = LoopFitter(ranges, isa, homes, not has_intrinsics), list[Buffer]()
-    body = accumulate_in_registers(fitter.fit(body, threads > 1), ranges, fitter.scratch, registers)
+    body = fitter.fit(body, threads > 1)
+    # All threads share the status. One that wrote back an old value would erase another's error.
+    body = accumulate_in_registers(body, ranges, {*fitter.scratch, checked.status}, registers)
     body = serialize_shared_lanes(body, ranges)
     flat = {b: flat_temporary(b, is_register=b not in homes) for b in (*homes, *registers)}
     for param in filter(tirx.is_buffer_var, func.params):

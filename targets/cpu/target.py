@@ -102,8 +102,8 @@ class CpuTarget(Target):
             f"{block.name_hint} calls {name}, which has no vector form, for each element."
             for name in sorted(names - INSTRUCTION_COUNTS.keys() - SINGLE_INSTRUCTIONS)
         ]
-        if ir.collect(block.body, (tirx.IfThenElse, tirx.While)):
-            found.append(f"{block.name_hint} branches on each element. T.if_then_else vectorizes.")
+        if ir.collect(block.body, tirx.While):
+            found.append(f"{block.name_hint} has a while loop, which runs for each element alone.")
         return found
 
     def roofline(self, seconds_of: Callable[[Callable[[], object]], float]) -> Roofline:

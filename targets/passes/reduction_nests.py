@@ -93,8 +93,8 @@ def match_reduction_nest(
 ) -> ReductionNest | None:
     """Returns a nest as a reduction over its outermost loop, or None if it is not one.
 
-    The spatial loops must be unrolled or vectorized. Beside its tile, the body may write the local
-    variables in ``scratch``, and a new element in each iteration.
+    The spatial loops must be unrolled or vectorized. Beside its tile, the body may write the
+    buffers in ``scratch``, and a new element in each iteration.
     """
     stores = [store for store in nest.stores if store.buffer not in scratch]
     fixed = [store for store in stores if not ir.uses(store.indices, {nest.loops[0].loop_var})]

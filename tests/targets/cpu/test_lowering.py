@@ -36,7 +36,7 @@ def lowered(program):
         ("X[i * 32 + 24 - j * 8 + k]", ROWS[:, ::-1], {"X", "Y"}),
         ("X[i * 32 + j] - X[i * 32 + 31 - k]", ROWS[:, :1, :4].mT - ROWS[:, 3:, ::-1], {"X", "Y"}),
         # In the first iteration, the lowest address would lie before X.
-        ("T.if_then_else(i + j > 0, X[i * 32 + j * 8 + k - 8], 0.0)", None, set()),
+        ("T.if_then_else((i + 1) * (j + 1) > 1, X[i * 32 + j * 8 + k - 8], 0.0)", None, {"Y"}),
     ],
 )
 def test_unrolled_accesses_share_an_address_that_is_surely_in_bounds(value, expected, bases):

@@ -16,6 +16,9 @@ from vector_support import (
 )
 
 import tilewright as tw
+from tilewright.primitives.schedule import scheduled_func
+from tilewright.programs import ir
+from tilewright.targets.cpu.lowering import lower
 
 ROWS, TERMS = 39, 75
 
@@ -204,3 +207,13 @@ def test_an_unrolled_window_does_not_spill_a_full_tile():
     x, w = small_integers((500, 10)), small_integers((500, 5, 16))
     windows = np.lib.stride_tricks.sliding_window_view(x, 5, 1)
     assert_computes(built(sch), [x, w], np.einsum("nxk,nkc->xc", windows, w))
+
+
+def test_the_status_of_index_checks_is_never_held_in_a_register():
+    look = ("look", "i=150", "Y[i] = Table[Row[i]]")
+    sch = tw.Schedule(program("Table[64] Row[150]:int32 Y[150]", "", look))
+    sch.parallel(sch.split(sch.get_loops("look")[0], [None, 64])[0])
+    lowered = lower(scheduled_func(sch), tw.target("cpu").instructions, 2)
+    accesses = ir.accesses(lowered.body, lowered.params[-1])
+    assert accesses
+    assert not any(isinstance(access, ir.Load) for access in accesses)

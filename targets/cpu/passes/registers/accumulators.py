@@ -44,7 +44,8 @@ def accumulate_in_registers(
 ) -> Stmt:
     """Rewrites each reduction and scan that allows it. Appends new local buffers to ``registers``.
 
-    ``scratch`` has the temporaries that are private to the lanes of a vectorized loop.
+    ``scratch`` has the buffers that hold no results and stay as they are, such as the temporaries
+    that are private to the lanes of a vectorized loop.
     """
     if isinstance(stmt, tirx.For) and (guarded := match_guarded_nest(stmt)):
         nest = match_reduction_nest(guarded, ranges, scratch)
