@@ -96,7 +96,8 @@ def _operand_features(loop: _InnermostLoop) -> Features:
         # NumPy does not align arrays to cache lines, so many vectors straddle two lines.
         straddling = (stride == 1) * loop.lanes * operand.itemsize / CACHE_LINE_BYTES
         (stores if operand.is_written else loads)[:] += count * (1 + straddling)
-        moves += count * moves_for(stride, loop.lanes)
+        # A dot product that reads its operands in place has to widen or bias them.
+        moves += count * (moves_for(stride, loop.lanes) + (tilings.lane_terms > 1))
         held += ~is_packed[:, n] * loop.held(operand.uses)
         aliased += ~is_packed[:, n] * loop.aliasing(operand)
     arithmetic = np.where(

@@ -206,7 +206,7 @@ def test_packing_a_whole_transposed_operand_shuffles():
     workload, target = tw.workloads.int8_matmul_add(), tw.target("cpu:isa=avx512vnni,threads=2")
     space = space_for(workload, target)
     schedules = [space.build(vector) for vector in EvolutionarySearch(space, 0).propose(24)]
-    whole = [sch for sch in schedules if 'pack("multiply", 2, None' in str(sch.trace)]
+    whole = [sch for sch in schedules if 'pack("multiply", "B", None' in str(sch.trace)]
     assemblies = [target.build(workload, scheduled_func(sch)).source("asm") for sch in whole[:2]]
     assert assemblies
     assert all("vpunpck" in text and "vpinsrb" not in text for text in assemblies)
