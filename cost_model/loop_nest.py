@@ -68,7 +68,7 @@ class Work:
     """The number of instructions. A multiply-add counts as one."""
     calls: tuple[str, ...] = ()
     """The name of each math function call that takes more than one instruction."""
-    has_branches: bool = False
+    has_loops: bool = False
 
     def instructions(self, per_call: int) -> float:
         """Returns the total, if each math function adds ``per_call`` instructions."""

@@ -45,7 +45,7 @@ Labelled = tuple[JsonObject, training.TrialSet]
 
 
 def entries() -> list[JsonObject]:
-    """Returns each program's kind, source, machine, and decisions with their times."""
+    """Returns each program's kind, source, constants, machine, and decisions with their times."""
     return json.loads(lzma.decompress(TIMINGS.read_bytes()))
 
 
@@ -54,19 +54,21 @@ def measure(minutes: float) -> None:
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as locks, context.Pool(tw.target("cpu").cores) as pool:
         work = partial(pools.measured_entry, locks=Path(locks))
-        for entry in pool.imap_unordered(work, range(len(known), len(known) + 10_000)):
-            known.append(entry)
-            print(entry["kind"], repr(entry["source"][:60]), len(entry["trials"]), flush=True)
-            if len(known) % 20 == 0 or time.time() > deadline:
-                TIMINGS.write_bytes(lzma.compress(json.dumps(known).encode()))
-            if time.time() > deadline:
-                return
+        # A number stands for a program, so a later run goes on from the highest so far.
+        first = 1 + max(entry.get("number", -1) for entry in known)
+        try:
+            for entry in pool.imap_unordered(work, range(first, first + 10_000)):
+                known.append(entry)
+                print(entry["kind"], repr(entry["source"][:60]), len(entry["trials"]), flush=True)
+                if time.time() > deadline:
+                    return
+        finally:
+            TIMINGS.write_bytes(lzma.compress(json.dumps(known).encode()))
 
 
 def trial_sets() -> list[Labelled]:
     found = (
-        (e, training.TrialSet.of(program_from(e["source"]), e["machine"], e["trials"]))
-        for e in entries()
+        (e, training.TrialSet.of(pools.program_in(e), e["machine"], e["trials"])) for e in entries()
     )
     return [(entry, trials) for entry, trials in found if trials]
 

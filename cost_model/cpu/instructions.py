@@ -17,11 +17,11 @@ _MAX_SHUFFLED_STRIDE = 4
 
 
 def instructions_in(work: Work, lanes: Array | int) -> Array:
-    """Code with branches, and math functions that have no vector form, run one lane at a time."""
+    """Code with loops of its own, and math functions that have no vector form, run one lane at a time."""
     inline = work.operations + sum(INSTRUCTION_COUNTS.get(name, 0) for name in work.calls)
     calls = sum(name not in INSTRUCTION_COUNTS for name in work.calls)
     scalar = np.multiply(calls * _SCALAR_CALL_INSTRUCTIONS, lanes)
-    return np.asarray(inline * np.where(work.has_branches, lanes, 1) + scalar)
+    return np.asarray(inline * np.where(work.has_loops, lanes, 1) + scalar)
 
 
 def moves_for(stride: Array, lanes: Array) -> Array:

@@ -146,9 +146,8 @@ class EvolutionarySearch:
         # With no ranker, breeding is pointless if the scores are random, or the seeds are the best.
         if self._ranker is None and (seeds or not self._estimates):
             generations = 0
-        parts, elite = [self._survivors], self._elite()
-        if not seeds:
-            parts.append(self._space.sample(self._rng, _POPULATION // (1 if is_first else 3)))
+        random_count = _POPULATION if generations > 1 else _POPULATION // 3
+        parts, elite = [self._survivors, self._space.sample(self._rng, random_count)], self._elite()
         if len(elite):
             parts.append(self._breed(elite))
         population = np.concatenate(parts)

@@ -21,6 +21,7 @@ from .structures import Structure
 
 _MAX_DESCRIBED_STAGES = 4
 _MAX_KEPT_DESCRIPTIONS = 10_000
+_SEEDS = 200
 _MAX_PROMISING_STRUCTURES, _PROMISING_MARGIN = 5, 2.0
 
 KnobReader: TypeAlias = Callable[[str, int], Array]
@@ -134,7 +135,8 @@ class StagedSpace(Space):
         order = np.argsort(times, kind="stable")[:_MAX_PROMISING_STRUCTURES].tolist()
         self._promising = [n for n in order if times[n] <= _PROMISING_MARGIN * times.min()]
         kept = (descents[number] for number in self._promising)
-        return [d.vectors[np.argsort(d.totals, kind="stable")[:STARTING_COUNT]] for d in kept]
+        # Many vectors stand for one schedule, and so have the same estimate.
+        return [d.vectors[np.unique(d.totals, return_index=True)[1][:_SEEDS]] for d in kept]
 
     def _add_descriptions(self, number: int, vectors: Array) -> None:
         described, stages = self._describe_stages(number, vectors), self._structures[number].stages

@@ -10,7 +10,8 @@ from tilewright.targets.cpu.passes.math_functions import SINGLE_INSTRUCTIONS
 _GUARD_INSTRUCTIONS = 3
 """The cost of a condition on indices around a load, as in padding."""
 _DIVISION_INSTRUCTIONS = 7
-_BRANCHES = (tirx.IfThenElse, tirx.For, tirx.While)
+_LOOPS = (tirx.For, tirx.While)
+"""These run one lane at a time. A condition becomes a mask."""
 
 
 def _instructions(expr: ir.Expr) -> float:
@@ -50,4 +51,4 @@ def work_of(node: ir.Stmt | ir.Expr) -> Work:
     bound = {stmt.var for stmt in statements if isinstance(stmt, tirx.Bind)}
     for value in [stmt.value for stmt in statements] or [node] * (not isinstance(node, tirx.Stmt)):
         is_data(value)
-    return Work(max(operations, 1), tuple(calls), bool(ir.collect(node, _BRANCHES)))
+    return Work(max(operations, 1), tuple(calls), bool(ir.collect(node, _LOOPS)))

@@ -98,7 +98,7 @@ def test_a_distant_nest_decides_which_operator_reduces():
         )
     )
     with pytest.raises(tw.ScheduleError, match="depends on another iteration"):
-        sch.vectorize(sch.get_loops("peak")[1])
+        sch.bind(sch.get_loops("peak")[1], "threadIdx.x")
 
 
 def test_a_block_around_whole_nests_has_no_layout():

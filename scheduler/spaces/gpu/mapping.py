@@ -83,6 +83,7 @@ class StageMapper:
         moves = np.array(stage.extents) > 1
         reused = (f for f in stage.factors if f.is_packable and (moves & ~f.uses).any())
         stageable = [f.operands[0] for f in reused if self._reduces and not f.work and f.uses[-1]]
+        stageable = [n for n in stageable if not stage.operands[n].is_irregular.any()]
         self._stageable = stageable[:_MAX_STAGED_OPERANDS]
         # Trials are recorded under these names.
         choices = {

@@ -36,7 +36,7 @@ _MAX_VECTORS = 128
 
 
 @dataclass(frozen=True, eq=False)
-class _Access:
+class _StridedAccess:
     """An access at ``fixed + sum(strides[loop] * loop)``, over the loops of some code."""
 
     node: LoadOrStore
@@ -97,7 +97,7 @@ class _Stager:
         is_vector = isinstance(stmt, tirx.For) and stmt.kind == ir.VECTORIZED
         return stmt if is_vector else ir.map_children(stmt, self.visit)
 
-    def _accesses(self, code: Stmt) -> Iterator[_Access]:
+    def _accesses(self, code: Stmt) -> Iterator[_StridedAccess]:
         for path in ir.walk(code):
             if isinstance(store := path[-1], tirx.BufferStore):
                 loops, is_sure = ir.loops_on(path), not is_lazy(store)
@@ -105,12 +105,14 @@ class _Stager:
                 for node in ir.accesses(store):
                     yield self._access(node, loops, child, is_sure or node.same_as(store))
 
-    def _access(self, node: LoadOrStore, loops: list[Loop], child: int, is_sure: bool) -> _Access:
+    def _access(
+        self, node: LoadOrStore, loops: list[Loop], child: int, is_sure: bool
+    ) -> _StridedAccess:
         index = node.indices[0]
         moving, fixed = self._ranges.linear(index).split([loop.loop_var for loop in loops])
         if not moving.is_affine or reads_data(index) or "x" in ir.dtype_of(index):
             # A term that no other access has keeps this one from being compared with them.
-            return _Access(node, child, Linear({tirx.Var("unknown", "int32"): 1}), [], 0, 0)
+            return _StridedAccess(node, child, Linear({tirx.Var("unknown", "int32"): 1}), [], 0, 0)
         strides = [(o, moving.terms[o.loop_var]) for o in loops if o.loop_var in moving.terms]
         strides.sort(key=lambda pair: (pair[0].kind == ir.VECTORIZED, abs(pair[1])))
         has_lanes = (
@@ -124,17 +126,17 @@ class _Stager:
             ):
                 break
             runs += 1
-        return _Access(node, child, fixed, strides, stride, runs)
+        return _StridedAccess(node, child, fixed, strides, stride, runs)
 
-    def _groups(self, accesses: list[_Access]) -> Iterator[list[_Access]]:
+    def _groups(self, accesses: list[_StridedAccess]) -> Iterator[list[_StridedAccess]]:
         """Yields the sets of strided accesses whose rows together are one run of elements."""
-        alike = defaultdict[object, list[_Access]](list)
+        alike = defaultdict[object, list[_StridedAccess]](list)
         for access in (access for access in accesses if access.stride not in (0, 1)):
             others = tuple((int(loop.extent), step) for loop, step in access.others)
             place = hash(ir.buffer_of(access.node)), frozenset(access.fixed.terms.items())
             alike[place, access.stride, access.lanes, others].append(access)
         for members in alike.values():
-            group, rows = list[_Access](), set[int]()
+            group, rows = list[_StridedAccess](), set[int]()
             for access in sorted(members, key=lambda access: min(access.rows)):
                 is_apart = group and min(access.rows) > max(rows) + 1
                 if is_apart or len(rows | access.rows) > abs(access.stride):
@@ -196,7 +198,7 @@ class _Stager:
 
     def _stage(
         self,
-        group: list[_Access],
+        group: list[_StridedAccess],
         before: list[Stmt],
         after: list[Stmt],
         moved: dict[tuple[int, int], ir.Expr],
@@ -207,7 +209,7 @@ class _Stager:
         size = len(rows) * width * ir.trip_count(loop for loop, _ in first.others)
         tile = new_tile(size, ir.dtype_of(buffer), self._tiles)
 
-        def offset(access: _Access) -> Linear:
+        def offset(access: _StridedAccess) -> Linear:
             form = Linear()
             for loop, _ in access.others:
                 form = form * int(loop.extent) + Linear({loop.loop_var: len(rows) * width})
@@ -232,7 +234,7 @@ def _terms(loops: Sequence[tuple[Loop, int]]) -> Linear:
     return Linear({loop.loop_var: stride for loop, stride in loops})
 
 
-def _can_stage(group: list[_Access], accesses: list[_Access]) -> bool:
+def _can_stage(group: list[_StridedAccess], accesses: list[_StridedAccess]) -> bool:
     """Whether shuffles can move a group's rows, and nothing else could tell that they moved."""
     first, rows = group[0], set().union(*(access.rows for access in group))
     written = set().union(*(a.rows for a in group if isinstance(a.node, tirx.BufferStore)))
