@@ -40,6 +40,21 @@ def _in_loop_variables(block: Cursor, indices: Sequence[Expr]) -> list[Expr]:
     return list(indices)
 
 
+def _reads_of(reader: Cursor, store: Store, inner: set[Var], ranges: Ranges) -> list[list[Expr]]:
+    """Returns the indices at which a block reads what a store writes. It may add to ``inner``."""
+    whole = {}
+    for axis in reader.block.iter_vars:
+        # The loops of a ragged tile reach past the end of their axis, but the block does not.
+        window = ranges.window(_in_loop_variables(reader, [axis.var]), inner)
+        extent = ir.constant_int(axis.dom.extent)
+        if window and extent and window[1] > extent and ir.constant_int(axis.dom.min) == 0:
+            whole[axis.var] = var = tirx.Var(axis.var.name, ir.dtype_of(axis.var))
+            ranges.bind(var, extent)
+            inner.add(var)
+    loads = reader.loads(store.buffer)
+    return [_in_loop_variables(reader, ir.substitute(load.indices, whole)) for load in loads]
+
+
 def _needed_by(
     readers: Sequence[Cursor], writer: Cursor, store: Store, inner: set[Var], ranges: Ranges
 ) -> dict[Var, _Interval] | None:
@@ -47,7 +62,7 @@ def _needed_by(
 
     Only the leading term of each index is narrowed. Returns None if they read nothing.
     """
-    reads = [_in_loop_variables(r, load.indices) for r in readers for load in r.loads(store.buffer)]
+    reads = [at for reader in readers for at in _reads_of(reader, store, inner, ranges)]
     if not reads:
         return None
     needed = {}

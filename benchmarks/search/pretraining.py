@@ -4,6 +4,7 @@
 
 measure     times pools of candidates for more programs, and adds them to timings.json.xz
 train       writes cost_model/cpu/cpu.ubj from all the timings
+costs       fits the analytic estimate's costs to the timings, and prints them
 kinds       ranks each kind of program with a model that was trained without that kind
 machines    ranks each CPU's programs with a model that was trained on the other CPUs
 picks       tunes new programs, and times the untuned picks of such models beside the winner
@@ -20,16 +21,19 @@ import tempfile
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 from random import Random
 
 import numpy as np
+from scipy.optimize import least_squares
 
 import tilewright as tw
 from benchmarks.search import pools
 from benchmarks.search.training_programs import KINDS, program_from
-from tilewright.cost_model.cpu.pretrained import PretrainedModel
+from tilewright.cost_model.cpu.analytic import Costs, estimate
+from tilewright.cost_model.cpu.pretrained import PretrainedModel, trial_weights
 from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs.files import JsonObject
 from tilewright.programs.reference.checking import Reference
@@ -71,6 +75,23 @@ def trial_sets() -> list[Labelled]:
         (e, training.TrialSet.of(pools.program_in(e), e["machine"], e["trials"])) for e in entries()
     )
     return [(entry, trials) for entry, trials in found if trials]
+
+
+def fitted_costs(sets: Sequence[training.TrialSet]) -> Costs:
+    """Minimizes the errors in the logs of times within each set, near the present costs."""
+    stages = [stage for trials in sets for stage in trials.described]
+    f = {name: np.concatenate([stage[name] for stage in stages]) for name in stages[0]}
+    joined, latencies, numbers = training.joined(sets)
+    weights, start = trial_weights(latencies, numbers), np.array(astuple(Costs()), float)
+
+    def errors(logs: np.ndarray) -> np.ndarray:
+        cycles = estimate(f, Costs(*start * np.exp(logs)))[1]
+        own = np.log(np.bincount(joined.candidate_indices, cycles) / latencies)
+        own -= (np.bincount(numbers, own * weights) / np.bincount(numbers, weights))[numbers]
+        return np.r_[own * np.sqrt(weights), 0.6 * logs]
+
+    found = least_squares(errors, np.zeros(len(start)), loss="soft_l1", f_scale=0.1, max_nfev=15)
+    return Costs(*(float(f"{cost:.2g}") for cost in start * np.exp(found.x)))
 
 
 def fold_of(kind: str) -> int:
@@ -131,7 +152,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("command", choices=("measure", "train", "kinds", "machines", "picks"))
+    parser.add_argument(
+        "command", choices=("measure", "train", "costs", "kinds", "machines", "picks")
+    )
     parser.add_argument("kinds", nargs="*", help="the kinds for picks; by default all")
     parser.add_argument("--minutes", type=float, default=60, help="how long to measure")
     parser.add_argument("--seconds", type=float, default=60, help="how long picks tunes each")
@@ -140,6 +163,8 @@ def main() -> None:
         measure(options.minutes)
     elif options.command == "picks":
         picks(options.kinds or list(KINDS), options.seconds)
+    elif options.command == "costs":
+        print(fitted_costs([trials for _, trials in trial_sets()]))
     elif options.command == "train":
         sets = [trials for _, trials in trial_sets()]
         training.train(sets).write(model_files.SHIPPED_MODEL_PATH)

@@ -4,93 +4,129 @@ The estimate only has to rank candidates. It picks the first ones to be measured
 models correct it. The argument ``f`` always holds the result of ``features.describe``.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from tilewright.programs.dtypes import Array
 
-from ..loop_nest import Features, LoopNest
-from .hardware import CpuHardware
-from .instructions import instructions_in
+from ..loop_nest import Features
 
-_ARITHMETIC_PORTS = _LOAD_PORTS = 2
-_ACCUMULATOR_LATENCY = 4
-_LOOP_ENTRY_CYCLES, _TILE_CYCLES, _RUN_CYCLES = 4, 12, 20
-_PARALLEL_LAUNCH_CYCLES = 4000
-_BYTES_PER_CYCLE = {"misses_l1": 40, "misses_l2": 16, "misses_l3": 5}
-_CYCLES_FOR_A_PIECE = 25
-_COPIED_BYTES_PER_CYCLE = 10
-_AMOUNTS = ("iterations", "tiles", "runs", "pieces", "copied", "copy_moves", "copy_arithmetic")
+_PORTS = 2
+"""For arithmetic, and as many for loads."""
+_AMOUNTS = (
+    *("iterations", "tiles", "runs", "pieces", "copied", "copy_moves", "copy_arithmetic"),
+    *("misses_l1", "misses_l2", "misses_l3", "speedup"),
+)
 """These grow with the program, so the pretrained model sees their fractions of the time instead."""
-_EXPOSED_LOAD_FRACTION = 0.3
-"""Arithmetic never hides loads entirely, because they share the front end and often the core."""
-_EXPOSED_OVERLAP_FRACTION = 0.25
-"""Compute and memory time overlap, except for this fraction of the shorter one."""
 
 
-def _iteration_cycles(nest: LoopNest, f: Features) -> Array:
-    arithmetic = (f["arithmetic"] + f["shared_arithmetic"] + f["moves"]) / _ARITHMETIC_PORTS
-    loading = np.maximum(f["loads"] / _LOAD_PORTS, f["stores"])
-    latency = _ACCUMULATOR_LATENCY * f["unrolled"] * nest.has_reduction
-    bound = np.maximum(np.maximum(arithmetic, loading), latency)
-    overhead = 0.5 + _LOOP_ENTRY_CYCLES / f["trips"] * (f["trips"] > 1)
-    spills = 1.5 * f["spilled"] * f["unrolled"]
-    aliasing = 1 + 0.01 * np.maximum(f["aliased_rows"] - 6, 0)
-    return np.asarray((bound + _EXPOSED_LOAD_FRACTION * loading + overhead + spills) * aliasing)
+@dataclass(frozen=True)
+class Costs:
+    """In cycles, unless they say otherwise. ``pretraining.py costs`` fits them to the timings."""
+
+    latency: float = 2.1
+    """Of one update of an accumulator."""
+    other_arithmetic: float = 0.51
+    """An instruction beyond the one of each instance. Some go to other ports."""
+    move: float = 0.2
+    exposed_loads: float = 0.26
+    """The fraction of the loads that arithmetic does not hide, as they share the front end."""
+    spill: float = 1.5
+    aliased_row: float = 0.0091
+    """The fraction that a row adds, of those that compete for a full set of the cache."""
+    iteration: float = 0.26
+    loop_entry: float = 0.78
+    tile: float = 0.56
+    run: float = 11
+    accumulator: float = 3.4
+    lane_sum: float = 0.85
+    partial_vector: float = 0.99
+    result_move: float = 0.52
+    epilogue: float = 0.49
+    copied_byte: float = 0.071
+    copy_move: float = 0.13
+    byte_from_l2: float = 0.024
+    byte_from_l3: float = 0.052
+    byte_from_memory: float = 0.2
+    piece: float = 1.3
+    exposed_memory: float = 0.15
+    """Compute and memory time overlap, except for this fraction of the shorter one."""
+    launch: float = 5300
 
 
-def _compute_costs(nest: LoopNest, f: Features) -> Features:
+_COSTS = Costs()
+
+
+def _iteration_cycles(f: Features, costs: Costs) -> Array:
+    instances = f["accumulators"] * f["unrolled"]
+    others = np.maximum(f["arithmetic"] - instances, 0) + f["shared_arithmetic"]
+    arithmetic = instances / _PORTS + others * costs.other_arithmetic + f["moves"] * costs.move
+    loading = np.maximum(f["loads"] / _PORTS, f["stores"])
+    latency = costs.latency * f["unrolled"] * f["has_reduction"]
+    bound = np.maximum(np.maximum(arithmetic, loading), latency) + costs.exposed_loads * loading
+    overhead = costs.iteration + costs.loop_entry / f["trips"] * (f["trips"] > 1)
+    overhead += costs.partial_vector * f["partial_vectors"] * (f["loads"] + f["stores"])
+    spills = costs.spill * f["spilled"] * f["unrolled"]
+    aliasing = 1 + costs.aliased_row * np.maximum(f["aliased_rows"] - 6, 0)
+    return np.asarray((bound + overhead + spills) * aliasing)
+
+
+def _compute_cycles(f: Features, costs: Costs) -> Features:
     """Returns the cycles in the innermost loop, in entering and leaving tiles, and in epilogues."""
-    # Each accumulator is loaded and stored. If its lanes hold terms, they are also summed.
-    moves = np.where(
-        f["lanes_hold_terms"], 4, 2 + f["result_moves"] * (2 - 1 / f["depth_blocks"]) / 2
-    )
-    edges = f["tiles"] * (f["accumulators"] * moves + _TILE_CYCLES) * nest.has_reduction
-    results = np.where(
-        f["lanes_hold_terms"], f["accumulators"] / f["tile_vectors"], f["accumulators"]
-    )
-    epilogue = (instructions_in(nest.epilogue_work, f["lanes"]) + f["epilogue_moves"]) * results
+    # Each accumulator is stored, and loaded again for a later block. Its lanes may be summed too.
+    moves = costs.accumulator + f["result_moves"] * (2 - 1 / f["depth_blocks"]) * costs.result_move
+    moves = np.where(f["lanes_hold_terms"], costs.lane_sum, moves)
+    edges = f["tiles"] * (f["accumulators"] * moves + costs.tile) * f["has_reduction"]
+    epilogues = f["tiles"] / f["depth_blocks"] * f["epilogue_instructions"]
     return {
-        "in_steps": f["iterations"] * _iteration_cycles(nest, f),
-        "in_edges": edges + _RUN_CYCLES * f["runs"],
-        "in_epilogue": f["tiles"] / f["depth_blocks"] * epilogue / _ARITHMETIC_PORTS,
+        "in_steps": f["iterations"] * _iteration_cycles(f, costs),
+        "in_edges": edges + costs.run * f["runs"],
+        "in_epilogue": epilogues * costs.epilogue,
     }
 
 
-def _packing_costs(f: Features) -> Features:
+def _packing_cycles(f: Features, costs: Costs) -> Features:
     # A packed copy that outgrows L2 is evicted to L3 and fetched again, which costs up to double.
     eviction = np.clip(f["packed_in_l2"], 1, 2)
     return {
-        "in_copies": f["copied"] / _COPIED_BYTES_PER_CYCLE * eviction,
-        "in_copy_moves": f["copy_moves"] * 0.7,
-        "in_copy_arithmetic": f["copy_arithmetic"] / _ARITHMETIC_PORTS,
+        "in_copies": f["copied"] * costs.copied_byte * eviction,
+        "in_copy_moves": f["copy_moves"] * costs.copy_move,
+        "in_copy_arithmetic": f["copy_arithmetic"] * costs.other_arithmetic,
     }
 
 
-def estimate(nest: LoopNest, f: Features, cpu: CpuHardware) -> tuple[Features, Array]:
-    """Returns the pretrained model's features, and the cycles of all the runs of the nest.
+def _memory_cycles(f: Features, costs: Costs) -> Features:
+    return {
+        "in_misses_l1": f["misses_l1"] * costs.byte_from_l2,
+        "in_misses_l2": f["misses_l2"] * costs.byte_from_l3,
+        "in_misses_l3": f["misses_l3"] * costs.byte_from_memory,
+        "in_pieces": f["pieces"] * costs.piece,
+    }
+
+
+def estimate(f: Features, costs: Costs = _COSTS) -> tuple[Features, Array]:
+    """Returns the pretrained model's features, and the cycles of all the runs of each stage.
 
     These features mean the same for any program and CPU. Each one named ``in_...`` is the fraction
     of the time that one cost takes.
     """
-    compute_costs, packing_costs = _compute_costs(nest, f), _packing_costs(f)
-    memory_costs = {f"in_{name}": f[name] / rate for name, rate in _BYTES_PER_CYCLE.items()}
-    memory_costs["in_pieces"] = f["pieces"] * _CYCLES_FOR_A_PIECE
-    compute, memory = sum(compute_costs.values()), sum(memory_costs.values())
-    exposed = _EXPOSED_OVERLAP_FRACTION * np.minimum(compute, memory)
-    serial = np.maximum(compute, memory) + exposed + sum(packing_costs.values())
-    launching = _PARALLEL_LAUNCH_CYCLES * f["launches"]
-    cycles = serial / (f["balance"] * cpu.threads) + launching
-    costs = compute_costs | memory_costs | packing_costs
+    parts = [cycles(f, costs) for cycles in (_compute_cycles, _memory_cycles, _packing_cycles)]
+    compute, memory, packing = (np.sum(list(part.values()), axis=0) for part in parts)
+    exposed = costs.exposed_memory * np.minimum(compute, memory)
+    serial, launching = (
+        np.maximum(compute, memory) + exposed + packing,
+        costs.launch * f["launches"],
+    )
+    total = serial / f["speedup"] + launching
     size = sum(f[name] for name in ("arithmetic", "shared_arithmetic", "loads", "stores", "moves"))
     return {
-        **{name: cost / serial for name, cost in costs.items()},
-        **{name: f[name] for name in f if name not in (*_AMOUNTS, *_BYTES_PER_CYCLE)},
-        "in_launches": launching / cycles,
+        **{name: cycles / serial for part in parts for name, cycles in part.items()},
+        **{name: column for name, column in f.items() if name not in _AMOUNTS},
+        "in_launches": launching / total,
         "in_memory": memory / serial,
         "cycles_a_run": serial / f["runs"],
         "cycles_a_tile": serial / f["tiles"],
-        "port_use": f["arithmetic"] * f["iterations"] / _ARITHMETIC_PORTS / costs["in_steps"],
+        "port_use": f["arithmetic"] * f["iterations"] / _PORTS / parts[0]["in_steps"],
         "loop_size": size,
-        "has_reduction": np.full(cycles.shape, nest.has_reduction),
-        "itemsize": np.full(cycles.shape, cpu.vector_bytes / nest.lanes),
-    }, cycles
+    }, total

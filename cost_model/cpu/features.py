@@ -37,6 +37,7 @@ def _parallelism(tilings: Tilings, cpu: CpuHardware) -> Features:
     )
     return {
         "tasks": tasks / cpu.threads,
+        "speedup": 1 / slowest,
         "balance": 1 / (slowest * cpu.threads),
         "launches": tilings.launches + tilings.is_parallel * copies,
         "is_parallel": tilings.is_parallel,
@@ -59,6 +60,7 @@ def describe(
         placement = {
             "runs": around.runs,
             "is_guest": tilings.host != NO_HOST,
+            "unmasked": tilings.unmasked,
             "is_host": around.is_host,
             "packed": (tilings.packing != UNPACKED).sum(axis=1),
             "packed_whole": (tilings.packing == PACKED_WHOLE).sum(axis=1),

@@ -13,22 +13,26 @@ from .hardware import CACHE_LINE_BYTES, PAGE_BYTES, CpuHardware
 from .tilings import INNER, MIDDLE, OUTER, UNPACKED, Tilings
 
 _SCALAR_CALL_INSTRUCTIONS = 50
-_MAX_SHUFFLED_STRIDE = 4
+_MAX_SHUFFLED_STRIDE = _MIN_TRANSPOSED_ROWS = 4
 
 
 def instructions_in(work: Work, lanes: Array | int) -> Array:
-    """Code with loops of its own, and math functions that have no vector form, run one lane at a time."""
+    """Inner loops, and math functions that have no vector form, run one lane at a time."""
     inline = work.operations + sum(INSTRUCTION_COUNTS.get(name, 0) for name in work.calls)
     calls = sum(name not in INSTRUCTION_COUNTS for name in work.calls)
     scalar = np.multiply(calls * _SCALAR_CALL_INSTRUCTIONS, lanes)
     return np.asarray(inline * np.where(work.has_loops, lanes, 1) + scalar)
 
 
-def moves_for(stride: Array, lanes: Array) -> Array:
-    """Returns the extra instructions that move one vector whose lanes have some stride."""
+def moves_for(stride: Array, lanes: Array, is_transposed: Array | bool = False) -> Array:
+    """Returns the extra instructions that move one vector whose lanes have some stride.
+
+    ``is_transposed`` says that neighbouring vectors are contiguous, and so are shuffled together.
+    """
     distance = np.abs(stride)
     shuffled = np.where(stride < 0, 1, 2 * np.maximum(distance - 1, 0))
-    return np.where(distance > _MAX_SHUFFLED_STRIDE, 2 * lanes, shuffled) * (lanes > 1)
+    gathered = np.where(is_transposed, np.log2(lanes) + 1, 2 * lanes)
+    return np.where(distance > _MAX_SHUFFLED_STRIDE, gathered, shuffled) * (lanes > 1)
 
 
 class _InnermostLoop:
@@ -59,6 +63,15 @@ class _InnermostLoop:
         row = self.tilings.row_axis
         in_a_row = np.where(self.nest.is_spatial | self.is_vector, self.full, 1)[:, uses]
         return np.where((row >= 0) & ~at_axis(uses, row, True), in_a_row.prod(axis=1), 0)
+
+    def moves(self, operand: Operand, is_in_loop: bool) -> Array:
+        """Counts the extra instructions for each vector of an operand that is not packed."""
+        is_transposed = (self.full[:, operand.strides == 1] >= _MIN_TRANSPOSED_ROWS).any(axis=1)
+        if is_in_loop:
+            is_copy = len(self.nest.operands) == 2 and not self.nest.has_reduction
+            is_transposed = is_copy & (at_axis(operand.strides, self.axis, 0) == 1)
+        stride = at_axis(operand.strides, self.tilings.vector_axis, 0)
+        return moves_for(stride, self.lanes, is_transposed)
 
     def aliasing(self, operand: Operand) -> Array:
         """Counts the rows that lie whole pages apart, and so compete for one set of the cache."""
@@ -97,7 +110,7 @@ def _operand_features(loop: _InnermostLoop) -> Features:
         straddling = (stride == 1) * loop.lanes * operand.itemsize / CACHE_LINE_BYTES
         (stores if operand.is_written else loads)[:] += count * (1 + straddling)
         # A dot product that reads its operands in place has to widen or bias them.
-        moves += count * (moves_for(stride, loop.lanes) + (tilings.lane_terms > 1))
+        moves += count * (loop.moves(operand, is_in_loop=True) + (tilings.lane_terms > 1))
         held += ~is_packed[:, n] * loop.held(operand.uses)
         aliased += ~is_packed[:, n] * loop.aliasing(operand)
     arithmetic = np.where(
@@ -124,14 +137,18 @@ def describe(tilings: Tilings, cpu: CpuHardware) -> Features:
     width, tile_width = (at_axis(x, vector, 1) for x in (tilings.extents, tilings.sizes[:, INNER]))
     last_width = (width - 1) % tile_width % nest.lanes + 1
     depth_blocks = tilings.sizes[:, OUTER, ~nest.is_spatial].prod(axis=1)
-    epilogue = [at_axis(o.strides, vector, 0) for o in nest.epilogue_operands if not o.is_written]
+    read = (o for o in nest.epilogue_operands if not o.is_written)
+    epilogue = instructions_in(nest.epilogue_work, loop.lanes) + sum(
+        loop.moves(o, False) for o in read
+    )
+    # Where the lanes hold terms, their sums are gathered into vectors for the epilogue.
+    sums = np.ceil(results / at_axis(loop.mean, vector, 1) / loop.lanes)
     return f | {
         "iterations": loop.tiles.prod(axis=1),
         "trips": loop.trips,
         "tiles": loop.tiles[:, nest.is_spatial].prod(axis=1) * depth_blocks,
         "depth_blocks": depth_blocks,
-        "lanes": loop.lanes,
-        "dot_length": tilings.dot_length,
+        "dot_length": tilings.dot_length * tilings.lane_terms,
         "tile_rows": np.where(is_row, loop.full, 1).prod(axis=1),
         "tile_columns": at_axis(loop.full, tilings.column_axis, 1),
         "tile_vectors": at_axis(loop.full, vector, 1),
@@ -145,8 +162,10 @@ def describe(tilings: Tilings, cpu: CpuHardware) -> Features:
         "spilled": np.maximum(registers - cpu.registers, 0),
         "reuse": f["arithmetic"] / np.maximum(f["loads"] + f["moves"], 0.5),
         "lanes_hold_terms": vector >= nest.spatial_count,
-        "result_moves": moves_for(at_axis(nest.result.strides, vector, 0), loop.lanes),
-        "epilogue_moves": sum((moves_for(s, loop.lanes) for s in epilogue), np.zeros(len(vector))),
+        "result_moves": loop.moves(nest.result, is_in_loop=False) * nest.has_reduction,
+        "epilogue_instructions": epilogue * np.where(vector >= nest.spatial_count, sums, results),
+        "has_reduction": np.full(len(vector), nest.has_reduction),
+        "itemsize": np.full(len(vector), cpu.vector_bytes / nest.lanes),
         "vector_outside": at_axis(tilings.positions[:, MIDDLE], vector, -1)
         == tilings.positions[:, MIDDLE].min(axis=1, initial=np.iinfo(np.int64).max),
     }

@@ -18,9 +18,11 @@ from tilewright.programs.errors import Error
 from tilewright.programs.files import too_new_message, write_atomically
 
 from ..loop_nest import Features
+from . import analytic
 
 FORMAT_VERSION = 2
 _ROUNDS = 500
+_TRIALS_OF_FULL_WEIGHT = 30
 _PARAMETERS = {
     "max_depth": 4,
     "eta": 0.06,
@@ -30,6 +32,10 @@ _PARAMETERS = {
     "base_score": 0,
     "seed": 0,
 }
+
+
+def _joined(parts: Sequence[Features]) -> Features:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 @dataclass(frozen=True)
@@ -43,17 +49,34 @@ class StageFeatures:
     """The index of the candidate to which each row belongs."""
 
     @classmethod
+    def of(cls, stages: Sequence[Features], candidates: Sequence[Array]) -> "StageFeatures":
+        """Takes the results of ``features.describe``, each with the indices of its candidates."""
+        return cls(*analytic.estimate(_joined(stages)), np.concatenate(candidates))
+
+    @classmethod
     def concatenate(cls, parts: Sequence["StageFeatures"]) -> "StageFeatures":
-        features = {
-            name: np.concatenate([p.features[name] for p in parts]) for name in parts[0].features
-        }
-        cycles = np.concatenate([p.cycles for p in parts])
-        return cls(features, cycles, np.concatenate([p.candidate_indices for p in parts]))
+        cycles, owners = (
+            np.concatenate([p.cycles for p in parts]),
+            [p.candidate_indices for p in parts],
+        )
+        return cls(_joined([p.features for p in parts]), cycles, np.concatenate(owners))
 
     def matrix(self, names: Sequence[str]) -> Array:
         """Returns the named features as columns. One that is no longer computed is NaN."""
         missing = np.full(len(self.cycles), np.nan)
         return np.array([self.features.get(name, missing) for name in names], np.float32).T.copy()
+
+
+def trial_weights(latencies: Array, sets: Array) -> Array:
+    """Fast candidates weigh most, because the search has to tell those apart.
+
+    A set with many trials, which a search has drawn from one corner, counts little more than others.
+    """
+    best, counts = np.full(sets.max() + 1, np.inf), np.bincount(sets)
+    np.minimum.at(best, sets, latencies)
+    return np.asarray(
+        (best[sets] / latencies) ** 0.75 * np.minimum(_TRIALS_OF_FULL_WEIGHT / counts, 1)[sets]
+    )
 
 
 class PretrainedModel:
@@ -81,12 +104,9 @@ class PretrainedModel:
 
         ``sets`` holds the number of each candidate's trial set, which is one program on one
         machine. Only times within a set are compared. A candidate's time is the sum of its stages'
-        times, so each stage takes its fraction of the error. Fast candidates weigh most, because
-        the search has to tell those apart.
+        times, so each stage takes its fraction of the error.
         """
-        best = np.full(sets.max() + 1, np.inf)
-        np.minimum.at(best, sets, latencies)
-        weights, owners = (best[sets] / latencies) ** 0.75, stages.candidate_indices
+        weights, owners = trial_weights(latencies, sets), stages.candidate_indices
 
         def objective(margins: Array, _: xgboost.DMatrix) -> tuple[Array, Array]:
             cycles = stages.cycles * np.exp(margins)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.cost_model.cpu.pretrained import PretrainedModel, StageFeatures
+from tilewright.cost_model.loop_nest import Features
 from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import Error, TargetError
 from tilewright.programs.files import FileName, JsonObject, cause_of
@@ -31,6 +32,8 @@ class TrialSet:
 
     stages: StageFeatures
     latencies: Array
+    described: Sequence[Features]
+    """What the analytic estimate was made from."""
 
     @classmethod
     def of(cls, program: Program, machine: str, trials: Iterable[_Timing]) -> "TrialSet | None":
@@ -43,8 +46,10 @@ class TrialSet:
         if len(known) < _MIN_TRIALS:
             return None
         vectors, latencies = map(np.array, zip(*known, strict=True))
-        stages = space.stage_features(vectors)
-        return None if stages is None else cls(stages, latencies)
+        if not (described := space.described_stages(vectors)):
+            return None
+        stages, rows = zip(*described, strict=True)
+        return cls(StageFeatures.of(stages, rows), latencies, stages)
 
     def estimates(self, model: PretrainedModel | None) -> Array:
         """Returns each candidate's cycles as the model predicts them, or else the analytic
@@ -89,16 +94,19 @@ def trial_sets_in(db: FileName | None) -> list[TrialSet]:
     return list(filter(None, trial_sets))
 
 
-def train(trial_sets: Sequence[TrialSet]) -> PretrainedModel:
+def joined(trial_sets: Sequence[TrialSet]) -> tuple[StageFeatures, Array, Array]:
+    """Returns the stages and the latencies of all candidates, and the number of each one's set."""
     counts = [len(trials.latencies) for trials in trial_sets]
     stages = [
         replace(trials.stages, candidate_indices=trials.stages.candidate_indices + offset)
         for trials, offset in zip(trial_sets, np.cumsum([0, *counts]), strict=False)
     ]
     latencies = np.concatenate([trials.latencies for trials in trial_sets])
-    return PretrainedModel.trained(
-        StageFeatures.concatenate(stages), latencies, np.repeat(range(len(trial_sets)), counts)
-    )
+    return StageFeatures.concatenate(stages), latencies, np.repeat(range(len(counts)), counts)
+
+
+def train(trial_sets: Sequence[TrialSet]) -> PretrainedModel:
+    return PretrainedModel.trained(*joined(trial_sets))
 
 
 def _model_score(trials: TrialSet, model: PretrainedModel | None, picks: int) -> float:

@@ -6,10 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from tilewright.cost_model.cpu import analytic, features
+from tilewright.cost_model.cpu import features
 from tilewright.cost_model.cpu.hardware import CpuHardware
 from tilewright.cost_model.cpu.pretrained import PretrainedModel, StageFeatures
 from tilewright.cost_model.cpu.tilings import NO_HOST, Tilings
+from tilewright.cost_model.loop_nest import Features
 from tilewright.primitives.schedule import Schedule, without_proofs
 from tilewright.programs import ir
 from tilewright.programs.dtypes import Array
@@ -159,30 +160,32 @@ class CpuSpace(StagedSpace):
         vectors[:, attachments] |= rng.random((count, 1)) < 0.5
         return vectors
 
-    def _estimated(self, tilings: list[Tilings], rows: Array) -> list[StageFeatures]:
-        described = features.describe(tilings, self._cpu, self._arguments) if tilings else []
-        pairs = zip(tilings, described, strict=True)
-        return [StageFeatures(*analytic.estimate(t.nest, f, self._cpu), rows) for t, f in pairs]
+    def _features(self, tilings: list[Tilings]) -> list[Features]:
+        return features.describe(tilings, self._cpu, self._arguments) if tilings else []
 
-    def stage_features(self, vectors: Array) -> StageFeatures | None:
-        """Returns the pretrained model's input for some candidates, or None if none has a stage."""
-        parts = [
-            part
+    def described_stages(self, vectors: Array) -> list[tuple[Features, Array]]:
+        """Returns the features of each stage that occurs, with the indices of its candidates."""
+        return [
+            (stage, rows)
             for number, rows in self._by_structure(vectors)
-            for part in self._estimated(self._tilings(number, vectors[rows]), rows)
+            for stage in self._features(self._tilings(number, vectors[rows]))
         ]
-        return StageFeatures.concatenate(parts) if parts else None
 
     def _describe_stages(self, number: int, vectors: Array) -> DescribedStages:
-        tilings, cycles = self._tilings(number, vectors), np.zeros(0)
-        if parts := self._estimated(tilings, np.arange(len(vectors))):
-            # Predict all the stages in one call, because each call has a high fixed cost.
-            stages = StageFeatures.concatenate(parts)
+        tilings, cycles, inputs = self._tilings(number, vectors), np.zeros(0), Features()
+        if described := self._features(tilings):
+            # All the stages go in one call, because each call has a high fixed cost.
+            stages = StageFeatures.of(described, [np.arange(len(vectors))] * len(described))
             cycles = stages.cycles if self._model is None else self._model.corrected_cycles(stages)
+            inputs = stages.features
         hosts = np.array([np.where(t.host == NO_HOST, n, t.host) for n, t in enumerate(tilings)])
         shape = len(tilings), len(vectors)
-        times = StageTimes(cycles.reshape(shape), hosts.reshape(shape))
-        return DescribedStages([p.features for p in parts], times, partial(_key_columns, tilings))
+        columns = {name: column.reshape(shape) for name, column in inputs.items()}
+        return DescribedStages(
+            [{name: column[n] for name, column in columns.items()} for n in range(len(tilings))],
+            StageTimes(cycles.reshape(shape), hosts.reshape(shape)),
+            partial(_key_columns, tilings),
+        )
 
     def build(self, vector: Array) -> Schedule:
         number, nests = int(vector[0]), []
