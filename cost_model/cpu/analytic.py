@@ -14,6 +14,7 @@ from ..loop_nest import Features
 
 _PORTS = 2
 """For arithmetic, and as many for loads."""
+_WAYS = 8
 _AMOUNTS = (
     *("iterations", "tiles", "runs", "pieces", "copied", "copy_moves", "copy_arithmetic"),
     *("misses_l1", "misses_l2", "misses_l3", "speedup"),
@@ -25,34 +26,36 @@ _AMOUNTS = (
 class Costs:
     """In cycles, unless they say otherwise. ``pretraining.py costs`` fits them to the timings."""
 
-    latency: float = 2.1
+    latency: float = 2
     """Of one update of an accumulator."""
-    other_arithmetic: float = 0.51
+    other_arithmetic: float = 0.44
     """An instruction beyond the one of each instance. Some go to other ports."""
-    move: float = 0.2
-    exposed_loads: float = 0.26
+    move: float = 0.18
+    exposed_loads: float = 0.35
     """The fraction of the loads that arithmetic does not hide, as they share the front end."""
     spill: float = 1.5
-    aliased_row: float = 0.0091
+    aliased_row: float = 0.13
     """The fraction that a row adds, of those that compete for a full set of the cache."""
-    iteration: float = 0.26
-    loop_entry: float = 0.78
-    tile: float = 0.56
-    run: float = 11
-    accumulator: float = 3.4
-    lane_sum: float = 0.85
-    partial_vector: float = 0.99
-    result_move: float = 0.52
-    epilogue: float = 0.49
-    copied_byte: float = 0.071
-    copy_move: float = 0.13
-    byte_from_l2: float = 0.024
-    byte_from_l3: float = 0.052
-    byte_from_memory: float = 0.2
-    piece: float = 1.3
-    exposed_memory: float = 0.15
+    crowded_set: float = 0.025
+    """The same for each time that the loop fills such a set."""
+    iteration: float = 0.19
+    loop_entry: float = 0.32
+    tile: float = 0.28
+    run: float = 5.4
+    accumulator: float = 3.1
+    lane_sum: float = 1.1
+    partial_vector: float = 0.42
+    result_move: float = 0.54
+    epilogue: float = 0.52
+    copied_byte: float = 0.076
+    copy_move: float = 0.1
+    byte_from_l2: float = 0.025
+    byte_from_l3: float = 0.045
+    byte_from_memory: float = 0.21
+    piece: float = 1.2
+    exposed_memory: float = 0.18
     """Compute and memory time overlap, except for this fraction of the shorter one."""
-    launch: float = 5300
+    launch: float = 4300
 
 
 _COSTS = Costs()
@@ -69,6 +72,7 @@ def _iteration_cycles(f: Features, costs: Costs) -> Array:
     overhead += costs.partial_vector * f["partial_vectors"] * (f["loads"] + f["stores"])
     spills = costs.spill * f["spilled"] * f["unrolled"]
     aliasing = 1 + costs.aliased_row * np.maximum(f["aliased_rows"] - 6, 0)
+    aliasing += costs.crowded_set * np.clip(f["lines_in_a_set"] / _WAYS - 1, 0, 4)
     return np.asarray((bound + overhead + spills) * aliasing)
 
 

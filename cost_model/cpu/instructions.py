@@ -54,15 +54,20 @@ class _InnermostLoop:
         self.trips = at_axis(tilings.sizes[:, MIDDLE], self.axis, 1)
 
     def count(self, uses: Array) -> Array:
-        """How often a value is computed. One that the loop does not change is hoisted out of it."""
-        hoisted = np.where(at_axis(uses, self.axis, True), 1, self.trips)
-        return np.asarray(self.mean[:, uses].prod(axis=1) / hoisted)
+        """How often a value is computed. A few that the loop does not change are hoisted out."""
+        copies = self.mean[:, uses].prod(axis=1)
+        is_hoisted = ~at_axis(uses, self.axis, True) & (copies <= self.cpu.registers / 2)
+        return np.asarray(copies / np.where(is_hoisted, self.trips, 1))
 
     def held(self, uses: Array) -> Array:
-        """Counts the registers for a value that every row of the tile uses."""
-        row = self.tilings.row_axis
-        in_a_row = np.where(self.nest.is_spatial | self.is_vector, self.full, 1)[:, uses]
-        return np.where((row >= 0) & ~at_axis(uses, row, True), in_a_row.prod(axis=1), 0)
+        """Counts the registers for a value that stays live from one use in the tile to the next."""
+        t, count, held = self.tilings, np.ones(len(self.axis)), np.zeros(len(self.axis))
+        # From the inside out, an axis that reuses the value keeps all of it that lies within.
+        for axis in (t.vector_axis, t.column_axis, t.row_axis):
+            copies, is_used = at_axis(self.full, axis, 1), at_axis(uses, axis, True)
+            held = np.where(~is_used & (copies > 1), count, held)
+            count = count * np.where(is_used, copies, 1)
+        return held
 
     def moves(self, operand: Operand, is_in_loop: bool) -> Array:
         """Counts the extra instructions for each vector of an operand that is not packed."""
@@ -71,22 +76,21 @@ class _InnermostLoop:
             is_copy = len(self.nest.operands) == 2 and not self.nest.has_reduction
             is_transposed = is_copy & (at_axis(operand.strides, self.axis, 0) == 1)
         stride = at_axis(operand.strides, self.tilings.vector_axis, 0)
-        return moves_for(stride, self.lanes, is_transposed)
+        return moves_for(stride, self.lanes, np.asarray(is_transposed))
 
-    def aliasing(self, operand: Operand) -> Array:
-        """Counts the rows that lie whole pages apart, and so compete for one set of the cache."""
+    def aliasing(self, operand: Operand) -> tuple[Array, Array]:
+        """Counts the lines that compete for one set of the cache: in a tile, and along the loop."""
         strides = np.abs(operand.strides) * operand.itemsize
-        rows = self.full[:, (strides > 0) & (strides % PAGE_BYTES == 0)].prod(axis=1)
-        jumps = at_axis(strides, self.axis, 0) >= PAGE_BYTES // 4
-        return np.asarray(
-            rows - 1 + 8 * (jumps & at_axis(operand.uses, self.tilings.vector_axis, 0))
-        )
+        # Rows a page apart all fall in one set. At half a page, every second one does.
+        shares = np.gcd(strides, PAGE_BYTES) / PAGE_BYTES * (strides >= CACHE_LINE_BYTES)
+        in_tile = np.maximum(self.tilings.sizes[:, INNER] * shares, 1).prod(axis=1)
+        return in_tile - 1, in_tile * self.trips * at_axis(shares, self.axis, 0)
 
 
 def _operand_features(loop: _InnermostLoop) -> Features:
     """Counts the loads, the stores, and the arithmetic, less what packing has taken over."""
     nest, tilings, vector = loop.nest, loop.tilings, loop.tilings.vector_axis
-    loads, stores, moves, held, aliased = (np.zeros(len(vector)) for _ in range(5))
+    loads, stores, moves, held, aliased, crowded = (np.zeros(len(vector)) for _ in range(6))
     is_packed = np.zeros((len(vector), len(nest.operands)), bool)
     per_instance, shared = instructions_in(nest.work, loop.lanes), np.zeros(len(vector))
     # A factor with arithmetic comes later than its loads, and replaces them.
@@ -112,7 +116,9 @@ def _operand_features(loop: _InnermostLoop) -> Features:
         # A dot product that reads its operands in place has to widen or bias them.
         moves += count * (loop.moves(operand, is_in_loop=True) + (tilings.lane_terms > 1))
         held += ~is_packed[:, n] * loop.held(operand.uses)
-        aliased += ~is_packed[:, n] * loop.aliasing(operand)
+        in_tile, along_loop = loop.aliasing(operand)
+        aliased += ~is_packed[:, n] * in_tile
+        crowded += ~is_packed[:, n] * along_loop
     arithmetic = np.where(
         tilings.dot_length * tilings.lane_terms > 1, 1, per_instance
     ) * loop.mean.prod(axis=1)
@@ -124,6 +130,7 @@ def _operand_features(loop: _InnermostLoop) -> Features:
         "moves": moves,
         "held": held,
         "aliased_rows": aliased,
+        "lines_in_a_set": crowded,
     }
 
 
@@ -133,7 +140,7 @@ def describe(tilings: Tilings, cpu: CpuHardware) -> Features:
     in_tile = nest.is_spatial | loop.is_vector
     accumulators = np.where(in_tile, loop.full, 1).prod(axis=1)
     results = np.where(in_tile, loop.mean, 1).prod(axis=1)
-    registers = accumulators * nest.has_reduction + f.pop("held") + 1
+    registers = accumulators * nest.has_reduction + np.maximum(f.pop("held"), 1)
     width, tile_width = (at_axis(x, vector, 1) for x in (tilings.extents, tilings.sizes[:, INNER]))
     last_width = (width - 1) % tile_width % nest.lanes + 1
     depth_blocks = tilings.sizes[:, OUTER, ~nest.is_spatial].prod(axis=1)

@@ -21,14 +21,14 @@ from ..loop_nest import Features
 from . import analytic
 
 FORMAT_VERSION = 2
-_ROUNDS = 500
+_ROUNDS = 200
 _TRIALS_OF_FULL_WEIGHT = 30
+_SMALLEST_LEAF = 1 / 400
+"""As a fraction of all weight, so that a small database can still teach something."""
 _PARAMETERS = {
-    "max_depth": 4,
+    "max_depth": 6,
     "eta": 0.06,
-    "min_child_weight": 10,
-    "lambda": 3,
-    "colsample_bytree": 0.6,
+    "colsample_bytree": 0.3,
     "base_score": 0,
     "seed": 0,
 }
@@ -70,7 +70,7 @@ class StageFeatures:
 def trial_weights(latencies: Array, sets: Array) -> Array:
     """Fast candidates weigh most, because the search has to tell those apart.
 
-    A set with many trials, which a search has drawn from one corner, counts little more than others.
+    A large set, which a search has drawn from one corner, counts no more than a small one.
     """
     best, counts = np.full(sets.max() + 1, np.inf), np.bincount(sets)
     np.minimum.at(best, sets, latencies)
@@ -118,8 +118,10 @@ class PretrainedModel:
             return np.clip(errors, -0.5, 0.5)[owners] * fractions, fractions
 
         names = list(stages.features)
+        smallest = _SMALLEST_LEAF * weights.sum()
+        parameters = _PARAMETERS | {"min_child_weight": smallest, "lambda": 2 * smallest}
         trees = xgboost.train(
-            _PARAMETERS, xgboost.DMatrix(stages.matrix(names)), _ROUNDS, obj=objective
+            parameters, xgboost.DMatrix(stages.matrix(names)), _ROUNDS, obj=objective
         )
         trees.set_attr(tilewright=str(FORMAT_VERSION), features=json.dumps(names))
         return cls(trees)
