@@ -24,7 +24,11 @@ _AMOUNTS = (
 
 @dataclass(frozen=True)
 class Costs:
-    """In cycles, unless they say otherwise. ``pretraining.py costs`` fits them to the timings."""
+    """In cycles, unless they say otherwise. ``pretraining.py costs`` fits them to the timings.
+
+    The fit takes the overheads of loops, tiles and runs to almost nothing, and the search then
+    picks tiny blocks. So those three are set by hand.
+    """
 
     latency: float = 2
     """Of one update of an accumulator."""
@@ -39,9 +43,9 @@ class Costs:
     crowded_set: float = 0.025
     """The same for each time that the loop fills such a set."""
     iteration: float = 0.19
-    loop_entry: float = 0.32
-    tile: float = 0.28
-    run: float = 5.4
+    loop_entry: float = 2
+    tile: float = 3
+    run: float = 40
     accumulator: float = 3.1
     lane_sum: float = 1.1
     partial_vector: float = 0.42
@@ -51,7 +55,9 @@ class Costs:
     copy_move: float = 0.1
     byte_from_l2: float = 0.025
     byte_from_l3: float = 0.045
-    byte_from_memory: float = 0.21
+    byte_from_memory: float = 0.17
+    lone_stream: float = 0.6
+    """The fraction that reading one row at a time adds, as too few lines are then on their way."""
     piece: float = 1.2
     exposed_memory: float = 0.18
     """Compute and memory time overlap, except for this fraction of the shorter one."""
@@ -101,10 +107,11 @@ def _packing_cycles(f: Features, costs: Costs) -> Features:
 
 
 def _memory_cycles(f: Features, costs: Costs) -> Features:
+    lone_stream = 1 + costs.lone_stream / np.maximum(f["streams"], 1)
     return {
         "in_misses_l1": f["misses_l1"] * costs.byte_from_l2,
         "in_misses_l2": f["misses_l2"] * costs.byte_from_l3,
-        "in_misses_l3": f["misses_l3"] * costs.byte_from_memory,
+        "in_misses_l3": f["misses_l3"] * costs.byte_from_memory * lone_stream,
         "in_pieces": f["pieces"] * costs.piece,
     }
 

@@ -179,7 +179,10 @@ def describe(tilings: Tilings, cpu: CpuHardware, around: Surroundings) -> Featur
         np.arange(total.shape[1]),
         dict(zip((o.buffer for o in nest.operands), replaced.T, strict=True)),
     )
-    whole, fresh, written, pieces = (np.zeros(len(rows)) for _ in range(4))
+    whole, fresh, written, pieces, streams = (np.zeros(len(rows)) for _ in range(5))
+    in_step = loops.inside(
+        tilings.positions[:, INNER].min(axis=1, initial=np.iinfo(np.int32).max) - 1
+    )
     in_block = loops.inside(tilings.positions[:, OUTER].max(axis=1, initial=-1))
     for region, share in zip(nest.regions, around.fresh, strict=True):
         own = footprint(region, loops.tiles)
@@ -190,6 +193,7 @@ def describe(tilings: Tilings, cpu: CpuHardware, around: Surroundings) -> Featur
         whole += own[:, 0] * (1 + region.is_written / 2)
         fresh += own[:, 0] * (1 + region.is_written / 2) * share
         written += own[:, 0] * region.is_written
+        streams += own[:, 0] * _spans(region, loops.tiles[rows, in_step])[:, :-1].prod(axis=1)
         # The prefetcher starts again at each piece, as far as the outer loops do not continue it.
         pieces += own[:, 0] * share / _contiguous_bytes(region, loops.tiles[rows, in_block])
     threads = np.where(tilings.is_parallel, cpu.threads, 1)
@@ -204,11 +208,11 @@ def describe(tilings: Tilings, cpu: CpuHardware, around: Surroundings) -> Featur
         first = fresh * in_program + (whole - fresh) * in_block_only
         f[f"misses_l{level}"] = first + np.maximum(again, 0)
     in_tile = np.minimum(in_block + nest.spatial_count, total.shape[1] - 1)
-    in_step = loops.inside(tilings.positions[:, INNER].min(axis=1, initial=0) - 1)
     packed_bytes = f.pop("packed_bytes")
     return f | {
         "pieces": pieces * _miss_rate(around.program_bytes / threads, cpu.caches[1]),
         "piece_bytes": np.minimum(fresh / np.maximum(pieces, 1e-9), 1 << 16),
+        "streams": streams / np.maximum(whole, 1),
         "written_share": written / np.maximum(whole, 1),
         "block_in_l2": total[rows, in_block] / cpu.caches[1],
         "panel_in_l2": total[rows, np.minimum(in_block + 1, in_tile)] / cpu.caches[1],
