@@ -1,7 +1,7 @@
 """Measures what each part of the search adds, by switching it off, on recorded timings.
 
-The timings are in searches/, so a rerun is quick and prints the same table. A candidate that is not
-there, as after a change to the search, is timed and added, which needs an otherwise idle machine.
+The timings are kept in searches/, so a rerun is quick and prints the same table. A candidate that
+is not there is timed and added, which needs an otherwise idle machine.
 
 A search sees one noisy timing of each candidate. Its leaders (each best candidate so far) are timed
 again, all side by side, and the table uses these second timings, so that a lucky one earns nothing.
@@ -74,6 +74,7 @@ def speed_curves(name: str, spec: str) -> dict[str, list[list[float]]]:
     for label, strategy in STRATEGIES.items():
         tried = (islice(strategy(timings, seed, BUDGET), BUDGET) for seed in SEEDS)
         runs[label] = [list(accumulate(run, partial(min, key=timings.of))) for run in tried]
+        file.parent.mkdir(exist_ok=True)
         file.write_text(json.dumps(timings.known, indent=0))
     leaders = {timings.key(v): v for found in runs.values() for run in found for v in run}
     seconds = json.loads(retimed.read_text()) if retimed.exists() else {}
