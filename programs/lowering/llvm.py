@@ -20,8 +20,8 @@ _PACKED_CONVENTION, _VALUE_FIELD = 1, 15
 """TVM's ``kCPackedFunc``, and its ``kTVMFFIAnyUnionValue``."""
 _LLVM_OPTIONS = ["-enable-tbaa:bool=0", "-vectorize-slp:bool=0"]
 """TVM tells LLVM that any two buffer variables never alias, but our passes view one buffer through
-several. LLVM 22's SLP vectorizer may put the shuffle that joins two half vectors before the code
-that makes one of them, and the module then fails verification.
+several. Where LLVM 22's SLP vectorizer splits a node in two, it may put the shuffle that joins the
+halves before the code that makes one of them, and the module then fails verification.
 """
 _NO_LOOP_VECTORIZER = "-vectorize-loops:bool=0"
 _MAX_UNROLLED_BY_LLVM = 1024
