@@ -25,7 +25,11 @@ def test_the_oracle_notices_a_wrong_operator(right, wrong, monkeypatch):
     assert any(failure and ", not " in failure for failure in failures)
 
 
-FOUND = {"a uint64 constant above the int64 range": 916, "a fused loop at a size of 0": 805}
+FOUND = {
+    "a uint64 constant above the int64 range": 916,
+    "a fused loop at a size of 0": 805,
+    "a guarded tile of a symbolic buffer": 5674,
+}
 
 
 @pytest.mark.parametrize("fault", FOUND)

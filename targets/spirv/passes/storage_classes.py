@@ -270,7 +270,8 @@ class StorageAllocator:
                 store.indices, buffer.shape, tile.starts, tile.shape, strict=True
             ):
                 low, high = ranges.bounds(ranges.linear(index) - start)
-                if form == ranges.linear(index) - int(size) and low >= 0 and high < int(span):
+                is_in_tile = low >= 0 and high < (ir.constant_int(span) or 0)
+                if is_in_tile and form == ranges.linear(index) - ranges.linear(size):
                     return True
             return False
 
