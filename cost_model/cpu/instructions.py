@@ -13,7 +13,9 @@ from .hardware import CACHE_LINE_BYTES, PAGE_BYTES, CpuHardware
 from .tilings import INNER, MIDDLE, OUTER, UNPACKED, Tilings
 
 _SCALAR_CALL_INSTRUCTIONS = 50
-_MAX_SHUFFLED_STRIDE = _MIN_TRANSPOSED_ROWS = 4
+_MIN_TRANSPOSED_ROWS = 4
+MAX_SHUFFLED_STRIDE = 4
+"""Lanes up to this many elements apart are loaded as whole vectors, and then shuffled."""
 
 
 def instructions_in(work: Work, lanes: Array | int) -> Array:
@@ -32,7 +34,7 @@ def moves_for(stride: Array, lanes: Array, is_transposed: Array | bool = False) 
     distance = np.abs(stride)
     shuffled = np.where(stride < 0, 1, 2 * np.maximum(distance - 1, 0))
     gathered = np.where(is_transposed, np.log2(lanes) + 1, 2 * lanes)
-    return np.where(distance > _MAX_SHUFFLED_STRIDE, gathered, shuffled) * (lanes > 1)
+    return np.where(distance > MAX_SHUFFLED_STRIDE, gathered, shuffled) * (lanes > 1)
 
 
 class _InnermostLoop:

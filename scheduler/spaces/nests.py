@@ -5,7 +5,13 @@ from typing import Concatenate, ParamSpec
 
 from tvm import tirx
 
-from tilewright.primitives.core.cursor import Cursor, blocks_inside, leaf_blocks, root_block
+from tilewright.primitives.core.cursor import (
+    Cursor,
+    blocks_inside,
+    find_block,
+    leaf_blocks,
+    root_block,
+)
 from tilewright.primitives.core.handles import Loop
 from tilewright.primitives.schedule import Schedule, scheduled_func
 from tilewright.programs import ir
@@ -34,6 +40,13 @@ def try_steps(
 def fuse_all(sch: Schedule, loops: Sequence[Loop]) -> Loop:
     """Fuses one or more loops. A single loop is returned as it is, and adds no step."""
     return sch.fuse(*loops) if len(loops) > 1 else loops[0]
+
+
+def cursor_on(sch: Schedule, block: str) -> Cursor:
+    """Returns the cursor on a block that the schedule is known to have."""
+    cursor = find_block(scheduled_func(sch), block)
+    assert cursor is not None
+    return cursor
 
 
 def nests_of(sch: Schedule) -> list[list[Cursor]]:

@@ -11,25 +11,18 @@ import numpy as np
 
 from tilewright.cost_model.gpu import ACROSS_THREADS, ON_MATRICES, Mappings
 from tilewright.cost_model.loop_nest import Operand
-from tilewright.primitives.core.cursor import Cursor, find_block
 from tilewright.primitives.core.handles import Block, Loop
-from tilewright.primitives.schedule import Schedule, scheduled_func
+from tilewright.primitives.schedule import Schedule
 from tilewright.targets.spirv.codegen.memory import LANES
 from tilewright.targets.spirv.passes.storage_classes import DOUBLE_BUFFER
 from tilewright.targets.spirv.profile import Profile
 from tilewright.targets.spirv.shader import COOPERATIVE_MATRIX
 
-from ..nests import fuse_all
+from ..nests import cursor_on, fuse_all
 from ..stages import Stage
 from .mapping import StageMapper
 
 _MAX_UNROLLED_COPIES = 8
-
-
-def _block_cursor(sch: Schedule, block: str) -> Cursor:
-    cursor = find_block(scheduled_func(sch), block)
-    assert cursor is not None
-    return cursor
 
 
 def _extent(sch: Schedule, loop: Loop) -> int:
@@ -64,7 +57,7 @@ def bind_workgroups(sch: Schedule, loops: list[Loop], profile: Profile) -> None:
 def add_local_accumulator(sch: Schedule, stage: Stage) -> None:
     """Gives a reduction a local accumulator, which is written back when the reduction ends."""
     last = sch.get_loops(stage.block)[stage.spatial_count - 1]
-    if _block_cursor(sch, stage.block).block.init is None:
+    if cursor_on(sch, stage.block).block.init is None:
         fill, write_back = sch.cache_inplace(stage.block, stage.buffers[-1], "local")
         sch.compute_at(fill, last)
     else:
@@ -79,7 +72,7 @@ def _hoist_init(sch: Schedule, block: Block, loop: Loop) -> None:
 
 def _cache_in_shared(sch: Schedule, stage: Stage, operand: int, tiled: Sequence[int]) -> Block:
     """Adds a copy of an operand in shared memory, laid out with the tiled axes last."""
-    cursor, uses = _block_cursor(sch, stage.block), stage.operands[operand].uses
+    cursor, uses = cursor_on(sch, stage.block), stage.operands[operand].uses
     values = list(cursor.node.iter_values)
     axes = sorted(
         np.flatnonzero(uses).tolist(), key=lambda axis: (axis in tiled, axis == tiled[-1])

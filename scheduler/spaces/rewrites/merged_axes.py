@@ -18,12 +18,12 @@ from itertools import pairwise
 from tvm import tirx
 
 from tilewright.cost_model.loop_nest import Operand
-from tilewright.primitives.core.cursor import Cursor, find_block, leaf_blocks
-from tilewright.primitives.schedule import Schedule, scheduled_func
+from tilewright.primitives.core.cursor import Cursor, leaf_blocks
+from tilewright.primitives.schedule import Schedule
 from tilewright.programs import ir
 from tilewright.programs.ir import Expr
 
-from ..nests import loops_over_own_elements, perfectly_nested_blocks, try_steps
+from ..nests import cursor_on, loops_over_own_elements, perfectly_nested_blocks, try_steps
 from ..stages import Stage, stage_of
 from ..structures import Alternatives
 
@@ -119,8 +119,7 @@ def _merge(sch: Schedule, cursor: Cursor, stage: Stage, spatial: Runs, reduced: 
 
 
 def _with_axes_merged(sch: Schedule, block: str) -> Schedule:
-    cursor = find_block(scheduled_func(sch), block)
-    assert cursor is not None
+    cursor = cursor_on(sch, block)
     if (spatial := loops_over_own_elements(cursor)) is None or len(cursor.stores) > 2:
         return sch
     producers = [other for other in leaf_blocks(cursor.func, cursor.read) if other.feeds(cursor)]

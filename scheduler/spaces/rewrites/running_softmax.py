@@ -11,7 +11,7 @@ Each of those blocks is then a stage in loops of its own. The scores shrink to o
 import math
 
 from tilewright.primitives.algebra.softmax import sums_of_powers
-from tilewright.primitives.core.cursor import Cursor, find_block, leaf_blocks
+from tilewright.primitives.core.cursor import leaf_blocks
 from tilewright.primitives.schedule import Schedule, scheduled_func
 from tilewright.programs import ir
 from tilewright.programs.algebra.definitions import Definition, Definitions
@@ -19,7 +19,7 @@ from tilewright.programs.algebra.identities import identities_of
 from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.errors import ScheduleError
 
-from ..nests import fuse_all, readers_of, try_steps
+from ..nests import cursor_on, fuse_all, readers_of, try_steps
 from ..structures import Alternatives, Rewrite
 from ..work import work_of
 
@@ -28,12 +28,6 @@ _ROWS = 96
 _FEWEST_ROWS = 16
 """A product needs this many rows at once, or it waits for its other operand."""
 _KEYS = (256, 128, 192, 384, 320, 512)
-
-
-def _cursor(sch: Schedule, name: str) -> Cursor:
-    cursor = find_block(scheduled_func(sch), name)
-    assert cursor is not None
-    return cursor
 
 
 def _producers(sch: Schedule, names: set[str]) -> list[str]:
@@ -53,15 +47,15 @@ def _share_loops(sch: Schedule, maximum: Definition, size: int, threads: int) ->
     before = {cursor.name for cursor in leaf_blocks(scheduled_func(sch))}
     sch.tile_softmax(maximum.name, size)
     added = [c.name for c in leaf_blocks(scheduled_func(sch)) if c.name not in before]
-    per_tile = [name for name in added if ir.trip_count(_cursor(sch, name).loops) >= rows]
+    per_tile = [name for name in added if ir.trip_count(cursor_on(sch, name).loops) >= rows]
     sums = {x.block for x in identities_of(scheduled_func(sch)) if x.step == "tile_softmax"}
     scores = [
         name
         for name in _producers(sch, {*per_tile})
-        if math.prod(map(int, _cursor(sch, name).written[0].shape)) >= rows
+        if math.prod(map(int, cursor_on(sch, name).written[0].shape)) >= rows
     ]
     for name in scores[:]:
-        cursor = _cursor(sch, name)
+        cursor = cursor_on(sch, name)
         if not cursor.axes(ir.REDUCE) and not work_of(cursor.block.body).calls:
             sch.compute_inline(name)
             scores.remove(name)

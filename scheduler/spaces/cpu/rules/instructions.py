@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilewright.cost_model.cpu.instructions import MAX_SHUFFLED_STRIDE
 from tilewright.cost_model.cpu.tilings import Tilings
 from tilewright.cost_model.loop_nest import at_axis
 from tilewright.programs import ir
@@ -13,8 +14,6 @@ from tilewright.targets.cpu.passes.vectors.dot_factors import narrow_factors
 from ...base import Knob
 from ...staged_space import KnobReader
 from .base import Context, Rule
-
-_MAX_SHUFFLED_STRIDE = 4
 
 
 class InstructionsRule(Rule):
@@ -53,7 +52,7 @@ class InstructionsRule(Rule):
                 and (n in packed or (operand.is_written and stage.reduces_in_lanes))
             )
         ]
-        return sum(1 if s > _MAX_SHUFFLED_STRIDE else 0.01 * (s > 1) for s in strides)
+        return sum(1 if s > MAX_SHUFFLED_STRIDE else 0.01 * (s > 1) for s in strides)
 
     def knobs(self) -> list[Knob]:
         stage = self.stage
