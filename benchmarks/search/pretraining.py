@@ -112,13 +112,19 @@ def trained_without(
 
 
 def cross_validate(part_of: Callable[[JsonObject], object]) -> None:
-    sets = trial_sets()
+    sets, of_pools = trial_sets(), []
     for part in sorted({part_of(entry) for entry, _ in sets}):
         model = trained_without(sets, lambda entry, part=part: part_of(entry) == part)
         held_out = [(entry, trials) for entry, trials in sets if part_of(entry) == part]
         kinds = ", ".join(sorted({entry["kind"] for entry, _ in held_out}))
         scores = training.evaluate([trials for _, trials in held_out], model)
         print(f"{part}: {len(held_out)} programs ({kinds})\n\n{training.format_scores(scores)}\n")
+        # Only an entry that `measure` made has a number. The others hold the trials of a search.
+        drawn = (trials for entry, trials in held_out if "number" in entry)
+        of_pools += [training.evaluate([trials], model) for trials in drawn]
+    for name in of_pools[0]:
+        first = statistics.mean(scores[name][1] for scores in of_pools)
+        print(f"First pick over all {len(of_pools)} pools, by {name}: {first:.3f}")
 
 
 def picks(kinds: Sequence[str], seconds: float) -> None:
