@@ -25,7 +25,7 @@ from .core.cursor import (
     with_temporaries,
 )
 from .core.index_checks import depends_on_data, has_checked_accesses, inlining_skips_checks
-from .core.loop_alignment import aligned_nest, invert_access, latest_first
+from .core.loop_alignment import aligned_nest, follows_from_element, invert_access, latest_first
 from .core.recording import primitive
 from .inlining import inlined, only_store, rounded, with_rounded_value, without_outer_axes
 
@@ -333,6 +333,8 @@ def _reducing_into_output(producer: Cursor, consumer: Cursor, load: Expr) -> Fun
     values, conditions = invert_access(consumer.block, load.indices, symbols, temporary.shape)
     varying_axes = sum(ir.constant_int(axis.dom.extent) != 1 for axis in consumer.block.iter_vars)
     if conditions or len(values) < varying_axes:
+        return None
+    if not follows_from_element(consumer.block, load, [result.value, *result.indices]):
         return None
 
     def at_element(expr: Expr, element: list[Expr]) -> Expr:

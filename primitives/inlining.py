@@ -20,7 +20,7 @@ from tilewright.programs.ir import Buffer, Expr, Func, Store
 from .core.cursor import Cursor, find_again, update_regions, with_temporaries
 from .core.data_expressions import IndexArithmetic
 from .core.index_checks import in_range
-from .core.loop_alignment import invert_access
+from .core.loop_alignment import follows_from_element, invert_access
 
 NARROW_FLOATS = ("float16", "bfloat16")
 _REGROUPED = (tirx.Add, tirx.Sub, tirx.Mul)
@@ -109,14 +109,15 @@ def inlined(
     out of range. The call then fails as it did, and names the temporary.
     """
     store, arithmetic = only_store(producer), IndexArithmetic(producer.func)
+    if readers and not follows_from_element(producer.block, store, store.value):
+        raise ScheduleError(f'needs "{producer.name}" to write each element once.')
 
     def value_at(load: Expr) -> Expr:
         if not load.source.same_as(store.buffer):
             return load
         values, _ = invert_access(producer.block, store.indices, load.indices, store.buffer.shape)
-        if ir.uses(store.value, {axis.var for axis in producer.block.iter_vars} - values.keys()):
-            raise ScheduleError(f'needs "{producer.name}" to write each element once.')
-        value = ir.substitute(store.value, values)
+        firsts = {axis.var: axis.dom.min for axis in producer.block.iter_vars}
+        value = ir.substitute(store.value, firsts | values)
         is_valid = in_range(arithmetic, load) if checks_indices else None
         return value if is_valid is None else tirx.if_then_else(is_valid, value, load)
 

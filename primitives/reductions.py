@@ -29,7 +29,7 @@ from .core.cursor import (
 from .core.data_expressions import IndexArithmetic, at_first_iteration
 from .core.handles import Block, Loop
 from .core.index_checks import checked_accesses
-from .core.loop_alignment import invert_access, loops_over_writes
+from .core.loop_alignment import follows_from_element, invert_access, loops_over_writes
 from .core.recording import primitive
 from .core.refusals import loop_label, loop_labels
 from .inlining import only_store
@@ -302,9 +302,11 @@ class Reductions(ScheduleBase):
             raise ScheduleError("needs two blocks that have no `init` yet.")
         if first.written != [store.buffer] or store.buffer in set(first.read):
             raise ScheduleError(f'needs "{first.name}" to set the elements of {store.buffer.name}.')
-        values, _ = invert_access(first.block, start.indices, store.indices, store.buffer.shape)
-        if ir.uses(value := ir.substitute(start.value, values), ir.bindings(first.node)):
+        if not follows_from_element(first.block, start, start.value):
             raise ScheduleError(f'needs "{first.name}" to write each element once.')
+        values, _ = invert_access(first.block, start.indices, store.indices, store.buffer.shape)
+        firsts = {axis.var: axis.dom.min for axis in first.block.iter_vars}
+        value = ir.substitute(start.value, firsts | values)
         composed = ir.replace_block(cursor.node, init=ir.replace(store, value=value))
         func = find_again(first.replaced_by(), cursor).replaced_by(update_regions(composed))
         self._commit(with_temporaries(func), [first.name, cursor.name])

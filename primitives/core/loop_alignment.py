@@ -10,7 +10,7 @@ import tvm
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.analysis.linear import INDEX_TYPES, Ranges, reads_data
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Expr, LoadOrStore, Loop, SBlock, Stmt, Var
 
@@ -67,6 +67,30 @@ def invert_access(
         {var: ir.substitute(simplify(value), actual) for var, value in values.items()},
         [ir.substitute(condition, actual) for condition in needed],
     )
+
+
+def follows_from_element(block: SBlock, access: LoadOrStore, value: ir.Tree) -> bool:
+    """Whether all instances of a block that access one element surely agree on a value.
+
+    ``invert_access`` picks any one of them. The proof would not notice the wrong pick, if the value
+    uses an axis as a number or in an index that is not affine.
+    """
+    solved, _ = invert_access(block, access.indices, access.indices, ir.buffer_of(access).shape)
+    axes, analyzer = {axis.var: axis for axis in block.iter_vars}, tvm.sym.Analyzer()
+    for var, axis in axes.items():
+        analyzer.bind(var, axis.dom)
+        solved.setdefault(var, axis.dom.min)
+
+    def is_same(expr: Expr) -> bool:
+        if not ir.uses(expr, axes):
+            return True
+        is_index = ir.dtype_of(expr) in INDEX_TYPES and not reads_data(expr)
+        if is_index and analyzer.can_prove_equal(expr, ir.substitute(expr, solved)):
+            return True
+        parts = ir.listed(expr.indices) if isinstance(expr, ir.Load) else ir.operands(expr)
+        return bool(parts) and all(map(is_same, parts))
+
+    return all(map(is_same, value if isinstance(value, list) else [value]))
 
 
 def _domain_conditions(cursor: Cursor, values: dict[Var, Expr]) -> list[Expr]:

@@ -296,3 +296,26 @@ def test_a_bug_in_a_primitive_is_not_taken_for_a_refusal(monkeypatch):
 )
 def test_an_argument_of_the_wrong_type_is_explained(step, message):
     assert message in refusal(tw.Schedule(chain()), *step)
+
+
+@pytest.mark.parametrize("element", ["i // 3", "(i + j) // 2", "i + j"])
+@pytest.mark.parametrize("value", ["T.Cast('float32', i)", "X[i * i % 7]"])
+def test_a_block_that_overwrites_its_elements_is_not_inlined(element, value):
+    """Each reader sees the latest instance, which the element alone does not tell."""
+    start = program("X[7] Y[6, 2]", "", ("write", "i=6, j=2", f"Y[i, j] = {value}"))
+    sch = tw.Schedule(start)
+    sch.reindex_cache_write("write", 0, "global", eval(f"lambda i, j: [{element}]"))
+    refusal(sch, "compute_inline", "write")
+    expected = np.arange(6) if "Cast" in value else normal(7)[np.arange(6) ** 2 % 7]
+    assert (run(sch, normal(7)) == expected[:, None]).all()
+
+
+def test_a_block_that_writes_the_same_value_again_is_inlined():
+    start = program(
+        "X[2] Y[2]",
+        "P[2]",
+        ("write", "i=6", "P[i // 3] = X[i // 3] + T.Cast('float32', i // 3)"),
+        ("read", "i=2", "Y[i] = P[i]"),
+    )
+    sch = scheduled(start, "sch.compute_inline('write')")
+    assert (run(sch, normal(2)) == normal(2) + np.float32([0, 1])).all()
