@@ -92,6 +92,7 @@ class Inliner:
         self._allocated: set[Buffer] = set()
         self._module = module
         self._callers: list[str] = []
+        self._blocks_around = 0
         self._scalars = set(scalars)
         self._data = set(scalars)
         """The scalars, and the variables of each ``let``."""
@@ -151,7 +152,9 @@ class Inliner:
         if isinstance(stmt, ir.BlockRealize):
             block, own = stmt.block, self._allocate(stmt.block.alloc_buffers)
             init = None if block.init is None else self._block_part(block.init, block, own)
+            self._blocks_around += 1
             body = self._block_part(block.body, block, own)
+            self._blocks_around -= 1
             if body is None and init is None:
                 return None
             body = ir.no_op() if body is None else body
@@ -275,7 +278,8 @@ class Inliner:
             return None
         value = self._inlined(value)
         is_stable = not scope.overwrites(loaded := self._loaded_in(value))
-        if not is_stable and (store := scope.only_store_of(var, loaded)) is not None:
+        may_be_tuple = not is_stable and self._blocks_around > 0
+        if may_be_tuple and (store := scope.only_store_of(var, loaded)) is not None:
             # TE writes each sum of a tuple as `t = S[i] + x` and, after the others, `S[i] = t`.
             is_stable = as_update(ir.replace(store, value=value)) is not None
         if is_stable and len(ir.collect(value, tvm.ir.Expr)) <= _LARGEST_INLINED_LET:

@@ -13,6 +13,8 @@ import tvm
 from tilewright.primitives.core.trace import Trace
 from tilewright.programs.algebra.identities import STEPS
 from tilewright.programs.files import FileName, JsonObject
+from tilewright.programs.frontends.former_form import former_form
+from tilewright.programs.keys import structural_key, structural_names
 from tilewright.programs.program import Program
 
 from ..measuring.outcome import Outcome
@@ -68,17 +70,26 @@ class Records(Database):
         self._register_program()
 
     def _register_program(self) -> None:
-        self._names = self._recorded_names = self.program.names
         with self.transaction(writes=self._writes):
             self._read_or_add_program()
 
+    def _is_recorded_as(self, key: str, names: list[str]) -> bool:
+        """Whether the database has a program of this key. If so, its trials are the ones to use."""
+        for known in list(self.select("programs", "WHERE key = ?", key, only="names")):
+            if len(known["names"]) == len(names):
+                self._where = key, self._where[1]
+                self._names, self._recorded_names = names, known["names"]
+                return True
+            self.report_damage("programs", "has a bad value in its column names")
+        return False
+
     def _read_or_add_program(self) -> None:
-        program, is_known = self.program, False
-        for known in list(self.select("programs", "WHERE key = ?", program.key, only="names")):
-            if is_known := len(known["names"]) == len(self._names):
-                self._recorded_names = known["names"]
-            else:
-                self.report_damage("programs", "has a bad value in its column names")
+        program = self.program
+        self._names = self._recorded_names = program.names
+        if not (is_known := self._is_recorded_as(program.key, self._names)):
+            former = former_form(program.func)
+            if not former.body.block.body.same_as(program.func.body.block.body):
+                is_known = self._is_recorded_as(structural_key(former), structural_names(former))
         if self._writes and not is_known:
             arrays = [argument for argument in program.arguments if argument.role != "scalar"]
             row = {
@@ -108,7 +119,7 @@ class Records(Database):
 
     def _select(self, where: str, *values: object, machine: str = "") -> list[Trial]:
         """Returns the trials that match a clause which starts with ``OF_PROGRAM``."""
-        rows = self.select("trials", where, self.program.key, machine or self._where[1], *values)
+        rows = self.select("trials", where, self._where[0], machine or self._where[1], *values)
         return list(map(self._to_trial, rows))
 
     def find(self, trace: Trace) -> Trial | None:
@@ -169,7 +180,7 @@ class Records(Database):
         the run's previous trial, or since its start.
         """
         machine, stored = outcome.machine or self._where[1], self._trace_columns(trace)
-        row: JsonObject = {**vars(outcome), "program": self.program.key, "machine": machine}
+        row: JsonObject = {**vars(outcome), "program": self._where[0], "machine": machine}
         row |= {"space": space, "decisions": json.dumps(decisions), "estimate": estimate} | stored
         if outcome.latency == 0:
             row["latency"] = _SHORTEST_LATENCY
