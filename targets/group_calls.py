@@ -12,6 +12,7 @@ from tilewright.programs.deferred import Deferred
 from tilewright.programs.encodings import TAGS, tags, with_tags
 from tilewright.programs.frontends.normalize import finish_blocks
 from tilewright.programs.ir import Func
+from tilewright.programs.size_ranges.conditions import SizeCondition
 
 from .runtime.kernel import Kernel
 
@@ -31,6 +32,8 @@ class GroupCall:
     """Maps the names of the kernel's arguments and temporaries to those that this call means."""
     is_folded: bool = False
     """Whether it takes constants alone. Its kernel then runs on this host, at build time."""
+    condition: SizeCondition | None = None
+    """If there is one, the call is made only for the sizes that meet it."""
 
     @property
     def arguments(self) -> list[str]:
