@@ -74,6 +74,11 @@ class ForkedProcess:
             self._status = self._receive()
         return self._status
 
+    def send_signal(self, number: int) -> None:
+        if self.has_started() and self.pid > 0 and self.poll() is None:
+            with suppress(ProcessLookupError):  # It has ended just now.
+                os.kill(self.pid, number)
+
     def kill(self) -> None:
         with suppress(OSError):  # The worker has ended already.
             self.supervisor.send(None)

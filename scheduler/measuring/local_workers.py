@@ -1,15 +1,14 @@
 """Measuring candidates in long-lived local processes, so that a crash or a hang costs one trial.
 
-The workers compile in parallel. Then one at a time runs its kernels while the others are idle, so
-that they do not disturb each other's timings.
+The workers compile in parallel. Each runs its kernel as soon as it has one, and the others are
+suspended meanwhile, so that they do not disturb the timing.
 """
 
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from multiprocessing.connection import wait
 
 from tilewright.programs.dtypes import numpy_type
@@ -27,11 +26,6 @@ from .worker import CandidateRunner
 SECONDS_TO_COMPILE = 30.0
 SECONDS_FOR_A_FIRST_RUN = 120.0
 SECONDS_FOR_ANY_RUN = 5.0
-_MAX_COMPILE_PHASE_SECONDS = 3.0
-"""After this long, no more compiles start until the finished kernels have been timed.
-
-Where compiling is slow, the deadline could otherwise come before a batch's first timing.
-"""
 MAX_WORKERS = 4
 _ATTEMPTS_TO_START = 3
 """A worker may be killed from outside while it starts, which should not end the run."""
@@ -56,6 +50,12 @@ class _PoolWorker(WorkerProcess):
         super().__init__(modules=_modules_for(target))
         self.is_ready = False
         self.reference_kernel: tuple[Func, float] | None = None
+        self.compiling: str | None = None
+        """The key of the candidate that it has been asked to compile, until it answers."""
+
+    def compile(self, key: str, func: Func) -> None:
+        self.ask(CandidateRunner.compile, (key, func), SECONDS_TO_COMPILE)
+        self.compiling = key
 
 
 class Measurer(AbstractContextManager["Measurer"]):
@@ -115,7 +115,6 @@ class LocalWorkers(Measurer):
             1, min(target.cores, max_workers, _MEMORY_LIMIT // (_BARE_WORKER_BYTES + data_bytes))
         )
         self._workers = [_PoolWorker(target) for _ in range(count)]
-        self._has_measured = False
 
     def close(self) -> None:
         for worker in self._workers:
@@ -127,7 +126,9 @@ class LocalWorkers(Measurer):
     def _start_workers(self) -> list[Outcome]:
         """Replaces dead workers, and sends the program to new ones. Returns their failures."""
         for n, worker in enumerate(self._workers):
-            if worker.is_stopped or (worker.is_ready and worker.process.poll() is not None):
+            # If a busy one has died, its answer says so.
+            is_idle = worker.is_ready and worker.compiling is None
+            if worker.is_stopped or (is_idle and worker.process.poll() is not None):
                 worker.stop()
                 self._workers[n] = _PoolWorker(self._target)
         starting = [worker for worker in self._workers if not worker.is_ready]
@@ -156,7 +157,7 @@ class LocalWorkers(Measurer):
             if not attempts_left or failures[0].status == "timeout":
                 raise TargetError(f"a worker process could not start: {failures[0].message}")
         if kernel := self.reference_kernel:
-            outdated = [worker for worker in self._workers if worker.reference_kernel is not kernel]
+            outdated = [worker for worker in self._idle() if worker.reference_kernel is not kernel]
             for worker in outdated:
                 worker.ask(CandidateRunner.set_reference_kernel, kernel, SECONDS_TO_COMPILE)
             for worker in outdated:
@@ -164,78 +165,58 @@ class LocalWorkers(Measurer):
                 if worker.answer(self.deadline):
                     self.reference_kernel = None
 
-    def _compile(
-        self, jobs: Iterable[tuple[str, Func]], workers: Sequence[_PoolWorker]
-    ) -> Iterator[tuple[str, Outcome | _PoolWorker]]:
-        """Compiles jobs in parallel. Yields each key with its failure, or the worker that has it.
+    def _idle(self) -> list[_PoolWorker]:
+        return [w for w in self._workers if w.compiling is None and not w.is_stopped]
 
-        It may stop before the last job, when it is time to measure or when no worker is alive.
-        """
-        pending, busy = iter(jobs), dict[_PoolWorker, str]()
-        # The first trial comes as soon as it can, and the last ones must not be left untimed.
-        seconds = min(_MAX_COMPILE_PHASE_SECONDS, (self.deadline - time.monotonic()) / 3)
-        job, cutoff = next(pending, None), time.monotonic() + seconds * self._has_measured
-        started: dict[_PoolWorker, float] = {}
-        while job is not None or busy:
-            idle = [
-                worker
-                for worker in workers
-                if worker not in busy and not worker.is_stopped
-                if worker not in started or time.monotonic() < cutoff
-            ]
-            if job is not None and idle:
-                started[idle[0]] = time.monotonic()
-                idle[0].ask(CandidateRunner.compile, job, SECONDS_TO_COMPILE)
-                busy[idle[0]], job = job[0], next(pending, None)
-            elif not busy:
-                return
-            else:
-                worker = min(busy, key=lambda worker: worker.due)
-                timeout = max(0, min(worker.due, self.deadline) - time.monotonic())
-                ready = wait([worker.connection for worker in busy], timeout)
-                worker = next((other for other in busy if other.connection in ready), worker)
-                failure, seconds = worker.answer(self.deadline), time.monotonic() - started[worker]
-                self.seconds_to_compile = max(seconds, 0.9 * self.seconds_to_compile)
-                yield busy.pop(worker), failure or worker
+    def _busy(self) -> list[_PoolWorker]:
+        return [worker for worker in self._workers if worker.compiling is not None]
 
-    def _run(self, compiled: Outcome | _PoolWorker, key: str, best_so_far: float) -> Outcome:
-        """Checks and times a kernel in the worker that has it. A compile failure is passed on."""
-        if isinstance(compiled, Outcome):
-            return compiled
+    def _next_outcome(self, best_so_far: float) -> tuple[str, Outcome]:
+        """Waits for any worker to finish compiling, and has it check and time that kernel."""
+        worker = min(busy := self._busy(), key=lambda worker: worker.due)
+        timeout = max(0, min(worker.due, self.deadline) - time.monotonic())
+        ready = wait([worker.connection for worker in busy], timeout)
+        answered = (other for other in busy if other.connection in ready)
+        worker = min(answered, key=lambda worker: worker.due, default=worker)
+        key, seconds = worker.compiling, SECONDS_TO_COMPILE - (worker.due - time.monotonic())
+        assert key is not None
+        failure, worker.compiling = worker.answer(self.deadline), None
+        self.seconds_to_compile = max(seconds, 0.9 * self.seconds_to_compile)
+        return key, failure or self._run(worker, key, best_so_far)
+
+    def _run(self, worker: _PoolWorker, key: str, best_so_far: float) -> Outcome:
         timeout = min(SECONDS_FOR_A_FIRST_RUN, SECONDS_FOR_ANY_RUN + 50 * best_so_far)
-        compiled.ask(CandidateRunner.measure, (key, best_so_far), timeout)
-        self._last_worker[key], self._has_measured = compiled, True
-        return compiled.answer(self.deadline)
+        self._last_worker[key] = worker
+        with ExitStack() as stack:
+            for other in self._busy():
+                stack.enter_context(other.suspended())
+            worker.ask(CandidateRunner.measure, (key, best_so_far), timeout)
+            outcome: Outcome = worker.answer(self.deadline)
+        return outcome
+
+    def _idle_worker(self, preferred: _PoolWorker | None = None) -> _PoolWorker:
+        """Returns a worker that is ready for a job. Not all of them may be busy."""
+        while True:
+            self._prepare_workers()
+            if idle := self._idle():
+                return preferred if preferred in idle else idle[0]
 
     def measure(
         self, jobs: Iterable[tuple[str, Func]], best_so_far: float
     ) -> Iterator[tuple[str, Outcome]]:
-        unfinished: dict[str, Func] = {}
-        fresh = ((key, unfinished.setdefault(key, func)) for key, func in jobs)
-        queue: Iterable[tuple[str, Func]] = fresh
-        while True:
-            self._prepare_workers()
-            # One worker's kernels run in a row, so that its threads and its data stay warm.
-            for key, compiled in sorted(
-                self._compile(queue, self._workers), key=lambda x: id(x[1])
-            ):
-                if isinstance(compiled, _PoolWorker) and compiled.is_stopped:
-                    continue
-                outcome = self._run(compiled, key, best_so_far)
+        pending = iter(jobs)
+        job = next(pending, None)
+        while job is not None or self._busy():
+            if job is not None and len(self._busy()) < len(self._workers):
+                self._idle_worker().compile(*job)
+                # The caller builds the next job while the workers compile.
+                job = next(pending, None)
+            else:
+                key, outcome = self._next_outcome(best_so_far)
                 best_so_far = min(best_so_far, outcome.latency or math.inf)
-                del unfinished[key]
                 yield key, outcome
-            # The next round takes the jobs that were not started, and those whose kernels were
-            # lost when another candidate killed their worker. Drawing on `fresh` adds the former.
-            if not unfinished and next(fresh, None) is None:
-                return
-            queue = chain(list(unfinished.items()), fresh)
 
     def retime(self, key: str, func: Func, best_so_far: float) -> Outcome:
         """Measures a candidate again, if possible in the worker that still holds its kernel."""
-        self._prepare_workers()
-        alive = [worker for worker in self._workers if not worker.is_stopped]
-        preferred = [worker for worker in alive if worker is self._last_worker.get(key)] or alive
-        for _, compiled in self._compile([(key, func)], preferred):
-            return self._run(compiled, key, best_so_far)
-        return self.retime(key, func, best_so_far)
+        self._idle_worker(self._last_worker.get(key)).compile(key, func)
+        return self._next_outcome(best_so_far)[1]

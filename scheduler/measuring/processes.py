@@ -9,7 +9,8 @@ import tempfile
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
@@ -105,6 +106,17 @@ class WorkerProcess:
         for message in messages:
             warn(message)
         return Outcome("crash", message=f"the worker died: {failure}") if failure else reply
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Keeps the worker off the CPU for a while, which does not count towards its timeout."""
+        start = time.monotonic()
+        try:
+            self.process.send_signal(signal.SIGSTOP)
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+            self.due += time.monotonic() - start
 
     @property
     def is_stopped(self) -> bool:

@@ -15,10 +15,10 @@ Timer = Callable[[int], float]
 
 _SHORTEST_SAMPLE = 1e-4
 """Calls quicker than this many seconds are timed in groups, to hide the cost of the clock."""
-_HOPELESS, _FAR_BEHIND, _PROMISING, _USUAL_DRIFT = 1.6, 1.2, 1.03, 1.1
+_HOPELESS, _FAR_BEHIND, _PROMISING, _USUAL_DRIFT = 1.6, 1.2, 1.05, 1.1
 """Three thresholds on a candidate's latency, as multiples of the best so far, and the factor by
 which a machine's speed commonly varies within a run."""
-_SECONDS_FOR_A_TRIAL = 0.015
+_SECONDS_FOR_A_TRIAL = 0.01
 _SECONDS_FOR_A_TURN = 0.005
 _SECONDS_FOR_A_SHORT_TURN = 0.0015
 _MAX_ROUNDS, _ROUNDS_OF_SLOW_CALLS = 40, 3
@@ -48,9 +48,26 @@ def fastest_call(
     return best
 
 
-def trial_latency(timer: Timer, best_so_far: float = math.inf) -> float:
+def _as_sample(first_call: float) -> float:
+    """A kernel's first call counts as a sample if it is long enough to hide its cold start."""
+    return first_call if first_call > _SECONDS_FOR_A_TURN else math.inf
+
+
+def trial_latency(timer: Timer, best_so_far: float, first_call: float) -> float:
     """Returns a candidate's latency with no reference kernel. A hopeless one gets little time."""
-    return fastest_call(timer, _SECONDS_FOR_A_TRIAL, 4, _HOPELESS * best_so_far)
+    first = _as_sample(first_call)
+    samples = 4 if first == math.inf else 2
+    return min(first, fastest_call(timer, _SECONDS_FOR_A_TRIAL, samples, _HOPELESS * best_so_far))
+
+
+def _is_settled(latencies: Sequence[float], best_so_far: float, seconds: float) -> bool:
+    """Whether a candidate has had enough rounds. The closer to the best, the more it gets."""
+    slowdown = statistics.median_low(latencies) / best_so_far
+    if slowdown > _PROMISING:
+        return slowdown > _FAR_BEHIND or seconds > _SECONDS_FOR_A_TRIAL
+    # Two rounds that disagree need a third to decide between them.
+    agree = len(latencies) == 2 and max(latencies) <= _PROMISING * min(latencies)
+    return seconds > 2 * _SECONDS_FOR_A_TRIAL and (agree or len(latencies) > 2)
 
 
 class ReferenceKernel:
@@ -64,21 +81,21 @@ class ReferenceKernel:
         self._timer, self._latency = timer, latency
         self._fastest = fastest_call(timer, _SECONDS_FOR_A_TURN, 2)
 
-    def latency_of(self, timer: Timer, best_so_far: float) -> float:
-        """Returns a candidate's latency: its median ratio to this kernel, times this one's."""
+    def latency_of(self, timer: Timer, best_so_far: float, first_call: float = math.inf) -> float:
+        """Returns a candidate's latency: its median ratio to this kernel, times this one's.
+
+        ``first_call`` is the time of a call that was made just before.
+        """
         start, latencies, fastest = time.perf_counter(), list[float](), math.inf
-        while True:
+        earlier = _as_sample(first_call)
+        while not latencies or not _is_settled(latencies, best_so_far, time.perf_counter() - start):
             # The first turn may be the only one, so one interrupted call must not decide it.
-            own = fastest_call(timer, _SECONDS_FOR_A_SHORT_TURN, 1 if latencies else 2)
+            samples = 1 if latencies or earlier < math.inf else 2
+            own = min(earlier, fastest_call(timer, _SECONDS_FOR_A_SHORT_TURN, samples))
             reference = fastest_call(self._timer, _SECONDS_FOR_A_SHORT_TURN, 1)
             fastest, self._fastest = min(fastest, own), min(self._fastest, reference)
             latencies.append(self._latency * own / reference)
-            slowdown = statistics.median_low(latencies) / best_so_far
-            # The closer a candidate is to the best, the longer it is timed.
-            effort = 0 if slowdown > _FAR_BEHIND else 1 if slowdown > _PROMISING else 2
-            spent = time.perf_counter() - start
-            if len(latencies) > effort and spent > _SECONDS_FOR_A_TRIAL * effort:
-                break
+            earlier = math.inf
         # Another process may slow down the reference kernel alone, and the candidate would then
         # seem to beat every earlier trial. So it becomes the best only if its own fastest time is
         # better too, allowing for drift. Otherwise it ties at most, and is timed again later.

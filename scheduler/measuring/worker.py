@@ -79,5 +79,5 @@ class CandidateRunner:
         if first > min(_MAX_SECONDS_TO_REPEAT, _COLD_START_SECONDS + 5 * best_so_far):
             return Outcome("ok", first)
         if self._reference_kernel is None:
-            return Outcome("ok", timing.trial_latency(timer, best_so_far))
-        return Outcome("ok", self._reference_kernel.latency_of(timer, best_so_far))
+            return Outcome("ok", timing.trial_latency(timer, best_so_far, first))
+        return Outcome("ok", self._reference_kernel.latency_of(timer, best_so_far, first))

@@ -4,7 +4,8 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 
 import numpy as np
 
@@ -42,6 +43,22 @@ _PROOF_COST = 4
 """Replaying a trace with its proofs takes about this many times as long as without."""
 _MAX_FRUITLESS_BATCHES = 25
 """The search gives up after more than this many batches in a row that add no new trial."""
+_BUILT_AHEAD = 2
+"""How many candidates of a batch are built before the one before it ends."""
+
+
+@dataclass
+class _Batch:
+    """Candidates that were proposed together."""
+
+    schedules: Iterator[tuple[Array, Schedule]]
+    """Each is built when it is asked for."""
+    estimates: dict[bytes, float]
+    """The space's estimated times, if it has any, by the bytes of each vector."""
+    is_empty: bool
+    started: dict[str, tuple[Array, Trace, Func]] = field(default_factory=dict)
+    finished: set[str] = field(default_factory=set)
+    following: "_Batch | None" = None
 
 
 class TuningRun:
@@ -103,7 +120,7 @@ class TuningRun:
             wanted = self._seconds_proposing / self._batches / _PROPOSING_FRACTION / per_trial
             # Early on, each trial teaches the ranker much, so the batches stay small.
             size = int(np.clip(min(wanted, trials / 2), size, _MAX_BATCH_GROWTH * size))
-        return int(min(size, self.budget.trials - trials))
+        return size
 
     @property
     def progress(self) -> float:
@@ -131,16 +148,8 @@ class TuningRun:
                 entry.timings.clear()
         return entry.func
 
-    def _unmeasured(
-        self, vectors: list[Array], batch: dict[str, tuple[Array, Trace, Func]]
-    ) -> Iterator[tuple[str, Func]]:
-        """Builds candidates one by one, and yields the key and function of those not on record.
-
-        Each is also added to ``batch``, with its vector and trace.
-        """
+    def _built(self, vectors: list[Array]) -> Iterator[tuple[Array, Schedule]]:
         for vector in vectors:
-            if batch and self.budget.progress(0) >= 1:
-                return
             try:
                 start, sch = time.monotonic(), self._space.build(vector)
             except ScheduleError as error:
@@ -153,14 +162,37 @@ class TuningRun:
                 self.first_prediction = Candidate(
                     "predicted", sch.trace, self._space.name, decisions
                 )
+            yield vector, sch
+
+    def _propose(self, measurer: Measurer, running: int = 0) -> _Batch:
+        """Returns the next batch. ``running`` counts the trials that have started and not ended."""
+        start, left = time.monotonic(), self.budget.trials - self.statuses.total() - running
+        count = int(min(self._batch_size(measurer), left))
+        vectors = self._search.propose(count, min(self.progress, 1))
+        self._seconds_proposing += time.monotonic() - start
+        self._batches += 1
+        schedules = self._built(vectors)
+        ahead = list(islice(schedules, _BUILT_AHEAD if running else 0))
+        return _Batch(chain(ahead, schedules), self._estimates(vectors), not vectors)
+
+    def _jobs(self, batch: _Batch, measurer: Measurer) -> Iterator[tuple[str, Func]]:
+        """Yields the key and the function of each of a batch's candidates that is not on record."""
+        for vector, sch in batch.schedules:
             if trial := self._records.find(sch.trace):
                 self._observe(trial, vector)
-            elif (key := sch.trace.to_json()) not in batch:
-                batch[key] = vector, sch.trace, scheduled_func(sch)
+            elif (key := sch.trace.to_json()) not in batch.started:
+                batch.started[key] = vector, sch.trace, scheduled_func(sch)
                 yield key, scheduled_func(sch)
+            if batch.started and self.budget.progress(0) >= 1:
+                return
+        # Workers would be idle while the next batch is proposed. So that happens while they
+        # compile the last of this one, as long as most of its results are in.
+        running = len(batch.started) - len(batch.finished)
+        has_budget = self.budget.progress(self.statuses.total() + running) < 1
+        if has_budget and 0 < running <= len(batch.finished):
+            batch.following = self._propose(measurer, running)
 
     def _estimates(self, vectors: list[Array]) -> dict[bytes, float]:
-        """Returns the space's estimated times, if it has any, by the bytes of each vector."""
         if not vectors or (times := self._space.describe(np.array(vectors))[1]) is None:
             return {}
         return dict(zip(map(np.ndarray.tobytes, vectors), times.tolist(), strict=True))
@@ -207,43 +239,42 @@ class TuningRun:
                 self._search.observe(entry.vector, entry.latency)
         self._seconds_retiming += time.monotonic() - start
 
+    def _record(self, batch: _Batch, key: str, outcome: Outcome) -> None:
+        vector, trace, func = batch.started[key]
+        decisions = self._space.decisions(vector)
+        # On another kind of machine, the same decisions would mean another schedule.
+        space = None if outcome.machine else self._space.name
+        estimate = None if outcome.machine else batch.estimates.get(vector.tobytes())
+        spent = self.budget.elapsed - self._recorded_until
+        trial = self._records.add(trace, space, decisions, outcome, estimate, spent)
+        self._recorded_until += spent
+        if not outcome.machine:
+            self._observe(trial, vector, func)
+        if key not in batch.finished:
+            batch.finished.add(key)
+            self.statuses[outcome.status] += 1
+        if outcome.status != "ok":
+            self._failures.append(outcome)
+
     def search(self, measurer: Measurer, on_trial: Callable[[], None]) -> None:
         """Proposes, measures and records batches until the budget or the space is exhausted."""
-        fruitless = 0
+        fruitless, following = 0, None
         self._plan_closing(measurer)
-        while (progress := self.progress) < 1 or self._may_try_once(measurer):
+        while self.progress < 1 or self._may_try_once(measurer):
             self._choose_reference_kernel(measurer)
             if self.statuses:
                 self._retime(
                     measurer, _RETIMING_FRACTION * self.budget.elapsed - self._seconds_retiming
                 )
-            start, known = time.monotonic(), len(self.leaderboard)
-            vectors = self._search.propose(self._batch_size(measurer), min(progress, 1))
-            self._seconds_proposing += time.monotonic() - start
-            self._batches += 1
-            batch: dict[str, tuple[Array, Trace, Func]] = {}
-            jobs, counted = self._unmeasured(vectors, batch), set[str]()
-            estimates = self._estimates(vectors)
+            known, batch = len(self.leaderboard), following or self._propose(measurer)
+            jobs = self._jobs(batch, measurer)
             for key, outcome in measurer.measure(jobs, self.leaderboard.best):
-                vector, trace, func = batch[key]
-                decisions = self._space.decisions(vector)
-                # On another kind of machine, the same decisions would mean another schedule.
-                space = None if outcome.machine else self._space.name
-                estimate = None if outcome.machine else estimates.get(vector.tobytes())
-                spent = self.budget.elapsed - self._recorded_until
-                trial = self._records.add(trace, space, decisions, outcome, estimate, spent)
-                self._recorded_until += spent
-                if not outcome.machine:
-                    self._observe(trial, vector, func)
-                if key not in counted:
-                    counted.add(key)
-                    self.statuses[outcome.status] += 1
-                if outcome.status != "ok":
-                    self._failures.append(outcome)
+                self._record(batch, key, outcome)
                 self._plan_closing(measurer)
                 on_trial()
+            following = batch.following
             fruitless = 0 if len(self.leaderboard) > known else fruitless + 1
-            if not vectors or fruitless > _MAX_FRUITLESS_BATCHES:
+            if batch.is_empty or fruitless > _MAX_FRUITLESS_BATCHES:
                 return
 
     def _may_try_once(self, measurer: Measurer) -> bool:

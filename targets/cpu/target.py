@@ -14,6 +14,7 @@ from tilewright.programs.keys import structural_key, unkeyed_details
 from tilewright.programs.lowering import llvm
 from tilewright.programs.lowering.block_lowering import TENSORIZED_BODY
 from tilewright.programs.program import Program
+from tilewright.programs.signature import ArgumentValue
 
 from ..base import Target
 from ..group_calls import GroupCall, renamed_errors
@@ -154,6 +155,9 @@ class CpuTarget(Target):
 
     def build(self, program: Program, func: Func) -> Kernel:
         return build_in_stages(Routine.of(program, func), self.compile, self.preparer.compile)
+
+    def warm_up(self, kernel: Kernel, values: Sequence[ArgumentValue]) -> None:
+        kernel._prepare_first_call()
 
     def link(self, program: Program, calls: Sequence[GroupCall]) -> Kernel:
         staged, code_calls = StagedCalls(program, calls), []

@@ -106,6 +106,9 @@ class FaultyTarget(CpuTarget):
             return lambda *_: time.sleep(600)
         return (lambda *_: None) if fault == "wrong" else super().build(program, func)
 
+    def warm_up(self, kernel, values):
+        pass
+
 
 def test_each_failure_has_its_class_and_costs_one_trial(monkeypatch):
     monkeypatch.setattr(local_workers, "SECONDS_FOR_A_FIRST_RUN", 3)
