@@ -82,7 +82,7 @@ def refusal(sch, primitive, *args, **options):
 
 def validation_errors(code):
     """Returns what spirv-val objects to in a SPIR-V module, or an empty string."""
-    environment = "vulkan1.0" if code[5] == 0 else "vulkan1.1"
+    environment = {0: "vulkan1.0", 6: "vulkan1.3"}.get(code[5], "vulkan1.1")
     command = ["spirv-val", "--target-env", environment, "-"]
     done = subprocess.run(command, input=code, capture_output=True, check=False)
     return done.stderr.decode() if done.returncode else ""

@@ -7,7 +7,6 @@ from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
-from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.ir import Buffer, Stmt
 from tilewright.programs.program import Program
 
@@ -15,16 +14,11 @@ from ..passes.tails import is_straight_line
 from ..staging import Routine
 from .codegen.emitter import emit, target_version
 from .codegen.memory import LANES
-from .lowering import LoweredShaders
 from .passes.storage_classes import local_bytes
 from .profile import MatrixShape, Profile
 from .runtime.arrays import padded_size
 from .runtime.dispatch_plan import DispatchPlan, Pipeline
-from .shader import AXES, Shader, extents
-
-
-def _bytes(buffer: Buffer) -> int:
-    return int(buffer.shape[0]) * numpy_type(ir.dtype_of(buffer)).itemsize
+from .shader import AXES, LoweredShaders, Shader, bytes_of, extents
 
 
 def _workgroup_bytes(buffer: Buffer) -> int:
@@ -34,19 +28,14 @@ def _workgroup_bytes(buffer: Buffer) -> int:
 
 def _limits_needed(shader: Shader) -> dict[str, int]:
     """Return how much a shader uses of each device limit, under the keys of a profile."""
-
-    def buffers_in(space: str) -> list[Buffer]:
-        return [buffer for buffer, own in shader.spaces.items() if own == space]
-
     needs = {"invocations": math.prod(extents(shader.threads))}
     for kind, axes in (("workgroup", shader.threads), ("groups", shader.groups)):
         needs |= {f"{kind}_{axis}": n for axis, n in zip(AXES, extents(axes), strict=True)}
-    needs["shared_bytes"] = sum(map(_workgroup_bytes, buffers_in("workgroup")))
+    shared = (buffer for buffer, space in shader.spaces.items() if space == "workgroup")
+    needs["shared_bytes"] = sum(map(_workgroup_bytes, shared))
     for space in ("storage", "uniform"):
-        needs[f"{space}_bytes"] = max(
-            (padded_size(_bytes(b)) for b in buffers_in(space)), default=0
-        )
-        needs[f"{space}_buffers"] = len(buffers_in(space))
+        sizes = [padded_size(bytes_of(b)) for b, own in shader.bindings.items() if own == space]
+        needs[f"{space}_bytes"], needs[f"{space}_buffers"] = max(sizes, default=0), len(sizes)
     return needs
 
 
@@ -77,19 +66,19 @@ def build_plan(
     pipelines, limits, features, matrices = [], dict[str, int](), set[str](), set[MatrixShape]()
     for shader in lowered.shaders:
         code, new_features, new_matrices = emit(shader, profile)
-        bindings = tuple((numbers[buffer], shader.spaces[buffer]) for buffer in shader.bindings)
+        bindings = tuple((numbers[buffer], space) for buffer, space in shader.bindings.items())
         pipelines.append(Pipeline(code, bindings, extents(shader.groups)))
         features, matrices = features | new_features, matrices | new_matrices
         limits = {key: max(n, limits.get(key, 0)) for key, n in _limits_needed(shader).items()}
     needs = replace(
         profile,
         name=program.name,
-        spirv_version=target_version(profile),
+        spirv_version=target_version(profile, bool(matrices)),
         features=tuple(sorted(features)),
         matrices=tuple(sorted(matrices)),
         limits=limits,
     )
-    temporaries = tuple(map(_bytes, lowered.buffers[len(program.arguments) :]))
+    temporaries = tuple(map(bytes_of, lowered.buffers[len(program.arguments) :]))
     return DispatchPlan(
         program.name,
         program.arguments,

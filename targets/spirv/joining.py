@@ -16,6 +16,7 @@ def _all_needs(name: str, needs: Sequence[Profile]) -> Profile:
     return replace(
         needs[0],
         name=name,
+        spirv_version=max(own.spirv_version for own in needs),
         features=tuple(sorted({feature for own in needs for feature in own.features})),
         matrices=tuple(sorted({shape for own in needs for shape in own.matrices})),
         limits={key: max(own.limits.get(key, 0) for own in needs) for key in keys},

@@ -35,9 +35,10 @@ from tilewright.programs.lowering.block_lowering import (
 from tilewright.programs.lowering.wrapping import with_wrapping_hidden
 
 from ..passes.bounds_checks import with_bounds_checks
+from .passes.bindings import share_bindings
 from .passes.cross_thread_reduction import CrossThreadReducer
 from .passes.storage_classes import StorageAllocator
-from .passes.unrolled_code import simplify_loops
+from .passes.unrolled_code import limit_unrolling, simplify_loops
 from .passes.workgroups import (
     ThreadLowering,
     branches_of,
@@ -47,22 +48,9 @@ from .passes.workgroups import (
 )
 from .profile import Profile
 from .runtime.dispatch_plan import Dispatch
-from .shader import COOPERATIVE_MATRIX, Axes, Shader, is_guard, is_matrix_loop, written_buffers
+from .shader import COOPERATIVE_MATRIX, Axes, LoweredShaders, Shader, is_guard, is_matrix_loop
 
 _MAX_DISPATCHES = 20_000
-
-
-@dataclass(frozen=True)
-class LoweredShaders:
-    """The shaders of a function, the buffers that they share, and the order in which they run."""
-
-    buffers: list[Buffer]
-    """A flat buffer for each argument, and then for each temporary in storage memory."""
-    shaders: list[Shader]
-    dispatches: list[Dispatch]
-    status: Buffer
-    errors: list[str]
-    """What each status from 1 up stands for. If there are none, no shader uses the status."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,26 +92,6 @@ def _shader_nests(
             yield from _shader_nests(case, host_loops, (*guards, test))
     else:
         yield _ShaderNest(ir.guarded(guards, stmt), host_loops)
-
-
-def _with_checks_apart(nest: _ShaderNest, status: Buffer) -> list[_ShaderNest]:
-    """Give a nest's bounds checks a shader of their own, unless they read what the nest writes."""
-
-    def only_stores_to(buffers: set[Buffer]) -> Stmt | None:
-        return ir.transform(
-            nest.body,
-            lambda s: None if isinstance(s, tirx.BufferStore) and s.buffer not in buffers else s,
-        )
-
-    written = written_buffers(nest.body)
-    checks, work = only_stores_to({status}), only_stores_to(written - {status})
-    if (
-        checks is None
-        or work is None
-        or any(x.source in written for x in ir.collect(checks, ir.Load))
-    ):
-        return [nest]
-    return [_ShaderNest(body, nest.host_loops) for body in (checks, work)]
 
 
 def _dispatch_order(nests: Sequence[_ShaderNest]) -> list[Dispatch]:
@@ -209,13 +177,8 @@ def lower(func: Func, profile: Profile) -> LoweredShaders:
     dataflow, ranges = Dataflow(func), Ranges()
     code = lower_blocks(with_wrapping_hidden(func.body, func), ranges, {}) or ir.no_op()
     checked = with_bounds_checks(ir.transform(code, _unless_empty) or ir.no_op(), func, ranges)
-    status, nests = checked.status, list[_ShaderNest]()
-    bindable = {*func.params, *ir.temporaries(func), status}
-    for nest in _shader_nests(checked.body):
-        # The status takes a binding, of which a device may have as few as four.
-        used = ir.variables(nest.body) & bindable if checked.errors else ()
-        is_crowded = len(used) > profile.limits["storage_buffers"]
-        nests += _with_checks_apart(nest, status) if is_crowded else [nest]
+    status = checked.status
+    nests = list(_shader_nests(limit_unrolling(checked.body, set(func.params))))
     allocator = StorageAllocator(func, dataflow, ranges, [nest.body for nest in nests])
     reducer = CrossThreadReducer(dataflow, ranges, profile, allocator)
     flat = {param: _flat_buffer(param) for param in func.params}
@@ -264,4 +227,5 @@ def lower(func: Func, profile: Profile) -> LoweredShaders:
                 status,
             )
         )
-    return LoweredShaders(bound_buffers, shaders, _dispatch_order(nests), status, checked.errors)
+    lowered = LoweredShaders(bound_buffers, shaders, _dispatch_order(nests), status, checked.errors)
+    return share_bindings(lowered, len(func.params), profile)

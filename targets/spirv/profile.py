@@ -15,6 +15,8 @@ from .codegen.opcodes import FEATURES
 MatrixShape: TypeAlias = tuple[int, int, int, str, str]
 """A cooperative matrix product: M, N, K, the type of the operands and the type of the sum."""
 
+MATRIX_VERSION = 1, 6
+"""The SPIR-V version of a module with cooperative matrices."""
 _SHIPPED_PROFILES = Path(__file__).parent / "profiles"
 LIMITS = {
     "invocations": "invocations in a workgroup",

@@ -4,14 +4,17 @@ This module also has the intrinsics and the small IR queries that both of them u
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.ir import Buffer, Expr, Loop, Node, Stmt, Var
+
+from .runtime.dispatch_plan import Dispatch
 
 AXES = "xyz"
 Axes: TypeAlias = Mapping[str, tuple[Var, int]]
@@ -38,6 +41,10 @@ def loop_vars(loops: Iterable[Loop]) -> set[Var]:
 
 def written_buffers(stmt: Stmt) -> set[Buffer]:
     return {store.buffer for store in ir.collect(stmt, tirx.BufferStore)}
+
+
+def bytes_of(flat: Buffer) -> int:
+    return int(flat.shape[0]) * numpy_type(ir.dtype_of(flat)).itemsize
 
 
 def own_part(stmt: Stmt) -> Node:
@@ -73,11 +80,30 @@ class Shader:
     """Register tiles that are computed with no bounds guards, so their loads must be clamped."""
     status: Buffer
     """Where a failed bounds check leaves its number. It is among the spaces only if one can."""
+    places: Mapping[Buffer, tuple[Buffer, int]] = field(default_factory=dict)
+    """For each buffer that lies inside another, that one and the offset in bytes."""
+
+    def place_of(self, buffer: Buffer) -> tuple[Buffer, int]:
+        return self.places.get(buffer, (buffer, 0))
 
     @property
-    def bindings(self) -> list[Buffer]:
-        """The buffers that the host binds, in the order of their binding numbers."""
-        return [b for b, space in self.spaces.items() if space in ("storage", "uniform")]
+    def bindings(self) -> dict[Buffer, str]:
+        """The buffers that the host binds, with their spaces, in the order of their numbers."""
+        bound = ((b, space) for b, space in self.spaces.items() if space in ("storage", "uniform"))
+        return {self.place_of(buffer)[0]: space for buffer, space in bound}
+
+
+@dataclass(frozen=True)
+class LoweredShaders:
+    """The shaders of a function, the buffers that they share, and the order in which they run."""
+
+    buffers: list[Buffer]
+    """A flat buffer for each argument, and then for each temporary in storage memory."""
+    shaders: list[Shader]
+    dispatches: list[Dispatch]
+    status: Buffer
+    errors: list[str]
+    """What each status from 1 up stands for. If there are none, no shader uses the status."""
 
 
 def extents(axes: Axes) -> tuple[int, ...]:

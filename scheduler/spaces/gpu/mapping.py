@@ -15,7 +15,7 @@ from tilewright.cost_model.loop_nest import at_axis
 from tilewright.programs import ir
 from tilewright.programs.dtypes import Array
 from tilewright.targets.spirv.codegen.cooperative_matrices import multiplied_loads
-from tilewright.targets.spirv.profile import Profile
+from tilewright.targets.spirv.profile import MATRIX_VERSION, Profile
 
 from ..base import Knob
 from ..staged_space import KnobReader
@@ -65,7 +65,7 @@ def _matrix_shape(stage: Stage, profile: Profile) -> tuple[int, int, int] | None
         if not is_dense or any(stride * operand.itemsize % 16 for stride in strides[1:]):
             return None
     types = {(ir.dtype_of(x), stage.dtypes[-1]) for x in factors}
-    for m, n, k, *dtypes in profile.matrices:
+    for m, n, k, *dtypes in profile.matrices if profile.spirv_version >= MATRIX_VERSION else ():
         if types == {tuple(dtypes)} and not np.any(np.array(stage.extents[-3:]) % (m, n, k)):
             return m, n, k
     return None

@@ -8,9 +8,7 @@ import numpy as np
 
 from tilewright.cost_model import gpu
 from tilewright.cost_model.gpu import GpuHardware, Mappings
-from tilewright.primitives.core.cursor import leaf_blocks
-from tilewright.primitives.schedule import Schedule, scheduled_func, without_proofs
-from tilewright.programs import ir
+from tilewright.primitives.schedule import Schedule, without_proofs
 from tilewright.programs.dtypes import Array
 from tilewright.programs.program import Program
 from tilewright.targets.spirv.profile import Profile
@@ -80,21 +78,10 @@ class GpuSpace(StagedSpace):
             timed.kind == "cpu", timed.subgroup_size, shared_bytes, target.cores
         )
         structures = structures_of(program, _REWRITES, has_inner_stages=False)
-        fitting = [s for s in structures if self._fits_buffer_limit(s)] or structures
-        self._mappers = [[StageMapper(stage, self._profile) for stage in s.stages] for s in fitting]
-        super().__init__([_prepared(s, self._profile) for s in fitting])
-
-    def _fits_buffer_limit(self, structure: Structure) -> bool:
-        """Whether no nest binds more buffers than the device allows."""
-        cursors = {
-            cursor.name: cursor for cursor in leaf_blocks(scheduled_func(structure.schedule))
-        }
-        for stage in structure.stages:
-            nodes = [cursors[name].node for name in (stage.block, stage.epilogue) if name]
-            count = len(set(map(ir.buffer_of, ir.accesses(nodes)))) - bool(stage.epilogue)
-            if count > self._profile.limits["storage_buffers"]:
-                return False
-        return True
+        self._mappers = [
+            [StageMapper(stage, self._profile) for stage in s.stages] for s in structures
+        ]
+        super().__init__([_prepared(s, self._profile) for s in structures])
 
     def _stage_knobs(self, number: int, stage: int) -> Sequence[Knob]:
         return self._mappers[number][stage].knobs

@@ -21,7 +21,7 @@ After, where the tiles of C stay in cooperative matrices while the reduction loo
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import product
+from itertools import compress, product
 
 from tvm import tirx
 
@@ -39,8 +39,8 @@ from .memory import ArrayBuffer, Index
 from .module import EmitCode
 from .opcodes import Capability, Op, Scope, StorageClass
 
-_ALL_SIGNED = 0xF
-"""The flags that mark the components of A, B, C and the result as signed."""
+_SIGNED_FLAGS = (0x1, 0x2, 0x4 | 0x8)
+"""The flags that mark the components of A, of B, and of C and the result as signed."""
 _ALIGNMENT_BYTES = 16
 _TYPE_CAPABILITIES = {
     "float16": Capability.Float16,
@@ -155,7 +155,8 @@ def translate_matrix_nest(
     reductions, tiles, (i, j, k), accesses = _match_nest(top, profile, expressions.module.matrices)
     shapes, module = ((i, k), (k, j), (i, j)), expressions.module
     a, b, c = (_operand(top, accesses[use], *shapes[use], use, expressions) for use in range(3))
-    signs = [_ALL_SIGNED] * ir.dtype_of(accesses[0]).startswith("int")
+    is_signed = (ir.dtype_of(ir.buffer_of(x)).startswith("int") for x in accesses)
+    signs = list(filter(None, [sum(compress(_SIGNED_FLAGS, is_signed))]))
     points = list(product(*(range(int(loop.extent)) for loop in tiles)))
     accumulators = [module.variable(StorageClass.Function, c.type) for _ in points]
 

@@ -12,7 +12,7 @@ from tilewright.programs.analysis.linear import reads_data
 from tilewright.programs.ir import Buffer, Expr, Loop, Stmt, Store, Var
 
 from ...passes.tails import is_straight_line
-from ..profile import MatrixShape, Profile
+from ..profile import MATRIX_VERSION, MatrixShape, Profile
 from ..shader import (
     AXES,
     IS_ELECTED,
@@ -33,14 +33,20 @@ from .opcodes import FEATURES, BuiltIn, Capability, Decoration, Op, Scope, Seman
 from .values import Value, component
 
 
-def target_version(profile: Profile) -> tuple[int, int]:
-    """Return the SPIR-V version to emit. Nothing here needs one later than 1.3."""
-    return min(profile.spirv_version, (1, 3))
+def target_version(profile: Profile, has_matrices: bool) -> tuple[int, int]:
+    """Return the SPIR-V version to emit. Only cooperative matrices need one later than 1.3.
+
+    They need full subgroups, which 1.6 gives a workgroup whose rows are whole subgroups.
+    """
+    return MATRIX_VERSION if has_matrices else min(profile.spirv_version, (1, 3))
 
 
 def emit(shader: Shader, profile: Profile) -> tuple[bytes, set[str], set[MatrixShape]]:
     """Return the module's binary, and the features and cooperative matrix shapes that it needs."""
-    module = ModuleBuilder(target_version(profile))
+    has_matrices = any(map(is_matrix_loop, ir.collect(shader.body, tirx.For)))
+    module = ModuleBuilder(target_version(profile, has_matrices))
+    if has_matrices:
+        module.capabilities |= {Capability.VulkanMemoryModel, Capability.CooperativeMatrixKHR}
     _StatementEmitter(module, shader, profile).statement(shader.body)()
     code = module.binary(extents(shader.threads), profile.features)
     return code, {FEATURES[c] for c in module.capabilities if c in FEATURES}, module.matrices
@@ -56,8 +62,6 @@ class _StatementEmitter:
 
     def __init__(self, module: ModuleBuilder, shader: Shader, profile: Profile) -> None:
         self._module, self._shader, self._profile = module, shader, profile
-        if any(map(is_matrix_loop, ir.collect(shader.body, tirx.For))):
-            module.capabilities |= {Capability.VulkanMemoryModel, Capability.CooperativeMatrixKHR}
         self._written = written_buffers(shader.body)
         self._memory = self._declare_buffers()
         self._expressions = ExpressionEmitter(module, shader.ranges, self._memory, profile)
@@ -89,8 +93,14 @@ class _StatementEmitter:
             if space == "private" and buffer not in dynamic:
                 memory[buffer] = RegisterBuffer(module, dtype)
                 continue
-            as_vectors, binding = buffer in in_vectors - in_matrices, bindings.get(buffer, 0)
-            memory[buffer] = array = ArrayBuffer(module, dtype, size, space, as_vectors, binding)
+            as_vectors, (bound, offset) = (
+                buffer in in_vectors - in_matrices,
+                shader.place_of(buffer),
+            )
+            array = ArrayBuffer(
+                module, dtype, size, space, as_vectors, bindings.get(bound, 0), offset
+            )
+            memory[buffer] = array
             if space == "storage" and buffer not in self._written:
                 array.decorate(Decoration.NonWritable)
             elif space == "storage" and has_barriers and not array.memory_operands:

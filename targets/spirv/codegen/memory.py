@@ -9,7 +9,16 @@ from tilewright.programs.dtypes import numpy_type
 
 from .conversions import as_rounded, from_bits, rounded, to_bits
 from .module import ModuleBuilder
-from .opcodes import NON_PRIVATE_POINTER, Capability, Decoration, Glsl, Op, Scope, StorageClass
+from .opcodes import (
+    NON_PRIVATE_POINTER,
+    STORAGE_CLASS_EXTENSION,
+    Capability,
+    Decoration,
+    Glsl,
+    Op,
+    Scope,
+    StorageClass,
+)
 from .values import Value, component, register_type
 
 LANES = 4
@@ -85,7 +94,9 @@ class ArrayBuffer:
         space: str,
         in_vectors: bool,
         binding: int = 0,
+        offset: int = 0,
     ) -> None:
+        """``offset`` is where the elements start in the bound buffer, in bytes."""
         self._module, self._dtype, self._space = module, dtype, space
         self.is_vectorized = in_vectors or space == "uniform"
         """Whether it is an array of vectors. Uniform arrays need strides of at least 16 bytes."""
@@ -114,7 +125,10 @@ class ArrayBuffer:
         if itemsize in _NARROW_ACCESS:
             module.capabilities.add(_NARROW_ACCESS[itemsize])
         # Before SPIR-V 1.3, a storage buffer is a BufferBlock in the Uniform storage class.
-        is_legacy = space == "storage" and module.version < (1, 3)
+        # Narrow elements would need a further feature there.
+        is_legacy = space == "storage" and module.version < (1, 3) and itemsize >= 4
+        if module.version < (1, 3) and itemsize < 4:
+            module.extensions.add(STORAGE_CLASS_EXTENSION)
         self._storage_class = (
             StorageClass.Uniform if space == "uniform" or is_legacy else StorageClass.StorageBuffer
         )
@@ -123,7 +137,7 @@ class ArrayBuffer:
         self._variable = module.variable(self._storage_class, self._block)
         module.decorate(elements, Decoration.ArrayStride, itemsize * lanes)
         module.decorate(self._block, Decoration.BufferBlock if is_legacy else Decoration.Block)
-        module.decorate_member(self._block, Decoration.Offset, 0)
+        module.decorate_member(self._block, Decoration.Offset, offset)
         module.decorate(self._variable, Decoration.DescriptorSet, 0)
         module.decorate(self._variable, Decoration.Binding, binding)
 

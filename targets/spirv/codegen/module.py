@@ -42,6 +42,8 @@ class ModuleBuilder:
     def __init__(self, version: tuple[int, int]) -> None:
         self.version = version
         self.capabilities = {Capability.Shader}
+        self.extensions: set[str] = set()
+        """Those that it needs beyond the extensions of its capabilities."""
         self.matrices: set[MatrixShape] = set()
         """The cooperative matrix products that it uses."""
         self.subroutines: dict[Hashable, int] = {}
@@ -55,7 +57,8 @@ class ModuleBuilder:
         self._functions: list[int] = []
         self._declared: dict[Hashable, int] = {}
         """The ids of the types, constants and built-ins, each of which is declared only once."""
-        self._inputs: list[int] = []
+        self._interface: list[int] = []
+        """The variables that the entry point lists: its inputs, and from 1.4 on all globals."""
         self.available: dict[Hashable, int] = {}
         """The ids of the reusable results that dominate the current point, oldest first."""
         self._glsl = self.new_id()
@@ -132,14 +135,15 @@ class ModuleBuilder:
         type_id, result = self.pointer(storage, pointee), self.new_id()
         section = self._locals if storage == StorageClass.Function else self._globals
         section += _instruction(Op.Variable, type_id, result, storage)
+        if storage == StorageClass.Input or (section is self._globals and self.version >= (1, 4)):
+            self._interface.append(result)
         return result
 
     def built_in(self, which: int, type_id: int) -> int:
         """Return the value of a built-in input, such as the workgroup's id."""
         if ("built in", which) not in self._declared:
-            self._inputs.append(self.variable(StorageClass.Input, type_id))
-            self.decorate(self._inputs[-1], Decoration.BuiltIn, which)
-            self._declared["built in", which] = self._inputs[-1]
+            self._declared["built in", which] = self.variable(StorageClass.Input, type_id)
+            self.decorate(self._declared["built in", which], Decoration.BuiltIn, which)
         return self.pure(Op.Load, type_id, self._declared["built in", which])
 
     def emit(self, op: int, *operands: int) -> None:
@@ -227,7 +231,9 @@ class ModuleBuilder:
         void = self.type(Op.TypeVoid)
         signature, main, entry = self.type(Op.TypeFunction, void), self.new_id(), self.new_id()
         capabilities = sorted(self.capabilities)
-        extensions = dict.fromkeys(EXTENSIONS[c] for c in capabilities if c in EXTENSIONS)
+        needed = (EXTENSIONS[c] for c in capabilities if c in EXTENSIONS)
+        extensions = dict.fromkeys(name for name, core in needed if self.version < core)
+        extensions |= dict.fromkeys(sorted(self.extensions))
         model = _VULKAN if Capability.VulkanMemoryModel in capabilities else _GLSL450
         parts = [
             # The header's fourth word is a bound on the ids, which any unused id is.
@@ -236,7 +242,9 @@ class ModuleBuilder:
             *(_instruction(Op.Extension, *_string_words(name)) for name in extensions),
             _instruction(Op.ExtInstImport, self._glsl, *_string_words("GLSL.std.450")),
             _instruction(Op.MemoryModel, _LOGICAL, model),
-            _instruction(Op.EntryPoint, _GL_COMPUTE, main, *_string_words("main"), *self._inputs),
+            _instruction(
+                Op.EntryPoint, _GL_COMPUTE, main, *_string_words("main"), *self._interface
+            ),
             _instruction(Op.ExecutionMode, main, _LOCAL_SIZE, *local_size),
             *(_instruction(Op.ExecutionMode, main, mode, width) for mode, width in modes),
             self._decorations,

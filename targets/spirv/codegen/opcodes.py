@@ -72,13 +72,15 @@ class Capability(IntEnum):
 
 
 EXTENSIONS = {
-    Capability.StorageBuffer8BitAccess: "SPV_KHR_8bit_storage",
-    Capability.SignedZeroInfNanPreserve: "SPV_KHR_float_controls",
-    Capability.RoundingModeRTE: "SPV_KHR_float_controls",
-    Capability.VulkanMemoryModel: "SPV_KHR_vulkan_memory_model",
-    Capability.CooperativeMatrixKHR: "SPV_KHR_cooperative_matrix",
+    Capability.StorageBuffer16BitAccess: ("SPV_KHR_16bit_storage", (1, 3)),
+    Capability.StorageBuffer8BitAccess: ("SPV_KHR_8bit_storage", (1, 5)),
+    Capability.SignedZeroInfNanPreserve: ("SPV_KHR_float_controls", (1, 4)),
+    Capability.RoundingModeRTE: ("SPV_KHR_float_controls", (1, 4)),
+    Capability.VulkanMemoryModel: ("SPV_KHR_vulkan_memory_model", (1, 5)),
+    Capability.CooperativeMatrixKHR: ("SPV_KHR_cooperative_matrix", (2, 0)),
 }
-"""The SPIR-V extension that a module must declare to use each capability."""
+"""The extension that a module must declare for a capability, and the version that has it anyway."""
+STORAGE_CLASS_EXTENSION = "SPV_KHR_storage_buffer_storage_class"
 FEATURES = {
     Capability.Float16: "float16",
     Capability.Float64: "float64",

@@ -1,7 +1,8 @@
 """Preparing loops for unrolling: long vectors are split, and invariant guards move out of loops.
 
 The emitter unrolls every vectorized loop, so a long one would bloat the code, and a guard inside
-one would be tested once for each lane.
+one would be tested once for each lane. Loops that would unroll to more code than a driver can
+compile in some seconds stay loops.
 
 Before::
 
@@ -15,17 +16,82 @@ After::
             for lane in vectorized(4): Y[i, vector * 4 + lane] = X[i, vector * 4 + lane]
 """
 
+import math
+from collections.abc import Collection
+
+import tvm_ffi
 from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges, less_than_zero
-from tilewright.programs.ir import Expr, Loop, Stmt
+from tilewright.programs.ir import Buffer, Expr, Loop, Stmt
 
 from ...passes.tails import is_straight_line
 from ..codegen.memory import LANES
-from ..shader import is_guard, is_matrix_loop
+from ..shader import is_guard, is_matrix_loop, own_part
 
 _MAX_VECTOR_LENGTH = 16
+_MAX_ACCESSES, _MAX_OPERATIONS, _MAX_LOOP_COPIES = 600, 12_000, 32
+"""For the copies of one statement. A driver's time grows faster than the code: lavapipe takes
+minutes for a thousand loads from storage in one block, or for a hundred short loops."""
+_DIVISION_OPERATIONS = 20
+
+
+def operations_on_data(node: ir.Tree) -> int:
+    """Count the operators that take a loaded value, also those inside indices."""
+    seen: dict[tvm_ffi.StructuralKey, int] = {}
+
+    def is_data(expr: Expr) -> bool:
+        found = sum(map(is_data, ir.operands(expr))) > 0
+        if found and not isinstance(expr, ir.Load):
+            is_division = isinstance(expr, ir.DIVISIONS)
+            seen[tvm_ffi.StructuralKey(expr)] = _DIVISION_OPERATIONS if is_division else 1
+        return found or isinstance(expr, ir.Load)
+
+    for store in ir.collect(node, tirx.BufferStore):
+        for expr in (store.value, *store.indices):
+            is_data(expr)
+    return sum(seen.values())
+
+
+def _is_unrolled(loop: Loop) -> bool:
+    is_long_vector = loop.kind == ir.VECTORIZED and _copies([loop]) > _MAX_VECTOR_LENGTH
+    return is_straight_line(loop) and not is_long_vector
+
+
+def _copies(loops: Collection[Loop]) -> int:
+    return math.prod(ir.constant_int(loop.extent) or 1 for loop in loops)
+
+
+def _is_too_long(top: Loop, in_storage: Collection[Buffer]) -> bool:
+    for path in ir.walk(top):
+        stmt, loops = path[-1], list(filter(_is_unrolled, ir.loops_on(path[:-1])))
+        if isinstance(stmt, tirx.For | tirx.While) and not is_matrix_loop(stmt):
+            is_real = isinstance(stmt, tirx.While) or not _is_unrolled(stmt)
+            repeats = isinstance(stmt, tirx.While) or ir.constant_int(stmt.extent) != 1
+            if is_real and repeats and _copies(loops) > _MAX_LOOP_COPIES:
+                return True
+        elif isinstance(stmt, tirx.BufferStore) and _copies(loops) > LANES:
+            accesses = {
+                tvm_ffi.StructuralKey(access): ir.variables(access.indices)
+                for access in ir.accesses(own_part(stmt))
+                if ir.buffer_of(access) in in_storage
+            }
+            count = sum(_copies([o for o in loops if o.loop_var in v]) for v in accesses.values())
+            if count > _MAX_ACCESSES or _copies(loops) * operations_on_data(stmt) > _MAX_OPERATIONS:
+                return True
+    return False
+
+
+def limit_unrolling(body: Stmt, in_storage: Collection[Buffer]) -> Stmt:
+    """Make serial the outermost unrolled loops around each statement with too many copies."""
+    if isinstance(body, tirx.For) and _is_unrolled(body):
+        if not _is_too_long(body, in_storage):
+            return body
+        body = ir.replace(body, kind=ir.SERIAL)
+    if is_matrix_loop(body):
+        return body
+    return ir.map_children(body, lambda child: limit_unrolling(child, in_storage))
 
 
 def _split_vector(loop: Loop, ranges: Ranges) -> Loop:
