@@ -11,6 +11,7 @@ from .errors import Error
 
 FileName: TypeAlias = str | os.PathLike[str]
 JsonObject: TypeAlias = dict[str, Any]
+CACHE_LIMIT_VARIABLE = "TILEWRIGHT_CACHE_MB"
 
 
 def cause_of(error: Exception) -> str:
@@ -37,6 +38,18 @@ def write_atomically(files: Mapping[Path, bytes], kind: type[Error] = Error) -> 
         for temporary in staged.values():
             with suppress(OSError):
                 temporary.unlink()
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tilewright"
+
+
+def cache_limit() -> int:
+    """Returns how many bytes the compiled kernels in the cache folder may take."""
+    megabytes = os.environ.get(CACHE_LIMIT_VARIABLE) or "1024"
+    if not megabytes.isdecimal():
+        raise Error(f"{CACHE_LIMIT_VARIABLE} must be a whole number from 0 up, not {megabytes!r}.")
+    return int(megabytes) << 20
 
 
 def too_new_message(what: object, found: object, newest: int) -> str:

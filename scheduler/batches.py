@@ -41,7 +41,10 @@ _RUNTIME_MODULES = {
     "targets.runtime": "kernel manifest",
     "targets.spirv": "profile",
     "targets.spirv.codegen": "disassembly opcodes",
-    "targets.spirv.runtime": "arrays batch_runner dispatch_plan driver kernel runner",
+    "targets.spirv.runtime": (
+        "arrays batch_runner dispatch_plan driver handles kernel pipeline_cache pipelines "
+        "runner work_queue"
+    ),
 }
 """The modules that are copied into a batch, by package. They may import only one another."""
 _MAIN_SCRIPT = """from pathlib import Path

@@ -84,7 +84,11 @@ def measure(spec: str, target: VulkanTarget, seconds: float, db: Path) -> float 
     emit_seconds = statistics.median(
         timeit.repeat(emit, "gc.enable()", number=1, globals={"gc": gc})
     )
-    calls, ratio, theirs = [lambda: result.kernel(*resident)], None, "does not compile"
+    calls, ratio, theirs = (
+        [lambda: (result.kernel(*resident), target.wait())],
+        None,
+        "does not compile",
+    )
     try:
         calls.append(iree_call(program, inputs))
         np.testing.assert_allclose(to_host(calls[1]()), calls[0]().numpy(), rtol=1e-3, atol=1e-3)

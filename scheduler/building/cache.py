@@ -20,12 +20,11 @@ import numpy as np
 import tvm
 
 from tilewright import cost_model, primitives, programs, scheduler, targets
-from tilewright.programs.errors import Error, warn
-from tilewright.programs.files import cause_of
+from tilewright.programs.errors import warn
+from tilewright.programs.files import CACHE_LIMIT_VARIABLE, cache_limit, cause_of
 
 from ..records.database import default_path
 
-_LIMIT_VARIABLE, _DEFAULT_MEGABYTES = "TILEWRIGHT_CACHE_MB", "1024"
 _CHECKSUM_BYTES = 32
 _EVICTION_STEP = 1 / 16
 """The folder is measured again whenever this fraction of the limit has been written to it."""
@@ -63,14 +62,14 @@ class KernelCache:
     """The entries in the user's cache folder. The least recently used go when it is full."""
 
     def __init__(self) -> None:
-        megabytes = os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_MEGABYTES
-        if not megabytes.isdecimal():
-            raise Error(f"{_LIMIT_VARIABLE} must be a whole number from 0 up, not {megabytes!r}.")
-        self._limit, self.folder = int(megabytes) << 20, default_path().with_name("kernels")
+        self._limit, self.folder = cache_limit(), default_path().with_name("kernels")
 
     def _give_up(self, cause: str) -> None:
         self._limit = 0
-        warn(f"kernels are not cached in {self.folder}: {cause}. {_LIMIT_VARIABLE}=0 says so too.")
+        warn(
+            f"kernels are not cached in {self.folder}: {cause}. "
+            f"{CACHE_LIMIT_VARIABLE}=0 says so too."
+        )
 
     def _is_private(self, found: os.stat_result) -> bool:
         if found.st_uid != os.geteuid() or found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):

@@ -21,7 +21,7 @@ from typing import Self
 
 from tilewright.primitives.core.trace import Trace
 from tilewright.programs.errors import Error, ScheduleError, warn
-from tilewright.programs.files import FileName, JsonObject, cause_of, too_new_message
+from tilewright.programs.files import FileName, JsonObject, cache_folder, cause_of, too_new_message
 
 from .row_checks import COLUMNS, parse_row
 
@@ -65,8 +65,7 @@ TABLE explanations (
 
 
 def default_path() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(cache) / "tilewright" / "tuning.db"
+    return cache_folder() / "tuning.db"
 
 
 class Database:

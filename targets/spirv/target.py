@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from tilewright.programs.analysis.statements import size_variables
-from tilewright.programs.dlpack import is_foreign_tensor, view_of
 from tilewright.programs.dtypes import SUPPORTED
 from tilewright.programs.errors import ProgramError, TargetError, unknown_name
 from tilewright.programs.frontends.loading import parse
@@ -27,7 +26,7 @@ from .joining import join_plans
 from .lowering import lower
 from .profile import LIMITS, Profile, load_profile
 from .runtime import driver
-from .runtime.arrays import DeviceArray, upload
+from .runtime.arrays import DeviceArray, host_array, upload
 from .runtime.dispatch_plan import DispatchPlan
 from .runtime.kernel import SymbolicKernel, VulkanKernel
 
@@ -78,8 +77,10 @@ class VulkanTarget(Target):
         else:
             self._device_index = self._device_index or 0
             self.profile = driver.find_device(load_profile("minimum"), self._device_index).profile
-        self._uploaded: tuple[Sequence[ArgumentValue], list[ArgumentValue]] | None = None
-        """The arguments that were last timed, and their copies on the device."""
+        self._uploaded: (
+            tuple[Sequence[ArgumentValue], list[ArgumentValue], driver.Device] | None
+        ) = None
+        """The arguments that were last timed, their copies on a device, and that device."""
 
     def __getstate__(self) -> dict[str, object]:
         # A target is pickled for the workers, and device memory cannot go with it.
@@ -147,10 +148,14 @@ class VulkanTarget(Target):
 
     def array(self, array: ArgumentValue) -> DeviceArray:
         """Return a copy of an array that stays on the device. Its ``numpy()`` copies it back."""
-        host = view_of(array, "the array") if is_foreign_tensor(array) else np.asarray(array)
+        host = host_array(array)
         if str(host.dtype) not in SUPPORTED:
             raise TargetError(f"a device array cannot hold elements of type {host.dtype}.")
         return upload(self._device(), host)
+
+    def wait(self) -> None:
+        """Wait for the calls on device arrays, and raise the first error that one of them had."""
+        self._device().queue.wait()
 
     @property
     def preparer(self) -> CpuTarget:
@@ -229,12 +234,25 @@ class VulkanTarget(Target):
     def to_device(self, values: Sequence[ArgumentValue]) -> list[ArgumentValue]:
         return [self.array(v) if isinstance(v, np.ndarray) else v for v in values]
 
+    def prepare_call(
+        self, kernel: Kernel, values: Sequence[ArgumentValue], allocates: bool
+    ) -> Callable[[], object]:
+        start, queue = super().prepare_call(kernel, values, allocates), self._device().queue
+
+        def call() -> object:
+            result = start()
+            queue.wait()
+            return result
+
+        return call
+
     def time(self, kernel: Any, values: Sequence[ArgumentValue], calls: int) -> float:
         """Return the mean seconds of a call by the device's clock, with the data already on it."""
-        if self._uploaded is None or self._uploaded[0] is not values:
-            self._uploaded = values, self.to_device(values)
+        device, known = self._device(), self._uploaded
+        if known is None or known[0] is not values or known[2] is not device:
+            self._uploaded = known = values, self.to_device(values), device
         total = 0.0
         for _ in range(calls):
-            kernel(*self._uploaded[1])
+            kernel(*known[1])
             total += kernel.seconds
         return total / calls

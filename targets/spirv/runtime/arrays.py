@@ -1,20 +1,25 @@
 """Buffers and arrays in a device's memory, and the command buffers that copy and use them."""
 
+import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tilewright.programs.dlpack import is_foreign_tensor, view_of
 from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import TargetError
+from tilewright.programs.signature import ArgumentValue
 
-from .driver import Device, HandleOwner, binding, translating_errors
+from .driver import Device
+from .handles import HandleOwner, VkObject, binding, translating_errors
 
 _SIZE_MULTIPLE = 64
 """Sizes are rounded up to this, so that a shader may read its last vector whole."""
+_serial_numbers = itertools.count()
 
 
 def padded_size(size: int) -> int:
@@ -23,7 +28,7 @@ def padded_size(size: int) -> int:
 
 
 class CommandBuffer(HandleOwner):
-    """A command buffer in a pool of its own, so that it can be recorded again."""
+    """A command buffer in a pool of its own. It is recorded once, and may run many times."""
 
     def __init__(self, device: Device) -> None:
         vk, self._device, handle = binding(), device, device.handle
@@ -32,14 +37,15 @@ class CommandBuffer(HandleOwner):
         info = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
         self._buffers = vk.vkAllocateCommandBuffers(handle, info)
         self.handle = self._buffers[0]
-        self._submission = vk.VkSubmitInfo(pCommandBuffers=[self.handle])
+        self._submission = submission_of([self])
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Replace the commands with those recorded in the ``with`` block, between two barriers."""
+        """Record the commands in the ``with`` block, between two barriers."""
         vk = binding()
-        vk.vkResetCommandPool(self._device.handle, self._pool, 0)
-        vk.vkBeginCommandBuffer(self.handle, vk.VkCommandBufferBeginInfo())
+        # A call may submit it again while an earlier call is still running.
+        info = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
+        vk.vkBeginCommandBuffer(self.handle, info)
         self.barrier()
         yield
         self.barrier(for_host=True)
@@ -69,8 +75,18 @@ class CommandBuffer(HandleOwner):
     def clear(self, memory: "DeviceBuffer") -> None:
         binding().vkCmdFillBuffer(self.handle, memory.buffer, 0, memory.size, 0)
 
-    def run(self) -> None:
-        self._device.run(self._submission)
+    def update(self, memory: "DeviceBuffer", content: bytes) -> None:
+        data = binding().ffi.from_buffer(content)
+        binding().vkCmdUpdateBuffer(self.handle, memory.buffer, 0, len(content), data)
+
+    def submit(self, *used: object) -> None:
+        """Start the commands. What they use is kept alive until they end."""
+        self._device.queue.submit(self._submission, (self, *used))
+
+
+def submission_of(commands: Sequence[CommandBuffer]) -> VkObject:
+    """Return a ``VkSubmitInfo`` that runs some command buffers in turn."""
+    return binding().VkSubmitInfo(pCommandBuffers=[own.handle for own in commands])
 
 
 class DeviceBuffer(HandleOwner):
@@ -79,6 +95,8 @@ class DeviceBuffer(HandleOwner):
     def __init__(self, device: Device, size: int, is_staging: bool = False) -> None:
         vk, self.device, self.size, handle = binding(), device, padded_size(size), device.handle
         super().__init__(device)
+        self.serial = next(_serial_numbers)
+        """Unlike its handle or its ``id``, this never comes to stand for another buffer."""
         usage = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
         visible = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT
         preferences = visible | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, visible
@@ -111,12 +129,15 @@ class DeviceBuffer(HandleOwner):
         np.copyto(array, np.ndarray(array.shape, array.dtype, self._mapped))
 
 
-def _copy_now(source: DeviceBuffer, target: DeviceBuffer) -> None:
-    """Copy one buffer to another, and wait until that is done."""
+def _start_copy(source: DeviceBuffer, target: DeviceBuffer) -> None:
     commands = CommandBuffer(source.device)
     with commands.recording():
         commands.copy(source, target)
-    commands.run()
+    commands.submit(source, target)
+
+
+def host_array(value: ArgumentValue) -> Array:
+    return view_of(value, "the array") if is_foreign_tensor(value) else np.asarray(value)
 
 
 class DeviceArray:
@@ -131,26 +152,55 @@ class DeviceArray:
     def __reduce__(self) -> tuple[object, ...]:
         raise TargetError("a device array cannot be pickled. Pickle its numpy() instead.")
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a device array cannot be read without a copy.")
+        return np.asarray(self.numpy(), dtype)
+
+    def _staging(self) -> DeviceBuffer:
+        self.memory.device.queue.check_usable()
+        return DeviceBuffer(self.memory.device, self.memory.size, is_staging=True)
+
     def numpy(self) -> Array:
-        """Return a copy on the host."""
-        staging = DeviceBuffer(self.memory.device, self.memory.size, is_staging=True)
-        _copy_now(self.memory, staging)
+        """Return a copy on the host. It waits for earlier calls, and raises their first error."""
+        _start_copy(self.memory, staging := self._staging())
+        self.memory.device.queue.wait()
         staging.read(array := np.empty(self.shape, self.dtype))
         return array
+
+    def write(self, array: ArgumentValue) -> None:
+        """Replace the contents, after the calls that were made before. It does not wait."""
+        host = host_array(array)
+        if (host.dtype, host.shape) != (self.dtype, self.shape):
+            raise TargetError(
+                f"a device array of {self.dtype}{list(self.shape)} cannot take "
+                f"{host.dtype}{list(host.shape)}."
+            )
+        (staging := self._staging()).write(host)
+        _start_copy(staging, self.memory)
 
 
 class Snapshot(DeviceArray):
     """A constant or a bound input, uploaded once. It does not keep the outputs on the device.
 
     It is pickled with its kernel's way of finding a device, so that both arrive on the same one.
+    Its values also stay on the host, for the device that replaces a lost one.
     """
 
     def __init__(self, find_device: Callable[[], Device], array: Array) -> None:
         super().__init__(upload(find_device(), array).memory, array.shape, array.dtype)
-        self._find_device = find_device
+        self._find_device, self._array = find_device, array
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Snapshot, (self._find_device, self.numpy())
+        return Snapshot, (self._find_device, self._array)
+
+    def numpy(self) -> Array:
+        return self._array.copy()
+
+    def restore(self) -> None:
+        """Upload the values again if their device was lost."""
+        if self.memory.device.is_lost:
+            self.memory = upload(self._find_device(), self._array).memory
 
 
 class ArrayRecycler:
@@ -165,7 +215,7 @@ class ArrayRecycler:
 
     def make(self) -> DeviceArray:
         size = math.prod(self._shape) * self._dtype.itemsize
-        with self._device.lock:
+        with self._device.queue.lock:
             free = [memory for reference, memory in self._recent if reference() is None]
             memory = free[-1] if free else DeviceBuffer(self._device, size)
             array = DeviceArray(memory, self._shape, self._dtype)
@@ -176,8 +226,8 @@ class ArrayRecycler:
 
 def upload(device: Device, array: Array) -> DeviceArray:
     """Return a copy of a NumPy array on a device."""
-    memory = DeviceBuffer(device, array.nbytes)
-    staging = DeviceBuffer(device, memory.size, is_staging=True)
-    staging.write(array)
-    _copy_now(staging, memory)
-    return DeviceArray(memory, array.shape, array.dtype)
+    resident = DeviceArray(DeviceBuffer(device, array.nbytes), array.shape, array.dtype)
+    resident.write(array)
+    # Many uploads in a row would otherwise hold all their staging buffers at once.
+    device.queue.drain()
+    return resident

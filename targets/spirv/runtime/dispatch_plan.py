@@ -43,6 +43,12 @@ class DispatchPlan:
     errors: tuple[str, ...]
     """What each status from 1 up stands for. A plan with no errors has no status buffer."""
 
+    @property
+    def constant_counts(self) -> list[int]:
+        """The number of push constants of each pipeline."""
+        counts = {number: len(values) for number, values in self.dispatches}
+        return [counts[number] for number in range(len(self.pipelines))]
+
     def write(
         self,
         folder: FileName,

@@ -1,28 +1,14 @@
-"""Finding Vulkan devices, querying their profiles, and opening them.
+"""Finding Vulkan devices, querying their profiles, and opening them."""
 
-Only this module imports the ``vulkan`` package, and only when a device is first needed.
-"""
-
-import os
 import threading
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import cache, cached_property
-from types import ModuleType
-from typing import Any, TypeAlias
 
-from tilewright.programs.errors import LostDeviceError, TargetError
+from tilewright.programs.errors import TargetError
 
 from ..profile import MatrixShape, Profile
+from .handles import HOW_TO_INSTALL, HandleOwner, Lifetime, VkObject, binding, translating_errors
+from .work_queue import WorkQueue
 
-VkObject: TypeAlias = Any
-"""A Vulkan handle or structure. The binding makes these with cffi, so they have no classes."""
-
-_HOW_TO_INSTALL = (
-    "Install your GPU's Vulkan driver, or the software driver lavapipe: conda-forge's "
-    "mesa-lavapipe and libvulkan-loader, or Debian's mesa-vulkan-drivers."
-)
 _VERSION_1_1, _VERSION_1_2, _VERSION_1_3 = (1 << 22 | minor << 12 for minor in (1, 2, 3))
 _FEATURES = {
     "storage_16bit": ("16BitStorageFeatures", "storageBuffer16BitAccess", None),
@@ -44,72 +30,26 @@ _FEATURES = {
         "cooperativeMatrix",
         "VK_KHR_cooperative_matrix",
     ),
+    "statistics": (
+        "PipelineExecutablePropertiesFeaturesKHR",
+        "pipelineExecutableInfo",
+        "VK_KHR_pipeline_executable_properties",
+    ),
 }
 """For each optional feature: Vulkan's structure, the field in it, and the extension, if any."""
 _MEMORY_MODEL = {"memory_model", "device_scope"}
 """Cooperative matrices need the first. Once it is on, an atomic access needs the second."""
 _FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
+_PORTABILITY_LIST, _PORTABILITY_SUBSET = (
+    "VK_KHR_portability_enumeration",
+    "VK_KHR_portability_subset",
+)
+"""A driver over another API, such as MoltenVK, is listed by the first, and needs the second."""
 _COMPONENTS = {0: "float16", 1: "float32", 3: "int8", 5: "int32", 7: "uint8", 9: "uint32"}
 """The type that each VkComponentTypeKHR stands for."""
 _DEVICE_ORDER = {2: 0, 1: 1, 3: 2}
 """The sort key of each VkPhysicalDeviceType: discrete, integrated, virtual, and then the rest."""
-
-
-@cache
-def binding() -> ModuleType:
-    """Return the ``vulkan`` package, or raise ``TargetError`` with how to install it."""
-    try:
-        import vulkan
-    except ImportError:
-        raise TargetError("Vulkan needs its binding: pip install 'tilewright[vulkan]'.") from None
-    except OSError:
-        raise TargetError(
-            f"the Vulkan loader, libvulkan, was not found. {_HOW_TO_INSTALL}"
-        ) from None
-    return vulkan
-
-
-@contextmanager
-def translating_errors(action: str) -> Iterator[None]:
-    """Turn the binding's exceptions into Tilewright's, with the action that failed."""
-    vk = binding()
-    try:
-        yield
-    except vk.VkErrorDeviceLost:
-        raise LostDeviceError(f"the Vulkan device was lost while {action}.") from None
-    except (vk.VkError, vk.VkException) as error:
-        raise TargetError(f"Vulkan failed while {action}: {type(error).__name__}.") from None
-
-
-def _destroy(destructors: list[Callable[[], object]], pid: int) -> None:
-    # A forked child shares its parent's handles, and must leave them alone.
-    while destructors and os.getpid() == pid:
-        destructors.pop()()
-
-
-class HandleOwner:
-    """Destroys its Vulkan handles in reverse order, when it is collected or the process exits."""
-
-    def __init__(self, parent: "HandleOwner | None") -> None:
-        # The parent is referenced only so that its handles outlive this object's.
-        self._parent, self._pid = parent, os.getpid()
-        self._destructors: list[Callable[[], object]] = []
-        weakref.finalize(self, _destroy, self._destructors, self._pid)
-
-    def own(self, handle: VkObject, destroy: Callable[..., object], *parents: VkObject) -> VkObject:
-        """Return a handle, and arrange to call ``destroy(*parents, handle, None)`` for it later."""
-        self._destructors.append(lambda: destroy(*parents, handle, None))
-        return handle
-
-    def create(self, device: "Device", kind: str, **fields: object) -> VkObject:
-        """Create and own an object of a device, such as a ``"Buffer"``, from its create info."""
-        vk = binding()
-        info = getattr(vk, f"Vk{kind}CreateInfo")(**fields)
-        return self.own(
-            getattr(vk, f"vkCreate{kind}")(device.handle, info, None),
-            getattr(vk, f"vkDestroy{kind}"),
-            device.handle,
-        )
+_OPENING = threading.RLock()
 
 
 class _Instance(HandleOwner):
@@ -119,15 +59,18 @@ class _Instance(HandleOwner):
         super().__init__(None)
         vk = binding()
         application = vk.VkApplicationInfo(pApplicationName="tilewright", apiVersion=_VERSION_1_3)
-        self.handle = self.own(
-            vk.vkCreateInstance(vk.VkInstanceCreateInfo(pApplicationInfo=application), None),
-            vk.vkDestroyInstance,
+        known = {e.extensionName for e in vk.vkEnumerateInstanceExtensionProperties(None)}
+        extensions = list(known & {_PORTABILITY_LIST})
+        info = vk.VkInstanceCreateInfo(
+            flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR * len(extensions),
+            pApplicationInfo=application,
+            ppEnabledExtensionNames=extensions,
         )
+        self.handle = self.own(vk.vkCreateInstance(info, None), vk.vkDestroyInstance)
 
 
 @cache
-def devices() -> list["Device"]:
-    """Return the devices of Vulkan 1.1 or later, GPUs first, or raise ``TargetError``."""
+def _found_devices() -> list["Device"]:
     vk = binding()
     try:
         instance = _Instance()
@@ -140,8 +83,19 @@ def devices() -> list["Device"]:
     found.sort(key=lambda entry: _DEVICE_ORDER.get(entry[1].deviceType, 3))
     usable = [Device(instance, *entry) for entry in found if entry[1].apiVersion >= _VERSION_1_1]
     if not usable:
-        raise TargetError(f"no Vulkan 1.1 device was found. {_HOW_TO_INSTALL}")
+        raise TargetError(f"no Vulkan 1.1 device was found. {HOW_TO_INSTALL}")
     return usable
+
+
+def devices() -> list["Device"]:
+    """Return the devices of Vulkan 1.1 or later, GPUs first, or raise ``TargetError``.
+
+    One that was lost is replaced, and so is opened again when it is next used.
+    """
+    with _OPENING:
+        found = _found_devices()
+        found[:] = [device.reopened() if device.is_lost else device for device in found]
+    return found
 
 
 def find_device(needs: Profile, index: int | None) -> "Device":
@@ -161,10 +115,10 @@ class Device(HandleOwner):
     """A physical device with its profile. It is opened when ``handle`` is first used."""
 
     def __init__(self, instance: _Instance, physical: VkObject, properties: VkObject) -> None:
-        super().__init__(instance)
+        super().__init__(instance, Lifetime(instance.lifetime.pid))
         vk = binding()
         self._instance, self._physical, self._properties = instance, physical, properties
-        self.lock = threading.RLock()
+        self._queue: WorkQueue | None = None
         self._extensions = {
             extension.extensionName
             for extension in vk.vkEnumerateDeviceExtensionProperties(physical, None)
@@ -180,6 +134,18 @@ class Device(HandleOwner):
         self.profile = self._query_profile()
         self.divides_exactly = self.profile.name.startswith("llvmpipe")
         """Whether ``/`` and ``sqrt`` are IEEE's, as lavapipe's are. Vulkan has no such query."""
+        self.describes_pipelines = "statistics" in self._features
+        self.vendor = int(properties.vendorID)
+        ids = self.identity, self.vendor, properties.deviceID, list(properties.pipelineCacheUUID)
+        self.cache_key = repr(ids).encode()
+        """What the driver's machine code depends on."""
+
+    def reopened(self) -> "Device":
+        return Device(self._instance, self._physical, self._properties)
+
+    @property
+    def is_lost(self) -> bool:
+        return self._queue is not None and self._queue.is_lost
 
     def _feature_chain(self, enabled: dict[str, int]) -> tuple[VkObject, dict[str, VkObject]]:
         """Return the head of a ``pNext`` chain with the given features set, and its structures."""
@@ -239,7 +205,7 @@ class Device(HandleOwner):
             vk.vkGetPhysicalDeviceProperties2(
                 self._physical, vk.VkPhysicalDeviceProperties2(pNext=extra)
             )
-        features = self._features - _MEMORY_MODEL
+        features = self._features - _MEMORY_MODEL - {"statistics"}
         if floats.shaderSignedZeroInfNanPreserveFloat32 and (
             floats.shaderSignedZeroInfNanPreserveFloat64 or "float64" not in features
         ):
@@ -280,7 +246,7 @@ class Device(HandleOwner):
         # The chain holds raw pointers, so the structures must stay referenced until the call.
         chain, _structures = self._feature_chain(dict.fromkeys(features, 1))
         extensions = sorted({e for name, (*_, e) in _FEATURES.items() if e and name in features})
-        extensions += self._extensions & {_FLOAT_CONTROLS}
+        extensions += self._extensions & {_FLOAT_CONTROLS, _PORTABILITY_SUBSET}
         core = vk.VkPhysicalDeviceFeatures(
             shaderFloat64="float64" in features, shaderInt64="int64" in features
         )
@@ -296,9 +262,12 @@ class Device(HandleOwner):
         with translating_errors(f"opening {self.profile.name}"):
             return self.own(vk.vkCreateDevice(self._physical, info, None), vk.vkDestroyDevice)
 
-    @cached_property
-    def _queue(self) -> VkObject:
-        return binding().vkGetDeviceQueue(self.handle, self.family, 0)
+    @property
+    def queue(self) -> WorkQueue:
+        with _OPENING:
+            if self._queue is None:
+                self._queue = WorkQueue(self, self.family, self._instance.lifetime)
+            return self._queue
 
     def memory_type(self, allowed: int, *preferences: int) -> int:
         """Return the first allowed type with all the flags of a preference, tried in order."""
@@ -310,12 +279,3 @@ class Device(HandleOwner):
             for n in types
             if memory.memoryTypes[n].propertyFlags & flags == flags
         )
-
-    def run(self, submission: VkObject) -> None:
-        """Submit recorded commands, and wait for them."""
-        if os.getpid() != self._pid:
-            raise TargetError("Vulkan cannot be used after a fork. Start the process with spawn.")
-        vk = binding()
-        with self.lock, translating_errors("running a kernel"):
-            vk.vkQueueSubmit(self._queue, 1, submission, None)
-            vk.vkQueueWaitIdle(self._queue)

@@ -1,12 +1,13 @@
 """Kernels that run on a Vulkan device. Importing this module does not import TVM."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
 from tilewright.programs.dtypes import Array
-from tilewright.programs.errors import TargetError
+from tilewright.programs.errors import LostDeviceError, TargetError
 from tilewright.programs.files import FileName
 from tilewright.programs.signature import Argument, ArgumentValue
 
@@ -16,10 +17,15 @@ from ..codegen.disassembly import disassemble
 from . import driver
 from .arrays import ArrayRecycler, DeviceArray, DeviceBuffer, Snapshot
 from .dispatch_plan import DispatchPlan, read_plan
+from .pipelines import MachineCode, machine_code
 from .runner import PlanRunner
 
 _CACHED_SHAPES = 16
 """How many compiled shapes a kernel with symbolic sizes keeps."""
+_STATISTICS = re.compile(
+    r"regist|gpr|spill|scratch|stack|local mem|lds|shared|per simd|occup", re.I
+)
+"""Drivers name their statistics freely. These words pick those on registers and occupancy."""
 
 
 class _DeviceKernel(Kernel):
@@ -32,8 +38,6 @@ class _DeviceKernel(Kernel):
     ) -> None:
         super().__init__(name, arguments)
         self._find_device = find_device
-        self.seconds = 0.0
-        """How long the last call's dispatches took, by the device's own clock."""
 
     def _on_host(self, value: ArgumentValue) -> ArgumentValue:
         return value.numpy() if isinstance(value, DeviceArray) else value
@@ -52,16 +56,41 @@ class VulkanKernel(_DeviceKernel):
     def __init__(self, plan: DispatchPlan, find_device: Callable[[], driver.Device]) -> None:
         super().__init__(plan.name, plan.arguments, find_device)
         self.plan = plan
+        self._loaded: PlanRunner | None = None
         self._recyclers: dict[int, ArrayRecycler] = {}
 
     def __getstate__(self) -> dict[str, object]:
         # The driver's handles stay behind, and the copy loads the plan again at its first call.
-        state = {name: value for name, value in vars(self).items() if name != "_runner"}
-        return {**state, "_recyclers": {}}
+        return {**vars(self), "_loaded": None, "_recyclers": {}}
 
-    @cached_property
+    @property
     def _runner(self) -> PlanRunner:
-        return PlanRunner(self._find_device(), self.plan)
+        if self._loaded is None or self._loaded.device.is_lost:
+            self._loaded, self._recyclers = PlanRunner(self._find_device(), self.plan), {}
+        return self._loaded
+
+    @property
+    def seconds(self) -> float:
+        """How long the last call's dispatches took, by the device's clock. It waits for them."""
+        return self._loaded.seconds() if self._loaded else 0.0
+
+    def machine_code(self, with_listings: bool = False) -> list[MachineCode]:
+        """Return what the driver tells of each shader, which may be nothing."""
+        device, counts = self._find_device(), self.plan.constant_counts
+        pairs = zip(self.plan.pipelines, counts, strict=True)
+        return [machine_code(device, pipeline, n, with_listings) for pipeline, n in pairs]
+
+    def _remarks(self) -> list[str]:
+        try:
+            self._find_device()
+        except TargetError:
+            return []
+        remarks = []
+        for number, code in enumerate(self.machine_code()):
+            shown = (f"{k} {v:g}" for k, v in code.statistics.items() if _STATISTICS.search(k))
+            if facts := ", ".join(shown):
+                remarks.append(f"The driver reports for shader {number}: {facts}.")
+        return remarks
 
     def _prepare_first_call(self) -> None:
         """Have the driver compile the kernel now, instead of at its first call."""
@@ -87,9 +116,10 @@ class VulkanKernel(_DeviceKernel):
         """Allocate an output, on the device if the caller passed a device array."""
         if not any(type(value) is DeviceArray for value in values):
             return super()._allocate(n, sizes, values)
+        device = self._runner.device
         if n not in self._recyclers:
             shape = tuple(size for size in self.arguments[n].shape if isinstance(size, int))
-            self._recyclers[n] = ArrayRecycler(self._runner.device, shape, self._dtypes[n])
+            self._recyclers[n] = ArrayRecycler(device, shape, self._dtypes[n])
         return self._recyclers[n].make()
 
     def _runner_value(self, n: int, value: ArgumentValue) -> Array | DeviceBuffer:
@@ -99,6 +129,12 @@ class VulkanKernel(_DeviceKernel):
         if not isinstance(value, DeviceArray):
             return self._checked_array(n, value, {})
         self._check_type_and_shape(n, value, {})
+        if isinstance(value, Snapshot):
+            value.restore()
+        if value.memory.device.is_lost:
+            raise LostDeviceError(
+                f"argument {self.arguments[n].name} was on a device that was lost."
+            )
         if value.memory.device is not self._runner.device:
             raise TargetError(f"argument {self.arguments[n].name} is on another device.")
         return value.memory
@@ -106,7 +142,7 @@ class VulkanKernel(_DeviceKernel):
     def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
         checked = [self._runner_value(n, value) for n, value in enumerate(values)]
         self._check_no_overlap(checked)
-        self.seconds = self._runner.run(checked)
+        self._runner.run(checked)
 
 
 class SymbolicKernel(_DeviceKernel):
@@ -122,9 +158,15 @@ class SymbolicKernel(_DeviceKernel):
     ) -> None:
         super().__init__(name, arguments, find_device)
         self._size_names, self._build = size_names, build
+        self._latest: VulkanKernel | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_kernel_for"}
+        state = {name: value for name, value in vars(self).items() if name != "_kernel_for"}
+        return {**state, "_latest": None}
+
+    @property
+    def seconds(self) -> float:
+        return self._latest.seconds if self._latest else 0.0
 
     @cached_property
     def _kernel_for(self) -> Callable[..., VulkanKernel]:
@@ -154,7 +196,7 @@ class SymbolicKernel(_DeviceKernel):
         kernel = self._kernel_for(**{name: sizes[name] for name in self._size_names})
         named = {a.name: value for a, value in zip(self.arguments, values, strict=True)}
         kernel(*(named[argument.name] for argument in kernel.arguments))
-        self.seconds = kernel.seconds
+        self._latest = kernel
 
 
 def loaded(export: Manifest, device: int | None = None) -> Kernel:

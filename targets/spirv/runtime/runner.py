@@ -1,217 +1,231 @@
-"""Running a dispatch plan on a device: its pipelines, descriptors, temporaries and commands."""
+"""Running a dispatch plan on a device: its descriptors, temporaries and recorded commands."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from tilewright.programs.dtypes import Array
-from tilewright.programs.errors import TargetError
 
-from ..codegen.opcodes import DIVIDES_EXACTLY
-from .arrays import CommandBuffer, DeviceBuffer
-from .dispatch_plan import DispatchPlan, Pipeline
-from .driver import Device, HandleOwner, binding, translating_errors
+from .arrays import CommandBuffer, DeviceBuffer, submission_of
+from .dispatch_plan import DispatchPlan
+from .driver import Device
+from .handles import HandleOwner, VkObject, binding, translating_errors
+from .pipelines import LoadedPipeline, descriptor_type
 
-
-def _descriptor_type(space: str) -> int:
-    vk = binding()
-    return int(
-        vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER
-        if (space == "uniform")
-        else vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
-    )
+_MAX_RECORDINGS = 64
+"""A runner keeps the commands for this many combinations of buffers."""
 
 
-class _LoadedPipeline(HandleOwner):
-    """A pipeline that the driver has compiled, with its descriptor set."""
+class _Recording(HandleOwner):
+    """The descriptors and the commands of a call with some buffers. It does not keep them alive."""
 
-    def __init__(self, device: Device, pipeline: Pipeline, constant_count: int) -> None:
-        vk, handle, self._plan = binding(), device.handle, pipeline
+    def __init__(
+        self,
+        device: Device,
+        plan: DispatchPlan,
+        pipelines: Sequence[LoadedPipeline],
+        buffers: Sequence[DeviceBuffer],
+    ) -> None:
+        vk, self._plan, self._pipelines = binding(), plan, pipelines
         super().__init__(device)
-        self._handle, code, compute = handle, pipeline.code, vk.VK_SHADER_STAGE_COMPUTE_BIT
+        self.commands, self._sets = CommandBuffer(device), []
+        self.submission = submission_of([self.commands])
+        kinds = [descriptor_type(space) for p in plan.pipelines for _, space in p.bindings]
+        sizes = [vk.VkDescriptorPoolSize(type=k, descriptorCount=kinds.count(k)) for k in {*kinds}]
+        pool = self.create(device, "DescriptorPool", maxSets=len(pipelines) + 1, pPoolSizes=sizes)
+        wholes = [vk.VkDescriptorBufferInfo(buffer=b.buffer, range=b.size) for b in buffers]
+        for pipeline, loaded in zip(plan.pipelines, pipelines, strict=True):
+            layouts = [loaded.set_layout]
+            info = vk.VkDescriptorSetAllocateInfo(descriptorPool=pool, pSetLayouts=layouts)
+            self._sets.append(vk.vkAllocateDescriptorSets(device.handle, info)[0])
+            for n, (number, space) in enumerate(pipeline.bindings):
+                write = vk.VkWriteDescriptorSet(
+                    dstSet=self._sets[-1],
+                    dstBinding=n,
+                    descriptorCount=1,
+                    descriptorType=descriptor_type(space),
+                    pBufferInfo=[wholes[number]],
+                )
+                vk.vkUpdateDescriptorSets(device.handle, 1, [write], 0, None)
 
-        kinds = [_descriptor_type(space) for _, space in pipeline.bindings]
-        slots = [
-            vk.VkDescriptorSetLayoutBinding(
-                binding=n, descriptorType=kind, descriptorCount=1, stageFlags=compute
-            )
-            for n, kind in enumerate(kinds)
-        ]
-        layout = self.create(device, "DescriptorSetLayout", pBindings=slots)
-        push_ranges = (
-            [vk.VkPushConstantRange(stageFlags=compute, size=4 * constant_count)]
-            if constant_count
-            else None
-        )
-        self._layout = self.create(
-            device, "PipelineLayout", pSetLayouts=[layout], pPushConstantRanges=push_ranges
-        )
-        module = self.create(device, "ShaderModule", codeSize=len(code), pCode=code)
-        switch = vk.ffi.new("uint32_t *", int(device.divides_exactly))
-        entries = [vk.VkSpecializationMapEntry(constantID=DIVIDES_EXACTLY, size=4)]
-        switches = vk.VkSpecializationInfo(pMapEntries=entries, dataSize=4, pData=switch)
-        stage = vk.VkPipelineShaderStageCreateInfo(
-            stage=compute, module=module, pName="main", pSpecializationInfo=switches
-        )
-        info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self._layout)
-        self._pipeline = self.own(
-            vk.vkCreateComputePipelines(handle, None, 1, [info], None)[0],
-            vk.vkDestroyPipeline,
-            handle,
-        )
-        sizes = [
-            vk.VkDescriptorPoolSize(type=kind, descriptorCount=kinds.count(kind))
-            for kind in set(kinds)
-        ]
-        pool = self.create(device, "DescriptorPool", maxSets=1, pPoolSizes=sizes)
-        info = vk.VkDescriptorSetAllocateInfo(descriptorPool=pool, pSetLayouts=[layout])
-        self._set = vk.vkAllocateDescriptorSets(handle, info)[0]
-
-    def bind_buffers(self, buffers: Sequence[DeviceBuffer]) -> None:
-        """Point the descriptors at their buffers, among all those of the plan."""
-        vk = binding()
-        for n, (number, space) in enumerate(self._plan.bindings):
-            whole = vk.VkDescriptorBufferInfo(
-                buffer=buffers[number].buffer, range=buffers[number].size
-            )
-            write = vk.VkWriteDescriptorSet(
-                dstSet=self._set,
-                dstBinding=n,
-                descriptorCount=1,
-                descriptorType=_descriptor_type(space),
-                pBufferInfo=[whole],
-            )
-            vk.vkUpdateDescriptorSets(self._handle, 1, [write], 0, None)
-
-    def dispatch(self, commands: CommandBuffer, constants: Sequence[int]) -> None:
-        vk, handle = binding(), commands.handle
-        compute = vk.VK_PIPELINE_BIND_POINT_COMPUTE
-        vk.vkCmdBindPipeline(handle, compute, self._pipeline)
-        vk.vkCmdBindDescriptorSets(handle, compute, self._layout, 0, 1, [self._set], 0, None)
+    def dispatch(self, number: int, constants: Sequence[int]) -> None:
+        vk, handle, pipeline = binding(), self.commands.handle, self._pipelines[number]
+        compute, layout = vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.layout
+        vk.vkCmdBindPipeline(handle, compute, pipeline.handle)
+        vk.vkCmdBindDescriptorSets(handle, compute, layout, 0, 1, [self._sets[number]], 0, None)
         if constants:
-            values = vk.ffi.new("int32_t[]", list(constants))
-            vk.vkCmdPushConstants(
-                handle, self._layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * len(constants), values
-            )
-        vk.vkCmdDispatch(handle, *self._plan.groups)
+            values, stage = vk.ffi.new("int32_t[]", list(constants)), vk.VK_SHADER_STAGE_COMPUTE_BIT
+            vk.vkCmdPushConstants(handle, layout, stage, 0, 4 * len(constants), values)
+        vk.vkCmdDispatch(handle, *self._plan.pipelines[number].groups)
 
 
-class _Status:
-    """The buffer in which a failed bounds check leaves its number, and its copy on the host."""
+class _StatusCopy:
+    """The status of one call on the host, and the commands that bring it there."""
 
-    def __init__(self, device: Device) -> None:
-        self.buffer = DeviceBuffer(device, 4)
-        self.staging = DeviceBuffer(device, 4, is_staging=True)
-
-    def read(self) -> int:
-        self.staging.read(number := np.zeros((), "int32"))
-        return int(number)
+    def __init__(self, status: DeviceBuffer) -> None:
+        self.staging = DeviceBuffer(status.device, 4, is_staging=True)
+        self.commands = CommandBuffer(status.device)
+        with self.commands.recording():
+            self.commands.copy(status, self.staging)
 
 
 class PlanRunner(HandleOwner):
-    """Runs one plan. Its commands are recorded again only when the arguments' buffers change."""
+    """Runs one plan. Its commands are recorded once for each combination of buffers."""
 
     def __init__(self, device: Device, plan: DispatchPlan) -> None:
         vk, self.device, self._plan = binding(), device, plan
         super().__init__(device)
-        constants = {number: len(values) for number, values in plan.dispatches}
+        self._pipelines: list[LoadedPipeline] = []
         with translating_errors(f"loading {plan.name}"):
-            self._pipelines = [
-                _LoadedPipeline(device, p, constants[n]) for n, p in enumerate(plan.pipelines)
-            ]
-            self._commands = CommandBuffer(device)
+            # The groups of a model repeat the same few shaders.
+            loaded: dict[tuple[object, ...], LoadedPipeline] = {}
+            for pipeline, count in zip(plan.pipelines, plan.constant_counts, strict=True):
+                key = pipeline.code, count, *(space for _, space in pipeline.bindings)
+                loaded[key] = loaded.get(key) or LoadedPipeline(device, pipeline, count)
+                self._pipelines.append(loaded[key])
             self._queries = self.create(
                 device, "QueryPool", queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=2
             )
-        self._ticks = vk.ffi.new("uint64_t[2]")
-        self._status = _Status(device) if plan.errors else None
-        self._temporaries: list[DeviceBuffer] = []
-        self._recorded_for: list[DeviceBuffer | None] = []
-        """The arguments for which the commands were recorded. None stands for a host array."""
+        self._status = DeviceBuffer(device, 4) if plan.errors else None
+        self._free_status_copies: list[_StatusCopy] = []
+        self._temporaries: list[DeviceBuffer] | None = None
         self._staging: dict[int, tuple[DeviceBuffer, DeviceBuffer]] = {}
-        """For each argument that comes from the host, its staging buffer and its device buffer."""
+        """For each array that comes from the host, its staging buffer and its device buffer."""
+        self._scalars: dict[int, tuple[bytes, DeviceBuffer]] = {}
+        """For each scalar argument, its latest value and the buffer that holds it."""
+        self._recordings: dict[tuple[int, ...], _Recording] = {}
+        """By the serial numbers of the arguments' buffers. The latest comes last."""
+        self._started_at: float | None = None
+        self._wall_seconds: float | None = None
 
-    def _record(self, on_device: list[DeviceBuffer | None], sizes: Mapping[int, int]) -> None:
-        """Record the uploads, the timed dispatches and the downloads of one call.
-
-        ``sizes`` has the bytes of each argument that is on the host. New temporaries and new
-        buffers for outputs are first filled with NaN.
-        """
-        vk, device, commands, plan = binding(), self.device, self._commands, self._plan
-        fresh = (
-            [] if self._temporaries else [DeviceBuffer(device, size) for size in plan.temporaries]
-        )
-        self._temporaries, self._recorded_for = self._temporaries or [*fresh], []
-        staging = {n: self._staging.get(n) for n, memory in enumerate(on_device) if memory is None}
-        self._staging = {
-            n: pair
-            or (DeviceBuffer(device, sizes[n], is_staging=True), DeviceBuffer(device, sizes[n]))
-            for n, pair in staging.items()
-        }
-        new = [n for n, pair in staging.items() if pair is None]
-        fresh += [self._staging[n][1] for n in new if plan.arguments[n].role == "output"]
-        if fresh:
-            with commands.recording():
-                for memory in fresh:
-                    commands.poison(memory)
-            commands.run()
-        buffers = [memory or self._staging[n][1] for n, memory in enumerate(on_device)]
-        buffers += [*self._temporaries, *([self._status.buffer] if self._status else [])]
-        for pipeline in self._pipelines:
-            pipeline.bind_buffers(buffers)
-
-        def write_timestamp(query: int) -> None:
-            if device.timestamp_bits:
-                vk.vkCmdWriteTimestamp(
-                    commands.handle,
-                    vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT,
-                    self._queries,
-                    query,
-                )
-
+    def _submit_once(self, record: Callable[[CommandBuffer], None], *used: object) -> None:
+        commands = CommandBuffer(self.device)
         with commands.recording():
-            vk.vkCmdResetQueryPool(commands.handle, self._queries, 0, 2)
-            for n, (host, local) in self._staging.items():
-                if plan.arguments[n].role != "output":
-                    commands.copy(host, local)
-            if self._status:
-                commands.clear(self._status.buffer)
-            commands.barrier()
-            write_timestamp(0)
-            for number, constants in plan.dispatches:
-                self._pipelines[number].dispatch(commands, constants)
-                commands.barrier()
-            write_timestamp(1)
-            for n, (host, local) in self._staging.items():
-                if plan.arguments[n].is_written:
-                    commands.copy(local, host)
-            if self._status:
-                commands.copy(self._status.buffer, self._status.staging)
-        self._recorded_for = on_device
+            record(commands)
+        commands.submit(*used)
 
-    def run(self, values: Sequence[Array | DeviceBuffer]) -> float:
-        """Run on NumPy arrays and device buffers. Return the seconds that the dispatches took."""
-        vk, device, arguments = binding(), self.device, self._plan.arguments
-        on_device = [value if isinstance(value, DeviceBuffer) else None for value in values]
-        on_host = {n: v for n, v in enumerate(values) if not isinstance(v, DeviceBuffer)}
-        with device.lock:
-            if on_device != self._recorded_for:
-                self._record(on_device, {n: array.nbytes for n, array in on_host.items()})
-            for n, (staging, _) in self._staging.items():
+    def _poisoned(self, size: int) -> DeviceBuffer:
+        memory = DeviceBuffer(self.device, size)
+        self._submit_once(lambda commands: commands.poison(memory), memory)
+        return memory
+
+    def _scalar_buffer(self, n: int, value: Array) -> DeviceBuffer:
+        """The value travels inside the commands, so no earlier call has to end first."""
+        known, memory = self._scalars.get(n) or (b"", DeviceBuffer(self.device, 8))
+        if known != (content := value.tobytes().ljust(8, b"\0")):
+            self._submit_once(lambda commands: commands.update(memory, content), memory)
+            self._scalars[n] = content, memory
+        return memory
+
+    def _buffer_for(self, n: int, value: Array | DeviceBuffer) -> DeviceBuffer:
+        if isinstance(value, DeviceBuffer):
+            return value
+        role = self._plan.arguments[n].role
+        if role == "scalar":
+            return self._scalar_buffer(n, value)
+        if n not in self._staging:
+            make = self._poisoned if role == "output" else partial(DeviceBuffer, self.device)
+            host = DeviceBuffer(self.device, value.nbytes, is_staging=True)
+            self._staging[n] = host, make(value.nbytes)
+        return self._staging[n][1]
+
+    def _write_timestamp(self, commands: CommandBuffer, query: int) -> None:
+        if self.device.timestamp_bits:
+            vk = binding()
+            stage = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
+            vk.vkCmdWriteTimestamp(commands.handle, stage, self._queries, query)
+
+    def _record(
+        self, arguments: Sequence[DeviceBuffer], on_host: Mapping[int, Array]
+    ) -> _Recording:
+        """Record the uploads, the timed dispatches and the downloads of one call."""
+        plan, status = self._plan, [self._status] if self._status else []
+        if self._temporaries is None:
+            self._temporaries = list(map(self._poisoned, plan.temporaries))
+        buffers = [*arguments, *self._temporaries, *status]
+        recording = _Recording(self.device, plan, self._pipelines, buffers)
+        with (commands := recording.commands).recording():
+            binding().vkCmdResetQueryPool(commands.handle, self._queries, 0, 2)
+            uploads = [self._staging[n] for n in on_host if plan.arguments[n].role != "output"]
+            for host, local in uploads:
+                commands.copy(host, local)
+            for memory in status:
+                commands.clear(memory)
+            if uploads or status:
+                commands.barrier()
+            self._write_timestamp(commands, 0)
+            for number, constants in plan.dispatches:
+                recording.dispatch(number, constants)
+                commands.barrier()
+            self._write_timestamp(commands, 1)
+            for n in (n for n in on_host if plan.arguments[n].is_written):
+                commands.copy(*reversed(self._staging[n]))
+        return recording
+
+    def _failure(self, copy: _StatusCopy) -> str | None:
+        copy.staging.read(number := np.zeros((), "int32"))
+        self._free_status_copies.append(copy)
+        return f"{self._plan.name}: {self._plan.errors[int(number) - 1]}." if number else None
+
+    def _submit(self, recording: _Recording, buffers: Sequence[DeviceBuffer]) -> None:
+        submission: VkObject = recording.submission
+        failure = None
+        if self._status:
+            free = self._free_status_copies
+            copy = free.pop() if free else _StatusCopy(self._status)
+            submission = submission_of([recording.commands, copy.commands])
+            failure = partial(self._failure, copy)
+        self.device.queue.submit(submission, (self, recording, buffers), failure)
+
+    def run(self, values: Sequence[Array | DeviceBuffer]) -> None:
+        """Start a call. It waits for the results only if some array is on the host."""
+        queue, arguments = self.device.queue, self._plan.arguments
+        on_host = {
+            n: value
+            for n, value in enumerate(values)
+            if not isinstance(value, DeviceBuffer) and arguments[n].role != "scalar"
+        }
+        with queue.lock:
+            queue.check_usable()
+            if on_host:
+                # A call that Ctrl-C has left running may still use the staging buffers.
+                queue.wait()
+            buffers = [self._buffer_for(n, value) for n, value in enumerate(values)]
+            key = tuple(buffer.serial for buffer in buffers)
+            recording = self._recordings.pop(key, None) or self._record(buffers, on_host)
+            self._recordings[key] = recording
+            if len(self._recordings) > _MAX_RECORDINGS:
+                del self._recordings[next(iter(self._recordings))]
+            for n, array in on_host.items():
                 if arguments[n].role != "output":
-                    staging.write(on_host[n])
-            start = time.perf_counter()
-            self._commands.run()
-            seconds = time.perf_counter() - start
-            for n, (staging, _) in self._staging.items():
-                if arguments[n].is_written:
-                    staging.read(on_host[n])
-            if self._status and (number := self._status.read()):
-                raise TargetError(f"{self._plan.name}: {self._plan.errors[number - 1]}.")
+                    self._staging[n][0].write(array)
+            self._started_at, self._wall_seconds = time.perf_counter(), None
+            self._submit(recording, buffers)
+            if on_host:
+                queue.drain()
+                self._note_end()
+                for n in (n for n in on_host if arguments[n].is_written):
+                    self._staging[n][0].read(on_host[n])
+                queue.wait()
+
+    def _note_end(self) -> float:
+        if self._wall_seconds is None:
+            self._wall_seconds = time.perf_counter() - (self._started_at or 0)
+        return self._wall_seconds
+
+    def seconds(self) -> float:
+        """Wait for the last call, and return how long its dispatches took."""
+        vk, device = binding(), self.device
+        if self._started_at is None:
+            return 0.0
+        with device.queue.lock:
+            device.queue.wait()
             if not device.timestamp_bits:
-                return seconds
+                return self._note_end()
+            ticks = vk.ffi.new("uint64_t[2]")
             flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
-            vk.vkGetQueryPoolResults(device.handle, self._queries, 0, 2, 16, self._ticks, 8, flags)
-            ticks = (self._ticks[1] - self._ticks[0]) % (1 << device.timestamp_bits)
-            return float(max(ticks, 1) * device.seconds_per_tick)
+            vk.vkGetQueryPoolResults(device.handle, self._queries, 0, 2, 16, ticks, 8, flags)
+        elapsed = (ticks[1] - ticks[0]) % (1 << device.timestamp_bits)
+        return float(max(elapsed, 1) * device.seconds_per_tick)

@@ -56,7 +56,7 @@ def test_an_index_out_of_range_is_an_error_of_that_call_alone(tmp_path):
         for bad in (50, -1, 2**31 - 1, -(2**31)):
             for place in (np.asarray, target.array):
                 with pytest.raises(tw.TargetError, match=r"index into Table\[50, 16\] is out of"):
-                    kernel(place(TABLE), place(with_row(bad)))
+                    np.asarray(kernel(place(TABLE), place(with_row(bad))))
             np.testing.assert_array_equal(kernel(TABLE, ROWS), TABLE[ROWS])
 
 
@@ -92,8 +92,9 @@ def main(Cache: T.Buffer((4, 8), "float32"), position: T.int64):
     )
     cache = tw.target("vulkan").array(np.zeros((4, 8), "float32"))
     for bad in (4, -1, 2**32 + 1):
+        kernel(cache, bad)
         with pytest.raises(tw.TargetError, match="index into Cache"):
-            kernel(cache, bad)
+            tw.target("vulkan").wait()
     kernel(cache, 2)
     assert cache.numpy().sum(1).tolist() == [0, 0, 8, 0]
 

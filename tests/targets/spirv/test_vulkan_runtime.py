@@ -18,7 +18,8 @@ from tilewright.cli import main
 from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.measuring import local_workers
 from tilewright.targets.spirv.runtime.arrays import CommandBuffer
-from tilewright.targets.spirv.runtime.driver import binding
+from tilewright.targets.spirv.runtime.handles import binding
+from tilewright.targets.spirv.runtime.work_queue import WorkQueue
 from tilewright.targets.spirv.target import VulkanTarget
 
 pytestmark = pytest.mark.usefixtures("validated")
@@ -61,11 +62,8 @@ class DeviceLosingTarget(VulkanTarget):
     """After it builds a function marked ``loses``, every submission in its process fails."""
 
     def build(self, program, func):
-        def lost(*_):
-            raise binding().VkErrorDeviceLost
-
         if "loses" in func.attrs:
-            binding().vkQueueSubmit = lost
+            WorkQueue._submit = lambda *_: binding().VK_ERROR_DEVICE_LOST
         return super().build(program, func)
 
 
