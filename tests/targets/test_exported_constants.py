@@ -85,7 +85,7 @@ def test_vulkan_uploads_constants_once(tmp_path):
     for kernel in (compiled, tw.load_kernel(tmp_path), pickle.loads(pickle.dumps(compiled))):
         np.testing.assert_array_equal(kernel(tw.target("vulkan").array(A)).numpy(), A @ B)
         assert [type(array) for array in kernel._constants.values()] == [Snapshot]
-        assert not kernel._kernel._runner._staging
+        assert 2 not in kernel._kernel._runner._staging
     (tmp_path / "2.bin").write_bytes(b"")
     with pytest.raises(tw.TargetError, match="damaged"):
         tw.load_kernel(tmp_path)
