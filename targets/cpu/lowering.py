@@ -50,6 +50,7 @@ from .passes.vectors.dot_products import (
     with_dot_products,
     with_imported_instructions,
 )
+from .passes.vectors.flipped_constants import flipped_constants
 from .passes.vectors.shuffles import with_shuffles
 from .passes.vectors.strided_accesses import with_strided_accesses
 from .passes.vectors.vector_loops import with_vector_instructions, without_conditions
@@ -113,13 +114,15 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
         flatten_accesses(body, flat, ranges), [*params, *flat.values()]
     )
     owned = {new_vars[flat[buffer]]: homes.get(buffer) for buffer in (*homes, *registers)}
-    tiles, flipped = list[Buffer](), set[Buffer]()
+    names = flipped_constants(func)
+    prepared = {new_vars[flat[buffer]] for buffer in flat if buffer.name in names}
+    tiles, flipped = list[Buffer](), set(prepared)
     body = with_partitioned_loops(peel(body) or ir.no_op())
     has_bfloat16 = any(ir.dtype_of(buffer) == "bfloat16" for buffer in new_vars)
     if has_bfloat16 or any(ir.dtype_of(buffer) in NARROW_INTEGERS for buffer in new_vars):
         body = with_dot_products(body, isa, tiles, flipped)
     body = with_shuffles(body, isa.vector_bytes, tiles, Ranges())
-    body = store_sign_flipped(body, set() if has_intrinsics else flipped & owned.keys())
+    body = store_sign_flipped(body, set() if has_intrinsics else flipped & owned.keys() | prepared)
     private = [new_vars[flat[buffer]] for buffer in (*registers, *fitter.scratch)]
     body = with_strided_accesses(without_conditions(body, private, tiles), isa.vector_bytes, tiles)
     body = with_vector_instructions(body, isa, tiles)

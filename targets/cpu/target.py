@@ -29,6 +29,7 @@ from .lowering import lower
 from .machine import CpuKey, this_machine
 from .micro_kernels import available, byte_dot_factor
 from .passes.math_functions import INSTRUCTION_COUNTS, SINGLE_INSTRUCTIONS
+from .passes.vectors.flipped_constants import with_flipped_constants
 from .runtime.cores import usable_cores
 from .runtime.jit import KernelCode, with_own_runtime
 from .runtime.kernel import CpuKernel
@@ -36,6 +37,10 @@ from .runtime.kernel import CpuKernel
 _OPTIONS = ("threads", "isa")
 _MAX_THREADS = 1024
 _ROOFLINE_SIZES = (1 << 19, 1 << 22, 1 << 24, 1 << 27)
+
+
+def _is_long(func: Func) -> bool:
+    return len(top_level_nests(func)) > 2 * MAX_BLOCKS_IN_A_GROUP
 
 
 class CpuTarget(Target):
@@ -154,6 +159,8 @@ class CpuTarget(Target):
         return with_constant_blocks_lifted(func)
 
     def build(self, program: Program, func: Func) -> Kernel:
+        if TENSORIZED_BODY not in func.attrs and not _is_long(func):
+            func = with_flipped_constants(func, self.instructions)
         return build_in_stages(Routine.of(program, func), self.compile, self.preparer.compile)
 
     def warm_up(self, kernel: Kernel, values: Sequence[ArgumentValue]) -> None:
@@ -170,8 +177,7 @@ class CpuTarget(Target):
 
     def compile(self, routine: Routine) -> CpuKernel:
         name, arguments, func = routine.name, routine.arguments, routine.func
-        is_long = len(top_level_nests(func)) > 2 * MAX_BLOCKS_IN_A_GROUP
-        if not is_long or TENSORIZED_BODY in func.attrs:
+        if not _is_long(func) or TENSORIZED_BODY in func.attrs:
             return CpuKernel(name, arguments, self._generate(name, func))
         # Lowering and LLVM take more than linear time, so a long function is compiled in pieces.
         codes, calls = dict[object, tuple[KernelCode, Func]](), []

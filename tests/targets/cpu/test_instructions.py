@@ -125,6 +125,30 @@ def test_byte_dot_products_have_no_sign_flip_in_the_inner_loop(isa):
     assert any("xor" not in body for body in innermost)
 
 
+def test_a_constant_is_flipped_once_when_it_is_prepared(monkeypatch):
+    workload = integer_matmul("int8", "int8", m=8, n=48, k=600)
+    reference, name = extreme_inputs(workload), workload.arguments[1].name
+    sch = tw.Schedule(workload)
+    (block,) = sch.get_child_blocks("root")
+    i, j, k = sch.get_loops(block)
+    i, rows = sch.split(i, [None, 4])
+    (columns, lanes), (quads, terms) = sch.split(j, [None, 16]), sch.split(k, [None, 4])
+    sch.reorder(i, columns, quads, rows, lanes, terms)
+    sch.pack(block, name)
+    sch.vectorize(lanes)
+    sch.unroll(terms)
+    sch.unroll(rows)
+    constants = {name: reference.inputs[name]}
+    text = tw.compile(sch, "cpu:isa=avx512vnni", check=False, constants=constants).source("asm")
+    loops = re.findall(r"(\.LBB\w+):\n((?:(?!\.LBB).*\n)*?)\tj\w+\t\1\n", text)
+    innermost = [body for _, body in loops if "vpdpbusd" in body]
+    assert innermost and not any(re.search("xor|ternlog", x) for x in innermost)
+    calls = emulate(micro_kernels.VPDPBUSD, monkeypatch)
+    a, b = (reference.inputs[argument.name] for argument in workload.arguments[:2])
+    found = tw.compile(sch, "cpu", check=False, constants=constants)(a)
+    assert calls and (found == a.astype("int32") @ b.astype("int32").T).all()
+
+
 def matrix_vector(a, b, terms, factor="{}", total="int32", width=128):
     """Returns a product with lanes along its reduction. ``factor`` is a formula of the matrix."""
     weight = factor.format(f'T.Cast("{total}", W[j, k])')

@@ -272,7 +272,9 @@ def _quads_with_row_sums(dot: _DotProduct, around: list[Loop], flipped: set[Buff
     return ir.sequence([dot.store(corrected), ir.nest(around, update)])
 
 
-def _quads(dot: _DotProduct, around: list[Loop], registers: list[Buffer]) -> Stmt:
+def _quads(
+    dot: _DotProduct, around: list[Loop], registers: list[Buffer], flipped: set[Buffer]
+) -> Stmt:
     """Returns the updates as ``vpdpbusd``, inside the reduction loops ``around``.
 
     The instruction needs one unsigned factor. If both are signed, one is flipped, and the excess is
@@ -282,9 +284,10 @@ def _quads(dot: _DotProduct, around: list[Loop], registers: list[Buffer]) -> Stm
     def loops_of(factor: _DotFactor) -> list[Loop]:
         return [loop for loop in dot.tile if ir.uses(factor.value, [loop.loop_var])]
 
-    first, second = sorted(
-        dot.factors, key=lambda f: (f.dtype == "int8", f.has_lanes, -ir.trip_count(loops_of(f)))
-    )
+    def cost_of_flipping(f: _DotFactor) -> tuple[bool, bool, bool, int]:
+        return f.dtype == "int8", f.buffer not in flipped, f.has_lanes, -ir.trip_count(loops_of(f))
+
+    first, second = sorted(dot.factors, key=cost_of_flipping)
     flip = first.dtype == "int8"
     unsigned, signed = dot.operand(first, "uint8", flip), dot.operand(second, "int8")
     update = dot.store(plus_products(VPDPBUSD, dot.total, unsigned, signed))
@@ -351,7 +354,7 @@ def with_dot_products(
         if dot.instruction is not VPDPBUSD:
             return ir.nest(around, _pairs(dot))
         by_rows = _quads_with_row_sums(dot, around, flipped)
-        return _quads(dot, around, registers) if by_rows is None else by_rows
+        return _quads(dot, around, registers, flipped) if by_rows is None else by_rows
 
     parts = _distributed(stmt)
     is_split = len(parts) > 1 and any(_match_reduction(part, isa) for part in parts)
