@@ -19,6 +19,7 @@ from tilewright.programs.lowering.block_lowering import lower_blocks, window_of
 from tilewright.programs.program import Program
 
 from .algebra.factoring import Factoring
+from .algebra.phases import Phases
 from .algebra.rectangles import Rectangles
 from .algebra.skipping import Skipping
 from .algebra.softmax import RunningSoftmax
@@ -71,6 +72,7 @@ class Schedule(
     Reindexing,
     NestPlacement,
     Packing,
+    Phases,
     Skipping,
     RunningSoftmax,
     Factoring,

@@ -23,10 +23,10 @@ from tilewright.programs.analysis.integer_sets import (
 )
 from tilewright.programs.analysis.linear import Linear
 from tilewright.programs.analysis.set_expressions import (
+    hull_of,
     inequalities,
     is_at_least_zero,
     quotient,
-    without_parameters,
 )
 from tilewright.programs.analysis.statements import Statement
 from tilewright.programs.errors import ScheduleError
@@ -36,6 +36,7 @@ from ..core.arguments import BlockLike
 from ..core.cursor import Cursor, blocks_inside, find_again, root_block
 from ..core.index_checks import checked_accesses
 from ..core.recording import primitive
+from ..core.refusals import NoEffectError
 from ..reductions import Reductions
 from .fused_loops import UnfusedNest
 from .nests import AlgebraBase
@@ -46,11 +47,6 @@ _MAX_TESTED = 128
 def _outer(points: Points, count: int) -> Points:
     """Returns the iterations of the ``count`` outermost loops in which some executions lie."""
     return points.project_out(SET, count, points.dim(SET) - count).reset_tuple_id()
-
-
-def _hull(points: Points) -> isl.BasicSet:
-    """Quotients would make a tighter bound, at the price of guards that cost more than it saves."""
-    return without_parameters(points).remove_divs().coalesce().simple_hull()
 
 
 def _depth(loops: Sequence[Loop]) -> int:
@@ -132,7 +128,7 @@ class _Trimmer:
         hulls, limits = [], {}
         for count in range(len(loops), first, -1):
             needed, box = _outer(needed, count).coalesce(), _outer(box, count)
-            hulls.append((_hull(needed), _hull(box)))
+            hulls.append((hull_of(needed), hull_of(box)))
         kept = isl.BasicSet.universe(isl.Space.set_alloc(needed.get_ctx(), 0, first))
         for count, (hull, bounds) in enumerate(reversed(hulls), first + 1):
             kept = kept.add_dims(SET, 1)
@@ -236,7 +232,7 @@ class _Trimmer:
 
 
 @lru_cache(maxsize=16)
-def _masked_blocks(func: Func) -> list[str]:
+def masked_blocks(func: Func) -> list[str]:
     masks = Masks(Dataflow(func))
     return [s.block for s in masks.dataflow.statements if masks.masked_terms(s) is not None]
 
@@ -297,11 +293,11 @@ class Skipping(AlgebraBase, Reductions):
         unfused = UnfusedNest(top.node)
         masks = Masks(Dataflow(top.replaced_by(unfused.nest)))
         if (nest := _Trimmer(masks, unfused.nest).trimmed()).same_as(unfused.nest):
-            raise ScheduleError(
+            raise NoEffectError(
                 f'finds no iteration to skip in the nest of "{cursor.name}". It skips whole '
                 "register tiles, where a condition on indices masks all of their work."
             )
-        masked = _masked_blocks(self.program.func) or [cursor.name]
+        masked = masked_blocks(self.program.func) or [cursor.name]
         dataflow, nest = masks.dataflow, unfused.fused_again(nest)
         local = [
             buffer

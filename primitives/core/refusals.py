@@ -37,6 +37,15 @@ class HintedError(ScheduleError):
         return ScheduleError, (str(self),)
 
 
+class NoEffectError(ScheduleError):
+    """The refusal of a step that is legal, but finds nothing to change."""
+
+    __module__, __qualname__ = "tilewright", "ScheduleError"
+
+    def __reduce__(self) -> tuple[type[ScheduleError], tuple[str]]:
+        return ScheduleError, (str(self),)
+
+
 def loop_label(loop: Cursor, beside: Cursor | None = None) -> str:
     """Returns a loop's name, with a block inside it if other loops have that name: ``j of "sum"``.
 
@@ -81,6 +90,8 @@ def refusal_of(call: str, error: ScheduleError | TooComplexError) -> ScheduleErr
     """Returns the error that the user sees when a call of a primitive is refused."""
     if isinstance(error, HintedError):
         return HintedError(f"{call} {error.args[0]}", error.hint)
+    if isinstance(error, NoEffectError):
+        return NoEffectError(f"{call} {error}")
     if isinstance(error, ScheduleError):
         return ScheduleError(f"{call} {error}")
     return ScheduleError(

@@ -171,7 +171,7 @@ def with_allowances(func: Func, identities: Collection[Identity]) -> Func:
         if identity.step in _BOUNDS and (block := definitions.named(identity.block)):
             found = _BOUNDS[identity.step](definitions, block, identity)
             bounds.setdefault(block.name, []).append(found)
-    if skipping := {x.block for x in identities if x.step == "skip_masked"}:
+    if skipping := {x.block for x in identities if x.step in ("skip_masked", "skip_phases")}:
         for name, bound in list(_skipped(func, skipping)):
             bounds.setdefault(name, []).append((bound, 1))
 

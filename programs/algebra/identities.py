@@ -10,6 +10,7 @@ _ATTRIBUTE = "tilewright.algebra"
 
 STEPS = {
     "skip_masked": "masked terms are skipped",
+    "skip_phases": "periodically masked terms are skipped",
     "tile_softmax": "a running softmax",
     "factor_out": "factors are moved out of the sum",
     "winograd": "Winograd's convolution",

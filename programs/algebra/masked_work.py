@@ -10,7 +10,7 @@ from .. import ir
 from ..analysis import reaching_writes
 from ..analysis.dataflow import Dataflow
 from ..analysis.integer_sets import SET, Points, exclusive_context, relation
-from ..analysis.set_expressions import without_parameters
+from ..analysis.set_expressions import hull_of, without_parameters
 from ..ir import Buffer, Func, Realize, Var
 from .masks import Masks
 
@@ -49,7 +49,8 @@ def _measured(needed: Points, realize: Realize) -> MaskedWork | None:
     needed = needed.intersect(box)
     for dim in sorted(set(range(len(extents))) - set(dims), reverse=True):
         needed = needed.project_out(SET, dim, 1)
-    fraction = _fraction(str(needed.coalesce()), tuple(extents[dim] for dim in dims))
+    # Loops are trimmed to a convex set, so the holes in this one are still computed.
+    fraction = _fraction(str(hull_of(needed)), tuple(extents[dim] for dim in dims))
     loops = frozenset(ir.variables([realize.iter_values[dim] for dim in dims]))
     return MaskedWork(fraction, loops) if fraction <= _MAX_FRACTION else None
 

@@ -66,3 +66,8 @@ def condition_of(points: Points, dims: Sequence[Expr]) -> Expr:
     pieces = without_parameters(points).compute_divs().coalesce().get_basic_sets()
     tests = (ir.all_of(map(is_at_least_zero, inequalities(piece, dims))) for piece in pieces)
     return reduce(tirx.Or, tests, tirx.const(False, "bool"))
+
+
+def hull_of(points: isl.Set) -> isl.BasicSet:
+    """Quotients would make a tighter bound, at the price of guards that cost more than it saves."""
+    return without_parameters(points).detect_equalities().remove_divs().coalesce().simple_hull()

@@ -25,6 +25,7 @@ from ..rewrites.factored_sums import factor_sums
 from ..rewrites.inlining import inline_producers
 from ..rewrites.merged_axes import merge_short_axes
 from ..rewrites.outer_loops import parallelize_outer_loops, vectorize_outer_loops
+from ..rewrites.periodic_masks import skip_periodic_masks
 from ..rewrites.plain_loops import recover_nests
 from ..rewrites.quotient_axes import split_quotient_axes
 from ..rewrites.running_softmax import run_softmax_in_tiles
@@ -72,7 +73,8 @@ def _parts_for(threads: int, reduction: LongReduction) -> int:
 
 def _rewrites(cpu: CpuHardware, allows_algebra: bool) -> list[Rewrite]:
     threads = cpu.threads
-    algebra = [run_softmax_in_tiles(cpu.caches[1], threads), factor_sums, transform_convolutions]
+    algebra = [run_softmax_in_tiles(cpu.caches[1], threads), factor_sums]
+    algebra += [skip_periodic_masks, transform_convolutions]
     return [
         recover_nests,
         widen_triangular_loops,

@@ -21,6 +21,7 @@ from spaces import (
     structures_of,
 )
 from support import program
+from tvm import te, topi
 
 import tilewright as tw
 from tilewright.primitives.schedule import scheduled_func
@@ -93,3 +94,26 @@ def test_a_condition_in_a_block_becomes_a_predicate():
     block = ("a", "i=64, k=64R", "if k <= i:\n    Y[i] += X[i, k]", "Y[i] = 0.0")
     schedules = schedules_with(program("X[64, 64] Y[64]", "", block), 2, "widened")
     assert_all_match(schedules, lambda x: np.tril(x).sum(1))
+
+
+@pytest.mark.parametrize(("taps", "stride", "padding"), [(4, 2, 1), (3, 2, 0), (7, 3, 2)])
+def test_a_transposed_convolution_steps_over_the_zeros_between_its_pixels(taps, stride, padding):
+    x, w = te.placeholder((1, 3, 20), name="X"), te.placeholder((3, 8, taps), name="W")
+    y = topi.nn.conv1d_transpose_ncw(x, w, stride, padding, "float32", 0)
+    workload = tw.load(te.create_prim_func([x, w, y]))
+
+    def in_numpy(x, w):
+        full = np.zeros((1, 8, 19 * stride + taps))
+        for tap in range(taps):
+            full[..., tap : tap + 20 * stride : stride] += w[..., tap].T @ x
+        return full[..., padding : full.shape[-1] - padding]
+
+    schedules = schedules_with(workload, 2)
+    assert all("skip_phases" in primitives_in(sch) for sch in schedules)
+    assert_all_match(schedules, in_numpy)
+    sch = tw.Schedule(workload)
+    sch.skip_phases("compute")
+    assert int(sch.get(sch.get_loops("compute")[-1]).extent) == -(-taps // stride)
+    assert tw.compile(sch, TARGET).is_checked
+    with pytest.raises(tw.ScheduleError, match="no mask"):
+        tw.Schedule(tw.workloads.matmul(8, 8, 8)).skip_phases("matmul")

@@ -13,10 +13,10 @@ import numpy as np
 from tilewright.cost_model.cpu.tilings import INNER, NO_HOST, OUTER, Tilings
 from tilewright.cost_model.loop_nest import at_axis
 from tilewright.primitives.core.cursor import find_block
+from tilewright.primitives.core.refusals import NoEffectError
 from tilewright.primitives.schedule import Schedule, scheduled_func
 from tilewright.programs.algebra.masked_work import masked_work
 from tilewright.programs.dtypes import Array
-from tilewright.programs.errors import ScheduleError
 
 from ...staged_space import KnobReader
 from ...structures import Structure
@@ -30,7 +30,10 @@ def masks_of(structure: Structure) -> dict[int, StageMask]:
         if (work := found.get(stage.block)) and (cursor := find_block(func, stage.block)):
             loops = cursor.all_loops[len(stage.outer_loops) :]
             axes = [n for n, loop in enumerate(loops) if loop.loop_var in work.loops]
-            masks[number] = StageMask(work.fraction, axes)
+            # Trimming an inner reduction loop, such as a padded window's, would take the tile out
+            # of its registers.
+            if set(axes).isdisjoint(stage.reduction_axes[1:]):
+                masks[number] = StageMask(work.fraction, axes)
     return masks
 
 
@@ -40,7 +43,7 @@ class SkippingRule(Rule):
     def decide(self, knob: KnobReader, tilings: Tilings, others: Sequence[Tilings]) -> None:
         if (masked := self.context.masks.get(self.number)) is not None:
             # A tile that the mask's edge crosses is computed in full.
-            tiles = tilings.sizes[:, INNER] / np.array(self.stage.extents)
+            tiles = (tilings.sizes[:, INNER] - 1) / np.array(self.stage.extents)
             edge = tiles[:, masked.axes].sum(axis=1) / 2
             tilings.unmasked = np.minimum(masked.fraction + edge, 1)
 
@@ -55,7 +58,7 @@ class SkippingRule(Rule):
         is_last = hosts[self.number] == NO_HOST and self.number == max(sharing, default=self.number)
         if is_last and members.union(sharing) & self.context.masks.keys():
             # The step is refused if the tiles are so large that none is wholly masked.
-            with suppress(ScheduleError):
+            with suppress(NoEffectError):
                 sch.skip_masked(self.stage.block)
 
 
