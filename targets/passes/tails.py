@@ -151,7 +151,9 @@ class _TailPeeler:
         def before(limit: int) -> Expr:
             return less_than_zero(edge.outer - limit)
 
-        full = body_for(-_UNBOUNDED, edge.full - 1) if least < edge.full else None
+        # The last full tile often ends well before the limit, which settles other guards too.
+        last_full = (edge.full - 1) // stride * stride
+        full = body_for(-_UNBOUNDED, last_full) if least < edge.full else None
         empty = body_for(edge.empty, _UNBOUNDED) if most >= edge.empty else None
         moving = edge.outer.split({loop.loop_var})[0]
         slope = moving.terms.get(loop.loop_var, 0) if len(moving.terms) == 1 else 0
