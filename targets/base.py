@@ -3,9 +3,9 @@
 import copy
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import ClassVar, Self, TypeVar
+from typing import ClassVar, Self, TypeAlias, TypeVar
 
 from tilewright.programs.errors import Error
 from tilewright.programs.ir import Func, SBlock
@@ -17,6 +17,8 @@ from .roofline import Roofline
 from .runtime.kernel import Kernel
 
 _Result = TypeVar("_Result")
+Pieces: TypeAlias = dict[Hashable, object]
+"""Code that the candidates of one search share. Only the target knows what it holds."""
 
 
 class Target(ABC):
@@ -122,6 +124,10 @@ class Target(ABC):
     def preparer(self) -> "Target":
         """The target that prepares constants. It runs on this host, even if this one does not."""
         return self
+
+    def build_candidate(self, program: Program, func: Func, pieces: Pieces) -> Kernel:
+        """Like ``build``, for a kernel that is only checked and timed. It may add to ``pieces``."""
+        return self.build(program, func)
 
     def with_constant_blocks_lifted(self, func: Func) -> Func:
         """Returns a scheduled function with more of its work on constants in top-level nests."""

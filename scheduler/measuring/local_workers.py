@@ -17,7 +17,7 @@ from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
 from tilewright.targets import registry
-from tilewright.targets.base import Target
+from tilewright.targets.base import Pieces, Target
 
 from .outcome import Outcome
 from .processes import SECONDS_TO_START, OutOfTimeError, WorkerProcess
@@ -52,10 +52,12 @@ class _PoolWorker(WorkerProcess):
         self.reference_kernel: tuple[Func, float] | None = None
         self.compiling: str | None = None
         """The key of the candidate that it has been asked to compile, until it answers."""
+        self.unsent: Pieces = {}
+        """What the other workers have compiled since its last request."""
 
     def compile(self, key: str, func: Func) -> None:
-        self.ask(CandidateRunner.compile, (key, func), SECONDS_TO_COMPILE)
-        self.compiling = key
+        self.ask(CandidateRunner.compile_sharing, (key, func, self.unsent), SECONDS_TO_COMPILE)
+        self.compiling, self.unsent = key, {}
 
 
 class Measurer(AbstractContextManager["Measurer"]):
@@ -180,9 +182,13 @@ class LocalWorkers(Measurer):
         worker = min(answered, key=lambda worker: worker.due, default=worker)
         key, seconds = worker.compiling, SECONDS_TO_COMPILE - (worker.due - time.monotonic())
         assert key is not None
-        failure, worker.compiling = worker.answer(self.deadline), None
+        reply, worker.compiling = worker.answer(self.deadline), None
         self.seconds_to_compile = max(seconds, 0.9 * self.seconds_to_compile)
-        return key, failure or self._run(worker, key, best_so_far)
+        if isinstance(reply, Outcome):
+            return key, reply
+        for other in self._workers:
+            other.unsent |= {} if other is worker else reply
+        return key, self._run(worker, key, best_so_far)
 
     def _run(self, worker: _PoolWorker, key: str, best_so_far: float) -> Outcome:
         timeout = min(SECONDS_FOR_A_FIRST_RUN, SECONDS_FOR_ANY_RUN + 50 * best_so_far)

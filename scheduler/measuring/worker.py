@@ -7,7 +7,7 @@ from tilewright.programs.errors import LostDeviceError, TargetError
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
-from tilewright.targets.base import Target
+from tilewright.targets.base import Pieces, Target
 from tilewright.targets.runtime.kernel import Kernel
 from tilewright.targets.staging import with_values
 
@@ -19,7 +19,7 @@ _COLD_START_SECONDS = 0.01
 _MAX_SECONDS_TO_REPEAT = 1.0
 _KEEP_MARGIN = 1.2
 """A kernel within this factor of the best stays loaded, since it may be timed again."""
-_MAX_KEPT_KERNELS = 32
+_MAX_KEPT_KERNELS, _MAX_KEPT_PIECES = 32, 2000
 
 
 class CandidateRunner:
@@ -33,6 +33,7 @@ class CandidateRunner:
         self._kernels: dict[str, tuple[Kernel, frozenset[Identity]]] = {}
         """By key, oldest first: kernels about to be measured, and those that may be timed again."""
         self._reference_kernel: timing.ReferenceKernel | None = None
+        self._pieces: Pieces = {}
 
     def _timer(self, kernel: Kernel) -> timing.Timer:
         return partial(self._target.time, kernel, self._values)
@@ -43,7 +44,7 @@ class CandidateRunner:
         self._reference_kernel = timing.ReferenceKernel(self._timer(kernel), latency)
 
     def _build(self, func: Func) -> Kernel:
-        kernel = self._target.build(self._program, func)
+        kernel = self._target.build_candidate(self._program, func, self._pieces)
         self._target.warm_up(kernel, self._guarded.values)
         return kernel
 
@@ -57,6 +58,12 @@ class CandidateRunner:
             return Outcome("compile", message=str(error))
         self._kernels = dict([*self._kernels.items(), (key, built)][-_MAX_KEPT_KERNELS:])
         return None
+
+    def compile_sharing(self, key: str, func: Func, theirs: Pieces) -> Outcome | Pieces:
+        """Like ``compile``, with the pieces that other workers have made. Returns its new ones."""
+        known = dict([*self._pieces.items(), *theirs.items()][-_MAX_KEPT_PIECES:])
+        self._pieces = dict(known)
+        return self.compile(key, func) or {k: v for k, v in self._pieces.items() if k not in known}
 
     def measure(self, key: str, best_so_far: float) -> Outcome:
         """Checks and times the kernel that was compiled under a key."""

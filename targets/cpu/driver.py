@@ -86,15 +86,19 @@ def _passed_type(param: Var) -> str:
     return "float64" if ir.is_float(ir.dtype_of(param)) else "int64"
 
 
-def join(func: Func, calls: Sequence[CodeCall], options: Mapping[str, object]) -> KernelCode:
+def join(
+    func: Func, calls: Sequence[CodeCall], options: Mapping[str, object], shares_slots: bool = True
+) -> KernelCode:
     """Returns the code of a whole function, from calls that run its nests in order.
 
-    ``options`` are those of the LLVM target. The first check that fails ends the call.
+    ``options`` are those of the LLVM target. The first check that fails ends the call. Without
+    ``shares_slots``, each temporary has memory of its own, as it does within one group.
     """
     given = set(func.params)
     sizes = [size for size in size_variables(func) if size not in given]
     arguments, params = tirx.Var("arguments", "handle"), [*func.params, *sizes]
     slots = plan_slots(func, [call.arguments for call in calls])
+    slots = slots if shares_slots else [[buffer] for slot in slots for buffer in slot]
     statements, values = _workspace(slots)
     for n, param in enumerate(params):
         values[str(param.name)] = llvm.packed_argument(arguments, n, _passed_type(param))

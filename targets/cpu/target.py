@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tvm import tirx
 
@@ -16,7 +17,7 @@ from tilewright.programs.lowering.block_lowering import TENSORIZED_BODY
 from tilewright.programs.program import Program
 from tilewright.programs.signature import ArgumentValue
 
-from ..base import Target
+from ..base import Pieces, Target
 from ..group_calls import GroupCall, renamed_errors
 from ..roofline import Roofline
 from ..runtime.kernel import Kernel
@@ -30,6 +31,7 @@ from .machine import CpuKey, this_machine
 from .micro_kernels import available, byte_dot_factor
 from .passes.math_functions import INSTRUCTION_COUNTS, SINGLE_INSTRUCTIONS
 from .passes.vectors.flipped_constants import with_flipped_constants
+from .pieces import MIN_OPERATIONS_FOR_A_THREAD, key_of, pieces_of
 from .runtime.cores import usable_cores
 from .runtime.jit import KernelCode, with_own_runtime
 from .runtime.kernel import CpuKernel
@@ -158,10 +160,36 @@ class CpuTarget(Target):
     def with_constant_blocks_lifted(self, func: Func) -> Func:
         return with_constant_blocks_lifted(func)
 
-    def build(self, program: Program, func: Func) -> Kernel:
+    def _routine(self, program: Program, func: Func) -> Routine:
         if TENSORIZED_BODY not in func.attrs and not _is_long(func):
             func = with_flipped_constants(func, self.instructions)
-        return build_in_stages(Routine.of(program, func), self.compile, self.preparer.compile)
+        return Routine.of(program, func)
+
+    def build(self, program: Program, func: Func) -> Kernel:
+        return build_in_stages(self._routine(program, func), self.compile, self.preparer.compile)
+
+    def build_candidate(self, program: Program, func: Func, pieces: Pieces) -> Kernel:
+        if TENSORIZED_BODY in func.attrs or _is_long(func):
+            return self.build(program, func)
+        may_cut = program.operations >= MIN_OPERATIONS_FOR_A_THREAD * self.threads
+        # A candidate runs here, so this target also prepares its constants.
+        reusing = partial(self._compile_reusing, pieces, may_cut)
+        return build_in_stages(self._routine(program, func), reusing, reusing)
+
+    def _compile_reusing(self, known: Pieces, may_cut: bool, routine: Routine) -> CpuKernel:
+        def code_of(piece: Func) -> KernelCode:
+            if not isinstance(code := known.get(key := key_of(piece)), KernelCode):
+                code = known[key] = replace(self._generate(routine.name, piece), llvm_ir="")
+            return code
+
+        if not may_cut or len(pieces := pieces_of(routine.func)) == 1:
+            return CpuKernel(routine.name, routine.arguments, code_of(routine.func))
+        calls = [
+            CodeCall(code, [str(param.name) for param in piece.params], code.errors)
+            for piece, code in zip(pieces, map(code_of, pieces), strict=True)
+        ]
+        joined = join(routine.func, calls, self._llvm_options(), shares_slots=False)
+        return CpuKernel(routine.name, routine.arguments, joined)
 
     def warm_up(self, kernel: Kernel, values: Sequence[ArgumentValue]) -> None:
         kernel._prepare_first_call()

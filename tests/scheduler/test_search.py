@@ -145,3 +145,14 @@ def test_one_interrupted_run_does_not_change_a_candidates_latency(monkeypatch):
     reference = timing.ReferenceKernel(lambda _: 0.1, 0.1)
     latency = reference.latency_of(lambda _: next(times, 0.1), best_so_far=0.1)
     assert latency == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    ("calls", "latency"), [([0.15], 0.15), ([0.1, 0.1], 0.1), ([0.1, 0.13, 0.1], 0.1)]
+)
+def test_a_slow_candidate_runs_only_until_its_rank_is_clear(calls, latency, monkeypatch):
+    monkeypatch.setattr(timing, "_SECONDS_FOR_A_SHORT_TURN", 0)
+    monkeypatch.setattr(timing, "_SECONDS_FOR_A_TRIAL", 0)
+    times, reference = iter(calls), timing.ReferenceKernel(lambda _: 0.1, 0.1)
+    found = reference.latency_of(lambda _: next(times), best_so_far=0.1, first_call=0.2)
+    assert (found, list(times)) == (pytest.approx(latency), [])

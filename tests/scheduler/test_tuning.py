@@ -21,6 +21,7 @@ from tilewright.programs.reference.checking import Reference
 from tilewright.scheduler.building.checks import Check
 from tilewright.scheduler.measuring import local_workers
 from tilewright.scheduler.measuring.outcome import Outcome
+from tilewright.scheduler.measuring.processes import WorkerProcess
 from tilewright.scheduler.records.trials import Records, Trial
 from tilewright.scheduler.search.budget import Budget
 from tilewright.scheduler.search.job import Job
@@ -94,7 +95,7 @@ def test_ctrl_c_returns_the_best_so_far(tmp_path, db):
 class FaultyTarget(CpuTarget):
     """A target that fails in the way that a function's ``fault`` attribute names."""
 
-    def build(self, program, func):
+    def build_candidate(self, program, func, pieces):
         fault = func.attrs.get("fault")
         if fault == "compile":
             raise tw.TargetError("as asked")
@@ -104,7 +105,7 @@ class FaultyTarget(CpuTarget):
             return lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         if fault == "timeout":
             return lambda *_: time.sleep(600)
-        return (lambda *_: None) if fault == "wrong" else super().build(program, func)
+        return (lambda *_: None) if fault == "wrong" else self.build(program, func)
 
     def warm_up(self, kernel, values):
         pass
@@ -129,6 +130,20 @@ def test_an_internal_error_in_a_worker_comes_with_its_traceback():
         with pytest.warns(RuntimeWarning, match=r"(?s)Traceback.*in build.*KeyError: 'a slip'"):
             outcome = workers.retime("key", workload.func.with_attr("fault", "internal"), 1)
     assert (outcome.status, "a slip" in outcome.message) == ("crash", True)
+
+
+def test_a_suspended_worker_is_off_the_cpu_and_keeps_its_time():
+    worker = WorkerProcess()
+    try:
+        worker.ask(dict, (), 300)
+        worker.has_started(300)
+        due, status = worker.due, Path(f"/proc/{worker.process.pid}/status")
+        with worker.suspended():
+            wait_for(lambda: "(stopped)" in status.read_text())
+        assert worker.due > due
+        assert worker.answer(math.inf) is None
+    finally:
+        worker.stop()
 
 
 class FailingAgain(local_workers.Measurer):

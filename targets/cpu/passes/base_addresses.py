@@ -67,17 +67,24 @@ class _Access:
 
 def with_base_addresses(stmt: Stmt) -> Stmt:
     """Rewrites a body over flat buffers. Only TVM's own passes may follow."""
+    return _visit(stmt, Ranges())
+
+
+def _visit(stmt: Stmt, ranges: Ranges) -> Stmt:
     parts: list[Stmt] = []
     for is_straight, group in groupby(ir.statements_of(stmt), is_straight_code):
         run = list(group)
-        parts += _rebased(ir.sequence(run)) if is_straight else map(_inside, run)
+        if is_straight:
+            parts += _rebased(ir.sequence(run), ranges)
+        else:
+            parts += (_inside(part, ranges) for part in run)
     return ir.sequence(parts)
 
 
-def _inside(stmt: Stmt) -> Stmt:
+def _inside(stmt: Stmt, ranges: Ranges) -> Stmt:
     # Inside a vectorized loop, each lane would need an address of its own.
     is_vector = type(stmt) is tirx.For and stmt.kind == ir.VECTORIZED
-    return stmt if is_vector else ir.map_children(stmt, with_base_addresses)
+    return stmt if is_vector else ir.map_children(stmt, lambda child: _visit(child, ranges))
 
 
 def _sure_accesses(stmt: Stmt, loops: _Loops) -> Iterator[tuple[LoadOrStore, _Loops]]:
@@ -92,8 +99,8 @@ def _sure_accesses(stmt: Stmt, loops: _Loops) -> Iterator[tuple[LoadOrStore, _Lo
         yield from _sure_accesses(child, inner)
 
 
-def _rebased(stmt: Stmt) -> list[Stmt]:
-    ranges, groups = Ranges(), defaultdict(list)
+def _rebased(stmt: Stmt, ranges: Ranges) -> list[Stmt]:
+    groups = defaultdict(list)
     for node, loops in _sure_accesses(stmt, {}):
         if ir.buffer_of(node).scope() == "local":
             continue
