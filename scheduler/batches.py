@@ -100,7 +100,7 @@ def write_candidates(
     for vector in search.propose(count):
         try:
             sch = space.build(vector)
-            plan = target.plan(program, scheduled_func(sch))[0]
+            plan = target.plan(program, scheduled_func(sch))
         except (ScheduleError, TargetError) as error:
             last_error = error
             continue

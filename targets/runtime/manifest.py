@@ -15,7 +15,7 @@ from tilewright.programs.files import FileName, JsonObject, read_json, write_ato
 from tilewright.programs.signature import Argument, BoundSizes
 from tilewright.programs.sizes import Operation, Size, Term
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FORMAT, _MANIFEST = "tilewright kernel", "manifest.json"
 
 
@@ -23,18 +23,19 @@ def arguments_to_json(arguments: Sequence[Argument]) -> list[JsonObject]:
     return list(map(asdict, arguments))
 
 
-def arguments_from_json(data: Sequence[JsonObject]) -> tuple[Argument, ...]:
-    def size(s: int | JsonObject) -> int | Size:
-        if isinstance(s, int):
-            return s
-        return Size(tuple((term(t), factor) for t, factor in s["terms"]), s["offset"])
-
+def extent_from_json(data: int | JsonObject) -> int | Size:
     def term(t: str | JsonObject) -> Term:
-        return (
-            t if isinstance(t, str) else Operation(t["operator"], tuple(map(size, t["operands"])))
-        )
+        if isinstance(t, str):
+            return t
+        return Operation(t["operator"], tuple(map(extent_from_json, t["operands"])))
 
-    return tuple(Argument(**{**a, "shape": tuple(map(size, a["shape"]))}) for a in data)
+    if isinstance(data, int):
+        return data
+    return Size(tuple((term(t), factor) for t, factor in data["terms"]), data["offset"])
+
+
+def arguments_from_json(data: Sequence[JsonObject]) -> tuple[Argument, ...]:
+    return tuple(Argument(**{**a, "shape": tuple(map(extent_from_json, a["shape"]))}) for a in data)
 
 
 def bound_sizes_to_json(bound: BoundSizes) -> JsonObject:

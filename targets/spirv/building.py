@@ -1,14 +1,17 @@
 """Emitting lowered shaders into a dispatch plan, and working out what it needs of a device."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.analysis.linear import Ranges
-from tilewright.programs.ir import Buffer, Stmt
+from tilewright.programs.analysis.linear import Linear
+from tilewright.programs.analysis.size_expressions import as_size
+from tilewright.programs.ir import Buffer, Expr, Stmt, Var
 from tilewright.programs.program import Program
+from tilewright.programs.sizes import Extent, apply_operator
 
 from ..passes.tails import is_straight_line
 from ..staging import Routine
@@ -17,8 +20,8 @@ from .codegen.memory import LANES
 from .passes.storage_classes import local_bytes
 from .profile import MatrixShape, Profile
 from .runtime.arrays import padded_size
-from .runtime.dispatch_plan import DispatchPlan, Pipeline
-from .shader import AXES, LoweredShaders, Shader, bytes_of, extents
+from .runtime.dispatch_plan import SAFE_ITERATIONS, DispatchPlan, Pipeline
+from .shader import AXES, LoweredShaders, Shader, bytes_of, extent_of, extents
 
 
 def _workgroup_bytes(buffer: Buffer) -> int:
@@ -26,36 +29,65 @@ def _workgroup_bytes(buffer: Buffer) -> int:
     return local_bytes(buffer, [-(-int(buffer.shape[0]) // LANES), LANES])
 
 
+def _grid(shader: Shader) -> tuple[Extent, ...]:
+    return tuple(extent_of(shader.groups[a][1]) if a in shader.groups else 1 for a in AXES)
+
+
+def _least(extent: Extent) -> int:
+    """What is symbolic meets the device's limits, or is checked against them, in each call."""
+    return extent if isinstance(extent, int) else 1
+
+
 def _limits_needed(shader: Shader) -> dict[str, int]:
     """Return how much a shader uses of each device limit, under the keys of a profile."""
     needs = {"invocations": math.prod(extents(shader.threads))}
-    for kind, axes in (("workgroup", shader.threads), ("groups", shader.groups)):
-        needs |= {f"{kind}_{axis}": n for axis, n in zip(AXES, extents(axes), strict=True)}
+    for axis, threads, groups in zip(AXES, extents(shader.threads), _grid(shader), strict=True):
+        needs |= {f"workgroup_{axis}": threads, f"groups_{axis}": _least(groups)}
     shared = (buffer for buffer, space in shader.spaces.items() if space == "workgroup")
     needs["shared_bytes"] = sum(map(_workgroup_bytes, shared))
     for space in ("storage", "uniform"):
-        sizes = [padded_size(bytes_of(b)) for b, own in shader.bindings.items() if own == space]
+        sizes = [
+            padded_size(_least(bytes_of(b))) for b, own in shader.bindings.items() if own == space
+        ]
         needs[f"{space}_bytes"], needs[f"{space}_buffers"] = max(sizes, default=0), len(sizes)
     return needs
 
 
-def _loop_iterations(stmt: Stmt, ranges: Ranges) -> int:
+def _upper_bound(extent: Expr, shader: Shader, counts: Mapping[Var, Extent]) -> Extent:
+    """Return a bound on a loop's extent. ``counts`` has one for each variable of an outer loop."""
+    form = shader.ranges.linear(extent)
+    if (highest := shader.ranges.bounds(form)[1]) <= SAFE_ITERATIONS:
+        return max(highest, 0)
+    total: Extent = form.offset
+    for term, factor in form.terms.items():
+        expr = Linear({term: 1}).expr()
+        sizes = {var for var, value in shader.push_constants.items() if value == extent_of(var)}
+        if ir.variables(expr) <= sizes and (size := as_size(expr)) is not None:
+            total += size * factor
+        else:
+            known = [counts.get(var, 1) for var in ir.variables(expr)]
+            total += sum(known, 0) * max(factor, 0)
+    return apply_operator("max", total, 0)
+
+
+def _loop_iterations(stmt: Stmt, shader: Shader, counts: Mapping[Var, Extent]) -> Extent:
     """Return a bound on the iterations of all the loops that one invocation runs in a statement.
 
     Unrolled loops add none of their own. A loop whose trip count depends on data, as that of a
     ``while`` does, is assumed to run its body once.
     """
-    inside = sum(_loop_iterations(child, ranges) for child in ir.children(stmt))
     if not isinstance(stmt, tirx.For):
-        return inside
-    is_bounded = not ir.collect(stmt.extent, ir.Load)
-    trip_count = ranges.bounds(ranges.linear(stmt.extent))[1] if is_bounded else 1
-    return trip_count * (inside + (not is_straight_line(stmt)))
+        return sum((_loop_iterations(child, shader, counts) for child in ir.children(stmt)), 0)
+    trip_count = (
+        1 if ir.collect(stmt.extent, ir.Load) else _upper_bound(stmt.extent, shader, counts)
+    )
+    inside = _loop_iterations(stmt.body, shader, {**counts, stmt.loop_var: trip_count})
+    return trip_count * (inside + int(not is_straight_line(stmt)))
 
 
-def max_loop_iterations(lowered: LoweredShaders) -> int:
-    """Return the most loop iterations that an invocation of any of the shaders runs."""
-    return max((_loop_iterations(s.body, s.ranges) for s in lowered.shaders), default=0)
+def loop_iterations(shader: Shader) -> Extent:
+    groups = {var: extent_of(count) for var, count in shader.groups.values()}
+    return _loop_iterations(shader.body, shader, {**shader.push_constants, **groups})
 
 
 def build_plan(
@@ -67,7 +99,7 @@ def build_plan(
     for shader in lowered.shaders:
         code, new_features, new_matrices = emit(shader, profile)
         bindings = tuple((numbers[buffer], space) for buffer, space in shader.bindings.items())
-        pipelines.append(Pipeline(code, bindings, extents(shader.groups)))
+        pipelines.append(Pipeline(code, bindings, _grid(shader)))
         features, matrices = features | new_features, matrices | new_matrices
         limits = {key: max(n, limits.get(key, 0)) for key, n in _limits_needed(shader).items()}
     needs = replace(

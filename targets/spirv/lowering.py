@@ -1,7 +1,7 @@
 """Lowering a scheduled function to shaders, and to the order in which the host dispatches them.
 
 Each top-level loop nest becomes one shader. Serial loops around ``blockIdx`` loops run on the host,
-which passes their variables as push constants.
+which passes their variables, and the sizes of the call, as push constants.
 
 Before::
 
@@ -15,9 +15,7 @@ After, as a shader that is dispatched for i = 0 to 4, on 9 workgroups of 32 invo
     Y[(i + 1) * 288 + b * 32 + thread_x] = Y[i * 288 + b * 32 + thread_x] + 1
 """
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import itertools
 
 from tvm import tirx
 
@@ -25,7 +23,7 @@ from tilewright.programs import ir
 from tilewright.programs.analysis.dataflow import Dataflow
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.errors import TargetError
-from tilewright.programs.ir import Buffer, Expr, Func, Loop, Stmt, Var
+from tilewright.programs.ir import Expr, Func, Stmt, Var
 from tilewright.programs.lowering.block_lowering import (
     TENSORIZED_BODY,
     compact_buffer,
@@ -37,28 +35,27 @@ from tilewright.programs.lowering.wrapping import with_wrapping_hidden
 from ..passes.bounds_checks import with_bounds_checks
 from .passes.bindings import share_bindings
 from .passes.cross_thread_reduction import CrossThreadReducer
+from .passes.host_control import HostValues, ShaderNest, plan_steps
 from .passes.storage_classes import StorageAllocator
 from .passes.unrolled_code import limit_unrolling, simplify_loops
 from .passes.workgroups import (
     ThreadLowering,
-    branches_of,
+    has_group_loops,
     is_group_loop,
     is_thread_loop,
     legalize_threads,
 )
 from .profile import Profile
-from .runtime.dispatch_plan import Dispatch
-from .shader import COOPERATIVE_MATRIX, Axes, LoweredShaders, Shader, is_guard, is_matrix_loop
-
-_MAX_DISPATCHES = 20_000
-
-
-@dataclass(frozen=True, eq=False)
-class _ShaderNest:
-    """A loop nest that becomes one shader, with the serial loops that the host runs around it."""
-
-    body: Stmt
-    host_loops: tuple[Loop, ...]
+from .shader import (
+    COOPERATIVE_MATRIX,
+    FIRST_ERROR,
+    Axes,
+    LoweredShaders,
+    Shader,
+    flat_buffer,
+    is_guard,
+    is_matrix_loop,
+)
 
 
 def _unless_empty(stmt: Stmt) -> Stmt | None:
@@ -67,83 +64,33 @@ def _unless_empty(stmt: Stmt) -> Stmt | None:
     return None if extent is not None and extent <= 0 else stmt
 
 
-def _has_group_loops(stmt: Stmt) -> bool:
-    return any(map(is_group_loop, ir.collect(stmt, tirx.For)))
-
-
-def _shader_nests(
-    stmt: Stmt, host_loops: tuple[Loop, ...] = (), guards: tuple[Expr, ...] = ()
-) -> Iterator[_ShaderNest]:
-    """Split a statement into the nests that become shaders. Guards around them move inside."""
-    is_plain_loop = isinstance(stmt, tirx.For) and stmt.kind != ir.THREAD_BINDING
-    if isinstance(stmt, tirx.SeqStmt):
-        for part in stmt.seq:
-            yield from _shader_nests(part, host_loops, guards)
-    elif isinstance(stmt, tirx.Evaluate):
-        return
-    elif is_plain_loop and _has_group_loops(stmt) and ir.constant_int(stmt.extent):
-        yield from _shader_nests(stmt.body, (*host_loops, stmt), guards)
-    elif (
-        isinstance(stmt, tirx.IfThenElse)
-        and _has_group_loops(stmt)
-        and not ir.collect(stmt.condition, ir.Load)
-    ):
-        for case, test in branches_of(stmt):
-            yield from _shader_nests(case, host_loops, (*guards, test))
-    else:
-        yield _ShaderNest(ir.guarded(guards, stmt), host_loops)
-
-
-def _dispatch_order(nests: Sequence[_ShaderNest]) -> list[Dispatch]:
-    """Return every dispatch in the order in which it runs, by unrolling the host's loops."""
-    count = sum(math.prod(int(loop.extent) for loop in nest.host_loops) for nest in nests)
-    if count > _MAX_DISPATCHES:
-        raise TargetError(
-            f"the schedule needs {count:,} dispatches, and the limit is {_MAX_DISPATCHES:,}. "
-            "Move its blockIdx loops outside its serial ones."
-        )
-
-    def unroll(numbers: list[int], values: tuple[int, ...]) -> Iterator[Dispatch]:
-        """Yield the dispatches of some nests, given the values of their outermost host loops."""
-        while numbers:
-            loops = nests[numbers[0]].host_loops[len(values) :]
-            inside = [
-                n for n in numbers if loops and any(map(loops[0].same_as, nests[n].host_loops))
-            ]
-            if not inside:
-                yield numbers[0], values
-            for value in range(int(loops[0].extent) if loops else 0):
-                yield from unroll(inside, (*values, value))
-            numbers = numbers[len(inside) or 1 :]
-
-    return list(unroll(list(range(len(nests))), ()))
-
-
-def _strip_group_loops(stmt: Stmt, groups: dict[str, tuple[Var, int]], profile: Profile) -> Stmt:
+def _strip_group_loops(
+    stmt: Stmt, groups: dict[str, tuple[Var, Expr]], host: HostValues, profile: Profile
+) -> Stmt:
     """Return a nest without its ``blockIdx`` loops, and enter those in ``groups``.
 
     In a nest that has none, an outermost parallel loop serves as ``blockIdx.x``.
     """
     if isinstance(stmt, tirx.For):
-        extent = ir.constant_int(stmt.extent) or 0
-        is_parallel = stmt.kind == ir.PARALLEL and not groups and not _has_group_loops(stmt)
-        axis = "x" if is_parallel and extent <= profile.limits["groups_x"] else ""
-        axis = ir.thread_axis(stmt)[-1] if is_group_loop(stmt) else axis
-        if axis and extent and axis not in groups:
-            groups[axis] = stmt.loop_var, extent
-            return _strip_group_loops(stmt.body, groups, profile)
-    if not _has_group_loops(stmt):
+        fits = (ir.constant_int(stmt.extent) or 0) <= profile.limits["groups_x"]
+        is_parallel = stmt.kind == ir.PARALLEL and not groups and not has_group_loops(stmt)
+        axis = ir.thread_axis(stmt)[-1] if is_group_loop(stmt) else "x" * (is_parallel and fits)
+        if axis and axis not in groups and host.knows_extent(stmt.extent):
+            groups[axis] = stmt.loop_var, stmt.extent
+            return _strip_group_loops(stmt.body, groups, host, profile)
+    if not has_group_loops(stmt):
         return stmt
     if is_guard(stmt) or (
         isinstance(stmt, tirx.For)
         and not is_group_loop(stmt)
         and (is_thread_loop(stmt) or ir.constant_int(stmt.extent) == 1)
     ):
-        return ir.map_children(stmt, lambda child: _strip_group_loops(child, groups, profile))
+        return ir.map_children(stmt, lambda child: _strip_group_loops(child, groups, host, profile))
     loop = next(filter(is_group_loop, reversed(ir.collect(stmt, tirx.For))))
     raise TargetError(
         f"loop {loop.loop_var.name} is bound to {ir.thread_axis(loop)}, and workgroups cannot wait "
-        "for each other. Make the blockIdx loops outermost, with constant extents, one per axis."
+        "for each other. Make the blockIdx loops outermost, one for each axis, with extents that "
+        "are constant or follow from the sizes."
     )
 
 
@@ -162,12 +109,6 @@ def _thread_axes(body: Stmt, ranges: Ranges, profile: Profile) -> Axes:
     return axes
 
 
-def _flat_buffer(buffer: Buffer) -> Buffer:
-    """Return a one-dimensional buffer for a buffer's elements, or for one scalar argument."""
-    shape = buffer.shape if tirx.is_buffer_var(buffer) else ()
-    return ir.new_buffer(buffer.name, [math.prod(map(int, shape))], ir.dtype_of(buffer))
-
-
 def lower(func: Func, profile: Profile) -> LoweredShaders:
     """Return a function's shaders. Raise ``TargetError`` if one of its nests cannot be one."""
     if TENSORIZED_BODY in func.attrs:
@@ -175,18 +116,21 @@ def lower(func: Func, profile: Profile) -> LoweredShaders:
             f"tensor intrinsics run on the CPU alone. Annotate a loop with {COOPERATIVE_MATRIX!r}."
         )
     dataflow, ranges = Dataflow(func), Ranges()
-    code = lower_blocks(with_wrapping_hidden(func.body, func), ranges, {}) or ir.no_op()
+    host = HostValues(func, ranges)
+    code = with_wrapping_hidden(host.with_lengths_as_sizes(), func)
+    code = lower_blocks(code, ranges, {}) or ir.no_op()
     checked = with_bounds_checks(ir.transform(code, _unless_empty) or ir.no_op(), func, ranges)
     status = checked.status
-    nests = list(_shader_nests(limit_unrolling(checked.body, set(func.params))))
+    code = limit_unrolling(checked.body, set(func.params))
+    nests = list(host.nests(code, ShaderNest(code)))
     allocator = StorageAllocator(func, dataflow, ranges, [nest.body for nest in nests])
     reducer = CrossThreadReducer(dataflow, ranges, profile, allocator)
-    flat = {param: _flat_buffer(param) for param in func.params}
+    flat = {param: flat_buffer(param) for param in func.params}
     bound_buffers, shaders = list(flat.values()), []
     flat[status] = status
     for nest in nests:
-        groups: dict[str, tuple[Var, int]] = {}
-        body = _strip_group_loops(nest.body, groups, profile)
+        groups: dict[str, tuple[Var, Expr]] = {}
+        body = _strip_group_loops(nest.body, groups, host, profile)
         cooperative = allocator.cooperative_buffers(body)
         body = reducer.rewrite(legalize_threads(body, cooperative))
         allocations, body = allocator.allocate(body, nest.host_loops, groups, cooperative)
@@ -196,18 +140,19 @@ def lower(func: Func, profile: Profile) -> LoweredShaders:
                 body, shrunk = compact_buffer(
                     body, buffer, allocation.window, ranges, allocation.copies
                 )
-                flat[buffer] = flat[shrunk] = _flat_buffer(shrunk)
+                flat[buffer] = flat[shrunk] = flat_buffer(shrunk)
             elif buffer not in flat:
-                flat[buffer] = _flat_buffer(buffer)
+                flat[buffer] = flat_buffer(buffer)
             spaces[flat[buffer]] = allocation.space
             double_buffered[flat[buffer]] = allocation.double_buffer_var
             if allocation.space == "storage" and flat[buffer] not in {*bound_buffers, status}:
                 bound_buffers.append(flat[buffer])
-        scalars = {
-            p: flat[p] for p in func.params if not tirx.is_buffer_var(p) and ir.uses(body, {p})
-        }
-        spaces.update(dict.fromkeys(scalars.values(), "storage"))
         body = simplify_loops(flatten_accesses(body, flat, ranges), ranges)
+        pushed = {FIRST_ERROR: 0} if status in spaces else {}
+        constants = {**pushed, **host.push_constants(nest, body)}
+        used = ir.variables(body) - constants.keys()
+        scalars = {p: flat[p] for p in func.params if not tirx.is_buffer_var(p) and p in used}
+        spaces.update(dict.fromkeys(scalars.values(), "storage"))
         threads = _thread_axes(body, ranges, profile)
         cooperative = {flat[buffer] for buffer in cooperative}
         body = ThreadLowering(threads, spaces, cooperative, double_buffered, status).lower(body)
@@ -220,12 +165,15 @@ def lower(func: Func, profile: Profile) -> LoweredShaders:
                 ranges,
                 groups,
                 threads,
-                [loop.loop_var for loop in nest.host_loops],
+                constants,
                 spaces,
                 scalars,
                 speculative,
                 status,
             )
         )
-    lowered = LoweredShaders(bound_buffers, shaders, _dispatch_order(nests), status, checked.errors)
-    return share_bindings(lowered, len(func.params), profile)
+    runs, bound_buffers = share_bindings(shaders, bound_buffers, len(func.params), profile)
+    numbers = itertools.count()
+    steps = plan_steps(nests, [[(next(numbers), shader) for shader in run] for run in runs])
+    shaders = [shader for run in runs for shader in run]
+    return LoweredShaders(bound_buffers, shaders, steps, status, checked.errors)

@@ -3,7 +3,8 @@
 This module also has the intrinsics and the small IR queries that both of them use.
 """
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -11,15 +12,21 @@ from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.analysis.size_expressions import as_size
 from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.ir import Buffer, Expr, Loop, Node, Stmt, Var
+from tilewright.programs.sizes import Extent
 
-from .runtime.dispatch_plan import Dispatch
+from .runtime.dispatch_plan import Step
 
 AXES = "xyz"
 Axes: TypeAlias = Mapping[str, tuple[Var, int]]
 """For each of x, y and z that is in use, the variable that holds the id, and its extent."""
+Grid: TypeAlias = Mapping[str, tuple[Var, Expr]]
+"""The same for the workgroups, whose numbers may depend on the sizes of a call."""
 SUBGROUP_ID, SUBGROUP_COUNT = tirx.Var("subgroup", "int32"), tirx.Var("subgroups", "int32")
+FIRST_ERROR = tirx.Var("first_error", "int32")
+"""The push constant that is added to a status, so that joined plans can number their errors."""
 IS_ELECTED = tirx.Var("is_elected", "bool")
 """True in one invocation of each subgroup."""
 COOPERATIVE_MATRIX = "cooperative_matrix"
@@ -43,8 +50,30 @@ def written_buffers(stmt: Stmt) -> set[Buffer]:
     return {store.buffer for store in ir.collect(stmt, tirx.BufferStore)}
 
 
-def bytes_of(flat: Buffer) -> int:
-    return int(flat.shape[0]) * numpy_type(ir.dtype_of(flat)).itemsize
+def extent_of(expr: Expr) -> Extent:
+    """Return arithmetic on the sizes of a call as plain data."""
+    extent = as_size(expr)
+    assert extent is not None
+    return extent
+
+
+def product_of(shape: Sequence[Expr]) -> Expr:
+    """Return the number of elements of a shape, in which a symbolic dimension may be negative."""
+    numbers = [ir.constant_int(size) for size in shape]
+    total: Expr = math.prod(number for number in numbers if number is not None)
+    for size in (size for size, n in zip(shape, numbers, strict=True) if n is None):
+        total = tirx.max(ir.cast(size, "int64"), 0) * total
+    return total
+
+
+def flat_buffer(buffer: Buffer) -> Buffer:
+    """Return a one-dimensional buffer for a buffer's elements, or for one scalar argument."""
+    shape = buffer.shape if tirx.is_buffer_var(buffer) else ()
+    return ir.new_buffer(buffer.name, [product_of(ir.listed(shape))], ir.dtype_of(buffer))
+
+
+def bytes_of(flat: Buffer) -> Extent:
+    return extent_of(flat.shape[0]) * numpy_type(ir.dtype_of(flat)).itemsize
 
 
 def own_part(stmt: Stmt) -> Node:
@@ -68,10 +97,10 @@ class Shader:
 
     body: Stmt
     ranges: Ranges
-    groups: Axes
+    groups: Grid
     threads: Axes
-    push_constants: list[Var]
-    """The variables of the loops that the host runs around the dispatch."""
+    push_constants: Mapping[Var, Extent]
+    """The variables that the host sets, such as sizes and those of its loops, and their values."""
     spaces: Mapping[Buffer, str]
     """Each buffer's memory space: storage, uniform, workgroup or private."""
     scalars: Mapping[Var, Buffer]
@@ -80,10 +109,13 @@ class Shader:
     """Register tiles that are computed with no bounds guards, so their loads must be clamped."""
     status: Buffer
     """Where a failed bounds check leaves its number. It is among the spaces only if one can."""
-    places: Mapping[Buffer, tuple[Buffer, int]] = field(default_factory=dict)
-    """For each buffer that lies inside another, that one and the offset in bytes."""
+    places: Mapping[Buffer, tuple[Buffer, int | Var]] = field(default_factory=dict)
+    """For each buffer that lies inside another, that one and the offset in bytes.
 
-    def place_of(self, buffer: Buffer) -> tuple[Buffer, int]:
+    An offset that depends on the sizes is a push constant.
+    """
+
+    def place_of(self, buffer: Buffer) -> tuple[Buffer, int | Var]:
         return self.places.get(buffer, (buffer, 0))
 
     @property
@@ -100,7 +132,7 @@ class LoweredShaders:
     buffers: list[Buffer]
     """A flat buffer for each argument, and then for each temporary in storage memory."""
     shaders: list[Shader]
-    dispatches: list[Dispatch]
+    dispatches: list[Step]
     status: Buffer
     errors: list[str]
     """What each status from 1 up stands for. If there are none, no shader uses the status."""

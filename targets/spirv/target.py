@@ -1,17 +1,17 @@
 """The Vulkan target, as in ``vulkan``, ``vulkan:device=1`` or ``vulkan:profile=mobile``."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from tilewright.programs.analysis.statements import size_variables
 from tilewright.programs.dtypes import SUPPORTED
-from tilewright.programs.errors import ProgramError, TargetError, unknown_name
+from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.frontends.loading import parse
 from tilewright.programs.ir import Func
-from tilewright.programs.program import Program, specialize
+from tilewright.programs.program import Program
 from tilewright.programs.signature import ArgumentValue
 
 from ..base import Target
@@ -21,18 +21,17 @@ from ..cpu.target import CpuTarget
 from ..group_calls import GroupCall
 from ..runtime.kernel import Kernel
 from ..staging import Routine, StagedCalls, build_in_stages, prepared_call
-from .building import build_plan, max_loop_iterations
+from .building import build_plan, loop_iterations
 from .joining import join_plans
 from .lowering import lower
 from .profile import LIMITS, Profile, load_profile
 from .runtime import driver
 from .runtime.arrays import DeviceArray, host_array, upload
-from .runtime.dispatch_plan import DispatchPlan
-from .runtime.kernel import SymbolicKernel, VulkanKernel
+from .runtime.dispatch_plan import SAFE_ITERATIONS, DispatchPlan
+from .runtime.kernel import VulkanKernel
+from .shader import LoweredShaders
 
 _OPTIONS = ("device", "profile", "remote")
-_SAFE_ITERATIONS = 65_535
-"""Every known driver lets one invocation run this many loop iterations."""
 _LONG_LOOP = """
 @T.prim_func
 def long_loop(X: T.Buffer((2,), "int32"), Y: T.Buffer((1,), "int32")):
@@ -163,17 +162,9 @@ class VulkanTarget(Target):
         return CpuTarget({})
 
     def build(self, program: Program, func: Func) -> Kernel:
-        compile_main = partial(self._compile, program)
         return build_in_stages(
-            Routine.of(program, func), compile_main, lambda setup: self.preparer.compile(setup)
+            Routine.of(program, func), self._compile, lambda setup: self.preparer.compile(setup)
         )
-
-    def _compile(self, program: Program, routine: Routine) -> Kernel:
-        if not program.sizes:
-            return self._build_concrete(routine)
-        names = [str(var.name) for var in size_variables(routine.func)]
-        build = partial(self._build_for_sizes, program, routine)
-        return SymbolicKernel(routine.name, routine.arguments, names, build, self._device_finder)
 
     @property
     def _device_finder(self) -> Callable[[], driver.Device]:
@@ -182,46 +173,43 @@ class VulkanTarget(Target):
     def link(self, program: Program, calls: Sequence[GroupCall]) -> Kernel:
         staged = StagedCalls(program, calls)
         plans = [call.kernel.plan for call in staged.calls if isinstance(call.kernel, VulkanKernel)]
-        # The number that a failed check reports is part of a shader's code, so two would clash.
-        if sum(bool(plan.errors) for plan in plans) > 1:
-            return super().link(program, calls)
         plan = join_plans(staged.main, staged.calls, plans)
-        return staged.kernel(VulkanKernel(plan, self._device_finder))
+        kernel = VulkanKernel(plan, self._device_finder)
+        if self.can_check:
+            kernel._prepare_first_call()
+        return staged.kernel(kernel)
 
-    def _build_for_sizes(self, program: Program, routine: Routine, /, **sizes: int) -> VulkanKernel:
-        try:
-            sized = {argument.name: argument for argument in program.specialize(**sizes).arguments}
-        except ProgramError as error:
-            listed = ", ".join(f"{name} = {size}" for name, size in sizes.items())
-            raise TargetError(f"{program.name} cannot run with {listed}: {error}") from None
-        values = {var: sizes[str(var.name)] for var in size_variables(routine.func)}
-        arguments = tuple(sized.get(a.name, a) for a in routine.arguments if a.name not in sizes)
-        return self._build_concrete(
-            Routine(routine.name, arguments, specialize(routine.func, values))
-        )
+    def plan(self, program: Program | Routine, func: Func) -> DispatchPlan:
+        """Return a function's plan. Raise ``TargetError`` if it needs more than the profile has."""
+        return self._plan(program, lower(func, self.profile))
 
-    def plan(self, program: Program | Routine, func: Func) -> tuple[DispatchPlan, int]:
-        """Return a function's dispatch plan, and the most loop iterations that an invocation runs.
-
-        Raise ``TargetError`` if the plan needs more than the profile allows.
-        """
-        lowered = lower(func, self.profile)
+    def _plan(self, program: Program | Routine, lowered: LoweredShaders) -> DispatchPlan:
         plan = build_plan(program, lowered, self.profile)
         if unmet := list(self.profile.unmet_needs(plan.needs)):
             raise TargetError(f"{program.name} {'; it '.join(unmet)}.")
-        return plan, max_loop_iterations(lowered)
+        if not plan.variables:
+            plan.at({})  # This raises if there are too many dispatches.
+        return plan
 
-    def _build_concrete(self, routine: Routine) -> VulkanKernel:
-        plan, iterations = self.plan(routine, routine.func)
-        kernel = VulkanKernel(plan, self._device_finder)
-        if self.can_check:
-            if iterations > _SAFE_ITERATIONS and truncates_long_loops(self._device()):
-                raise TargetError(
-                    f"{routine.name} loops {iterations:,} times in one invocation, and "
-                    f"{self._device().profile.name} silently stops after {_SAFE_ITERATIONS:,}. "
-                    "Spread the work over more threads, or install a newer Mesa."
-                )
-            kernel._prepare_first_call()
+    def _with_iterations(self, plan: DispatchPlan, lowered: LoweredShaders) -> DispatchPlan:
+        """Have a plan refuse the loops that the device would end early, if it does that."""
+        counts = list(map(loop_iterations, lowered.shaders))
+        is_safe = all(isinstance(count, int) and count <= SAFE_ITERATIONS for count in counts)
+        if is_safe or not truncates_long_loops(self._device()):
+            return plan
+        pairs = zip(plan.pipelines, counts, strict=True)
+        plan = replace(plan, pipelines=tuple(replace(p, iterations=n) for p, n in pairs))
+        if not plan.variables:
+            plan.at({})
+        return plan
+
+    def _compile(self, routine: Routine) -> VulkanKernel:
+        lowered = lower(routine.func, self.profile)
+        plan = self._plan(routine, lowered)
+        if not self.can_check:
+            return VulkanKernel(plan, self._device_finder)
+        kernel = VulkanKernel(self._with_iterations(plan, lowered), self._device_finder)
+        kernel._prepare_first_call()
         return kernel
 
     def warm_up(self, kernel: Kernel, values: Sequence[ArgumentValue]) -> None:

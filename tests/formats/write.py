@@ -44,7 +44,7 @@ def write_lookups(folder):
     """Exports kernels with an index check, one of them with a size that is not linear."""
     program = tw.parse(LOOKUP)
     tw.compile(program, "cpu:isa=sse2").export(folder / "lookup_cpu")
-    tw.compile(program.specialize(n=5), "vulkan:profile=minimum").export(folder / "lookup_vulkan")
+    tw.compile(program, "vulkan:profile=minimum").export(folder / "lookup_vulkan")
 
 
 def write_constants(folder):

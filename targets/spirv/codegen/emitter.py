@@ -9,12 +9,14 @@ from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import reads_data
+from tilewright.programs.errors import TargetError
 from tilewright.programs.ir import Buffer, Expr, Loop, Stmt, Store, Var
 
 from ...passes.tails import is_straight_line
 from ..profile import MATRIX_VERSION, MatrixShape, Profile
 from ..shader import (
     AXES,
+    FIRST_ERROR,
     IS_ELECTED,
     SUBGROUP_COUNT,
     SUBGROUP_ID,
@@ -31,6 +33,9 @@ from .memory import LANES, ArrayBuffer, DeclaredBuffer, RegisterBuffer, StatusBu
 from .module import EmitCode, ModuleBuilder
 from .opcodes import FEATURES, BuiltIn, Capability, Decoration, Op, Scope, Semantics, StorageClass
 from .values import Value, component
+
+_MAX_PUSH_CONSTANTS = 32
+"""Every device has room for this many words."""
 
 
 def target_version(profile: Profile, has_matrices: bool) -> tuple[int, int]:
@@ -63,6 +68,7 @@ class _StatementEmitter:
     def __init__(self, module: ModuleBuilder, shader: Shader, profile: Profile) -> None:
         self._module, self._shader, self._profile = module, shader, profile
         self._written = written_buffers(shader.body)
+        self._pushed, self._origin = self._load_push_constants()
         self._memory = self._declare_buffers()
         self._expressions = ExpressionEmitter(module, shader.ranges, self._memory, profile)
         self._load_inputs()
@@ -86,9 +92,13 @@ class _StatementEmitter:
         bindings = {buffer: n for n, buffer in enumerate(shader.bindings)}
         has_barriers = any(ir.collect(x, ir.Call) for x in ir.collect(shader.body, tirx.Evaluate))
         for buffer, space in shader.spaces.items():
-            dtype, size = ir.dtype_of(buffer), int(buffer.shape[0])
+            dtype, size = ir.dtype_of(buffer), ir.constant_int(buffer.shape[0])
+            if size is None and space == "uniform":
+                raise TargetError(
+                    f"{buffer.name} cannot be in uniform memory: its size is symbolic."
+                )
             if buffer.same_as(shader.status):
-                memory[buffer] = StatusBuffer(module, bindings[buffer])
+                memory[buffer] = StatusBuffer(module, bindings[buffer], self._pushed[FIRST_ERROR])
                 continue
             if space == "private" and buffer not in dynamic:
                 memory[buffer] = RegisterBuffer(module, dtype)
@@ -97,8 +107,9 @@ class _StatementEmitter:
                 buffer in in_vectors - in_matrices,
                 shader.place_of(buffer),
             )
+            start = offset if isinstance(offset, int) else self._pushed[offset]
             array = ArrayBuffer(
-                module, dtype, size, space, as_vectors, bindings.get(bound, 0), offset
+                module, dtype, size, space, as_vectors, bindings.get(bound, 0), start
             )
             memory[buffer] = array
             if space == "storage" and buffer not in self._written:
@@ -108,10 +119,34 @@ class _StatementEmitter:
                 array.decorate(Decoration.Coherent)
         return memory
 
+    def _load_push_constants(self) -> tuple[dict[Var, Value], list[Value]]:
+        """Return the values of the host's variables, and the first workgroup's id if it is one."""
+        module, shader, signed = self._module, self._shader, self._module.scalar("int32")
+        has_origin = any(ir.constant_int(count) is None for _, count in shader.groups.values())
+        if not (count := len(shader.push_constants) + len(AXES) * has_origin):
+            return {}, []
+        if count > _MAX_PUSH_CONSTANTS:
+            raise TargetError(
+                f"a dispatch needs {count} sizes and loop variables from the host, and the limit "
+                f"is {_MAX_PUSH_CONSTANTS}."
+            )
+        numbers = module.new_type(Op.TypeArray, signed, module.constant(count))
+        block = module.new_type(Op.TypeStruct, numbers)
+        module.decorate(numbers, Decoration.ArrayStride, 4)
+        module.decorate(block, Decoration.Block)
+        module.decorate_member(block, Decoration.Offset, 0)
+        pushed, values = module.variable(StorageClass.PushConstant, block), []
+        type_id = module.pointer(StorageClass.PushConstant, signed)
+        for n in range(count):
+            at = module.result(Op.AccessChain, type_id, pushed, *map(module.constant, (0, n)))
+            values.append(Value(module, module.result(Op.Load, signed, at), "int32"))
+        named = dict(zip(shader.push_constants, values, strict=False))
+        return named, values[len(named) :]
+
     def _load_inputs(self) -> None:
         """Load the built-in ids, the push constants and the scalar arguments into their slots."""
         module, shader, slot = self._module, self._shader, self._expressions.slot
-        used, unsigned, signed = ir.variables(shader.body), *map(module.scalar, ("uint32", "int32"))
+        used, unsigned = ir.variables(shader.body), module.scalar("uint32")
         for which, axes in (
             (BuiltIn.WorkgroupId, shader.groups),
             (BuiltIn.LocalInvocationId, shader.threads),
@@ -129,19 +164,10 @@ class _StatementEmitter:
             scope = module.constant(Scope.Subgroup)
             elected = module.result(Op.GroupNonUniformElect, module.scalar("bool"), scope)
             slot(IS_ELECTED)[0] = Value(module, elected, "bool")
-        if shader.push_constants:
-            numbers = module.new_type(
-                Op.TypeArray, signed, module.constant(len(shader.push_constants))
-            )
-            block = module.new_type(Op.TypeStruct, numbers)
-            module.decorate(numbers, Decoration.ArrayStride, 4)
-            module.decorate(block, Decoration.Block)
-            module.decorate_member(block, Decoration.Offset, 0)
-            pushed = module.variable(StorageClass.PushConstant, block)
-            type_id = module.pointer(StorageClass.PushConstant, signed)
-            for n, var in enumerate(shader.push_constants):
-                at = module.result(Op.AccessChain, type_id, pushed, *map(module.constant, (0, n)))
-                slot(var)[0] = Value(module, module.result(Op.Load, signed, at), "int32")
+        for var, value in self._pushed.items():
+            slot(var)[0] = value
+        for axis, (var, _) in shader.groups.items() if self._origin else ():
+            slot(var)[0] += self._origin[AXES.index(axis)]
         for var, buffer in shader.scalars.items():
             slot(var)[0] = self._expressions.value(buffer[0])()
 

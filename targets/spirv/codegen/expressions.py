@@ -48,16 +48,6 @@ def _exact_reciprocal(divisor: Expr) -> float | None:
     return 1 / divisor.value if abs(fraction) == 0.5 and abs(exponent) < 15 else None
 
 
-def _has_widened_operands(expr: Expr) -> bool:
-    """Return whether an operation is on int64 values that all fit an int32.
-
-    That is so where an index from data was widened to go with 64-bit shapes, and is then checked.
-    """
-    return all(
-        ir.dtype_of(x) == "int64" and fits(interval_of(x), "int32") for x in ir.operands(expr)
-    )
-
-
 class ExpressionEmitter:
     """Translates the expressions of one shader. Each translating method returns a closure."""
 
@@ -134,7 +124,7 @@ class ExpressionEmitter:
             if isinstance(expr, tirx.Cast) and not ir.is_float(ir.dtype_of(expr.value)):
                 return self._low_word(expr.value)
             if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul) or (
-                isinstance(expr, tirx.Min | tirx.Max) and _has_widened_operands(expr)
+                isinstance(expr, tirx.Min | tirx.Max) and self._has_widened_operands(expr)
             ):
                 return self._on_low_words(expr)
         value = self.value(expr)
@@ -143,6 +133,21 @@ class ExpressionEmitter:
     def _on_low_words(self, expr: Expr) -> EmitValue:
         apply, a, b = OPERATORS[type(expr)], *map(self._low_word, ir.operands(expr))
         return lambda: apply(a(), b())
+
+    def _has_widened_operands(self, expr: Expr) -> bool:
+        """Return whether an operation is on int64 values that all fit an int32.
+
+        That is so where an index from data was widened to go with 64-bit shapes, and is checked.
+        """
+
+        def is_widened(x: Expr) -> bool:
+            form = self.ranges.linear(x)
+            fits_anyway = fits(
+                self.ranges.bounds(form) if reads_data(x) else interval_of(x), "int32"
+            )
+            return fits_anyway or self._fits_int32(form)
+
+        return all(ir.dtype_of(x) == "int64" and is_widened(x) for x in ir.operands(expr))
 
     def _fits_int32(self, form: Linear) -> bool:
         """Return whether an index surely fits. TVM may use int64, which many devices lack."""
@@ -171,7 +176,7 @@ class ExpressionEmitter:
     def _comparison(self, expr: Expr) -> Callable[[], Value | bool]:
         """Translate one conjunct. Indices are compared in their linear form."""
         if reads_data(expr):
-            is_narrow = isinstance(expr, ir.COMPARISONS) and _has_widened_operands(expr)
+            is_narrow = isinstance(expr, ir.COMPARISONS) and self._has_widened_operands(expr)
             return self._on_low_words(expr) if is_narrow else self._operation(expr)
         form, is_equality = self.ranges.inequality_form(expr), isinstance(expr, tirx.EQ)
         if is_equality and ir.dtype_of(expr.a) in ("int32", "int64"):
@@ -230,7 +235,9 @@ class ExpressionEmitter:
         form, memory = self.ranges.linear(load.indices[0]), self.memory[load.source]
         index, (low, high) = self.index(form), self.ranges.bounds(form)
         clamps = self.is_speculative and (
-            low < 0 or high >= int(load.source.shape[0]) or reads_data(load.indices[0])
+            low < 0
+            or high >= (ir.constant_int(load.source.shape[0]) or 0)
+            or reads_data(load.indices[0])
         )
         vector = (
             isinstance(memory, ArrayBuffer)

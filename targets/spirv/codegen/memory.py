@@ -90,18 +90,23 @@ class ArrayBuffer:
         self,
         module: ModuleBuilder,
         dtype: str,
-        size: int,
+        size: int | None,
         space: str,
         in_vectors: bool,
         binding: int = 0,
-        offset: int = 0,
+        offset: int | Value = 0,
     ) -> None:
-        """``offset`` is where the elements start in the bound buffer, in bytes."""
+        """``offset`` is where the elements start in the bound buffer, in bytes.
+
+        Without a ``size``, the array reaches to the end of that buffer.
+        """
         self._module, self._dtype, self._space = module, dtype, space
         self.is_vectorized = in_vectors or space == "uniform"
         """Whether it is an array of vectors. Uniform arrays need strides of at least 16 bytes."""
         lanes = LANES if self.is_vectorized else 1
-        self._length = max(-(-size // lanes), 1)  # SPIR-V has no empty arrays.
+        # SPIR-V has no empty arrays.
+        self._length = None if size is None else max(-(-size // lanes), 1)
+        self._start: Value | None = None
         self._is_bound, self._version = space in ("storage", "uniform"), 0
         self._register_type = "uint32" if dtype == "bool" else register_type(dtype)
         self.stored_type = (
@@ -115,7 +120,12 @@ class ArrayBuffer:
         self._element = (
             module.vector(self.stored_type, LANES) if self.is_vectorized else self._scalar
         )
-        declaration = Op.TypeArray, self._element, module.constant(self._length)
+        if isinstance(offset, Value):
+            self._start = offset >> (itemsize * lanes).bit_length() - 1
+            self._length, offset = None, 0
+        declaration: tuple[int, ...] = Op.TypeRuntimeArray, self._element
+        if self._length is not None:
+            declaration = Op.TypeArray, self._element, module.constant(self._length)
         if not self._is_bound:
             self._storage_class = (
                 StorageClass.Workgroup if space == "workgroup" else StorageClass.Function
@@ -154,6 +164,12 @@ class ArrayBuffer:
         has_model = Capability.VulkanMemoryModel in self._module.capabilities
         return (NON_PRIVATE_POINTER,) * (has_model and self._space in ("storage", "workgroup"))
 
+    def _last_index(self) -> Value | int:
+        if self._length is not None:
+            return self._length - 1
+        length = self._module.pure(Op.ArrayLength, self._module.scalar("uint32"), self._variable, 0)
+        return Value(self._module, length, "uint32").cast("int32") - 1
+
     def pointer(self, index: Index, whole_vector: bool = False, clamps: bool = False) -> int:
         """Return a pointer to an element, or to the whole vector that holds it."""
         module, lane = self._module, []
@@ -163,8 +179,10 @@ class ArrayBuffer:
             at, lane = index.vector.value(module), [module.constant(index.offset % LANES)]
         else:
             at, lane = index.value(module) >> 2, [(index.value(module) & (LANES - 1)).id]
+        if self._start is not None:
+            at += self._start
         if clamps:
-            at = at.glsl(Glsl.UMin, self._length - 1)
+            at = at.glsl(Glsl.UMin, self._last_index())
         path = [*[module.constant(0)] * self._is_bound, at.id, *([] if whole_vector else lane)]
         type_id = module.pointer(
             self._storage_class, self._element if whole_vector else self._scalar
@@ -237,7 +255,8 @@ class ArrayBuffer:
 class StatusBuffer(ArrayBuffer):
     """The status of the bounds checks. Any invocation may set it, so its accesses are atomic."""
 
-    def __init__(self, module: ModuleBuilder, binding: int) -> None:
+    def __init__(self, module: ModuleBuilder, binding: int, first_error: Value) -> None:
+        self._first_error = first_error
         super().__init__(module, "int32", 1, "storage", False, binding)
 
     def _operands(self, index: Index) -> tuple[int, int, int]:
@@ -252,7 +271,8 @@ class StatusBuffer(ArrayBuffer):
 
     def store(self, index: Index, values: Sequence[Value]) -> None:
         # The highest number wins, so the error does not depend on the order of the invocations.
-        self._module.result(Op.AtomicSMax, self._scalar, *self._operands(index), values[0].id)
+        number = values[0] + self._first_error
+        self._module.result(Op.AtomicSMax, self._scalar, *self._operands(index), number.id)
 
 
 DeclaredBuffer: TypeAlias = RegisterBuffer | ArrayBuffer

@@ -14,7 +14,8 @@ Op = _table("""
     Extension 10  ExtInstImport 11  ExtInst 12  MemoryModel 14  EntryPoint 15  ExecutionMode 16
     Capability 17  TypeVoid 19  TypeBool 20  TypeInt 21  TypeFloat 22  TypeVector 23  TypeArray 28
     TypeStruct 30  TypePointer 32  TypeFunction 33  ConstantTrue 41  ConstantFalse 42  Constant 43
-    SpecConstantFalse 49  UMulExtended 151  AtomicLoad 227  AtomicSMax 238
+    TypeRuntimeArray 29  ArrayLength 68  SpecConstantFalse 49
+    UMulExtended 151  AtomicLoad 227  AtomicSMax 238
     FunctionParameter 55  FunctionCall 57  ReturnValue 254
     Function 54  FunctionEnd 56  Variable 59  Load 61  Store 62  AccessChain 65  Decorate 71
     MemberDecorate 72  CompositeConstruct 80  CompositeExtract 81

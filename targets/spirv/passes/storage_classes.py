@@ -15,8 +15,7 @@ After lowering applies the allocation that is chosen here, each thread has four 
         for j in unroll(4): Y[t, j] = T[0, j] + 1
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -28,10 +27,19 @@ from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.encodings import memory_spaces_of
 from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.ir import Buffer, Expr, Func, Loop, Stmt, Store, Var
+from tilewright.programs.limits import MAX_ELEMENTS
 from tilewright.programs.lowering.block_lowering import Window, folded_if, window_of, with_alignment
 
 from ...passes.tails import is_straight_line
-from ..shader import Axes, is_guard, is_matrix_loop, loop_vars, own_part, written_buffers
+from ..shader import (
+    Grid,
+    is_guard,
+    is_matrix_loop,
+    loop_vars,
+    own_part,
+    product_of,
+    written_buffers,
+)
 from .workgroups import diverges, is_thread_loop
 
 SPACES = ("storage", "uniform", "workgroup", "private")
@@ -50,7 +58,7 @@ class StoragePlan:
     space: str
     window: Window | None = None
     """The region to which the buffer shrinks, or None if it is kept whole."""
-    copies: tuple[tuple[Expr, int], ...] = ()
+    copies: tuple[tuple[Expr, Expr], ...] = ()
     """Extra leading dimensions, as index and extent, for a copy per thread, workgroup or parity."""
     double_buffer_var: Var | None = None
     """The variable of the loop whose iterations alternate between two copies."""
@@ -59,8 +67,14 @@ class StoragePlan:
 
 
 def local_bytes(buffer: Buffer, shape: Sequence[Expr]) -> int:
-    """Return a region's size in private or workgroup memory, at 4 bytes or more an element."""
-    return math.prod(map(int, shape)) * max(numpy_type(ir.dtype_of(buffer)).itemsize, 4)
+    """Return a region's size in private or workgroup memory, at 4 bytes or more an element.
+
+    One that depends on the sizes counts as too large for either.
+    """
+    elements = ir.constant_int(product_of(shape))
+    return (MAX_ELEMENTS if elements is None else elements) * max(
+        numpy_type(ir.dtype_of(buffer)).itemsize, 4
+    )
 
 
 def _paths_to(buffer: Buffer, body: Stmt) -> list[tuple[Stmt, ...]]:
@@ -135,10 +149,21 @@ class StorageAllocator:
         self._added.add(buffer)
         return buffer
 
+    def _window(
+        self, buffer: Buffer, body: Stmt, outer: Sequence[Loop], around: Collection[Var] = ()
+    ) -> Window:
+        """A long window of a symbolic dimension reflects only the limit on sizes."""
+        window = window_of(buffer, body, outer, self._ranges, around)
+        for dim, size in enumerate(buffer.shape):
+            is_long = (ir.constant_int(window.shape[dim]) or 0) > _MAX_TILE_EXTENT
+            if is_long and ir.constant_int(size) is None:
+                window.starts[dim], window.shape[dim] = Linear(), size
+        return window
+
     def _workgroup_window(self, buffer: Buffer, body: Stmt) -> Window:
         """Return the region of a buffer that all the threads of a workgroup touch together."""
         outer = [loop for loop in self._outer_loops[buffer] if not is_thread_loop(loop)]
-        return window_of(buffer, body, outer, self._ranges)
+        return self._window(buffer, body, outer)
 
     def cooperative_buffers(self, body: Stmt) -> set[Buffer]:
         """Return the shared buffers inside thread loops whose contents all threads agree on.
@@ -174,7 +199,7 @@ class StorageAllocator:
         return cooperative
 
     def allocate(
-        self, body: Stmt, host_loops: Sequence[Loop], groups: Axes, cooperative: set[Buffer]
+        self, body: Stmt, host_loops: Sequence[Loop], groups: Grid, cooperative: set[Buffer]
     ) -> tuple[dict[Buffer, StoragePlan], Stmt]:
         """Return the allocation of each buffer of a dispatch, and its body with fewer guards."""
         allocations, around = {}, loop_vars(host_loops) | {var for var, _ in groups.values()}
@@ -193,7 +218,7 @@ class StorageAllocator:
                 # the same time, as workgroups or threads, therefore need a copy each.
                 copies = [(var, n) for var, n in groups.values() if var in loop_vars(outer)]
                 copies += self._thread_copies(buffer, body)
-                window = window_of(buffer, body, outer, self._ranges, around)
+                window = self._window(buffer, body, outer, around)
                 allocations[buffer] = StoragePlan("storage", window, tuple(copies))
             else:
                 allocations[buffer] = StoragePlan(self._requested.get(buffer, "storage"))
@@ -206,7 +231,7 @@ class StorageAllocator:
         return [(loop.loop_var, int(loop.extent)) for loop in loops if loop.loop_var in outer]
 
     def _allocate_in_workgroup(
-        self, buffer: Buffer, body: Stmt, groups: Axes, is_cooperative: bool
+        self, buffer: Buffer, body: Stmt, groups: Grid, is_cooperative: bool
     ) -> tuple[StoragePlan, Stmt]:
         """Allocate a temporary whose values never leave one workgroup. Also return the new body.
 
@@ -223,14 +248,14 @@ class StorageAllocator:
         if is_cooperative:
             window = self._workgroup_window(buffer, body)
         elif buffer not in self._added:
-            window = window_of(buffer, body, outer, self._ranges)
+            window = self._window(buffer, body, outer)
         if not is_shared and preferred in (None, "private"):
-            if _has_static_indices(buffer, body, inner) and buffer not in self._added:
-                tile = self._register_tile(buffer, body, window)
+            is_static = _has_static_indices(buffer, body, inner) and buffer not in self._added
+            tile = self._register_tile(buffer, body, window) if is_static else None
+            if tile is not None and ir.constant_int(product_of(tile.shape)) is not None:
                 new_body = self._remove_bounds_guards(buffer, body, tile)
-                return StoragePlan(
-                    "private", tile, is_speculative=not new_body.same_as(body)
-                ), new_body
+                is_speculative = not new_body.same_as(body)
+                return StoragePlan("private", tile, is_speculative=is_speculative), new_body
             if (size := local_bytes(buffer, window.shape)) <= _MAX_PRIVATE_BYTES:
                 return StoragePlan("private", window), body
             if preferred:
@@ -239,7 +264,10 @@ class StorageAllocator:
                 )
         copies = [] if is_cooperative else self._thread_copies(buffer, body)
         size = local_bytes(buffer, [*window.shape, *(n for _, n in copies)])
-        if preferred == "workgroup" or (preferred is None and size <= _MAX_DEFAULT_SHARED_BYTES):
+        if ir.constant_int(product_of(window.shape)) is None:
+            if self._requested.get(buffer) == "workgroup":
+                raise self._refusal(buffer, "its size is symbolic")
+        elif preferred == "workgroup" or (preferred is None and size <= _MAX_DEFAULT_SHARED_BYTES):
             var = outer[-1].loop_var if outer and DOUBLE_BUFFER in outer[-1].annotations else None
             parity = [] if var is None else [(var % 2, 2)]
             return StoragePlan(

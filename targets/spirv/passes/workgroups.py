@@ -38,6 +38,10 @@ def is_group_loop(loop: Loop) -> bool:
     return ir.thread_axis(loop).startswith("blockIdx")
 
 
+def has_group_loops(stmt: Stmt) -> bool:
+    return any(map(is_group_loop, ir.collect(stmt, tirx.For)))
+
+
 def is_thread_loop(stmt: Stmt) -> bool:
     return isinstance(stmt, tirx.For) and ir.thread_axis(stmt).startswith("threadIdx")
 

@@ -17,14 +17,14 @@ from tilewright.programs.signature import ArgumentValue
 from .driver import Device
 from .handles import HandleOwner, VkObject, binding, translating_errors
 
-_SIZE_MULTIPLE = 64
+SIZE_MULTIPLE = 64
 """Sizes are rounded up to this, so that a shader may read its last vector whole."""
 _serial_numbers = itertools.count()
 
 
 def padded_size(size: int) -> int:
     # Vulkan has no empty buffers.
-    return -(-max(size, 1) // _SIZE_MULTIPLE) * _SIZE_MULTIPLE
+    return -(-max(size, 1) // SIZE_MULTIPLE) * SIZE_MULTIPLE
 
 
 class CommandBuffer(HandleOwner):
@@ -63,10 +63,9 @@ class CommandBuffer(HandleOwner):
         barrier = vk.VkMemoryBarrier(srcAccessMask=writes, dstAccessMask=accesses)
         vk.vkCmdPipelineBarrier(self.handle, stages, next_stages, 0, 1, [barrier], 0, None, 0, None)
 
-    def copy(self, source: "DeviceBuffer", target: "DeviceBuffer") -> None:
-        binding().vkCmdCopyBuffer(
-            self.handle, source.buffer, target.buffer, 1, [binding().VkBufferCopy(size=source.size)]
-        )
+    def copy(self, source: "DeviceBuffer", target: "DeviceBuffer", size: int | None = None) -> None:
+        region = binding().VkBufferCopy(size=source.size if size is None else padded_size(size))
+        binding().vkCmdCopyBuffer(self.handle, source.buffer, target.buffer, 1, [region])
 
     def poison(self, memory: "DeviceBuffer") -> None:
         """Fill a buffer with NaN, so that another kernel's stale results cannot pass a check."""
@@ -204,21 +203,21 @@ class Snapshot(DeviceArray):
 
 
 class ArrayRecycler:
-    """Makes arrays of one shape, reusing the memory of the last two once they are dropped.
+    """Makes arrays of one type, reusing the memory of the last two once they are dropped.
 
     A new buffer is slow, because it must be allocated and the commands that use it recorded again.
     """
 
-    def __init__(self, device: Device, shape: tuple[int, ...], dtype: DTypeLike) -> None:
-        self._device, self._shape, self._dtype = device, shape, np.dtype(dtype)
+    def __init__(self, device: Device, dtype: DTypeLike) -> None:
+        self._device, self._dtype = device, np.dtype(dtype)
         self._recent: list[tuple[weakref.ref[DeviceArray], DeviceBuffer]] = []
 
-    def make(self) -> DeviceArray:
-        size = math.prod(self._shape) * self._dtype.itemsize
+    def make(self, shape: tuple[int, ...]) -> DeviceArray:
+        size = padded_size(math.prod(shape) * self._dtype.itemsize)
         with self._device.queue.lock:
-            free = [memory for reference, memory in self._recent if reference() is None]
+            free = [m for reference, m in self._recent if reference() is None and m.size == size]
             memory = free[-1] if free else DeviceBuffer(self._device, size)
-            array = DeviceArray(memory, self._shape, self._dtype)
+            array = DeviceArray(memory, shape, self._dtype)
             others = [entry for entry in self._recent if entry[1] is not memory]
             self._recent = [*others[-1:], (weakref.ref(array), memory)]
         return array

@@ -1,43 +1,45 @@
 """Kernels that run on a Vulkan device. Importing this module does not import TVM."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import LostDeviceError, TargetError
 from tilewright.programs.files import FileName
-from tilewright.programs.signature import Argument, ArgumentValue
+from tilewright.programs.signature import ArgumentValue
 
-from ...runtime.kernel import BoundKernel, Kernel
+from ...runtime.kernel import BoundKernel, Kernel, check_within_limits
 from ...runtime.manifest import Manifest
 from ..codegen.disassembly import disassemble
 from . import driver
 from .arrays import ArrayRecycler, DeviceArray, DeviceBuffer, Snapshot
-from .dispatch_plan import DispatchPlan, read_plan
+from .dispatch_plan import DispatchPlan, read_plan, value_of
 from .pipelines import MachineCode, machine_code
 from .runner import PlanRunner
 
-_CACHED_SHAPES = 16
-"""How many compiled shapes a kernel with symbolic sizes keeps."""
 _STATISTICS = re.compile(
     r"regist|gpr|spill|scratch|stack|local mem|lds|shared|per simd|occup", re.I
 )
 """Drivers name their statistics freely. These words pick those on registers and occupancy."""
 
 
-class _DeviceKernel(Kernel):
-    """A kernel that keeps the values that it holds on its device."""
+class VulkanKernel(Kernel):
+    """A dispatch plan that can be called. It needs a device only once it is loaded or called."""
 
     _is_rebuilt_by_bind = True
 
-    def __init__(
-        self, name: str, arguments: Sequence[Argument], find_device: Callable[[], driver.Device]
-    ) -> None:
-        super().__init__(name, arguments)
-        self._find_device = find_device
+    def __init__(self, plan: DispatchPlan, find_device: Callable[[], driver.Device]) -> None:
+        super().__init__(plan.name, plan.arguments)
+        self.plan, self._find_device = plan, find_device
+        self._loaded: PlanRunner | None = None
+        self._recyclers: dict[int, ArrayRecycler] = {}
+
+    def _as_numpy(self, n: int, value: ArgumentValue) -> ArgumentValue:
+        """A device array has a type and a shape too, which is all that the checks look at."""
+        return value if isinstance(value, DeviceArray) else super()._as_numpy(n, value)
 
     def _on_host(self, value: ArgumentValue) -> ArgumentValue:
         return value.numpy() if isinstance(value, DeviceArray) else value
@@ -48,16 +50,6 @@ class _DeviceKernel(Kernel):
         except TargetError:
             return array  # The kernel can still be exported. A call reports the missing device.
         return Snapshot(self._find_device, array)
-
-
-class VulkanKernel(_DeviceKernel):
-    """A dispatch plan that can be called. It needs a device only once it is loaded or called."""
-
-    def __init__(self, plan: DispatchPlan, find_device: Callable[[], driver.Device]) -> None:
-        super().__init__(plan.name, plan.arguments, find_device)
-        self.plan = plan
-        self._loaded: PlanRunner | None = None
-        self._recyclers: dict[int, ArrayRecycler] = {}
 
     def __getstate__(self) -> dict[str, object]:
         # The driver's handles stay behind, and the copy loads the plan again at its first call.
@@ -103,11 +95,12 @@ class VulkanKernel(_DeviceKernel):
     def _export_as(
         self, front: Kernel, held: Mapping[str, ArgumentValue], folder: FileName, name: str | None
     ) -> None:
-        constants = {
-            n: np.asarray(self._on_host(held[argument.name]), self._dtypes[n]).tobytes()
+        arrays = {
+            n: np.asarray(self._on_host(held[argument.name]), self._dtypes[n])
             for n, argument in enumerate(self.arguments)
             if argument.name in held
         }
+        constants = {n: (array.tobytes(), array.shape) for n, array in arrays.items()}
         self.plan.write(folder, front.is_checked, name, front.origin, constants)
 
     def _allocate(
@@ -118,17 +111,20 @@ class VulkanKernel(_DeviceKernel):
             return super()._allocate(n, sizes, values)
         device = self._runner.device
         if n not in self._recyclers:
-            shape = tuple(size for size in self.arguments[n].shape if isinstance(size, int))
-            self._recyclers[n] = ArrayRecycler(device, shape, self._dtypes[n])
-        return self._recyclers[n].make()
+            self._recyclers[n] = ArrayRecycler(device, self._dtypes[n])
+        shape = tuple(value_of(size, sizes) for size in self.arguments[n].shape)
+        check_within_limits(self.arguments[n].name, shape)
+        return self._recyclers[n].make(shape)
 
-    def _runner_value(self, n: int, value: ArgumentValue) -> Array | DeviceBuffer:
+    def _runner_value(
+        self, n: int, value: ArgumentValue, sizes: dict[str, int]
+    ) -> Array | DeviceBuffer:
         """Check an argument, and return it as a NumPy array or as its buffer on the device."""
         if self.arguments[n].role == "scalar":
             return np.array(self._checked_scalar(n, value), self._dtypes[n])
         if not isinstance(value, DeviceArray):
-            return self._checked_array(n, value, {})
-        self._check_type_and_shape(n, value, {})
+            return self._checked_array(n, value, sizes)
+        self._check_type_and_shape(n, value, sizes)
         if isinstance(value, Snapshot):
             value.restore()
         if value.memory.device.is_lost:
@@ -140,63 +136,11 @@ class VulkanKernel(_DeviceKernel):
         return value.memory
 
     def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
-        checked = [self._runner_value(n, value) for n, value in enumerate(values)]
+        checked = [self._runner_value(n, value, sizes) for n, value in enumerate(values)]
         self._check_no_overlap(checked)
-        self._runner.run(checked)
-
-
-class SymbolicKernel(_DeviceKernel):
-    """A kernel with symbolic sizes, which is compiled anew for the sizes of each call."""
-
-    def __init__(
-        self,
-        name: str,
-        arguments: Sequence[Argument],
-        size_names: Collection[str],
-        build: Callable[..., VulkanKernel],
-        find_device: Callable[[], driver.Device],
-    ) -> None:
-        super().__init__(name, arguments, find_device)
-        self._size_names, self._build = size_names, build
-        self._latest: VulkanKernel | None = None
-
-    def __getstate__(self) -> dict[str, object]:
-        state = {name: value for name, value in vars(self).items() if name != "_kernel_for"}
-        return {**state, "_latest": None}
-
-    @property
-    def seconds(self) -> float:
-        return self._latest.seconds if self._latest else 0.0
-
-    @cached_property
-    def _kernel_for(self) -> Callable[..., VulkanKernel]:
-        return lru_cache(_CACHED_SHAPES)(self._build)
-
-    def _as_numpy(self, n: int, value: ArgumentValue) -> ArgumentValue:
-        return value if isinstance(value, DeviceArray) else super()._as_numpy(n, value)
-
-    def _symbolic_error(self) -> TargetError:
-        return TargetError(f"{self.name} has symbolic sizes. Compile program.specialize(...).")
-
-    def _code_forms(self) -> dict[str, Callable[[], str]]:
-        def refuse() -> str:
-            raise self._symbolic_error()
-
-        return {"spirv": refuse}
-
-    def _export_as(
-        self, front: Kernel, held: Mapping[str, ArgumentValue], folder: FileName, name: str | None
-    ) -> None:
-        raise self._symbolic_error()
-
-    def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
-        for n, (argument, value) in enumerate(zip(self.arguments, values, strict=True)):
-            if argument.role != "scalar":
-                self._check_type_and_shape(n, self._as_numpy(n, value), sizes)
-        kernel = self._kernel_for(**{name: sizes[name] for name in self._size_names})
-        named = {a.name: value for a, value in zip(self.arguments, values, strict=True)}
-        kernel(*(named[argument.name] for argument in kernel.arguments))
-        self._latest = kernel
+        if self.plan.variables and not self._is_symbolic:
+            sizes = self._infer_sizes(values)
+        self._runner.run(checked, {name: sizes[name] for name in self.plan.variables})
 
 
 def loaded(export: Manifest, device: int | None = None) -> Kernel:
@@ -205,10 +149,11 @@ def loaded(export: Manifest, device: int | None = None) -> Kernel:
     kernel = VulkanKernel(plan, partial(driver.find_device, plan.needs, device))
     kernel._prepare_first_call()
     held = {}
-    for n in export.get("constants", ()):
+    numbers = export.get("constants", ())
+    shapes = export.get("constant_shapes") or [plan.arguments[n].shape for n in numbers]
+    for n, shape in zip(numbers, shapes, strict=True):
         argument = plan.arguments[n]
         array = np.frombuffer(export.read_file(f"{n}.bin"), kernel._dtypes[n])
-        shape = [size for size in argument.shape if isinstance(size, int)]
         is_scalar = argument.role == "scalar"
         held[argument.name] = array.item() if is_scalar else kernel._resident(array.reshape(shape))
     return BoundKernel(kernel, held) if held else kernel

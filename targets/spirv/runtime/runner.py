@@ -2,20 +2,22 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from tilewright.programs.dtypes import Array
+from tilewright.programs.errors import LostDeviceError, TargetError
 
-from .arrays import CommandBuffer, DeviceBuffer, submission_of
-from .dispatch_plan import DispatchPlan
+from .arrays import SIZE_MULTIPLE, CommandBuffer, DeviceBuffer, submission_of
+from .dispatch_plan import MAX_SIZE, DispatchPlan, Launch, value_of
 from .driver import Device
 from .handles import HandleOwner, VkObject, binding, translating_errors
 from .pipelines import LoadedPipeline, descriptor_type
 
 _MAX_RECORDINGS = 64
-"""A runner keeps the commands for this many combinations of buffers."""
+"""A runner keeps the commands for this many combinations of buffers and sizes."""
 
 
 class _Recording(HandleOwner):
@@ -25,40 +27,43 @@ class _Recording(HandleOwner):
         self,
         device: Device,
         plan: DispatchPlan,
-        pipelines: Sequence[LoadedPipeline],
+        pipelines: Mapping[int, LoadedPipeline],
         buffers: Sequence[DeviceBuffer],
     ) -> None:
-        vk, self._plan, self._pipelines = binding(), plan, pipelines
+        """``pipelines`` has by number those that the call runs."""
+        vk, self._pipelines = binding(), pipelines
         super().__init__(device)
-        self.commands, self._sets = CommandBuffer(device), []
+        self.commands, self._sets = CommandBuffer(device), {}
         self.submission = submission_of([self.commands])
-        kinds = [descriptor_type(space) for p in plan.pipelines for _, space in p.bindings]
+        kinds = [
+            descriptor_type(space) for n in pipelines for _, space in plan.pipelines[n].bindings
+        ]
         sizes = [vk.VkDescriptorPoolSize(type=k, descriptorCount=kinds.count(k)) for k in {*kinds}]
         pool = self.create(device, "DescriptorPool", maxSets=len(pipelines) + 1, pPoolSizes=sizes)
         wholes = [vk.VkDescriptorBufferInfo(buffer=b.buffer, range=b.size) for b in buffers]
-        for pipeline, loaded in zip(plan.pipelines, pipelines, strict=True):
+        for number, loaded in pipelines.items():
             layouts = [loaded.set_layout]
             info = vk.VkDescriptorSetAllocateInfo(descriptorPool=pool, pSetLayouts=layouts)
-            self._sets.append(vk.vkAllocateDescriptorSets(device.handle, info)[0])
-            for n, (number, space) in enumerate(pipeline.bindings):
+            self._sets[number] = vk.vkAllocateDescriptorSets(device.handle, info)[0]
+            for n, (buffer, space) in enumerate(plan.pipelines[number].bindings):
                 write = vk.VkWriteDescriptorSet(
-                    dstSet=self._sets[-1],
+                    dstSet=self._sets[number],
                     dstBinding=n,
                     descriptorCount=1,
                     descriptorType=descriptor_type(space),
-                    pBufferInfo=[wholes[number]],
+                    pBufferInfo=[wholes[buffer]],
                 )
                 vk.vkUpdateDescriptorSets(device.handle, 1, [write], 0, None)
 
-    def dispatch(self, number: int, constants: Sequence[int]) -> None:
-        vk, handle, pipeline = binding(), self.commands.handle, self._pipelines[number]
-        compute, layout = vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.layout
-        vk.vkCmdBindPipeline(handle, compute, pipeline.handle)
+    def dispatch(self, launch: Launch) -> None:
+        vk, handle, (number, constants, groups) = binding(), self.commands.handle, launch
+        compute, layout = vk.VK_PIPELINE_BIND_POINT_COMPUTE, self._pipelines[number].layout
+        vk.vkCmdBindPipeline(handle, compute, self._pipelines[number].handle)
         vk.vkCmdBindDescriptorSets(handle, compute, layout, 0, 1, [self._sets[number]], 0, None)
         if constants:
             values, stage = vk.ffi.new("int32_t[]", list(constants)), vk.VK_SHADER_STAGE_COMPUTE_BIT
             vk.vkCmdPushConstants(handle, layout, stage, 0, 4 * len(constants), values)
-        vk.vkCmdDispatch(handle, *self._plan.pipelines[number].groups)
+        vk.vkCmdDispatch(handle, *groups)
 
 
 class _StatusCopy:
@@ -72,7 +77,7 @@ class _StatusCopy:
 
 
 class PlanRunner(HandleOwner):
-    """Runs one plan. Its commands are recorded once for each combination of buffers."""
+    """Runs one plan. Its commands are recorded once for each combination of buffers and sizes."""
 
     def __init__(self, device: Device, plan: DispatchPlan) -> None:
         vk, self.device, self._plan = binding(), device, plan
@@ -90,13 +95,15 @@ class PlanRunner(HandleOwner):
             )
         self._status = DeviceBuffer(device, 4) if plan.errors else None
         self._free_status_copies: list[_StatusCopy] = []
-        self._temporaries: list[DeviceBuffer] | None = None
+        self._temporaries: list[DeviceBuffer | None] = [None] * len(plan.temporaries)
+        limit = device.profile.limits["storage_bytes"]
+        self._max_bytes = min(limit, 2**31) // SIZE_MULTIPLE * SIZE_MULTIPLE
         self._staging: dict[int, tuple[DeviceBuffer, DeviceBuffer]] = {}
         """For each array that comes from the host, its staging buffer and its device buffer."""
         self._scalars: dict[int, tuple[bytes, DeviceBuffer]] = {}
         """For each scalar argument, its latest value and the buffer that holds it."""
         self._recordings: dict[tuple[int, ...], _Recording] = {}
-        """By the serial numbers of the arguments' buffers. The latest comes last."""
+        """By the arguments' serial numbers and the sizes. The latest comes last."""
         self._started_at: float | None = None
         self._wall_seconds: float | None = None
 
@@ -119,16 +126,52 @@ class PlanRunner(HandleOwner):
             self._scalars[n] = content, memory
         return memory
 
+    def _grown(self, known: int, needed: int) -> int:
+        """A buffer doubles, so that a size which grows with each call seldom needs a new one."""
+        return max(needed, min(2 * known, self._max_bytes))
+
+    def _check_bytes(self, what: str, size: int) -> None:
+        if size > self._max_bytes:
+            raise TargetError(
+                f"{what} has {size:,} bytes, and the limit of {self.device.profile.name} for one "
+                f"buffer is {self._max_bytes:,}."
+            )
+
+    def _launches(self, sizes: Mapping[str, int]) -> list[Launch]:
+        """Return the dispatches at some sizes, once those have been checked against the limits."""
+        plan, limits = self._plan, self.device.profile.limits
+        for argument in (argument for argument in plan.arguments if argument.is_symbolic):
+            sized = replace(argument, shape=argument.shape_given(dict(sizes)))
+            self._check_bytes(argument.name, sized.size)
+        for name in {
+            n for a in plan.arguments for x in a.shape for n in getattr(x, "variables", ())
+        }:
+            if sizes[name] > MAX_SIZE:
+                raise TargetError(f"the limit for a size on Vulkan is {MAX_SIZE:,}.")
+        launches = plan.at(sizes, [limits[f"groups_{axis}"] for axis in "xyz"])
+        bound = {n for launch in launches for n, _ in plan.pipelines[launch.pipeline].bindings}
+        for n, extent in enumerate(plan.temporaries):
+            size = value_of(extent, sizes) if len(plan.arguments) + n in bound else 0
+            if not isinstance(extent, int):
+                self._check_bytes("a temporary", size)
+            if (known := self._temporaries[n]) is None or known.size < size:
+                self._temporaries[n] = self._poisoned(self._grown(known.size if known else 0, size))
+                self._recordings.clear()
+        if any(abs(number) >= 2**31 for launch in launches for number in launch.constants):
+            raise TargetError(f"the limit for a size on Vulkan is {MAX_SIZE:,}.")
+        return launches
+
     def _buffer_for(self, n: int, value: Array | DeviceBuffer) -> DeviceBuffer:
         if isinstance(value, DeviceBuffer):
             return value
         role = self._plan.arguments[n].role
         if role == "scalar":
             return self._scalar_buffer(n, value)
-        if n not in self._staging:
+        known = self._staging[n][0].size if n in self._staging else 0
+        if not known or known < value.nbytes:
+            size = self._grown(known, value.nbytes)
             make = self._poisoned if role == "output" else partial(DeviceBuffer, self.device)
-            host = DeviceBuffer(self.device, value.nbytes, is_staging=True)
-            self._staging[n] = host, make(value.nbytes)
+            self._staging[n] = DeviceBuffer(self.device, size, is_staging=True), make(size)
         return self._staging[n][1]
 
     def _write_timestamp(self, commands: CommandBuffer, query: int) -> None:
@@ -138,30 +181,32 @@ class PlanRunner(HandleOwner):
             vk.vkCmdWriteTimestamp(commands.handle, stage, self._queries, query)
 
     def _record(
-        self, arguments: Sequence[DeviceBuffer], on_host: Mapping[int, Array]
+        self,
+        arguments: Sequence[DeviceBuffer],
+        on_host: Mapping[int, Array],
+        launches: Sequence[Launch],
     ) -> _Recording:
         """Record the uploads, the timed dispatches and the downloads of one call."""
         plan, status = self._plan, [self._status] if self._status else []
-        if self._temporaries is None:
-            self._temporaries = list(map(self._poisoned, plan.temporaries))
-        buffers = [*arguments, *self._temporaries, *status]
-        recording = _Recording(self.device, plan, self._pipelines, buffers)
+        buffers = [*arguments, *filter(None, self._temporaries), *status]
+        used = {launch.pipeline: self._pipelines[launch.pipeline] for launch in launches}
+        recording = _Recording(self.device, plan, used, buffers)
         with (commands := recording.commands).recording():
             binding().vkCmdResetQueryPool(commands.handle, self._queries, 0, 2)
-            uploads = [self._staging[n] for n in on_host if plan.arguments[n].role != "output"]
-            for host, local in uploads:
-                commands.copy(host, local)
+            uploads = [n for n in on_host if plan.arguments[n].role != "output"]
+            for n in uploads:
+                commands.copy(*self._staging[n], on_host[n].nbytes)
             for memory in status:
                 commands.clear(memory)
             if uploads or status:
                 commands.barrier()
             self._write_timestamp(commands, 0)
-            for number, constants in plan.dispatches:
-                recording.dispatch(number, constants)
+            for launch in launches:
+                recording.dispatch(launch)
                 commands.barrier()
             self._write_timestamp(commands, 1)
             for n in (n for n in on_host if plan.arguments[n].is_written):
-                commands.copy(*reversed(self._staging[n]))
+                commands.copy(self._staging[n][1], self._staging[n][0], on_host[n].nbytes)
         return recording
 
     def _failure(self, copy: _StatusCopy) -> str | None:
@@ -177,9 +222,33 @@ class PlanRunner(HandleOwner):
             copy = free.pop() if free else _StatusCopy(self._status)
             submission = submission_of([recording.commands, copy.commands])
             failure = partial(self._failure, copy)
-        self.device.queue.submit(submission, (self, recording, buffers), failure)
+        self.device.queue.submit(
+            submission, (self, recording, buffers, *self._temporaries), failure
+        )
 
-    def run(self, values: Sequence[Array | DeviceBuffer]) -> None:
+    def _recording_for(
+        self,
+        buffers: Sequence[DeviceBuffer],
+        on_host: Mapping[int, Array],
+        sizes: Mapping[str, int],
+    ) -> _Recording:
+        key = *(buffer.serial for buffer in buffers), *sizes.values()
+        if (recording := self._recordings.pop(key, None)) is None:
+            try:
+                launches = self._launches(sizes)
+            except LostDeviceError:
+                raise
+            except TargetError as error:
+                listed = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+                where = f" with {listed}" * bool(sizes)
+                raise TargetError(f"{self._plan.name} cannot run{where}: {error}") from None
+            recording = self._record(buffers, on_host, launches)
+        self._recordings[key] = recording
+        if len(self._recordings) > _MAX_RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        return recording
+
+    def run(self, values: Sequence[Array | DeviceBuffer], sizes: Mapping[str, int]) -> None:
         """Start a call. It waits for the results only if some array is on the host."""
         queue, arguments = self.device.queue, self._plan.arguments
         on_host = {
@@ -193,11 +262,7 @@ class PlanRunner(HandleOwner):
                 # A call that Ctrl-C has left running may still use the staging buffers.
                 queue.wait()
             buffers = [self._buffer_for(n, value) for n, value in enumerate(values)]
-            key = tuple(buffer.serial for buffer in buffers)
-            recording = self._recordings.pop(key, None) or self._record(buffers, on_host)
-            self._recordings[key] = recording
-            if len(self._recordings) > _MAX_RECORDINGS:
-                del self._recordings[next(iter(self._recordings))]
+            recording = self._recording_for(buffers, on_host, sizes)
             for n, array in on_host.items():
                 if arguments[n].role != "output":
                     self._staging[n][0].write(array)

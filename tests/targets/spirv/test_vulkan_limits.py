@@ -52,7 +52,7 @@ def test_loops_that_would_stall_the_driver_are_not_unrolled():
         sch = tw.Schedule(program(f"X[{rows}, 2, 8] Y[{rows}, 2]", "", block))
         for loop in sch.get_loops("sum"):
             sch.unroll(loop)
-        plan, _ = tw.target("vulkan").plan(sch.program, scheduled_func(sch))
+        plan = tw.target("vulkan").plan(sch.program, scheduled_func(sch))
         return len(plan.pipelines[0].code)
 
     assert shader_bytes(64) < shader_bytes(2) < shader_bytes(4)

@@ -14,19 +14,6 @@ from tilewright.scheduler.spaces.target_rules import space_for
 from tilewright.targets.spirv import target as vulkan
 
 pytestmark = pytest.mark.usefixtures("validated")
-ROW_SUMS = """
-@T.prim_func
-def main(x: T.handle, y: T.handle):
-    m, n = T.int32(), T.int32()
-    X = T.match_buffer(x, (m, n))
-    Y = T.match_buffer(y, (m,))
-    for i, k in T.grid(m, n):
-        with T.block("sum"):
-            vi, vk = T.axis.remap("SR", [i, k])
-            with T.init():
-                Y[vi] = 0.0
-            Y[vi] += X[vi, vk]
-"""
 
 
 def candidate(workload, target="vulkan", **knobs):
@@ -135,11 +122,7 @@ def test_a_serial_loop_around_workgroups_runs_on_the_host():
     wave = ("wave", "i=5, j=9", "Y[i + 1, j] = Y[i, j + 1] + 1.0")
     sch = tw.Schedule(program("Y[6, 10]", "", wave))
     sch.bind(sch.get_loops("wave")[1], "blockIdx.x")
-    assert len(assert_matches_reference(sch, "vulkan").plan.dispatches) == 5
-
-
-def test_a_symbolic_shape_is_compiled_for_each_call():
-    assert tw.compile(tw.parse(ROW_SUMS), "vulkan")(np.ones((3, 5), "float32")).tolist() == [5] * 3
+    assert len(assert_matches_reference(sch, "vulkan").plan.at({})) == 5
 
 
 @pytest.mark.parametrize("profile", ["minimum", "mobile", "desktop"])
