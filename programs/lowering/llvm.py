@@ -23,6 +23,10 @@ _LLVM_OPTIONS = ["-enable-tbaa:bool=0", "-vectorize-slp:bool=0"]
 several. Where LLVM 22's SLP vectorizer splits a node in two, it may put the shuffle that joins the
 halves before the code that makes one of them, and the module then fails verification.
 """
+_NO_VARIABLE_LOCATIONS = [
+    f"-livedebugvalues-input-{count}-limit:uint=0" for count in ("bb", "dbg-value")
+]
+"""TVM always emits debug information. This skips the pass that tracks it, and changes no code."""
 _NO_LOOP_VECTORIZER = "-vectorize-loops:bool=0"
 _MAX_UNROLLED_BY_LLVM = 1024
 _DIGIT_OPERATORS = (*ir.DIVISIONS, tirx.BitwiseAnd, tirx.LShift, tirx.RShift, tirx.Cast)
@@ -104,7 +108,7 @@ def _with_context(body: Stmt) -> Stmt:
 
 def _compiled(func: ir.Func, options: Mapping[str, object]) -> tvm.runtime.Module:
     flags = _LLVM_OPTIONS + [_NO_LOOP_VECTORIZER] * _has_wrapping_counter(func.body)
-    settings = {"kind": "llvm", "cl-opt": flags, **options}
+    settings = {"kind": "llvm", "cl-opt": flags + _NO_VARIABLE_LOCATIONS, **options}
     target = _target(json.dumps(settings))
     passes = tirx.transform
     pipeline = [

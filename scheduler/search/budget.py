@@ -8,7 +8,7 @@ from tilewright.programs.errors import Error
 
 _DEFAULT_SECONDS = 60
 FINAL_FRACTION = 0.06
-"""The fraction of the time that is kept for timing the leaders again at the end."""
+"""At most this fraction of the time is kept for timing the leaders again at the end."""
 _OVERRUN_FRACTION = 0.05
 """How far past its seconds a run plans to end, and how much longer a measurement may delay it."""
 _SHORTEST_FIRM_BUDGET = 5.0
@@ -31,6 +31,8 @@ class Budget:
         self._start = time.monotonic()
         self.closing_seconds = 0.0
         """An estimate of the work that follows the search: proving and checking the winner."""
+        self.retiming_seconds = math.inf
+        """An estimate of timing the leaders again at the end, once there is one."""
         self._is_part = False
 
     def part(self, trials: float, seconds: float) -> "Budget":
@@ -71,5 +73,7 @@ class Budget:
 
     def progress(self, trials: int) -> float:
         """Returns the fraction that is spent. At 1, some time is left for the last timings."""
-        seconds = max(self._search_seconds * (1 - FINAL_FRACTION), 1e-9)
+        seconds = self._search_seconds
+        if seconds < math.inf:
+            seconds = max(seconds - min(FINAL_FRACTION * seconds, self.retiming_seconds), 1e-9)
         return max(trials / self.trials, self.elapsed / seconds)

@@ -35,6 +35,8 @@ _SLOWEST_REFERENCE = 0.25
 """A kernel that takes more seconds than this is too slow to run beside every candidate."""
 _RETIMING_FRACTION = 0.1
 """The fraction of the elapsed time that may go to timing the leaders again during the search."""
+_FINAL_TIMINGS = 24
+"""The end of a run takes at most this many timings, even if all its contenders are new."""
 _RESUMED_TRIALS = 200
 """A run learns from this many of the fastest trials on record, and as many of the newest."""
 _PROPOSING_FRACTION, _MAX_BATCH_GROWTH = 0.1, 4
@@ -84,7 +86,7 @@ class TuningRun:
         self._batches = 0
         self.is_interrupted = False
         self._failures: list[Outcome] = []
-        self._seconds_retiming = 0.0
+        self._seconds_retiming, self._retimings = 0.0, 0
         self._recorded_until = 0.0
         """The seconds of this run that are already attributed to stored trials."""
         # A built-in space resumes from its earlier trials, and must beat the best on record. A
@@ -232,12 +234,16 @@ class TuningRun:
             if (func := self._function_of(entry)) is not None:
                 key = self._records.trace_of(entry.trial).to_json()
                 outcome = measurer.retime(key, func, self.leaderboard.best)
+                self._retimings += 1
                 if outcome.machine:  # A timing from another kind of machine is not comparable.
                     continue
                 self._add_timing(entry, outcome)
             if entry.vector is not None:
                 self._search.observe(entry.vector, entry.latency)
         self._seconds_retiming += time.monotonic() - start
+        if self._retimings:
+            each = self._seconds_retiming / self._retimings
+            self.budget.retiming_seconds = _FINAL_TIMINGS * each
 
     def _record(self, batch: _Batch, key: str, outcome: Outcome) -> None:
         vector, trace, func = batch.started[key]

@@ -10,7 +10,7 @@ schedules, no two iterations touch the same element, which the indices show at a
 Only where they do not is the exact dataflow asked, which takes ten times as long.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -68,15 +68,43 @@ def _shared_loops(stmt: Stmt, buffer: Buffer) -> tuple[list[Loop], Stmt]:
     return loops, stmt
 
 
+def _guarded_indices(
+    stmt: Stmt, buffer: Buffer, ranges: Ranges, guards: tuple[Linear, ...] = ()
+) -> Iterator[tuple[list[Expr], tuple[Linear, ...]]]:
+    """Yields the indices of each access, with forms that are negative wherever it runs."""
+    own: ir.Tree = stmt
+    if type(stmt) in (tirx.For, tirx.IfThenElse, tirx.SeqStmt):
+        own = [getattr(stmt, field, None) for field in ("min", "extent", "condition")]
+        for number, child in enumerate(ir.children(stmt)):
+            if ir.uses(child, [buffer]):
+                is_guarded = type(stmt) is tirx.IfThenElse and number == 0
+                tests = map(
+                    ranges.inequality_form, ir.conjuncts(stmt.condition) if is_guarded else ()
+                )
+                yield from _guarded_indices(child, buffer, ranges, (*guards, *filter(None, tests)))
+    yield from ((ir.listed(access.indices), guards) for access in ir.accesses(own, buffer))
+
+
+def _reach(form: Linear, inner: Sequence[Var], guards: Sequence[Linear], ranges: Ranges) -> int:
+    """Returns an upper bound of a form over the ``inner`` loops. A ragged split has a guard."""
+    moving = form.split(inner)[0]
+    limits = (-guard.offset - 1 for guard in guards if guard.terms == moving.terms)
+    return min([ranges.bounds(moving)[1], *limits]) + form.offset
+
+
 def _are_apart(loops: Sequence[Loop], body: Stmt, buffer: Buffer, ranges: Ranges) -> bool:
     """Whether the element that is accessed determines the iteration of every loop."""
     inner = [loop.loop_var for loop in ir.collect(body, tirx.For)]
-    touched = [ir.listed(access.indices) for access in ir.accesses(body, buffer)]
+    touched = list(_guarded_indices(body, buffer, ranges))
     digits: list[_Digit] = []
-    for indices in zip(*touched, strict=True):
+    for indices in zip(*(indices for indices, _ in touched), strict=True):
         if (window := ranges.window(indices, inner)) is None:
             continue
-        start, size = window
+        (start, size), forms = window, list(map(ranges.linear, indices))
+        if all(form.split(inner)[1].terms == start.terms for form in forms):
+            pairs = zip(forms, touched, strict=True)
+            end = max(_reach(form, inner, guards, ranges) for form, (_, guards) in pairs)
+            size = min(size, max(end - start.offset + 1, 1))
         spans = {term: ranges.bounds(Linear({term: 1})) for term in start.terms}
         strides = [(abs(start.terms[t]), high - low + 1) for t, (low, high) in spans.items()]
         if is_injective([(1, size), *strides]):

@@ -77,6 +77,21 @@ def test_the_indices_decide_a_home_only_if_no_two_iterations_meet(written, read,
     assert (len(home), exact.called) == (int(is_private), not is_private)
 
 
+@pytest.mark.parametrize(
+    ("limit", "is_else", "is_private"), [(4, False, True), (5, False, False), (4, True, False)]
+)
+def test_a_ragged_splits_guard_keeps_iterations_apart(limit, is_else, is_private):
+    f, j, k = (tirx.Var(name, "int32") for name in "fjk")
+    temporary = ir.new_buffer("S", [64], "float32")
+    sides = [tirx.BufferStore(temporary, ir.cast(1.0, "float32"), [f * 4 + j * 3 + k]), ir.no_op()]
+    guarded = tirx.IfThenElse(j * 3 + k < limit, *(sides[::-1] if is_else else sides))
+    first = tirx.BufferStore(temporary, ir.cast(0.0, "float32"), [f * 4])
+    nest = ir.loop(f, 8, ir.sequence([first, ir.grid([(j, 2), (k, 3)], guarded)]))
+    with mock.patch.object(Homes, "exact", return_value=()):
+        home = Homes(None).find(temporary, nest, Ranges(ir.collect(nest, tirx.For)))
+    assert len(home) == is_private
+
+
 @pytest.mark.parametrize(("dtype", "is_needed"), [("float32", False), ("float16", True)])
 def test_only_code_with_float16_gets_the_functions_that_convert_it(dtype, is_needed):
     source, target = llvm.flat_argument("X", 1, dtype), llvm.flat_argument("Y", 1, "float64")
