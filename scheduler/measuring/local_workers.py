@@ -210,17 +210,23 @@ class LocalWorkers(Measurer):
     def measure(
         self, jobs: Iterable[tuple[str, Func]], best_so_far: float
     ) -> Iterator[tuple[str, Outcome]]:
-        pending = iter(jobs)
-        job = next(pending, None)
-        while job is not None or self._busy():
-            if job is not None and len(self._busy()) < len(self._workers):
+        # Drawing a job makes the caller build it, which it does while the workers compile.
+        for job in jobs:
+            if len(self._busy()) < len(self._workers):
                 self._idle_worker().compile(*job)
-                # The caller builds the next job while the workers compile.
-                job = next(pending, None)
-            else:
-                key, outcome = self._next_outcome(best_so_far)
-                best_so_far = min(best_so_far, outcome.latency or math.inf)
-                yield key, outcome
+                continue
+            key, outcome = self._next_outcome(best_so_far)
+            best_so_far = min(best_so_far, outcome.latency or math.inf)
+            # Storing the outcome waits for the disk, so the worker gets its next job first.
+            if idle := self._idle():
+                idle[0].compile(*job)
+            yield key, outcome
+            if not idle:
+                self._idle_worker().compile(*job)
+        while self._busy():
+            key, outcome = self._next_outcome(best_so_far)
+            best_so_far = min(best_so_far, outcome.latency or math.inf)
+            yield key, outcome
 
     def retime(self, key: str, func: Func, best_so_far: float) -> Outcome:
         """Measures a candidate again, if possible in the worker that still holds its kernel."""
