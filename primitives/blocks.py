@@ -1,7 +1,6 @@
 """Primitives that wrap statements in a block, tensorize it, and edit annotations and regions."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Sequence
 from numbers import Integral
 
 import tvm
@@ -9,10 +8,12 @@ from tvm import s_tir, tirx
 from tvm.s_tir import TensorIntrin
 
 from tilewright.programs import ir
+from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.frontends.normalize import with_axes
 from tilewright.programs.ir import Expr, Func, Stmt
 
+from .core import tvm_bridge
 from .core.arguments import (
     Annotation,
     BlockLike,
@@ -22,7 +23,7 @@ from .core.arguments import (
     checked_list,
     find_buffer,
 )
-from .core.cursor import Cursor, blocks_inside, find_again, new_block_name
+from .core.cursor import Cursor, blocks_inside, find_again, leaf_blocks, new_block_name
 from .core.handles import Block, Loop
 from .core.recording import primitive
 from .core.trace import map_values
@@ -32,6 +33,20 @@ from .loops import LoopShapes
 
 _RESERVED = ("tilewright.", "pragma_import_")
 """Annotations with these prefixes can change what a kernel computes, so users cannot set them."""
+
+
+def _stored_elements(func: ir.Func, blocks: Collection[str]) -> set[tuple[str, int, int, int]]:
+    """Returns the buffer, the dimension and the bounds of each index that some blocks store to."""
+    found = set()
+    for cursor in (cursor for cursor in leaf_blocks(func) if cursor.name in blocks):
+        ranges = Ranges(cursor.all_loops)
+        for store in cursor.stores:
+            indices = ir.listed(store.indices)
+            for outer in (x for x in reversed(cursor.path) if isinstance(x, ir.BlockRealize)):
+                indices = ir.substitute(indices, ir.bindings(outer))
+            for dim, index in enumerate(indices):
+                found.add((str(store.buffer.name), dim, *ranges.bounds(ranges.linear(index))))
+    return found
 
 
 def _block_around(
@@ -144,9 +159,15 @@ class BlockStructure(LoopShapes):
         members = blocks_inside(cursor)
 
         rewritten = [member.name for member in members]
-        by_tvm: Callable[[], str] = partial(
-            self._commit_by_tvm, "blockize", cursor, bool(preserve_unit_iters), rewritten=rewritten
-        )
+
+        def by_tvm() -> str:
+            func, name = tvm_bridge.run(self._func, "blockize", cursor, bool(preserve_unit_iters))
+            # TVM drops the offset of an axis such as `i + 2`, and the proof cannot match the
+            # instances of rewritten blocks.
+            if _stored_elements(func, rewritten) != _stored_elements(self._func, rewritten):
+                raise ScheduleError("would change the elements that are written.")
+            self._commit(func, rewritten)
+            return name
 
         def by_wrapping() -> str:
             name = new_block_name(self._func, f"{members[0].name if members else cursor.name}_o")

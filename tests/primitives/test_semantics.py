@@ -319,3 +319,23 @@ def test_a_block_that_writes_the_same_value_again_is_inlined():
     )
     sch = scheduled(start, "sch.compute_inline('write')")
     assert (run(sch, normal(2)) == normal(2) + np.float32([0, 1])).all()
+
+
+def test_blockize_keeps_the_offset_of_a_partitioned_loop():
+    sch = tw.Schedule(
+        tw.parse("""
+@T.prim_func
+def main(X: T.Buffer((6, 1)), At: T.Buffer((6,), "int32"), Y: T.Buffer((6,))):
+    Top = T.alloc_buffer((6,))
+    for i in range(6):
+        Top[i] = -9.0
+        for j in range(1):
+            Top[i] = T.max(Top[i], X[i, j])
+    for i in range(6):
+        Y[i] = Top[At[i] % 6]
+""")
+    )
+    _, later = sch.loop_partition(sch.get_loops("Top")[0], [2, None])
+    sch.blockize(sch.get_loops(sch.get_child_blocks(later)[-1])[-1])
+    x, at = np.arange(6, dtype="float32"), np.arange(6, dtype="int32")
+    assert tw.compile(sch, check=False)(x[:, None], at).tolist() == x.tolist()
