@@ -100,6 +100,8 @@ class LoopNest:
 
     extents: tuple[int, ...]
     spatial_count: int
+    outer_extents: tuple[float, ...] = ()
+    """The typical extent of each loop around the nest."""
     operands: tuple[Operand, ...]
     """The loads, and then the stores."""
     factors: tuple[ReusedFactor, ...]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.analysis.linear import Linear, Ranges
+from tilewright.programs.analysis.linear import Linear, Ranges, narrows
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Expr, Stmt, Store, Var
 
@@ -82,11 +82,12 @@ def _needed_by(
 def _narrowed(nest: Stmt, loop: ir.Loop, interval: _Interval, ranges: Ranges) -> Stmt:
     """Returns a nest in which one loop runs only over an interval, within its old range."""
     extent = ir.constant_int(loop.extent)
-    if extent is None or interval.size >= extent:
+    if not narrows(interval.size, loop.extent):
         return nest
     var, (low, high) = loop.loop_var, ranges.bounds(interval.start)
     value = ir.cast((interval.start + Linear({var: 1})).expr(ir.dtype_of(var)), ir.dtype_of(var))
-    guards = [value >= 0] * (low < 0) + [value < loop.extent] * (high + interval.size > extent)
+    may_overrun = extent is None or high + interval.size > extent
+    guards = [value >= 0] * (low < 0) + [value < loop.extent] * may_overrun
 
     def rule(stmt: Stmt) -> Stmt:
         if isinstance(stmt, tirx.For) and stmt.loop_var.same_as(var):

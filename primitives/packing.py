@@ -41,24 +41,27 @@ def _packed_layout(
     """
     ranges, bindings = Ranges(cursor.all_loops), ir.bindings(cursor.node)
     extents = {loop.loop_var: ir.constant_int(loop.extent) for loop in inner}
-    outer, digits = [], {}
+    outer, digits, simplify = [], {}, ranges.analyzer.simplify
     for axis in axes:
         varying, _ = ranges.linear(bindings[axis.var]).split(extents)
-        covered = 1
-        for var, stride in sorted(varying.terms.items(), key=lambda term: term[1]):
+        covered, end = 1, axis.dom.min + axis.dom.extent
+        terms = sorted(varying.terms.items(), key=lambda term: term[1])
+        for var, stride in terms:
             is_digit = varying.is_affine and stride >= covered and stride % covered == 0
-            if not is_digit or not extents[var] or var in digits:
+            if not is_digit or var in digits or not (extents[var] or var is terms[-1][0]):
                 raise ScheduleError(
-                    "needs each inner loop to be a constant part of one axis, unlike those of "
-                    f"{axis.var}. Pack before fusing them."
+                    "needs each inner loop to be a part of one axis, and only the highest part to "
+                    f"have a symbolic extent, unlike those of {axis.var}. Pack before fusing them."
                 )
             if stride > covered:
                 outer.append((axis.var // covered % (stride // covered), stride // covered))
-            digits[var] = axis.var // stride % extents[var], extents[var]
-            covered = stride * (extents[var] or 1)
-        tiles = ranges.analyzer.simplify(tirx.ceildiv(axis.dom.min + axis.dom.extent, covered))
-        if ir.constant_int(tiles) != 1:
-            outer.append((axis.var // covered, tiles))
+            if not (count := extents[var]):
+                digits[var] = axis.var // stride, simplify(tirx.ceildiv(end, stride))
+                break
+            digits[var], covered = (axis.var // stride % count, count), stride * count
+        else:
+            if ir.constant_int(tiles := simplify(tirx.ceildiv(end, covered))) != 1:
+                outer.append((axis.var // covered, tiles))
     return [*outer, *(digits[loop.loop_var] for loop in inner if loop.loop_var in digits)]
 
 

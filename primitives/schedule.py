@@ -9,7 +9,7 @@ import tvm
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges
-from tilewright.programs.encodings import SHARDINGS, encodings_of, tags, with_tags
+from tilewright.programs.encodings import SHARDINGS, SIZES, encodings_of, tags, with_tags
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.files import JsonObject
 from tilewright.programs.frontends.loading import ProgramLike
@@ -17,6 +17,7 @@ from tilewright.programs.frontends.printing import script_of
 from tilewright.programs.ir import Expr, Func
 from tilewright.programs.lowering.block_lowering import lower_blocks, window_of
 from tilewright.programs.program import Program
+from tilewright.programs.size_ranges.conditions import describe_bounds
 
 from .algebra.factoring import Factoring
 from .algebra.phases import Phases
@@ -40,6 +41,8 @@ from .packing import Packing
 from .reductions import Reductions
 from .reindexing import Reindexing
 from .sampling import Sampling
+from .sizes.lengths import Lengths
+from .sizes.variants import Variants
 from .trace_parsing import trace_from_text
 
 
@@ -65,6 +68,12 @@ def _shrink_accumulators(analyzed: AnalyzedFunc) -> Func:
     return func
 
 
+def _for_display(analyzed: AnalyzedFunc) -> Func:
+    tensorized = with_intrinsics(analyzed.func)
+    shown = _shrink_accumulators(analyzed) if tensorized.same_as(analyzed.func) else tensorized
+    return shown.without_attr(SIZES)
+
+
 class Schedule(
     Lookup,
     LoopKinds,
@@ -83,6 +92,8 @@ class Schedule(
     BlockStructure,
     Sampling,
     Distribution,
+    Lengths,
+    Variants,
 ):
     """A program and the steps that rewrite it. Methods have TVM's names and arguments.
 
@@ -97,15 +108,19 @@ class Schedule(
         return Schedule.from_trace, (self.program, self.trace.to_json())
 
     def __str__(self) -> str:
-        return script_of(self.mod["main"])
+        ended = (
+            f"# For {describe_bounds(bounds)}:\n{script_of(_for_display(analyzed))}\n\n"
+            for bounds, analyzed in self._state.ended
+        )
+        return "".join(ended) + script_of(_for_display(self._state.analyzed))
 
     @property
     def mod(self) -> tvm.IRModule:
-        """The scheduled program, as an IRModule with the one function ``main``."""
-        analyzed = self._state.analyzed
-        tensorized = with_intrinsics(analyzed.func)
-        is_plain = tensorized.same_as(analyzed.func)
-        return tvm.IRModule({"main": _shrink_accumulators(analyzed) if is_plain else tensorized})
+        """The scheduled program, as an IRModule with the one function ``main``.
+
+        After ``end_variant``, that is the latest variant.
+        """
+        return tvm.IRModule({"main": _for_display(self._state.analyzed)})
 
     @property
     def encodings(self) -> JsonObject:

@@ -1,6 +1,7 @@
 """Running the unscheduled program in the calls that a schedule's proofs do not cover.
 
 The proofs assume that every size is positive, and that index arithmetic on scalars does not wrap.
+A call that would index out of range runs unscheduled too, and is reported there.
 
 Before::
 
@@ -24,14 +25,18 @@ from . import ir
 from .analysis.dataflow import Dataflow
 from .analysis.roles import role_of
 from .analysis.size_expressions import as_size
-from .analysis.statements import HAS_EDGE_CASES, integer_scalars, size_variables
+from .analysis.statements import HAS_EDGE_CASES, assumed_lengths, integer_scalars, size_variables
 from .encodings import buffers_of
 from .frontends.empty_reductions import has_no_iterations, initial_values
 from .frontends.normalize import UniqueNames, finish_blocks
 from .frontends.views import BufferView, redirect_all
 from .ir import Buffer, Expr, Func, Stmt, Var
 from .lowering.block_lowering import TENSORIZED_BODY
+from .size_ranges.valid_calls import size_constraints
 from .sizes import Size
+
+_MAX_LENGTH = 2**30
+"""A split may round up a scalar length to this without an overflow."""
 
 
 def with_edge_cases(original: Func, scheduled: Func) -> Func:
@@ -39,10 +44,19 @@ def with_edge_cases(original: Func, scheduled: Func) -> Func:
 
     The result has no loop of constant extent zero, so that lowering need not expect one.
     """
+    if size_variables(original) or integer_scalars(original):
+        scheduled = _with_parameters_of(original, scheduled)
     if any(map(has_no_iterations, ir.collect(original.body, tirx.For))):
         original, scheduled = _without_empty_loops(original), _without_empty_loops(scheduled)
-    on_scalars = _limits_on_scalars(original, scheduled)
-    conditions = [*(_is_positive(size) for size in _assumed_positive(original)), *on_scalars]
+    lengths, on_scalars = assumed_lengths(scheduled), _limits_on_scalars(original, scheduled)
+    on_scalars += [test for var in lengths for test in (_is_positive(var), var <= _MAX_LENGTH)]
+    conditions = [*on_scalars, *map(_is_positive, _assumed_positive(original))]
+    if conditions and not scheduled.same_as(original):
+        # The scheduled loops then need no checks, which would keep them from being vectorized.
+        followed = {*size_variables(original), *lengths}
+        conditions += [
+            test for test in size_constraints(original) if ir.variables(test) <= followed
+        ]
     if not conditions:
         return scheduled
     is_proved = ir.all_of(conditions)
@@ -69,6 +83,16 @@ def with_edge_cases(original: Func, scheduled: Func) -> Func:
     if TENSORIZED_BODY in scheduled.attrs:
         return result.with_attr(TENSORIZED_BODY, merged(scheduled.attrs[TENSORIZED_BODY]))
     return result
+
+
+def _with_parameters_of(original: Func, scheduled: Func) -> Func:
+    """A function that came from another process or from the cache has variables of its own."""
+    if all(old.same_as(new) for old, new in zip(scheduled.params, original.params, strict=True)):
+        return scheduled
+    ours, theirs = ([*size_variables(f), *integer_scalars(f)] for f in (original, scheduled))
+    func = ir.substitute(scheduled, dict(zip(theirs, ours, strict=True)))
+    params = dict(zip(func.params, original.params, strict=True))
+    return ir.rewrite(func, tirx.Var, lambda var: params.get(var, var))
 
 
 def _without_empty_loops(func: Func) -> Func:

@@ -18,6 +18,8 @@ from .ir import Buffer, Func
 ENCODINGS, MEMORY_SPACES = "tilewright.encodings", "tilewright.memory_spaces"
 SHARDINGS, CONSTANTS = "tilewright.shardings", "tilewright.constants"
 TAGS = (ENCODINGS, MEMORY_SPACES, SHARDINGS, CONSTANTS)
+SIZES = "tilewright.sizes"
+"""This attribute has the same form, but maps the names of symbolic sizes to their wanted values."""
 MemorySpaceHook: TypeAlias = Callable[[tuple[Any, ...], str, Any], str | None]
 """The ``memory_space=`` option: maps a buffer's shape, dtype and encoding to a memory space.
 

@@ -7,6 +7,7 @@ from tvm import tirx
 
 from . import ir
 from .analysis.constant_placement import arranged
+from .analysis.declarations import params_of
 from .analysis.outlining import outline
 from .constants import constant_buffers, with_constant_names
 from .ir import Func
@@ -28,7 +29,9 @@ class Group:
     @cached_property
     def names(self) -> list[str]:
         """Its own names of blocks and buffers, in the order of ``program.names``."""
-        return self.program.names if self.func is self.program.func else structural_names(self.func)
+        if self.func is self.program.func:
+            return self.program.names
+        return [*structural_names(self.func), *self.program.size_range]
 
     @property
     def blocks(self) -> list[str]:
@@ -44,12 +47,15 @@ def groups_of(program: Program) -> list[Group]:
 
     A program that is a single group stands for that group itself, and so keeps its key.
     """
-    if program.sizes or len((cut := arranged(program.func)).starts) == 1:
+    # A scalar may be negative, so it must not become the size of a group's argument.
+    scalars = set(params_of(program.func).scalars).difference(params_of(program.func).sizes)
+    is_whole = ir.uses([buffer.shape for buffer in ir.temporaries(program.func)], scalars)
+    if is_whole or len((cut := arranged(program.func)).starts) == 1:
         return as_one_group(program)
     constants = program.constant_names.union(str(b.name) for b in constant_buffers(cut.func))
     programs, groups = dict[tuple[str, str, bool], Program](), []
     for start, func in zip(cut.starts, outline(cut.func, cut.starts), strict=True):
-        is_folded = start in cut.folded
+        func, is_folded = _with_sizes_told(func), start in cut.folded
         if constants:
             # A folded group is an ordinary program, whose inputs happen to be known.
             func = with_constant_names(func, () if is_folded else constants & _input_names(func))
@@ -58,6 +64,14 @@ def groups_of(program: Program) -> list[Group]:
             programs[key] = Program(func, f"{program.name}.{first_block}")
         groups.append(Group(func, programs[key], start, is_folded))
     return groups
+
+
+def _with_sizes_told(func: Func) -> Func:
+    """Adds a scalar argument for each size that no argument has as a whole dimension."""
+    params = params_of(func)
+    plain = {size for buffer in params.buffers for size in buffer.shape if type(size) is tirx.Var}
+    missing = [size for size in params.sizes if size not in plain and size not in params]
+    return tirx.PrimFunc([*func.params, *missing], func.body, attrs=func.attrs) if missing else func
 
 
 def _input_names(func: Func) -> set[str]:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from tvm import tirx
 
 from . import encodings, ir
+from .analysis.declarations import params_of
 from .ir import Expr, Func, Loop, Node, Realize, Stmt, Store, Var
 
 
@@ -21,6 +22,9 @@ def structural_key(func: Func) -> str:
         if texts := encodings.tags(func, attribute):
             tagged = func.params if attribute == encodings.CONSTANTS else encodings.buffers_of(func)
             described.append([attribute, *(texts.get(str(var.name)) for var in tagged)])
+    if wanted := encodings.tags(func, encodings.SIZES):
+        variables = dict.fromkeys((*params_of(func).sizes, *params_of(func).scalars))
+        described += [wanted[var.name] for var in variables if var.name in wanted]
     return _digest(described)
 
 

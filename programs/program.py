@@ -1,6 +1,7 @@
 """``Program``, a normalized and validated tensor program."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
@@ -25,7 +26,7 @@ from .constants import (
     with_constant_names,
 )
 from .dtypes import Array
-from .encodings import ENCODINGS
+from .encodings import ENCODINGS, SIZES
 from .errors import ProgramError, unknown_name
 from .files import JsonObject
 from .frontends.empty_reductions import has_no_iterations
@@ -37,6 +38,19 @@ from .frontends.views import BufferView, redirect_all
 from .ir import Buffer, Expr, Func, Var
 from .keys import family_key, structural_key, structural_names
 from .signature import Argument, ArgumentValue, Constants, Size
+from .size_ranges.extents import open_sizes, shape_at
+from .size_ranges.valid_calls import may_be_valid
+from .size_ranges.values import (
+    DEFAULT_VALUES,
+    Point,
+    SizeRange,
+    SizeValues,
+    median_point,
+    points_of,
+)
+
+_MAX_BYTES_OF_A_GUESS = 32 << 20
+"""For any one buffer, at sizes that the user has not asked for."""
 
 
 class Program:
@@ -77,9 +91,60 @@ class Program:
         """The names of the symbolic sizes."""
         return [str(var.name) for var in size_variables(self.func)]
 
+    @cached_property
+    def open_sizes(self) -> list[str]:
+        """The names of the symbolic sizes, and of the scalars that only set loops' lengths."""
+        return [str(var.name) for var in open_sizes(self.func)]
+
+    @cached_property
+    def size_range(self) -> SizeRange:
+        """The values at which each open size is to be fast. Empty if nobody has said."""
+        texts = encodings.tags(self.func, SIZES)
+        return {
+            name: SizeValues.from_json(texts[name]) for name in self.open_sizes if name in texts
+        }
+
+    def with_size_range(self, wanted: SizeRange) -> "Program":
+        if not wanted and not self.size_range:
+            return self
+        texts = {name: own.to_json() for name, own in wanted.items()}
+        func = self.func.with_attr(SIZES, texts) if texts else self.func.without_attr(SIZES)
+        return self._with_func(func, self._values)
+
+    def at(self, sizes: Mapping[str, int]) -> "Program":
+        """The program, still symbolic, to be timed and checked at one point of its range."""
+        return self.with_size_range({name: SizeValues.anchor(n) for name, n in sizes.items()})
+
+    @property
+    def is_ranged(self) -> bool:
+        """Whether it has a range of sizes, and so may get several variants."""
+        return any(not own.is_anchor for own in self.size_range.values())
+
+    @cached_property
+    def points(self) -> list[tuple[Point, float]]:
+        """A grid of the valid sizes in its range, with their weights."""
+        valid = [pair for pair in points_of(self.size_range) if may_be_valid(self.func, pair[0])]
+        # The default values, taken together, may be more than anyone would call it with.
+        guessed = [name for name, own in self.size_range.items() if own == DEFAULT_VALUES]
+        small = [pair for pair in valid if self._bytes_at(pair[0]) <= _MAX_BYTES_OF_A_GUESS]
+        return small or valid[:1] if guessed else valid
+
+    def _bytes_at(self, sizes: Mapping[str, int]) -> int:
+        symbolic = (b for b in encodings.buffers_of(self.func) if ir.variables(b.shape))
+        return 4 * max((math.prod(shape_at(buffer, sizes)) for buffer in symbolic), default=0)
+
+    @cached_property
+    def focus(self) -> Point:
+        """The typical sizes of its range, at which it is timed and checked by default."""
+        return median_point(self.points) if self.size_range and self.points else {}
+
+    @cached_property
+    def _in_focus(self) -> "Program":
+        return self.specialize(**self.focus) if self.focus else self
+
     def specialize(self, **sizes: int) -> "Program":
         """The program with symbolic sizes fixed, such as ``program.specialize(n=512)``."""
-        variables = {str(var.name): var for var in size_variables(self.func)}
+        variables = {str(var.name): var for var in open_sizes(self.func)}
         for name, value in sizes.items():
             if name not in variables:
                 raise ProgramError(unknown_name("size", name, variables))
@@ -121,8 +186,8 @@ class Program:
         func = with_constant_names(self.func, self.constant_names.union(values))
         program = self._with_func(func, values)
         # A size that is an argument of the call stays one.
-        open_sizes = set(self.sizes) - {a.name for a in self.arguments if a.name not in values}
-        fixed = {name: sizes[name] for name in open_sizes & sizes.keys()}
+        implied = set(self.sizes) - {a.name for a in self.arguments if a.name not in values}
+        fixed = {name: sizes[name] for name in implied & sizes.keys()}
         return program.specialize(**fixed) if fixed else program
 
     def marked(self, names: Iterable[str]) -> "Program":
@@ -137,7 +202,15 @@ class Program:
     def _with_func(self, func: Func, values: Mapping[str, Array]) -> "Program":
         """Skips the analysis, so ``func`` may differ only in its tags or its order of nests."""
         program = copy.copy(self)
-        for derived in ("key", "family", "operations"):
+        for derived in (
+            "key",
+            "family",
+            "operations",
+            "size_range",
+            "points",
+            "focus",
+            "_in_focus",
+        ):
             vars(program).pop(derived, None)
         program.func, program._values = func, values
         program.constant_names = frozenset(constant_names(func))
@@ -169,27 +242,37 @@ class Program:
 
     @cached_property
     def family(self) -> str:
-        """Like ``key``, but equal for programs that differ in sizes, literals or an ``init``."""
-        return family_key(self.func)
+        """Like ``key``, but equal for programs that differ in sizes, literals or an ``init``.
+
+        A program at one point is of the family of fixed shapes, so each seeds the other's search.
+        All the ranges of one program are a family of their own.
+        """
+        return self.with_size_range({}).key if self.is_ranged else family_key(self._in_focus.func)
 
     @property
     def extents(self) -> list[int]:
         """The extent of each loop, or 1 if it is not constant. These tell a family's programs
         apart.
         """
-        return [ir.constant_int(loop.extent) or 1 for loop in ir.collect(self.func.body, tirx.For)]
+        loops = ir.collect(self._in_focus.func.body, tirx.For)
+        return [ir.constant_int(loop.extent) or 1 for loop in loops]
 
     @property
     def names(self) -> list[str]:
         """The names of its blocks and buffers, in an order that follows from the structure."""
-        return structural_names(self.func)
+        return [*structural_names(self.func), *self.size_range]
 
     @cached_property
     def operations(self) -> int:
         """How many arithmetic operations one call makes on data."""
+        return self.operations_at(self.focus)
+
+    def operations_at(self, sizes: Mapping[str, int]) -> int:
+        values = {var: sizes[var.name] for var in open_sizes(self.func) if var.name in sizes}
         nests = top_level_nests(self.func)
         before = constant_nests(self.func, nests)
-        return sum(operations_in(nest.stmt) for n, nest in enumerate(nests) if n not in before)
+        in_call = (nest.stmt for n, nest in enumerate(nests) if n not in before)
+        return sum(operations_in(ir.substitute(s, values) if values else s) for s in in_call)
 
 
 def operations_in(stmt: ir.Stmt, min_per_store: int = 0) -> int:
@@ -203,7 +286,8 @@ def operations_in(stmt: ir.Stmt, min_per_store: int = 0) -> int:
             blocks = [outer.block for outer in path if isinstance(outer, ir.BlockRealize)]
             if not any(b.init is not None and b.init.same_as(path[-1]) for b in blocks):
                 per_store = max(count_operations(path[-1].value), min_per_store)
-                total += ir.trip_count(ir.loops_on(path)) * per_store
+                extents = (as_size(loop.extent) for loop in ir.loops_on(path))
+                total += math.prod(max(n, 1) for n in extents if isinstance(n, int)) * per_store
     return total
 
 

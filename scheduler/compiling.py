@@ -8,6 +8,12 @@ from tilewright.programs.frontends.loading import ProgramLike, load
 from tilewright.programs.program import Program
 from tilewright.programs.reference.inputs import named_inputs
 from tilewright.programs.signature import Constants, Inputs
+from tilewright.programs.size_ranges.values import (
+    DEFAULT_VALUES,
+    SizesOption,
+    checked_sizes,
+    describe_range,
+)
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel
@@ -25,6 +31,7 @@ def compile(
     target: str | Target = "cpu",
     *,
     db: FileName | None = None,
+    sizes: SizesOption | None = None,
     constants: Constants | None = None,
     inputs: Inputs | None = None,
     tolerance: float | None = None,
@@ -40,6 +47,9 @@ def compile(
         target: What to compile for, as a ``Target`` or as text such as ``"cpu"``, ``"vulkan"`` or
             ``"mpi:2x2"``.
         db: The tuning database, by default the one in your cache folder. It is only read.
+        sizes: For each symbolic size, the values to be fast at, such as ``{"n": range(1, 513)}``.
+            One that repeats weighs more. The kernel is right at every size. Without this, it gets
+            the range that was tuned last, or else predicted schedules for small and large sizes.
         constants: The values of inputs that never change, by name, beside those that the program
             carries. The kernel does not take them. It keeps a snapshot, and the work that depends
             on them alone, such as packing, is done now.
@@ -75,6 +85,8 @@ def compile(
 
     def work() -> Kernel:
         tagged = with_memory_spaces(bare, memory_space) if sch is None else bare
+        if sch is None or sizes is not None:
+            tagged = with_sizes(tagged, sizes, device)
         checks = check and device.can_check
         against = Check(tagged, named_inputs(subject, inputs), tolerance) if checks else None
         if sch is not None:
@@ -104,6 +116,29 @@ def without_values(program: Program, target: Target) -> Program:
             "and parsed. Pass it in constants=."
         )
     return program.marked(names)
+
+
+def with_sizes(program: Program, sizes: SizesOption | None, target: Target) -> Program:
+    """Returns a program with the range of the ``sizes=`` option, and defaults for what it lacks."""
+    names = [name for name in program.open_sizes if name not in program.constant_names]
+    wanted = {} if sizes is None else checked_sizes(sizes, names)
+    if not target.is_local:
+        if wanted:
+            raise TargetError(
+                f"{target.kind} plans its transfers for fixed shapes, so it takes no sizes=. "
+                "Use program.specialize(...)."
+            )
+        return program
+    if len(names) < len(program.open_sizes) and not program.sizes:
+        return program  # Its lengths are constants, and their values are not in the program.
+    known = dict.fromkeys(program.open_sizes, DEFAULT_VALUES) | dict(program.size_range) | wanted
+    ranged = program.with_size_range(known)
+    if wanted and not ranged.points:
+        raise ProgramError(
+            f"sizes=: {program.name} would index out of range at every size in "
+            f"{describe_range(wanted)}."
+        )
+    return ranged
 
 
 def with_memory_spaces(program: Program, hook: MemorySpaceHook | None) -> Program:

@@ -17,6 +17,7 @@ from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
 from tilewright.programs.reference.inputs import named_inputs
 from tilewright.programs.signature import Argument, Inputs
+from tilewright.programs.size_ranges.conditions import describe_bounds, is_within
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.roofline import Roofline
@@ -61,13 +62,21 @@ def record_roofline(target: Target, db: FileName | None) -> None:
             database.insert("rooflines", row)
 
 
-def _origin(program: Program, built: BuiltGroup) -> str:
+def _origin(built: BuiltGroup) -> str:
     return {
         "tuned": "tuned: the fastest that was measured on this machine",
         "predicted": "predicted, and never measured. tw.tune may find a faster one",
         "given": "given, and compiled as it was written",
-        "unscheduled": f"none, {why_unscheduled(program, built)}",
+        "unscheduled": f"none, {why_unscheduled(built)}",
     }[built.origin]
+
+
+def _variants_text(built: BuiltGroup, sizes: Mapping[str, int]) -> str:
+    if len(built.variants) < 2:
+        return ""
+    listed = [describe_bounds(bounds) for bounds, _ in built.variants]
+    own = next(describe_bounds(bounds) for bounds, _ in built.variants if is_within(sizes, bounds))
+    return f". It has variants for {', for '.join(listed)}. This is the one for {own}"
 
 
 def _main_dtype(program: Program) -> str:
@@ -98,9 +107,11 @@ def _memory(provenance: Provenance, sizes: Mapping[str, int]) -> tuple[int, list
     if not (constants := [a for a in whole.arguments if a.name in whole.constant_names]):
         return touched, []
     held = _bytes(arguments, sizes) - _bytes(whole.passed(whole.arguments), sizes)
+    at_most = "at most " * any(built.variants for built in provenance.built)
     notes = [
         f"Constants: {_listed([a.name for a in constants])}. They have "
-        f"{_bytes(constants, sizes):,} bytes, and the kernel holds {held:,} once they are prepared."
+        f"{_bytes(constants, sizes):,} bytes, and the kernel holds {at_most}{held:,} once they "
+        "are prepared."
     ]
     if folded := [name for group in provenance.groups if group.is_folded for name in group.blocks]:
         notes.append(f"Computed from them at build time: {_listed(folded)}.")
@@ -128,10 +139,10 @@ def _explanation(
     explained = []
     for rank, program in enumerate(sorted(firsts, key=lambda p: -seconds.get(p, 0))):
         (group, built), is_slow = firsts[program], rank < _MAX_GROUPS_STUDIED
-        sized = program.specialize(**sizes) if sizes else program
+        variants, built = _variants_text(built, sizes), built.variant_at(sizes)
         size = _bytes(_call_arguments(built.kernel), sizes)
-        amounts = seconds.get(program), sized.operations, size, _main_dtype(sized)
-        own = GroupExplanation(group.blocks, counts[program], *amounts, _origin(program, built))
+        amounts = seconds.get(program), program.operations_at(sizes), size, _main_dtype(program)
+        own = GroupExplanation(group.blocks, counts[program], *amounts, _origin(built) + variants)
         own = replace(own, algebra=describe(identities_in(group, built)))
         if is_thorough or is_slow:
             facts = ScheduleFacts(program, built.func.value, built.candidate.trace, target)
@@ -152,7 +163,7 @@ def record_explanation(
 ) -> None:
     """Stores what the report says of a tuned kernel. ``seconds`` is by distinct group."""
     provenance = provenance_of(kernel)
-    explanation = _explanation(provenance, target, seconds, {}, is_thorough=False)
+    explanation = _explanation(provenance, target, seconds, provenance.program.focus, False)
     groups = explanation.groups
     if rest := groups[_MAX_GROUPS_STUDIED:]:
         share = sum(group.seconds or 0 for group in rest) / explanation.seconds
@@ -207,13 +218,15 @@ def explain(
 
     def work() -> Explanation:
         if not (target.runs_here and target.can_check):
-            return _explanation(provenance, target, {}, dict.fromkeys(program.sizes, 64), True)
+            sizes = dict.fromkeys(program.open_sizes, 64) | program.focus
+            return _explanation(provenance, target, {}, sizes, True)
         data = _raw_constants(kernel, program) | named_inputs(program, inputs)
         reference = Reference(program, data)
         seconds = _seconds_by_group(provenance, target, reference)
         with Database(db, writes=False) as database:
             roofline = _roofline(target, database)
-        explanation = _explanation(provenance, target, seconds, reference.sizes, is_thorough=True)
+        sizes = {n: int(reference.inputs.get(n, 0)) for n in program.open_sizes} | reference.sizes
+        explanation = _explanation(provenance, target, seconds, sizes, is_thorough=True)
         return replace(explanation, roofline=roofline)
 
     return target.run_on_lead(work)

@@ -14,8 +14,10 @@ from tilewright.programs.errors import Error, ProgramError, TargetError, warn
 from tilewright.programs.files import FileName
 from tilewright.programs.frontends.loading import ProgramLike, load
 from tilewright.programs.groups import groups_of
+from tilewright.programs.program import Program
 from tilewright.programs.reference.inputs import named_inputs
 from tilewright.programs.signature import Constants, Inputs
+from tilewright.programs.size_ranges.values import DEFAULT_VALUES, SizesOption
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Kernel
@@ -26,7 +28,7 @@ from .building.checks import Check
 from .building.group import BuildRequest, build_group
 from .building.provenance import provenance_of
 from .building.whole_program import GROUPS, as_kernel, kernel_of_whole_record, request_for
-from .compiling import with_memory_spaces, without_values
+from .compiling import with_memory_spaces, with_sizes, without_values
 from .explaining import record_explanation, record_roofline
 from .measuring import timing
 from .measuring.local_workers import start_workers_early
@@ -35,6 +37,7 @@ from .records.trials import Records
 from .search.budget import Budget
 from .search.job import Job
 from .search.over_groups import GroupTuner
+from .search.over_sizes import RangeTuner
 from .search.tuning_run import TuningRun
 from .spaces.target_rules import rules_for, with_records
 
@@ -50,7 +53,10 @@ class TuningResult:
     kernel: Kernel
     """The winner, compiled and checked."""
     latency: float
-    """The seconds that one call of the kernel takes, measured at the end of the run."""
+    """The seconds that one call of the kernel takes, measured at the end of the run.
+
+    For a range of sizes, that is at the median one.
+    """
     trials: int
     """How many candidates this run measured."""
     failures: dict[str, int] = field(default_factory=dict)
@@ -74,6 +80,7 @@ def tune(
     db: FileName | None = None,
     seed: int = 0,
     space: Callable[[Schedule], object] | FileName | None = None,
+    sizes: SizesOption | None = None,
     constants: Constants | None = None,
     inputs: Inputs | None = None,
     tolerance: float | None = None,
@@ -88,9 +95,8 @@ def tune(
     it early, with the best schedule so far.
 
     Args:
-        program: A ``Program`` with concrete sizes, or anything that ``tw.load`` takes. A
-            ``Schedule`` is accepted only if it does nothing but ``shard``, which fixes those
-            layouts.
+        program: A ``Program``, or anything that ``tw.load`` takes. A ``Schedule`` is accepted only
+            if it does nothing but ``shard``, which fixes those layouts.
         target: What to tune for, as a ``Target`` or as text such as ``"cpu"``, ``"vulkan"`` or
             ``"mpi:2x2"``.
         trials: The most candidates to measure in this run.
@@ -100,6 +106,9 @@ def tune(
         seed: Seeds the search's random choices.
         space: A search space to use instead of the built-in one: a function ``schedule(sch)`` that
             samples its decisions, or a file that defines such a function.
+        sizes: For each symbolic size, the values to be fast at, such as ``{"n": range(1, 513)}``.
+            One that repeats weighs more. The kernel holds a few schedules, picks one in each call,
+            and is right at every size.
         constants: The values of inputs that never change, by name, beside those that the program
             carries. The kernel does not take them, and candidates are timed without the work that
             depends on them alone. The records serve any values.
@@ -128,12 +137,9 @@ def tune(
     subject = load(program).with_constants({} if constants is None else constants)
     target = with_records(registry.target(target).with_algebra(algebra), db)
     program = with_memory_spaces(without_values(subject, target), memory_space)
-    if program.sizes:
-        example = ", ".join(f"{name}=1024" for name in program.sizes)
-        raise ProgramError(
-            f"tuning needs concrete sizes, and {program.name} has the symbolic "
-            f"{', '.join(program.sizes)}. Tune program.specialize({example}) instead."
-        )
+    if program.sizes or program.size_range or sizes is not None:
+        program = with_sizes(program, sizes, target)
+        _check_sizes_given(program)
     target.check_runnable()
     function = space if space is None or callable(space) else load_schedule(space)
     if target.is_local:
@@ -143,11 +149,22 @@ def tune(
     return target.run_on_lead(partial(_run_job, job), program)
 
 
+def _check_sizes_given(program: Program) -> None:
+    known = program.size_range
+    if missing := [name for name in program.sizes if known.get(name) in (None, DEFAULT_VALUES)]:
+        ranges = ", ".join(f'"{name}": range(1, 513)' for name in missing)
+        fixed = ", ".join(f"{name}=1024" for name in missing)
+        raise ProgramError(
+            f"tuning needs to know the sizes to be fast at, and {program.name} has the symbolic "
+            f"{', '.join(missing)}. Pass sizes={{{ranges}}}, or tune program.specialize({fixed})."
+        )
+
+
 def _run_job(job: Job) -> TuningResult:
     program, target = job.program, job.target
     is_whole = job.space_function is not None or not target.is_local
     if is_whole or len(groups := groups_of(program)) == 1:
-        kernel, statuses = _tune_as_one_group(job)
+        kernel, statuses = (_tune_for_range if program.is_ranged else _tune_as_one_group)(job)
         kernel = with_values(kernel, job.check.inputs)
         latency = _latencies(job, kernel)[0]
         seconds = {program: latency}
@@ -185,6 +202,19 @@ def _tune_as_one_group(job: Job) -> tuple[Kernel, Counter[str]]:
         elif not run.winners and run.first_prediction:
             request = replace(request, known=(run.first_prediction,))
     return as_kernel(program, target, build_group(request, KernelCache()), job.check), run.statuses
+
+
+def _tune_for_range(job: Job) -> tuple[Kernel, Counter[str]]:
+    program, target = job.program, job.target
+    with job.records() as records:
+        with job.progress_display() as display:
+            tuner = RangeTuner(job, records, display.show_trials)
+            tuner.search()
+        if (built := tuner.finish()) is None:
+            if job.space_function is not None:
+                raise _no_winner_error(tuner.runs[0])
+            built = build_group(request_for(records, target, job.check), KernelCache())
+    return as_kernel(program, target, built, job.check), tuner.statuses
 
 
 def _latencies(job: Job, *kernels: Kernel) -> list[float]:

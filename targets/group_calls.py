@@ -11,8 +11,8 @@ from tilewright.programs import ir
 from tilewright.programs.deferred import Deferred
 from tilewright.programs.encodings import TAGS, tags, with_tags
 from tilewright.programs.frontends.normalize import finish_blocks
-from tilewright.programs.ir import Func
-from tilewright.programs.size_ranges.conditions import SizeCondition
+from tilewright.programs.ir import Expr, Func
+from tilewright.programs.size_ranges.conditions import SizeCondition, UpperBounds
 
 from .runtime.kernel import Kernel
 
@@ -39,6 +39,15 @@ class GroupCall:
     def arguments(self) -> list[str]:
         """The names, in the whole program, of what the call passes."""
         return [self.names[argument.name] for argument in self.kernel.arguments]
+
+
+def condition_tests(condition: SizeCondition, sizes: Mapping[str, Expr]) -> list[Expr]:
+    """Returns the conjuncts of a condition, given an expression for each size."""
+
+    def within(bounds: UpperBounds) -> Expr:
+        return ir.all_of(sizes[name] <= bound for name, bound in bounds.items())
+
+    return [within(condition.bounds), *(tirx.Not(within(bounds)) for bounds in condition.earlier)]
 
 
 def renamed_errors(errors: Sequence[str], names: Mapping[str, str]) -> list[str]:

@@ -14,6 +14,7 @@ After::
 A ``StagedKernel`` holds the code of both and no values, so it can be cached and shared.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -31,7 +32,7 @@ from tilewright.programs.analysis.nests import (
 )
 from tilewright.programs.analysis.statements import HAS_EDGE_CASES
 from tilewright.programs.constants import constant_names, constant_nests, with_constant_names
-from tilewright.programs.dtypes import numpy_type
+from tilewright.programs.dtypes import Array, numpy_type
 from tilewright.programs.edge_cases import with_edge_cases
 from tilewright.programs.frontends.normalize import UniqueNames
 from tilewright.programs.ir import Buffer, Func, Var
@@ -64,11 +65,23 @@ class SetupCall:
     arguments: Sequence[str]
 
 
+def _shared_if_equal(array: Array, others: list[Array]) -> Array:
+    """Returns a view of another array with the same bytes, or else adds this one to the others.
+
+    The variants of a kernel often pack a constant in the same order, each with loops of its own.
+    """
+    for other in (other for other in others if other.dtype == array.dtype):
+        if np.array_equal(array.reshape(-1).view(np.uint8), other.reshape(-1).view(np.uint8)):
+            return other.reshape(array.shape)
+    others.append(array)
+    return array
+
+
 def run_setups(
     setups: Sequence[SetupCall], constants: Mapping[str, ArgumentValue], kept: Collection[str]
 ) -> dict[str, ArgumentValue]:
     """Returns the ``kept`` ones among the constants and what the setups make of them."""
-    data = dict(constants)
+    data, made_from = dict(constants), defaultdict[frozenset[str], list[Array]](list)
     last_use = {name: n for n, setup in enumerate(setups) for name in setup.arguments}
     for n, setup in enumerate(setups):
         for argument, name in zip(setup.kernel.arguments, setup.arguments, strict=True):
@@ -77,6 +90,10 @@ def run_setups(
                 data[name] = aligned_empty(shape, numpy_type(argument.dtype))
                 data[name].fill(0)  # The padding of a ragged tile is read, but never written.
         setup.kernel(*(np.asarray(data[name], order="C") for name in setup.arguments))
+        pairs = list(zip(setup.kernel.arguments, setup.arguments, strict=True))
+        copies = made_from[frozenset(name for argument, name in pairs if not argument.is_written)]
+        for name in (name for argument, name in pairs if argument.is_written and name in kept):
+            data[name] = _shared_if_equal(data[name], copies)
         for name in setup.arguments:
             if last_use[name] == n and name not in kept:
                 del data[name]
@@ -238,8 +255,9 @@ class StagedCalls:
 
     def _add_setup(self, setup: SetupCall, names: Mapping[str, str]) -> dict[str, str]:
         """Returns the whole program's names for what a group's setup makes."""
-        read = [names[a.name] for a in setup.kernel.arguments if not a.is_written]
-        made = [a.name for a in setup.kernel.arguments if a.is_written]
+        pairs = list(zip(setup.kernel.arguments, setup.arguments, strict=True))
+        read = [names[name] for argument, name in pairs if not argument.is_written]
+        made = [name for argument, name in pairs if argument.is_written]
         # Equal groups that share their weights, as the steps of a recurrence do, share these too.
         if (key := (id(setup.kernel), *read)) not in self._results:
             self._results[key] = list(map(self._names.take, made))

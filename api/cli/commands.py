@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.cost_model.cpu.pretrained import PretrainedModel
-from tilewright.primitives.schedule import Schedule
 from tilewright.primitives.schedule_files import schedule_from_file
 from tilewright.programs.catalogue import workloads
 from tilewright.programs.errors import ProgramError, TargetError
 from tilewright.programs.frontends.loading import is_file_name, load
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
+from tilewright.programs.size_ranges.values import parse_values
 from tilewright.scheduler import compiling, explaining, tuning
 from tilewright.scheduler.building.provenance import provenance_of
 from tilewright.scheduler.measuring import timing
@@ -28,6 +28,17 @@ from tilewright.targets.mpi.runtime.transport import load_mpi
 from tilewright.targets.runtime.kernel import Kernel
 
 
+def _sizes(options: Namespace) -> dict[str, range | list[int]]:
+    sizes: dict[str, range | list[int]] = {}
+    for item in options.sizes:
+        name, equals, text = (part.strip() for part in item.partition("="))
+        if not equals or name in sizes:
+            problem = "is given twice" if equals else "should have the form n=1:512"
+            raise ProgramError(f"--size {name} {problem}.")
+        sizes[name] = parse_values(name, text)
+    return sizes
+
+
 def _load_program(options: Namespace) -> Program:
     """Loads the file or the workload that the ``PROGRAM`` argument names."""
     spec = options.program
@@ -35,28 +46,33 @@ def _load_program(options: Namespace) -> Program:
         return load(spec, options.entry)
     if options.entry is not None:
         raise ProgramError("--entry chooses among the functions of a file, and this is a workload.")
-    return workloads.from_spec(spec)
+    return workloads.from_spec(spec, _sizes(options))
 
 
-def _source(program: Program, options: Namespace) -> Program | Schedule:
-    """Returns what to compile: the schedule from ``--schedule`` if given, else the program."""
-    return program if options.schedule is None else schedule_from_file(options.schedule, program)
+def _compiled(program: Program, target: Target, options: Namespace, check: bool) -> Kernel:
+    """Compiles the schedule from ``--schedule`` if there is one, and otherwise the program."""
+    source = program if options.schedule is None else schedule_from_file(options.schedule, program)
+    more = {"db": options.db, "algebra": options.algebra, "sizes": _sizes(options) or None}
+    return compiling.compile(source, target, check=check, **more)
 
 
-def _timed(program: Program, target: Target, kernel: Kernel, as_json: bool, **more: Any) -> str:
+def _timed(target: Target, kernel: Kernel, as_json: bool, **more: Any) -> str:
     """Times a kernel, beside NumPy if the program is a matrix product, and formats the result.
 
     ``more`` holds the further fields that ``tune`` reports.
     """
-    reference = Reference(program)
+    reference = Reference(program := provenance_of(kernel).program)
     values = reference.guarded_arguments().values
     inputs = [v for v, a in zip(values, program.arguments, strict=True) if a.role != "output"]
-    baseline = np.matmul if workloads.is_matmul(program) else None
+    is_matmul = workloads.is_matmul(
+        program.specialize(**reference.sizes) if program.sizes else program
+    )
+    baseline = np.matmul if is_matmul else None
     calls = [target.prepare_call(kernel, program.passed(values), allocates=baseline is not None)]
     if baseline is not None:
         calls.append(lambda: baseline(*inputs))
     latency, *numpy_latency = timing.median_turns(calls)
-    operations = (program.specialize(**reference.sizes) if program.sizes else program).operations
+    operations = program.operations_at(reference.sizes)
     if as_json:
         where = {"program": program.name, "target": target.spec, "machine": target.machine}
         status = {"checked": kernel.is_checked, "origin": kernel.origin}
@@ -86,44 +102,30 @@ def _timed(program: Program, target: Target, kernel: Kernel, as_json: bool, **mo
 def _tune(program: Program, target: Target, options: Namespace) -> str:
     budget = {"trials": options.trials, "seconds": options.seconds, "seed": options.seed}
     more = {"db": options.db, "space": options.schedule, "executor": vars(options).get("executor")}
-    result = tuning.tune(program, target, **budget, **more, algebra=options.algebra)
+    more |= {"algebra": options.algebra, "sizes": _sizes(options) or None}
+    result = tuning.tune(program, target, **budget, **more)
     counts = {"trials": result.trials, "failures": result.failures}
     schedule = str(provenance_of(result.kernel).trace)
-    return _timed(program, target, result.kernel, options.json, **counts, schedule=schedule)
+    return _timed(target, result.kernel, options.json, **counts, schedule=schedule)
 
 
 def _run(program: Program, target: Target, options: Namespace) -> str:
     target.check_runnable()
-    kernel = compiling.compile(
-        _source(program, options), target, db=options.db, algebra=options.algebra
-    )
-    return _timed(program, target, kernel, options.json)
+    return _timed(target, _compiled(program, target, options, check=True), options.json)
 
 
 def _show(program: Program, target: Target, options: Namespace) -> str:
-    kernel = compiling.compile(
-        _source(program, options), target, db=options.db, algebra=options.algebra, check=False
-    )
-    return kernel.source(options.form)
+    return _compiled(program, target, options, check=False).source(options.form)
 
 
 def _explain(program: Program, target: Target, options: Namespace) -> str:
-    source = _source(program, options)
-    kernel = compiling.compile(
-        source, target, db=options.db, algebra=options.algebra, check=target.runs_here
-    )
+    kernel = _compiled(program, target, options, check=target.runs_here)
     explanation = explaining.explain(kernel, db=options.db)
     return explanation.to_json() if options.json else str(explanation)
 
 
 def _export(program: Program, target: Target, options: Namespace) -> str:
-    kernel = compiling.compile(
-        _source(program, options),
-        target,
-        db=options.db,
-        algebra=options.algebra,
-        check=target.runs_here,
-    )
+    kernel = _compiled(program, target, options, check=target.runs_here)
     kernel.export(options.folder, name=options.name)
     state = "checked" if kernel.is_checked else "unchecked, since nothing here can run it"
     return f"Wrote {program.name} to {options.folder}: {state}.\nSchedule: {kernel.origin}."

@@ -48,6 +48,14 @@ def _add_program_commands(commands: _Subcommands) -> None:
         )
         command.add_argument("--schedule", metavar="FILE", help="a file that defines schedule(sch)")
         command.add_argument(
+            "--size",
+            dest="sizes",
+            action="append",
+            default=[],
+            metavar="NAME=VALUES",
+            help="the values of a symbolic size to be fast at: n=1:512, n=8:512:8 or n=1,1,128",
+        )
+        command.add_argument(
             "--no-algebra",
             dest="algebra",
             action="store_false",

@@ -55,6 +55,8 @@ def grouping_of(block: Definition, size: int | None) -> Grouping:
     *others, (var, extent) = block.reducing
     if size is None:
         return Grouping(block, (), block.reducing)
+    if not isinstance(extent, int):
+        raise ScheduleError(f"needs a constant number of terms to make groups, not {extent}.")
     if size >= extent:
         return Grouping(block, others, [(var, extent)])
     group, member = (tirx.Var(f"{var.name}_{n}", ir.dtype_of(var)) for n in range(2))
@@ -66,7 +68,8 @@ def grouping_of(block: Definition, size: int | None) -> Grouping:
 def with_groups(axes: Axes, groups: Axes, rows: Axes) -> Axes:
     """Puts the axes that count groups before the last of the ``rows``, which stays contiguous."""
     wanted = set(variables_of(rows))
-    at = max((n for n, (var, extent) in enumerate(axes) if var in wanted and extent > 1), default=0)
+    moving = (n for n, (var, extent) in enumerate(axes) if ir.constant_int(extent) != 1)
+    at = max((n for n in moving if axes[n][0] in wanted), default=0)
     return [*axes[:at], *groups, *axes[at:]]
 
 
@@ -82,7 +85,7 @@ def factored_sum(
     for factors in monomials:
         inner = [f for f in factors if not grouping.is_invariant(f.value)]
         term = product(inner, dtype)
-        count = math.prod(extent for _, extent in grouping.inner)
+        count = math.prod(ir.constant_int(extent) or math.inf for _, extent in grouping.inner)
         are_integers = all(is_quantized(f.value) and not f.divides for f in inner)
         if inner and are_integers and count * MAX_QUANTIZED ** len(inner) < 2**31:
             term = product([Factor(f.value.value) for f in inner], "int32")
@@ -174,7 +177,7 @@ class Factoring(AlgebraBase):
         A product of such integers alone is summed exactly, as an int32. Returns the first block of
         partial sums. docs/semantics.md has the error bound.
         """
-        definitions, found = self._plain_block(block)
+        definitions, found = self._plain_block(block, symbolic=True)
         self._original_sum(definitions, found)
         if not isinstance(zero_points, bool):
             raise ScheduleError(f"needs True or False as zero_points, not {zero_points!r}.")

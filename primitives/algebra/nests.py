@@ -81,7 +81,7 @@ class Rewrite:
             assert cursor is not None
             inputs.update(cursor.read)
             func = cursor.at([cursor.node, *reversed(cursor.loops)][-1]).replaced_by(*nests)
-        for block in reversed(Definitions(func, only_plain=True).blocks):
+        for block in reversed(Definitions(func, only_plain=True, symbolic=True).blocks):
             buffer, cursor = block.store.buffer, find_block(func, block.name)
             if cursor is None or buffer not in inputs or buffer not in temporaries_of(func):
                 continue
@@ -95,12 +95,15 @@ class Rewrite:
 class AlgebraBase(ScheduleBase):
     """The base of the families of steps that apply an identity."""
 
-    def _plain_block(self, block: BlockLike) -> tuple[Definitions, Definition]:
-        name, definitions = self._inner_block(block).name, Definitions(self._func, only_plain=True)
+    def _plain_block(
+        self, block: BlockLike, symbolic: bool = False
+    ) -> tuple[Definitions, Definition]:
+        name, definitions = self._inner_block(block).name, Definitions(self._func, True, symbolic)
         if (found := definitions.named(name)) is None:
             raise ScheduleError(
                 f'needs "{name}" to be one store, alone in a top-level nest with one serial loop '
-                "of constant extent for each axis. Apply it before tiling, or after compute_root."
+                f"{'of constant extent ' * (not symbolic)}for each axis. Apply it before tiling, "
+                "or after compute_root."
             )
         return definitions, found
 
@@ -110,7 +113,7 @@ class AlgebraBase(ScheduleBase):
             raise ScheduleError(f'needs a float32 or float64 sum, unlike "{block.name}".')
         if not definitions.reads_final_values(block, term):
             raise ScheduleError(f'needs what "{block.name}" reads not to be overwritten later.')
-        original = Definitions(self.program.func, only_plain=False).named(block.name)
+        original = Definitions(self.program.func, False, symbolic=True).named(block.name)
         is_rewritten = any(x.block == block.name for x in identities_of(self._func))
         if original is None or float_term(original) is None or is_rewritten:
             raise ScheduleError(

@@ -16,6 +16,7 @@ from tilewright.programs import ir
 from tilewright.programs.analysis.declarations import params_of, with_root_block
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.analysis.nests import top_level_nests
+from tilewright.programs.analysis.statements import assumed_lengths
 from tilewright.programs.ir import Expr, Func, Stmt, Var
 
 from .cursor import Cursor
@@ -47,7 +48,7 @@ class IndexArithmetic:
     @cached_property
     def _scalars(self) -> set[Var]:
         params = params_of(self._func)
-        return set(params.scalars).difference(params.sizes)
+        return set(params.scalars).difference(params.sizes, assumed_lengths(self._func))
 
     def uses_data(self, node: ir.Tree) -> bool:
         """Whether a buffer or a scalar argument has a say, even through a loop's extent."""

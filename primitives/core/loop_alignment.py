@@ -10,7 +10,7 @@ import tvm
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.analysis.linear import INDEX_TYPES, Ranges, reads_data
+from tilewright.programs.analysis.linear import INDEX_TYPES, Ranges, narrows, reads_data
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Expr, LoadOrStore, Loop, SBlock, Stmt, Var
 
@@ -238,7 +238,7 @@ def producer_nest(producer: Cursor, readers: Sequence[Cursor], loop: Cursor) -> 
     element, conditions = [], []
     for dim, size in enumerate(store.buffer.shape):
         window = ranges.window([indices[dim] for indices in reads], inner)
-        is_whole = window is None or window[1] >= (ir.constant_int(size) or 2**30)
+        is_whole = window is None or not narrows(window[1], size)
         whole = ir.cast(0, "int32"), size
         start, extent = whole if window is None or is_whole else (window[0].expr(), window[1])
         if ir.constant_int(extent) == 1:

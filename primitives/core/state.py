@@ -18,6 +18,7 @@ from tilewright.programs.analysis.statements import Parameters
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.frontends.normalize import with_axes
 from tilewright.programs.ir import Func, Var
+from tilewright.programs.size_ranges.conditions import UpperBounds
 
 from ..intrinsics.replacement import INTRINSIC, with_intrinsic_code
 from .changed_nests import changed_parts
@@ -63,6 +64,8 @@ class ScheduleState:
     """All that the steps have returned, in order. The trace names each by its position here."""
     previous: "ScheduleState | None" = None
     """The state before the last step."""
+    ended: tuple[tuple[UpperBounds, AnalyzedFunc], ...] = ()
+    """The variants that ``end_variant`` has put aside."""
 
 
 def prove_step(

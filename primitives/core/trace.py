@@ -6,13 +6,15 @@ import TVM.
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright.programs.errors import ScheduleError, unknown_name
 from tilewright.programs.files import too_new_message
+from tilewright.programs.size_ranges.conditions import UpperBounds
 
 from .formulas import Formula
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 PRIMITIVES: set[str] = set()
 """The only methods that a trace may call. ``@primitive`` adds each name."""
+_END_VARIANT = "end_variant"
 
 
 @dataclass(frozen=True)
@@ -151,6 +154,17 @@ def _take_step(sch: "Schedule", step: Step, number: int, known: dict[str, object
     known |= {key.name: value for key, value in pairs if isinstance(key, StepResult)}
 
 
+def _end_of_variant(bounds: UpperBounds) -> Step:
+    return Step(_END_VARIANT, (dict(bounds),), (), None)  # type: ignore[arg-type]
+
+
+def _bounds_of(step: Step) -> UpperBounds:
+    bounds = next(iter([*step.args, *dict(step.options).values()]), None)
+    if not isinstance(bounds, dict) or not all(type(n) is int for n in bounds.values()):
+        raise ScheduleError(f"`{step}` needs the greatest value of some sizes.")
+    return bounds
+
+
 @dataclass(frozen=True)
 class Trace:
     """The steps of a schedule. ``str(trace)`` is a schedule file that repeats them."""
@@ -206,7 +220,47 @@ class Trace:
             stem = max(stems, key=len, default=None)
             return value if stem is None else names[stem] + str(value).removeprefix(stem)
 
-        return Trace(tuple(replace(s, args=tuple(map_values(s.args, rename))) for s in self.steps))
+        def renamed_step(step: Step) -> Step:
+            if step.primitive == _END_VARIANT:
+                return _end_of_variant({names.get(k, k): v for k, v in _bounds_of(step).items()})
+            return replace(step, args=tuple(map_values(step.args, rename)))
+
+        return Trace(tuple(map(renamed_step, self.steps)))
+
+    @classmethod
+    def joined(cls, traces: Iterable["Trace"]) -> "Trace":
+        """Returns the steps of some traces in turn, with their results numbered from 0."""
+        steps, count = list[Step](), 0
+        for trace in traces:
+            names: dict[str, StepResult] = {}
+
+            def renamed(value: object, names: dict[str, StepResult] = names) -> object:
+                nonlocal count
+                if isinstance(value, StepResult) and value.name not in names:
+                    names[value.name], count = StepResult(f"{value.name[0]}{count}"), count + 1
+                return names[value.name] if isinstance(value, StepResult) else value
+
+            for step in trace:
+                parts = [step.args, dict(step.options), step.results]
+                args, options, results = map_values(parts, renamed)
+                options = tuple(options.items())
+                steps.append(replace(step, args=tuple(args), options=options, results=results))
+        return cls(tuple(steps))
+
+    @classmethod
+    def of_variants(cls, variants: Sequence[tuple[UpperBounds, "Trace"]]) -> "Trace":
+        """The inverse of ``variants``. The last variant's bounds are left out."""
+        ended = (cls((*own.steps, _end_of_variant(bounds))) for bounds, own in variants[:-1])
+        return cls.joined([*ended, variants[-1][1]])
+
+    def variants(self) -> list[tuple[UpperBounds, "Trace"]]:
+        """Cuts the trace at each ``end_variant``. The last part has no bounds."""
+        ends = [n for n, step in enumerate(self.steps) if step.primitive == _END_VARIANT]
+        if not ends:
+            return [({}, self)]
+        bounds = [*(_bounds_of(self.steps[n]) for n in ends), {}]
+        parts = (self.steps[a + 1 : b] for a, b in pairwise([-1, *ends, len(self.steps)]))
+        return list(zip(bounds, (Trace.joined([Trace(part)]) for part in parts), strict=True))
 
     def replay(self, sch: "Schedule") -> Iterator[Step]:
         """Apply the steps to a schedule one by one, and yield each after it is applied."""

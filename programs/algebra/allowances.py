@@ -96,7 +96,11 @@ def _factored(
 ) -> tuple[Expr, float]:
     term, magnitudes = float_term(block), _Magnitudes(definitions, block, bool(identity.variant))
     (size, peak), dtype = magnitudes.of(term), ir.dtype_of(term)
-    count = math.prod(extent for _, extent in block.reducing)
+    extents = [extent for _, extent in block.reducing]
+    count = math.prod(extent for extent in extents if isinstance(extent, int))
+    # A symbolic extent scales the whole bound, which is a little more than it needs.
+    symbolic = (tirx.Max(_size(x), _f64(1)) for x in extents if not isinstance(x, int))
+    scale = reduce(tirx.Mul, symbolic, _f64(1))
     # The partial sums are rounded at the size of their own terms, which may not cancel.
     roundings = 2 * count
     if identity.step == "tile_softmax":
@@ -107,8 +111,8 @@ def _factored(
     typical = (steps + math.sqrt(roundings) * roundoff(dtype)) / error
     floor = _ROUNDINGS_PER_FACTOR * magnitudes.count * max(map(_underflow, magnitudes.types))
     largest = [float(float_limits(x).max) for x in (dtype, *magnitudes.types)]
-    limit = _f64(min(largest[0] / count, *largest) / 4)
-    bound = tirx.Add(tirx.Mul(size, _f64(error)), tirx.Mul(peak, _f64(floor)))
+    limit = _f64(min(largest[0] / count, *largest) / 4) / scale
+    bound = tirx.Add(tirx.Mul(size, _f64(error) * scale), tirx.Mul(peak, _f64(floor)))
     # A factor that is NaN fails both tests. It makes the result NaN in any order.
     beyond = tirx.Select(tirx.GE(peak, limit), _f64(math.inf), _f64(0))
     return tirx.Select(tirx.LT(peak, limit), bound, beyond), typical
@@ -166,7 +170,8 @@ def _skipped(func: Func, blocks: Collection[str]) -> Iterator[tuple[str, Expr]]:
 
 def with_allowances(func: Func, identities: Collection[Identity]) -> Func:
     """Returns an unscheduled function, with the errors that some identities add to its terms."""
-    definitions, bounds = Definitions(func, only_plain=False), dict[str, list[tuple[Expr, float]]]()
+    definitions = Definitions(func, only_plain=False, symbolic=True)
+    bounds = dict[str, list[tuple[Expr, float]]]()
     for identity in sorted(identities):
         if identity.step in _BOUNDS and (block := definitions.named(identity.block)):
             found = _BOUNDS[identity.step](definitions, block, identity)

@@ -15,10 +15,15 @@ from ..analysis.declarations import params_of
 from ..analysis.linear import INDEX_TYPES, Ranges, reads_data
 from ..analysis.nests import Path, top_level_nests
 from ..analysis.reductions import Update, as_update
+from ..analysis.size_expressions import as_size
 from ..ir import Buffer, Expr, Func, Store, Var
+from ..size_ranges.extents import is_fixed_in_a_call
 
 Axes: TypeAlias = Sequence[tuple[Var, int]]
-"""Variables that count from zero, each with its extent."""
+"""Variables that count from zero, each with its extent.
+
+Only if ``Definitions`` is asked for symbolic blocks may an extent be an expression of the sizes.
+"""
 
 _MAX_EXPANDED_LOADS = 64
 
@@ -56,14 +61,15 @@ class Definition:
         *loops, realize = self.path
         if not all(type(o) is tirx.For and o.kind == ir.SERIAL for o in loops):
             return False
-        extents = {o.loop_var: ir.constant_int(o.extent) for o in loops if is_zero(o.min)}
+        extents = {o.loop_var: o.extent for o in loops if is_zero(o.min)}
         bindings = ir.bindings(realize)
         for var, extent in (*self.spatial, *self.reducing):
             value = bindings[var]
             length = extents.pop(value, None) if type(value) is tirx.Var else int(is_zero(value))
-            if length != extent:
+            if not _is_equal(length, extent):
                 return False
-        return set(extents.values()) <= {1} and bool(ir.constant_int(realize.predicate))
+        are_units = all(_is_equal(extent, 1) for extent in extents.values())
+        return are_units and bool(ir.constant_int(realize.predicate))
 
     def at(self, indices: Sequence[Expr]) -> dict[Var, Expr]:
         """Returns the values of the spatial axes at which it writes an element."""
@@ -76,14 +82,19 @@ def is_zero(expr: Expr) -> bool:
     return isinstance(expr, tirx.IntImm | tirx.FloatImm) and expr.value == 0
 
 
-def _definition(path: Path, position: int) -> Definition | None:
+def _is_equal(a: Expr | int | None, b: Expr | int) -> bool:
+    return a is not None and as_size(a) == as_size(b)
+
+
+def _definition(path: Path, position: int, symbolic_in: Func | None) -> Definition | None:
     block, axes = path[-1].block, {ir.SPATIAL: list[tuple[Var, int]](), ir.REDUCE: []}
     store, init = block.body, block.init
     for axis in block.iter_vars:
         extent = ir.constant_int(axis.dom.extent)
-        if axis.iter_type not in axes or not extent or not is_zero(axis.dom.min):
+        is_fixed = extent or (symbolic_in and is_fixed_in_a_call(axis.dom.extent, symbolic_in))
+        if axis.iter_type not in axes or not is_fixed or not is_zero(axis.dom.min):
             return None
-        axes[axis.iter_type].append((axis.var, extent))
+        axes[axis.iter_type].append((axis.var, extent or axis.dom.extent))
     if type(store) is not tirx.BufferStore:
         return None
     if init is not None and not (
@@ -95,16 +106,19 @@ def _definition(path: Path, position: int) -> Definition | None:
     left = dict(axes[ir.SPATIAL])
     for index, size in zip(store.indices, store.buffer.shape, strict=True):
         covered = left.pop(index, None) if type(index) is tirx.Var else int(is_zero(index))
-        if covered != ir.constant_int(size):
+        if not _is_equal(covered, size):
             return None
-    is_whole = set(left.values()) <= {1}
+    is_whole = all(_is_equal(extent, 1) for extent in left.values())
     return Definition(path, position, axes[ir.SPATIAL], axes[ir.REDUCE]) if is_whole else None
 
 
 class Definitions:
-    """A function's definitions. With ``only_plain``, those that are not plain are left out."""
+    """A function's definitions. With ``only_plain``, those that are not plain are left out.
 
-    def __init__(self, func: Func, only_plain: bool) -> None:
+    So are those with symbolic extents, unless ``symbolic`` is set.
+    """
+
+    def __init__(self, func: Func, only_plain: bool, symbolic: bool = False) -> None:
         self._scalars = params_of(func).scalars
         self._last_write: dict[Buffer, int] = {}
         self.blocks: list[Definition] = []
@@ -112,7 +126,7 @@ class Definitions:
         for position, path in enumerate(paths):
             for store in ir.collect(path[-1], tirx.BufferStore):
                 self._last_write[store.buffer] = position
-            found = _definition(path, position)
+            found = _definition(path, position, func if symbolic else None)
             if found is not None and (found.is_plain or not only_plain):
                 self.blocks.append(found)
         self._by_position = {block.position: block for block in self.blocks}

@@ -15,10 +15,13 @@ from .outlining import top_level_nests
 MAX_BLOCKS_IN_A_GROUP = 16
 """A single nest with more blocks than this is still one group."""
 _MAX_CONTRACTIONS_IN_A_GROUP = 2
+_SYMBOLIC_LENGTH = 256
+"""Stands for a symbolic dimension, so that the cuts do not depend on the range of sizes."""
 
 
 def _bytes(buffer: Buffer) -> int:
-    elements = math.prod(ir.constant_int(size) or 1 for size in buffer.shape)
+    sizes = map(ir.constant_int, buffer.shape)
+    elements = math.prod(_SYMBOLIC_LENGTH if n is None else n or 1 for n in sizes)
     return elements * numpy_type(ir.dtype_of(buffer)).itemsize
 
 

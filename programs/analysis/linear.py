@@ -23,6 +23,8 @@ Term: TypeAlias = Var | tvm_ffi.StructuralKey
 
 INDEX_TYPES = ("int32", "int64")
 _UNBOUNDED = 2**31 - 1
+_LONGEST_WINDOW_OF_A_SIZE = 2**16
+"""A longer window comes from a loop of symbolic extent, whose bound a split has divided."""
 
 
 def reads_data(node: Tree) -> bool:
@@ -315,6 +317,11 @@ class Ranges:
             return None
         low, high = min(span[0] for span in spans), max(span[1] for span in spans)
         return Linear(start.terms, low), high - low + 1
+
+
+def narrows(window: int, size: Expr) -> bool:
+    """Whether a window of some length is a proper part of a dimension or of a loop's range."""
+    return window < (ir.constant_int(size) or _LONGEST_WINDOW_OF_A_SIZE)
 
 
 def less_than_zero(form: Linear) -> Expr:

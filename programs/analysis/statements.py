@@ -27,6 +27,8 @@ from .size_expressions import as_size
 
 HAS_EDGE_CASES = "tilewright.has_edge_cases"
 """The attribute of a function whose sizes may be zero. See ``programs/edge_cases.py``."""
+ASSUMED_POSITIVE = "tilewright.assumed_positive"
+"""The attribute with the names of the scalars that a schedule treats like sizes."""
 
 _UNKNOWN_SIZE = 2**31
 
@@ -260,6 +262,12 @@ def size_variables(func: Func) -> list[Var]:
     return list(params_of(func).sizes)
 
 
+def assumed_lengths(func: Func) -> list[Var]:
+    """The scalar arguments that ``assume_positive`` has named."""
+    names = set(map(str, (func.attrs or {}).get(ASSUMED_POSITIVE, ())))
+    return [p for p in params_of(func).scalars if p.name in names] if names else []
+
+
 def integer_scalars(func: Func) -> list[Var]:
     """The scalar arguments whose values isl follows."""
     return [p for p in params_of(func).scalars if ir.dtype_of(p) in ("int32", "int64")]
@@ -293,11 +301,13 @@ class Parameters:
             for term, name in self._size_terms.items()
             if all(isinstance(factor, str) for factor in factors_of(term))
         ]
+        lengths = [self._variables[var] for var in assumed_lengths(func)] * least
+        self.assumptions += [f"{name} >= 1" for name in lengths]
         self.names = list(dict.fromkeys((*self._variables.values(), *self._size_terms.values())))
         self.scalars = frozenset(params_of(func).scalars)
         # Variables are compared by their addresses, since `==` on them builds an expression.
         variables = tuple(map(hash, (*self._variables, *self.scalars)))
-        self._identity = variables, tuple(self.names), least
+        self._identity = variables, tuple(self.names), least, tuple(lengths)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Parameters) and self._identity == other._identity

@@ -1,11 +1,11 @@
 """The catalogue: the benchmark suite's workloads, at any shape and type.
 
-Each default is the suite's own shape.
+Each default is the suite's own shape. A size that is given as None is symbolic, under its own name.
 """
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import wraps
 from numbers import Integral
 from typing import Any, ParamSpec
@@ -22,6 +22,8 @@ from ..limits import MAX_ELEMENTS
 from ..program import Program
 
 _Options = ParamSpec("_Options")
+
+_NEVER_SYMBOLIC = ("dtype", "kernel", "stride", "padding", "dilation")
 
 CATALOGUE: dict[str, Callable[..., Program]] = {}
 
@@ -55,7 +57,9 @@ def _with_block_names(func: ir.Func) -> ir.Func:
     return ir.with_root(func, ir.transform(func.body.block.body, rename))
 
 
-def _checked_option(name: str, option: str, value: object) -> int | str:
+def _checked_option(name: str, option: str, value: object) -> int | str | Expr:
+    if value is None and option not in _NEVER_SYMBOLIC:
+        return tirx.Var(option, "int32")
     if option == "dtype":
         dtype = str(getattr(value, "__name__", value))
         if dtype not in SUPPORTED[:-1]:
@@ -88,10 +92,15 @@ def spec_of(name: str, options: dict[str, Any]) -> str:
     return f"{name}:{','.join(f'{key}={value}' for key, value in options.items())}".rstrip(":")
 
 
-def from_spec(spec: str) -> Program:
-    """Returns the program that a text such as ``matmul:m=64,n=64,dtype=float64`` names."""
+def from_spec(spec: str, symbolic: Collection[str] = ()) -> Program:
+    """Returns the program that a text such as ``matmul:m=64,n=64,dtype=float64`` names.
+
+    ``symbolic`` names options that stay open.
+    """
     name, options = parsed_spec(spec)
-    return CATALOGUE[name](**options)
+    for option in options.keys() & symbolic:
+        raise ProgramError(f"{name}: {option} is given both a value and a range.")
+    return CATALOGUE[name](**options, **dict.fromkeys(symbolic))
 
 
 def is_matmul(program: Program) -> bool:
@@ -225,9 +234,9 @@ def _windows(
     They are a function from an output position and a channel to the input element under the window,
     the output's batch size, height and width, and the window's two reduction axes.
     """
-    batch, height, width, channels = (int(size) for size in x.shape)
+    batch, height, width, channels = (ir.constant_int(size) or size for size in x.shape)
     span = (kernel - 1) * dilation + 1
-    if span > min(height, width) + 2 * padding:
+    if any(isinstance(size, int) and span > size + 2 * padding for size in (height, width)):
         raise ProgramError(f"a window of {span} is larger than the padded {height}x{width} image.")
 
     def pad(n: Expr, h: Expr, w: Expr, c: Expr) -> Expr:
@@ -299,6 +308,14 @@ def depthwise(
     return [x, weights, _contraction("Y", "depthwise", (*image, channels), dtype, convolve)]
 
 
+def _power(size: int | Expr, exponent: float, dtype: str) -> Expr:
+    """One over a size, or over its root if the exponent is -0.5."""
+    if isinstance(size, int):
+        return tirx.const(1 / size if exponent == -1 else size**exponent, dtype)
+    value = ir.cast(size, dtype)
+    return tirx.const(1, dtype) / (value if exponent == -1 else tirx.sqrt(value))
+
+
 def _exponentials(value: Callable[..., Expr], shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """``exp(value - its maximum)`` along the last axis, and its sums."""
     r, s = te.reduce_axis((0, shape[-1]), "k"), te.reduce_axis((0, shape[-1]), "k")
@@ -322,7 +339,7 @@ def layer_norm(rows: int = 1024, cols: int = 768, dtype: str = "float32") -> lis
     sum_type, x = _float_sum_type("layer_norm", dtype), te.placeholder((rows, cols), dtype, "X")
     scale, shift = (te.placeholder((cols,), dtype, name) for name in ("scale", "shift"))
     r, s = te.reduce_axis((0, cols), "k"), te.reduce_axis((0, cols), "k")
-    inverse_count, epsilon = tirx.const(1 / cols, sum_type), tirx.const(1e-5, sum_type)
+    inverse_count, epsilon = _power(cols, -1, sum_type), tirx.const(1e-5, sum_type)
     total = _stage("total", "sum", (rows,), lambda i: te.sum(ir.cast(x(i, r), sum_type), r))
 
     def centred(i: Expr, j: Expr) -> Expr:
@@ -346,7 +363,7 @@ def attention(
     sum_type, shape = _float_sum_type("attention", dtype), (heads, length, width)
     q, k, v = (te.placeholder(shape, dtype, name) for name in "QKV")
     d, r = te.reduce_axis((0, width), "k"), te.reduce_axis((0, length), "k")
-    square, scale = (heads, length, length), tirx.const(width**-0.5, sum_type)
+    square, scale = (heads, length, length), _power(width, -0.5, sum_type)
     scores = _stage(
         "S", "scores", square, lambda h, i, j: te.sum(_product(q(h, i, d), k(h, j, d)), d)
     )

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from .. import ir
-from ..analysis.linear import INDEX_TYPES, Linear, Ranges, less_than_zero, reads_data
+from ..analysis.linear import INDEX_TYPES, Linear, Ranges, less_than_zero, narrows, reads_data
 from ..ir import Buffer, Expr, Func, Loop, Node, Stmt, Var
 from . import llvm
 
@@ -28,7 +28,6 @@ TENSORIZED_BODY = "tilewright.implementation"
 If a function has it, that body is compiled instead of the function's own.
 """
 
-_UNBOUNDED_WINDOW = 2**30
 _MAX_PADDING = 4096
 
 
@@ -125,7 +124,7 @@ def window_of(
     starts, shape = [], []
     for dim, size in enumerate(buffer.shape):
         found = ranges.window([indices[dim] for indices in touched], inner)
-        if found is None or found[1] >= (ir.constant_int(size) or _UNBOUNDED_WINDOW):
+        if found is None or not narrows(found[1], size):
             starts.append(Linear())
             shape.append(size)
         else:

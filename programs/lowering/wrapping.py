@@ -15,6 +15,7 @@ mathematical integers. This pass runs before the blocks are lowered, while the p
 which wraps, can be told from a schedule's, which must not.
 """
 
+import copy
 import math
 from enum import Enum, auto
 
@@ -23,7 +24,7 @@ from tvm import tirx
 from .. import ir
 from ..analysis.intervals import Interval, before_wrapping, fits, interval_of
 from ..analysis.linear import INDEX_TYPES, Ranges, reads_data
-from ..analysis.statements import size_variables
+from ..analysis.statements import assumed_lengths, size_variables
 from ..ir import Expr, Func, Realize, Stmt, Var
 from ..limits import MAX_ELEMENTS
 
@@ -79,8 +80,32 @@ class _WrapHider:
         self._open = set(self._known)
         """The variables whose ranges are not known until the call."""
         self._scalars = {p for p in func.params if not tirx.is_buffer_var(p)} - self._open
+        self._lengths = set(assumed_lengths(func))
+
+    def _with_bounded_lengths(self, branch: Stmt) -> Stmt | None:
+        """Rewrites an ``if`` of ``with_edge_cases``, within which the lengths count as sizes."""
+        tests, bounds = ir.conjuncts(branch.condition), dict[tuple[Var, type], int]()
+        plain = [t for t in tests if type(t) in (tirx.GT, tirx.LE) and t.a in self._lengths]
+        plain = [test for test in plain if type(test.b) is tirx.IntImm]
+        for test in plain:
+            key = test.a, type(test)
+            bounds[key] = min(bounds.get(key, MAX_ELEMENTS), int(test.b))
+        if len(bounds) < 2 * len(self._lengths) or branch.else_case is not None:
+            return None
+        inner = copy.copy(self)
+        inner._scalars, inner._open = self._scalars - self._lengths, self._open | self._lengths
+        inner._known = self._known | {
+            var: (bounds[var, tirx.GT] + 1, bounds[var, tirx.LE]) for var in self._lengths
+        }
+        inner._lengths = set()
+        rest = (test for test in tests if not any(map(test.same_as, plain)))
+        condition = ir.all_of([*plain, *(inner._expression(test, _Place.VALUE) for test in rest)])
+        return tirx.IfThenElse(condition, inner.statement(branch.then_case), None)
 
     def statement(self, stmt: Stmt) -> Stmt:
+        is_branch = isinstance(stmt, tirx.IfThenElse)
+        if is_branch and self._lengths and (found := self._with_bounded_lengths(stmt)) is not None:
+            return found
         if isinstance(stmt, tirx.BufferStore):
             indices = [self._expression(index, _Place.INDEX) for index in stmt.indices]
             return tirx.BufferStore(

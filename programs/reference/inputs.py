@@ -65,17 +65,19 @@ def _as_array(argument: Argument, value: ArgumentValue) -> Array:
 def candidate_sizes(program: Program, given: Mapping[str, Array]) -> list[dict[str, int]]:
     """Returns values for the symbolic sizes, to try in turn until the program is valid for one.
 
-    A size that does not follow from the inputs is first a small odd number.
+    A size that does not follow from the inputs is first the program's focus, if it has a range,
+    and then a small odd number.
     """
     shapes = {name: array.shape for name, array in given.items()}
-    names = program.sizes
+    names = list(program.size_range) or program.sizes
     scalars = {name: int(given[name]) for name in names if name in given}
     try:
         known = solve_sizes(program.arguments, shapes, scalars)
     except TargetError as error:
         raise ProgramError(f"inputs=: {error}") from None
     odd = list(islice(cycle(_ODD_SIZES), len(names)))
-    options = [odd, odd[::-1], *([n] * len(names) for n in _EQUAL_SIZES)]
+    options = [list(program.focus.values())] * bool(program.focus)
+    options += [odd, odd[::-1], *([n] * len(names) for n in _EQUAL_SIZES)]
     # One size may have to be a multiple of another, or a part of it.
     options += [[a if m == n else b for m in names] for a, b in _UNEQUAL_SIZES for n in names]
     candidates = [dict(zip(names, values, strict=True)) | known for values in options]

@@ -10,7 +10,7 @@ from ..analysis.declarations import params_of
 from ..analysis.linear import Ranges, reads_data
 from ..analysis.size_expressions import as_size
 from ..analysis.statements import integer_scalars, size_variables
-from ..ir import Expr, Func, Loop, Var
+from ..ir import Buffer, Expr, Func, Loop, Var
 from ..sizes import Size
 
 NOMINAL_SIZE = 4096
@@ -61,12 +61,19 @@ def value_at(size: int | Size, sizes: Mapping[str, int]) -> int:
     return max(size.evaluate(dict.fromkeys(size.variables, 1) | dict(sizes)) or 1, 1)
 
 
+def shape_at(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    """Returns a buffer's shape in a call. A size that is missing counts as 1."""
+    exact = (as_size(size) or 0 for size in buffer.shape)
+    known = (x if isinstance(x, int) else x.evaluate(sizes) for x in exact)
+    return tuple(1 if size is None else max(size, 0) for size in known)
+
+
 def nominal_value(size: int | Size) -> int:
     """Returns a constant as it is. A symbolic extent is taken to be longer than any tile."""
     if isinstance(size, int):
         return size
     sizes = dict.fromkeys(size.variables, NOMINAL_SIZE)
-    return min(max(value_at(size, sizes), _LEAST_NOMINAL_EXTENT), NOMINAL_SIZE**2)
+    return min(max(value_at(size, sizes), _LEAST_NOMINAL_EXTENT), NOMINAL_SIZE**2 * 64)
 
 
 def nominal_extent(extent: Expr) -> int:

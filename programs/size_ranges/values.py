@@ -31,18 +31,20 @@ class SizeValues:
     text: str
     values: tuple[int, ...]
     weights: tuple[float, ...]
+    is_anchor: bool = False
+    """Whether this is one value of a wider range, at which a variant is searched for or checked."""
 
     @classmethod
-    def only(cls, value: int) -> "SizeValues":
-        return cls(str(value), (value,), (1.0,))
+    def anchor(cls, value: int) -> "SizeValues":
+        return cls(str(value), (value,), (1.0,), True)
 
     @classmethod
     def from_json(cls, text: str) -> "SizeValues":
-        shown, values, weights = json.loads(text)
-        return cls(str(shown), tuple(map(int, values)), tuple(map(float, weights)))
+        shown, values, weights, is_anchor = json.loads(text)
+        return cls(str(shown), tuple(map(int, values)), tuple(map(float, weights)), is_anchor)
 
     def to_json(self) -> str:
-        return json.dumps([self.text, self.values, self.weights])
+        return json.dumps([self.text, self.values, self.weights, self.is_anchor])
 
     @property
     def median(self) -> int:
@@ -154,3 +156,23 @@ def points_of(wanted: SizeRange) -> list[tuple[Point, float]]:
         (dict(zip(wanted, (v for v, _ in pairs), strict=True)), math.prod(w for _, w in pairs))
         for pairs in itertools.product(*axes)
     ]
+
+
+def median_point(points: Sequence[tuple[Point, float]]) -> Point:
+    """Returns the point that halves the weight, in the order of the sizes' product."""
+    ordered = sorted(points, key=lambda pair: math.prod(pair[0].values()))
+    totals = list(itertools.accumulate(weight for _, weight in ordered))
+    return ordered[bisect_left(totals, totals[-1] / 2)][0]
+
+
+def parse_values(name: str, text: str) -> range | list[int]:
+    """Reads ``1:512``, which includes both ends, ``8:512:8``, or a list such as ``1,1,128``."""
+    is_span = ":" in text
+    parts = [part.strip() for part in text.split(":" if is_span else ",")]
+    are_numbers = all(part.isdecimal() and len(part) < 12 for part in parts)
+    if not are_numbers or (is_span and (len(parts) > 3 or (parts[2:] and not int(parts[2])))):
+        raise ProgramError(
+            f"the size {name} takes values such as 1:512, 8:512:8 or 1,1,128, not {text!r}."
+        )
+    numbers = list(map(int, parts))
+    return range(numbers[0], numbers[1] + 1, *numbers[2:]) if is_span else numbers

@@ -1,6 +1,8 @@
 """Building a finished schedule again for ``Kernel.bind``, as if its program had those constants."""
 
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,48 +14,65 @@ from tilewright.programs.errors import ProgramError, warn
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
 from tilewright.programs.signature import Constants
+from tilewright.programs.size_ranges.conditions import first_match
 from tilewright.targets.base import Target
-from tilewright.targets.runtime.kernel import Kernel
 
 from .checks import Check
-from .group import BuiltGroup
+from .group import BuildRequest, BuiltGroup, link_variants
 from .known_schedules import Candidate
+from .variants import check_at, point_for
 
 
-def _fault_of(kernel: Kernel, func: Func, target: Target, check: Check) -> str | None:
+def _fault_of(built: BuiltGroup, target: Target, check: Check) -> str | None:
     """Returns why a kernel is not known to compute its program, or None if it is."""
+    parts = [own for _, own in built.variants] or [built]
+    identities = {identity for own in parts for identity in identities_of(own.func.value)}
+    conditions = first_match([bounds for bounds, _ in built.variants])
+    programs = (check.program.at(point_for(check.program, own)) for own in conditions)
     try:
-        mismatch = check.mismatch(kernel, target, identities_of(func))
+        for own in [check_at(check, program) for program in programs] or [check]:
+            if mismatch := own.mismatch(built.kernel, target, identities):
+                return f"gives a wrong result: {mismatch}"
     except ProgramError as error:
         return f"cannot be checked: {error}"
-    return mismatch and f"gives a wrong result: {mismatch}"
+    return None
 
 
 def build_bound(
     program: Program,
-    scheduled: Func,
+    scheduled: Sequence[Func],
     candidate: Candidate,
     target: Target,
     constants: Constants,
     checks: bool,
 ) -> BuiltGroup | None:
-    """Builds a scheduled function for a program in which ``constants`` are now marked.
+    """Builds a schedule's variants for a program in which ``constants`` are now marked.
 
     Returns None if no work would leave the call. It does so too, with a warning, if the new
     kernel's results cannot be confirmed. ``bind`` then uses the original kernel.
     """
-    start = time.monotonic()
-    func = target.with_constant_blocks_lifted(with_constant_names(scheduled, constants))
-    if constant_buffers(func) <= set(func.params):
+    funcs = [with_constant_names(func, constants) for func in scheduled]
+    funcs = list(map(target.with_constant_blocks_lifted, funcs))
+    if all(constant_buffers(func) <= set(func.params) for func in funcs):
         return None
-    kernel, dtypes = target.build(program, func), {a.name: a.dtype for a in program.arguments}
+    variants = []
+    for func, (bounds, trace) in zip(funcs, candidate.trace.variants(), strict=True):
+        start, own = time.monotonic(), replace(candidate, trace=trace)
+        kernel = target.build(program, func)
+        variants.append(
+            (bounds, BuiltGroup(kernel, own, Deferred.of(func), time.monotonic() - start))
+        )
+    built = variants[0][1]
+    if variants[1:]:
+        built = link_variants(BuildRequest(program, target, None), variants)
+    dtypes = {argument.name: argument.dtype for argument in program.arguments}
     data: dict[str, Array] = {
         name: np.asarray(value, numpy_type(dtypes[name])) for name, value in constants.items()
     }
-    if checks and (fault := _fault_of(kernel, func, target, Check(program, data, None))):
+    if checks and (fault := _fault_of(built, target, Check(program, data, None))):
         warn(
             f"{program.name} repeats its work on {', '.join(constants)} in every call, because "
             f"the kernel that does it once {fault.rstrip('.')}."
         )
         return None
-    return BuiltGroup(kernel, candidate, Deferred.of(func), time.monotonic() - start)
+    return built

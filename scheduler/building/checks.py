@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
 import numpy as np
@@ -78,6 +78,12 @@ class Check:
     @cached_property
     def reference(self) -> Reference:
         return Reference(self.program, self.inputs, self.tolerance)
+
+    def with_hard_sets(self, count: int) -> "Check":
+        """Returns the check with at most so many sets of hard data, and the same reference."""
+        other = replace(self, max_hard_sets=min(count, self.max_hard_sets))
+        vars(other)["reference"] = self.reference
+        return other
 
     def _digests(self, names: Iterable[str]) -> list[tuple[object, ...]]:
         arrays = ((name, self.inputs[name]) for name in names if name in self.inputs)

@@ -14,7 +14,7 @@ from tilewright.targets.base import Target
 
 from .cache import KernelCache, key_of
 from .checks import Check, check_algebra_allowed, unscheduled_error
-from .group import BuildRequest, BuiltGroup, cache_group, cached_group
+from .group import BuildRequest, BuiltGroup, build_variants, cache_group, cached_group
 from .known_schedules import Candidate
 
 
@@ -30,6 +30,13 @@ def build_given(
     ``program`` is the schedule's own, but it may have more constants.
     """
     func, candidate = scheduled_func(sch), Candidate("given", sch.trace)
+    if len(sch.trace.variants()) > 1:
+
+        def build(own: BuildRequest) -> BuiltGroup:
+            variant = Schedule.from_trace(sch.program, own.known[0].trace)
+            return build_given(variant, own.program, target, own.check, hook)
+
+        return build_variants(BuildRequest(program, target, check), candidate, build)
     check_algebra_allowed(func, target)
     if hook is not None:
         func = tag_memory_spaces(func, hook, set(program.names))

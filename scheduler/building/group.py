@@ -1,27 +1,37 @@
 """Building one group: the first of some schedules that is proved, compiles and passes the check."""
 
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from tilewright.primitives.core.trace import Trace
 from tilewright.primitives.schedule import Schedule, scheduled_func
 from tilewright.programs.algebra.identities import STEPS, Identity, identities_of
+from tilewright.programs.analysis.outlining import corresponding_names
 from tilewright.programs.deferred import Deferred
 from tilewright.programs.errors import Error, LostDeviceError, ScheduleError, TargetError, warn
 from tilewright.programs.files import JsonObject
 from tilewright.programs.ir import Func
 from tilewright.programs.keys import unkeyed_details
 from tilewright.programs.program import Program
+from tilewright.programs.reference.checking import MIN_HARD_SETS
+from tilewright.programs.size_ranges.conditions import UpperBounds, first_match, is_within
+from tilewright.programs.size_ranges.values import Point
 from tilewright.targets.base import Target
+from tilewright.targets.group_calls import GroupCall
 from tilewright.targets.runtime.kernel import Kernel, Origin
 
+from ..records.database import RANGE
 from ..spaces.target_rules import space_for
 from .cache import KernelCache, key_of, user_models_stamp
 from .checks import Check, check_algebra_allowed, unscheduled_error
-from .known_schedules import Candidate, predicted_candidates
+from .known_schedules import Candidate, predicted_candidates, predicted_variants
+from .variants import check_of_variant, point_for
 
 NO_SCHEDULE = Candidate("unscheduled", Trace())
+ORIGINS: tuple[Origin, ...] = ("given", "tuned", "predicted", "unscheduled")
+"""A kernel has the first of these that any of its groups or variants has."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +51,19 @@ class BuildRequest:
         """The cheapest request for the program: no schedule, and no check of its own."""
         return BuildRequest(self.program, self.target, None, (NO_SCHEDULE,))
 
+    def at(self, sizes: Point, candidate: Candidate) -> "BuildRequest":
+        """Returns the request for one variant, which is checked at some sizes."""
+        program = self.program.at(sizes)
+        check = self.check and check_of_variant(self.check, program)
+        return BuildRequest(program, self.target, check, (candidate,), self.suggestions and ())
+
     def candidates(self) -> Iterator[Candidate]:
         yield from self.known
         if self.suggestions is not None:
-            if not self.program.sizes:
+            if self.program.is_ranged:
+                space = space_for(self.program, self.target)
+                yield from filter(None, [predicted_variants(self.program, space)])
+            elif self.program.size_range or not self.program.sizes:
                 space = space_for(self.program, self.target)
                 yield from predicted_candidates(self.program, space, self.suggestions)
             yield NO_SCHEDULE
@@ -90,10 +109,17 @@ class BuiltGroup:
     """Why each schedule that was tried before this one was given up."""
     cause: str = ""
     """Why no schedule was tried at all, if there was a reason not to."""
+    variants: tuple[tuple[UpperBounds, "BuiltGroup"], ...] = ()
+    """If its kernel picks one of several schedules by the sizes, those. ``func`` is the last's."""
+
+    def variant_at(self, sizes: Mapping[str, int]) -> "BuiltGroup":
+        return next((own for bounds, own in self.variants if is_within(sizes, bounds)), self)
 
     @property
     def identities(self) -> frozenset[Identity]:
         """The algebra that its schedule applies. The function is slow to load from the cache."""
+        if self.variants:
+            return frozenset().union(*(own.identities for _, own in self.variants))
         is_used = any(step.primitive in STEPS for step in self.candidate.trace)
         return identities_of(self.func.value) if is_used else frozenset()
 
@@ -132,6 +158,42 @@ def build_group(request: BuildRequest, cache: KernelCache) -> BuiltGroup:
     return built
 
 
+def link_variants(
+    request: BuildRequest, variants: Sequence[tuple[UpperBounds, BuiltGroup]]
+) -> BuiltGroup:
+    """Returns the checked kernel that picks one of some variants by the sizes of each call."""
+    program, target, start = request.program, request.target, time.monotonic()
+    parts, names = [own for _, own in variants], corresponding_names(program.func, program.func)
+    pairs = zip(parts, first_match([bounds for bounds, _ in variants]), strict=True)
+    calls = [GroupCall(own.kernel, own.func, names, condition=test) for own, test in pairs]
+    trace = Trace.of_variants([(bounds, own.candidate.trace) for bounds, own in variants])
+    origin = min((own.origin for own in parts), key=ORIGINS.index)
+    kernel = target.link(program, calls) if parts[1:] else parts[0].kernel
+    dropped = tuple(cause for own in parts for cause in own.dropped)
+    built = BuiltGroup(kernel, Candidate(origin, trace, RANGE), parts[-1].func, 0, dropped)
+    built = replace(built, variants=tuple(variants))
+    if request.check is not None:
+        # The variants have each had their hard data. This adds the user's, and the edge sizes.
+        check = request.check.with_hard_sets(MIN_HARD_SETS)
+        if mismatch := check.mismatch(kernel, target, built.identities):
+            raise TargetError(f"{program.name} gives a wrong result on {target.spec}: {mismatch}.")
+    seconds = time.monotonic() - start + sum({id(own): own.seconds for own in parts}.values())
+    return replace(built, seconds=seconds)
+
+
+def build_variants(
+    request: BuildRequest, candidate: Candidate, build: Callable[[BuildRequest], BuiltGroup]
+) -> BuiltGroup:
+    """Builds each distinct variant of a trace, and links them."""
+    variants, built = candidate.trace.variants(), dict[str, BuiltGroup]()
+    conditions = first_match([bounds for bounds, _ in variants])
+    for (_, trace), condition in zip(variants, conditions, strict=True):
+        if trace.to_json() not in built:
+            sizes = point_for(request.program, condition)
+            built[trace.to_json()] = build(request.at(sizes, replace(candidate, trace=trace)))
+    return link_variants(request, [(bounds, built[own.to_json()]) for bounds, own in variants])
+
+
 def _first_correct(request: BuildRequest, candidates: Iterable[Candidate]) -> BuiltGroup:
     """Builds the first candidate that is legal, compiles and is correct.
 
@@ -145,6 +207,11 @@ def _first_correct(request: BuildRequest, candidates: Iterable[Candidate]) -> Bu
     for candidate in candidates:
         start, trace = time.monotonic(), candidate.trace
         try:
+            if len(trace.variants()) > 1:
+                built = build_variants(
+                    request, candidate, partial(build_group, cache=KernelCache())
+                )
+                return replace(built, dropped=(*map(str, failures), *built.dropped))
             func = scheduled_func(Schedule.from_trace(program, trace)) if trace else program.func
             check_algebra_allowed(func, target)
             kernel = target.build(program, func)

@@ -3,19 +3,26 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from tilewright.primitives.core.trace import Trace
+from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import ScheduleError, warn
 from tilewright.programs.files import FileName, JsonObject
 from tilewright.programs.program import Program
+from tilewright.programs.size_ranges.values import DEFAULT_VALUES
 from tilewright.targets.base import Target
 from tilewright.targets.runtime.kernel import Origin
 
+from ..records.database import RANGE
 from ..records.trials import Records, Trial
 from ..search.evolution import EvolutionarySearch
 from ..spaces.base import Space
+from ..spaces.size_choice import anchors_of, choose_variants
 
 _RECORDS_TRIED = 5
 _PREDICTIONS_TRIED = 3
+_PREDICTED_ANCHORS, _PREDICTIONS_PER_ANCHOR = 4, 48
 _MAX_SHAPE_DISTANCE = 3.1
 """The largest distance between two shapes at which one borrows the other's best decisions.
 
@@ -41,7 +48,12 @@ class Candidate:
 
 def recorded_candidates(records: Records) -> list[Candidate]:
     """Returns the program's best trials on this machine, best first."""
-    return [Candidate.of_trial(trial, records) for trial in records.best(_RECORDS_TRIED)]
+    if not records.program.is_ranged:
+        return [Candidate.of_trial(trial, records) for trial in records.best(_RECORDS_TRIED)]
+    # A program whose lengths are scalars may also have been tuned for one value of them.
+    plain = records.of(records.program.with_size_range({}), registers=False)
+    wider = [Candidate("tuned", trace, RANGE) for trace in records.winners_of_ranges()]
+    return [*wider, *([] if records.program.sizes else recorded_candidates(plain))]
 
 
 def recorded_traces(program: Program, target: Target, db: FileName | None) -> list[Trace]:
@@ -51,7 +63,7 @@ def recorded_traces(program: Program, target: Target, db: FileName | None) -> li
 
 def nearby_decisions(records: Records, target: Target) -> tuple[JsonObject, ...]:
     """Returns the decisions that won at the nearest recorded shape, if that is close enough."""
-    nearest = records.nearest_winners(target.kind, 1)
+    nearest = [] if records.program.is_ranged else records.nearest_winners(target.kind, 1)
     return tuple(trial.decisions for distance, trial in nearest if distance <= _MAX_SHAPE_DISTANCE)
 
 
@@ -73,3 +85,32 @@ def predicted_candidates(
             warn(f"a predicted schedule of {program.name} is dropped: {error}")
         else:
             yield Candidate("predicted", trace, space.name, space.decisions(vector))
+
+
+def predicted_variants(program: Program, space: Space) -> Candidate | None:
+    """Returns the schedules that are estimated to serve a range of sizes best, as one trace."""
+    grid, pool, times, layouts = program.points, list[tuple[Space, Array]](), [], []
+    if not grid:
+        return None
+    is_guessed = all(own == DEFAULT_VALUES for own in program.size_range.values())
+    for anchor, _ in anchors_of(grid, _PREDICTED_ANCHORS - is_guessed):
+        focused = space.at(anchor)
+        vectors = EvolutionarySearch(focused, seed=0).best_estimated(_PREDICTIONS_PER_ANCHOR)
+        # The first anchor's best, with its tiles cut down, shares that one's packed constants.
+        vectors = np.array([*vectors, *(vector for _, vector in pool[:1])])
+        pool += [(focused, vector) for vector in vectors]
+        times.append(np.transpose([focused.estimates_at(vectors, point) for point, _ in grid]))
+        layouts += focused.constant_layouts(vectors)
+    table, traces = np.concatenate(times), dict[int, Trace]()
+    for _ in range(_PREDICTIONS_TRIED):
+        chosen = choose_variants(table, grid, layouts)
+        try:
+            for _, n in chosen:
+                traces[n] = traces.get(n) or pool[n][0].build(pool[n][1]).trace
+        except ScheduleError as error:
+            warn(f"a predicted schedule of {program.name} is dropped: {error}")
+            table[n] = table.max()
+        else:
+            variants = [(bounds, traces[n]) for bounds, n in chosen]
+            return Candidate("predicted", Trace.of_variants(variants), RANGE)
+    return None

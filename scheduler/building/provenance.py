@@ -1,10 +1,10 @@
 """How a kernel was made: its program's groups, and the schedule of each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilewright.primitives.core.trace import Step, StepResult, Trace, map_values
+from tilewright.primitives.core.trace import Trace
 from tilewright.primitives.schedule import Schedule
 from tilewright.programs import ir
 from tilewright.programs.algebra.identities import Identity, with_identities
@@ -14,6 +14,7 @@ from tilewright.programs.errors import TargetError
 from tilewright.programs.frontends.printing import script_of
 from tilewright.programs.groups import Group, as_one_group
 from tilewright.programs.ir import Func
+from tilewright.programs.limits import MAX_ELEMENTS
 from tilewright.programs.program import Program
 from tilewright.programs.signature import ArgumentValue
 from tilewright.targets import registry
@@ -23,29 +24,9 @@ from tilewright.targets.staging import with_values
 
 from ..records.trace_columns import with_names
 from .binding import build_bound
-from .group import BuiltGroup
+from .group import ORIGINS, BuiltGroup
 from .known_schedules import Candidate
-
-_ORIGINS: tuple[Origin, ...] = ("given", "tuned", "predicted", "unscheduled")
-"""A kernel has the first of these that any of its groups has."""
-
-
-def _renumbered(trace: Trace, first: int) -> tuple[list[Step], int]:
-    """Returns a trace's steps with their results numbered from ``first``, and the next number."""
-    names: dict[str, StepResult] = {}
-
-    def renamed(value: object) -> object:
-        if not isinstance(value, StepResult):
-            return value
-        return names.setdefault(value.name, StepResult(f"{value.name[0]}{first + len(names)}"))
-
-    steps = []
-    for step in trace:
-        args, options, results = map_values([step.args, dict(step.options), step.results], renamed)
-        steps.append(
-            replace(step, args=tuple(args), options=tuple(options.items()), results=results)
-        )
-    return steps, first + len(names)
+from .variants import common_variants
 
 
 def group_calls(groups: Sequence[Group], built: Sequence[BuiltGroup]) -> list[GroupCall]:
@@ -101,19 +82,18 @@ class Provenance:
 
     @property
     def origin(self) -> Origin:
-        return min((built.origin for built in self.built), key=_ORIGINS.index)
+        return min((built.origin for built in self.built), key=ORIGINS.index)
 
     @cached_property
     def trace(self) -> Trace:
         """The steps of all the groups, as one trace of the whole program."""
         if len(self.built) == 1:
             return self.built[0].candidate.trace
-        steps, number = list[Step](), 0
-        for group, built in zip(self.groups, self.built, strict=True):
-            own = with_names(built.candidate.trace, group.program.names, group.names)
-            added, number = _renumbered(own, number)
-            steps += added
-        return Trace(tuple(steps))
+        traces = [
+            with_names(built.candidate.trace, group.program.names, group.names)
+            for group, built in zip(self.groups, self.built, strict=True)
+        ]
+        return Trace.of_variants([(b, Trace.joined(own)) for b, own in common_variants(traces)])
 
     def schedule(self) -> Schedule:
         return Schedule.from_trace(self.program, self.trace)
@@ -128,22 +108,32 @@ class Provenance:
         identities = [identity for pair in pairs for identity in identities_in(*pair)]
         return with_identities(inline_calls(self.program.func, bodies), identities)
 
+    def _variant_at(self, sizes: Mapping[str, int]) -> "Provenance":
+        return replace(self, built=[built.variant_at(sizes) for built in self.built])
+
     def built_for(self, constants: dict[str, ArgumentValue], check: bool) -> Kernel | None:
         """Returns the kernel of the same schedule with some inputs constant, if that saves work.
 
         All groups become one, so that what one of them prepares for another leaves the call too.
         """
-        program, candidate = self.program.marked(constants), Candidate(self.origin, self.trace)
-        func, target = self._whole_func(), registry.target(self.target)
-        if (built := build_bound(program, func, candidate, target, constants, check)) is None:
+        program, target = self.program.marked(constants), registry.target(self.target)
+        variants = self.trace.variants()
+        points = ({**dict.fromkeys(program.open_sizes, MAX_ELEMENTS), **b} for b, _ in variants)
+        funcs = [self._variant_at(point)._whole_func() for point in points]
+        candidate = Candidate(self.origin, self.trace)
+        if (built := build_bound(program, funcs, candidate, target, constants, check)) is None:
             return None
         parts = Deferred[tuple[Program, Sequence[Group]]].of((program, as_one_group(program)))
         built.kernel._provenance = Provenance(self.target, parts, [built])
         return with_values(built.kernel, constants)
 
+    def _script(self) -> str:
+        sch = self.schedule()
+        return str(sch) if len(self.trace.variants()) > 1 else script_of(sch.mod)
+
     def source_forms(self) -> dict[str, Callable[[], str]]:
         return {
-            "tir": lambda: script_of(self.schedule().mod),
+            "tir": self._script,
             "schedule": lambda: str(self.trace).rstrip(),
         }
 

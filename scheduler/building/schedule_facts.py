@@ -20,6 +20,7 @@ from tilewright.programs.constants import constant_buffers
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
+from tilewright.programs.size_ranges.extents import nominal_trip_count
 from tilewright.targets.base import Target
 
 _MIN_SHARE_OF_WORK = 0.02
@@ -140,7 +141,7 @@ class ScheduleFacts:
 
     def obstacles(self, tries_steps: bool) -> list[str]:
         """With ``tries_steps``, it asks the primitives why a loop is not a vector or parallel."""
-        work = [ir.trip_count(cursor.all_loops) for cursor in self._blocks]
+        work = [nominal_trip_count(cursor.all_loops) for cursor in self._blocks]
         order = sorted(range(len(work)), key=work.__getitem__, reverse=True)[:_MAX_BLOCKS_TRIED]
         found: list[str] = []
         for cursor in (self._blocks[n] for n in order if work[n] >= _MIN_SHARE_OF_WORK * sum(work)):

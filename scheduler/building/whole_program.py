@@ -56,15 +56,12 @@ def finished(
 def as_kernel(program: Program, target: Target, built: BuiltGroup, check: Check | None) -> Kernel:
     """Returns the kernel of a program that was built as one group, and warns of what it lacks."""
     if built.origin == "unscheduled":
-        warn(f"{program.name} is unscheduled, {why_unscheduled(program, built)}.")
+        warn(f"{program.name} is unscheduled, {why_unscheduled(built)}.")
     _warn_if_unchecked(built.kernel, check)
     return finished(built.kernel, target, as_one_group(program), [built], program)
 
 
-def why_unscheduled(program: Program, built: BuiltGroup) -> str:
-    if program.sizes:
-        sizes = ", ".join(f"{name}=..." for name in program.sizes)
-        return f"since its sizes are symbolic. For speed, compile program.specialize({sizes})"
+def why_unscheduled(built: BuiltGroup) -> str:
     if built.candidate.origin != "unscheduled":
         return f"since the best {built.candidate.origin} schedule leaves its loops as they are"
     if built.dropped:
@@ -228,7 +225,7 @@ class GroupedProgram:
         causes: dict[str, list[str]] = {}
         for group, own in zip(self.groups, built, strict=True):
             if own.candidate.origin == "unscheduled" and not group.is_folded:
-                causes.setdefault(why_unscheduled(group.program, own), []).append(group.blocks[0])
+                causes.setdefault(why_unscheduled(own), []).append(group.blocks[0])
         for cause, blocks in causes.items():
             listed = ", ".join(
                 blocks[:_MAX_NAMES_LISTED] + ["..."] * (len(blocks) > _MAX_NAMES_LISTED)

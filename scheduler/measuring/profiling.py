@@ -1,7 +1,8 @@
 """Timing each group of a program in its place, with the caches as the groups before leave them."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import starmap
 
 import numpy as np
@@ -10,23 +11,25 @@ from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
 from tilewright.programs.signature import ArgumentValue
+from tilewright.programs.size_ranges.extents import shape_at
 from tilewright.targets.base import Target
 from tilewright.targets.group_calls import GroupCall
 from tilewright.targets.runtime.kernel import aligned_empty
 from tilewright.targets.staging import StagedCalls, run_setups
-from tilewright.targets.workspace import nominal_bytes, plan_slots
+from tilewright.targets.workspace import plan_slots
 
 _MAX_ROUNDS = 30
 
 
-def _workspace(staged: StagedCalls) -> dict[str, ArgumentValue]:
+def _workspace(staged: StagedCalls, sizes: Mapping[str, int]) -> dict[str, ArgumentValue]:
     """Returns the temporaries between groups by name. They share memory as in the kernel."""
     arrays = {}
     for tenants in plan_slots(staged.main.func, [call.arguments for call in staged.calls]):
-        slot = aligned_empty((max(map(nominal_bytes, tenants)),), np.dtype(np.uint8))
+        forms = [(shape_at(buffer, sizes), numpy_type(str(buffer.dtype))) for buffer in tenants]
+        length = max(math.prod(shape) * dtype.itemsize for shape, dtype in forms)
+        slot = aligned_empty((length,), np.dtype(np.uint8))
         slot.fill(0)
-        for buffer in tenants:
-            shape, dtype = tuple(map(int, buffer.shape)), numpy_type(str(buffer.dtype))
+        for buffer, (shape, dtype) in zip(tenants, forms, strict=True):
             arrays[str(buffer.name)] = np.ndarray(shape, dtype, slot)
     return arrays
 
@@ -44,7 +47,7 @@ def profile(
     takes no time.
     """
     guarded, stages = reference.guarded_arguments(), [StagedCalls(program, v) for v in variants]
-    shared = _workspace(stages[0])
+    shared = _workspace(stages[0], reference.sizes) | reference.sizes
     shared |= zip((a.name for a in program.arguments), guarded.values, strict=True)
     constants = {name: shared[name] for name in program.constant_names}
     runs = []

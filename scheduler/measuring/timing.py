@@ -106,7 +106,9 @@ class ReferenceKernel:
         return max(statistics.median_low(latencies), min(by_own_time, tie))
 
 
-def side_by_side(timers: Sequence[Timer], seconds: float) -> list[float]:
+def side_by_side(
+    timers: Sequence[Timer], seconds: float, turn: float = _SECONDS_FOR_A_TURN
+) -> list[float]:
     """Times several kernels in turns for about ``seconds``, and returns the latency of each.
 
     To cancel drift, each turn is divided by the geometric mean of its round. A latency is the
@@ -115,7 +117,7 @@ def side_by_side(timers: Sequence[Timer], seconds: float) -> list[float]:
     deadline = time.perf_counter() + seconds
     rounds: list[list[float]] = []
     while not rounds or (time.perf_counter() < deadline and len(rounds) < _MAX_ROUNDS):
-        rounds.append([fastest_call(timer, _SECONDS_FOR_A_TURN, 2) for timer in timers])
+        rounds.append([fastest_call(timer, turn, 2) for timer in timers])
     means = list(map(statistics.geometric_mean, rounds))
     ratios = [[turn / mean for turn in times] for times, mean in zip(rounds, means, strict=True)]
     return [statistics.median(own) * statistics.median(means) for own in zip(*ratios, strict=True)]

@@ -31,6 +31,8 @@ _SECONDS_TO_WAIT_FOR_LOCK = 60
 OF_PROGRAM = "WHERE program = ? AND machine = ?"
 """Selects the rows of one program on one machine, from the trials or the winners."""
 OF_TRACE = f"{OF_PROGRAM} AND digest = ?"
+RANGE = "sizes"
+"""The space of a trial that stands for the variants that were chosen for a range of sizes."""
 _SCHEMA = """
 CREATE TABLE programs (
     key TEXT PRIMARY KEY, name TEXT NOT NULL, signature TEXT NOT NULL, names TEXT NOT NULL,

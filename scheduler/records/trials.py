@@ -5,7 +5,7 @@ import json
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 import tvm
@@ -16,9 +16,10 @@ from tilewright.programs.files import FileName, JsonObject
 from tilewright.programs.frontends.former_form import former_form
 from tilewright.programs.keys import structural_key, structural_names
 from tilewright.programs.program import Program
+from tilewright.programs.size_ranges.values import DEFAULT_VALUES, describe_range
 
 from ..measuring.outcome import Outcome
-from .database import OF_PROGRAM, OF_TRACE, Database
+from .database import OF_PROGRAM, OF_TRACE, RANGE, Database
 from .trace_columns import as_columns, with_names
 
 _COMPILER = f"tilewright {version('tilewright')}, tvm {version('apache-tvm')}"
@@ -57,10 +58,11 @@ class Records(Database):
         self._where, self.program, self._writes = (program.key, machine), program, writes
         super().__init__(path, writes=writes)
 
-    def of(self, program: Program) -> "Records":
+    def of(self, program: Program, registers: bool = True) -> "Records":
         """Returns the records of another program, on the same machine and the same connection."""
         other = copy.copy(self)
         other._where, other.program = (program.key, self._where[1]), program
+        other._writes = self._writes and registers
         other._register_program()
         return other
 
@@ -92,14 +94,16 @@ class Records(Database):
                 is_known = self._is_recorded_as(structural_key(former), structural_names(former))
         if self._writes and not is_known:
             arrays = [argument for argument in program.arguments if argument.role != "scalar"]
+            shapes = [f"{argument.dtype}{list(argument.shape)}" for argument in arrays]
+            sized = [replace(a, shape=a.shape_given(program.focus)) for a in arrays]
             row = {
                 "key": program.key,
                 "name": program.name,
-                "signature": " ".join(f"{a.dtype}{list(a.shape)}" for a in arrays),
+                "signature": " ".join(filter(None, [*shapes, describe_range(program.size_range)])),
                 "names": json.dumps(program.names),
                 "script": program.script(),
                 "operations": float(program.operations),
-                "bytes": sum(argument.size for argument in arrays),
+                "bytes": sum(argument.size for argument in sized),
                 "dtype": arrays[0].dtype,
                 "family": program.family,
                 "extents": json.dumps(program.extents),
@@ -164,6 +168,29 @@ class Records(Database):
             for distance, _, n in sorted(found)[:count]
             for row in self.select("trials", "WHERE id = ? AND space = ?", n, space)
         ]
+
+    def winners_of_ranges(self) -> list[Trace]:
+        """Returns the winners of the program's ranges that span its present one.
+
+        That of the very same range comes first, and then the newest. Any range spans a size that
+        the user has said nothing of.
+        """
+        wanted, found = self.program.size_range.values(), []
+        for other in list(
+            self.select("programs", "WHERE family = ?", self.program.family, only="key names")
+        ):
+            for winner in list(self.select("winners", OF_PROGRAM, other["key"], self._where[1])):
+                query = f"WHERE id = ? AND space = ? {self._only}"
+                for row in list(self.select("trials", query, winner["trial"], RANGE)):
+                    spans = zip(wanted, row["decisions"].get("spans", ()), strict=False)
+                    if len(other["names"]) == len(self._names) and all(
+                        own == DEFAULT_VALUES or low <= own.values[0] <= own.values[-1] <= high
+                        for own, (low, high) in spans
+                    ):
+                        trace = self.stored_trace(row["trace"])
+                        order = other["key"] != self._where[0], -row["created"]
+                        found.append((order, with_names(trace, other["names"], self._names)))
+        return [trace for _, trace in sorted(found, key=lambda pair: pair[0])]
 
     def add(
         self,

@@ -117,6 +117,9 @@ def _sections(data: ReportData) -> Iterator[_Section]:
     most = f"Up to {plots.MAX_LINES} programs with the most trials."
     caption = f"Up to {plots.MAX_PANELS} programs with the most shapes."
     yield section("Speed over shape", caption, plots.shapes, _NO_TRIAL)
+    if any(tuning.curve for tuning in data.tunings):
+        caption = "One kernel for each range. A sweep with baselines adds the libraries' speeds."
+        yield section("Speed over a range of sizes", caption, plots.sizes, _NO_TRIAL)
     yield section("Best so far", f"{most} The time of all runs adds up.", plots.progress, _NO_TRIAL)
     caption = f"{most} The cost model's estimate before any trial, scaled to each program's median."
     yield section("Predicted against measured", caption, plots.predictions, _NO_TRIAL)

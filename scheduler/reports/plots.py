@@ -32,6 +32,8 @@ _LONGEST_LABEL = 56
 _FASTER, _SLOWER, _UNSTABLE = "#1f77b4", "#d95f02", "#bbbbbb"
 _Panels = dict[tuple[str, str], dict[str, list[tuple[float, float]]]]
 """By program name and machine, then by series: the GFLOP and the GFLOP/s of each shape."""
+_SizeDot = tuple[JsonObject, float, float]
+"""Some sizes, the operations of a call at those, and its GFLOP/s."""
 
 
 def _short(text: str, length: int = _LONGEST_LABEL) -> str:
@@ -149,6 +151,35 @@ def shapes(data: ReportData) -> Iterator[Figure]:
             axes.plot(
                 x * 1e3, y, marker=marker, markersize=4, linewidth=0.6, label=label, gid="named"
             )
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+        yield _finish_figure(axes)
+
+
+def _series_over_sizes(tuning: TuningHistory, data: ReportData) -> dict[str, list[_SizeDot]]:
+    """Returns the speeds that tuning measured, and those of a sweep's points and baselines."""
+    series = defaultdict[str, list[_SizeDot]](list)
+    series["as tuning measured it"] = [(at, n, n / t / 1e9) for at, n, t in tuning.curve]
+    names = list(tuning.curve[0][0])
+    for row in data.points:
+        is_own = (row["key"], row["machine"]) == (tuning.program["key"], tuning.machine)
+        if is_own and row["gflops"] and not row["unstable"]:
+            at, count = {k: row["options"][k] for k in names}, row["gflops"] * row["latency"] * 1e9
+            baselines = row["baselines"] if row["schedule"] == "tuned" else {}
+            for name, own in {f"{row['schedule']}, in a sweep": row, **baselines}.items():
+                series[name].append((at, count, count / own["latency"] / 1e9))
+    return series
+
+
+def sizes(data: ReportData) -> Iterator[Figure]:
+    """Draws the speed of each kernel for a range across that range, beside any baselines."""
+    for tuning in [tuning for tuning in data.tunings if tuning.curve][-MAX_PANELS:]:
+        name, *others = tuning.curve[0][0]
+        title, label = f"{tuning.label} on {tuning.machine}", _short(name)
+        axes = _axes("Operations in a call" if others else label, "GFLOP/s", 3.2, title, "x")
+        series = _series_over_sizes(tuning, data).items()
+        for marker, (label, dots) in zip("os^vD<>ph*", series, strict=False):
+            x, y = np.array(sorted((n if others else at[name], speed) for at, n, speed in dots)).T
+            axes.plot(x, y, marker=marker, markersize=4, linewidth=0.6, label=label, gid="named")
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
         yield _finish_figure(axes)
 

@@ -9,7 +9,7 @@ from tilewright.primitives.core.trace import Trace
 from tilewright.programs.files import JsonObject
 from tilewright.targets.roofline import Roofline
 
-from ..records.database import Database
+from ..records.database import RANGE, Database
 from ..records.maintenance import selected_programs
 from ..sweeps.results import completed, identity_of
 from .explanation import Explanation
@@ -32,6 +32,15 @@ class TuningHistory:
     winner: Any = None
     """The best trial's row, or None if no trial succeeded."""
     winning_trace: Trace = field(default_factory=Trace)
+
+    @property
+    def curve(self) -> list[tuple[JsonObject, float, float]]:
+        """For a range of sizes, each timed point with the winner's operations and seconds."""
+        decisions = (
+            self.winner["decisions"] if self.winner and self.winner["space"] == RANGE else {}
+        )
+        columns = (decisions.get(key, ()) for key in ("points", "operations", "seconds"))
+        return list(zip(*columns, strict=False))
 
     @property
     def gflops(self) -> float:
@@ -67,6 +76,8 @@ def read_report_data(database: Database, program: str | None) -> ReportData:
     points = _points(database, programs if program else None)
     tunings: dict[tuple[str, str], TuningHistory] = {}
     labels = defaultdict(str, {row["key"]: row["program"] for row in points})
+    for key, count in Counter(key for key, _ in {(r["key"], r["program"]) for r in points}).items():
+        labels[key] *= count == 1  # The points of a range each have a label of their own.
     columns = itemgetter(*"program machine status latency estimate spent message".split())
     for trial in database.select("trials", "ORDER BY id"):
         key, machine, status, latency, estimate, spent, message = columns(trial)

@@ -34,6 +34,8 @@ class Budget:
         self.retiming_seconds = math.inf
         """An estimate of timing the leaders again at the end, once there is one."""
         self._is_part = False
+        self.closes_itself = False
+        """Whether a part's seconds must cover its closing work too."""
 
     def part(self, trials: float, seconds: float) -> "Budget":
         """Returns a budget that starts now, for a search whose caller does the closing work."""
@@ -47,7 +49,7 @@ class Budget:
 
     @property
     def _search_seconds(self) -> float:
-        if self._is_part:
+        if self._is_part and not self.closes_itself:
             return self.seconds
         return min(self.seconds, (1 + _OVERRUN_FRACTION) * self.seconds - self.closing_seconds)
 

@@ -104,6 +104,10 @@ class EvolutionarySearch:
             self._take(chosen, ranked, count)
         return chosen
 
+    def best_estimated(self, count: int) -> Array:
+        """Returns up to ``count`` distinct candidates, best first, with nothing measured."""
+        return self._distinct(self._evolve()[:_POPULATION])[:count]
+
     def scores(self, vectors: Array) -> Array:
         """Returns a score for each candidate: higher if it should be faster, random if unknown."""
         noise = self._rng.random(len(vectors))

@@ -23,6 +23,7 @@ from ..measuring.profiling import profile
 from ..records.trials import Records
 from ..spaces.target_rules import space_for
 from .job import Job
+from .over_sizes import RangeTuner
 from .progress import TuningProgress
 from .tuning_run import TuningRun
 
@@ -34,6 +35,8 @@ _FIRST_SLICE_FRACTION, _SHORTEST_SLICE, _USUAL_SLICE = 0.2, 0.4, 2.0
 """Building leaves this fraction of a short budget for one slice. The others are seconds."""
 _FEWEST_TRIALS_IN_A_SLICE, _SLICES_PER_GROUP, _MAX_SLICES = 4, 2, 24
 _TRIALS_THAT_A_PREDICTION_IS_WORTH = 12
+_BUILDS_IN_A_RANGE_SLICE = 4
+"""Choosing variants costs about two builds of the group, so a shorter slice is not worth it."""
 _NOISE = 1.03
 """A group's old schedule is kept only if it beats the new one in its place by this factor."""
 
@@ -121,6 +124,8 @@ class GroupTuner:
         except ProgramError:
             # Its indices or the lengths of its loops must come from the groups before it.
             job = replace(job, check=self._grouped.with_real_inputs(check))
+        if group.is_ranged:
+            return self._search_range(job, display)
         first = [current.decisions] if current.origin == "predicted" else []
         run = job.search(partial(space_for, group, job.target), None, show, first)
         self.statuses += run.statuses
@@ -136,9 +141,38 @@ class GroupTuner:
         self._plan_closing(sum(self.seconds.values()))
         return run.is_interrupted
 
+    def _search_range(self, job: Job, display: TuningProgress) -> bool:
+        """A group with symbolic sizes gets one slice, in which its variants are also chosen."""
+        group, before = job.program, self.statuses.total()
+
+        def show(trials: int, _: float) -> None:
+            display.show_trials(before + trials, sum(self.seconds.values()))
+
+        job.budget.closes_itself = True
+        tuner = RangeTuner(job, self._records.of(group), show)
+        tuner.search()
+        self.statuses += tuner.statuses
+        if tuner.statuses and (built := tuner.finish()):
+            self._built[group] = built
+        del self._trials[group]
+        return tuner.is_interrupted
+
+    def _share_of_range(self, group: Program) -> tuple[float, float]:
+        """Like ``_next_slice``. Groups that would get too little leave their share to this one."""
+        budget, shares = self._job.budget, {g: self._gain(g) ** 0.5 for g in self._trials}
+        least = _BUILDS_IN_A_RANGE_SLICE * self._built[group].seconds
+        share = shares[group] / (sum(shares.values()) or 1)
+        if budget.seconds_left < least / 2:
+            return 0, 0
+        trials_left = budget.trials - self.statuses.total()
+        trials = min(max(share * trials_left, _FEWEST_TRIALS_IN_A_SLICE), trials_left)
+        seconds = min(max(share * budget.seconds_left, least), budget.seconds_left)
+        return trials if trials == math.inf else int(trials), seconds
+
     def _share_budget(self, display: TuningProgress) -> None:
         while self._trials:
-            trials, seconds = self._next_slice(group := max(self._trials, key=self._gain))
+            group = max(self._trials, key=self._gain)
+            trials, seconds = (self._share_of_range if group.is_ranged else self._next_slice)(group)
             if trials < 1 or seconds < _SHORTEST_SLICE:
                 return
             if self._search(group, trials, seconds, display):

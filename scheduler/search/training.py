@@ -42,6 +42,7 @@ class TrialSet:
         Trials whose decisions are not in the current search space are left out.
         """
         space = CpuSpace(program, CpuTarget.from_record(machine), model_source=lambda: None)
+        space = space.at(program.focus) if program.focus else space
         known = [(v, t) for decisions, t in trials if (v := space.vector_of(decisions)) is not None]
         if len(known) < _MIN_TRIALS:
             return None

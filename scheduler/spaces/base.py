@@ -4,7 +4,7 @@ A candidate is a vector that holds, for each knob, the index of the chosen value
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -47,6 +47,18 @@ class Space(ABC):
     def sizes(self) -> Array:
         """The number of values of each knob."""
         return np.array([len(knob.values) for knob in self.knobs], dtype=np.int64)
+
+    def at(self, sizes: Mapping[str, int]) -> "Space":
+        """Returns the space of a symbolic program with tiles and estimates for some sizes."""
+        return self
+
+    def estimates_at(self, vectors: Array, sizes: Mapping[str, int]) -> Array | None:
+        """Returns the estimated times of the same schedules at other sizes, if it has any."""
+        return self.describe(vectors)[1]
+
+    def constant_layouts(self, vectors: Array) -> list[Hashable]:
+        """Returns keys that are equal for candidates which prepare the constants alike."""
+        return [()] * len(vectors)
 
     def sample(self, rng: np.random.Generator, count: int) -> Array:
         """Returns ``count`` random candidates, one in each row."""

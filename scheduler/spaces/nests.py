@@ -15,8 +15,10 @@ from tilewright.primitives.core.cursor import (
 from tilewright.primitives.core.handles import Loop
 from tilewright.primitives.schedule import Schedule, scheduled_func
 from tilewright.programs import ir
-from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.analysis.linear import Ranges, reads_data
 from tilewright.programs.errors import ScheduleError
+from tilewright.programs.limits import MAX_ELEMENTS
+from tilewright.programs.size_ranges.extents import is_fixed_in_a_call
 from tilewright.targets.passes.reduction_nests import is_injective
 
 _Args = ParamSpec("_Args")
@@ -42,6 +44,21 @@ def fuse_all(sch: Schedule, loops: Sequence[Loop]) -> Loop:
     return sch.fuse(*loops) if len(loops) > 1 else loops[0]
 
 
+def parallelize_together(sch: Schedule, loops: Sequence[Loop]) -> None:
+    """Divides the iterations of some directly nested loops among the threads.
+
+    A loop of symbolic extent is fused only with those inside it, since its quotient would not be
+    affine. The CPU joins the parallel loops that are left.
+    """
+    runs = [[loops[0]]]
+    for loop in loops[1:]:
+        if ir.constant_int(sch.get(loop).extent) is None:
+            runs.append([])
+        runs[-1].append(loop)
+    for fused in [fuse_all(sch, run) for run in runs]:
+        sch.parallel(fused)
+
+
 def cursor_on(sch: Schedule, block: str) -> Cursor:
     """Returns the cursor on a block that the schedule is known to have."""
     cursor = find_block(scheduled_func(sch), block)
@@ -61,18 +78,18 @@ def nests_of(sch: Schedule) -> list[list[Cursor]]:
 
 
 def own_loops(block: Cursor) -> list[ir.Loop]:
-    """Returns the innermost loops around a block that are plain, constant and hold nothing else."""
+    """Returns the innermost loops around a block that are plain, fixed and hold nothing else."""
     own: list[ir.Loop] = []
     for stmt in reversed(block.path[:-1]):
         is_plain = isinstance(stmt, tirx.For) and stmt.kind == ir.SERIAL and not stmt.annotations
-        if not is_plain or not ir.constant_int(stmt.extent):
+        if not is_plain or not is_fixed_in_a_call(stmt.extent, block.func):
             break
         own.insert(0, stmt)
     return own
 
 
 def is_perfect(nest: list[Cursor]) -> bool:
-    """Whether a nest is one block in serial loops of constant extent, one for each of its axes."""
+    """Whether a nest is one block in serial loops of fixed extent, one for each of its axes."""
     block, bindings = nest[0], nest[0].node.iter_values
     # Only its own loops may lie between the root and the block, apart from the list of nests.
     others = len(block.path) - 2 - len(own_loops(block))
@@ -116,7 +133,8 @@ def loops_over_own_elements(block: Cursor) -> list[int] | None:
     loops, stores = own_loops(block), block.stores
     if not stores or ir.collect(block.node, (tirx.For, tirx.While)):
         return None
-    ranges, extents = Ranges(block.all_loops), {o.loop_var: int(o.extent) for o in loops}
+    ranges = Ranges(block.all_loops)
+    extents = {o.loop_var: ir.constant_int(o.extent) or MAX_ELEMENTS for o in loops}
     found = []
     for store in stores:
         if not all(
@@ -124,13 +142,17 @@ def loops_over_own_elements(block: Cursor) -> list[int] | None:
         ):
             return None
         element = ir.substitute(store.indices, ir.bindings(block.node))
-        if (flat := ranges.flat_index(element, ir.listed(store.buffer.shape))) is None:
+        used = [n for n, loop in enumerate(loops) if ir.uses(element, {loop.loop_var})]
+        flat = ranges.flat_index(element, ir.listed(store.buffer.shape))
+        if flat is None and reads_data(element):
             return None
-        moving = flat.split(extents)[0]
-        digits = ((abs(stride), extents[var]) for var, stride in moving.terms.items())
-        if not moving.is_affine or not is_injective(digits):
-            return None
-        found.append([n for n, loop in enumerate(loops) if ir.uses(element, {loop.loop_var})])
+        # Where a stride is symbolic, each loop needs an index that tells its iterations apart.
+        for form in map(ranges.linear, element) if flat is None else [flat]:
+            moving = form.split(extents)[0]
+            digits = ((abs(stride), extents[var]) for var, stride in moving.terms.items())
+            if not moving.is_affine or not is_injective(digits):
+                return None
+        found.append(used)
     return found[0] if found.count(found[0]) == len(found) else None
 
 

@@ -4,11 +4,12 @@ The first knob picks a structure (see ``structures.py``), and each stage of that
 of its own. A candidate ignores the knobs of the other structures.
 """
 
+import copy
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -17,11 +18,14 @@ from tilewright.programs.dtypes import Array
 
 from .base import Knob, Space
 from .descent import STARTING_COUNT, Descent, StageTimes, race
+from .stages import Stage
 from .structures import Structure
 
 _MAX_DESCRIBED_STAGES = 4
 _MAX_KEPT_DESCRIPTIONS = 10_000
 _SEEDS = 200
+_CYCLES_OF_A_CALL = 5000.0
+"""With this added, the tiniest sizes do not seem to deserve a schedule of their own."""
 _MAX_PROMISING_STRUCTURES, _PROMISING_MARGIN = 5, 2.0
 
 KnobReader: TypeAlias = Callable[[str, int], Array]
@@ -53,6 +57,8 @@ class StagedSpace(Space):
     def __init__(self, structures: Sequence[Structure]) -> None:
         self._structures = structures
         self._promising = list(range(len(structures)))
+        self._sizes: Mapping[str, int] | None = None
+        """For a symbolic program, the sizes at which candidates are described."""
         self._block_numbers: dict[str, int] = {}
         self._family_columns: list[int] = []
         self._descriptions: dict[bytes, _Description] = {}
@@ -83,6 +89,29 @@ class StagedSpace(Space):
     @abstractmethod
     def _stage_knobs(self, number: int, stage: int) -> Sequence[Knob]:
         """Returns the knobs of one stage of a structure."""
+
+    def _sized(self, stage: Stage) -> Stage:
+        return stage if self._sizes is None else stage.at(self._sizes)
+
+    def _describing_at(self, sizes: Mapping[str, int] | None) -> Self:
+        other = copy.copy(self)
+        other._sizes, other._descriptions = sizes, {}
+        return other
+
+    def at(self, sizes: Mapping[str, int]) -> Self:
+        other = self._describing_at(sizes)
+        other._promising = list(range(len(self._structures)))
+        other._structures = [
+            replace(own, stages=tuple(replace(stage, focus=sizes) for stage in own.stages))
+            for own in self._structures
+        ]
+        return other
+
+    def estimates_at(self, vectors: Array, sizes: Mapping[str, int]) -> Array:
+        other, times = self._describing_at(sizes), np.full(len(vectors), _CYCLES_OF_A_CALL)
+        for number, rows in self._by_structure(vectors):
+            times[rows] += other._describe_stages(number, vectors[rows]).times.times.sum(axis=0)
+        return times
 
     def _columns_in_use(self, first: int) -> Mapping[str, int]:
         return self._columns[first]

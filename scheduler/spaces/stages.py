@@ -4,9 +4,10 @@ Nothing here depends on the target.
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 import tvm_ffi
@@ -21,8 +22,11 @@ from tilewright.primitives.packing import reused_factor
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Linear, Ranges
 from tilewright.programs.analysis.reductions import commutes, reduces_in_lanes
-from tilewright.programs.dtypes import numpy_type
+from tilewright.programs.analysis.size_expressions import as_size
+from tilewright.programs.dtypes import Array, numpy_type
 from tilewright.programs.ir import Buffer, Expr, LoadOrStore, Stmt
+from tilewright.programs.size_ranges.extents import NOMINAL_SIZE, nominal_value, value_at
+from tilewright.programs.sizes import Size
 
 from .nests import loops_over_own_elements
 from .work import work_of
@@ -33,9 +37,15 @@ _GUESSED_EXTENT = 32
 """Stands for the extent of a loop that comes from data."""
 
 
+_Shape: TypeAlias = tuple[int | Size, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stage(LoopNest):
-    """A block that is alone in its innermost loops, apart from a fused epilogue."""
+    """A block that is alone in its innermost loops, apart from a fused epilogue.
+
+    Its symbolic extents and shapes have nominal values, until ``at`` gives them real ones.
+    """
 
     block: str
     body: Stmt
@@ -51,6 +61,11 @@ class Stage(LoopNest):
     """The axes in a condition, a shift's length or an irregular index. Unrolling folds those."""
     epilogue: str | None
     """The name of the fused epilogue's block."""
+    exact_extents: _Shape
+    exact_shapes: tuple[_Shape, ...]
+    """Those of its operands, and then of its epilogue's."""
+    focus: Mapping[str, int] | None = None
+    """The sizes that its tiles are chosen for."""
 
     @property
     def is_one_update(self) -> bool:
@@ -66,14 +81,46 @@ class Stage(LoopNest):
         return [operand.dtype for operand in self.operands]
 
     @cached_property
-    def outer_extents(self) -> list[float]:
-        """The typical extent of each outer loop."""
-        ranges, extents = Ranges(self.outer_loops), []
-        for loop in self.outer_loops:
-            is_from_data = bool(ir.collect(loop.extent, ir.Load))
-            low, high = ranges.bounds(ranges.linear(loop.extent))
-            extents.append(_GUESSED_EXTENT if is_from_data else max((max(low, 0) + high) / 2, 1))
-        return extents
+    def is_symbolic(self) -> Array:
+        """For each axis, whether its extent is known only in a call."""
+        return np.array([not isinstance(extent, int) for extent in self.exact_extents], bool)
+
+    @cached_property
+    def extents_in_focus(self) -> tuple[int, ...]:
+        return self.extents if self.focus is None else _values_at(self.exact_extents, self.focus)
+
+    def at(self, sizes: Mapping[str, int]) -> "Stage":
+        """Returns the stage as it runs at some sizes."""
+        pairs = zip((*self.operands, *self.epilogue_operands), self.exact_shapes, strict=True)
+        operands = tuple(replace(o, shape=_values_at(shape, sizes)) for o, shape in pairs)
+        return replace(
+            self,
+            extents=_values_at(self.exact_extents, sizes),
+            outer_extents=_typical_extents(self.outer_loops, sizes),
+            operands=operands[: len(self.operands)],
+            epilogue_operands=operands[len(self.operands) :],
+        )
+
+
+def _values_at(shape: _Shape, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(value_at(size, sizes) for size in shape)
+
+
+def _exact(extent: Expr) -> int | Size:
+    return as_size(extent) or _GUESSED_EXTENT
+
+
+def _typical_extents(loops: Sequence[ir.Loop], sizes: Mapping[str, int]) -> tuple[float, ...]:
+    ranges, extents = Ranges(), []
+    for var in ir.variables([o.extent for o in loops]) - {o.loop_var for o in loops}:
+        if not tirx.is_buffer_var(var):
+            ranges.bind(var, 1, sizes.get(str(var.name), NOMINAL_SIZE))
+    for loop in loops:
+        ranges.enter(loop)
+        is_from_data = bool(ir.collect(loop.extent, ir.Load))
+        low, high = ranges.bounds(ranges.linear(loop.extent))
+        extents.append(_GUESSED_EXTENT if is_from_data else max((max(low, 0) + high) / 2, 1))
+    return tuple(extents)
 
 
 class _StageReader:
@@ -82,7 +129,8 @@ class _StageReader:
     def __init__(self, cursor: Cursor, loops: Sequence[ir.Loop], constants: Collection[Buffer]):
         self._cursor, self._constants = cursor, constants
         self._ranges, self._variables = Ranges(cursor.all_loops), [o.loop_var for o in loops]
-        self._extents = [int(loop.extent) for loop in loops]
+        self.extents = tuple(_exact(loop.extent) for loop in loops)
+        self.shapes: list[_Shape] = []
         body, written = cursor.block.body, set(cursor.written)
         loads = (load for load in ir.collect(body, ir.Load) if load.source not in written)
         self.loads = list({tvm_ffi.StructuralKey(load): load for load in loads}.values())
@@ -97,10 +145,10 @@ class _StageReader:
         used = ir.variables(self._in_loops(node))
         return [var in used for var in self._variables]
 
-    def _dimensions(self, access: LoadOrStore) -> Iterator[tuple[Linear, int]]:
+    def _dimensions(self, access: LoadOrStore) -> Iterator[tuple[Linear, int | Size]]:
         """Yields each index and size. It joins dimensions where that makes their index affine."""
         indices, shape = self._in_loops(ir.listed(access.indices)), ir.buffer_of(access).shape
-        sizes, start = [ir.constant_int(size) or _GUESSED_EXTENT for size in shape], 0
+        sizes, start = ir.listed(shape), 0
         while start < len(sizes):
             form, end = self._ranges.linear(indices[start]), start + 1
             for later in range(start + 2, len(sizes) + 1):
@@ -108,7 +156,7 @@ class _StageReader:
                     run = slice(start, later)
                     flat = self._ranges.flat_index(indices[run], sizes[run])
                     form, end = (flat, later) if flat and flat.is_affine else (form, end)
-            yield form, math.prod(sizes[start:end])
+            yield form, math.prod(map(_exact, sizes[start:end]))
             start = end
 
     def _operand(self, access: LoadOrStore) -> Operand:
@@ -121,10 +169,11 @@ class _StageReader:
                 is_irregular[dim, axis] = not moving.is_affine
                 coefficients[dim, axis] = moving.terms.get(var, 0) if moving.is_affine else 1
         offsets, dtype = np.array([f.offset for f, _ in dimensions], np.int64), ir.dtype_of(buffer)
+        self.shapes.append(tuple(size for _, size in dimensions))
         return Operand(
             buffer=str(buffer.name),
             dtype=dtype,
-            shape=tuple(size for _, size in dimensions),
+            shape=tuple(map(nominal_value, self.shapes[-1])),
             itemsize=numpy_type(dtype).itemsize,
             coefficients=coefficients,
             is_irregular=is_irregular,
@@ -155,7 +204,7 @@ class _StageReader:
 
     def factors(self) -> list[ReusedFactor]:
         bare, others = list[ReusedFactor](), dict[tvm_ffi.StructuralKey, ReusedFactor]()
-        moving = np.array(self._extents) > 1
+        moving = np.array([extent != 1 for extent in self.extents], bool)
         once = [n for n, o in enumerate(self.operands[: len(self.loads)]) if self._is_only(o)]
         for n in once:
             load, operand = self.loads[n], self.operands[n]
@@ -210,11 +259,15 @@ def stage_of(
         or ir.collect(block.block.body, tirx.IfThenElse)
         for block in blocks
     )
+    outer_loops = tuple(cursor.all_loops[: len(cursor.all_loops) - loop_count])
     return Stage(
         block=cursor.name,
         body=body,
-        outer_loops=tuple(cursor.all_loops[: len(cursor.all_loops) - loop_count]),
-        extents=tuple(int(loop.extent) for loop in loops),
+        outer_loops=outer_loops,
+        outer_extents=_typical_extents(outer_loops, {}),
+        extents=tuple(map(nominal_value, reader.extents)),
+        exact_extents=reader.extents,
+        exact_shapes=(*reader.shapes, *(after.shapes if after else ())),
         spatial_count=spatial_count,
         commutes=commutes(cursor.block) and is_reduction,
         reduces_in_lanes=reduces_in_lanes(cursor.block) and is_reduction,

@@ -3,7 +3,6 @@
 A structure is the first decision of a candidate. Its name is stored with recorded trials.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -15,6 +14,7 @@ from tilewright.programs import ir
 from tilewright.programs.analysis.grouping import MAX_BLOCKS_IN_A_GROUP
 from tilewright.programs.constants import constant_buffers
 from tilewright.programs.program import Program
+from tilewright.programs.size_ranges.extents import nominal_trip_count
 
 from .nests import (
     is_perfect,
@@ -52,9 +52,9 @@ def _with_epilogues(sch: Schedule, block: str, spatial_counts: dict[str, int]) -
     if cursor is None or not cursor.axes(ir.REDUCE):
         return sch
     readers = readers_of(cursor)
-    results = math.prod(int(loop.extent) for loop in cursor.loops[: spatial_counts[block]])
+    results = nominal_trip_count(cursor.loops[: spatial_counts[block]])
     for reader in readers:
-        is_small = ir.trip_count(reader.all_loops) * len(readers) <= results
+        is_small = nominal_trip_count(reader.all_loops) * len(readers) <= results
         is_elementwise = len(reader.stores) == 1 and not reader.axes(ir.REDUCE)
         if reader.name in spatial_counts and is_small and is_elementwise:
             fused = try_steps(sch, Schedule.fuse_blocks, block, reader.name)
@@ -146,6 +146,9 @@ def structures_of(
     them cannot be tiled.
     """
     limit = _MAX_STRUCTURES if len(leaf_blocks(program.func)) <= MAX_BLOCKS_IN_A_GROUP else 1
-    drafts = _rewritten(with_separate_nests(Schedule(program)), rewrites, limit)
+    sch = Schedule(program)
+    for scalar in (name for name in program.size_range if name not in program.sizes):
+        sch.assume_positive(scalar)
+    drafts = _rewritten(with_separate_nests(sch), rewrites, limit)
     pairs = [list(_StageFinder(sch, has_inner_stages).structures(labels)) for labels, sch in drafts]
     return [*(pair[0] for pair in pairs), *(pair[1] for pair in pairs if pair[1:])][:limit]

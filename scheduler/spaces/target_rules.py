@@ -41,7 +41,8 @@ def rules_for(target: Target) -> TargetRules[Any]:
 
 
 def space_for(program: Program, target: Target) -> Space:
-    return rules_for(target).space(program, target)
+    space = rules_for(target).space(program, target)
+    return space.at(program.focus) if program.focus else space
 
 
 def with_records(target: Target, db: FileName | None) -> Target:

@@ -88,10 +88,10 @@ class PointMeasurer:
         if point.schedule == TUNED:
             # If no trial worked and nothing is on record, the kernel is predicted or unscheduled.
             fields["schedule"] = kernel.origin
-        data = Reference(program).inputs
+        data = Reference(program.at(point.sizes)).inputs
         # Time on ordinary NumPy arrays, as a user would, and not on the checker's guarded ones.
         values = [
-            np.empty(a.shape, numpy_type(a.dtype))  # type: ignore[type-var]
+            np.empty(a.shape_given(point.sizes), numpy_type(a.dtype))  # type: ignore[type-var]
             if a.role == "output"
             else data[a.name].item()
             if a.role == "scalar"
@@ -102,13 +102,17 @@ class PointMeasurer:
         inputs = [np.array(v) if a.is_written else v for a, v in pairs if a.role != "output"]
         kernel(*(values := program.passed(values)))
         expected, workload = [v for a, v in pairs if a.is_written], (point.workload, point.options)
+        # A size that is also an argument stays, so that the baselines get the same inputs.
+        implied = set(program.sizes) - {argument.name for argument in program.arguments}
+        program = program.specialize(**{k: point.sizes[k] for k in implied}) if implied else program
         calls, reasons = checked_baselines(
             point.baselines, program, workload, inputs, expected, point.folder
         )
         kernel_call, start = target.prepare_call(kernel, values, True), time.monotonic()
         fields |= time_beside_baselines(kernel_call, calls)
         fields |= {"untimed_baselines": reasons, "timing_seconds": time.monotonic() - start}
-        return {"status": "ok", "gflops": program.operations / fields["latency"] / 1e9, **fields}
+        gflops = point.program.operations_at(point.sizes) / fields["latency"] / 1e9
+        return {"status": "ok", "gflops": gflops, **fields}
 
     def measure(self, point: Point) -> JsonObject:
         """Returns the measured fields of a point's result row, or the error that prevented them."""

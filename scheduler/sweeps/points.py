@@ -6,10 +6,12 @@ import math
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tilewright.primitives.schedule_files import load_schedule
 from tilewright.programs.catalogue import workloads
@@ -20,18 +22,21 @@ from tilewright.programs.frontends.loading import is_file_name, load
 from tilewright.programs.frontends.user_scripts import read_script
 from tilewright.programs.limits import MAX_SOURCE_BYTES, MAX_SWEEP_POINTS
 from tilewright.programs.program import Program
+from tilewright.programs.size_ranges.values import parse_values
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 
+from ..compiling import with_sizes
 from ..search.budget import Budget
 from .baselines import load_baseline
 
 _SHARED_KEYS = ("targets", "baselines", "seconds", "trials", "seed", "timeout")
 """The settings that the file gives to all programs, and that each program may override."""
 _FILE_KEYS = ("db", "programs", *_SHARED_KEYS)
-_PROGRAM_KEYS = ("program", "entry", "grid", "shapes", "schedules", *_SHARED_KEYS)
+_PROGRAM_KEYS = ("program", "entry", "grid", "shapes", "sizes", "schedules", *_SHARED_KEYS)
 _DEFAULT_TIMEOUT = 3600
 _MAX_SECONDS = 1e6
+_TIMED_SIZES = 10
 TUNED, PREDICTED = "tuned", "predicted"
 
 
@@ -59,6 +64,8 @@ class Point:
     seed: int
     timeout: float
     """The seconds that the point may take beyond its budget."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """For a program with a range of sizes, those at which this point times its kernel."""
 
     def key(self, versions: Mapping[str, str]) -> str:
         """Returns a digest of all that the result depends on. A stored result is found by it."""
@@ -142,6 +149,9 @@ class _ProgramEntry:
         for options in (grid, *self.shapes):
             if not isinstance(options, dict):
                 raise Error(f"grid, and each of shapes, must be a table, not {options!r}.")
+        if not isinstance(sizes := table.get("sizes", {}), dict):
+            raise Error(f'sizes must be a table such as {{ n = "1:512" }}, not {sizes!r}.')
+        self.sizes = {k: parse_values(k, v) if isinstance(v, str) else v for k, v in sizes.items()}
         self.grid = {name: _as_list(values) for name, values in grid.items()}
         for name, values in {"targets": self.targets, "shapes": self.shapes, **self.grid}.items():
             if not values:
@@ -151,7 +161,7 @@ class _ProgramEntry:
     def count(self) -> int:
         """The number of its points, which is known without loading any program."""
         lists = self.shapes, *self.grid.values(), self.targets, [TUNED, *self.schedules]
-        return math.prod(map(len, lists))
+        return math.prod(map(len, lists)) * (_TIMED_SIZES if self.sizes else 1)
 
     def _options(self) -> Iterator[JsonObject]:
         """Yields each of the shapes with each combination of the grid."""
@@ -177,11 +187,12 @@ class _ProgramEntry:
             with _errors_at(label):
                 if generic is None:
                     name, given = workloads.parsed_spec(label)
-                    yield workloads.spec_of(name, given), workloads.from_spec(label), name, given
+                    program = workloads.from_spec(label, self.sizes)
+                    yield workloads.spec_of(name, given), program, name, given
                 else:
                     program = generic.specialize(**options) if options else generic
-                    if program.sizes:
-                        raise Error(f"give {', '.join(program.sizes)} values in grid or shapes.")
+                    if missing := [name for name in program.sizes if name not in self.sizes]:
+                        raise Error(f"give {', '.join(missing)} values in grid, shapes or sizes.")
                     yield label, program, None, options
 
     def points(self, folder: Path, targets: dict[str, Target]) -> Iterator[Point]:
@@ -198,6 +209,8 @@ class _ProgramEntry:
         seconds = Budget(self.trials, self.seconds).seconds if is_tuned else math.inf
         for variant, text in itertools.product(self.programs(folder), self.targets):
             (label, program, workload, options), target = variant, targets[text]
+            with _errors_at(label):
+                program = with_sizes(program, self.sizes, target) if self.sizes else program
             point = Point(
                 label=label,
                 program=program,
@@ -216,8 +229,23 @@ class _ProgramEntry:
             )
             limit = None if seconds == math.inf else seconds
             tuned = replace(point, schedule=TUNED, trials=self.trials, seconds=limit)
-            yield tuned if is_tuned else point
-            yield from (replace(point, schedule=name) for name in self.schedules)
+            yield from _over_sizes(tuned if is_tuned else point)
+            for name in self.schedules:
+                yield from _over_sizes(replace(point, schedule=name))
+
+
+def _over_sizes(point: Point) -> Iterator[Point]:
+    """Yields a point for each of a few sizes in a range. The first tunes the kernel for all."""
+    if not (wanted := point.program.size_range):
+        yield point
+        return
+    grid = [sizes for sizes, _ in point.program.points]
+    places = np.linspace(0, len(grid) - 1, min(_TIMED_SIZES, len(grid))).round()
+    for number, sizes in enumerate(grid[int(place)] for place in places):
+        listed = ",".join(f"{k}={v} of {wanted[k].text}" for k, v in sizes.items())
+        label = f"{point.label}{',' if ':' in point.label else ':'}{listed}"
+        own = replace(point, label=label, options=point.options | sizes, sizes=sizes)
+        yield replace(own, trials=None, seconds=0) if number and own.schedule == TUNED else own
 
 
 def _checked_baseline(name: str, folder: Path) -> str:

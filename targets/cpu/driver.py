@@ -19,11 +19,13 @@ from functools import reduce
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.analysis.statements import size_variables
+from tilewright.programs.analysis.statements import integer_scalars, size_variables
 from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.ir import Buffer, Expr, Func, Stmt, Var
 from tilewright.programs.lowering import llvm
+from tilewright.programs.size_ranges.conditions import SizeCondition
 
+from ..group_calls import condition_tests
 from ..workspace import nominal_bytes, plan_slots
 from .passes.allocation import with_size_checks
 from .passes.wide_indices import widened
@@ -42,6 +44,7 @@ class CodeCall:
     code: KernelCode
     arguments: Sequence[str]
     errors: Sequence[str]
+    condition: SizeCondition | None = None
 
 
 def _int64(number: int) -> Expr:
@@ -113,16 +116,18 @@ def join(
             renumbered = tirx.BufferStore(status, status[0] + len(errors), [0])
             renumbering = ir.guarded([status[0] != 0], renumbered) if call.errors else None
             step = ir.guarded([status[0] == 0], ir.sequence([step, renumbering]))
+        if call.condition is not None:
+            step = ir.guarded(condition_tests(call.condition, values), step)
         statements.append(step)
         errors += call.errors
     # Of temporaries with the same shape and type, one stands for all in the checks of sizes.
-    symbolic = slots if size_variables(func) else []
+    variables = list(dict.fromkeys([*size_variables(func), *integer_scalars(func)]))
+    symbolic = slots if variables else []
     kinds = ({(str(b.shape), ir.dtype_of(b)): b for b in reversed(slot)} for slot in symbolic)
     checked = [buffer for tenants in kinds for buffer in tenants.values()]
     body = with_size_checks(ir.sequence(statements), checked, status, errors)
     bindings = [
-        tirx.Bind(size, ir.cast(values[str(size.name)], ir.dtype_of(size)))
-        for size in size_variables(func)
+        tirx.Bind(size, ir.cast(values[str(size.name)], ir.dtype_of(size))) for size in variables
     ]
     if errors:
         address = llvm.packed_argument(arguments, len(params), "handle")

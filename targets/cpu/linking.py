@@ -115,12 +115,16 @@ def _c_number(number: float) -> str:
 
 
 def _offsets(held: Mapping[str, ArgumentValue]) -> dict[str, int]:
-    """Returns where each held array starts among the library's constants."""
-    offsets, end = {}, 0
+    """Returns where each held array starts among the library's constants.
+
+    Arrays that share their memory, as the variants' packed copies may, share their place too.
+    """
+    offsets, places, end = {}, dict[tuple[int, int], int](), 0
     for name, value in held.items():
         if isinstance(value, np.ndarray):
-            offsets[name] = end
-            end += -(-value.nbytes // _CACHE_LINE) * _CACHE_LINE
+            if (memory := (value.ctypes.data, value.nbytes)) not in places:
+                places[memory], end = end, end + -(-value.nbytes // _CACHE_LINE) * _CACHE_LINE
+            offsets[name] = places[memory]
     return offsets
 
 
@@ -129,7 +133,7 @@ def _write_constants(path: Path, held: Mapping[str, ArgumentValue]) -> None:
         for name, offset in _offsets(held).items():
             file.seek(offset)
             file.write(np.ravel(held[name]).view(np.uint8).data)
-        file.truncate(file.tell() + _CACHE_LINE)
+        file.truncate(file.seek(0, os.SEEK_END) + _CACHE_LINE)
 
 
 def _template_fields(

@@ -36,7 +36,7 @@ from .passes.base_addresses import with_base_addresses
 from .passes.check_loops import with_checks_as_reductions
 from .passes.index_hoisting import with_hoisted_indices
 from .passes.let_bindings import with_bindings_in_buffers
-from .passes.loop_fitting import LoopFitter, serialize_shared_lanes
+from .passes.loop_fitting import LoopFitter, serialize_shared_lanes, with_collapsed_loops
 from .passes.math_functions import with_vector_functions
 from .passes.partitioning import with_partitioned_loops
 from .passes.registers.accumulators import accumulate_in_registers
@@ -126,7 +126,7 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     private = [new_vars[flat[buffer]] for buffer in (*registers, *fitter.scratch)]
     body = with_strided_accesses(without_conditions(body, private, tiles), isa.vector_bytes, tiles)
     body = with_vector_instructions(body, isa, tiles)
-    body = allocate(with_hoisted_indices(body), owned | dict.fromkeys(tiles))
+    body = allocate(with_collapsed_loops(with_hoisted_indices(body)), owned | dict.fromkeys(tiles))
     errors = list(checked.errors)
     body = with_checks_as_reductions(body, flat[checked.status]) if errors else body
     body = with_size_checks(body, homes, flat[checked.status], errors)

@@ -199,7 +199,7 @@ class CpuTarget(Target):
         for call in staged.calls:
             assert isinstance(call.kernel, CpuKernel)
             errors = renamed_errors(call.kernel.code.errors, call.names)
-            code_calls.append(CodeCall(call.kernel.code, call.arguments, errors))
+            code_calls.append(CodeCall(call.kernel.code, call.arguments, errors, call.condition))
         code = join(staged.main.func, code_calls, self._llvm_options())
         return staged.kernel(CpuKernel(program.name, staged.main.arguments, code))
 

@@ -27,7 +27,7 @@ from tilewright.programs import ir
 from tilewright.programs.analysis.integer_sets import IslPrinter, exclusive_context
 from tilewright.programs.analysis.intervals import Interval, interval_of
 from tilewright.programs.analysis.linear import Ranges
-from tilewright.programs.analysis.statements import size_variables
+from tilewright.programs.analysis.statements import assumed_lengths, size_variables
 from tilewright.programs.ir import Buffer, Expr, Func, LoadOrStore, Loop, Stmt, Var
 from tilewright.programs.limits import MAX_ELEMENTS
 
@@ -46,11 +46,12 @@ def with_bounds_checks(body: Stmt, func: Func, ranges: Ranges) -> CheckedBody:
     sizes = size_variables(func)
     inserter = _CheckInserter(ranges)
     names: dict[Var, str | None] = {var: f"n{number}" for number, var in enumerate(sizes)}
+    constraints = tuple(f"{name} >= 0" for name in names.values())
+    names |= {var: f"s{number}" for number, var in enumerate(assumed_lengths(func))}
     # At fixed sizes, loading and scheduling have proved every access that data does not steer.
     # They have not proved a load in a binding, which by now looks like any other.
     blocks = ir.collect(func.body, ir.BlockRealize)
-    is_proved = not sizes and not ir.collect([block.iter_values for block in blocks], ir.Load)
-    constraints = tuple(f"{name} >= 0" for name in names.values())
+    is_proved = not names and not ir.collect([block.iter_values for block in blocks], ir.Load)
     context = _Context(names, constraints, dict.fromkeys(sizes, (0, MAX_ELEMENTS)), is_proved)
     checks, body = inserter.visit(body, context)
     return CheckedBody(ir.sequence([*checks, body]), inserter.status, inserter.errors)

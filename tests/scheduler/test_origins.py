@@ -88,19 +88,6 @@ def test_a_search_that_measured_nothing_is_not_tuned(db):
         assert tw.tune(chain(), seconds=1e-3, db=db, progress=False).kernel.origin == "predicted"
 
 
-def test_symbolic_sizes_are_given_as_the_reason_for_having_no_schedule():
-    symbolic = tw.parse("""
-@T.prim_func
-def main(x: T.handle):
-    n = T.int32()
-    X = T.match_buffer(x, (n,), "int32")
-    for i in range(n):
-        X[i] = X[i] + 1
-""")
-    with pytest.warns(RuntimeWarning, match=r"unscheduled, .* symbolic.*specialize\(n="):
-        assert tw.compile(symbolic).origin == "unscheduled"
-
-
 def test_a_check_that_saw_only_nan_does_not_count():
     logarithm = program("X[8] Y[8]", "", ("log", "i=8", "Y[i] = T.log(X[i] * X[i] * -1.0 - 1.0)"))
     with pytest.warns(RuntimeWarning, match="not checked.*inputs="):

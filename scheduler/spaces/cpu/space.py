@@ -1,8 +1,9 @@
 """The built-in CPU space: a structure from the rewrites, and then the rules for each stage."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 
@@ -41,7 +42,7 @@ from .rules.base import Context, Rule, TiledNest
 from .rules.cache_blocks import CacheBlocksRule
 from .rules.instructions import InstructionsRule
 from .rules.loop_order import LoopOrderRule
-from .rules.packing import PackingRule
+from .rules.packing import PackingRule, constant_layouts
 from .rules.placement import ATTACHED, AttachmentRule, PlacementRule
 from .rules.register_tile import RegisterTileRule
 from .rules.skipping import BalanceRule, SkippingRule, masks_of
@@ -139,6 +140,11 @@ class CpuSpace(StagedSpace):
         kinds = [kind for kinds in _DECIDING for kind in kinds]
         return [{kind: kind(context, n) for kind in kinds} for n in range(len(stages))]
 
+    def at(self, sizes: Mapping[str, int]) -> Self:
+        other = super().at(sizes)
+        other._rules = list(map(other._rules_of, other._structures))
+        return other
+
     def _stage_knobs(self, number: int, stage: int) -> Sequence[Knob]:
         return [knob for rule in self._rules[number][stage].values() for knob in rule.knobs()]
 
@@ -148,7 +154,7 @@ class CpuSpace(StagedSpace):
 
     def _tilings(self, number: int, vectors: Array) -> list[Tilings]:
         """Returns the tilings of each stage of a structure in the given candidates."""
-        stages = [rules[PlacementRule].stage for rules in self._rules[number]]
+        stages = [self._sized(rules[PlacementRule].stage) for rules in self._rules[number]]
         tilings = [Tilings.untiled(stage, len(vectors)) for stage in stages]
         knobs = [self._knob_reader(number, vectors, stage.block) for stage in stages]
         for rule in self._in_turn(number, _DECIDING):
@@ -189,12 +195,20 @@ class CpuSpace(StagedSpace):
             partial(_key_columns, tilings),
         )
 
+    def constant_layouts(self, vectors: Array) -> list[Hashable]:
+        found: list[Hashable] = [()] * len(vectors)
+        for number, rows in self._by_structure(vectors):
+            stages = self._describing_at(None)._tilings(number, vectors[rows])
+            for n, row in enumerate(rows):
+                found[row] = tuple(x for tilings in stages for x in constant_layouts(tilings, n))
+        return found
+
     def build(self, vector: Array) -> Schedule:
         number, nests = int(vector[0]), []
         sch = without_proofs(self._structures[number].schedule)
-        for rules, tilings in zip(
-            self._rules[number], self._tilings(number, vector[None]), strict=True
-        ):
+        # At the nominal sizes, a symbolic axis keeps a loop over its tiles.
+        nominal = self._describing_at(None)._tilings(number, vector[None])
+        for rules, tilings in zip(self._rules[number], nominal, strict=True):
             stage = rules[PlacementRule].stage
             loops = sch.get_loops(stage.block) if stage.extents else []
             depth = len(loops) - len(stage.extents)

@@ -13,6 +13,8 @@ from tilewright.cost_model.gpu import ACROSS_THREADS, ON_MATRICES, Mappings
 from tilewright.cost_model.loop_nest import Operand
 from tilewright.primitives.core.handles import Block, Loop
 from tilewright.primitives.schedule import Schedule
+from tilewright.programs import ir
+from tilewright.programs.size_ranges.extents import nominal_extent
 from tilewright.targets.spirv.codegen.memory import LANES
 from tilewright.targets.spirv.passes.storage_classes import DOUBLE_BUFFER
 from tilewright.targets.spirv.profile import Profile
@@ -26,7 +28,7 @@ _MAX_UNROLLED_COPIES = 8
 
 
 def _extent(sch: Schedule, loop: Loop) -> int:
-    return int(sch.get(loop).extent)
+    return nominal_extent(sch.get(loop).extent)
 
 
 def _split(sch: Schedule, loop: Loop | None, factors: Sequence[int]) -> list[Loop | None]:
@@ -44,6 +46,17 @@ def _existing(*loops: Loop | None) -> list[Loop]:
 
 def bind_workgroups(sch: Schedule, loops: list[Loop], profile: Profile) -> None:
     """Binds loops to ``blockIdx``, fusing and splitting them to fit the device's grid."""
+    if any(ir.constant_int(sch.get(loop).extent) is None for loop in loops):
+        # Only the outermost of some fused loops may be symbolic. The fourth axis on stays serial.
+        ordered = sorted(loops, key=lambda loop: ir.constant_int(sch.get(loop).extent) is not None)
+        count = min(sum(ir.constant_int(sch.get(loop).extent) is None for loop in loops), 3)
+        bound, rest = ordered[:count], ordered[count:]
+        fixed = [loop for loop in rest if ir.constant_int(sch.get(loop).extent) is not None]
+        sch.reorder(*bound, *fixed, *(loop for loop in rest if loop not in fixed))
+        bound[-1] = fuse_all(sch, [bound[-1], *fixed])
+        for loop, axis in zip(reversed(bound), "xyz", strict=False):
+            sch.bind(loop, f"blockIdx.{axis}")
+        return
     if len(loops) > 3:
         loops = [sch.fuse(*loops[:-2]), *loops[-2:]]
     limits = [profile.limits[f"groups_{axis}"] for axis in "xyz"]

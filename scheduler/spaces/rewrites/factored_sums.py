@@ -18,6 +18,7 @@ from tilewright.primitives.schedule import Schedule, scheduled_func
 from tilewright.programs import ir
 from tilewright.programs.algebra.definitions import Definition, Definitions
 from tilewright.programs.algebra.factors import Factor, Factorizer, float_term, is_quantized
+from tilewright.programs.size_ranges.extents import nominal_extent
 
 from ..nests import try_steps
 from ..structures import Alternatives
@@ -29,7 +30,7 @@ _MAX_ROWS_PER_DECODING = 16
 
 def _factors(definitions: Definitions, block: Definition) -> list[Factor]:
     term = float_term(block)
-    if term is None or math.prod(extent for _, extent in block.reducing) < _MIN_TERMS:
+    if term is None or math.prod(nominal_extent(n) for _, n in block.reducing) < _MIN_TERMS:
         return []
     return Factorizer(definitions, block, lambda f: type(f.value) is not ir.Load).factors(term)
 
@@ -38,9 +39,11 @@ def _group_size(definitions: Definitions, block: Definition) -> int | None:
     """Returns how many terms share a scale, if quantized weights are hardly reused."""
     values = [definitions.expanded(factor.value, block) for factor in _factors(definitions, block)]
     weights = list(filter(is_quantized, ir.collect(values, tirx.Cast)))
-    if not weights:
+    if not weights or not isinstance(block.reducing[-1][1], int):
         return None
-    rows = min(math.prod(n for v, n in block.spatial if not ir.uses(w, {v})) for w in weights)
+    # A symbolic number of rows may be small, so it gets the alternative too.
+    spatial = [(var, ir.constant_int(extent) or 1) for var, extent in block.spatial]
+    rows = min(math.prod(n for v, n in spatial if not ir.uses(w, {v})) for w in weights)
     if rows > _MAX_ROWS_PER_DECODING and len(weights) < 2:
         return None
     var, extent = block.reducing[-1]
@@ -50,7 +53,7 @@ def _group_size(definitions: Definitions, block: Definition) -> int | None:
 
 
 def factor_sums(sch: Schedule) -> Alternatives:
-    definitions, groups = Definitions(scheduled_func(sch), only_plain=True), {}
+    definitions, groups = Definitions(scheduled_func(sch), only_plain=True, symbolic=True), {}
     for block in definitions.blocks:
         reducing = {var for var, _ in block.reducing}
         divisors = (f.value for f in _factors(definitions, block) if f.divides)

@@ -10,6 +10,7 @@ from tilewright.primitives.schedule import Schedule, scheduled_func
 from tilewright.programs import ir
 from tilewright.programs.constants import constant_buffers
 from tilewright.programs.dtypes import numpy_type
+from tilewright.programs.size_ranges.extents import nominal_trip_count
 from tilewright.targets.workspace import nominal_bytes
 
 from ..nests import perfectly_nested_blocks, readers_of, try_steps
@@ -45,10 +46,10 @@ def _is_worth_inlining(cursor: Cursor, max_recomputation: float) -> bool:
     is_prepared = result in constants and any(r.written[0] not in constants for r, _ in loads)
     if is_prepared and nominal_bytes(result) <= 2 * sum(map(nominal_bytes, cursor.read)):
         return False
-    uses = sum(ir.trip_count(reader.all_loops) * len(distinct(own)) for reader, own in loads)
+    uses = sum(nominal_trip_count(reader.all_loops) * len(distinct(own)) for reader, own in loads)
     if math.isfinite(max_recomputation) and work_of(cursor.block.body).calls:
         max_recomputation = 1
-    return uses <= max_recomputation * ir.trip_count(cursor.all_loops)
+    return uses <= max_recomputation * nominal_trip_count(cursor.all_loops)
 
 
 def _inlined(sch: Schedule, max_recomputation: float) -> Schedule:

@@ -22,6 +22,7 @@ from tilewright.primitives.core.cursor import Cursor, leaf_blocks
 from tilewright.primitives.schedule import Schedule
 from tilewright.programs import ir
 from tilewright.programs.ir import Expr
+from tilewright.programs.size_ranges.extents import nominal_extent
 
 from ..nests import cursor_on, loops_over_own_elements, perfectly_nested_blocks, try_steps
 from ..stages import Stage, stage_of
@@ -110,7 +111,7 @@ def _merge(sch: Schedule, cursor: Cursor, stage: Stage, spatial: Runs, reduced: 
     element = ir.substitute(cursor.stores[0].indices, ir.bindings(cursor.node))
     is_plain = all(isinstance(index, tirx.Var | tirx.IntImm) for index in element)
     written = math.prod(stage.extents[axis] for run in spatial for axis in run)
-    is_whole = is_plain and math.prod(map(int, result.shape)) == written
+    is_whole = is_plain and math.prod(map(nominal_extent, result.shape)) == written
     if reduced and spatial and is_whole and result not in set(cursor.func.params):
         # With plain indices, the temporary can shrink to a tile once its reader is fused.
         layout = _index_map(stage, positions_in(element), spatial)

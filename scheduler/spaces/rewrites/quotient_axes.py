@@ -19,6 +19,7 @@ from tilewright.primitives.schedule import Schedule
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Ranges, reads_data
 from tilewright.programs.ir import Expr
+from tilewright.programs.size_ranges.extents import nominal_extent
 
 from ..nests import perfectly_nested_blocks, try_steps
 from ..structures import Alternatives
@@ -54,7 +55,7 @@ def _digit_weights(cursor: Cursor) -> list[list[int]]:
                 periods[inner.a].add(divisor * _divisor(inner))
     weights = []
     for axis in axes:
-        chain = [ir.constant_int(axis.dom.extent) or 1]
+        chain = [nominal_extent(axis.dom.extent) or 1]
         for period in sorted(periods[axis.var] - {1}, reverse=True):
             chain += [period] * (period < chain[-1] and chain[-1] % period == 0)
         weights.append([*chain[1:], 1])

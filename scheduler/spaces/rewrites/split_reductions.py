@@ -19,6 +19,7 @@ import numpy as np
 from tilewright.primitives.core.cursor import Cursor
 from tilewright.primitives.schedule import Schedule
 from tilewright.programs import ir
+from tilewright.programs.size_ranges.extents import nominal_extent, nominal_trip_count
 
 from ..nests import fuse_all, loops_over_own_elements, perfectly_nested_blocks, try_steps
 from ..stages import stage_of
@@ -40,7 +41,10 @@ class LongReduction:
 
 
 def _split(sch: Schedule, cursor: Cursor, spatial: list[int], parts: int) -> None:
-    loops, extents = sch.get_loops(cursor.name), [int(loop.extent) for loop in cursor.loops]
+    loops, extents = (
+        sch.get_loops(cursor.name),
+        [nominal_extent(loop.extent) for loop in cursor.loops],
+    )
     reduced = [n for n in range(len(loops)) if n not in spatial]
     if (order := [*spatial, *reduced]) != sorted(order):
         sch.reorder(*(loops[n] for n in order))
@@ -61,8 +65,8 @@ def split_reductions(parts_for: Callable[[LongReduction], int]) -> Rewrite:
         for cursor in perfectly_nested_blocks(sch):
             if not cursor.axes(ir.REDUCE) or (spatial := loops_over_own_elements(cursor)) is None:
                 continue
-            outputs = ir.trip_count(cursor.loops[n] for n in spatial)
-            terms = ir.trip_count(cursor.loops) // outputs
+            outputs = nominal_trip_count(cursor.loops[n] for n in spatial)
+            terms = nominal_trip_count(cursor.loops) // outputs
             if terms >= _LONG_REDUCTION and outputs <= max(_FEW_OUTPUTS, terms):
                 operands = stage_of(cursor, len(cursor.loops), 0).operands
                 strides = max(operands, key=lambda operand: operand.bytes).strides

@@ -24,7 +24,7 @@ from itertools import groupby
 from tvm import tirx
 
 from tilewright.programs import ir
-from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.analysis.linear import Ranges, reads_data
 from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.ir import Buffer, Expr, Loop, Stmt, Var
 
@@ -72,7 +72,8 @@ class LoopFitter:
         if ir.constant_int(stmt.extent) == 1:
             return self.fit(ir.substitute(stmt.body, {stmt.loop_var: 0}), may_fork)
         kind = self._kind_of(stmt, may_fork)
-        body = self.fit(stmt.body, may_fork and kind not in (ir.PARALLEL, ir.VECTORIZED))
+        is_inner_allowed = kind not in (ir.PARALLEL, ir.VECTORIZED) or _is_collapsible(stmt)
+        body = self.fit(stmt.body, may_fork and is_inner_allowed)
         loop = ir.loop(stmt.loop_var, stmt.extent, body, kind)
         return self._in_vectors(loop) if kind == ir.VECTORIZED else loop
 
@@ -138,6 +139,41 @@ class LoopFitter:
             self._homes[new] = self._homes.pop(old)
             self.scratch.add(new)
         return body
+
+
+def _is_collapsible(loop: Loop) -> bool:
+    """Whether a parallel loop holds just another, which ``fuse`` could not have joined with it."""
+    inner = loop.body
+    if not isinstance(inner, tirx.For) or not loop.kind == inner.kind == ir.PARALLEL:
+        return False
+    is_fixed = not ir.uses(inner.extent, {loop.loop_var}) and not reads_data(inner.extent)
+    return is_fixed and ir.constant_int(inner.extent) is None
+
+
+def with_collapsed_loops(stmt: Stmt) -> Stmt:
+    """Makes one loop of nested parallel ones. Peeling may have put an ``if`` between them."""
+
+    def rule(loop: Stmt) -> Stmt:
+        if not isinstance(loop, tirx.For) or loop.kind != ir.PARALLEL:
+            return loop
+        nested = [inner for inner in ir.collect(loop.body, tirx.For) if inner.kind == ir.PARALLEL]
+        if not nested:
+            return loop
+        fused, dtype = loop.loop_var, ir.dtype_of(loop.loop_var)
+        outer, count = tirx.Var(fused.name, dtype), ir.cast(tirx.max(nested[0].extent, 0), dtype)
+
+        def opened(inner: Stmt) -> Stmt:
+            if not isinstance(inner, tirx.For) or inner.kind != ir.PARALLEL:
+                return inner
+            own = tirx.Var(inner.loop_var.name, ir.dtype_of(inner.loop_var))
+            place = tirx.Bind(own, ir.cast(fused - outer * count, ir.dtype_of(own)))
+            return ir.sequence([place, ir.substitute(inner.body, {inner.loop_var: own})])
+
+        body = ir.transform(ir.substitute(loop.body, {fused: outer}), opened)
+        body = ir.sequence([tirx.Bind(outer, fused // count), body])
+        return ir.replace(loop, extent=loop.extent * count, body=body)
+
+    return ir.transform(stmt, rule)
 
 
 def _size_of(buffer: Buffer) -> float:

@@ -19,7 +19,7 @@ from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import INDEX_TYPES, Ranges, reads_data
-from tilewright.programs.analysis.statements import size_variables
+from tilewright.programs.analysis.statements import assumed_lengths, size_variables
 from tilewright.programs.ir import Expr, Func, Node, Stmt
 
 from .formulas import converted, element_type
@@ -34,7 +34,7 @@ _WIDENED = (
 
 def needs_wide_indices(func: Func, ranges: Ranges) -> bool:
     """Whether a loop, an axis or a buffer may come near 2**31. ``ranges`` has all the loops."""
-    if size_variables(func):
+    if size_variables(func) or assumed_lengths(func):
         return True
     buffers = [*filter(tirx.is_buffer_var, func.params), *ir.temporaries(func)]
     counts = [loop.extent for loop in ir.collect(func.body, tirx.For)]

@@ -47,7 +47,8 @@ class CpuKernel(NativeKernel):
         return self.code.main_function(self.name)
 
     def _remarks(self) -> list[str]:
-        return [f"Each call checks whether {error}." for error in self._errors]
+        # The checks of the sizes run once in a call, and cost nothing.
+        return [f"Each call checks whether {e}." for e in self._errors if e.startswith("an index")]
 
     def _prepare_first_call(self) -> None:
         if self._runs_here:

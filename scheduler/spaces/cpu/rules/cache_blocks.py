@@ -56,6 +56,7 @@ class CacheBlocksRule(Rule):
 
     def decide(self, knob: KnobReader, tilings: Tilings, others: Sequence[Tilings]) -> None:
         extents, counts = tilings.extents, np.ones_like(tilings.extents)
+        unclipped = self._unit(tilings, others)
         tile = tilings.sizes[:, INNER] = np.minimum(tilings.sizes[:, INNER], extents)
         for name, axis in self._axes.items():
             counts[:, axis] = knob(name, 1)
@@ -64,6 +65,12 @@ class CacheBlocksRule(Rule):
         is_guest = (tilings.host != NO_HOST)[:, None]
         counts[tilings.is_moving | (is_guest & (not has_copies))] = 1
         unit, tiles = self._unit(tilings, others), ceildiv(extents, tile)
-        middle = np.minimum(ceildiv(ceildiv(extents, unit), counts) * (unit // tile), tiles)
+        middle = ceildiv(ceildiv(extents, unit), counts) * (unit // tile)
+        if (stage := self.stage).is_symbolic.any():
+            # There the knob divides the nominal extent, so a block is as long at every size.
+            block = ceildiv(ceildiv(np.array(stage.extents), unclipped), counts) * unclipped
+            is_whole = (counts == 1) | (block >= stage.extents_in_focus)
+            middle = np.where(stage.is_symbolic, np.where(is_whole, tiles, block // tile), middle)
+        middle = np.minimum(middle, tiles)
         tilings.sizes[:, OUTER], tilings.sizes[:, MIDDLE] = ceildiv(tiles, middle), middle
         tilings.is_aligned &= ~tilings.is_moving | (extents % tile == 0)

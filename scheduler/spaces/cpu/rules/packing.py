@@ -4,7 +4,8 @@ That is the rule for layouts: it blocks channels, transposes, unfolds windows an
 with arithmetic, such as a masked or a decoded operand, is computed on its way into the copy.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -21,9 +22,10 @@ from tilewright.cost_model.loop_nest import ReusedFactor, at_axis
 from tilewright.primitives.core.handles import Block, Loop
 from tilewright.primitives.schedule import Schedule
 from tilewright.programs.dtypes import Array, numpy_type
+from tilewright.programs.size_ranges.extents import nominal_extent
 
 from ...base import Knob
-from ...nests import fuse_all
+from ...nests import parallelize_together
 from ...staged_space import KnobReader
 from .base import Context, Rule, SplitLoop, TiledNest
 
@@ -95,6 +97,19 @@ class PackingRule(Rule):
             copy.schedule()
 
 
+def constant_layouts(tilings: Tilings, candidate: int) -> Iterator[Hashable]:
+    """Yields for each constant that a call reads its name, and the order of its elements."""
+    nest, sizes = tilings.nest, tilings.sizes[candidate]
+    loops = sorted(np.ndindex(sizes.shape), key=lambda at: tilings.positions[candidate][at])
+    for n, factor in enumerate(nest.factors):
+        if factor.work is None and (operand := nest.operands[factor.operands[0]]).is_constant:
+            kept = (at for at in loops if factor.uses[at[1]] and sizes[at] > 1)
+            # Neighbouring loops of one axis are one dimension, and the outermost takes the rest.
+            runs = [(axis, [*run]) for axis, run in groupby(kept, lambda at: at[1])]
+            order = tuple((axis, int(sizes[run[-1][0] + 1 :, axis].prod())) for axis, run in runs)
+            yield operand.buffer, order * int(tilings.packing[candidate, n] == PACKED_WHOLE)
+
+
 class _Copy:
     """Packs one factor, and then reorders, vectorizes and parallelizes the loops of its copy."""
 
@@ -161,6 +176,6 @@ class _Copy:
                 # so that loop must stay serial.
                 count = max((n for n in range(count) if strides[parts[n].axis] == 1), default=count)
             outer = all_loops[: len(all_loops) - len(parts) + count]
-            sizes = np.cumprod([int(sch.get(loop).extent) for loop in outer])
+            sizes = np.cumprod([nominal_extent(sch.get(loop).extent) for loop in outer])
             if chosen := outer[: 1 + int((sizes < _TASKS_OF_A_COPY).sum())]:
-                sch.parallel(fuse_all(sch, chosen))
+                parallelize_together(sch, chosen)

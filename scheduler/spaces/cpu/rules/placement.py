@@ -31,7 +31,7 @@ class AttachmentRule(Rule):
 
 class PlacementRule(Rule):
     def decide(self, knob: KnobReader, tilings: Tilings, others: Sequence[Tilings]) -> None:
-        regions, limits = self.context.regions, self.stage.extents
+        regions, limits = self.context.regions, tilings.nest.extents
         readers, outer = regions.readers[self.number], set(self.stage.outer_loops[:1])
         tilings.is_result_local = bool(outer and readers) and all(
             n > self.number and outer == set(self.context.stages[n].outer_loops[:1])

@@ -78,7 +78,11 @@ class RegisterTileRule(Rule):
         tile[is_dot, stage.reduction_axes[-1]] = tilings.dot_length[is_dot]
 
     def decide(self, knob: KnobReader, tilings: Tilings, others: Sequence[Tilings]) -> None:
-        stage, extents, is_vector = self.stage, tilings.extents, tilings.mask(tilings.vector_axis)
+        stage, is_vector = self.stage, tilings.mask(tilings.vector_axis)
+        # A symbolic axis gets whole vectors, which also suit the sizes near the one in focus.
+        extents = np.tile(np.array(stage.extents_in_focus, np.int64), (len(is_vector), 1))
+        whole_vectors = ceildiv(extents, stage.lanes) * stage.lanes
+        extents = np.where(is_vector & stage.is_symbolic, whole_vectors, extents)
         tile, is_folded = np.ones_like(extents), np.isin(range(len(stage.extents)), self._folded)
         lanes = stage.lanes * tilings.lane_terms
         width = np.minimum(knob("vectors", 1) * lanes, at_axis(extents, tilings.vector_axis, 1))

@@ -10,7 +10,7 @@ from tilewright.primitives.schedule import Schedule
 from tilewright.programs import ir
 
 from ...base import Knob
-from ...nests import fuse_all
+from ...nests import parallelize_together
 from ...staged_space import KnobReader
 from .base import Rule, TiledNest
 
@@ -28,7 +28,8 @@ class ThreadsRule(Rule):
     def decide(self, knob: KnobReader, tilings: Tilings, others: Sequence[Tilings]) -> None:
         stage, ones = self.stage, np.ones(len(tilings.host))
         lanes = [stage.lanes if loop.kind == ir.VECTORIZED else 1 for loop in stage.outer_loops]
-        trips = [max(extent / n, 1) for extent, n in zip(stage.outer_extents, lanes, strict=True)]
+        pairs = zip(tilings.nest.outer_extents, lanes, strict=True)
+        trips = [max(extent / n, 1) for extent, n in pairs]
         tilings.repeats = ones * math.prod(trips)
         if (outer := self._parallel_outer_loop) is not None:
             tilings.tasks, tilings.largest_share = ones * trips[outer], ones / trips[outer]
@@ -50,4 +51,4 @@ class ThreadsRule(Rule):
 
     def apply(self, sch: Schedule, nest: TiledNest, others: Sequence[TiledNest]) -> None:
         if nest.tilings.launches[0]:
-            sch.parallel(fuse_all(sch, nest.block_loops))
+            parallelize_together(sch, nest.block_loops)

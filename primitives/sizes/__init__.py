@@ -1,0 +1,1 @@
+"""The primitives for programs whose sizes change from call to call."""
