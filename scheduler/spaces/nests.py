@@ -156,6 +156,32 @@ def loops_over_own_elements(block: Cursor) -> list[int] | None:
     return found[0] if found.count(found[0]) == len(found) else None
 
 
+def _writes_own_tile(block: Cursor) -> bool:
+    """Whether each iteration of a block's own loops fills a few neighbouring elements of its own.
+
+    A transform of Winograd's does. As above, those loops are then parallel.
+    """
+    stores, ranges = block.stores, Ranges(block.all_loops)
+    is_plain = all(isinstance(s, tirx.BufferStore) for s in ir.statements_of(block.block.body))
+    if (
+        not is_plain
+        or len(block.written) != 1
+        or ir.accesses(block.node, stores[0].buffer)[len(stores) :]
+    ):
+        return False
+    extents = {o.loop_var: ir.constant_int(o.extent) or MAX_ELEMENTS for o in own_loops(block)}
+    elements = [ir.substitute(store.indices, ir.bindings(block.node)) for store in stores]
+    told_apart = set[object]()
+    for indices in zip(*elements, strict=True):
+        forms = list(map(ranges.linear, indices))
+        moving, offsets = forms[0].split(extents)[0], [form.offset for form in forms]
+        if all(form.is_affine and form.terms == forms[0].terms for form in forms):
+            digits = [(abs(stride), extents[var]) for var, stride in moving.terms.items()]
+            if is_injective([(1, max(offsets) - min(offsets) + 1), *digits]):
+                told_apart.update(moving.terms)
+    return all(var in told_apart or extent == 1 for var, extent in extents.items())
+
+
 def spatial_axes_first(sch: Schedule, cursor: Cursor, count: int) -> tuple[Schedule, int]:
     """Moves the spatial ones of a block's last loops outermost. Also returns their number.
 
@@ -172,6 +198,8 @@ def spatial_axes_first(sch: Schedule, cursor: Cursor, count: int) -> tuple[Sched
         copy.parallel(reorder(copy, [position, *range(position)])[position])
 
     spatial = loops_over_own_elements(cursor) if count == len(own_loops(cursor)) else None
+    if spatial is None and _writes_own_tile(cursor):
+        spatial = list(range(count))
     if spatial is None:
         spatial = [n for n in range(count) if try_steps(sch, parallelize_outermost, n)]
     order = [*spatial, *(n for n in range(count) if n not in spatial)]

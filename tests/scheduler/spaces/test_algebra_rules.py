@@ -24,11 +24,13 @@ from support import program
 from tvm import te, topi
 
 import tilewright as tw
+from tilewright.primitives.core.cursor import leaf_blocks
 from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs.algebra.identities import STEPS
 from tilewright.programs.algebra.masked_work import masked_work
 from tilewright.programs.analysis.dataflow import Dataflow
 from tilewright.scheduler.spaces.cpu.space import CpuSpace
+from tilewright.scheduler.spaces.nests import spatial_axes_first
 from tilewright.scheduler.spaces.rewrites.running_softmax import run_softmax_in_tiles
 
 
@@ -88,6 +90,14 @@ def test_winograd_is_offered_where_it_could_pay():
     schedules = schedules_with(convolution(17, 32, 32), 1, "Winograd")
     assert_all_match(schedules, convolution_in_numpy)
     assert "Winograd" not in structures_of(convolution(7, 32, 32))
+
+
+@pytest.mark.parametrize(("second", "count"), [("2 * i + 1", 2), ("2 * i + 2", 1)])
+def test_a_block_of_several_stores_is_parallel_only_where_they_do_not_meet(second, count):
+    body = f"Y[2 * i, j] = X[i, j]\nY[{second}, j] = X[i, j] * 2.0"
+    workload = program("X[9, 16] Y[19, 16]", "", ("pairs", "i=9, j=16", body))
+    (cursor,) = leaf_blocks(workload.func)
+    assert spatial_axes_first(tw.Schedule(workload), cursor, 2)[1] == count
 
 
 def test_a_condition_in_a_block_becomes_a_predicate():
