@@ -69,6 +69,8 @@ class Work:
     calls: tuple[str, ...] = ()
     """The name of each math function call that takes more than one instruction."""
     has_loops: bool = False
+    guards: int = 0
+    """How many selects test indices, as padding does. They are among the operations too."""
 
     def instructions(self, per_call: int) -> float:
         """Returns the total, if each math function adds ``per_call`` instructions."""

@@ -98,6 +98,8 @@ def fold_of(kind: str) -> int:
     """Kinds that differ only in sizes or layout share a fold, so that none vouches for another."""
     relatives = {"conv_nchw": "conv_relu", "stem": "conv_relu", "depthwise_nchw": "depthwise"}
     relatives |= {"causal": "attention", "rms_norm": "layer_norm", "accumulated": "matmul"}
+    relatives |= {"large_matmul": "matmul", "grouped": "conv_relu", "transposed": "conv_relu"}
+    relatives |= {"small_products": "batch_matmul", "pixels": "permutation"}
     return zlib.crc32(relatives.get(kind, kind).encode()) % FOLDS
 
 

@@ -104,6 +104,37 @@ def channel_statistics(batch: int, channels: int, width: int) -> tw.Program:
     )
 
 
+def grouped_convolution(groups: int, per_group: int, width: int, stride: int) -> tw.Program:
+    x = te.placeholder((1, groups * per_group, width, width), name="X")
+    w = te.placeholder((groups * per_group, per_group, 3, 3), name="W")
+    return program_of(x, w, topi.nn.group_conv2d_nchw(x, w, stride, 1, 1, groups))
+
+
+def transposed_convolution(channels: int, filters: int, width: int, window: int) -> tw.Program:
+    x = te.placeholder((1, channels, width, width), name="X")
+    w = te.placeholder((channels, filters, window, window), name="W")
+    edges = (window - 1) // 2, "float32", (window % 2,) * 2
+    return program_of(x, w, topi.nn.conv2d_transpose_nchw(x, w, (2, 2), *edges))
+
+
+def small_products(batch: int, m: int, n: int, k: int) -> tw.Program:
+    a, b = te.placeholder((batch, m, k), name="A"), te.placeholder((batch, k, n), name="B")
+    return program_of(a, b, topi.nn.batch_matmul(a, b, transpose_b=False))
+
+
+def pixels(height: int, width: int, channels: int, dtype: str) -> tw.Program:
+    x, scale = te.placeholder((height, width, channels), dtype, "X"), te.placeholder((channels,))
+    shape = channels, height, width
+    y = te.compute(shape, lambda c, i, j: x[i, j, c].astype("float32") * scale[c])
+    return program_of(x, scale, y)
+
+
+def _large_product(rng: Random) -> str:
+    """No operand fits in L2."""
+    sizes = [size(rng, 300, 700), size(rng, 500, 1100), rng.choice((1024, size(rng, 600, 1600)))]
+    return "matmul:m={},n={},k={}".format(*rng.sample(sizes, 3))
+
+
 def _call(function: Callable[..., tw.Program], *arguments: object) -> str:
     return json.dumps([function.__name__, *arguments])
 
@@ -193,6 +224,23 @@ KINDS: dict[str, Callable[[Random], str]] = {
     "recurrence": _recurrence,
     "rope": lambda r: _call(
         programs.rope, size(r, 4, 32), size(r, 32, 512), r.choice((64, 80, 128))
+    ),
+    "large_matmul": _large_product,
+    "grouped": lambda r: _call(
+        grouped_convolution, size(r, 4, 32), size(r, 4, 16), size(r, 14, 56), r.choice((1, 1, 2))
+    ),
+    "transposed": lambda r: _call(
+        transposed_convolution,
+        size(r, 16, 128),
+        size(r, 8, 64),
+        size(r, 8, 32),
+        r.choice((2, 3, 4)),
+    ),
+    "small_products": lambda r: _call(
+        small_products, size(r, 500, 8000), *(size(r, 3, 16) for _ in range(3))
+    ),
+    "pixels": lambda r: _call(
+        pixels, size(r, 100, 600), size(r, 100, 800), size(r, 2, 8), r.choice(("uint8", "float32"))
     ),
 }
 

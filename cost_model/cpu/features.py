@@ -56,6 +56,7 @@ def describe(
             for name in ("iterations", "tiles")
         }
         amounts = "misses_l1 misses_l2 misses_l3 pieces copied copy_moves copy_arithmetic".split()
+        amounts += ["copy_guards", "restarts_l1", "restarts_l2"]
         data |= {name: data[name] * around.runs * tilings.unmasked for name in amounts}
         placement = {
             "runs": around.runs,

@@ -3,6 +3,8 @@
 Counts are for one iteration of that loop, with all that is unrolled in it, averaged over the tiles.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from tilewright.programs.dtypes import Array
@@ -14,6 +16,8 @@ from .tilings import INNER, MIDDLE, OUTER, UNPACKED, Tilings
 
 _SCALAR_CALL_INSTRUCTIONS = 50
 _MIN_TRANSPOSED_ROWS = 4
+_VECTORS_IN_PASSING = 4
+"""So many of a step's loads can take turns in the registers with no spill."""
 MAX_SHUFFLED_STRIDE = 4
 """Lanes up to this many elements apart are loaded as whole vectors, and then shuffled."""
 
@@ -71,6 +75,44 @@ class _InnermostLoop:
             count = count * np.where(is_used, copies, 1)
         return held
 
+    def offsets_beside(self, operand: Operand) -> list[Array]:
+        """Returns how far away a stencil's loads are that move as an operand does, itself too."""
+        others = [operand] if self.nest.has_reduction else self.nest.operands
+        return [
+            other.lowest - operand.lowest
+            for other in others
+            if other.buffer == operand.buffer
+            and np.array_equal(other.coefficients, operand.coefficients)
+        ]
+
+    def fresh_share(self, operand: Operand) -> Array | float:
+        """Returns the share of an operand's loads that no other row of a stencil's tile makes."""
+        if len(offsets := self.offsets_beside(operand)) == 1:
+            return 1
+        rows = at_axis(self.full, self.tilings.row_axis, 1)
+        known, most = {tuple(offset) for offset in offsets}, int(rows.max())
+        gaps = [
+            next((n for n in range(1, most) if tuple(step * n) in known), most)
+            for step in operand.coefficients.T
+        ]
+        return np.asarray(np.minimum(at_axis(np.array(gaps), self.tilings.row_axis, 1) / rows, 1))
+
+    @cached_property
+    def step_vectors(self) -> Array:
+        """Counts the tile's vectors, and those that one step of the reduction loads for it."""
+        in_step = self.nest.is_spatial | self.is_vector
+        counts = (np.where(in_step & o.uses, self.full, 1).prod(axis=1) for o in self.nest.operands)
+        return np.asarray(sum(counts))
+
+    def repeated_share(self, operand: Operand) -> Array:
+        """Returns the share of an operand's loads that repeat others in a tile, as windows do."""
+        distinct = np.ones(len(self.axis))
+        for row in (row for row in np.abs(operand.coefficients) if np.count_nonzero(row) > 1):
+            copies = np.where(self.is_vector | (row == 0), 1, self.full)
+            span = 1 + (copies - 1) @ row / np.gcd.reduce(row)
+            distinct *= np.minimum(span / copies.prod(axis=1), 1)
+        return 1 - distinct
+
     def moves(self, operand: Operand, is_in_loop: bool) -> Array:
         """Counts the extra instructions for each vector of an operand that is not packed."""
         is_transposed = (self.full[:, operand.strides == 1] >= _MIN_TRANSPOSED_ROWS).any(axis=1)
@@ -93,8 +135,10 @@ def _operand_features(loop: _InnermostLoop) -> Features:
     """Counts the loads, the stores, and the arithmetic, less what packing has taken over."""
     nest, tilings, vector = loop.nest, loop.tilings, loop.tilings.vector_axis
     loads, stores, moves, held, aliased, crowded = (np.zeros(len(vector)) for _ in range(6))
+    repeated, overflow = np.zeros(len(vector)), np.zeros(len(vector))
     is_packed = np.zeros((len(vector), len(nest.operands)), bool)
     per_instance, shared = instructions_in(nest.work, loop.lanes), np.zeros(len(vector))
+    guards = nest.work.guards
     # A factor with arithmetic comes later than its loads, and replaces them.
     for n, factor in reversed(list(enumerate(nest.factors))):
         is_here = (tilings.packing[:, n] != UNPACKED) & ~is_packed[:, factor.operands[0]]
@@ -105,6 +149,7 @@ def _operand_features(loop: _InnermostLoop) -> Features:
             own = instructions_in(factor.work, loop.lanes)
             per_instance = np.maximum(per_instance - own, 1)
             shared += ~is_here * own * loop.count(factor.uses)
+            guards = max(guards - factor.work.guards, 0)
     for n, operand in enumerate(nest.operands):
         if operand.is_written and nest.has_reduction and not operand.uses[~nest.is_spatial].any():
             continue
@@ -112,14 +157,22 @@ def _operand_features(loop: _InnermostLoop) -> Features:
             at_axis(operand.strides, vector, 0),
             loop.count(operand.uses) * ~is_packed[:, n],
         )
+        count = count * loop.fresh_share(operand)
         # NumPy does not align arrays to cache lines, so many vectors straddle two lines.
         straddling = (stride == 1) * loop.lanes * operand.itemsize / CACHE_LINE_BYTES
         (stores if operand.is_written else loads)[:] += count * (1 + straddling)
+        if not operand.is_written and (share := loop.repeated_share(operand)).any():
+            # They are made again if a step would not fit in registers. LLVM then orders the steps
+            # badly, and spills a tile that has many broadcast values.
+            excess = loop.step_vectors - loop.cpu.registers
+            repeated += count * (1 + straddling) * share * (excess <= 0)
+            is_shared = (count * share > 0) & (stride == 0) & (at_axis(loop.full, vector, 1) > 1)
+            overflow += is_shared * np.maximum(excess - _VECTORS_IN_PASSING, 0)
         # A dot product that reads its operands in place has to widen or bias them.
         moves += count * (loop.moves(operand, is_in_loop=True) + (tilings.lane_terms > 1))
         held += ~is_packed[:, n] * loop.held(operand.uses)
         in_tile, along_loop = loop.aliasing(operand)
-        aliased += ~is_packed[:, n] * in_tile
+        aliased += ~is_packed[:, n] * in_tile / len(loop.offsets_beside(operand))
         crowded += ~is_packed[:, n] * along_loop
     arithmetic = np.where(
         tilings.dot_length * tilings.lane_terms > 1, 1, per_instance
@@ -127,10 +180,13 @@ def _operand_features(loop: _InnermostLoop) -> Features:
     return {
         "arithmetic": arithmetic,
         "shared_arithmetic": shared,
+        "guards": guards * loop.mean.prod(axis=1) * nest.has_reduction,
         "loads": loads,
+        "repeated_loads": repeated,
         "stores": stores,
         "moves": moves,
         "held": held,
+        "overflow": overflow,
         "aliased_rows": aliased,
         "lines_in_a_set": crowded,
     }
@@ -143,6 +199,7 @@ def describe(tilings: Tilings, cpu: CpuHardware) -> Features:
     accumulators = np.where(in_tile, loop.full, 1).prod(axis=1)
     results = np.where(in_tile, loop.mean, 1).prod(axis=1)
     registers = accumulators * nest.has_reduction + np.maximum(f.pop("held"), 1)
+    overflow = f.pop("overflow")
     width, tile_width = (at_axis(x, vector, 1) for x in (tilings.extents, tilings.sizes[:, INNER]))
     last_width = (width - 1) % tile_width % nest.lanes + 1
     depth_blocks = tilings.sizes[:, OUTER, ~nest.is_spatial].prod(axis=1)
@@ -168,12 +225,13 @@ def describe(tilings: Tilings, cpu: CpuHardware) -> Features:
         / (at_axis(loop.mean * loop.tiles, vector, 1) * nest.lanes * tilings.lane_terms),
         "partial_vectors": (last_width < nest.lanes) * (vector >= 0) / np.ceil(width / nest.lanes),
         "register_pressure": registers / cpu.registers,
-        "spilled": np.maximum(registers - cpu.registers, 0),
+        "spilled": np.maximum(registers - cpu.registers, overflow),
         "reuse": f["arithmetic"] / np.maximum(f["loads"] + f["moves"], 0.5),
         "lanes_hold_terms": vector >= nest.spatial_count,
         "result_moves": loop.moves(nest.result, is_in_loop=False) * nest.has_reduction,
         "epilogue_instructions": epilogue * np.where(vector >= nest.spatial_count, sums, results),
         "has_reduction": np.full(len(vector), nest.has_reduction),
+        "is_float": np.full(len(vector), "float" in nest.operands[-1].dtype),
         "itemsize": np.full(len(vector), cpu.vector_bytes / nest.lanes),
         "vector_outside": at_axis(tilings.positions[:, MIDDLE], vector, -1)
         == tilings.positions[:, MIDDLE].min(axis=1, initial=np.iinfo(np.int64).max),

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.programs.dtypes import Array, numpy_type
 
 from ..loop_nest import Features, Operand, at_axis
-from .hardware import CACHE_LINE_BYTES, CpuHardware
+from .hardware import CACHE_LINE_BYTES, PAGE_BYTES, CpuHardware
 from .instructions import instructions_in, moves_for
 from .tilings import INNER, NO_HOST, OUTER, PACKED_WHOLE, UNPACKED, Tilings
 
@@ -38,11 +38,25 @@ def footprint(operand: Operand, tiles: Array) -> Array:
 
 
 def _contiguous_bytes(operand: Operand, tiles: Array) -> Array:
-    """Returns the length of the pieces in which tiles ``[candidate, axis]`` lie in memory."""
-    spans = _spans(operand, tiles)[:, ::-1]
-    is_whole = np.cumprod(spans + 2 >= operand.shape[::-1], axis=1)
-    counted = np.c_[np.ones(len(spans)), is_whole][:, :-1]
-    return np.asarray(np.where(counted, spans, 1).prod(axis=1) * operand.itemsize)
+    """Returns the length of the pieces in which tiles ``[..., axis]`` lie in memory."""
+    spans, length = _spans(operand, tiles), np.full(tiles.shape[:-1], float(operand.itemsize))
+    is_whole = np.ones(length.shape, bool)
+    for dim in reversed(range(len(operand.shape))):
+        length *= np.where(is_whole, spans[..., dim], 1)
+        is_whole &= spans[..., dim] + 2 >= operand.shape[dim]
+    return length
+
+
+def _stream_bytes(footprints: Array, contiguous: Array, in_step: Array) -> Array:
+    """Returns how far the rows of one step are followed, before the loops jump to other rows.
+
+    The first two are ``[candidate, position]``.
+    """
+    rows, pieces = np.arange(len(in_step)), footprints / np.maximum(contiguous, CACHE_LINE_BYTES)
+    positions, streams = np.arange(footprints.shape[1]), np.maximum(pieces[rows, in_step], 1)
+    jumps = (pieces > 1.5 * streams[:, None]) & (positions < in_step[:, None])
+    length = footprints[rows, np.where(jumps, positions + 1, 0).max(axis=1)] / streams
+    return np.asarray(np.clip(length, CACHE_LINE_BYTES, PAGE_BYTES))
 
 
 @dataclass(frozen=True)
@@ -129,7 +143,7 @@ def _copies(tilings: Tilings, loops: _Loops, around: Surroundings) -> tuple[Feat
     That is ``[candidate, operand]``, the position from which on a copy stands in for it.
     """
     nest, rows, vector = tilings.nest, loops.candidates, tilings.vector_axis
-    copied, moves, arithmetic, kept = (np.zeros(len(rows)) for _ in range(4))
+    copied, moves, arithmetic, guards, kept = (np.zeros(len(rows)) for _ in range(5))
     footprints = np.zeros(loops.trips.shape)
     replaced = np.full((len(rows), len(nest.operands)), loops.trips.shape[1])
     is_laid_out = np.zeros(replaced.shape, bool)
@@ -166,10 +180,11 @@ def _copies(tilings: Tilings, loops: _Loops, around: Surroundings) -> tuple[Feat
             arithmetic += (
                 moved / np.where(by_vectors, lanes, 1) * instructions_in(factor.work, lanes)
             )
+            guards += moved / lanes * (1 + extra) * factor.work.guards
         kept += size * itemsize * (moved > 0)
         is_laid_out[:, first] |= is_packed
     features = {"copied": copied, "copy_moves": moves, "copy_arithmetic": arithmetic}
-    return features | {"packed_bytes": kept}, footprints, replaced
+    return features | {"copy_guards": guards, "packed_bytes": kept}, footprints, replaced
 
 
 def describe(tilings: Tilings, cpu: CpuHardware, around: Surroundings) -> Features:
@@ -184,6 +199,7 @@ def describe(tilings: Tilings, cpu: CpuHardware, around: Surroundings) -> Featur
         tilings.positions[:, INNER].min(axis=1, initial=np.iinfo(np.int32).max) - 1
     )
     in_block = loops.inside(tilings.positions[:, OUTER].max(axis=1, initial=-1))
+    restarts = np.zeros(total.shape)
     for region, share in zip(nest.regions, around.fresh, strict=True):
         own = footprint(region, loops.tiles)
         is_read = (
@@ -195,18 +211,27 @@ def describe(tilings: Tilings, cpu: CpuHardware, around: Surroundings) -> Featur
         written += own[:, 0] * region.is_written
         streams += own[:, 0] * _spans(region, loops.tiles[rows, in_step])[:, :-1].prod(axis=1)
         # The prefetcher starts again at each piece, as far as the outer loops do not continue it.
-        pieces += own[:, 0] * share / _contiguous_bytes(region, loops.tiles[rows, in_block])
+        contiguous = _contiguous_bytes(region, loops.tiles)
+        pieces += own[:, 0] * share / contiguous[rows, in_block]
+        restarts += own * is_read / _stream_bytes(own, contiguous, in_step)[:, None]
     threads = np.where(tilings.is_parallel, cpu.threads, 1)
     block_bytes = (around.block_bytes + f["packed_bytes"]) / np.where(around.runs > 1, 1, threads)
+    # In L3, a block competes with the other threads' blocks, and with the arguments.
+    rivals = block_bytes * (threads - 1) + np.minimum(around.program_bytes, cpu.caches[2] / 2)
+    in_l3 = block_bytes + rivals * (around.runs > 1)
     for level, size in enumerate(cpu.caches, 1):
         # Find the outermost loop whose footprint fits in the cache. The loop just outside it also
         # fetches each element only once, because its successive iterations find shared data there.
         fitting = (total > _USABLE_FRACTION * size).sum(axis=1).clip(max=total.shape[1] - 1)
         again = (total * loops.trips)[rows, np.maximum(fitting - 1, 0)] - total[:, 0]
         in_program = _miss_rate(around.program_bytes / (threads if level < 3 else 1), size)
-        in_block_only = _miss_rate(block_bytes, size)
+        in_block_only = _miss_rate(block_bytes if level < 3 else in_l3, size)
         first = fresh * in_program + (whole - fresh) * in_block_only
         f[f"misses_l{level}"] = first + np.maximum(again, 0)
+        if level < 3:
+            repeated = (restarts * loops.trips)[rows, np.maximum(fitting - 1, 0)] - restarts[:, 0]
+            f[f"restarts_l{level}"] = np.maximum(repeated, 0)
+            f[f"restarts_l{level}"] += restarts[:, 0] * first / np.maximum(whole, 1)
     in_tile = np.minimum(in_block + nest.spatial_count, total.shape[1] - 1)
     packed_bytes = f.pop("packed_bytes")
     return f | {

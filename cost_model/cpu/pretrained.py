@@ -21,7 +21,8 @@ from ..loop_nest import Features
 from . import analytic
 
 FORMAT_VERSION = 2
-_ROUNDS = 200
+_ROUNDS = 60
+"""More fit the timings better, but the search then follows their noise to slow candidates."""
 _TRIALS_OF_FULL_WEIGHT = 30
 _SMALLEST_LEAF = 1 / 400
 """As a fraction of all weight, so that a small database can still teach something."""
@@ -119,7 +120,9 @@ class PretrainedModel:
 
         names = list(stages.features)
         smallest = _SMALLEST_LEAF * weights.sum()
-        parameters = _PARAMETERS | {"min_child_weight": smallest, "lambda": 2 * smallest}
+        # A leaf is shrunk towards no correction, by half if it has the weight of one program.
+        shrinking = 2 * smallest + _TRIALS_OF_FULL_WEIGHT
+        parameters = _PARAMETERS | {"min_child_weight": smallest, "lambda": shrinking}
         trees = xgboost.train(
             parameters, xgboost.DMatrix(stages.matrix(names)), _ROUNDS, obj=objective
         )

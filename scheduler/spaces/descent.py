@@ -18,6 +18,7 @@ STARTING_COUNT = _CHAINS * _MUTANTS
 _MARGINS = (4, 2, 1.5, 1.25, 1.15, 1.1, 1.05, 1.02, 1)
 """For each round, how much slower than the best a structure may be and still take part."""
 _KNOBS_CHANGED = 2.2
+_PLAIN_FRACTION = 0.35
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,14 @@ def mutated(
     steps = np.array((-2, -1, -1, 1, 1, 2))[rng.integers(6, size=vectors.shape)]
     nearby, draws = np.clip(vectors + steps, 0, sizes - 1), rng.random(vectors.shape)
     return np.where(draws < rates, np.where(draws < rates / 2, nearby, fresh), vectors)
+
+
+def _often_plain(vectors: Array, rng: np.random.Generator) -> Array:
+    """Sets some knobs to their first value, such as one block or no unrolling.
+
+    It is the best value far more often than any other, and many of the others mean the same.
+    """
+    return np.asarray(vectors * (rng.random(vectors.shape) >= _PLAIN_FRACTION))
 
 
 class Descent:
@@ -76,7 +85,7 @@ class Descent:
             self._owned * np.minimum(_KNOBS_CHANGED / self._owned.sum(axis=1).clip(1), 0.5)[:, None]
         )
         parents = np.repeat(self._parents, _MUTANTS, axis=0)
-        fresh = rng.integers(0, self._sizes, parents.shape)
+        fresh = _often_plain(rng.integers(0, self._sizes, parents.shape), rng)
         vectors = mutated(parents, (is_guest == changes_guests).T @ rates, fresh, self._sizes, rng)
         vectors[::_MUTANTS], vectors[1::_MUTANTS] = self._parents, self._fallbacks
         found = self._estimated(vectors)

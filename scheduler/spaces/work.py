@@ -14,6 +14,11 @@ _LOOPS = (tirx.For, tirx.While)
 """These run one lane at a time. A condition becomes a mask."""
 
 
+def _is_guard(expr: ir.Expr) -> bool:
+    sides = ir.select_operands(expr)
+    return sides is not None and not ir.collect(sides[0], ir.Load)
+
+
 def _instructions(expr: ir.Expr) -> float:
     """Counts one node's own instructions. Its operands include some data."""
     dtype, operands = ir.dtype_of(expr), ir.operands(expr)
@@ -26,7 +31,7 @@ def _instructions(expr: ir.Expr) -> float:
         return not any(isinstance(operand, tirx.Mul) for operand in operands)
     if isinstance(expr, tirx.Max | tirx.Min) and ir.is_float(dtype):
         return 2  # It also has to keep NaN.
-    if ir.select_operands(expr) is not None and not ir.collect(operands[0], ir.Load):
+    if _is_guard(expr):
         return _GUARD_INSTRUCTIONS
     return _DIVISION_INSTRUCTIONS if isinstance(expr, ir.DIVISIONS) else 1
 
@@ -34,15 +39,16 @@ def _instructions(expr: ir.Expr) -> float:
 def work_of(node: ir.Stmt | ir.Expr) -> Work:
     """Estimates the instructions in a block's body or in an expression. Equal parts count once."""
     seen: dict[tvm_ffi.StructuralKey, bool] = {}
-    operations, calls = 0.0, list[str]()
+    operations, guards, calls = 0.0, 0, list[str]()
 
     def is_data(expr: ir.Expr) -> bool:
-        nonlocal operations
+        nonlocal operations, guards
         if isinstance(expr, ir.Load) or not (operands := ir.operands(expr)):
             return isinstance(expr, ir.Load) or expr in bound
         if (key := tvm_ffi.StructuralKey(expr)) not in seen:
             seen[key] = sum(map(is_data, operands)) > 0 or ir.is_float(ir.dtype_of(expr))
             operations += seen[key] and _instructions(expr)
+            guards += seen[key] and _is_guard(expr)
             if (name := ir.call_name(expr)) and name not in SINGLE_INSTRUCTIONS:
                 calls.append(name)
         return seen[key]
@@ -51,4 +57,4 @@ def work_of(node: ir.Stmt | ir.Expr) -> Work:
     bound = {stmt.var for stmt in statements if isinstance(stmt, tirx.Bind)}
     for value in [stmt.value for stmt in statements] or [node] * (not isinstance(node, tirx.Stmt)):
         is_data(value)
-    return Work(max(operations, 1), tuple(calls), bool(ir.collect(node, _LOOPS)))
+    return Work(max(operations, 1), tuple(calls), bool(ir.collect(node, _LOOPS)), guards)

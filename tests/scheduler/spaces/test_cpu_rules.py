@@ -30,6 +30,20 @@ def test_producers_in_a_stencils_tile_have_their_own_knobs():
     assert_all_match(schedules, blur)
 
 
+def test_a_stencils_rows_are_unrolled_and_share_their_loads():
+    body = "Y[i, j] = X[i, j] + X[i + 1, j] + X[i + 2, j] + X[i + 1, j + 1]"
+    workload = program("X[41, 71] Y[39, 70]", "", ("cross", "i=39, j=70", body))
+    schedules = schedules_with(workload, 2, rows=4, vector_axis=1, vectors=1)
+    assert all("unroll" in primitives_in(sch) for sch in schedules)
+    assert_all_match(schedules, lambda x: x[:-2, :-1] + x[1:-1, :-1] + x[2:, :-1] + x[1:-1, 1:])
+    space = space_of(workload)
+    settings = {"block 0: vector axis": 1, "block 0: vectors": 1}
+    first = space.sample(np.random.default_rng(0), 1)[0]
+    vectors = [space.closest_vector(settings | {"block 0: rows": n}, first) for n in (1, 3)]
+    ((features, _),) = space.described_stages(np.array(vectors))
+    assert features["loads"][1] / features["loads"][0] == pytest.approx((5 + 3) / 4)
+
+
 def test_the_predicted_regions_are_those_that_the_steps_find():
     space = space_of(BLUR)
     for vector in space.sample(np.random.default_rng(1), 12):

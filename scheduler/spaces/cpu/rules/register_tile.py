@@ -19,6 +19,7 @@ from ...staged_space import KnobReader
 from .base import Context, Rule, TiledNest
 
 _ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 20, 24, 28)
+_STENCIL_ROWS = (1, 2, 3, 4)
 _COLUMNS = (1, 2, 3, 4, 6)
 _VECTORS = (1, 2, 3, 4, 5, 6, 8)
 _MAX_WINDOW = 7
@@ -44,12 +45,17 @@ class RegisterTileRule(Rule):
             iterations = math.prod(stage.extents[n] for n in (*self._folded, axis))
             if iterations <= _MAX_FOLDED_ITERATIONS and (stage.commutes or stage.is_spatial[axis]):
                 self._folded.append(axis)
+        self._overlapping = np.zeros(len(stage.extents), bool)
+        """The axes along which neighbouring instances load some of the same elements."""
+        for region in (region for region in stage.regions if not region.is_written):
+            self._overlapping |= region.coefficients[region.highest > region.lowest].any(axis=0)
         self._max_copies = int(_MAX_UNROLLED_INSTRUCTIONS / instructions_in(stage.work, 1))
 
     def knobs(self) -> list[Knob]:
         stage = self.stage
         if not stage.reduction_axes:
-            return [Knob("vectors", (1, 2, 4))]
+            rows = [Knob("rows", _STENCIL_ROWS, default=1)] * bool(self._overlapping.any())
+            return [Knob("vectors", (1, 2, 4)), *rows]
         row_axes = min(max(len(stage.spatial_axes), 1), 4)
         return [
             Knob("vectors", _VECTORS),
@@ -102,6 +108,14 @@ class RegisterTileRule(Rule):
             tile = np.where(tilings.mask(column), columns[:, None], tile)
             tilings.row_axis = np.where(rows > 1, row, -1)
             tilings.column_axis = np.where(columns > 1, column, -1)
+        elif self._overlapping.any():
+            # A stencil's rows share loads. That gains little, so the code is kept smaller.
+            eligible = self._overlapping & ~is_vector & ~is_folded & (extents > 1)
+            row = _nth_from_inside(eligible, np.zeros(len(tile), np.int64))
+            free = self._max_copies // 3 // ceildiv(width, lanes)
+            rows = np.minimum(np.clip(free, 1, knob("rows", 1)), at_axis(extents, row, 1))
+            tile = np.where(tilings.mask(row), rows[:, None], tile)
+            tilings.row_axis = np.where(rows > 1, row, -1)
         tile = np.where(is_vector, width[:, None], np.where(is_folded, extents, tile))
         tilings.sizes[:, INNER] = np.minimum(tile, extents)
 
