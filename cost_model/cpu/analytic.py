@@ -45,7 +45,7 @@ class Costs:
     """An instruction beyond the one of each instance. Some go to other ports."""
     settled_guard: float = 2
     """The instructions of a guard that partitioning takes out of the innermost loop."""
-    copy_guard: float = 4
+    copy_guard: float = 8
     """For each move of a copy that pads."""
     move: float = 0.18
     exposed_loads: float = 0.35

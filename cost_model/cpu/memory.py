@@ -17,6 +17,8 @@ from .tilings import INNER, NO_HOST, OUTER, PACKED_WHOLE, UNPACKED, Tilings
 
 _USABLE_FRACTION = 0.8
 """A footprint fits in a cache if it takes at most this fraction of it."""
+_SHORT_ROW_MOVES = 10
+"""What it takes to copy a row that is shorter than a vector, counted in shuffles."""
 
 
 def _spans(operand: Operand, tiles: Array) -> Array:
@@ -171,9 +173,14 @@ def _copies(tilings: Tilings, loops: _Loops, around: Surroundings) -> tuple[Feat
         # A copy moves whole vectors if its source is contiguous along the vector axis or along the
         # last axis. In the second case it may have to transpose them by shuffles.
         stride, lanes = at_axis(source.strides, vector, 0), np.full(len(rows), nest.lanes)
+        # A factor that is broadcast is copied along its rows, which may be as short as a window.
+        lanes = np.where(
+            at_axis(factor.uses, vector, False), lanes, np.minimum(lanes, nest.extents[-1])
+        )
         by_vectors = at_axis(factor.uses, vector, False) | source.is_contiguous
         extra = np.where(by_vectors, moves_for(stride, lanes), 2 * lanes)
         extra = np.minimum(extra, np.log2(lanes) + 1) if source.is_contiguous else extra
+        extra = extra + _SHORT_ROW_MOVES * (lanes < nest.lanes)
         copied += moved * itemsize
         moves += moved / lanes * extra * ~is_laid_out[:, first]
         if factor.work is not None:

@@ -23,7 +23,7 @@ from ..nests import cursor_on, fuse_all, readers_of, try_steps
 from ..structures import Alternatives, Rewrite
 from ..work import work_of
 
-_ROWS = 96
+_ROWS = 192
 """Register tiles of 6 rows and vectors of 16 divide it, and packing a tile of keys pays off."""
 _FEWEST_ROWS = 16
 """A product needs this many rows at once, or it waits for its other operand."""

@@ -161,7 +161,8 @@ class _Copy:
         is_transposing = lane is not None and strides[parts[lane].axis] != 1
         if lane is not None and not (is_transposing or self._is_whole or self._is_laid_out):
             self._follow_source(loops, parts[:lane])
-        if self._row and len(parts) > len(self._row):
+        is_long = self._tilings.extents[0, -1] * self._itemsize > CACHE_LINE_BYTES
+        if self._row and is_long and len(parts) > len(self._row):
             # Pad the rows. If their length were a power of two, all would map to the same sets.
             line = CACHE_LINE_BYTES // self._itemsize
             sch.storage_align(self.block, 0, -len(self._row) - 1, 2 * line, line)
