@@ -9,24 +9,25 @@ from tvm import tirx
 from tilewright.programs import ir
 from tilewright.programs.analysis.linear import Linear
 from tilewright.programs.analysis.size_expressions import as_size
+from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.ir import Buffer, Expr, Stmt, Var
 from tilewright.programs.program import Program
 from tilewright.programs.sizes import Extent, apply_operator
 
 from ..passes.tails import is_straight_line
 from ..staging import Routine
-from .codegen.emitter import emit, target_version
+from .codegen.emitter import emit, narrow_buffers, target_version
 from .codegen.memory import LANES
-from .passes.storage_classes import local_bytes
 from .profile import MatrixShape, Profile
 from .runtime.arrays import padded_size
 from .runtime.dispatch_plan import SAFE_ITERATIONS, DispatchPlan, Pipeline
 from .shader import AXES, LoweredShaders, Shader, bytes_of, extent_of, extents
 
 
-def _workgroup_bytes(buffer: Buffer) -> int:
+def _workgroup_bytes(buffer: Buffer, is_narrow: bool) -> int:
     """Return a buffer's size in workgroup memory, rounded up to whole vectors."""
-    return local_bytes(buffer, [-(-int(buffer.shape[0]) // LANES), LANES])
+    elements = -(-int(buffer.shape[0]) // LANES) * LANES
+    return elements * max(numpy_type(ir.dtype_of(buffer)).itemsize, 1 if is_narrow else 4)
 
 
 def _grid(shader: Shader) -> tuple[Extent, ...]:
@@ -38,13 +39,14 @@ def _least(extent: Extent) -> int:
     return extent if isinstance(extent, int) else 1
 
 
-def _limits_needed(shader: Shader) -> dict[str, int]:
+def _limits_needed(shader: Shader, profile: Profile) -> dict[str, int]:
     """Return how much a shader uses of each device limit, under the keys of a profile."""
     needs = {"invocations": math.prod(extents(shader.threads))}
     for axis, threads, groups in zip(AXES, extents(shader.threads), _grid(shader), strict=True):
         needs |= {f"workgroup_{axis}": threads, f"groups_{axis}": _least(groups)}
     shared = (buffer for buffer, space in shader.spaces.items() if space == "workgroup")
-    needs["shared_bytes"] = sum(map(_workgroup_bytes, shared))
+    narrow = narrow_buffers(shader, profile)
+    needs["shared_bytes"] = sum(_workgroup_bytes(buffer, buffer in narrow) for buffer in shared)
     for space in ("storage", "uniform"):
         sizes = [
             padded_size(_least(bytes_of(b))) for b, own in shader.bindings.items() if own == space
@@ -101,7 +103,9 @@ def build_plan(
         bindings = tuple((numbers[buffer], space) for buffer, space in shader.bindings.items())
         pipelines.append(Pipeline(code, bindings, _grid(shader)))
         features, matrices = features | new_features, matrices | new_matrices
-        limits = {key: max(n, limits.get(key, 0)) for key, n in _limits_needed(shader).items()}
+        limits = {
+            key: max(n, limits.get(key, 0)) for key, n in _limits_needed(shader, profile).items()
+        }
     needs = replace(
         profile,
         name=program.name,

@@ -36,8 +36,10 @@ from ..passes.bounds_checks import with_bounds_checks
 from .passes.bindings import share_bindings
 from .passes.cross_thread_reduction import CrossThreadReducer
 from .passes.host_control import HostValues, ShaderNest, plan_steps
+from .passes.pipelining import Pipeliner
 from .passes.storage_classes import StorageAllocator
 from .passes.unrolled_code import limit_unrolling, simplify_loops
+from .passes.whole_tiles import WholeTiles
 from .passes.workgroups import (
     ThreadLowering,
     has_group_loops,
@@ -49,12 +51,15 @@ from .profile import Profile
 from .shader import (
     COOPERATIVE_MATRIX,
     FIRST_ERROR,
+    SUBGROUP_COUNT,
+    SUBGROUP_ID,
     Axes,
     LoweredShaders,
     Shader,
     flat_buffer,
     is_guard,
     is_matrix_loop,
+    written_buffers,
 )
 
 
@@ -116,6 +121,8 @@ def lower(func: Func, profile: Profile) -> LoweredShaders:
             f"tensor intrinsics run on the CPU alone. Annotate a loop with {COOPERATIVE_MATRIX!r}."
         )
     dataflow, ranges = Dataflow(func), Ranges()
+    ranges.bind(SUBGROUP_ID, profile.limits["invocations"])
+    ranges.bind(SUBGROUP_COUNT, profile.limits["invocations"], 1)
     host = HostValues(func, ranges)
     code = with_wrapping_hidden(host.with_lengths_as_sizes(), func)
     code = lower_blocks(code, ranges, {}) or ir.no_op()
@@ -159,6 +166,8 @@ def lower(func: Func, profile: Profile) -> LoweredShaders:
         speculative = {
             flat[b] for b, allocation in allocations.items() if allocation.is_speculative
         }
+        body = Pipeliner(spaces, speculative, written_buffers(body)).rewrite(body)
+        body = WholeTiles(ranges, [var for var, _ in threads.values()], spaces).rewrite(body)
         shaders.append(
             Shader(
                 body,

@@ -3,7 +3,7 @@
 import hashlib
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -29,7 +29,28 @@ LIMITS = {
     "uniform_buffers": "uniform buffers in one dispatch",
 }
 """The key of each limit, and the words for it in an error message."""
-_KEYS = ("name", "kind", "spirv_version", "subgroup_size", "features", "matrices", "limits")
+_KEYS = (
+    "name",
+    "kind",
+    "spirv_version",
+    "subgroup_size",
+    "features",
+    "matrices",
+    "limits",
+    "vendor",
+    "hardware",
+)
+HARDWARE = (
+    "cores",
+    "lanes",
+    "float64_lanes",
+    "registers",
+    "thread_registers",
+    "threads",
+    "shared_bytes",
+    "bytes_per_cycle",
+)
+"""The keys of what a profile may tell of a device's speed. ``GpuHardware`` explains them."""
 _MAX_FILE_BYTES = 1 << 16
 
 
@@ -48,6 +69,10 @@ class Profile:
     features: tuple[str, ...]
     matrices: tuple[MatrixShape, ...]
     limits: Mapping[str, int]
+    vendor: int = 0
+    """The PCI id of its maker, by which a local device finds typical ``hardware``."""
+    hardware: Mapping[str, int] = field(default_factory=dict)
+    """What Vulkan does not report. Like the vendor, it changes only how candidates are ranked."""
 
     def unmet_needs(self, needs: "Profile") -> Iterator[str]:
         """Yield a phrase for each need that this profile does not meet, with what it offers."""
@@ -65,7 +90,9 @@ class Profile:
             yield f"needs subgroups of {needs.subgroup_size}, and {self.name} has {size}"
 
     def as_data(self) -> JsonObject:
-        return {**asdict(self), "spirv_version": ".".join(map(str, self.spirv_version))}
+        """Return all that decides whether a kernel can run."""
+        fields = {k: v for k, v in asdict(self).items() if k not in ("vendor", "hardware")}
+        return {**fields, "spirv_version": ".".join(map(str, self.spirv_version))}
 
     @property
     def digest(self) -> str:
@@ -92,6 +119,12 @@ def _as_list(what: str, items: object) -> list[object]:
     return list(items)
 
 
+def _as_table(what: str, table: object, keys: Collection[str], minimum: int) -> dict[str, int]:
+    if not isinstance(table, Mapping):
+        raise ValueError(f"{what} must be a table.")
+    return {_one_of("key", key, keys): _as_int(key, n, minimum) for key, n in table.items()}
+
+
 def _matrix_shape(entry: object) -> MatrixShape:
     if len(items := _as_list("a matrix", entry)) != 5:
         raise ValueError(f"a matrix is [M, N, K, operand type, sum type], not {entry!r}.")
@@ -104,9 +137,7 @@ def parse_profile(data: Mapping[str, object]) -> Profile:
     """Return the profile in a TOML or JSON table. Raise ``ValueError`` if a value is invalid."""
     given = {_one_of("key", key, _KEYS): value for key, value in data.items()}
     version = _one_of("SPIR-V version", str(given["spirv_version"]), [f"1.{n}" for n in range(7)])
-    if not isinstance(given["limits"], Mapping):
-        raise ValueError("limits must be a table.")
-    limits = {_one_of("limit", k, LIMITS): _as_int(k, v) for k, v in given["limits"].items()}
+    limits = _as_table("limits", given["limits"], LIMITS, 0)
     return Profile(
         name=str(given["name"]),
         kind=_one_of("kind", given["kind"], ("gpu", "cpu")),
@@ -122,7 +153,16 @@ def parse_profile(data: Mapping[str, object]) -> Profile:
         ),
         matrices=tuple(map(_matrix_shape, _as_list("matrices", given["matrices"]))),
         limits=dict(sorted(limits.items())),
+        vendor=_as_int("vendor", given.get("vendor", 0)),
+        hardware=_as_table("hardware", given.get("hardware", {}), HARDWARE, 1),
     )
+
+
+def typical_hardware(profile: Profile) -> Mapping[str, int]:
+    """Return a profile's hardware, or else that of the shipped profile of the same maker."""
+    shipped = (load_profile(file.stem) for file in sorted(_SHIPPED_PROFILES.glob("*.toml")))
+    alike = (other.hardware for other in shipped if other.vendor == profile.vendor)
+    return profile.hardware or (next(alike, {}) if profile.vendor else {})
 
 
 def load_profile(name: str) -> Profile:
@@ -135,14 +175,15 @@ def load_profile(name: str) -> Profile:
     if not file.suffix and not file.exists():
         raise TargetError(f"vulkan: {unknown_name('profile', name, shipped)} Or name a TOML file.")
     minimum = tomllib.loads(shipped["minimum"].read_text())
+    del minimum["hardware"]  # Only the limits are guaranteed.
     try:
         if file.stat().st_size > _MAX_FILE_BYTES:
             raise ValueError(f"it is larger than the limit of {_MAX_FILE_BYTES:,} bytes.")
         partial = parse_profile(
             {**minimum, "name": file.stem, **tomllib.loads(file.read_text("utf-8-sig"))}
         )
-        return parse_profile(
-            {**partial.as_data(), "limits": {**minimum["limits"], **partial.limits}}
+        return replace(
+            partial, limits=dict(sorted({**minimum["limits"], **partial.limits}.items()))
         )
     except (OSError, ValueError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or error

@@ -31,6 +31,8 @@ IS_ELECTED = tirx.Var("is_elected", "bool")
 """True in one invocation of each subgroup."""
 COOPERATIVE_MATRIX = "cooperative_matrix"
 """The annotation of a loop whose nest runs on cooperative matrices."""
+MATRIX_PHASES = ("load", "multiply", "store")
+"""The values of that annotation for the copies of a nest that each do a part of its work."""
 
 
 def is_matrix_loop(stmt: Stmt) -> bool:
@@ -84,6 +86,10 @@ def own_part(stmt: Stmt) -> Node:
 def barrier(includes_storage: bool) -> Stmt:
     """Return a workgroup barrier. It orders workgroup memory, and storage memory if asked to."""
     return tirx.Evaluate(tirx.call_extern("int32", "barrier", int(includes_storage)))
+
+
+def is_barrier(stmt: Stmt) -> bool:
+    return isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, ir.Call)
 
 
 def subgroup_reduce(operator: type, value: Expr) -> Expr:

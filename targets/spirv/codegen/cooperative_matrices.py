@@ -33,7 +33,7 @@ from tilewright.programs.ir import Expr, LoadOrStore, Loop, Stmt
 
 from ...passes.tails import is_straight_line
 from ..profile import MatrixShape, Profile
-from ..shader import loop_vars
+from ..shader import COOPERATIVE_MATRIX, MATRIX_PHASES, loop_vars
 from .expressions import ExpressionEmitter
 from .memory import ArrayBuffer, Index
 from .module import EmitCode
@@ -82,7 +82,7 @@ def _operand(
         or memory.stored_type != dtype
         or not memory.memory_operands
     ):
-        raise _refusal(top, f"{name} in storage memory, or of 32 bits in workgroup memory")
+        raise _refusal(top, f"{name} in storage or workgroup memory")
     moving, origin = expressions.ranges.linear(access.indices[0]).split(loop_vars((rows, columns)))
     down, across = (moving.terms.get(loop.loop_var, 0) for loop in (rows, columns))
     stride, contiguous = (down, columns) if across == 1 else (across, rows)
@@ -145,20 +145,36 @@ def _match_nest(
     return reductions, tiles, [i, j, k], [a, b, store]
 
 
+def _unrolled(loop: Loop, body: EmitCode, expressions: ExpressionEmitter) -> EmitCode:
+    slot = expressions.slot(loop.loop_var)
+
+    def run() -> None:
+        for slot[0] in range(int(loop.extent)):
+            body()
+
+    return run
+
+
 def translate_matrix_nest(
     top: Loop,
     expressions: ExpressionEmitter,
     profile: Profile,
     emit_loop: Callable[[Loop, EmitCode], EmitCode],
+    accumulators: list[int],
 ) -> EmitCode:
-    """Return a closure that emits the nest. ``emit_loop`` wraps code in a serial loop."""
+    """Return a closure that emits the nest, or the one phase of it that its annotation names.
+
+    ``emit_loop`` wraps code in a serial loop. The phases share their ``accumulators``.
+    """
     reductions, tiles, (i, j, k), accesses = _match_nest(top, profile, expressions.module.matrices)
     shapes, module = ((i, k), (k, j), (i, j)), expressions.module
     a, b, c = (_operand(top, accesses[use], *shapes[use], use, expressions) for use in range(3))
     is_signed = (ir.dtype_of(ir.buffer_of(x)).startswith("int") for x in accesses)
     signs = list(filter(None, [sum(compress(_SIGNED_FLAGS, is_signed))]))
     points = list(product(*(range(int(loop.extent)) for loop in tiles)))
-    accumulators = [module.variable(StorageClass.Function, c.type) for _ in points]
+    accumulators += [
+        module.variable(StorageClass.Function, c.type) for _ in points[len(accumulators) :]
+    ]
 
     def for_each_tile(action: Callable[[int], None]) -> None:
         for point, variable in zip(points, accumulators, strict=True):
@@ -198,16 +214,25 @@ def translate_matrix_nest(
 
     body: EmitCode = multiply
     for loop in reversed(reductions):
-        body = emit_loop(loop, body)
+        body = (
+            _unrolled(loop, body, expressions) if is_straight_line(loop) else emit_loop(loop, body)
+        )
 
-    def run() -> None:
+    def load_sums() -> None:
         # The validation layer takes a buffer with only cooperative loads to be written. These plain
         # loads show it that A and B are read. Nothing uses them, so drivers drop them.
         for operand in (a, b):
             operand.memory.load(Index((), 0), whole_vector=False, clamps=False)
         for_each_tile(lambda variable: module.emit(Op.Store, variable, load(c)))
-        body()
+
+    def store_sums() -> None:
         for_each_tile(store)
         c.memory.forget_loads()
 
-    return run
+    phases = dict(zip(MATRIX_PHASES, (load_sums, body, store_sums), strict=True))
+
+    def run() -> None:
+        for phase in phases.values():
+            phase()
+
+    return phases.get(top.annotations[COOPERATIVE_MATRIX], run)

@@ -22,12 +22,14 @@ from ..shader import (
     SUBGROUP_ID,
     Shader,
     extents,
+    is_barrier,
     is_matrix_loop,
     loop_vars,
     own_part,
     written_buffers,
 )
 from .cooperative_matrices import translate_matrix_nest
+from .dot_products import DOT_FEATURES, dot_operands, translate_dot_product
 from .expressions import EmitValue, ExpressionEmitter, is_contiguous
 from .memory import LANES, ArrayBuffer, DeclaredBuffer, RegisterBuffer, StatusBuffer
 from .module import EmitCode, ModuleBuilder
@@ -57,6 +59,19 @@ def emit(shader: Shader, profile: Profile) -> tuple[bytes, set[str], set[MatrixS
     return code, {FEATURES[c] for c in module.capabilities if c in FEATURES}, module.matrices
 
 
+def narrow_buffers(shader: Shader, profile: Profile) -> set[Buffer]:
+    """Return the buffers in workgroup memory that matrices or dot products read as they are."""
+    loads: list[Expr] = []
+    for loop in ir.collect(shader.body, tirx.For):
+        if is_matrix_loop(loop):
+            loads += ir.collect(loop, ir.Load)
+        elif DOT_FEATURES.issubset(profile.features):
+            loads += dot_operands(loop, shader.ranges) or ()
+    kinds = "float16", "int8", "uint8"
+    sources = (load.source for load in loads if ir.dtype_of(load) in kinds)
+    return {buffer for buffer in sources if shader.spaces[buffer] == "workgroup"}
+
+
 def _lane_vars(loops: Iterable[Loop]) -> list[Var]:
     """Return the variables of the vectorized loops that cover whole vectors."""
     return [o.loop_var for o in loops if o.kind == ir.VECTORIZED and int(o.extent) % LANES == 0]
@@ -71,6 +86,7 @@ class _StatementEmitter:
         self._pushed, self._origin = self._load_push_constants()
         self._memory = self._declare_buffers()
         self._expressions = ExpressionEmitter(module, shader.ranges, self._memory, profile)
+        self._matrix_sums: dict[Var, list[int]] = {}
         self._load_inputs()
 
     def _declare_buffers(self) -> dict[Buffer, DeclaredBuffer]:
@@ -90,7 +106,8 @@ class _StatementEmitter:
                     in_vectors.add(buffer)
         memory: dict[Buffer, DeclaredBuffer] = {}
         bindings = {buffer: n for n, buffer in enumerate(shader.bindings)}
-        has_barriers = any(ir.collect(x, ir.Call) for x in ir.collect(shader.body, tirx.Evaluate))
+        has_barriers = any(map(is_barrier, ir.collect(shader.body, tirx.Evaluate)))
+        narrow = narrow_buffers(shader, self._profile)
         for buffer, space in shader.spaces.items():
             dtype, size = ir.dtype_of(buffer), ir.constant_int(buffer.shape[0])
             if size is None and space == "uniform":
@@ -109,7 +126,14 @@ class _StatementEmitter:
             )
             start = offset if isinstance(offset, int) else self._pushed[offset]
             array = ArrayBuffer(
-                module, dtype, size, space, as_vectors, bindings.get(bound, 0), start
+                module,
+                dtype,
+                size,
+                space,
+                as_vectors,
+                bindings.get(bound, 0),
+                start,
+                buffer in narrow,
             )
             memory[buffer] = array
             if space == "storage" and buffer not in self._written:
@@ -179,13 +203,12 @@ class _StatementEmitter:
         if isinstance(stmt, tirx.BufferStore):
             return self._store(stmt)
         if is_matrix_loop(stmt):
-            return translate_matrix_nest(stmt, self._expressions, self._profile, self._serial)
+            sums = self._matrix_sums.setdefault(stmt.loop_var, [])
+            return translate_matrix_nest(stmt, self._expressions, self._profile, self._serial, sums)
         if isinstance(stmt, tirx.For):
-            return (
-                self._unrolled(stmt)
-                if is_straight_line(stmt)
-                else self._serial(stmt, self.statement(stmt.body))
-            )
+            if is_straight_line(stmt) or ir.constant_int(stmt.extent) == 1:
+                return self._dot_product(stmt) or self._unrolled(stmt)
+            return self._serial(stmt, self.statement(stmt.body))
         if isinstance(stmt, tirx.Evaluate):
             return self._barrier(stmt.value) if isinstance(stmt.value, ir.Call) else lambda: None
         parts = list(map(self.statement, ir.children(stmt)))
@@ -256,6 +279,12 @@ class _StatementEmitter:
             self._emit_while(test, iteration)
 
         return run
+
+    def _dot_product(self, loop: Loop) -> EmitCode | None:
+        if not DOT_FEATURES.issubset(self._profile.features):
+            return None
+        may_go_unused = getattr(loop.body, "buffer", None) in self._shader.speculative
+        return translate_dot_product(loop, self._expressions, may_go_unused)
 
     def _unrolled(self, loop: Loop) -> EmitCode:
         """Translate an unrolled or vectorized loop. Contiguous stores merge into vector stores."""

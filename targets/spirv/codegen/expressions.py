@@ -20,6 +20,7 @@ from tilewright.programs.ir import Buffer, Expr, Store, Var
 
 from ..profile import Profile
 from .conversions import as_rounded, convert, from_bits, to_bits
+from .float_arithmetic import times_infinity
 from .math_functions import FUNCTIONS
 from .memory import LANES, ArrayBuffer, DeclaredBuffer, Index
 from .module import ModuleBuilder
@@ -38,6 +39,10 @@ def is_contiguous(form: Linear, lanes: Sequence[Var]) -> bool:
         if moving.is_affine and list(moving.terms.values()) == [1]:
             return not any(stride % LANES for stride in (fixed.offset, *fixed.terms.values()))
     return False
+
+
+def _is_infinity(expr: Expr) -> bool:
+    return isinstance(expr, tirx.FloatImm) and math.isinf(expr.value)
 
 
 def _exact_reciprocal(divisor: Expr) -> float | None:
@@ -223,6 +228,9 @@ class ExpressionEmitter:
                 return self._low_word(expr.value)
             operand = self.value(expr.value)
             return lambda: convert(operand(), dtype)
+        if isinstance(expr, tirx.Mul) and any(map(_is_infinity, ir.operands(expr))):
+            factor, infinity = map(self.value, sorted(ir.operands(expr), key=_is_infinity))
+            return lambda: times_infinity(factor(), infinity())
         if isinstance(expr, tirx.Div) and (reciprocal := _exact_reciprocal(expr.b)):
             dividend = self.value(expr.a)
             return lambda: dividend() * reciprocal
@@ -231,14 +239,15 @@ class ExpressionEmitter:
         apply, operands = OPERATORS[type(expr)], list(map(translate, ir.operands(expr)))
         return lambda: apply(*[operand() for operand in operands])
 
+    def may_overrun(self, load: Expr) -> bool:
+        """Return whether a load could be out of bounds where the guards around it do not hold."""
+        low, high = self.ranges.bounds(self.ranges.linear(load.indices[0]))
+        size = ir.constant_int(load.source.shape[0]) or 0
+        return low < 0 or high >= size or reads_data(load.indices[0])
+
     def _load(self, load: Expr) -> EmitValue:
         form, memory = self.ranges.linear(load.indices[0]), self.memory[load.source]
-        index, (low, high) = self.index(form), self.ranges.bounds(form)
-        clamps = self.is_speculative and (
-            low < 0
-            or high >= (ir.constant_int(load.source.shape[0]) or 0)
-            or reads_data(load.indices[0])
-        )
+        index, clamps = self.index(form), self.is_speculative and self.may_overrun(load)
         vector = (
             isinstance(memory, ArrayBuffer)
             and memory.is_vectorized

@@ -71,6 +71,12 @@ def _unless_native(native: Value, corrected: Value) -> Value:
     return Value(module, module.switch(DIVIDES_EXACTLY), "bool").select(native, corrected)
 
 
+def times_infinity(x: Value, infinity: Value) -> Value:
+    """Multiply by a constant infinity. Lavapipe takes the size of such a product for finite."""
+    wide, size = x.widened(), infinity.widened()
+    return (wide < 0).select(-size, (wide > 0).select(size, math.nan)).bitcast(x.dtype)
+
+
 def _native_quotient(x: Value, y: Value) -> Value:
     """Return the driver's quotient, unless an operand is zero.
 

@@ -95,10 +95,12 @@ class ArrayBuffer:
         in_vectors: bool,
         binding: int = 0,
         offset: int | Value = 0,
+        stays_narrow: bool = False,
     ) -> None:
         """``offset`` is where the elements start in the bound buffer, in bytes.
 
-        Without a ``size``, the array reaches to the end of that buffer.
+        Without a ``size``, the array reaches to the end of that buffer. With ``stays_narrow``,
+        workgroup memory holds the elements in their own type, and not in that of a register.
         """
         self._module, self._dtype, self._space = module, dtype, space
         self.is_vectorized = in_vectors or space == "uniform"
@@ -110,7 +112,9 @@ class ArrayBuffer:
         self._is_bound, self._version = space in ("storage", "uniform"), 0
         self._register_type = "uint32" if dtype == "bool" else register_type(dtype)
         self.stored_type = (
-            _STORED_TYPES.get(dtype, dtype) if self._is_bound else self._register_type
+            _STORED_TYPES.get(dtype, dtype)
+            if self._is_bound or stays_narrow
+            else self._register_type
         )
         self._loaded_type = register_type(self.stored_type)
         self._scalar, itemsize = (
@@ -178,7 +182,11 @@ class ArrayBuffer:
         elif index.is_aligned:
             at, lane = index.vector.value(module), [module.constant(index.offset % LANES)]
         else:
-            at, lane = index.value(module) >> 2, [(index.value(module) & (LANES - 1)).id]
+            # Accesses that differ by whole vectors share the arithmetic on the rest.
+            whole = tuple(term for term in index.terms if term[1] % LANES == 0)
+            rest = Index(tuple(t for t in index.terms if t not in whole), index.offset % LANES)
+            vectors = Index(whole, 0).vector.value(module) + (rest.value(module) >> 2)
+            at, lane = vectors + index.offset // LANES, [(rest.value(module) & (LANES - 1)).id]
         if self._start is not None:
             at += self._start
         if clamps:
@@ -198,7 +206,7 @@ class ArrayBuffer:
         result = module.result(
             op, module.vector(dtype, lanes) if lanes > 1 else module.scalar(dtype), id
         )
-        if dtype == "float16":
+        if dtype == "float16" and self._is_bound:
             module.decorate(result, Decoration.FPRoundingMode, _NEAREST_EVEN)
             # Otherwise a driver may cancel the rounding of a store against a later load.
             module.decorate(result, Decoration.NoContraction)
@@ -225,6 +233,19 @@ class ArrayBuffer:
         return (
             value.cast("bool") if self._dtype == "bool" else as_rounded(value.bitcast(self._dtype))
         )
+
+    @property
+    def holds_words(self) -> bool:
+        return self.is_vectorized and self.stored_type in ("int8", "uint8")
+
+    def load_word(self, index: Index, clamps: bool) -> int:
+        """Return the id of a uint32 with the four bytes that start at an aligned index."""
+        module, key = self._module, (self._variable, self._version, index, "word", clamps)
+        if key not in module.available:
+            pointer = self.pointer(index, True, clamps)
+            loaded = module.result(Op.Load, self._element, pointer, *self.memory_operands)
+            module.available[key] = module.result(Op.Bitcast, module.scalar("uint32"), loaded)
+        return module.available[key]
 
     def _encode(self, value: Value) -> int:
         """Return the id of a value in the form that is stored, but still at a register's width."""

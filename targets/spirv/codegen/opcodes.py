@@ -31,7 +31,7 @@ Op = _table("""
     GroupNonUniformIAdd 349  GroupNonUniformFAdd 350  GroupNonUniformIMul 351
     GroupNonUniformFMul 352  GroupNonUniformSMin 353  GroupNonUniformSMax 356
     TypeCooperativeMatrixKHR 4456  CooperativeMatrixLoadKHR 4457  CooperativeMatrixStoreKHR 4458
-    CooperativeMatrixMulAddKHR 4459
+    CooperativeMatrixMulAddKHR 4459  SDot 4450  UDot 4451  SUDot 4452
 """)
 Glsl = _table("""
     RoundEven 2  Floor 8  Sqrt 31  UMin 38  Fma 50
@@ -69,6 +69,8 @@ class Capability(IntEnum):
     SignedZeroInfNanPreserve = 4466
     RoundingModeRTE = 4467
     VulkanMemoryModel = 5345
+    DotProductPacked = 6018
+    DotProduct = 6019
     CooperativeMatrixKHR = 6022
 
 
@@ -78,6 +80,7 @@ EXTENSIONS = {
     Capability.SignedZeroInfNanPreserve: ("SPV_KHR_float_controls", (1, 4)),
     Capability.RoundingModeRTE: ("SPV_KHR_float_controls", (1, 4)),
     Capability.VulkanMemoryModel: ("SPV_KHR_vulkan_memory_model", (1, 5)),
+    Capability.DotProduct: ("SPV_KHR_integer_dot_product", (1, 6)),
     Capability.CooperativeMatrixKHR: ("SPV_KHR_cooperative_matrix", (2, 0)),
 }
 """The extension that a module must declare for a capability, and the version that has it anyway."""
@@ -92,6 +95,7 @@ FEATURES = {
     Capability.StorageBuffer8BitAccess: "storage_8bit",
     Capability.SignedZeroInfNanPreserve: "inf_nan_preserve",
     Capability.RoundingModeRTE: "round_to_nearest",
+    Capability.DotProduct: "integer_dot_product",
     Capability.CooperativeMatrixKHR: "cooperative_matrix",
 }
 """The feature of a profile that each capability needs."""

@@ -124,8 +124,6 @@ class CrossThreadReducer:
         count: Expr = width
         publish = tirx.BufferStore(shared, partial, [*element, threads.loop_var])
         if self._can_use_subgroups(threads, dtype, combine, outer):
-            ranges.bind(SUBGROUP_ID, width)
-            ranges.bind(SUBGROUP_COUNT, width, 1)
             reduce = tirx.BufferStore(private, subgroup_reduce(combine, partial), element)
             publish = tirx.BufferStore(shared, partial, [*element, SUBGROUP_ID])
             publish = ir.sequence([reduce, ir.guarded([IS_ELECTED], publish)])

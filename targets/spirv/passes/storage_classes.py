@@ -40,13 +40,14 @@ from ..shader import (
     product_of,
     written_buffers,
 )
+from .thread_registers import in_thread_registers
 from .workgroups import diverges, is_thread_loop
 
 SPACES = ("storage", "uniform", "workgroup", "private")
 DOUBLE_BUFFER = "double_buffer"
 """The annotation of a loop whose iterations alternate between two copies of its shared buffers."""
 _MAX_PRIVATE_BYTES = 1 << 14
-_MAX_DEFAULT_SHARED_BYTES = 1 << 12
+MAX_DEFAULT_SHARED_BYTES = 1 << 12
 """A larger temporary goes to workgroup memory only on request."""
 _MAX_TILE_EXTENT = 1 << 14
 
@@ -108,6 +109,7 @@ class StorageAllocator:
         These loops carry none of its values, so each of their iterations can have its own copy.
         """
         self._added: set[Buffer] = set()
+        self._in_registers: set[Buffer] = set()
         requests, used = memory_spaces_of(func), list(map(ir.variables, nests))
         for buffer in ir.temporaries(func):
             if sum(buffer in variables for variables in used) == 1:
@@ -198,14 +200,32 @@ class StorageAllocator:
             cooperative -= dependent
         return cooperative
 
+    def _with_thread_registers(self, body: Stmt, around: set[Var]) -> Stmt:
+        """Replace by registers each temporary whose elements no two threads share.
+
+        ``around`` has the variables of the host's loops and of the workgroups.
+        """
+        for buffer in dict.fromkeys(map(ir.buffer_of, ir.accesses(body))):
+            if buffer in self._outer_loops and self._preferred_space(buffer) is None:
+                outer = loop_vars(self._outer_loops[buffer])
+                if around <= outer and (
+                    found := in_thread_registers(body, buffer, outer, self._ranges)
+                ):
+                    body = found[0]
+                    self._in_registers.add(found[1])
+        return body
+
     def allocate(
         self, body: Stmt, host_loops: Sequence[Loop], groups: Grid, cooperative: set[Buffer]
     ) -> tuple[dict[Buffer, StoragePlan], Stmt]:
         """Return the allocation of each buffer of a dispatch, and its body with fewer guards."""
         allocations, around = {}, loop_vars(host_loops) | {var for var, _ in groups.values()}
+        body = self._with_thread_registers(body, around)
         for buffer in dict.fromkeys(map(ir.buffer_of, ir.accesses(body))):
             outer = self._outer_loops.get(buffer)
-            if outer is not None and (buffer in self._added or around <= loop_vars(outer)):
+            if buffer in self._in_registers:
+                allocations[buffer] = StoragePlan("private")
+            elif outer is not None and (buffer in self._added or around <= loop_vars(outer)):
                 allocations[buffer], body = self._allocate_in_workgroup(
                     buffer, body, groups, buffer in cooperative
                 )
@@ -267,7 +287,7 @@ class StorageAllocator:
         if ir.constant_int(product_of(window.shape)) is None:
             if self._requested.get(buffer) == "workgroup":
                 raise self._refusal(buffer, "its size is symbolic")
-        elif preferred == "workgroup" or (preferred is None and size <= _MAX_DEFAULT_SHARED_BYTES):
+        elif preferred == "workgroup" or (preferred is None and size <= MAX_DEFAULT_SHARED_BYTES):
             var = outer[-1].loop_var if outer and DOUBLE_BUFFER in outer[-1].annotations else None
             parity = [] if var is None else [(var % 2, 2)]
             return StoragePlan(

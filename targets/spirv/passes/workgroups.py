@@ -148,6 +148,10 @@ class ThreadLowering:
             return fill
         if is_matrix_loop(stmt) and not bound:
             return self._leaf(stmt, (*guards, SUBGROUP_ID == 0))
+        if is_thread_loop(stmt) and is_matrix_loop(stmt.body) and not bound:
+            # Each iteration takes a subgroup. A row of the workgroup holds at least one.
+            nest = ir.substitute(stmt.body, {stmt.loop_var: SUBGROUP_ID})
+            return self._leaf(nest, (*guards, int(stmt.extent) > SUBGROUP_ID))
         needs_threads = any(is_thread_loop(o) or (is_matrix_loop(o) and not bound) for o in loops)
         if not needs_threads and not (bound and written & self.cooperative):
             unbound = [

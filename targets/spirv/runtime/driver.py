@@ -2,6 +2,7 @@
 
 import threading
 from functools import cache, cached_property
+from itertools import compress
 
 from tilewright.programs.errors import TargetError
 
@@ -29,6 +30,11 @@ _FEATURES = {
         "CooperativeMatrixFeaturesKHR",
         "cooperativeMatrix",
         "VK_KHR_cooperative_matrix",
+    ),
+    "integer_dot_product": (
+        "ShaderIntegerDotProductFeatures",
+        "shaderIntegerDotProduct",
+        "VK_KHR_shader_integer_dot_product",
     ),
     "statistics": (
         "PipelineExecutablePropertiesFeaturesKHR",
@@ -135,8 +141,12 @@ class Device(HandleOwner):
         self.divides_exactly = self.profile.name.startswith("llvmpipe")
         """Whether ``/`` and ``sqrt`` are IEEE's, as lavapipe's are. Vulkan has no such query."""
         self.describes_pipelines = "statistics" in self._features
-        self.vendor = int(properties.vendorID)
-        ids = self.identity, self.vendor, properties.deviceID, list(properties.pipelineCacheUUID)
+        ids = (
+            self.identity,
+            properties.vendorID,
+            properties.deviceID,
+            list(properties.pipelineCacheUUID),
+        )
         self.cache_key = repr(ids).encode()
         """What the driver's machine code depends on."""
 
@@ -201,7 +211,10 @@ class Device(HandleOwner):
         vk, properties = binding(), self._properties
         subgroups, limits = vk.VkPhysicalDeviceSubgroupProperties(), properties.limits
         floats = vk.VkPhysicalDeviceFloatControlsProperties()
-        for extra in (subgroups, *[floats] * (_FLOAT_CONTROLS in self._extensions)):
+        # With cooperative matrices, a driver may choose any size of subgroup up to its largest.
+        sizes = vk.VkPhysicalDeviceSubgroupSizeControlProperties()
+        wanted = True, _FLOAT_CONTROLS in self._extensions, properties.apiVersion >= _VERSION_1_3
+        for extra in compress((subgroups, floats, sizes), wanted):
             vk.vkGetPhysicalDeviceProperties2(
                 self._physical, vk.VkPhysicalDeviceProperties2(pNext=extra)
             )
@@ -222,9 +235,10 @@ class Device(HandleOwner):
             name=str(properties.deviceName),
             kind="cpu" if properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU else "gpu",
             spirv_version=(1, max(n for api, n in minors.items() if api <= properties.apiVersion)),
-            subgroup_size=subgroups.subgroupSize,
+            subgroup_size=max(subgroups.subgroupSize, sizes.maxSubgroupSize),
             features=tuple(sorted(features)),
             matrices=self._query_matrices(),
+            vendor=int(properties.vendorID),
             limits={
                 "invocations": limits.maxComputeWorkGroupInvocations,
                 **{

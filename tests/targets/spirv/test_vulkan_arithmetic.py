@@ -316,3 +316,15 @@ def test_the_float_modes_of_the_device_are_declared():
     source = compiled(["{x} + {x}"], [np.ones(4, "float32")], "float32").source("spirv")
     assert "RoundingModeRTE 32" in source
     assert "SignedZeroInfNanPreserve 32" in source
+
+
+def test_a_product_with_a_constant_infinity_is_infinite():
+    source = """
+@T.prim_func
+def main(X: T.Buffer((5,)), Y: T.Buffer((5,))):
+    for i in range(5):
+        Y[i] = T.if_then_else(T.isinf(X[i] * T.float32("-inf")), X[i] * T.float32("-inf"), 7.0)
+"""
+    kernel = tw.compile(tw.parse(source), "vulkan", check=False)
+    x = np.array([0, 2, -3, np.nan, np.inf], "float32")
+    assert kernel(x).tolist() == [7, -np.inf, np.inf, 7, -np.inf]
