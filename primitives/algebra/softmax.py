@@ -23,6 +23,7 @@ from ..core.arguments import BlockLike, checked_int
 from ..core.recording import primitive
 from .factoring import factored_sum, grouping_of, with_groups
 from .nests import AlgebraBase, Rewrite, plain_nest, used_axes, variables_of
+from .running_sums import MIN_RUNNING_TILE, SumOfPowers, with_running_sums
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class RunningSoftmax(AlgebraBase):
     """The ``tile_softmax`` method of ``Schedule``."""
 
     @primitive
-    def tile_softmax(self, block: BlockLike, size: int) -> None:
+    def tile_softmax(self, block: BlockLike, size: int, running: bool = False) -> None:
         """Let each tile of ``size`` scores be summed before the maximum of its row is known.
 
         ``block`` takes the maximum. The step rewrites every sum along the row that has the factor
@@ -143,6 +144,12 @@ class RunningSoftmax(AlgebraBase):
         and then the distributive law. Both exponents are at most 0, so nothing new overflows.
         Where ``m`` is -inf, the first factor takes the lowest finite number in its place, and is 0.
         The second is then just what the program has for a score of -inf.
+
+        With ``running``, ``m`` is the maximum of all the tiles so far, and each sum is rescaled
+        when that grows. All the nests may then share the loop over tiles::
+
+            for i, t in ...: top_weights[i, t] = exp(top[i] - m); top[i] = m
+            for i, d, t in ...: R[i, d] = R[i, d] * top_weights[i, t] + Y_partial[i, t, d]
         """
         definitions, maximum = self._plain_block(block)
         if not (sums := sums_of_powers(definitions, maximum)):
@@ -154,7 +161,15 @@ class RunningSoftmax(AlgebraBase):
             self._original_sum(definitions, total)
         if checked_int(size, "size", 2) >= (length := maximum.reducing[0][1]):
             raise ScheduleError(f"needs a size below the row's length, {length}.")
-        func = _with_tiles(Rewrite(self._func), maximum, sums, size)
+        if not isinstance(running, bool) or (running and size < MIN_RUNNING_TILE):
+            raise ScheduleError(
+                f"needs True or False as running, and with True a size from {MIN_RUNNING_TILE} up."
+            )
+        if running:
+            parts = [SumOfPowers(total, power.peak, others) for total, power, others in sums]
+            func = with_running_sums(Rewrite(self._func), maximum, parts, size, sums[0][1].of)
+        else:
+            func = _with_tiles(Rewrite(self._func), maximum, sums, size)
         self._commit_identities(func, (Identity("tile_softmax", b.name) for b, _, _ in sums))
 
 
