@@ -8,7 +8,7 @@ SOURCES := $(sort $(shell find api scheduler cost_model targets primitives progr
 demo: setup
 	$(BIN)/tilewright tune matmul --seconds 30
 
-test: setup .vulkan/ready
+test: setup .vulkan/ready .vulkan/radv.json
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # Installs what the PyTorch, T4 schema and browser tests need. Without it, those tests skip, and the
@@ -50,3 +50,12 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 	sed 's|"libVkLayer|"$(CURDIR)/.vulkan/lib/libVkLayer|' \
 		.vulkan/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json > .vulkan/loader/layer.json
 	@touch $@
+
+# Unpacks AMD's driver from Debian's or Ubuntu's package, since conda-forge has none. It compiles for
+# chips that are not here. Where that fails, as on other systems, the tests that need it skip.
+.vulkan/radv.json: | .vulkan/ready
+	-rm -rf .vulkan/radv && mkdir .vulkan/radv && cd .vulkan/radv \
+		&& apt-get download -qq mesa-vulkan-drivers && dpkg -x *.deb . \
+		&& library=$$(echo $$PWD/usr/lib/*/libvulkan_radeon.so) && ! ldd $$library | grep 'not found' \
+		&& sed "s|\"library_path\".*so\"|\"library_path\": \"$$library\"|" \
+			usr/share/vulkan/icd.d/radeon_icd*.json > ../radv.json
