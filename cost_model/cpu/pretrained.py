@@ -90,6 +90,12 @@ class PretrainedModel:
         # XGBoost's extra threads would keep spinning after a call, and disturb the next timing.
         trees.set_param("nthread", 1)
 
+    def attribute(self, name: str) -> str | None:
+        return self._trees.attr(name)
+
+    def set_attribute(self, name: str, text: str) -> None:
+        self._trees.set_attr(**{name: text})
+
     def corrected_cycles(self, stages: StageFeatures) -> Array:
         """Returns the predicted cycles of each row."""
         # Candidates of one generation have many stages in common, so predict each row only once.

@@ -1,73 +1,82 @@
-"""The knobs of one stage on a GPU, and the mappings that their values stand for.
+"""The knobs of a stage that is a dispatch of its own, and the mappings that they stand for.
 
 Two axes are tiled: x, along which neighbouring threads lie, and y. Every other spatial axis is
-divided among workgroups. Where threads share a reduction, x is the last reduction axis. A knob's
-value is an upper bound: it is reduced until the mapping fits the nest and the device's limits.
+divided among workgroups. Where threads share a reduction, x is a reduction axis. A knob's value is
+an upper bound: it is reduced until the mapping fits the nest and the device's limits.
 """
 
+import math
 from dataclasses import replace
-from functools import reduce
 
 import numpy as np
 
-from tilewright.cost_model.gpu import ACROSS_THREADS, IN_THREAD, ON_MATRICES, Mappings, shared_bytes
+from tilewright.cost_model.gpu.mappings import (
+    ACROSS_THREADS,
+    IN_DOTS,
+    IN_THREAD,
+    ON_MATRICES,
+    VECTOR,
+    Mappings,
+    reducing_bytes,
+)
 from tilewright.cost_model.loop_nest import at_axis
-from tilewright.programs import ir
 from tilewright.programs.dtypes import Array
-from tilewright.targets.spirv.codegen.cooperative_matrices import multiplied_loads
-from tilewright.targets.spirv.profile import MATRIX_VERSION, Profile
+from tilewright.targets.spirv.codegen.dot_products import DOT_FEATURES, byte_factors
+from tilewright.targets.spirv.profile import Profile
 
 from ..base import Knob
 from ..staged_space import KnobReader
 from ..stages import Stage
+from .limits import (
+    MAX_TILE_INSTRUCTIONS,
+    POWERS_OF_TWO,
+    ceil_pow2,
+    epilogue_length,
+    floor_pow2,
+    instance_length,
+    smallest,
+)
+from .matrices import matrix_mappings, matrix_size
+from .staging import MAX_WINDOW, StagingRule
 
-_POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _MAX_UNROLL = {"cpu": 8, "gpu": 16}
 """By the kind of device."""
 _MULTIPLIES_PER_UNROLL = 64
 """An unrolled loop body has at most this many multiplications, times the longest unrolling."""
-_MAX_TILE_INSTRUCTIONS = 2600
-"""Drivers take many seconds to compile an unrolled tile that is longer than this."""
-_INSTRUCTIONS_PER_CALL = 40
-_MAX_WINDOW = 7
-"""A reduction axis up to this long, such as a convolution's window, unrolls fully or not at all."""
-_MAX_STAGED_OPERANDS = 2
+_SUBGROUP_COLUMNS = 8
+"""With this many threads side by side, a subgroup's tile is about square, and so loads least."""
+_MIN_SHARED_TERMS, _MAX_INNER_TERMS = 8, 32
 
 
-def _ceil_pow2(size: Array | float) -> Array:
-    return np.asarray(2 ** np.ceil(np.log2(np.maximum(size, 1)))).astype(np.int64)
+def unroll_knob(profile: Profile) -> Knob:
+    return Knob("unroll", tuple(n for n in POWERS_OF_TWO if n <= _MAX_UNROLL[profile.kind]))
 
 
-def _floor_pow2(size: Array | float) -> Array:
-    return np.asarray(2 ** np.floor(np.log2(np.maximum(size, 1)))).astype(np.int64)
+def unrolled_terms(knob: KnobReader, stage: Stage, profile: Profile, tile: Array) -> Array:
+    """Returns how many iterations of the last reduction axis are unrolled around a tile."""
+    most = _MULTIPLIES_PER_UNROLL * _MAX_UNROLL[profile.kind]
+    most = min(most, int(MAX_TILE_INSTRUCTIONS / instance_length(stage)))
+    unroll = np.minimum(knob("unroll", 1), floor_pow2(most // tile))
+    terms = stage.extents_in_focus[-1] if stage.has_reduction else 1
+    return (
+        np.where(unroll > 1, terms, 1)
+        if terms <= MAX_WINDOW
+        else np.minimum(unroll, ceil_pow2(terms))
+    )
 
 
-def _smallest(first: Array, *others: Array | int) -> Array:
-    return np.asarray(reduce(np.minimum, others, first))
+def shared_terms_axis(stage: Stage) -> int | None:
+    """Returns the reduction axis that threads can share. Each takes all of the axes after it.
 
-
-def _matrix_shape(stage: Stage, profile: Profile) -> tuple[int, int, int] | None:
-    """Returns the M, N and K of a cooperative matrix product that tiles a stage exactly, if any."""
-    is_product = len(stage.operands) == 3 and 2 <= stage.spatial_count == len(stage.extents) - 1
-    if (
-        not (stage.is_one_update and is_product)
-        or (factors := multiplied_loads(stage.body)) is None
-    ):
-        return None
-    # Over the last three axes, the operands must be indexed like B[k, j] and A[i, k].
-    patterns = sorted(operand.uses[-3:].tolist() for operand in stage.operands[:2])
-    if patterns != [[False, True, True], [True, False, True]]:
-        return None
-    # A matrix load needs contiguous rows that start at multiples of 16 bytes.
-    for operand in stage.operands[:2]:
-        strides = sorted(np.abs(operand.strides[operand.uses]).tolist())
-        is_dense = operand.strides.min() >= 0 and strides[0] == 1 and 1 in operand.strides[-3:]
-        if not is_dense or any(stride * operand.itemsize % 16 for stride in strides[1:]):
-            return None
-    types = {(ir.dtype_of(x), stage.dtypes[-1]) for x in factors}
-    for m, n, k, *dtypes in profile.matrices if profile.spirv_version >= MATRIX_VERSION else ():
-        if types == {tuple(dtypes)} and not np.any(np.array(stage.extents[-3:]) % (m, n, k)):
-            return m, n, k
+    Those are short, such as the bytes of a group of quantized weights, and their fields.
+    """
+    for axis in stage.reduction_axes:
+        inner = math.prod(stage.extents[axis + 1 :])
+        is_short = (
+            inner <= _MAX_INNER_TERMS and inner * instance_length(stage) <= MAX_TILE_INSTRUCTIONS
+        )
+        if is_short and stage.extents[axis] >= _MIN_SHARED_TERMS:
+            return axis
     return None
 
 
@@ -75,138 +84,124 @@ class StageMapper:
     """The knobs of one stage, and the mappings that their values stand for."""
 
     def __init__(self, stage: Stage, profile: Profile) -> None:
-        self.stage, self.matrix, self._limits = stage, _matrix_shape(stage, profile), profile.limits
-        self._max_unroll = _MAX_UNROLL[profile.kind]
-        self._instructions = max(stage.work.instructions(_INSTRUCTIONS_PER_CALL), 1)
+        self.stage, self.matrix, self._profile = stage, matrix_size(stage, profile), profile
         self._reduces = stage.is_one_update and stage.has_reduction
-        self._reduction_extent = stage.extents[-1] if stage.has_reduction else 1
-        moves = np.array(stage.extents) > 1
-        reused = (f for f in stage.factors if f.is_packable and (moves & ~f.uses).any())
-        stageable = [f.operands[0] for f in reused if self._reduces and not f.work and f.uses[-1]]
-        stageable = [n for n in stageable if not stage.operands[n].is_irregular.any()]
-        self._stageable = stageable[:_MAX_STAGED_OPERANDS]
+        self._staging, self._length = StagingRule(stage, profile), instance_length(stage)
+        self._terms_axis = shared_terms_axis(stage) if self._reduces else None
         # Trials are recorded under these names.
         choices = {
             "x axis": stage.spatial_axes[-3:] or [-1],
             "y axis": range(max(1, len(stage.spatial_axes[-4:]) - 1)),
-            "threads x": _POWERS_OF_TWO,
-            **dict.fromkeys(("threads y", "columns", "rows"), _POWERS_OF_TWO[:6]),
+            "threads x": POWERS_OF_TWO,
+            **dict.fromkeys(("threads y", "columns", "rows"), POWERS_OF_TWO[:6]),
         }
-        if self._reduces:
-            modes = [IN_THREAD, ACROSS_THREADS] if stage.extents[-1] >= 8 else [IN_THREAD]
-            choices["mode"] = [*modes, ON_MATRICES] if self.matrix else modes
-            choices["unroll"] = [n for n in _POWERS_OF_TWO if n <= self._max_unroll]
-        if self._stageable:
-            choices |= {"depth": _POWERS_OF_TWO[2:6], "pad": (0, 1), "double": (0, 1)}
-            choices |= {f"stage {n}": (0, 1) for n in self._stageable}
         self.knobs = [Knob(name, tuple(values)) for name, values in choices.items()]
+        if self._reduces:
+            has_dots = DOT_FEATURES.issubset(profile.features) and byte_factors(stage.body)
+            modes = {
+                IN_THREAD: True,
+                ACROSS_THREADS: self._terms_axis is not None,
+                ON_MATRICES: self.matrix,
+                IN_DOTS: has_dots and stage.extents[-1] % VECTOR == 0 and not stage.is_symbolic[-1],
+            }
+            self.knobs += [Knob("mode", tuple(n for n in modes if modes[n])), unroll_knob(profile)]
+            is_free = profile.kind == "gpu" and len(stage.spatial_axes) > 1
+            self.knobs.append(Knob("subgroup tile", (0, 1) if is_free else (0,), default=0))
+        self.knobs += self._staging.knobs()
 
     def mappings(self, knob: KnobReader) -> Mappings:
         """Turns the knob values of many candidates into mappings within the device's limits."""
-        mode = knob("mode", IN_THREAD)
+        stage, mode = self.stage, knob("mode", IN_THREAD)
         x_axis, y_axis = self._tiled_axes(knob, mode)
-        width, height = (at_axis(np.array(self.stage.extents, int), a, 1) for a in (x_axis, y_axis))
-        columns, rows = self._thread_tile(knob, mode, width, height)
+        extents = np.array(stage.extents_in_focus, int)
+        width, height = (at_axis(extents, axis, 1) for axis in (x_axis, y_axis))
+        inner = math.prod(stage.extents[(self._terms_axis or 0) + 1 :])
+        columns, rows = self._thread_tile(knob, mode, width, height, inner)
         threads_x, threads_y, rows = self._workgroup(knob, mode, width / columns, height, rows)
-        unroll = self._unroll(knob, mode, rows * columns)
-        # Start with nothing in shared memory.
-        off, staged = np.zeros_like(mode), np.zeros((len(mode), len(self.stage.operands)), np.int64)
-        direct = Mappings(
-            mode,
-            x_axis,
-            y_axis,
-            threads_x,
-            threads_y,
-            columns,
-            rows,
-            depth=unroll,
-            unroll=unroll,
-            staged=staged,
-            is_padded=off,
-            is_double_buffered=off,
+        unroll = unrolled_terms(knob, stage, self._profile, rows * columns)
+        is_narrow = (knob("subgroup tile", 0) == 1) & (mode != ACROSS_THREADS) & (threads_y > 1)
+        is_narrow &= threads_x <= _SUBGROUP_COLUMNS * self._profile.limits["workgroup_z"]
+        direct = Mappings.direct(
+            stage,
+            mode=mode,
+            x_axis=x_axis,
+            y_axis=y_axis,
+            threads_x=threads_x,
+            threads_y=threads_y,
+            lanes_x=np.where(is_narrow, np.minimum(threads_x, _SUBGROUP_COLUMNS), threads_x),
+            columns=columns,
+            rows=rows,
+            unroll=np.select(
+                [mode == ACROSS_THREADS, mode == IN_DOTS],
+                [inner, VECTOR * floor_pow2(unroll)],
+                unroll,
+            ),
         )
-        return self._with_staging(knob, self._with_matrix_tiles(knob, direct))
+        if (mode == IN_DOTS).any():
+            # A word holds neighbouring terms, so neighbouring threads take neighbouring columns.
+            ones, unroll = np.ones_like(mode), np.gcd(direct.unroll, stage.extents[-1])
+            in_words = replace(direct, width_x=ones, width_y=ones, unroll=unroll, depth=unroll)
+            direct = in_words.where(mode == IN_DOTS, direct)
+        if self.matrix is not None:
+            on_matrices = matrix_mappings(knob, stage, self.matrix, self._profile)
+            direct = on_matrices.where(mode == ON_MATRICES, direct)
+        room = self._profile.limits["shared_bytes"] - reducing_bytes(stage, direct)
+        return self._without_scattered_dots(self._staging.decide(knob, direct, room))
+
+    def _without_scattered_dots(self, m: Mappings) -> Mappings:
+        """A dot product needs aligned neighbours in both operands, which staging may provide."""
+        for n, operand in enumerate(self.stage.operands[:-1]):
+            is_in_words = operand.is_contiguous and not (operand.strides[:-1] % VECTOR).any()
+            if not is_in_words and (is_lost := (m.mode == IN_DOTS) & (m.staged[:, n] == 0)).any():
+                ones = np.ones_like(m.mode)
+                plain = replace(
+                    m, mode=IN_THREAD * ones, staged=0 * m.staged, unroll=ones, depth=ones
+                )
+                m = plain.where(is_lost, m)
+        return m
 
     def _tiled_axes(self, knob: KnobReader, mode: Array) -> tuple[Array, Array]:
         """Returns the x and y axes. The "y axis" knob counts outwards over the axes but x."""
-        spatial, count = self.stage.spatial_axes, self.stage.spatial_count
-        first = knob("x axis", 0)
+        spatial, first, is_across = (
+            self.stage.spatial_axes,
+            knob("x axis", 0),
+            mode == ACROSS_THREADS,
+        )
         others = {x: [*(a for a in reversed(spatial) if a != x), -1] for x in (*spatial, -1)}
         pairs = zip(first.tolist(), knob("y axis", 0).tolist(), strict=True)
         second = np.array([others[x][min(n, len(others[x]) - 1)] for x, n in pairs], np.int64)
-        modes = [mode == ACROSS_THREADS, mode == ON_MATRICES]
-        x_axis = np.select(modes, [len(self.stage.extents) - 1, count - 1], first)
-        return x_axis, np.select(modes, [first, count - 2], second)
+        return np.where(is_across, self._terms_axis or 0, first), np.where(is_across, first, second)
 
     def _thread_tile(
-        self, knob: KnobReader, mode: Array, width: Array, height: Array
+        self, knob: KnobReader, mode: Array, width: Array, height: Array, inner: int
     ) -> tuple[Array, Array]:
         """Returns the columns and rows of one thread's tile, which must be short to unroll."""
-        epilogue = self.stage.epilogue_work.instructions(_INSTRUCTIONS_PER_CALL)
         useful = 256 if self._reduces else 1 if self.stage.has_reduction else 32
-        size = _floor_pow2(min(useful, _MAX_TILE_INSTRUCTIONS / max(self._instructions, epilogue)))
-        max_columns, max_rows = (np.where(mode == ACROSS_THREADS, n, size) for n in (4, 8))
-        columns = _smallest(knob("columns", 1), _ceil_pow2(width), max_columns, size)
-        return columns, _smallest(knob("rows", 1), _ceil_pow2(height), max_rows, size // columns)
+        is_across = mode == ACROSS_THREADS
+        length = np.maximum(
+            self._length * np.where(is_across, inner, 1), epilogue_length(self.stage)
+        )
+        size = floor_pow2(np.minimum(useful, MAX_TILE_INSTRUCTIONS / length))
+        max_columns, max_rows = (
+            np.where(is_across, n, size) for n in (1 if inner > 1 else VECTOR, 8)
+        )
+        columns = smallest(knob("columns", 1), ceil_pow2(width), max_columns, size)
+        return columns, smallest(knob("rows", 1), ceil_pow2(height), max_rows, size // columns)
 
     def _workgroup(
         self, knob: KnobReader, mode: Array, tiles_x: Array, height: Array, rows: Array
     ) -> tuple[Array, Array, Array]:
         """Returns the threads along x and y, and the rows, cut down to fit in shared memory."""
-        limits, elements = self._limits, self._limits["shared_bytes"] // 8
-        max_x = _floor_pow2(min(limits["invocations"], limits["workgroup_x"]))
-        threads_x = _smallest(knob("threads x", 1), _ceil_pow2(tiles_x), max_x)
+        limits = self._profile.limits
+        max_x = floor_pow2(min(limits["invocations"], limits["workgroup_x"]))
+        threads_x = smallest(knob("threads x", 1), ceil_pow2(tiles_x), max_x)
         # Threads that share a reduction each need an element of shared memory for each row.
-        max_rows = np.where(mode == ACROSS_THREADS, elements // threads_x, 1 << 20)
-        rows = np.minimum(rows, _floor_pow2(max_rows))
-        max_y = _smallest(
+        max_rows = np.where(
+            mode == ACROSS_THREADS, limits["shared_bytes"] // 8 // threads_x, 1 << 20
+        )
+        rows = np.minimum(rows, floor_pow2(max_rows))
+        max_y = smallest(
             limits["invocations"] // threads_x, limits["workgroup_y"], max_rows // rows
         )
-        threads_y = _smallest(knob("threads y", 1), _ceil_pow2(height / rows), _floor_pow2(max_y))
+        threads_y = smallest(knob("threads y", 1), ceil_pow2(height / rows), floor_pow2(max_y))
         return threads_x, threads_y, rows
-
-    def _unroll(self, knob: KnobReader, mode: Array, tile_size: Array) -> Array:
-        """Returns how many iterations of the last reduction axis are unrolled around the tile."""
-        max_multiplies = _MULTIPLIES_PER_UNROLL * self._max_unroll
-        max_instances = min(max_multiplies, _MAX_TILE_INSTRUCTIONS / self._instructions)
-        unroll = np.minimum(knob("unroll", 1), _floor_pow2(max_instances // tile_size))
-        if self._reduction_extent <= _MAX_WINDOW:
-            unroll = np.where(unroll > 1, self._reduction_extent, 1)
-        return np.where(mode == IN_THREAD, unroll, 1)
-
-    def _with_matrix_tiles(self, knob: KnobReader, mappings: Mappings) -> Mappings:
-        """Gives candidates on cooperative matrices one subgroup, and a tile of whole matrices."""
-        if self.matrix is None:
-            return mappings
-        (m, n, _), is_matrix = self.matrix, mappings.mode == ON_MATRICES
-        # A tile has up to 4 by 4 matrices, and must divide the extents.
-        rows = m * np.gcd(np.minimum(knob("rows", 1), 4), self.stage.extents[-3] // m)
-        columns = n * np.gcd(np.minimum(knob("columns", 1), 4), self.stage.extents[-2] // n)
-        return replace(
-            mappings,
-            rows=np.where(is_matrix, rows, mappings.rows),
-            columns=np.where(is_matrix, columns, mappings.columns),
-            threads_x=np.where(is_matrix, 1, mappings.threads_x),
-            threads_y=np.where(is_matrix, 1, mappings.threads_y),
-        )
-
-    def _with_staging(self, knob: KnobReader, direct: Mappings) -> Mappings:
-        """Copies the chosen operands to shared memory, in the candidates where they all fit."""
-        can_share = (direct.mode == IN_THREAD) & (direct.threads_x * direct.threads_y > 1)
-        staged = direct.staged.copy()
-        for n in self._stageable if self._reduction_extent > _MAX_WINDOW else ():
-            staged[:, n] = knob(f"stage {n}", 0) * can_share
-        depth = np.minimum(knob("depth", 1), _ceil_pow2(self._reduction_extent))
-
-        def staging_where(is_on: Array) -> Mappings:
-            return replace(
-                direct,
-                staged=staged * is_on[:, None],
-                depth=np.maximum(depth * is_on, direct.unroll),
-                is_padded=knob("pad", 0) * is_on,
-                is_double_buffered=knob("double", 0) * is_on,
-            )
-
-        is_wanted = np.asarray(staged.any(axis=1))
-        fits = shared_bytes(self.stage, staging_where(is_wanted)) <= self._limits["shared_bytes"]
-        return staging_where(is_wanted & fits)

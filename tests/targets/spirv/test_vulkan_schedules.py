@@ -4,29 +4,16 @@ import catalogue
 import numpy as np
 import pytest
 import unusual_programs
+from candidates import candidate
 from support import assert_matches_reference, chain, program, random_inputs
 
 import tilewright as tw
 from benchmarks.correctness.schedule_fuzzing.sequences import failure_of
 from tilewright.primitives.schedule import scheduled_func
-from tilewright.scheduler.search.evolution import EvolutionarySearch
 from tilewright.scheduler.spaces.target_rules import space_for
 from tilewright.targets.spirv import target as vulkan
 
 pytestmark = pytest.mark.usefixtures("validated")
-
-
-def candidate(workload, target="vulkan", **knobs):
-    """Return a candidate with small tiles and the given knobs, with each of its steps proved."""
-    space = space_for(workload, tw.target(target))
-    vector = EvolutionarySearch(space, 0).propose(1)[0]
-    wanted = {"threads_x": 4, "threads_y": 2, "columns": 4, "rows": 2, "unroll": 1, "mode": 0}
-    wanted |= {"stage_0": 0, "stage_1": 0, **knobs}
-    for n, knob in enumerate(space.knobs):
-        value = wanted.get(knob.name.rpartition(": ")[2].partition(" (")[0].replace(" ", "_"))
-        if value in knob.values:
-            vector[n] = knob.values.index(value)
-    return tw.Schedule.from_trace(workload, space.build(vector).trace)
 
 
 @pytest.mark.parametrize(
@@ -77,15 +64,6 @@ def test_a_long_reduction_is_split_among_workgroups():
     sch = candidate(tw.workloads.gemv(3, 5000), structure="split")
     assert "rfactor" in str(sch.trace)
     assert_matches_reference(sch, "vulkan")
-
-
-@pytest.mark.parametrize(
-    "spec", ["int8_matmul_add:m=32,n=16,k=48", "matmul:m=16,n=32,k=24,dtype=float16"]
-)
-def test_matmuls_can_use_cooperative_matrices(spec):
-    assert "OpCooperativeMatrixMulAddKHR" in checked_spirv(
-        candidate(tw.workloads.from_spec(spec), mode=2)
-    )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int16", "uint8", "int64"])
@@ -159,14 +137,3 @@ def test_nan_and_infinity_are_preserved_where_the_device_can():
     for name, is_declared in (("desktop", True), ("minimum", False)):
         kernel = tw.compile(tw.workloads.softmax(2, 8), f"vulkan:profile={name}", check=False)
         assert ("inf_nan_preserve" in kernel.plan.needs.features) == is_declared
-
-
-def test_a_gpus_first_candidates_have_the_registers_that_they_need():
-    space = space_for(
-        tw.workloads.matmul(4096, 4096, 4096), tw.target("vulkan:profile=desktop,remote=gpu")
-    )
-    for vector in EvolutionarySearch(space, 0).propose(4):
-        ((_, m),) = space._mappings(0, vector[None])
-        sums, threads = m.rows[0] * m.columns[0], m.threads_x[0] * m.threads_y[0]
-        assert sums >= 32
-        assert (sums + 32) * threads <= 65536

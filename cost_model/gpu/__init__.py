@@ -1,0 +1,1 @@
+"""Features of GPU mappings, an estimate of their time, and the trained model that corrects it."""
