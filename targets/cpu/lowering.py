@@ -39,7 +39,7 @@ from .passes.let_bindings import with_bindings_in_buffers
 from .passes.loop_fitting import LoopFitter, serialize_shared_lanes, with_collapsed_loops
 from .passes.math_functions import with_vector_functions
 from .passes.partitioning import with_partitioned_loops
-from .passes.registers.accumulators import accumulate_in_registers
+from .passes.registers.accumulators import SPARE_LANES, accumulate_in_registers
 from .passes.registers.reloads import with_reloads
 from .passes.selects import with_eager_selects
 from .passes.storage_types import with_storage_types
@@ -124,7 +124,9 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     body = with_shuffles(body, isa.vector_bytes, tiles, Ranges())
     body = store_sign_flipped(body, set() if has_intrinsics else flipped & owned.keys() | prepared)
     private = [new_vars[flat[buffer]] for buffer in (*registers, *fitter.scratch)]
-    body = with_strided_accesses(without_conditions(body, private, tiles), isa.vector_bytes, tiles)
+    spare = [new_vars[flat[buffer]] for buffer in registers if buffer.name == SPARE_LANES]
+    body = without_conditions(body, private, spare, tiles)
+    body = with_strided_accesses(body, isa.vector_bytes, tiles)
     body = with_vector_instructions(body, isa, tiles)
     body = allocate(with_collapsed_loops(with_hoisted_indices(body)), owned | dict.fromkeys(tiles))
     errors = list(checked.errors)

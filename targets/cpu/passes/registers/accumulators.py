@@ -38,6 +38,10 @@ from ....passes.reduction_nests import (
 from .partial_results import with_partial_results
 from .scans import with_carried_value
 
+SPARE_LANES = "held whole"
+"""The name of an accumulator whose lanes beyond a ragged edge are never stored, and so may hold
+anything. Their updates need no mask."""
+
 
 def accumulate_in_registers(
     stmt: Stmt, ranges: Ranges, scratch: Collection[Buffer], registers: list[Buffer]
@@ -64,7 +68,11 @@ def _with_accumulator(
 ) -> Stmt:
     """Returns the nest as three parts: fill the accumulator, reduce into it, and store it."""
     at, shape = [loop.loop_var for loop in nest.tile], [loop.extent for loop in nest.tile]
-    held = {x.source: ir.new_buffer("held", shape, ir.dtype_of(x), "local") for x in nest.elements}
+    is_hoistable, reducing = init_runs_first(nest, ranges), nest.reduction_vars
+    is_plain = is_hoistable and not ir.collect(nest.body, tirx.IfThenElse)
+    is_plain &= not any(ir.uses(guard, at) and ir.uses(guard, reducing) for guard in nest.guards)
+    name = SPARE_LANES if is_plain else "held"
+    held = {x.source: ir.new_buffer(name, shape, ir.dtype_of(x), "local") for x in nest.elements}
     registers += held.values()
 
     def in_registers(stmt: Stmt) -> Stmt:
@@ -75,7 +83,6 @@ def _with_accumulator(
     def tiled(body: Stmt | None) -> Stmt | None:
         return over_tile(nest.tile, guards, body)
 
-    is_hoistable = init_runs_first(nest, ranges)
     tests, init = first_init(nest, ranges) if is_hoistable else ([False], None)
     body = ir.sequence([None if is_hoistable else nest.init, nest.body])
     reduction = ir.nest(nest.loops, ir.guarded(nest.guards, in_registers(body)))

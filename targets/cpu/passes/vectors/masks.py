@@ -93,13 +93,16 @@ class _NotMaskableError(Exception):
     """A loop has an access or a statement that must run lane by lane."""
 
 
-def with_masks(stages: VectorStages, registers: Collection[Buffer]) -> Stmt:
+def with_masks(
+    stages: VectorStages, registers: Collection[Buffer], spare: Collection[Buffer]
+) -> Stmt:
     """Returns a vectorized loop without conditions inside it, or else the loop as it is.
 
-    ``registers`` has the buffers that no other thread sees.
+    ``registers`` has the buffers that no other thread sees, and ``spare`` those of them whose
+    lanes may hold anything wherever a guard on the lane fails.
     """
     try:
-        _Predicator(stages, registers).statement(stages.loop.body, None)
+        _Predicator(stages, registers, spare).statement(stages.loop.body, None)
     except _NotMaskableError:
         return stages.loop
     return ir.sequence(stages.stmts)
@@ -108,20 +111,32 @@ def with_masks(stages: VectorStages, registers: Collection[Buffer]) -> Stmt:
 class _Predicator:
     """Rewrites statements to run under a mask, which is ``tile[lane] != 0``, or None for all."""
 
-    def __init__(self, stages: VectorStages, registers: Collection[Buffer]) -> None:
-        self._stages, self._registers = stages, registers
+    def __init__(
+        self, stages: VectorStages, registers: Collection[Buffer], spare: Collection[Buffer]
+    ) -> None:
+        self._stages, self._registers, self._spare = stages, registers, spare
 
     def statement(self, stmt: Stmt, mask: Expr | None) -> None:
         if isinstance(stmt, tirx.SeqStmt):
             for part in ir.children(stmt):
                 self.statement(part, mask)
         elif isinstance(stmt, tirx.IfThenElse):
+            stmt = self._with_uniform_tests_first(stmt) if mask is None else stmt
             if mask is not None or not self._guard_on_memory(stmt):
                 self._branch(self._value(stmt.condition, mask), ir.children(stmt), mask)
         elif isinstance(stmt, tirx.BufferStore) and "x" not in ir.dtype_of(stmt.value):
             self._store(stmt, mask)
         else:
             raise _NotMaskableError
+
+    def _with_uniform_tests_first(self, guard: Stmt) -> Stmt:
+        """Gives the tests that all lanes agree on an ``if`` of their own: a real branch."""
+        tests = ir.conjuncts(guard.condition)
+        varying = [test for test in tests if self._stages.varies(test)]
+        uniform = [test for test in tests if not self._stages.varies(test)]
+        if not (varying and uniform) or guard.else_case is not None or ir.collect(tests, ir.Load):
+            return guard
+        return ir.guarded(uniform, ir.guarded(varying, guard.then_case))
 
     def _guard_on_memory(self, guard: Stmt) -> bool:
         """Rewrites a guard on indices so that only a vector which it cuts takes a masked store.
@@ -185,7 +200,7 @@ class _Predicator:
         is_private = store.buffer in self._registers and stages.is_inside(
             store.buffer, start, stages.width
         )
-        if mask is None:
+        if mask is None or (stride == 1 and is_private and store.buffer in self._spare):
             stages.in_lanes(store)
         elif stride == 1 and is_private:
             stages.in_lanes(ir.replace(store, value=tirx.Select(mask, value, store.buffer[index])))

@@ -40,13 +40,17 @@ def _rewrite_loops(
     return visit(body)
 
 
-def without_conditions(body: Stmt, registers: Collection[Buffer], tiles: list[Buffer]) -> Stmt:
+def without_conditions(
+    body: Stmt, registers: Collection[Buffer], spare: Collection[Buffer], tiles: list[Buffer]
+) -> Stmt:
     """Replaces the conditions inside vectorized loops by masks, or moves them outside."""
 
     def applies(loop: Loop) -> object:
         return ir.collect(loop, tirx.IfThenElse) or is_lazy(loop)
 
-    return _rewrite_loops(body, applies, lambda s: with_masks(s, {*registers, *tiles}), tiles)
+    return _rewrite_loops(
+        body, applies, lambda s: with_masks(s, {*registers, *tiles}, {*spare}), tiles
+    )
 
 
 def with_vector_instructions(body: Stmt, isa: InstructionSet, tiles: list[Buffer]) -> Stmt:
