@@ -335,6 +335,9 @@ class Reductions(ScheduleBase):
                 f"needs a loop around one reduction, and {target.name} has {len(reducing)}."
             )
         cursor = reducing[0]
+        indices = [store.indices for store in cursor.stores]
+        if ir.uses(indices, {axis.var for axis in cursor.axes(ir.REDUCE)}):
+            raise ScheduleError(f'needs all the terms of "{cursor.name}" to go into one element.')
         ndim = min(len(store.buffer.shape) for store, _ in _updates_of(cursor)) + 1
         if (factor_axis := checked_int(factor_axis, "factor_axis", -ndim)) >= ndim:
             raise ScheduleError(f"needs a factor_axis from {-ndim} to {ndim - 1}.")

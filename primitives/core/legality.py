@@ -24,7 +24,7 @@ from tilewright.programs.analysis.integer_sets import (
 from tilewright.programs.analysis.statements import Statement
 from tilewright.programs.errors import ScheduleError
 
-from .value_flow import UNDEFINED, ValueFlow
+from .value_flow import ELEMENT_OF, UNDEFINED, ValueFlow
 
 _MAX_CHAIN_LENGTH = 12
 """Through how many statements in a row a value is followed."""
@@ -43,11 +43,18 @@ def prove_equivalent(before: ValueFlow, after: ValueFlow, rewritten: Collection[
         for name, statement in after.statements.items()
         if name in before.statements and statement.block not in rewritten
     }
+    # A step that changes a scatter's indices gives all users of its buffer the same new layout.
+    scatters = [
+        name
+        for name in kept & before.scatters.keys() & after.scatters.keys()
+        if ir.same(before.scatters[name].store.indices, after.scatters[name].store.indices)
+    ]
     for name in (*(n for n in after.statements if n in kept), *sorted(after.results)):
         if _is_unchanged(name, before, after, kept):
             continue
-        found = _kept_sources(after, name, kept)
-        expected = _kept_sources(before, name, kept).intersect_domain(after.instances(name))
+        found = _kept_sources(after, name, kept, scatters)
+        expected = _kept_sources(before, name, kept, scatters)
+        expected = expected.intersect_domain(after.instances(name))
         missing, extra = expected.subtract(found), found.subtract(expected)
         if not (missing.is_empty() and extra.is_empty()):
             wrong = _affecting_results(after, missing.domain().union(extra.domain()))
@@ -104,15 +111,22 @@ def _is_unchanged(name: str, before: ValueFlow, after: ValueFlow, kept: Collecti
     )
 
 
-def _kept_sources(flow: ValueFlow, name: str, kept: Collection[str]) -> Relation:
+def _kept_sources(
+    flow: ValueFlow, name: str, kept: Collection[str], scatters: Collection[str]
+) -> Relation:
     """Returns what a statement consumes, followed back through the statements not in ``kept``."""
-    done, pending = union([]), flow.sources(name)
+
+    def sources(reader: str) -> Relation:
+        found = flow.sources(reader)
+        return found.union(flow.scattered_elements(reader, scatters)) if scatters else found
+
+    done, pending = union([]), sources(name)
     for _ in range(_MAX_CHAIN_LENGTH):
         deeper = union([])
         for part in maps_of(pending):
             source = part.get_tuple_name(OUT)
             if source in flow.statements and source not in kept:
-                deeper = deeper.union(union([part]).apply_range(flow.sources(source)))
+                deeper = deeper.union(union([part]).apply_range(sources(source)))
             else:
                 done = done.union(part)
         if deeper.is_empty():
@@ -146,6 +160,8 @@ def _example_value(values: Points, flow: ValueFlow) -> tuple[str | None, Stateme
     values.foreach_set(sets.append)
     for points in sorted(sets, key=lambda s: s.get_tuple_name() not in flow.statements):
         name = points.get_tuple_name()
+        if (scatter := flow.statements.get(name.removeprefix(ELEMENT_OF))) and name != scatter.name:
+            return format_element(scatter.write.buffer, sample_point(points)), None
         if name != UNDEFINED and not points.is_empty():
             if name in flow.statements:
                 return flow.element_written(flow.statements[name], points), flow.statements[name]

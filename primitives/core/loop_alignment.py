@@ -211,7 +211,9 @@ def aligned_nest(leader: Cursor, depth: int, follower: Cursor, access: LoadOrSto
 
 def bounds_checks(element: Sequence[Expr], shape: Sequence[Expr], ranges: Ranges) -> list[Expr]:
     """Returns the conditions for an element to lie in a shape, except those that always hold."""
-    tests = (test for at, n in zip(element, shape, strict=True) for test in (at >= 0, at < n))
+    # TVM's analyzer subtracts the sides, which it refuses to do below zero in an unsigned type.
+    signed = (at if ir.dtype_of(at) in INDEX_TYPES else ir.cast(at, "int64") for at in element)
+    tests = (test for at, n in zip(signed, shape, strict=True) for test in (at >= 0, at < n))
     return [test for test in tests if not ranges.analyzer.can_prove(test)]
 
 

@@ -7,6 +7,7 @@ A value is the result of an instance, or the initial content of an argument's el
 instance that matters consumes the same values in two functions, they compute the same results.
 """
 
+from collections.abc import Collection
 from functools import cached_property
 
 import islpy as isl
@@ -35,6 +36,8 @@ from tilewright.programs.ir import Buffer, Func
 
 UNDEFINED = "Junk"
 """The value of a temporary's element that nothing has written."""
+ELEMENT_OF = "Element_"
+"""Before the name of a scatter, this names the elements of the buffer that it writes."""
 
 
 class AmbiguityError(ScheduleError):
@@ -91,6 +94,27 @@ class ValueFlow:
     def sources(self, name: str) -> Relation:
         """Returns the relation from a statement's instances to the values that they consume."""
         return union(_with_domain(self._sources_in(b), name) for b in self.buffers_read_by(name))
+
+    @cached_property
+    def scatters(self) -> dict[str, Statement]:
+        """The statements whose store has an index that is not affine, as one from data is not."""
+        return {n: s for n, s in self.statements.items() if not s.write.is_affine}
+
+    def scattered_elements(self, name: str, scatters: Collection[str]) -> Relation:
+        """Returns the elements at which a statement reads what some scatters have written.
+
+        A scatter seems to write every element, so its instances do not tell those values apart.
+        """
+        found = []
+        for scatter in scatters:
+            buffer = self.statements[scatter].write.buffer
+            for use in self.dataflow.uses(buffer):
+                if (use.name, use.role) == (name, "read"):
+                    parts = maps_of(_with_domain(self._sources_in(buffer), name))
+                    elements = relation(use.access).set_tuple_name(OUT, ELEMENT_OF + scatter)
+                    own = (part for part in parts if part.get_tuple_name(OUT) == scatter)
+                    found += [elements.intersect_domain(part.domain()) for part in own]
+        return union(found)
 
     def _sources_in(self, buffer: Buffer) -> Relation:
         """Returns the relation from all instances that read a buffer to the values they find."""

@@ -43,6 +43,8 @@ class Access:
     """False if the constraints over-approximate, so that an element may not really be touched."""
     is_own_element: bool = False
     """Whether this is a read of the element that its statement writes."""
+    is_affine: bool = True
+    """False if some index may stand for any element along its dimension."""
 
 
 @dataclass(frozen=True)
@@ -104,14 +106,15 @@ def _access(
     node: LoadOrStore, printer: IslPrinter, guards: Sequence[str], is_exact: bool
 ) -> Access:
     buffer = ir.buffer_of(node)
-    constraints = list(guards)
+    constraints, are_affine = list(guards), True
     for dim, index in enumerate(node.indices):
         if (text := printer.value(index)) is None:
             constraints.append(f"0 <= c{dim} < {printer.value(buffer.shape[dim]) or _UNKNOWN_SIZE}")
-            is_exact = False
+            are_affine = False
         else:
             constraints.append(f"c{dim} = {text}")
-    return Access(buffer, " and ".join(constraints) or "0 = 0", is_exact)
+    text = " and ".join(constraints) or "0 = 0"
+    return Access(buffer, text, is_exact and are_affine, is_affine=are_affine)
 
 
 def _reads(

@@ -339,3 +339,17 @@ def main(X: T.Buffer((6, 1)), At: T.Buffer((6,), "int32"), Y: T.Buffer((6,))):
     sch.blockize(sch.get_loops(sch.get_child_blocks(later)[-1])[-1])
     x, at = np.arange(6, dtype="float32"), np.arange(6, dtype="int32")
     assert tw.compile(sch, check=False)(x[:, None], at).tolist() == x.tolist()
+
+
+def test_the_elements_that_a_scatter_writes_are_not_interchangeable():
+    start = program(
+        "At[9]:int32 H[6]:int32 Y[6]:int32",
+        "",
+        ("count", "i=9", "H[At[i]] = H[At[i]] + 1"),
+        ("copy", "i=6", "Y[i] = H[i]"),
+    )
+    sch = tw.Schedule(start)
+    sch.reindex_cache_read("copy", "H", "global", lambda i: [i // 3])
+    sch.cache_write("count", 0, "global")
+    at, counts = np.arange(9, dtype="int32") ** 2 % 6, np.zeros(6, "int32")
+    assert run(sch, at, counts).tolist() == np.bincount(at, minlength=6).tolist()

@@ -29,6 +29,10 @@ FOUND = {
     "a uint64 constant above the int64 range": 916,
     "a fused loop at a size of 0": 805,
     "a guarded tile of a symbolic buffer": 5674,
+    "inlining a block that overwrites its elements": 6513,
+    "a copy at an unsigned index": 10987,
+    "rfactor where the terms go into several elements": 11545,
+    "a copy that merges the elements of a scatter": 14251,
 }
 
 
