@@ -16,7 +16,7 @@ from .masks import Masks
 
 _MAX_FRACTION = 0.9
 """A block with more of its work left is not worth trimming."""
-_SLICES_COUNTED = 47
+_SLICES_COUNTED, _SYMBOLIC_EXTENT = 47, 256
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ def _fraction(text: str, extents: tuple[int, ...]) -> float:
 
 
 def _measured(needed: Points, realize: Realize) -> MaskedWork | None:
-    extents = [ir.constant_int(axis.dom.extent) or 1 for axis in realize.block.iter_vars]
+    given = (ir.constant_int(axis.dom.extent) for axis in realize.block.iter_vars)
+    extents = [_SYMBOLIC_EXTENT if extent is None else extent or 1 for extent in given]
     needed = without_parameters(needed).reset_tuple_id()
     box = isl.Set.universe(needed.get_space())
     for dim, extent in enumerate(extents):

@@ -23,6 +23,7 @@ from ..spaces.size_choice import anchors_of, choose_variants
 _RECORDS_TRIED = 5
 _PREDICTIONS_TRIED = 3
 _PREDICTED_ANCHORS, _PREDICTIONS_PER_ANCHOR = 4, 48
+_DOUBT_OF_ESTIMATES = 2
 _MAX_SHAPE_DISTANCE = 3.1
 """The largest distance between two shapes at which one borrows the other's best decisions.
 
@@ -103,7 +104,7 @@ def predicted_variants(program: Program, space: Space) -> Candidate | None:
         layouts += focused.constant_layouts(vectors)
     table, traces = np.concatenate(times), dict[int, Trace]()
     for _ in range(_PREDICTIONS_TRIED):
-        chosen = choose_variants(table, grid, layouts)
+        chosen = choose_variants(table, grid, layouts, _DOUBT_OF_ESTIMATES)
         try:
             for _, n in chosen:
                 traces[n] = traces.get(n) or pool[n][0].build(pool[n][1]).trace

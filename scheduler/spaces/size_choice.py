@@ -55,13 +55,13 @@ def anchors_of(grid: Grid, count: int) -> list[tuple[Point, Grid]]:
     ]
 
 
-def _best_subset(losses: Array, layouts: Sequence[Hashable]) -> list[int]:
+def _best_subset(losses: Array, layouts: Sequence[Hashable], doubt: float) -> list[int]:
     """Adds and swaps candidates for as long as that pays."""
 
     def cost(subset: Sequence[int]) -> float:
         copies = len({layouts[n] for n in subset})
         loss = float(losses[subset].min(axis=0).sum())
-        return loss + _COST_OF_A_VARIANT * len(subset) + _COST_OF_A_LAYOUT * copies
+        return loss + doubt * _COST_OF_A_VARIANT * len(subset) + _COST_OF_A_LAYOUT * copies
 
     chosen = [int(losses.sum(axis=1).argmin())]
     while True:
@@ -99,16 +99,17 @@ def _leaves(
 
 
 def choose_variants(
-    times: Array, grid: Grid, layouts: Sequence[Hashable]
+    times: Array, grid: Grid, layouts: Sequence[Hashable], doubt: float = 1
 ) -> list[tuple[UpperBounds, int]]:
     """Returns the bounds of each variant, and the number of its candidate.
 
     ``times`` is ``[candidate, point]``. Equal ``layouts`` share one copy of the constants.
+    ``doubt`` multiplies what a variant must gain, for times that are only estimated.
     """
     regrets = np.log(times / times.min(axis=0))
     # One size that is far too slow is worse than many that are a little slow.
     losses = (regrets + 2 * regrets**2) * _weights(grid)
-    subset, variants = _best_subset(losses, layouts), list[tuple[UpperBounds, int]]()
+    subset, variants = _best_subset(losses, layouts, doubt), list[tuple[UpperBounds, int]]()
     for bounds, n in _leaves(losses[subset], [point for point, _ in grid], {}):
         if variants and variants[-1][1] == subset[n] and bounds.keys() <= variants[-1][0].keys():
             is_wider = all(bound >= variants[-1][0][name] for name, bound in bounds.items())

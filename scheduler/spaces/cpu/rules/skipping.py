@@ -43,7 +43,7 @@ class SkippingRule(Rule):
     def decide(self, knob: KnobReader, tilings: Tilings, others: Sequence[Tilings]) -> None:
         if (masked := self.context.masks.get(self.number)) is not None:
             # A tile that the mask's edge crosses is computed in full.
-            tiles = (tilings.sizes[:, INNER] - 1) / np.array(self.stage.extents)
+            tiles = (tilings.sizes[:, INNER] - 1) / np.array(tilings.nest.extents)
             edge = tiles[:, masked.axes].sum(axis=1) / 2
             tilings.unmasked = np.minimum(masked.fraction + edge, 1)
 
