@@ -66,7 +66,9 @@ class ManyGroups:
         cache: KernelCache,
         build_here: Callable[[BuildRequest], BuiltGroup],
         deadline: Callable[[], float] = lambda: math.inf,
+        min_for_workers: int = _MIN_GROUPS_FOR_WORKERS,
     ) -> None:
+        self._min_for_workers = min_for_workers
         self._requests, self._build_here, self._deadline = requests, build_here, deadline
         self.built = {n: b for n, r in enumerate(requests) if (b := cache.get(r.cache_key))}
         """The results so far, by the number of the request."""
@@ -162,7 +164,7 @@ class ManyGroups:
         with ExitStack() as stack:
             stack.callback(self._stop_workers)
             is_timed = self._deadline() < math.inf
-            if self._pending and (is_timed or len(self._pending) >= _MIN_GROUPS_FOR_WORKERS):
+            if self._pending and (is_timed or len(self._pending) >= self._min_for_workers):
                 count = min(self._requests[0].target.cores, MAX_WORKERS, len(self._pending))
                 for _ in range(count if count > 1 or is_timed else 0):
                     self._workers.append(WorkerProcess(modules=[__name__]))

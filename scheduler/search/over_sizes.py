@@ -5,6 +5,7 @@ across the whole range, and those times decide which become variants, and where 
 """
 
 import math
+import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -37,7 +38,9 @@ from .job import Job
 from .tuning_run import TuningRun
 
 _MAX_ANCHORS, _SECONDS_FOR_AN_ANCHOR, _TRIALS_FOR_AN_ANCHOR = 5, 5.0, 4
-_SHORTEST_SEARCH = 0.5
+_FEWEST_ANCHORS, _LEAST_TRIALS_AT_AN_ANCHOR, _SHORTEST_SEARCH = 3, 12, 0.5
+_OPTIONAL_FRACTION = 0.06
+"""The share of the seconds that may go to building alternatives to the anchors' winners."""
 _TIMING_FRACTION, _MAX_TIMING_SECONDS, _SHORTEST_TIMING = 0.07, 6.0, 0.001
 _LEADERS = 6
 _TERMS_FOR_DATA = 100_000
@@ -53,6 +56,8 @@ class _Entrant:
     anchor: Point
     layout: Hashable = None
     """Equal for those that prepare the constants alike. None if that is not known."""
+    is_optional: bool = False
+    """Whether it is only an alternative to its anchor's winner, and is built if there is time."""
 
 
 class RangeTuner:
@@ -65,6 +70,7 @@ class RangeTuner:
         self.statuses: Counter[str] = Counter()
         self.is_interrupted = False
         self.runs: list[TuningRun] = []
+        self._seconds_searching = 0.0
         self._entrants: dict[str, _Entrant] = {}
         self._timing_seconds = min(_TIMING_FRACTION * job.budget.seconds, _MAX_TIMING_SECONDS)
 
@@ -84,7 +90,7 @@ class RangeTuner:
 
     def _enter_vector(self, space: Space, vector: Array, anchor: Point) -> None:
         candidate = Candidate("tuned", space.build(vector).trace, space.name)
-        self._enter(_Entrant(candidate, anchor, space.constant_layouts(vector[None])[0]))
+        self._enter(_Entrant(candidate, anchor, space.constant_layouts(vector[None])[0], True))
 
     def _enter_leaders(self, space: Space, run: TuningRun, near: Grid) -> None:
         anchor, entries = run.program.focus, run.leaderboard.final_order()
@@ -94,6 +100,8 @@ class RangeTuner:
             self._enter(_Entrant(winner, anchor, layout))
         if self._job.space_function is not None:
             return
+        if not run.statuses and run.first_prediction is not None:
+            self._enter(_Entrant(run.first_prediction, anchor))
         if (robust := self._most_robust(space, run, near)) is not None:
             self._enter_vector(space, robust, anchor)
         # If one that shares the first winner's packed constants is nearly as fast, it is taken.
@@ -103,12 +111,25 @@ class RangeTuner:
                 self._enter_vector(space, vector, anchor)
                 break
 
+    @property
+    def _seconds_to_build(self) -> float:
+        """What one more entrant takes: closing a run does the same, and the cores share that."""
+        each = [run.closing_seconds for run in self.runs if run.statuses]
+        return statistics.mean(each or [0]) / self._job.target.cores
+
     def _plan_closing(self, anchors: int) -> None:
-        """Building an entrant costs what closing a run would, and the cores share that work."""
-        each = max((run.closing_seconds for run in self.runs), default=0)
-        entrants = len(self._entrants) + 2 * (anchors - len(self.runs))
-        building = each * (math.ceil(entrants / self._job.target.cores) + 1)
-        self._job.budget.closing_seconds = building + 1.5 * self._timing_seconds
+        optional = min(
+            _OPTIONAL_FRACTION * self._job.budget.seconds, anchors * self._seconds_to_build
+        )
+        building = (anchors + 1) * self._seconds_to_build + optional
+        self._job.budget.closing_seconds = building + self._timing_seconds
+
+    def _anchors_affordable(self, left: int) -> int:
+        """Where starting a search is slow, fewer anchors get more of the time each."""
+        trials = self.statuses.total()
+        least = _LEAST_TRIALS_AT_AN_ANCHOR * self._seconds_searching / max(trials, 1)
+        affordable = self._job.budget.seconds_left / max(least, _SHORTEST_SEARCH)
+        return int(np.clip(affordable, min(left, _FEWEST_ANCHORS - len(self.runs)), left)) or 1
 
     def search(self) -> None:
         job, budget = self._job, self._job.budget
@@ -117,13 +138,18 @@ class RangeTuner:
         whole, suggestions = space_for(job.program, job.target), list[JsonObject]()
         for number, (anchor, near) in enumerate(anchors):
             self._plan_closing(len(anchors))
-            left, trials = len(anchors) - number, budget.trials - self.statuses.total()
-            # Until a run has shown what closing costs, it is taken to be one more share.
-            seconds = budget.seconds_left / (left + (not number))
+            left = (
+                self._anchors_affordable(len(anchors) - number)
+                if number
+                else min(len(anchors), _FEWEST_ANCHORS)
+            )
+            self._plan_closing(number + left)
+            trials, seconds = budget.trials - self.statuses.total(), budget.seconds_left / left
             if number and (trials < 1 or seconds < _SHORTEST_SEARCH):
                 return
-            trials = trials if trials == math.inf else math.ceil(trials / left)
-            part = budget.part(trials, max(seconds, _SHORTEST_SEARCH))
+            trials = trials if trials == math.inf else math.ceil(trials / (len(anchors) - number))
+            # The first share is taken before the cost of closing is known, so it is cut short.
+            part = budget.part(trials, max(seconds * (1 if number else 0.85), _SHORTEST_SEARCH))
             check, space = check_at(job.check, job.program.at(anchor)), whole.at(anchor)
             if any(check.reference.sizes.get(name) != size for name, size in anchor.items()):
                 raise ProgramError(
@@ -133,6 +159,7 @@ class RangeTuner:
             own = replace(job, check=check, budget=part)
             run = own.search(partial(whole.at, anchor), None, self._on_trial, suggestions)
             self.runs.append(run)
+            self._seconds_searching += part.elapsed
             self.statuses += run.statuses
             self._enter_leaders(space, run, near)
             suggestions = suggestions or [winner.decisions for winner in run.winners[:1]]
@@ -159,7 +186,9 @@ class RangeTuner:
         check = replace(job.check, max_hard_sets=min(sets, job.check.max_hard_sets))
         whole = BuildRequest(job.program, job.target, check, (), ())
         requests = [whole.at(entrant.anchor, entrant.candidate) for entrant in entrants]
-        return ManyGroups(requests, cache, partial(build_group, cache=cache)).run()
+        return ManyGroups(
+            requests, cache, partial(build_group, cache=cache), min_for_workers=2
+        ).run()
 
     def _times(self, built: Sequence[BuiltGroup]) -> Iterator[tuple[Point, float, list[float]]]:
         """Yields each point that random data suits, with its weight and the kernels' times."""
@@ -196,7 +225,10 @@ class RangeTuner:
         self._enter_known()
         if not (entrants := list(self._entrants.values())):
             return None
-        job, built = self._job, self._build(entrants)
+        job, optional = self._job, [entrant for entrant in entrants if entrant.is_optional]
+        spare = _OPTIONAL_FRACTION * job.budget.seconds / max(self._seconds_to_build, 1e-3)
+        entrants = [entrant for entrant in entrants if not entrant.is_optional]
+        built = self._build(entrants := entrants + optional[: int(min(spare, len(optional)))])
         if not (timed := list(self._times(built))):
             raise TargetError(f"{job.program.name} cannot run on random data at any of its sizes.")
         grid, table = [row[:2] for row in timed], np.transpose([row[2] for row in timed])

@@ -20,7 +20,7 @@ bounds.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from tvm import tirx
@@ -30,11 +30,10 @@ from tilewright.programs.analysis.linear import Linear, Ranges, less_than_zero
 from tilewright.programs.ir import Expr, Loop, Stmt, Var
 from tilewright.programs.lowering.block_lowering import fold_condition, folded_if
 
+from .partial_products import PartialProducts
+
 _MAX_PARTIAL_TILES = 2
 """With more kinds of partial tile than this, they share one copy that keeps its guard."""
-_MAX_PARTIAL_PRODUCTS, _MAX_COPIES_OF_A_PRODUCT = 13, 4
-"""A product's tile gets a copy for each number of rows or vectors that a symbolic size leaves it,
-because tests in its hot loop would halve its speed. Only its first edge or two get so many."""
 _MAX_COPIES = 32
 """Peeling stops where a loop body has been copied more often than this."""
 _UNBOUNDED = 2**62
@@ -52,20 +51,6 @@ class _TileEdge:
     outer: Linear
     full: int
     empty: int
-    steps: tuple[Var, int] | None = None
-    """For a product's tile, the outermost unrolled loop that the guard cuts, and its stride."""
-
-
-def _is_hot_product(loop: Loop, guarded: Stmt) -> bool:
-    """Whether a guarded statement multiplies loads, inside some reduction loop within a loop."""
-    products = (x for x in ir.collect(guarded, tirx.Mul) if all(map(_has_load, ir.operands(x))))
-    serial = (o for o in ir.collect(loop.body, tirx.For) if not is_straight_line(o))
-    is_hot = any(x.same_as(guarded) for o in serial for x in ir.collect(o, tirx.IfThenElse))
-    return is_hot and next(products, None) is not None
-
-
-def _has_load(expr: Expr) -> bool:
-    return bool(ir.collect(expr, ir.Load))
 
 
 def peel(stmt: Stmt) -> Stmt | None:
@@ -76,6 +61,7 @@ def peel(stmt: Stmt) -> Stmt | None:
 class _TailPeeler:
     def __init__(self) -> None:
         self._ranges = Ranges()
+        self._products = PartialProducts(self._ranges)
 
     def visit(self, stmt: Stmt, copies: int, peeled: tuple[object, ...] = ()) -> Stmt | None:
         """Peels the loops in a statement, outermost first.
@@ -99,8 +85,7 @@ class _TailPeeler:
         edges = [edge for edge in self._edges(stmt, inner) if edge.outer.terms not in peeled]
         if not edges or copies > _MAX_COPIES:
             return ir.map_children(stmt, lambda child: self.visit(child, copies))
-        edge = min(edges, key=lambda edge: (edge.full, edge.steps is None))
-        edge = edge if copies <= _MAX_COPIES_OF_A_PRODUCT else replace(edge, steps=None)
+        edge = min(edges, key=lambda edge: edge.full)
         pieces, count = self._split_at_edge(stmt, edge, inner)
         peeled = (*peeled, edge.outer.terms)
         return ir.sequence(self.visit(piece, copies * count, peeled) for piece in pieces)
@@ -123,15 +108,7 @@ class _TailPeeler:
                 if moving.is_affine and all(is_straight_line(inner[var]) for var in moving.terms):
                     low, high = self._ranges.bounds(moving + fixed.offset)
                     if not is_straight_line(loop) or list(fixed.terms) == [loop.loop_var]:
-                        unrolled = [
-                            t for t in moving.terms.items() if inner[t[0]].kind == ir.UNROLLED
-                        ]
-                        steps = max(unrolled, key=lambda term: term[1], default=None)
-                        is_symbolic = min(fixed.terms.values()) < 0
-                        is_wanted = is_symbolic and steps and _is_hot_product(loop, guarded)
-                        yield _TileEdge(
-                            Linear(fixed.terms), -high, -low, steps if is_wanted else None
-                        )
+                        yield _TileEdge(Linear(fixed.terms), -high, -low)
 
     def _specialize(
         self, body: Stmt, edge: _TileEdge, inner: dict[Var, Loop], low: int, high: int
@@ -156,21 +133,6 @@ class _TailPeeler:
             return folded_if(list(map(simplify, ir.conjuncts(stmt.condition))), *ir.children(stmt))
 
         return ir.transform(body, rule)
-
-    def _by_vectors(self, body: Stmt, edge: _TileEdge, inner: dict[Var, Loop]) -> Stmt | None:
-        """Returns a copy of a partial tile for each number of its vectors that have any lanes."""
-        assert edge.steps is not None
-        (var, width), result = edge.steps, None
-        for count in range(1, int(inner[var].extent) + 1):
-
-            def shortened(stmt: Stmt, count: int = count) -> Stmt:
-                is_own = isinstance(stmt, tirx.For) and stmt.loop_var.same_as(var)
-                return ir.replace(stmt, extent=ir.cast(count, ir.dtype_of(var))) if is_own else stmt
-
-            has_more = less_than_zero(edge.outer - edge.empty + (count - 1) * width)
-            own = ir.transform(body, shortened)
-            result = own if result is None else folded_if([has_more], own, result)
-        return result
 
     def _split_at_edge(
         self, loop: Loop, edge: _TileEdge, inner: dict[Var, Loop]
@@ -201,16 +163,13 @@ class _TailPeeler:
         # A second loop would read the extent again, after the first may have changed the data.
         is_split = slope > 0 and loop.kind != ir.PARALLEL and not ir.collect(loop.extent, ir.Load)
         tail = empty
-        count = 1 + min(len(cuts), _MAX_PARTIAL_TILES)
-        step = edge.steps[1] if edge.steps else 0
-        if step > 1 and len(cuts) // step < _MAX_PARTIAL_PRODUCTS and empty is None:
-            tail = self._by_vectors(loop.body, edge, inner)
-        elif len(cuts) > (_MAX_PARTIAL_PRODUCTS if step == 1 else _MAX_PARTIAL_TILES):
-            tail = loop.body
+        if len(cuts) > _MAX_PARTIAL_TILES:
+            tail = self._products.specialized(loop.body, edge.outer, edge.full)
         else:
             for at in reversed(cuts):
                 is_last = at == cuts[-1] and empty is None and (is_split or most < edge.empty)
                 tail = folded_if([is_last or before(at + 1)], body_for(at, at), tail)
+        count = 1 + min(len(cuts), _MAX_PARTIAL_TILES)
         if not is_split:
             body = folded_if([least < edge.full and before(edge.full)], full, tail)
             return [] if body is None else [ir.replace(loop, body=body)], count

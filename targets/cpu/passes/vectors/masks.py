@@ -190,7 +190,9 @@ class _Predicator:
         # Beyond the lanes' own range, the limit may be clamped without changing any outcome.
         low, high = (ir.integer(n, "int64") for n in self._stages.ranges.bounds(lanes))
         limit = tirx.Max(tirx.Min(widened((rest * -1).expr()), high + 1), low)
-        return tirx.LT(ir.cast(lanes.expr(), "int32"), tirx.Cast("int32", limit))
+        # Signed indices are widened to 64 bits where sizes are symbolic, which halves a vector.
+        dtype = "uint32" if int(low) >= 0 else "int32"
+        return tirx.LT(ir.cast(lanes.expr(), dtype), tirx.Cast(dtype, limit))
 
     def _store(self, store: Store, mask: Expr | None) -> None:
         stages = self._stages
