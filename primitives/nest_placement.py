@@ -155,13 +155,15 @@ class NestPlacement(ScheduleBase):
         variables = {o.loop_var for o in inner}
         found = [_needed_by(readers, w, s, variables, ranges) for w in writers for s in w.stores]
         first, *others = (needed for needed in found if needed is not None)
-        moved = nest.node
+        moved, writes_argument = nest.node, not set(nest.written).isdisjoint(self._func.params)
         for own in cursor.loops:
             interval = first.get(own.loop_var)
             for needed in others:
                 interval = interval and interval.union(needed.get(own.loop_var))
             is_around_all = len(ir.blocks_in(own)) == len(writers)
-            if interval and is_around_all and _only_blocks_use(own):
+            # An argument must be written in full, and not only where the readers look.
+            is_needed_whole = interval and writes_argument and not interval.start.terms
+            if interval and is_around_all and _only_blocks_use(own) and not is_needed_whole:
                 moved = _narrowed(moved, own, interval, ranges)
         func = nest.replaced_by()
         reader = find_again(func, readers[0]).outermost_below(find_again(func, target))

@@ -33,6 +33,7 @@ FOUND = {
     "a copy at an unsigned index": 10987,
     "rfactor where the terms go into several elements": 11545,
     "a copy that merges the elements of a scatter": 14251,
+    "an argument that its reader needs only a part of": 15830,
 }
 
 

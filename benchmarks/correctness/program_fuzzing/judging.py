@@ -43,8 +43,9 @@ def route_for(seed: int) -> Route:
 
 def _schedule(program: tw.Program, route: Route, seed: int) -> tw.Schedule:
     sch = tw.Schedule(program)
-    if route.schedule == "sampled" and not program.sizes:
-        space = space_for(program, tw.target(route.target))
+    if route.schedule == "sampled":
+        focus = dict.fromkeys(program.open_sizes, (1, 5, 50)[seed % 3])
+        space = space_for(program.at(focus), tw.target(route.target))
         for vector in space.sample(np.random.default_rng(seed), 8):
             try:
                 return space.build(vector)

@@ -24,6 +24,13 @@ class Operator:
         return self.spelling.count("{}")
 
 
+def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    """NumPy takes a square root for a scalar exponent of 0.5, which differs from pow at -inf."""
+    base, exponent = np.broadcast_arrays(base, exponent)
+    padded = (np.append(array, array.dtype.type(1)) for array in (base, exponent))
+    return np.power(*padded)[:-1].reshape(base.shape)
+
+
 def _truncated_remainder(a, b):
     return np.fmod(a, np.where(b == -1, np.ones_like(b), b) if b.dtype.kind == "i" else b)
 
@@ -106,7 +113,7 @@ APPROXIMATE = (
     Operator("T.sigmoid({})", lambda x: 1 / (1 + np.exp(-x)), FLOATS),
     Operator("T.erf({})", _elementwise(math.erf), FLOATS),
     Operator("T.rsqrt({})", lambda x: 1 / np.sqrt(x), FLOATS, sees_sign_of_zero=True),
-    Operator("T.pow({}, {})", np.power, FLOATS, sees_sign_of_zero=True),
+    Operator("T.pow({}, {})", _power, FLOATS, sees_sign_of_zero=True),
     Operator("T.atan2({}, {})", np.arctan2, FLOATS, sees_sign_of_zero=True),
     Operator("T.hypot({}, {})", np.hypot, FLOATS),
 )
