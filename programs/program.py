@@ -38,8 +38,8 @@ from .frontends.views import BufferView, redirect_all
 from .ir import Buffer, Expr, Func, Var
 from .keys import family_key, structural_key, structural_names
 from .signature import Argument, ArgumentValue, Constants, Size
-from .size_ranges.extents import open_sizes, shape_at
-from .size_ranges.valid_calls import may_be_valid
+from .size_ranges.extents import open_sizes
+from .size_ranges.valid_calls import may_be_valid, modest_points
 from .size_ranges.values import (
     DEFAULT_VALUES,
     Point,
@@ -48,9 +48,6 @@ from .size_ranges.values import (
     median_point,
     points_of,
 )
-
-_MAX_BYTES_OF_A_GUESS = 32 << 20
-"""For any one buffer, at sizes that the user has not asked for."""
 
 
 class Program:
@@ -125,13 +122,8 @@ class Program:
         """A grid of the valid sizes in its range, with their weights."""
         valid = [pair for pair in points_of(self.size_range) if may_be_valid(self.func, pair[0])]
         # The default values, taken together, may be more than anyone would call it with.
-        guessed = [name for name, own in self.size_range.items() if own == DEFAULT_VALUES]
-        small = [pair for pair in valid if self._bytes_at(pair[0]) <= _MAX_BYTES_OF_A_GUESS]
-        return small or valid[:1] if guessed else valid
-
-    def _bytes_at(self, sizes: Mapping[str, int]) -> int:
-        symbolic = (b for b in encodings.buffers_of(self.func) if ir.variables(b.shape))
-        return 4 * max((math.prod(shape_at(buffer, sizes)) for buffer in symbolic), default=0)
+        is_guessed = DEFAULT_VALUES in self.size_range.values()
+        return modest_points(self.func, valid) if is_guessed else valid
 
     @cached_property
     def focus(self) -> Point:

@@ -135,7 +135,7 @@ def with_sizes(program: Program, sizes: SizesOption | None, target: Target) -> P
     ranged = program.with_size_range(known)
     if wanted and not ranged.points:
         raise ProgramError(
-            f"sizes=: {program.name} would index out of range at every size in "
+            f"sizes=: {program.name} would be too large, or index out of range, at every size in "
             f"{describe_range(wanted)}."
         )
     return ranged

@@ -1,6 +1,7 @@
 """The conditions on a program's sizes under which none of its accesses leaves its buffer."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import islpy as isl
@@ -12,7 +13,12 @@ from ..analysis.set_expressions import PARAM, inequalities, is_at_least_zero
 from ..analysis.size_expressions import as_size
 from ..encodings import buffers_of
 from ..ir import Expr, Func
-from .extents import open_sizes
+from ..limits import MAX_ELEMENTS
+from ..sizes import Size
+from .extents import open_sizes, shape_at
+from .values import Point
+
+_MODEST_ELEMENTS = 8 << 20
 
 
 @lru_cache(maxsize=64)
@@ -42,14 +48,20 @@ def size_constraints(func: Func) -> list[Expr]:
     return [is_at_least_zero(form) for piece in pieces for form in inequalities(piece, dims)]
 
 
+def _most_elements(func: Func, sizes: Mapping[str, int]) -> int:
+    symbolic = (buffer for buffer in buffers_of(func) if ir.variables(buffer.shape))
+    return max((math.prod(shape_at(buffer, sizes)) for buffer in symbolic), default=0)
+
+
 def may_be_valid(func: Func, sizes: Mapping[str, int]) -> bool:
-    """Whether a call with some sizes meets ``size_constraints``, and has no negative shape."""
-    shapes = [buffer.shape for buffer in buffers_of(func)]
-    tests = [
-        *size_constraints(func),
-        *(x >= 0 for shape in shapes for x in shape if ir.variables(x)),
-    ]
-    values = (as_size(test) for test in tests)
-    return all(
-        x != 0 if x is None or isinstance(x, int) else x.evaluate(sizes) != 0 for x in values
-    )
+    """Whether some sizes meet ``size_constraints``, and give every buffer a shape it may have."""
+    extents = (x for buffer in buffers_of(func) for x in buffer.shape if ir.variables(x))
+    tests = map(as_size, [*size_constraints(func), *(x >= 0 for x in extents)])
+    values = (x.evaluate(sizes) if isinstance(x, Size) else x for x in tests)
+    return 0 not in values and _most_elements(func, sizes) <= MAX_ELEMENTS
+
+
+def modest_points(func: Func, points: Sequence[tuple[Point, float]]) -> list[tuple[Point, float]]:
+    """Returns those at which the program is quick to run and to check, or else the first."""
+    small = [pair for pair in points if _most_elements(func, pair[0]) <= _MODEST_ELEMENTS]
+    return small or list(points[:1])

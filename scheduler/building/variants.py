@@ -10,7 +10,7 @@ from tilewright.primitives.core.trace import Trace
 from tilewright.programs.errors import ProgramError
 from tilewright.programs.program import Program
 from tilewright.programs.size_ranges.conditions import SizeCondition, UpperBounds
-from tilewright.programs.size_ranges.valid_calls import may_be_valid
+from tilewright.programs.size_ranges.valid_calls import may_be_valid, modest_points
 from tilewright.programs.size_ranges.values import Point, median_point
 
 from .checks import Check
@@ -21,7 +21,7 @@ _USUAL_CHECKED_SIZE, _MAX_GUESSED_SIZE = 37, 1024
 def point_for(program: Program, condition: SizeCondition) -> Point:
     """Returns sizes at which to check a variant: typical ones among those that it serves."""
     if program.size_range and (own := [p for p in program.points if condition.holds(p[0])]):
-        return median_point(own)
+        return median_point(modest_points(program.func, own))
     earlier = {name: bound + 1 for bounds in condition.earlier for name, bound in bounds.items()}
     sizes = dict.fromkeys(program.open_sizes, _USUAL_CHECKED_SIZE) | earlier | {**condition.bounds}
     # A variant is right at any size, so smaller ones do as well.

@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
 from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import ProgramError, TargetError
-from tilewright.programs.files import JsonObject
 from tilewright.programs.reference.checking import MIN_HARD_SETS, Reference
 from tilewright.programs.size_ranges.conditions import UpperBounds, first_match
 from tilewright.programs.size_ranges.values import Point, describe_point
@@ -24,7 +24,7 @@ from tilewright.targets.staging import with_values
 
 from ..building.cache import KernelCache
 from ..building.group import BuildRequest, BuiltGroup, build_group, link_variants
-from ..building.known_schedules import Candidate, recorded_candidates
+from ..building.known_schedules import Candidate, predicted_candidates, recorded_candidates
 from ..building.many_groups import ManyGroups
 from ..building.variants import check_at, point_for
 from ..measuring import timing
@@ -34,11 +34,13 @@ from ..records.trials import Records
 from ..spaces.base import Space
 from ..spaces.size_choice import Grid, anchors_of, choose_variants
 from ..spaces.target_rules import space_for
+from .budget import Budget
 from .job import Job
 from .tuning_run import TuningRun
 
 _MAX_ANCHORS, _SECONDS_FOR_AN_ANCHOR, _TRIALS_FOR_AN_ANCHOR = 5, 5.0, 4
 _FEWEST_ANCHORS, _LEAST_TRIALS_AT_AN_ANCHOR, _SHORTEST_SEARCH = 3, 12, 0.5
+_FIRST_SHARE = 0.85
 _OPTIONAL_FRACTION = 0.06
 """The share of the seconds that may go to building alternatives to the anchors' winners."""
 _TIMING_FRACTION, _MAX_TIMING_SECONDS, _SHORTEST_TIMING = 0.07, 6.0, 0.001
@@ -94,10 +96,10 @@ class RangeTuner:
 
     def _enter_leaders(self, space: Space, run: TuningRun, near: Grid) -> None:
         anchor, entries = run.program.focus, run.leaderboard.final_order()
-        for winner, entry in zip(run.winners[:1], entries, strict=False):
-            is_known = entry.vector is not None and winner.space is not None
-            layout = space.constant_layouts(entry.vector[None])[0] if is_known else None  # type: ignore[index]
-            self._enter(_Entrant(winner, anchor, layout))
+        if run.winners:
+            vector = entries[0].vector if run.winners[0].space else None
+            layout = None if vector is None else space.constant_layouts(vector[None])[0]
+            self._enter(_Entrant(run.winners[0], anchor, layout))
         if self._job.space_function is not None:
             return
         if not run.statuses and run.first_prediction is not None:
@@ -131,41 +133,51 @@ class RangeTuner:
         affordable = self._job.budget.seconds_left / max(least, _SHORTEST_SEARCH)
         return int(np.clip(affordable, min(left, _FEWEST_ANCHORS - len(self.runs)), left)) or 1
 
+    def _next_share(self, left: int) -> Budget | None:
+        """Returns the budget for the next of some anchors, or None if too little is left."""
+        budget, is_first = self._job.budget, not self.runs
+        self._plan_closing(len(self.runs) + left)
+        sharing = min(left, _FEWEST_ANCHORS) if is_first else self._anchors_affordable(left)
+        self._plan_closing(len(self.runs) + sharing)
+        trials, seconds = budget.trials - self.statuses.total(), budget.seconds_left / sharing
+        if not is_first and (trials < 1 or seconds < _SHORTEST_SEARCH):
+            return None
+        # The first share is taken before the cost of closing is known, so it is cut short.
+        seconds = max(seconds * (_FIRST_SHARE if is_first else 1), _SHORTEST_SEARCH)
+        return budget.part(trials if trials == math.inf else math.ceil(trials / left), seconds)
+
+    def _search_at(self, whole: Space, anchor: Point, part: Budget) -> TuningRun:
+        job = self._job
+        check = check_at(job.check, job.program.at(anchor))
+        if any(check.reference.sizes.get(name) != size for name, size in anchor.items()):
+            raise ProgramError(
+                f"{job.program.name} cannot run on random data at {describe_point(anchor)}. "
+                "Give sizes= only values that it takes."
+            )
+        # The first winner, with its tiles cut down, would share its packed constants.
+        suggestions = [winner.decisions for run in self.runs[:1] for winner in run.winners[:1]]
+        own = replace(job, check=check, budget=part)
+        return own.search(partial(whole.at, anchor), None, self._on_trial, suggestions)
+
     def search(self) -> None:
         job, budget = self._job, self._job.budget
         count = min(budget.seconds / _SECONDS_FOR_AN_ANCHOR, budget.trials / _TRIALS_FOR_AN_ANCHOR)
-        anchors = anchors_of(self._grid, int(np.clip(count, 2, _MAX_ANCHORS)))
-        whole, suggestions = space_for(job.program, job.target), list[JsonObject]()
+        anchors = anchors_of(self._grid, int(np.clip(count, _FEWEST_ANCHORS, _MAX_ANCHORS)))
+        whole = space_for(job.program, job.target)
         for number, (anchor, near) in enumerate(anchors):
-            self._plan_closing(len(anchors))
-            left = (
-                self._anchors_affordable(len(anchors) - number)
-                if number
-                else min(len(anchors), _FEWEST_ANCHORS)
-            )
-            self._plan_closing(number + left)
-            trials, seconds = budget.trials - self.statuses.total(), budget.seconds_left / left
-            if number and (trials < 1 or seconds < _SHORTEST_SEARCH):
-                return
-            trials = trials if trials == math.inf else math.ceil(trials / (len(anchors) - number))
-            # The first share is taken before the cost of closing is known, so it is cut short.
-            part = budget.part(trials, max(seconds * (1 if number else 0.85), _SHORTEST_SEARCH))
-            check, space = check_at(job.check, job.program.at(anchor)), whole.at(anchor)
-            if any(check.reference.sizes.get(name) != size for name, size in anchor.items()):
-                raise ProgramError(
-                    f"{job.program.name} cannot run on random data at {describe_point(anchor)}. "
-                    "Give sizes= only values that it takes."
-                )
-            own = replace(job, check=check, budget=part)
-            run = own.search(partial(whole.at, anchor), None, self._on_trial, suggestions)
-            self.runs.append(run)
-            self._seconds_searching += part.elapsed
-            self.statuses += run.statuses
-            self._enter_leaders(space, run, near)
-            suggestions = suggestions or [winner.decisions for winner in run.winners[:1]]
-            if run.is_interrupted:
-                self.is_interrupted = True
-                return
+            if part := self._next_share(len(anchors) - number):
+                self.runs.append(run := self._search_at(whole, anchor, part))
+                self._seconds_searching += part.elapsed
+                self.statuses += run.statuses
+                self._enter_leaders(whole.at(anchor), run, near)
+                if run.is_interrupted:
+                    self.is_interrupted = True
+                    return
+            elif number < _FEWEST_ANCHORS and budget.seconds_left > 0 and not job.space_function:
+                # With few trials, the sizes that got none are still served as `compile` would.
+                predicted = predicted_candidates(job.program, whole.at(anchor), ())
+                for candidate in islice(predicted, 1):
+                    self._enter(_Entrant(candidate, anchor))
 
     def _on_trial(self, run: TuningRun) -> None:
         self._show((self.statuses + run.statuses).total(), run.leaderboard.best)

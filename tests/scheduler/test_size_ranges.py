@@ -276,7 +276,7 @@ def test_sizes_that_cannot_be_served_are_refused_with_the_cause():
         tw.compile(tw.workloads.matmul(2, 2, 2), sizes={"n": [2]})
     with pytest.raises(tw.ProgramError, match=r'Pass sizes=\{"k": range'):
         tw.tune(tw.workloads.matmul(None, 2, None), sizes={"m": [2]})
-    with pytest.raises(tw.ProgramError, match="out of range at every size in length=71 to 99"):
+    with pytest.raises(tw.ProgramError, match="out of range, at every size in length=71 to 99"):
         tw.compile(tw.parse(CACHE), sizes={"length": range(71, 100)})
 
 
@@ -338,3 +338,17 @@ def test_the_command_line_and_sweeps_take_ranges(capsys, db, tmp_path):
     assert all(row["ratio"] for row in rows)
     tw.report(page := tmp_path / "report.html", db=db)
     assert "numpy" in page.read_text().partition("<h2>Speed over a range")[2].partition("<h2>")[0]
+
+
+@pytest.mark.parametrize("target", ["cpu", "vulkan"])
+def test_a_call_at_a_new_size_compiles_nothing(target, monkeypatch):
+    program, oracle = small("gram")
+    kernel = tw.compile(program, target, sizes={"n": [1, 30]})
+
+    def refuse(*_):
+        raise AssertionError("compiled in a call")
+
+    for name in ("programs.lowering.llvm.build", "targets.spirv.building.emit"):
+        monkeypatch.setattr(f"tilewright.{name}", refuse)
+    for n in (0, 2, 99):
+        assert_right_at(kernel, program, oracle, n)

@@ -52,6 +52,14 @@ for rows in (4, 9):
     assert compiled(torch.ones(rows, 3), total).tolist() == [[3] * 3] * rows
 assert total.tolist() == [13] * 3
 
+weights = {"B": b.contiguous()}
+ranged = tw.compile(tw.workloads.matmul(None, 6, 7), sizes={"m": [1, 99]}, constants=weights)
+compiled = torch.compile(tw.torch_op(ranged), fullgraph=True, dynamic=True, backend="aot_eager")
+compiled(torch.ones(5, 7))
+with torch.compiler.set_stance("fail_on_recompile"):
+    for x in map(torch.randn, [(2, 7), (50, 7), (131, 7)]):
+        torch.testing.assert_close(compiled(x), x @ b)
+
 two_outputs = program(
     "X[4]:bfloat16 Y[4]:bfloat16 Z[4]:int32",
     "",
