@@ -74,7 +74,8 @@ def _unless_native(native: Value, corrected: Value) -> Value:
 def times_infinity(x: Value, infinity: Value) -> Value:
     """Multiply by a constant infinity. Lavapipe takes the size of such a product for finite."""
     wide, size = x.widened(), infinity.widened()
-    return (wide < 0).select(-size, (wide > 0).select(size, math.nan)).bitcast(x.dtype)
+    is_number = (wide < 0) | (wide > 0)
+    return is_number.select(times_sign_of(size, wide), math.nan).bitcast(x.dtype)
 
 
 def _native_quotient(x: Value, y: Value) -> Value:
