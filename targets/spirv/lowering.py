@@ -16,14 +16,15 @@ After, as a shader that is dispatched for i = 0 to 4, on 9 workgroups of 32 invo
 """
 
 import itertools
+from collections.abc import Collection
 
 from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.analysis.dataflow import Dataflow
-from tilewright.programs.analysis.linear import Ranges
+from tilewright.programs.analysis.linear import Ranges, reads_data
 from tilewright.programs.errors import TargetError
-from tilewright.programs.ir import Expr, Func, Stmt, Var
+from tilewright.programs.ir import Buffer, Expr, Func, Stmt, Var
 from tilewright.programs.lowering.block_lowering import (
     TENSORIZED_BODY,
     compact_buffer,
@@ -114,6 +115,26 @@ def _thread_axes(body: Stmt, ranges: Ranges, profile: Profile) -> Axes:
     return axes
 
 
+def _rejoined(code: Stmt, params: Collection[Buffer], ranges: Ranges) -> Stmt:
+    """Turn ``i // 14 * 14 + i % 14`` into ``i`` where a temporary is read.
+
+    An epilogue reads sums over merged axes that way, which would hide that a thread has only a few.
+    """
+
+    def rejoin(index: Expr) -> Expr:
+        if not (ir.collect(index, tirx.FloorDiv) and ir.collect(index, tirx.FloorMod)):
+            return index
+        simple = index if reads_data(index) else ranges.analyzer.simplify(index)
+        return index if ir.collect(simple, (tirx.FloorDiv, tirx.FloorMod)) else simple
+
+    def move(load: ir.Load) -> Expr:
+        if (buffer := ir.buffer_of(load)) in params:
+            return load
+        return tirx.BufferLoad(buffer, list(map(rejoin, ir.listed(load.indices))))
+
+    return ir.rewrite(code, ir.Load, move)
+
+
 def lower(func: Func, profile: Profile) -> LoweredShaders:
     """Return a function's shaders. Raise ``TargetError`` if one of its nests cannot be one."""
     if TENSORIZED_BODY in func.attrs:
@@ -128,7 +149,7 @@ def lower(func: Func, profile: Profile) -> LoweredShaders:
     code = lower_blocks(code, ranges, {}) or ir.no_op()
     checked = with_bounds_checks(ir.transform(code, _unless_empty) or ir.no_op(), func, ranges)
     status = checked.status
-    code = limit_unrolling(checked.body, set(func.params))
+    code = limit_unrolling(_rejoined(checked.body, params := set(func.params), ranges), params)
     nests = list(host.nests(code, ShaderNest(code)))
     allocator = StorageAllocator(func, dataflow, ranges, [nest.body for nest in nests])
     reducer = CrossThreadReducer(dataflow, ranges, profile, allocator)

@@ -207,6 +207,8 @@ def test_symbolic_sizes_from_zero_to_past_the_limit():
         np.testing.assert_array_equal(kernel(x, 2), x * x.sum() + 2 * n)
         kernel(target.array(x), 3, y := target.array(x))
         np.testing.assert_array_equal(y.numpy(), x * x.sum() + 3 * n)
+    # The search does away with the temporary, so only the program as written has one.
+    kernel = tw.compile(tw.Schedule(tw.parse(PAIRS)), target, check=False)
     with pytest.raises(tw.TargetError, match=r"n = 46341: a temporary has 8,589,953,124 bytes"):
         kernel(np.zeros(46341, "int32"), 0)
 
