@@ -8,8 +8,10 @@ import json
 import math
 import uuid
 from collections import Counter
+from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, get_args
 
 import numpy as np
@@ -55,9 +57,9 @@ main(Path(__file__).parent)
 """
 
 
-def _write_runner(folder: Path, reference: Reference) -> None:
-    """Adds what ``python FOLDER`` needs: the runtime, the inputs and the bounds on each result."""
-    for package, modules in _RUNTIME_MODULES.items():
+def copy_runtime(folder: Path, more: Mapping[str, str] = MappingProxyType({})) -> None:
+    """Copies the modules that run Vulkan kernels, and some ``more``, as the package ``runtime``."""
+    for package, modules in (*_RUNTIME_MODULES.items(), *more.items()):
         copies = folder.joinpath("runtime", *package.split("."))
         copies.mkdir(parents=True, exist_ok=True)
         for module in modules.split():
@@ -65,6 +67,11 @@ def _write_runner(folder: Path, reference: Reference) -> None:
             (copies / f"{module}.py").write_bytes(
                 source.replace(b"from tilewright.", b"from runtime.")
             )
+
+
+def _write_runner(folder: Path, reference: Reference) -> None:
+    """Adds what ``python FOLDER`` needs: the runtime, the inputs and the bounds on each result."""
+    copy_runtime(folder)
     (folder / "__main__.py").write_text(_MAIN_SCRIPT)
     arrays: dict[str, Array] = {}
     for n, (argument, value) in enumerate(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.cost_model.cpu.pretrained import PretrainedModel
+from tilewright.cost_model.gpu.pretrained import GpuModel
 from tilewright.primitives.schedule_files import schedule_from_file
 from tilewright.programs.catalogue import workloads
 from tilewright.programs.errors import ProgramError, TargetError
@@ -19,13 +20,17 @@ from tilewright.scheduler import compiling, explaining, tuning
 from tilewright.scheduler.building.provenance import provenance_of
 from tilewright.scheduler.measuring import timing
 from tilewright.scheduler.search import training
+from tilewright.scheduler.search.training import TrialSet
 from tilewright.scheduler.spaces.cpu import model_files
+from tilewright.scheduler.spaces.gpu import model_files as gpu_files
+from tilewright.scheduler.spaces.gpu.space import hardware_of
 from tilewright.scheduler.sweeps import running
 from tilewright.scheduler.sweeps.points import read_sweep
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.mpi.runtime.transport import load_mpi
 from tilewright.targets.runtime.kernel import Kernel
+from tilewright.targets.spirv.target import VulkanTarget
 
 
 def _sizes(options: Namespace) -> dict[str, range | list[int]]:
@@ -142,17 +147,41 @@ def _targets() -> str:
     return "\n".join(lines)
 
 
-def _model(options: Namespace) -> str:
-    trial_sets = training.trial_sets_in(options.db)
-    counted = f"{sum(len(s.latencies) for s in trial_sets):,} trials of {len(trial_sets)} programs"
+def _vulkan_model(
+    target: VulkanTarget, options: Namespace, trial_sets: list[TrialSet]
+) -> GpuModel | None:
+    is_software = hardware_of(target).is_software
     if options.action == "train":
-        training.train(trial_sets).write(
-            path := Path(options.model or model_files.user_model_path())
-        )
-        return f"Trained on {counted}, and wrote {path}."
+        if is_software != (target.timed_profile.kind == "cpu"):
+            raise TargetError("timings of a software driver cannot train a GPU profile's model.")
+        return GpuModel.trained(*training.joined(trial_sets), is_software)
+    if options.model:
+        return GpuModel.read(Path(options.model))
+    return gpu_files.current_model(is_software)
+
+
+def _cpu_model(options: Namespace, trial_sets: list[TrialSet]) -> PretrainedModel | None:
+    if options.action == "train":
+        return training.train(trial_sets)
+    if options.model:
+        return PretrainedModel.read(Path(options.model))
+    return model_files.current_model()
+
+
+def _model(options: Namespace) -> str:
+    target = registry.target(options.target)
+    if target.kind == "mpi":
+        raise TargetError("there is no model for mpi, whose ranks use the CPU's.")
+    vulkan = target if isinstance(target, VulkanTarget) else None
+    trial_sets = training.trial_sets_in(options.db, vulkan)
+    counted = f"{sum(len(s.latencies) for s in trial_sets):,} trials of {len(trial_sets)} programs"
     model = (
-        PretrainedModel.read(Path(options.model)) if options.model else model_files.current_model()
+        _vulkan_model(vulkan, options, trial_sets) if vulkan else _cpu_model(options, trial_sets)
     )
+    if options.action == "train" and model is not None:
+        default = (gpu_files if vulkan else model_files).user_model_path()
+        model.write(path := Path(options.model or default))
+        return f"Trained on {counted}, and wrote {path}."
     return f"{counted}\n\n{training.format_scores(training.evaluate(trial_sets, model))}"
 
 

@@ -110,11 +110,13 @@ def _add_record_commands(commands: _Subcommands) -> None:
     prune = _command(actions, "prune", "delete all but the best trials", "--db", *filters)
     prune.add_argument("--keep", type=int, required=True, metavar="N", help="for each program")
     prune.add_argument("--dry-run", action="store_true", help="only count what would go")
-    actions = actions_of("model", "train or judge the CPU's cost model")
+    actions = actions_of("model", "train or judge a cost model")
     train = _command(actions, "train", "learn from a database's trials", "--db")
     train.add_argument("-o", dest="model", metavar="FILE", help="default: where tuning finds it")
     evaluate = _command(actions, "eval", "rank a database's trials", "--db")
     evaluate.add_argument("--model", metavar="FILE", help="default: the one that tuning uses")
+    for command in (train, evaluate):
+        command.add_argument("--target", default="cpu", help="cpu (the default), or a Vulkan one")
 
 
 def parser() -> _Parser:

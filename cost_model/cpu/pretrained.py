@@ -68,16 +68,14 @@ class StageFeatures:
         return np.array([self.features.get(name, missing) for name in names], np.float32).T.copy()
 
 
-def trial_weights(latencies: Array, sets: Array) -> Array:
+def trial_weights(latencies: Array, sets: Array, full: int = _TRIALS_OF_FULL_WEIGHT) -> Array:
     """Fast candidates weigh most, because the search has to tell those apart.
 
     A large set, which a search has drawn from one corner, counts no more than a small one.
     """
     best, counts = np.full(sets.max() + 1, np.inf), np.bincount(sets)
     np.minimum.at(best, sets, latencies)
-    return np.asarray(
-        (best[sets] / latencies) ** 0.75 * np.minimum(_TRIALS_OF_FULL_WEIGHT / counts, 1)[sets]
-    )
+    return np.asarray((best[sets] / latencies) ** 0.75 * np.minimum(full / counts, 1)[sets])
 
 
 class PretrainedModel:
@@ -106,14 +104,22 @@ class PretrainedModel:
         return np.asarray(stages.cycles * np.exp(margins[inverse]))
 
     @classmethod
-    def trained(cls, stages: StageFeatures, latencies: Array, sets: Array) -> "PretrainedModel":
+    def trained(
+        cls,
+        stages: StageFeatures,
+        latencies: Array,
+        sets: Array,
+        rounds: int = _ROUNDS,
+        trials_of_full_weight: int = _TRIALS_OF_FULL_WEIGHT,
+    ) -> "PretrainedModel":
         """Trains a model on the measured latencies of candidates.
 
         ``sets`` holds the number of each candidate's trial set, which is one program on one
         machine. Only times within a set are compared. A candidate's time is the sum of its stages'
         times, so each stage takes its fraction of the error.
         """
-        weights, owners = trial_weights(latencies, sets), stages.candidate_indices
+        weights = trial_weights(latencies, sets, trials_of_full_weight)
+        owners = stages.candidate_indices
 
         def objective(margins: Array, _: xgboost.DMatrix) -> tuple[Array, Array]:
             cycles = stages.cycles * np.exp(margins)
@@ -130,7 +136,7 @@ class PretrainedModel:
         shrinking = 2 * smallest + _TRIALS_OF_FULL_WEIGHT
         parameters = _PARAMETERS | {"min_child_weight": smallest, "lambda": shrinking}
         trees = xgboost.train(
-            parameters, xgboost.DMatrix(stages.matrix(names)), _ROUNDS, obj=objective
+            parameters, xgboost.DMatrix(stages.matrix(names)), rounds, obj=objective
         )
         trees.set_attr(tilewright=str(FORMAT_VERSION), features=json.dumps(names))
         return cls(trees)

@@ -13,6 +13,8 @@ from ..cpu.pretrained import PretrainedModel, StageFeatures
 
 FEATURES_VERSION = 1
 _ATTRIBUTE = "vulkan"
+_ROUNDS, _TRIALS_OF_FULL_WEIGHT = 200, 1000
+"""More than for the CPU, because a GPU's timings come in few sets, which are large and even."""
 
 
 class GpuModel:
@@ -39,7 +41,7 @@ class GpuModel:
     def trained(
         cls, stages: StageFeatures, latencies: Array, sets: Array, is_software: bool
     ) -> Self:
-        model = PretrainedModel.trained(stages, latencies, sets)
+        model = PretrainedModel.trained(stages, latencies, sets, _ROUNDS, _TRIALS_OF_FULL_WEIGHT)
         kinds = np.unique(stages.features["kind"]).astype(int).tolist()
         about = {"version": FEATURES_VERSION, "kinds": kinds, "is_software": is_software}
         model.set_attribute(_ATTRIBUTE, json.dumps(about))

@@ -1,4 +1,4 @@
-"""Training the CPU's cost model on a database's trials, and scoring how well it ranks them."""
+"""Training a cost model on a database's trials, and scoring how well it ranks them."""
 
 import math
 from collections import defaultdict
@@ -8,20 +8,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.cost_model.cpu.pretrained import PretrainedModel, StageFeatures
+from tilewright.cost_model.gpu.pretrained import GpuModel
 from tilewright.cost_model.loop_nest import Features
 from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import Error, TargetError
 from tilewright.programs.files import FileName, JsonObject, cause_of
 from tilewright.programs.program import Program
 from tilewright.targets.cpu.target import CpuTarget
+from tilewright.targets.spirv.target import VulkanTarget
 
 from ..records.database import Database
 from ..records.stored_programs import load_programs
 from ..spaces.cpu.space import CpuSpace
+from ..spaces.gpu.space import GpuSpace
 
 _MIN_TRIALS = 8
 _PICKS = (1, 5)
 """A ranking is scored by the best latency among its first so many candidates."""
+Model = PretrainedModel | GpuModel
 _Timing = tuple[JsonObject, float]
 """A trial's decisions and its latency."""
 
@@ -52,7 +56,21 @@ class TrialSet:
         stages, rows = zip(*described, strict=True)
         return cls(StageFeatures.of(stages, rows), latencies, stages)
 
-    def estimates(self, model: PretrainedModel | None) -> Array:
+    @classmethod
+    def on_vulkan(
+        cls, program: Program, target: VulkanTarget, trials: Iterable[_Timing]
+    ) -> "TrialSet | None":
+        """Like ``of``. A record does not hold its device's profile, so the target is given."""
+        space = GpuSpace(program, target, model_source=lambda _: None)
+        space = space.at(program.focus) if program.focus else space
+        known = [(v, t) for decisions, t in trials if (v := space.vector_of(decisions)) is not None]
+        if len(known) < _MIN_TRIALS:
+            return None
+        vectors, latencies = map(np.array, zip(*known, strict=True))
+        stages = space.described_stages(vectors)
+        return cls(StageFeatures.concatenate(stages), latencies, ()) if stages else None
+
+    def estimates(self, model: Model | None) -> Array:
         """Returns each candidate's cycles as the model predicts them, or else the analytic
         estimate.
         """
@@ -60,14 +78,16 @@ class TrialSet:
         return np.bincount(self.stages.candidate_indices, cycles, len(self.latencies))
 
 
-def timings_in(database: Database) -> Iterator[tuple[Program, str, list[_Timing]]]:
-    """Yields each program on each CPU, with the decisions and latency of its successful trials."""
+def timings_in(
+    database: Database, space: str = CpuSpace.name
+) -> Iterator[tuple[Program, str, list[_Timing]]]:
+    """Yields each program on each machine, with the decisions and latency of its timed trials."""
     # All is read first, since a tuner cannot write while a query is open, and features take long.
     timings = defaultdict[tuple[str, str], list[_Timing]](list)
     with database.transaction(writes=False):
         stored = {row["key"]: row for row in database.select("programs")}
         query = "WHERE space = ? AND latency IS NOT NULL ORDER BY id"
-        for row in database.select("trials", query, CpuSpace.name):
+        for row in database.select("trials", query, space):
             timings[row["program"], row["machine"]].append((row["decisions"], row["latency"]))
     keys = {key for key, _ in timings}
     if not keys <= stored.keys():
@@ -75,7 +95,8 @@ def timings_in(database: Database) -> Iterator[tuple[Program, str, list[_Timing]
     programs = load_programs(database, (row for key, row in stored.items() if key in keys))
     for (key, machine), trials in sorted(timings.items()):
         try:
-            CpuTarget.from_record(machine)
+            if space == CpuSpace.name:
+                CpuTarget.from_record(machine)
         except TargetError as error:
             database.report_damage("trials", f"has a bad machine ({cause_of(error)})")
             continue
@@ -83,14 +104,21 @@ def timings_in(database: Database) -> Iterator[tuple[Program, str, list[_Timing]
             yield programs[key], machine, trials
 
 
-def trial_sets_in(db: FileName | None) -> list[TrialSet]:
-    """Returns the sets of trials in a database that are large enough. Raises if there are none."""
+def trial_sets_in(db: FileName | None, target: VulkanTarget | None = None) -> list[TrialSet]:
+    """Returns the sets of trials in a database that are large enough. Raises if there are none.
+
+    They are those on a Vulkan target's device, or else those on any CPU.
+    """
     with Database(db, writes=False) as database:
-        trial_sets = [TrialSet.of(*recorded) for recorded in timings_in(database)]
+        if target is None:
+            trial_sets = [TrialSet.of(*recorded) for recorded in timings_in(database)]
+        else:
+            own = (x for x in timings_in(database, GpuSpace.name) if x[1] == target.machine)
+            trial_sets = [TrialSet.on_vulkan(program, target, trials) for program, _, trials in own]
         if not any(trial_sets):
             raise Error(
                 f"the database {database.path} has no program with {_MIN_TRIALS} or more timed "
-                "trials on a CPU. Tune some programs first."
+                f"trials on {target.machine if target else 'a CPU'}. Tune some programs first."
             )
     return list(filter(None, trial_sets))
 
@@ -110,7 +138,7 @@ def train(trial_sets: Sequence[TrialSet]) -> PretrainedModel:
     return PretrainedModel.trained(*joined(trial_sets))
 
 
-def _model_score(trials: TrialSet, model: PretrainedModel | None, picks: int) -> float:
+def _model_score(trials: TrialSet, model: Model | None, picks: int) -> float:
     """Returns the best latency of all, divided by the best among the model's first ``picks``."""
     first = np.argsort(trials.estimates(model), kind="stable")[:picks]
     return float(trials.latencies.min() / trials.latencies[first].min())
@@ -126,9 +154,7 @@ def _random_score(trials: TrialSet, picks: int) -> float:
     return float(ordered[0] / ordered @ chances)
 
 
-def evaluate(
-    trial_sets: Sequence[TrialSet], model: PretrainedModel | None
-) -> dict[str, dict[int, float]]:
+def evaluate(trial_sets: Sequence[TrialSet], model: Model | None) -> dict[str, dict[int, float]]:
     """Returns the mean score of each way of ranking, by the number of picks.
 
     A score is the best latency of all, divided by the best among the picks. 1 is perfect.
