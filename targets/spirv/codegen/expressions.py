@@ -20,7 +20,7 @@ from tilewright.programs.ir import Buffer, Expr, Store, Var
 
 from ..profile import Profile
 from .conversions import as_rounded, convert, from_bits, to_bits
-from .float_arithmetic import times_infinity
+from .float_arithmetic import hidden_infinity
 from .math_functions import FUNCTIONS
 from .memory import LANES, ArrayBuffer, DeclaredBuffer, Index
 from .module import ModuleBuilder
@@ -228,9 +228,13 @@ class ExpressionEmitter:
                 return self._low_word(expr.value)
             operand = self.value(expr.value)
             return lambda: convert(operand(), dtype)
-        if isinstance(expr, tirx.Mul) and any(map(_is_infinity, ir.operands(expr))):
-            factor, infinity = map(self.value, sorted(ir.operands(expr), key=_is_infinity))
-            return lambda: times_infinity(factor(), infinity())
+        if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul) and any(
+            map(_is_infinity, ir.operands(expr))
+        ):
+            sides = [(self.value(side), _is_infinity(side)) for side in ir.operands(expr)]
+            return lambda: OPERATORS[type(expr)](
+                *(hidden_infinity(emit()) if hides else emit() for emit, hides in sides)
+            )
         if isinstance(expr, tirx.Div) and (reciprocal := _exact_reciprocal(expr.b)):
             dividend = self.value(expr.a)
             return lambda: dividend() * reciprocal

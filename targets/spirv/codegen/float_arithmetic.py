@@ -24,8 +24,8 @@ from .float_parts import (
     rounded_to_odd,
     times_sign_of,
 )
-from .opcodes import DIVIDES_EXACTLY, Glsl
-from .values import Value, constant, iterate, subroutine
+from .opcodes import DIVIDES_EXACTLY, BuiltIn, Glsl
+from .values import SIGN_BIT, Value, component, constant, from_words, iterate, subroutine
 
 
 def floor(x: Value) -> Value:
@@ -71,11 +71,16 @@ def _unless_native(native: Value, corrected: Value) -> Value:
     return Value(module, module.switch(DIVIDES_EXACTLY), "bool").select(native, corrected)
 
 
-def times_infinity(x: Value, infinity: Value) -> Value:
-    """Multiply by a constant infinity. Lavapipe takes the size of such a product for finite."""
-    wide, size = x.widened(), infinity.widened()
-    is_number = (wide < 0) | (wide > 0)
-    return is_number.select(times_sign_of(size, wide), math.nan).bitcast(x.dtype)
+def hidden_infinity(infinity: Value) -> Value:
+    """Return a constant infinity that the driver's optimizer cannot tell from a finite number.
+
+    If lavapipe knows that a sum or a product is never finite, it takes its size for a tiny one.
+    """
+    module, wide = infinity.module, infinity.widened()
+    group = module.built_in(BuiltIn.WorkgroupId, module.vector("uint32", 3))
+    z = component(module, group, 2, "uint32")
+    top, *rest = wide.words()  # No workgroup's number has its top bit set.
+    return from_words([top ^ ((z & SIGN_BIT) >> 1), *rest], wide.dtype).bitcast(infinity.dtype)
 
 
 def _native_quotient(x: Value, y: Value) -> Value:

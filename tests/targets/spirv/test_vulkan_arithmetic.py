@@ -328,3 +328,15 @@ def main(X: T.Buffer((5,)), Y: T.Buffer((5,))):
     kernel = tw.compile(tw.parse(source), "vulkan", check=False)
     x = np.array([0, 2, -3, np.nan, np.inf], "float32")
     assert kernel(x).tolist() == [7, -np.inf, np.inf, 7, -np.inf]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_difference_with_a_constant_infinity_is_infinite(dtype):
+    source = f"""
+@T.prim_func
+def main(X: T.Buffer((2,), "{dtype}"), Y: T.Buffer((2,), "{dtype}")):
+    for i in range(2):
+        Y[i] = X[i] % (X[i] - T.{dtype}("inf"))
+"""
+    x = np.array([np.finfo(dtype).min, -3], dtype)
+    assert tw.compile(tw.parse(source), "vulkan", check=False)(x).tolist() == x.tolist()
