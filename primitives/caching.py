@@ -112,7 +112,16 @@ class Caching(Placement):
     """The ``cache_*``, ``read_at`` and ``write_at`` methods of ``Schedule``."""
 
     def _cache_by_tvm(self, primitive: str, *args: object) -> list[Block]:
-        return [self._block_handle(self._commit_by_tvm(primitive, *args))]
+        name = self._commit_by_tvm(primitive, *args)
+        # Inside a block that holds others, TVM may size the cache by that block's axes.
+        shapes = [size for b in ir.temporaries(self._func) for size in b.shape]
+        if used := {var for size in shapes for var in ir.variables(size)}:
+            axes = {
+                var for realize in ir.blocks_in(self._func.body) for var in ir.bindings(realize)
+            }
+            if used & axes:
+                raise ScheduleError("the size of the cache would depend on a block's axis.")
+        return [self._block_handle(name)]
 
     def _consumers(self, blocks: Sequence[BlockLike] | None) -> list[Cursor]:
         return list(map(self._inner_block, checked_list(blocks or (), "consumer blocks")))

@@ -7,6 +7,7 @@ from support import chain, program, refusal
 
 import tilewright as tw
 from tilewright.primitives import loops
+from tilewright.primitives.schedule import scheduled_func
 from tilewright.programs import ir
 from tilewright.scheduler.spaces.nests import try_steps
 
@@ -339,6 +340,17 @@ def main(X: T.Buffer((6, 1)), At: T.Buffer((6,), "int32"), Y: T.Buffer((6,))):
     sch.blockize(sch.get_loops(sch.get_child_blocks(later)[-1])[-1])
     x, at = np.arange(6, dtype="float32"), np.arange(6, dtype="int32")
     assert tw.compile(sch, check=False)(x[:, None], at).tolist() == x.tolist()
+
+
+def test_a_cache_inside_a_block_is_not_sized_by_its_axes():
+    body = "Y[i, j] = X[i // 2, j] + X[i, j]"
+    sch = tw.Schedule(program("X[8,4] Y[8,4]", "", ("add", "i=8 j=4", body)))
+    sch.blockize(sch.get_loops("add")[1])
+    sch.cache_read("add", 0, "local")
+    (cache,) = ir.temporaries(scheduled_func(sch))
+    assert not any(map(ir.variables, cache.shape))
+    x = np.arange(32, dtype="float32").reshape(8, 4)
+    assert (tw.compile(sch, check=False)(x) == x[np.arange(8) // 2] + x).all()
 
 
 def test_the_elements_that_a_scatter_writes_are_not_interchangeable():
