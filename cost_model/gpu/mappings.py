@@ -145,13 +145,22 @@ def reducing_bytes(nest: LoopNest, m: Mappings) -> Array:
     )
 
 
+def _words_per_element(nest: LoopNest) -> int:
+    return max(1, max(operand.itemsize for operand in nest.operands) // 4)
+
+
+def prefetched_registers(nest: LoopNest, m: Mappings, subgroup: int) -> Array:
+    """Returns the registers in which a thread holds its share of the next fill."""
+    threads = m.threads_x * m.threads_y * np.where(m.mode == ON_MATRICES, subgroup, 1)
+    staged = sum(m.staged[:, n] * np.multiply(*m.sides(o)) for n, o in enumerate(nest.operands))
+    fetched = _words_per_element(nest) * m.is_prefetched * staged * m.depth / threads
+    return np.where(m.mode == IN_DOTS, fetched / 2, fetched)
+
+
 def registers_of(nest: LoopNest, m: Mappings, subgroup: int) -> Array:
     """Estimates the 32-bit registers of one thread."""
-    words = max(1, max(operand.itemsize for operand in nest.operands) // 4)
     sums = np.where(m.mode == ACROSS_THREADS, m.rows, m.rows * m.columns)
     operands = (m.rows + m.columns) * np.minimum(m.unroll, 2)
     lanes = np.where(m.mode == ON_MATRICES, subgroup, 1)
-    staged = sum(m.staged[:, n] * np.multiply(*m.sides(o)) for n, o in enumerate(nest.operands))
-    fetched = m.is_prefetched * staged * m.depth / (m.threads_x * m.threads_y * lanes)
-    fetched = np.where(m.mode == IN_DOTS, fetched / 2, fetched)
-    return np.asarray(words * ((sums + operands) / lanes + fetched) + _SPARE_REGISTERS)
+    tile = _words_per_element(nest) * (sums + operands) / lanes
+    return np.asarray(tile + prefetched_registers(nest, m, subgroup) + _SPARE_REGISTERS)

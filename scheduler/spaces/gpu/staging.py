@@ -13,6 +13,7 @@ from tilewright.cost_model.gpu.mappings import (
     ON_MATRICES,
     VECTOR,
     Mappings,
+    prefetched_registers,
     staged_bytes,
 )
 from tilewright.primitives.core.handles import Block, Loop
@@ -34,12 +35,15 @@ from .loops import bind_threads, existing, split_by
 MAX_WINDOW = 7
 """A reduction axis up to this long, such as a convolution's window, unrolls fully or not at all."""
 _MAX_STAGED_OPERANDS, _MAX_UNROLLED_ROUNDS = 2, 16
+_MAX_PREFETCHED_REGISTERS = 32
+"""They are live during all the arithmetic. With more, drivers spill or keep few subgroups."""
 
 
 class StagingRule:
     def __init__(self, stage: Stage, profile: Profile, local: Collection[str] = ()) -> None:
         """``local`` names the buffers that the same dispatch writes, which are not copied."""
         self._stage, self._is_gpu = stage, profile.kind == "gpu"
+        self._subgroup = profile.subgroup_size
         moves, reduces = np.array(stage.extents) > 1, stage.is_one_update and stage.has_reduction
         reused = (f for f in stage.factors if f.is_packable and (moves & ~f.uses).any())
         loads = [f.operands[0] for f in reused if reduces and not f.work and f.uses[-1]]
@@ -77,6 +81,10 @@ class StagingRule:
             is_double_buffered=knob("double", 0),
             is_prefetched=knob("prefetch", 0),
         )
+        is_light = (
+            prefetched_registers(self._stage, wanted, self._subgroup) <= _MAX_PREFETCHED_REGISTERS
+        )
+        wanted = replace(wanted, is_prefetched=wanted.is_prefetched * is_light)
         return wanted.where(
             staged.any(axis=1) & (staged_bytes(self._stage, wanted) <= room), direct
         )

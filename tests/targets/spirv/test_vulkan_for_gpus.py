@@ -32,9 +32,10 @@ def test_amds_compiler_makes_a_dense_loop_of_the_predicted_product(radv, tmp_pat
     assert facts["multiply_adds"] >= 0.8 * facts["length"]
 
 
-def test_sums_over_merged_axes_stay_in_registers(radv, tmp_path):
-    folder = amd_compiler.export_predicted("conv_nchw", "desktop", tmp_path)
-    assert not any(facts["spills"] for facts in amd_compiler.compiled_facts([folder], "navi21")[0])
+@pytest.mark.parametrize(("name", "chip"), [("conv_nchw", "navi21"), ("matmul_f64", "gfx1100")])
+def test_sums_and_prefetched_operands_stay_in_registers(radv, tmp_path, name, chip):
+    folder = amd_compiler.export_predicted(name, "desktop", tmp_path)
+    assert not any(facts["spills"] for facts in amd_compiler.compiled_facts([folder], chip)[0])
 
 
 @pytest.mark.parametrize("profile", ["nvidia", "amd", "intel", "adreno", "mali"])
