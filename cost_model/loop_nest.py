@@ -140,9 +140,10 @@ class LoopNest:
     @cached_property
     def regions(self) -> list[Operand]:
         """The operands and the epilogue's, with those joined that differ only by constants."""
-        joined: dict[tuple[str, bytes], Operand] = {}
+        joined: dict[tuple[str, tuple[int, ...], bytes], Operand] = {}
         for operand in (*self.operands, *self.epilogue_operands):
-            key = operand.buffer, operand.coefficients.tobytes()
+            # Two accesses of one buffer differ in shape if only one has joined dimensions.
+            key = operand.buffer, tuple(operand.shape), operand.coefficients.tobytes()
             other = joined.get(key, operand)
             joined[key] = replace(
                 operand,

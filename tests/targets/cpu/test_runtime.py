@@ -223,7 +223,9 @@ def test_more_exports_than_descriptors_or_thread_keys_load(folder):
 
 
 def test_compiled_bound_and_loaded_kernels_are_pickled(tmp_path):
-    compiled = tw.compile(tw.workloads.matmul(96, 256, 128))
+    sch = tw.Schedule(tw.workloads.matmul(96, 256, 128))
+    sch.cache_read("matmul", "B", "global")
+    compiled = tw.compile(sch)
     compiled.export(tmp_path / "export")
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-9, 9, shape).astype("float32") for shape in ((96, 128), (128, 256)))
