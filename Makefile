@@ -15,7 +15,8 @@ test: setup .vulkan/ready .vulkan/radv.json
 # browser test also needs Chromium on PATH. The packages get a folder of their own, because TVM
 # imports PyTorch if it can find it, which would slow down every test process.
 extras: setup
-	$(BIN)/pip install --quiet --upgrade --target .venv/extras torch==2.13.0 playwright
+	$(BIN)/pip install --quiet --upgrade --target .venv/extras torch==2.13.0 playwright \
+		expecttest onnxruntime transformers
 	$(BIN)/pip install --quiet --upgrade --target .venv/extras --no-deps kernel_tuner==1.5.0
 
 lint: setup
@@ -28,7 +29,7 @@ setup: .venv/installed
 # mypy and editors can follow only a strict editable install. That links each source file on its own,
 # so it is redone whenever the list of source files, kept in .venv/sources, changes.
 .venv/installed: setup.cfg .venv/sources
-	$(BIN)/pip install --quiet -e '.[dev,mpi,vulkan]' --config-settings editable_mode=strict
+	$(BIN)/pip install --quiet -e '.[dev,mpi,onnx,vulkan]' --config-settings editable_mode=strict
 	@touch $@
 
 .venv/sources: FORCE | $(BIN)/pip

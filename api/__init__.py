@@ -1,8 +1,8 @@
 """Tilewright: a schedule-based tensor program optimizer.
 
-Get a program from ``workloads``, ``load`` or ``parse``. Then ``tune`` it, or write a ``Schedule``
-for it and ``compile`` that. Either way you get a ``Kernel`` that has been checked and can be
-called.
+Get a program from ``workloads``, ``load``, ``parse`` or ``from_torch``. Then ``tune`` it, or write
+a ``Schedule`` for it and ``compile`` that. Either way you get a ``Kernel`` that has been checked
+and can be called.
 
 Each name is imported when it is first used, because TVM takes seconds to import.
 """
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .primitives.core.trace import Trace
     from .primitives.schedule import Schedule
     from .programs.catalogue import workloads
+    from .programs.frontends.from_torch.exporting import from_torch
     from .programs.frontends.loading import load, parse
     from .programs.frontends.tvmscript import I, T
     from .programs.program import Program
@@ -46,6 +47,7 @@ _MODULE_OF = {
     "compare_sweeps": "scheduler.sweeps.regressions",
     "compile": "scheduler.compiling",
     "explain": "scheduler.explaining",
+    "from_torch": "programs.frontends.from_torch.exporting",
     "load": "programs.frontends.loading",
     "load_kernel": "targets.runtime.loading",
     "parse": "programs.frontends.loading",
@@ -76,6 +78,7 @@ __all__ = [
     "compare_sweeps",
     "compile",
     "explain",
+    "from_torch",
     "load",
     "load_kernel",
     "parse",

@@ -123,6 +123,7 @@ class StagedKernel(Kernel):
             for name, value in run_setups(self.setups, given, numbers).items()
         }
         vars(kernel := BoundKernel(main, held)).update(self._public_state())
+        kernel._with_other_values = self.with_values
         return kernel
 
     def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:

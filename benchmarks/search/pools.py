@@ -95,7 +95,11 @@ def measured_entry(number: int, locks: Path) -> JsonObject:
     allowing = cache(partial(reference.allowing, program))
     for vector in takewhile(lambda _: time.process_time() < deadline, vectors):
         with _turn(locks, fcntl.LOCK_SH):
-            func, decisions = scheduled_func(space.build(vector)), space.decisions(vector)
+            try:
+                func, decisions = scheduled_func(space.build(vector)), space.decisions(vector)
+            except tw.ScheduleError as error:
+                print(f"A candidate of {entry['source']} is refused: {error}", flush=True)
+                continue
             kernel = with_values(target.build(program, func), reference.inputs)
             data.reset()
             target.run_once(kernel, values)

@@ -4,6 +4,7 @@ import os
 import textwrap
 import threading
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeAlias
 
@@ -25,15 +26,18 @@ _Entries: TypeAlias = dict[str, tuple[Func, dict[str, Func]]]
 
 
 def load(source: ProgramLike, entry: str | None = None) -> Program:
-    """The program in a TVMScript file, or in a TVM ``PrimFunc`` or ``IRModule``.
+    """The program in a TVMScript or ONNX file, or in a TVM ``PrimFunc`` or ``IRModule``.
 
-    The entry is ``entry``, else ``main``, else the only function. A file is Python, and is
-    trusted like any script.
+    The entry is ``entry``, else ``main``, else the only function. A TVMScript file is Python, and
+    is trusted like any script. A file whose name ends in ``.onnx`` is only data, and its
+    initializers become the program's constants.
     """
     if isinstance(source, Program):
         return source
     if isinstance(source, str) and "\n" in source:
         raise ProgramError("this is text, not a file name. Use tw.parse(text).")
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".onnx":
+        return _from_onnx(Path(source), entry)
     if isinstance(source, str | os.PathLike):
         return _from_text(read_script(source), str(source), entry)
     if isinstance(source, type) and prim_funcs_of(source):
@@ -46,6 +50,16 @@ def load(source: ProgramLike, entry: str | None = None) -> Program:
     name = str(source.attrs.get("global_symbol", "main"))
     with locate_errors_in("the program"):
         return _load_entry(_find_entries({name: source}), entry, "the module")
+
+
+def _from_onnx(path: Path, entry: str | None) -> Program:
+    if entry is not None:
+        raise ProgramError(f"{path} is an ONNX model, which has no entries to choose from.")
+    if find_spec("onnx") is None:
+        raise ProgramError(f"reading {path} needs the package onnx: pip install onnx.")
+    from .from_onnx.importer import program_in
+
+    return program_in(path)
 
 
 def is_file_name(text: str) -> bool:

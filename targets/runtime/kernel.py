@@ -333,6 +333,8 @@ class BoundKernel(Kernel):
         super().__init__(kernel.name, arguments, kernel._bound.adding(kernel.arguments, constants))
         self._kernel, self._constants = kernel, constants
         self._shortcut = kernel._shortcut_for(self)
+        self._with_other_values: Callable[[Mapping[str, ArgumentValue]], Kernel] | None = None
+        """If it was compiled with constants, prepares the same code for other values of them."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return _unpickle_bound_kernel, (self._kernel, self._constants), self._public_state()

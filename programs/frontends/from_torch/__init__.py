@@ -1,0 +1,1 @@
+"""The importer of PyTorch's graphs. Of its modules, only ``exporting`` works without PyTorch."""
