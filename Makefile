@@ -11,8 +11,8 @@ demo: setup
 test: setup .vulkan/ready .vulkan/radv.json
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-# Installs what the PyTorch, T4 schema and browser tests need. Without it, those tests skip, and the
-# browser test also needs Chromium on PATH. The packages get a folder of their own, because TVM
+# Installs what the tests of models, PyTorch, the T4 schema and the browser need. Without it, those
+# skip, and the last also needs Chromium on PATH. The packages get a folder of their own, because TVM
 # imports PyTorch if it can find it, which would slow down every test process.
 extras: setup
 	$(BIN)/pip install --quiet --upgrade --target .venv/extras torch==2.13.0 playwright \

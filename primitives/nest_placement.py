@@ -55,6 +55,15 @@ def _reads_of(reader: Cursor, store: Store, inner: set[Var], ranges: Ranges) -> 
     return [_in_loop_variables(reader, ir.substitute(load.indices, whole)) for load in loads]
 
 
+def _joined(indices: Sequence[Expr], sizes: Sequence[Expr], ranges: Ranges) -> Expr:
+    """Returns the one index that stands for some neighbouring ones."""
+    flat = indices[0]
+    for index, size in zip(indices[1:], sizes[1:], strict=True):
+        flat = flat * size + index
+    form = ranges.flat_index(indices, sizes) if indices[1:] else None
+    return flat if form is None else form.expr(ir.dtype_of(flat))
+
+
 def _needed_by(
     readers: Sequence[Cursor], writer: Cursor, store: Store, inner: set[Var], ranges: Ranges
 ) -> dict[Var, _Interval] | None:
@@ -65,9 +74,9 @@ def _needed_by(
     reads = [at for reader in readers for at in _reads_of(reader, store, inner, ranges)]
     if not reads:
         return None
-    needed = {}
-    for dim, index in enumerate(_in_loop_variables(writer, store.indices)):
-        form, window = ranges.linear(index), ranges.window([at[dim] for at in reads], inner)
+    needed, shape = {}, ir.listed(store.buffer.shape)
+    for run, form in ranges.affine_dimensions(_in_loop_variables(writer, store.indices), shape):
+        window = ranges.window([_joined(at[run], shape[run], ranges) for at in reads], inner)
         if window is None or not form.is_affine or max(form.terms.values(), default=0) <= 0:
             continue
         var, stride = max(form.terms.items(), key=lambda term: term[1])

@@ -221,7 +221,7 @@ def explain(
             sizes = dict.fromkeys(program.open_sizes, 64) | program.focus
             return _explanation(provenance, target, {}, sizes, True)
         data = _raw_constants(kernel, program) | named_inputs(program, inputs)
-        reference = Reference(program, data)
+        reference = Reference(program, data, in_parts=True)
         seconds = _seconds_by_group(provenance, target, reference)
         with Database(db, writes=False) as database:
             roofline = _roofline(target, database)

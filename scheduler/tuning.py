@@ -172,6 +172,7 @@ def _run_job(job: Job) -> TuningResult:
         with job.records() as records:
             # What an earlier release recorded for the whole program may still be the fastest.
             rival = kernel_of_whole_record(request_for(records, target, job.check), KernelCache())
+            job = replace(job, check=replace(job.check, in_parts=True))
             tuner = GroupTuner(job, groups, records)
             linked = with_values(tuner.run(), job.check.inputs)
             rival = rival and with_values(rival, job.check.inputs)

@@ -66,7 +66,7 @@ def _timed(target: Target, kernel: Kernel, as_json: bool, **more: Any) -> str:
 
     ``more`` holds the further fields that ``tune`` reports.
     """
-    reference = Reference(program := provenance_of(kernel).program)
+    reference = Reference(program := provenance_of(kernel).program, in_parts=True)
     values = reference.guarded_arguments().values
     inputs = [v for v, a in zip(values, program.arguments, strict=True) if a.role != "output"]
     is_matmul = workloads.is_matmul(

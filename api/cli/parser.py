@@ -7,7 +7,7 @@ from tilewright.programs.errors import unknown_name
 
 USER_MISTAKE = 2
 """The exit status for an error in the user's input."""
-_PROGRAM_HELP = "a TVMScript file, or a workload such as matmul:m=1024,n=1024,k=1024,dtype=float64"
+_PROGRAM_HELP = "a TVMScript or ONNX file, or a workload such as matmul:m=1024,dtype=float64"
 _Parser = argparse.ArgumentParser
 _Subcommands: TypeAlias = "argparse._SubParsersAction[_Parser]"
 

@@ -17,7 +17,7 @@ from .partitioning import Partition
 from .segment_kernels import BackendOptions, SegmentKernel
 
 
-class _FirstRun(torch.fx.Interpreter):  # type: ignore[misc]
+class _FirstRun(torch.fx.Interpreter):
     """Runs a graph in PyTorch, and keeps the values of some of its nodes."""
 
     def __init__(self, module: GraphModule, wanted: set[Node]) -> None:
@@ -59,12 +59,12 @@ class _CompiledGraph:
                 [first.values[n] for n in own] for own in (segment.inputs, segment.outputs)
             )
             try:
-                kernels[segment] = SegmentKernel(segment, inputs, outputs, options)
+                kernels[segment] = SegmentKernel(segment, inputs, outputs, options).run
             except Error as error:
                 causes += [(node, str(error).rstrip(".")) for node in segment.outputs]
         if causes:
             warn(f"Tilewright leaves these operators to PyTorch: {describe(causes)}.")
-        return self._partition.module_with(kernels).forward  # type: ignore[no-any-return]
+        return self._partition.module_with(kernels).forward
 
     def __call__(self, arguments: list[object]) -> object:
         if self._run is None:
@@ -99,6 +99,6 @@ def compile_graph(
             "Tilewright leaves this graph to PyTorch, since autograd records it. "
             "For inference, call the model under torch.no_grad()."
         )
-        return module.forward  # type: ignore[no-any-return]
+        return module.forward
     compiler = aot_autograd(fw_compiler=lambda aten, _: _CompiledGraph(aten, checked))
-    return compiler(module, example_inputs)  # type: ignore[no-any-return]
+    return compiler(module, example_inputs)

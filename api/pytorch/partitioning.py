@@ -130,7 +130,7 @@ class Segment:
     def weights(self) -> dict[int, str]:
         """The names in the program of the inputs that are weights, by their position."""
         pairs = enumerate(self._tensors.items())
-        return {n: str(x.buffer.name) for n, (node, x) in pairs if node in self._partition.weights}
+        return {n: x.name for n, (node, x) in pairs if node in self._partition.weights}
 
     @property
     def typical_sizes(self) -> dict[str, int]:
@@ -214,10 +214,10 @@ class Partition:
         graph, new = Graph(), dict[Node, Node]()
         for node in self._module.graph.nodes:
             segment = self._owners.get(node)
-            if segment in kernels:
+            if segment is not None and segment in kernels:
                 if node is segment.members[0]:
                     call = graph.call_function(
-                        kernels[segment].run, tuple(new[x] for x in segment.inputs)
+                        kernels[segment], tuple(new[x] for x in segment.inputs)
                     )
                     new |= {
                         x: graph.call_function(operator.getitem, (call, n))

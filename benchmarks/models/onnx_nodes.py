@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
 from benchmarks.correctness.isolation import results_in_children
@@ -52,34 +53,42 @@ def _kernel(model: onnx.ModelProto, schedules: bool) -> tw.Kernel:
     return tw.compile(program) if schedules else tw.compile(tw.Schedule(program), check=False)
 
 
+def _fault(results: list[np.ndarray], expected: list[object], test: object) -> str | None:
+    for result, wanted in zip(results, map(_as_array, expected), strict=True):
+        if (result.shape, result.dtype) != (wanted.shape, wanted.dtype):
+            return f"{result.dtype}{result.shape}, not {wanted.dtype}{wanted.shape}"
+        # The expected values of 16-bit floats are rounded at other places, so they get 2 ulps.
+        rtol = max(test.rtol, {"bfloat16": 2**-6, "float16": 2**-9}.get(str(wanted.dtype), 0))
+        wide = result.astype(float), wanted.astype(float)
+        is_close = np.allclose(*wide, rtol, test.atol, equal_nan=True)
+        if not (np.array_equal(result, wanted) if wanted.dtype.kind in "iub" else is_close):
+            return f"off by {np.abs(wide[0] - wide[1]).max():.3g}"
+    return None
+
+
 def outcome(name: str, schedules: bool = True) -> str:
-    """Returns "right", "right with constants", or a line that starts with "refused" or "wrong"."""
+    """Returns a line that starts with "right", "refused" or "wrong"."""
     test, verdict = node_tests()[name], "right"
-    ((inputs, expected),) = test.data_sets
+    ((given, expected),) = test.data_sets
     try:
         try:
-            kernel, inputs = _kernel(test.model, schedules), list(map(_as_array, inputs))
+            kernel, inputs = _kernel(test.model, schedules), list(map(_as_array, given))
         except tw.ProgramError as error:
             if "depends on data" not in str(error):
                 raise
-            model, inputs = _with_initializers(test.model, list(map(_as_array, inputs)))
+            model, inputs = _with_initializers(test.model, list(map(_as_array, given)))
             kernel, verdict = _kernel(model, schedules), "right with constants"
         found = kernel(*inputs)
     except tw.Error as error:
         return f"refused {name}: {str(error).partition('supported: ')[2] or error}"
-    for result, wanted in zip(
-        found if isinstance(found, tuple) else [found], map(_as_array, expected), strict=True
-    ):
-        if (result.shape, result.dtype) != (wanted.shape, wanted.dtype):
-            return f"wrong {name}: {result.dtype}{result.shape}, not {wanted.dtype}{wanted.shape}"
-        # The standard's runner allows bfloat16 as much, for its few digits.
-        rtol = max(test.rtol, 2**-6) if str(wanted.dtype) == "bfloat16" else test.rtol
-        is_close = np.allclose(
-            result.astype(float), wanted.astype(float), rtol, test.atol, equal_nan=True
-        )
-        if not (np.array_equal(result, wanted) if wanted.dtype.kind in "iub" else is_close):
-            return f"wrong {name}: off by {np.abs(result.astype(float) - wanted).max():.3g}"
-    return verdict
+    results = list(found) if isinstance(found, tuple) else [found]
+    if (fault := _fault(results, expected, test)) is None:
+        return verdict
+    # A few tests expect more than their own graph can give, such as log(1 + 1e-18) > 0.
+    names = (info.name for info in test.model.graph.input)
+    evaluated = ReferenceEvaluator(test.model).run(None, dict(zip(names, given, strict=True)))
+    is_unattainable = _fault(evaluated, expected, test) and not _fault(results, evaluated, test)
+    return "right as onnx evaluates it" if is_unattainable else f"wrong {name}: {fault}"
 
 
 def main() -> None:

@@ -47,7 +47,10 @@ def _verdict(op: object, sample: object) -> str:
     def call(*args: object, **kwargs: object) -> object:
         return op.op(*args, **kwargs)
 
-    expected = run(call)
+    try:
+        expected = run(call)
+    except RuntimeError:
+        return "left: a copy of its sample is not valid"
     torch.compiler.reset()
     build = mock.patch.object(backend, "SegmentKernel", wraps=segment_kernels.SegmentKernel)
     with warnings.catch_warnings(record=True) as caught, build as built:

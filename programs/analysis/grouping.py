@@ -88,12 +88,17 @@ def _cheapest_cut(
 ) -> int:
     """Returns the cut in a range that the fewest bytes cross. A tie goes to the latest.
 
-    So an epilogue stays with its producer, and padding or a widening cast with its consumer.
+    So an epilogue stays with its producer, and padding or a widening cast with its consumer. What
+    the nests on both sides of a cut read counts too, so a norm's last step stays with its sums.
     """
 
     def crossing(cut: int) -> int:
-        written = {buffer for nest in nests[max(earliest - 1, 0) : cut] for buffer in nest.writes}
-        return sum(_bytes(buffer) for buffer in written if last_read.get(buffer, -1) >= cut)
+        before = nests[max(earliest - 1, 0) : cut]
+        written = {buffer for nest in before for buffer in nest.writes}
+        passed = [buffer for buffer in written if last_read.get(buffer, -1) >= cut]
+        reread = {buffer for nest in before for buffer in nest.reads - nest.writes}
+        reread &= {buffer for nest in nests[cut:latest] for buffer in nest.reads}
+        return sum(map(_bytes, (*passed, *reread)))
 
     return min(range(latest, earliest - 1, -1), key=crossing)
 

@@ -6,7 +6,7 @@ arguments, and index arithmetic that overflows, look like data too.
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -267,6 +267,20 @@ class Ranges:
                     rest = form - quotient - Linear({term: coefficient})
                     return self.recombined(rest + self.linear(remainder.a) * coefficient)
         return form
+
+    def affine_dimensions(
+        self, indices: Sequence[Expr], sizes: Sequence[Expr]
+    ) -> Iterator[tuple[slice, Linear]]:
+        """Yields an access's dimensions and indices, joined where that makes those affine."""
+        start = 0
+        while start < len(sizes):
+            form, end = self.linear(indices[start]), start + 1
+            for later in range(start + 2, len(sizes) + 1):
+                if not form.is_affine:
+                    flat = self.flat_index(indices[start:later], sizes[start:later])
+                    form, end = (flat, later) if flat and flat.is_affine else (form, end)
+            yield slice(start, end), form
+            start = end
 
     def flat_index(self, indices: Iterable[Expr], shape: Sequence[Expr]) -> Linear | None:
         """Returns an element's row-major offset, or None if it depends on data or on a size."""

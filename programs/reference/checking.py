@@ -28,6 +28,7 @@ from .evaluation import (
     EndlessLoopError,
     Evaluation,
     Evaluator,
+    ReferenceRun,
     checked_shape,
     with_subnormals,
 )
@@ -42,6 +43,8 @@ _MIN_FINITE_FRACTION = 0.9
 MAX_TERMS = 60_000_000
 """How many terms of each reduction are computed on tame data, by default."""
 _TAME_TERMS_PER_HARD_TERM = 15
+_MAX_OPERATIONS_OF_A_CHAIN = 1 << 28
+"""A deep chain of sums with more than these is not evaluated from end to end."""
 _MAX_WORK, _MAX_WORK_ON_GIVEN_DATA = 1 << 26, 1 << 34
 """How many stores a loop whose length depends on data may run."""
 _HARD_ELEMENTS, MIN_HARD_SETS, MAX_HARD_SETS = 1_000_000, 2, 20
@@ -101,6 +104,8 @@ class Reference(Case):
     given. :meth:`check` tries a kernel on hard inputs and other sizes too.
 
     Of a reduction with more than ``max_terms`` terms in all, only a sample of results is compared.
+    Where later sums need the rest, it is computed too. With ``in_parts``, that is left out for a
+    long chain such as a model, whose results are then unknown: the caller checks its parts.
     """
 
     def __init__(
@@ -109,6 +114,7 @@ class Reference(Case):
         inputs: Inputs | None = None,
         tolerance: float | None = None,
         max_terms: int = MAX_TERMS,
+        in_parts: bool = False,
     ) -> None:
         if tolerance is not None and not (
             isinstance(tolerance, Real) and 0 <= tolerance < math.inf
@@ -118,13 +124,23 @@ class Reference(Case):
         may_sample = all(argument.role != "inout" for argument in program.arguments)
         self._name, self._tolerance = program.name, tolerance
         self._nests = Nests(program.func, may_sample)
-        self._max_terms, self._effort = max_terms, Effort(max_terms, _MAX_WORK)
         given = named_inputs(program, inputs)
+        self.is_long_chain = (
+            in_parts
+            and is_deep(self._nests)
+            and (
+                program.operations_at(candidate_sizes(program, given)[0])
+                > _MAX_OPERATIONS_OF_A_CHAIN
+            )
+        )
+        if self.is_long_chain:
+            max_terms = max(max_terms // len(self._nests.summed), 1)
+        self._max_terms, self._effort = max_terms, Effort(max_terms, _MAX_WORK)
         self._given_names, self._inexact_inputs = set(given), with_subnormals(given)
         self.arguments = program.arguments
         self.sizes, self.inputs, result = self._first_valid_run(program, given)
         perturbed = None
-        if _has_unknown_corner(result):
+        if _has_unknown_corner(result) and not self.is_long_chain:
             # The bounds of a deep chain overflow even where nothing was skipped.
             if tolerance is None and is_deep(self._nests):
                 perturbed = self._perturbed()
@@ -276,6 +292,11 @@ class Reference(Case):
             self.inputs, self.sizes, self._effort, chosen, unsampled
         )
 
+    def new_run(self) -> ReferenceRun:
+        """Returns an evaluation on the tame inputs, whose nests the caller runs one by one."""
+        effort = replace(self._effort, is_worst_case=True)
+        return ReferenceRun(self._evaluator, self.inputs, self.sizes, effort)
+
     def seconds_to_check(self, latency: float, max_hard_sets: int = MAX_HARD_SETS) -> float:
         """Estimates how long :meth:`check` takes, for a kernel that runs in ``latency`` seconds."""
         elements = sum(math.prod(x.shape) for x in self.inputs.values())
@@ -339,6 +360,7 @@ class Reference(Case):
         counts = _element_counts(self._nests, self.sizes)
         elements = sum(counts.values()) + _ELEMENTS_PER_BUFFER * len(counts)
         count = min(max(_HARD_ELEMENTS // elements, MIN_HARD_SETS), MAX_HARD_SETS, max_sets)
+        count *= not self.is_long_chain  # No result would be known. Its groups get hard data.
         shapes = {name: array.shape for name, array in self.inputs.items()}
         return list(islice(hard_inputs.recipes(changing, shapes), count))
 

@@ -129,7 +129,7 @@ class Evaluator:
 
         It may change the inputs that no nest has used yet.
         """
-        run, variables = _Run(self, inputs, sizes, effort), self.program.variables
+        run, variables = ReferenceRun(self, inputs, sizes, effort), self.program.variables
         results = {n for n in self.program.written if variables[n].kind == "argument"}
         times = []
         for number, nest in enumerate(self.program.nests):
@@ -164,7 +164,7 @@ class Evaluator:
         needed = self._nests_behind(wanted)
         whole = self._nests_behind({n: [v for v in wanted[n] if v in unsampled] for n in wanted})
         last_wanted = {v: number for number in sorted(wanted) for v in wanted[number]}
-        run, found = _Run(self, inputs, sizes, effort), {}
+        run, found = ReferenceRun(self, inputs, sizes, effort), {}
         for number in range(max(wanted, default=-1) + 1):
             if number in wanted:
                 with np.errstate(over="ignore"):
@@ -192,7 +192,7 @@ class Evaluator:
         return found
 
 
-class _Run:
+class ReferenceRun:
     """The memory of one evaluation. A variable gets its arrays when it is first used."""
 
     def __init__(
@@ -202,7 +202,8 @@ class _Run:
         sizes: Mapping[str, int],
         effort: Effort,
     ) -> None:
-        self._evaluator, self._program = evaluator, evaluator.program
+        self._evaluator, self._program, self.effort = evaluator, evaluator.program, effort
+        self.variables = self._program.variables
         self._known = {**inputs, **{name: np.asarray(size) for name, size in sizes.items()}}
         scalars = {name: x.item() for name, x in self._known.items() if not x.shape}
         self._shapes = [checked_shape(variable, scalars) for variable in self._program.variables]
@@ -254,6 +255,12 @@ class _Run:
         if self._program.has_sampled_rows:
             errors[np.isnan(errors)] = np.inf
         return self._shaped(variable, errors)
+
+    def overwrite(self, variable: int, values: Array) -> None:
+        """Gives a variable that a nest has written other values, which count as exact."""
+        self.values_of(variable)[...] = values
+        self._state[1 + variable] = 0
+        self.errors_of(variable)[...] = 0
 
     def _shaped(self, variable: int, array: Array) -> Array:
         shape = self._shapes[variable]

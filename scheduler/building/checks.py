@@ -71,13 +71,15 @@ class Check:
     """The user's data, and the values of the constants. What is missing is drawn at random."""
     tolerance: float | None
     max_hard_sets: int = MAX_HARD_SETS
+    in_parts: bool = False
+    """Whether the kernel is linked from groups, which ``long_chains.py`` can follow one by one."""
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "reference"}
 
     @cached_property
     def reference(self) -> Reference:
-        return Reference(self.program, self.inputs, self.tolerance)
+        return Reference(self.program, self.inputs, self.tolerance, in_parts=self.in_parts)
 
     def with_hard_sets(self, count: int) -> "Check":
         """Returns the check with at most so many sets of hard data, and the same reference."""
@@ -115,19 +117,14 @@ class Check:
             entries.put(key_of(key, self._constants_stamp), kernel.is_checked)
 
     def accepts_cached(
-        self,
-        kernel: Kernel,
-        target: Target,
-        entries: KernelCache,
-        key: str | None,
-        identities: Collection[Identity],
+        self, kernel: Kernel, entries: KernelCache, key: str | None, mismatch: Callable[[], object]
     ) -> bool:
         """Whether the code under a key passes. It serves any constants, so new ones are tried."""
         if not self.program.constant_names:
             return True
         if (is_checked := entries.get(key_of(key, self._constants_stamp))) is not None:
             kernel.is_checked = is_checked
-        elif self.mismatch(kernel, target, identities):
+        elif mismatch():
             return False
         else:
             self.note_verdict(kernel, entries, key)

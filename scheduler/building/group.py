@@ -136,7 +136,12 @@ def cached_group(request: BuildRequest, cache: KernelCache, key: str | None) -> 
     assert isinstance(built, BuiltGroup)
     if (check := request.check) is None:
         return built
-    is_accepted = check.accepts_cached(built.kernel, request.target, cache, key, built.identities)
+    is_accepted = check.accepts_cached(
+        built.kernel,
+        cache,
+        key,
+        lambda: check.mismatch(built.kernel, request.target, built.identities),
+    )
     return built if is_accepted else None
 
 

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from tilewright.programs.algebra.identities import Identity
 from tilewright.programs.deferred import Deferred
@@ -21,6 +21,7 @@ from .cache import KernelCache, key_of
 from .checks import Check, unscheduled_error
 from .group import NO_SCHEDULE, BuildRequest, BuiltGroup, build_group, program_stamp
 from .known_schedules import nearby_decisions, recorded_candidates
+from .long_chains import chain_mismatch
 from .many_groups import ManyGroups
 from .provenance import Provenance, group_calls, identities_in
 
@@ -86,6 +87,7 @@ def compile_program(records: Records, target: Target, check: Check | None) -> Ke
         return as_kernel(program, target, build_group(request, cache), check)
     if kernel := kernel_of_whole_record(request, cache):
         return kernel
+    check = check and replace(check, in_parts=True)
     return GroupedProgram(program, groups, target, check).compile(records)
 
 
@@ -204,11 +206,22 @@ class GroupedProgram:
     def calls(self, built: Mapping[Program, BuiltGroup]) -> list[GroupCall]:
         return group_calls(self.groups, self._in_order(built))
 
+    def _mismatch(self, kernel: Kernel, built: Sequence[BuiltGroup]) -> str | None:
+        if (check := self.check) is None:
+            return None
+        if check.reference.is_long_chain:
+            calls = group_calls(self.groups, built)
+            mismatch = chain_mismatch(self.groups, calls, kernel, check.reference)
+            kernel.is_checked = mismatch is None
+            # That has seen one size. At the others, faults that need no results are still found.
+            if mismatch or not check.reference.sizes:
+                return mismatch
+        return check.mismatch(kernel, self.target, self._identities(built))
+
     def link(self, built: Mapping[Program, BuiltGroup]) -> tuple[Kernel, list[BuiltGroup]]:
         """Returns the checked kernel of the whole program, and what each group's part of it is."""
         kernel = self.target.link(self.program, self.calls(built))
-        identities = self._identities(self._in_order(built))
-        if self.check and (mismatch := self.check.mismatch(kernel, self.target, identities)):
+        if mismatch := self._mismatch(kernel, self._in_order(built)):
             if not any(own.candidate.trace for own in built.values()):
                 raise unscheduled_error(self.program, mismatch)
             cause = f"together they give a wrong result on {self.target.spec}: {mismatch}"
@@ -247,9 +260,7 @@ class GroupedProgram:
         linked = self._cache.get(key := self._cache_key(requests))
         if linked is None or not (
             check is None
-            or check.accepts_cached(
-                linked[0], self.target, self._cache, key, self._identities(linked[1])
-            )
+            or check.accepts_cached(linked[0], self._cache, key, partial(self._mismatch, *linked))
         ):
             if check is not None:
                 _ = check.reference  # Bad data is reported before any group is built.

@@ -148,16 +148,8 @@ class _StageReader:
     def _dimensions(self, access: LoadOrStore) -> Iterator[tuple[Linear, int | Size]]:
         """Yields each index and size. It joins dimensions where that makes their index affine."""
         indices, shape = self._in_loops(ir.listed(access.indices)), ir.buffer_of(access).shape
-        sizes, start = ir.listed(shape), 0
-        while start < len(sizes):
-            form, end = self._ranges.linear(indices[start]), start + 1
-            for later in range(start + 2, len(sizes) + 1):
-                if not form.is_affine:
-                    run = slice(start, later)
-                    flat = self._ranges.flat_index(indices[run], sizes[run])
-                    form, end = (flat, later) if flat and flat.is_affine else (form, end)
-            yield form, math.prod(map(_exact, sizes[start:end]))
-            start = end
+        for run, form in self._ranges.affine_dimensions(indices, sizes := ir.listed(shape)):
+            yield form, math.prod(map(_exact, sizes[run]))
 
     def _operand(self, access: LoadOrStore) -> Operand:
         buffer, dimensions = ir.buffer_of(access), list(self._dimensions(access))

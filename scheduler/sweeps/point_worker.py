@@ -88,7 +88,7 @@ class PointMeasurer:
         if point.schedule == TUNED:
             # If no trial worked and nothing is on record, the kernel is predicted or unscheduled.
             fields["schedule"] = kernel.origin
-        data = Reference(program.at(point.sizes)).inputs
+        data = Reference(program.at(point.sizes), in_parts=True).inputs
         # Time on ordinary NumPy arrays, as a user would, and not on the checker's guarded ones.
         values = [
             np.empty(a.shape_given(point.sizes), numpy_type(a.dtype))  # type: ignore[type-var]

@@ -1,9 +1,10 @@
 """The manual's examples run, its links resolve, and it covers every public name."""
 
 import re
+import sys
 
 import pytest
-from support import ROOT
+from support import ROOT, output_of
 
 import tilewright as tw
 from tilewright.primitives.core.trace import PRIMITIVES
@@ -14,14 +15,16 @@ PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("d
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
-def test_each_pages_examples_run_and_produce_a_checked_kernel(page, tmp_path, monkeypatch):
+def test_each_pages_examples_run_and_produce_a_checked_kernel(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    names = {}
     for sweep in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL):
         (tmp_path / "sweep.toml").write_text(sweep)
-    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(example, names)
-    assert names["kernel"].is_checked
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    text = "\n".join([*examples, "assert kernel.is_checked"])
+    if "import torch" in text:
+        output_of(sys.executable, "-c", text, env=request.getfixturevalue("extras"))
+    else:
+        exec(text, {})
 
 
 def test_every_public_name_and_primitive_is_documented():

@@ -4,6 +4,7 @@ PyTorch is installed apart from the other packages, so each test that needs it r
 subprocess.
 """
 
+import os
 import sys
 
 import pytest
@@ -27,6 +28,14 @@ def test_pytorchs_threads_wait_while_a_kernel_runs(extras):
     assert output_of(sys.executable, SCRIPTS / "with_openmp.py", env=extras) == "[1, 2] 0\n"
 
 
+@pytest.mark.parametrize(
+    "script", ["with_backend", "with_export", "with_op_db", "with_a_pretrained_model"]
+)
+def test_whole_models(script, extras):
+    extras["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
+    assert output_of(sys.executable, SCRIPTS / f"{script}.py", env=extras) == "done\n"
+
+
 def test_the_example(extras):
     out = output_of(sys.executable, ROOT / "examples/torch_dense_gelu.py", 0.1, env=extras)
     assert [line.partition(":")[0] for line in out.splitlines()][2:] == [
@@ -39,3 +48,5 @@ def test_without_pytorch_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(tw.TargetError, match="pip install torch"):
         tw.torch_op(None)
+    with pytest.raises(tw.ProgramError, match="pip install torch"):
+        tw.from_torch(abs, ())

@@ -17,15 +17,23 @@ from tilewright.scheduler.spaces.cpu import model_files
 from tilewright.scheduler.spaces.cpu.space import CpuSpace
 
 
+def is_lucky(space, vectors):
+    """Whether candidates have a property that the analytic estimate has no liking for."""
+    lucky = np.zeros(len(vectors), bool)
+    for features, rows in space.described_stages(vectors):
+        lucky[rows] = features["tile_rows"] == 2
+    return lucky
+
+
 def record_timings(db, size):
-    """Records made-up timings: the analytic estimate, times ten unless the sum has two blocks."""
+    """Records made-up timings: the analytic estimate, times ten unless the candidate is lucky."""
     workload, target = tw.workloads.matmul(size, size, size), tw.target("cpu:threads=2")
     space = CpuSpace(workload, target, model_source=lambda: None)
     vectors = space.sample(np.random.default_rng(size), 150)
+    latencies = space.describe(vectors)[1] * np.where(is_lucky(space, vectors), 1e-9, 1e-8)
     with Records(db, workload, target.machine, writes=True) as records:
-        for n, (vector, cycles) in enumerate(zip(vectors, space.describe(vectors)[1], strict=True)):
+        for n, (vector, latency) in enumerate(zip(vectors, latencies.tolist(), strict=True)):
             decisions, trace = space.decisions(vector), Trace((Step("unroll", (n,), (), None),))
-            latency = float(cycles) * (1e-9 if decisions["block 0: depth blocks"] == 2 else 1e-8)
             records.add(trace, "cpu", decisions, Outcome("ok", latency))
 
 
@@ -41,9 +49,7 @@ def test_a_trained_model_corrects_the_estimate_and_tuning_uses_it(tmp_path, db, 
     assert f"| model | {scores['model'][1]:.3f} |" in capsys.readouterr().out
     space = CpuSpace(tw.workloads.matmul(90, 90, 90), tw.target("cpu:threads=2"))
     vectors = space.sample(np.random.default_rng(0), 500)
-    assert (
-        space.decisions(vectors[space.describe(vectors)[1].argmin()])["block 0: depth blocks"] == 2
-    )
+    assert is_lucky(space, vectors)[space.describe(vectors)[1].argmin()]
 
 
 def test_an_empty_database_or_a_damaged_model_is_explained(tmp_path, db, capsys):

@@ -11,9 +11,11 @@ from support import program, random_inputs
 
 import tilewright as tw
 from tilewright.programs.groups import groups_of
-from tilewright.scheduler.building import many_groups
+from tilewright.programs.reference import checking
+from tilewright.scheduler.building import many_groups, whole_program
 from tilewright.scheduler.measuring.outcome import Outcome
 from tilewright.scheduler.records.trials import Records
+from tilewright.targets.cpu import target as cpu_target
 from tilewright.targets.workspace import plan_slots
 
 
@@ -172,3 +174,49 @@ def test_a_long_symbolic_program_is_compiled_in_pieces():
     kernel = tw.compile(tw.parse("\n".join(lines)))
     for x in (np.arange(size, dtype="float32") for size in (0, 1, 37)):
         np.testing.assert_array_equal(kernel(x), x + sum(range(40)))
+
+
+@pytest.fixture
+def long_chain(monkeypatch):
+    """Layers that count as too many operations to evaluate from end to end."""
+    monkeypatch.setattr(checking, "_MAX_OPERATIONS_OF_A_CHAIN", 0)
+    return layers([16] * 7)
+
+
+def test_a_long_chain_is_checked_group_by_group(long_chain):
+    assert checking.Reference(long_chain, in_parts=True).is_long_chain
+    assert not checking.Reference(long_chain).is_long_chain
+    kernel = tw.compile(long_chain)
+    assert kernel.is_checked
+    assert_computes_layers(kernel, long_chain)
+
+
+def test_a_group_that_gets_another_groups_weights_is_caught(long_chain, monkeypatch):
+    def swapped(groups, built, calls=whole_program.group_calls):
+        found = calls(groups, built)
+        found[3].names["W0"] = "W2"
+        return found
+
+    monkeypatch.setattr(whole_program, "group_calls", swapped)
+    with pytest.warns(RuntimeWarning), pytest.raises(tw.TargetError, match=r"T4\[.* instead of"):
+        tw.compile(long_chain)
+
+
+def test_a_fault_in_linking_a_long_chain_is_caught(long_chain, monkeypatch):
+    def out_of_order(func, calls, options, join=cpu_target.join):
+        return join(func, [calls[0], calls[2], calls[1], *calls[3:]], options)
+
+    monkeypatch.setattr(cpu_target, "join", out_of_order)
+    with pytest.warns(RuntimeWarning), pytest.raises(tw.TargetError, match=r"Y\[.* instead of"):
+        tw.compile(long_chain)
+
+
+def test_a_norms_last_step_stays_with_its_sums():
+    model = program(
+        "X[64, 96] W[96, 96] N[64, 96] Y[64, 96]",
+        "S[64]",
+        ("sum", "i=64, k=96R", "S[i] += X[i, k] * X[i, k]", "S[i] = 0.0"),
+        ("norm", "i=64, j=96", "N[i, j] = X[i, j] / S[i]"),
+        ("dense", "i=64, j=96, k=96R", "Y[i, j] += N[i, k] * W[k, j]", "Y[i, j] = 0.0"),
+    )
+    assert [group.blocks for group in groups_of(model)] == [["sum", "norm"], ["dense"]]

@@ -85,7 +85,8 @@ def _quantized_matmul(
         raise UnsupportedError(
             "it has group indices" if groups is not None else f"it has {bits} bits"
         )
-    packed, scales, zeros = (x and reshape(x, [N, -1]) for x in (b, scales, zeros))
+    packed, scales = reshape(b, [N, -1]), reshape(scales, [N, -1])
+    zeros = zeros and reshape(zeros, [N, -1])
     node.graph.same(scales.shape[1], blocks := -(-K // block_size))
     node.graph.same(packed.shape[1], blocks * block_size * bits // 8)
 
@@ -232,6 +233,8 @@ def _average_pool(
     **options: Any,
 ) -> Tensor:
     rounds_up = bool(ceil_mode) and options.get("auto_pad", "NOTSET") == "NOTSET"
+    if rounds_up and count_include_pad and max(options.get("dilations", [1])) > 1:
+        raise UnsupportedError("runtimes disagree on what a last, dilated window counts")
     return layers.average_pool(
         x, _window(x, kernel_shape, **options), rounds_up, bool(count_include_pad)
     ).astype(x.dtype)

@@ -80,7 +80,7 @@ def name_of(node: Node) -> str:
     return str(path.replace("_modules", "") or node.name)
 
 
-class _Decomposing(TorchDispatchMode):  # type: ignore[misc]
+class _Decomposing(TorchDispatchMode):
     def __init__(self, lower: Callable[..., None]) -> None:
         super().__init__()
         self._lower = lower

@@ -1,4 +1,4 @@
-"""Drops what no result needs, merges chains of elementwise operators, and orders the rest.
+"""Drops what no result needs, merges chains of elementwise operators, and orders what is left.
 
 A schedule could do the merging, but a model has hundreds of such steps, and each would be proved.
 """
@@ -6,6 +6,7 @@ A schedule could do the merging, but a model has hundreds of such steps, and eac
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+import tvm_ffi
 from tvm import tirx
 
 from ... import ir
@@ -93,6 +94,37 @@ def _with_chains_merged(
     return list(current.values())
 
 
+def _without_repeats(
+    statements: Sequence[GraphStatement], kept: set[Buffer]
+) -> list[GraphStatement]:
+    """Computes equal tensors once, as the mask that every layer of attention makes."""
+    firsts, substitutes = dict[tvm_ffi.StructuralKey, Buffer](), dict[Buffer, Buffer]()
+    numbered, found = defaultdict[int, ir.Var](lambda: tirx.Var("axis", "int32")), []
+
+    def from_first(load: Expr) -> Expr:
+        source = substitutes.get(load.source)
+        return load if source is None else tirx.BufferLoad(source, load.indices)
+
+    for statement in (statement.with_loads(from_first) for statement in statements):
+        if isinstance(statement, Computation) and statement.buffer not in kept:
+            axes = [*statement.spatial, *statement.reducing]
+            value = ir.substitute(
+                statement.value, {v: numbered[n] for n, (v, _) in enumerate(axes)}
+            )
+            form = [
+                value,
+                [n for _, n in axes],
+                len(statement.spatial),
+                statement.operator.__name__,
+            ]
+            first = firsts.setdefault(tvm_ffi.StructuralKey(tvm_ffi.Array(form)), statement.buffer)
+            if not first.same_as(statement.buffer):
+                substitutes[statement.buffer] = first
+                continue
+        found.append(statement)
+    return found
+
+
 def _with_epilogues_first(statements: Sequence[GraphStatement]) -> list[GraphStatement]:
     """Moves each elementwise statement up behind its last producer, to join that one's group."""
     ready, places = dict[Buffer, int](), []
@@ -112,4 +144,4 @@ def fused(
 ) -> list[GraphStatement]:
     needed = _needed(statements, results)
     merged = _with_chains_merged(needed, results | pinned, known_buffers(needed, constants))
-    return _with_epilogues_first(merged)
+    return _with_epilogues_first(_without_repeats(merged, results | pinned))

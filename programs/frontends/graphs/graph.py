@@ -32,6 +32,7 @@ from .dimensions import (
     is_equal,
     is_never_negative,
     is_one,
+    simplified,
 )
 from .fusion import fused
 from .indexing import Axis, digits_of, flat_index, without_divisions
@@ -60,6 +61,12 @@ class GraphTensor:
 
     def __getitem__(self, index: Index) -> Expr:
         return self.read(index)
+
+    @property
+    def name(self) -> str:
+        """Its buffer's."""
+        assert self.buffer is not None
+        return str(self.buffer.name)
 
     def broadcast_at(self, index: Index) -> Expr:
         """Returns the element that broadcasting puts at an index of a larger shape."""
@@ -101,6 +108,14 @@ def _is_free_to_recompute(value: Expr, axes: Sequence[Axis]) -> bool:
         return False
     floats = [x for x in ir.collect(value, tirx.Cast) if ir.is_float(ir.dtype_of(x))]
     return not ir.uses(floats, {var for var, _ in axes})
+
+
+def _settled(value: Expr) -> Expr:
+    """Folds the tests on indices that have one answer, such as whether a position is negative."""
+    is_test = ir.dtype_of(value) == "bool" and not ir.collect(value, (tirx.FloatImm, *ir.DIVISIONS))
+    has_floats = any(ir.is_float(ir.dtype_of(x)) for x in ir.collect(value, tirx.Cast))
+    known = ir.constant_int(simplified(value)) if is_test and not has_floats else None
+    return value if known is None else scalars.constant(known, "bool")
 
 
 def _with_known_elements(tensor: GraphTensor, element: Callable[[Index], Expr]) -> GraphTensor:
@@ -234,7 +249,9 @@ class TensorGraph:
             return reduce(operator, [term(at, own) for own in product(*map(range, extents))])
 
         if not any(reducing) and _is_free_to_recompute(value, [x for own in spatial for x in own]):
-            return GraphTensor(self, shape, dtype, element)
+            return GraphTensor(self, shape, dtype, lambda at: _settled(element(at)))
+        # Along an axis that the value does not use, one element stands for all.
+        spatial = [own * ir.uses(value, dict(own)) for own in spatial]
         value = _with_axes_split(value, [*spatial, *reducing], splits)
         axes = [axis for own in spatial for axis in own]
         buffer = self.new_buffer(f"{self.scope}_{name}", [n for _, n in axes], dtype)

@@ -96,7 +96,7 @@ def flat_index(digits: Sequence[Dim], extents: Sequence[Dim]) -> Dim:
 
 def digits_of(flat: Dim, extents: Sequence[Dim]) -> list[Dim]:
     """The inverse of ``flat_index``."""
-    digits = []
+    digits: list[Dim] = []
     for extent in extents[:0:-1]:
         flat, digits = flat // extent, [flat % extent, *digits]
     return [flat, *digits] if extents else []

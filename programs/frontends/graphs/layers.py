@@ -87,8 +87,12 @@ def softmax_parts(x: GraphTensor, axis: int) -> tuple[GraphTensor, GraphTensor]:
 
 
 def log_softmax(x: GraphTensor, axis: int) -> GraphTensor:
+    """The largest term's 1 stays out of the sum, or it would swallow a tiny loss."""
     shifted = x.widened() - reduction(x, [axis], tirx.Max)
-    return shifted - reduction(shifted.apply("exp"), [axis]).apply("log")
+    is_largest = shifted.apply("eq", 0)
+    others = reduction(x.graph.apply("where", is_largest, 0, shifted.apply("exp")), [axis])
+    ties = reduction(is_largest.astype(shifted.dtype), [axis]) - 1
+    return shifted - (others + ties).apply("log1p")
 
 
 def zero_where_all_masked(result: GraphTensor, top: GraphTensor) -> GraphTensor:

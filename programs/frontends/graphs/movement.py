@@ -240,7 +240,11 @@ def from_the_end(positions: GraphTensor, dim: Dim) -> GraphTensor:
 def gather(x: GraphTensor, shape: Sequence[Dim], source: Callable[[Index], Index]) -> GraphTensor:
     """Like ``view``, but the indices may come from data, so each call checks them."""
     table = x.graph.stored(x)
-    return x.graph.compute("gather", shape, lambda at: table[source(at)])
+
+    def element(at: Index) -> Expr:
+        return table[[n if isinstance(n, int) else scalars.narrowed(n) for n in source(at)]]
+
+    return x.graph.compute("gather", shape, element)
 
 
 def take(x: GraphTensor, axis: int, positions: GraphTensor) -> GraphTensor:

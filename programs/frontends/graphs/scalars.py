@@ -10,12 +10,14 @@ import numpy as np
 from tvm import tirx
 
 from ... import ir
+from ...analysis.linear import INDEX_TYPES
 from ...dtypes import numpy_type
 from ...ir import Expr
 from ..validation import MATH_FUNCTIONS
-from .dimensions import Dim, UnsupportedError
+from .dimensions import Dim, UnsupportedError, canonical
 
 _MAX_MULTIPLIED_POWER = 8
+_MAX_NARROWED = 1 << 24
 
 
 def wide_type(dtype: str) -> str:
@@ -51,6 +53,8 @@ def _is_float(x: Expr) -> bool:
 def _math(name: str, *operands: Expr) -> Expr:
     if not _is_float(operands[0]):
         raise UnsupportedError(f"it takes {name} of integers")
+    if name in ("ceil", "log2"):
+        return getattr(tirx, name)(*operands)  # TVM registers these under another prefix.
     return tirx.call_intrin(ir.dtype_of(operands[0]), f"tirx.{name}", *operands)
 
 
@@ -91,12 +95,38 @@ def _expm1(x: Expr) -> Expr:
     return tirx.Mul(half, tirx.Add(_math("exp", x), _like(x, 1)))
 
 
+def _both(a: Expr, b: Expr) -> Expr:
+    return b if ir.constant_int(a) else a if ir.constant_int(b) else tirx.And(a, b)
+
+
 def _bitwise(on_bool: Callable[..., Expr], on_integers: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda *xs: (on_bool if ir.dtype_of(xs[0]) == "bool" else on_integers)(*xs)
 
 
 def _is_infinite(x: Expr) -> Expr:
     return tirx.EQ(_absolute(x), _like(x, np.inf)) if _is_float(x) else constant(False, "bool")
+
+
+def narrowed(index: Expr) -> Expr:
+    """Returns an int64 that only adds up axes, sizes and small numbers as an int32 index.
+
+    Frameworks count positions in int64, and the analyses of masks and accesses look for indices.
+    """
+
+    def is_sum(x: Expr) -> bool:
+        if type(x) is tirx.IntImm:
+            return bool(abs(x.value) < _MAX_NARROWED)
+        if type(x) is tirx.Var:
+            return ir.dtype_of(x) == "int32"
+        is_exact = type(x) in (tirx.Add, tirx.Sub, tirx.Cast) and ir.dtype_of(x) in INDEX_TYPES
+        return is_exact and all(map(is_sum, ir.operands(x)))
+
+    return ir.cast(canonical(index), "int32") if is_sum(index) else index
+
+
+def _compare(kind: type[Expr], a: Expr, b: Expr) -> Expr:
+    narrow = [narrowed(x) if ir.dtype_of(x) == "int64" else x for x in (a, b)]
+    return kind(*narrow) if set(map(ir.dtype_of, narrow)) == {"int32"} else kind(a, b)
 
 
 def _select(condition: Expr, yes: Expr, no: Expr) -> Expr:
@@ -108,7 +138,7 @@ def _select(condition: Expr, yes: Expr, no: Expr) -> Expr:
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{name: partial(_math, name) for name in MATH_FUNCTIONS},
     **{name: partial(_rounding, name) for name in ("ceil", "floor", "round", "trunc")},
-    **{kind.__name__.lower(): kind for kind in ir.COMPARISONS},
+    **{kind.__name__.lower(): partial(_compare, kind) for kind in ir.COMPARISONS},
     **{kind.__name__.lower(): kind for kind in (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)},
     "minimum": tirx.Min,
     "maximum": tirx.Max,
@@ -124,7 +154,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "relu": lambda x: tirx.Max(x, _like(x, 0)),
     "isnan": lambda x: tirx.NE(x, x),
     "isinf": _is_infinite,
-    "bitwise_and": _bitwise(tirx.And, tirx.BitwiseAnd),
+    "bitwise_and": _bitwise(_both, tirx.BitwiseAnd),
     "bitwise_or": _bitwise(tirx.Or, tirx.BitwiseOr),
     "bitwise_xor": _bitwise(tirx.NE, tirx.BitwiseXor),
     "bitwise_not": _bitwise(tirx.Not, tirx.BitwiseNot),

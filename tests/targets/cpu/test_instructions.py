@@ -1,5 +1,6 @@
 """The CPU's instruction selection (dot products and shuffles), and ``Kernel.bind``."""
 
+import os
 import re
 
 import numpy as np
@@ -98,6 +99,8 @@ def emulate(instruction, monkeypatch):
         return total
 
     monkeypatch.setattr(dot_products, "plus_products", emulated)
+    # On a CPU that has the instruction, the real code may be in the cache under the same key.
+    monkeypatch.setenv("XDG_CACHE_HOME", os.environ["XDG_CACHE_HOME"] + "_emulated")
     monkeypatch.setattr(
         InstructionSet, "has", lambda isa, x: x in instruction.features or has(isa, x)
     )

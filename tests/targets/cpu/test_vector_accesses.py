@@ -10,7 +10,8 @@ from vector_support import assembly, assert_computes, built, count, hot_loop, on
 
 import tilewright as tw
 
-ONE_LANE = r"\tv(insertps|extractps|pinsr|pextr|gather|movss\t[^.])"
+ONE_LANE = r"\tv(insertps|extractps|pinsr|pextr|gather|movss\t(?!\.|%xmm\d+, %xmm))"
+"""A move between registers is a blend of whole vectors, which LLVM picks for some CPUs."""
 ISAS = ["avx2", "avx512vnni"]
 
 
