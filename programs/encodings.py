@@ -17,7 +17,9 @@ from .ir import Buffer, Func
 
 ENCODINGS, MEMORY_SPACES = "tilewright.encodings", "tilewright.memory_spaces"
 SHARDINGS, CONSTANTS = "tilewright.shardings", "tilewright.constants"
-TAGS = (ENCODINGS, MEMORY_SPACES, SHARDINGS, CONSTANTS)
+HELD = "tilewright.held"
+"""Marks the constants that are left as arguments once a function's setup is split off."""
+TAGS = (ENCODINGS, MEMORY_SPACES, SHARDINGS, CONSTANTS, HELD)
 SIZES = "tilewright.sizes"
 """This attribute has the same form, but maps the names of symbolic sizes to their wanted values."""
 MemorySpaceHook: TypeAlias = Callable[[tuple[Any, ...], str, Any], str | None]

@@ -34,6 +34,7 @@ from tilewright.programs.analysis.statements import HAS_EDGE_CASES
 from tilewright.programs.constants import constant_names, constant_nests, with_constant_names
 from tilewright.programs.dtypes import Array, numpy_type
 from tilewright.programs.edge_cases import with_edge_cases
+from tilewright.programs.encodings import HELD, tags, with_tags
 from tilewright.programs.frontends.normalize import UniqueNames
 from tilewright.programs.ir import Buffer, Func, Var
 from tilewright.programs.lowering.block_lowering import TENSORIZED_BODY
@@ -153,6 +154,11 @@ def prepared_call(
     return prepared, [named[argument.name] for argument in prepared.arguments]
 
 
+def held_inputs(func: Func) -> set[str]:
+    """Returns the names of those arguments of a call that are constants, prepared or not."""
+    return set(tags(func, HELD))
+
+
 def _argument_for(buffer: Buffer, role: Role) -> Argument:
     return Argument(str(buffer.name), tuple(map(int, buffer.shape)), ir.dtype_of(buffer), role)
 
@@ -204,6 +210,8 @@ def _split(whole: Routine) -> tuple[Routine | None, Routine]:
     params = {p: a for p, a in pairs if _is_kept(a, a.name in names, hash(p) in used)}
     params |= {buffer: _argument_for(buffer, "input") for buffer in prepared}
     main = _part(whole, params, late, is_setup=False)
+    held = [a.name for p, a in params.items() if a.name in names or hash(p) in handed_over]
+    main = replace(main, func=with_tags(main.func, HELD, dict.fromkeys(held, "held")))
     if not prepared:
         return None, main
     read = ir.variables([nest.stmt for nest in early])

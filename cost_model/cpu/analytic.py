@@ -24,6 +24,7 @@ _AMOUNTS = (
         "restarts_l1",
         "restarts_l2",
         "copy_guards",
+        "cold_bytes",
         "speedup",
     ),
 )
@@ -86,6 +87,15 @@ class Costs:
 
 
 _COSTS = Costs()
+_CYCLES_FOR_A_COLD_BYTE = 0.2
+
+
+def cold_cycles(f: Features) -> Array:
+    """Returns the wait for constants, which the other layers of a model push out of the caches.
+
+    Trials repeat one kernel and do not show it, so it stays apart from what is fitted to them.
+    """
+    return np.asarray(f["cold_bytes"] * _CYCLES_FOR_A_COLD_BYTE / f["speedup"])
 
 
 def _iteration_cycles(f: Features, costs: Costs) -> Array:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.programs.dtypes import Array, numpy_type
+from tilewright.targets.cpu.passes.prefetching import is_prefetched_panel
 
 from ..loop_nest import Features, Operand, at_axis
 from .hardware import CACHE_LINE_BYTES, PAGE_BYTES, CpuHardware
@@ -194,6 +195,32 @@ def _copies(tilings: Tilings, loops: _Loops, around: Surroundings) -> tuple[Feat
     return features | {"copy_guards": guards, "packed_bytes": kept}, footprints, replaced
 
 
+def _cold_bytes(
+    tilings: Tilings, loops: _Loops, in_block: Array, in_step: Array, threads: Array
+) -> Array:
+    """Returns the bytes of constants that the threads together wait for, if none is in cache.
+
+    Where a serial loop reuses a packed panel, the next one is prefetched, so only the first counts.
+    """
+    nest, waited = tilings.nest, np.zeros(len(threads))
+    grows, positions = loops.tiles[:, :-1] > loops.tiles[:, 1:], np.arange(loops.tiles.shape[1] - 1)
+    for n, factor in enumerate(nest.factors):
+        if factor.work is None and (operand := nest.operands[factor.operands[0]]).is_constant:
+            is_reusing = grows[..., ~factor.uses].any(axis=2) & (positions < in_step[:, None])
+            innermost = np.where(is_reusing, positions, -1).max(axis=1)
+            panel = loops.tiles[loops.candidates, innermost + 1][:, factor.uses].prod(axis=1)
+            panel, whole = panel * operand.itemsize, operand.bytes
+            is_prefetched = (tilings.packing[:, n] == PACKED_WHOLE) & (innermost >= in_block)
+            is_prefetched &= is_prefetched_panel(panel, whole)
+            # The threads divide the first axis that has several blocks.
+            first = np.argmax(tilings.sizes[:, OUTER] > 1, axis=1)
+            is_shared = ~factor.uses[first] | (tilings.host != NO_HOST)
+            waited += np.where(
+                is_prefetched, panel * threads, whole * np.where(is_shared, threads, 1)
+            )
+    return waited
+
+
 def describe(tilings: Tilings, cpu: CpuHardware, around: Surroundings) -> Features:
     nest, loops = tilings.nest, _Loops(tilings, around)
     rows, (f, total, replaced) = loops.candidates, _copies(tilings, loops, around)
@@ -242,6 +269,7 @@ def describe(tilings: Tilings, cpu: CpuHardware, around: Surroundings) -> Featur
     in_tile = np.minimum(in_block + nest.spatial_count, total.shape[1] - 1)
     packed_bytes = f.pop("packed_bytes")
     return f | {
+        "cold_bytes": _cold_bytes(tilings, loops, in_block, in_step, threads),
         "pieces": pieces * _miss_rate(around.program_bytes / threads, cpu.caches[1]),
         "piece_bytes": np.minimum(fresh / np.maximum(pieces, 1e-9), 1 << 16),
         "streams": streams / np.maximum(whole, 1),

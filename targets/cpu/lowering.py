@@ -29,6 +29,7 @@ from tilewright.programs.lowering.wrapping import with_wrapping_hidden
 from ..passes.bounds_checks import with_bounds_checks
 from ..passes.homes import Homes
 from ..passes.tails import peel
+from ..staging import held_inputs
 from .instruction_sets import InstructionSet
 from .passes.allocation import allocate, flat_temporary, with_size_checks
 from .passes.arithmetic import with_explicit_arithmetic
@@ -39,6 +40,7 @@ from .passes.let_bindings import with_bindings_in_buffers
 from .passes.loop_fitting import LoopFitter, serialize_shared_lanes, with_collapsed_loops
 from .passes.math_functions import with_vector_functions
 from .passes.partitioning import with_partitioned_loops
+from .passes.prefetching import with_prefetches
 from .passes.registers.accumulators import SPARE_LANES, accumulate_in_registers
 from .passes.registers.reloads import with_reloads
 from .passes.selects import with_eager_selects
@@ -128,6 +130,8 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     body = without_conditions(body, private, spare, tiles)
     body = with_strided_accesses(body, isa.vector_bytes, tiles)
     body = with_vector_instructions(body, isa, tiles)
+    held = [new_vars[flat[p]] for p in func.params if p in flat and p.name in held_inputs(func)]
+    body = body if has_intrinsics else with_prefetches(body, held)
     body = allocate(with_collapsed_loops(with_hoisted_indices(body)), owned | dict.fromkeys(tiles))
     errors = list(checked.errors)
     body = with_checks_as_reductions(body, flat[checked.status]) if errors else body

@@ -44,7 +44,7 @@ def arithmetic_probe(target: "CpuTarget") -> tuple[Callable[[], object], int]:
     Three quarters of the registers hold independent sums, which hides the latency of an FMA.
     """
     rows = target.registers * 3 // 4
-    call = _probe(target, rows, _ARITHMETIC_ITERATIONS, 1, "Y[t, r, v] * 0.75 + 1.0")
+    call = _probe(target, rows, _ARITHMETIC_ITERATIONS, 1, "T.fma(Y[t, r, v], 0.75, 1.0)")
     return call, 2 * target.threads * _ARITHMETIC_ITERATIONS * rows * target.vector_bytes // 4
 
 

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from tilewright.cost_model.cpu import features
+from tilewright.cost_model.cpu import analytic, features
 from tilewright.cost_model.cpu.hardware import CpuHardware
 from tilewright.cost_model.cpu.pretrained import PretrainedModel, StageFeatures
 from tilewright.cost_model.cpu.tilings import NO_HOST, Tilings
@@ -185,6 +185,7 @@ class CpuSpace(StagedSpace):
             # All the stages go in one call, because each call has a high fixed cost.
             stages = StageFeatures.of(described, [np.arange(len(vectors))] * len(described))
             cycles = stages.cycles if self._model is None else self._model.corrected_cycles(stages)
+            cycles = cycles + np.concatenate(list(map(analytic.cold_cycles, described)))
             inputs = stages.features
         hosts = np.array([np.where(t.host == NO_HOST, n, t.host) for n, t in enumerate(tilings)])
         shape = len(tilings), len(vectors)
