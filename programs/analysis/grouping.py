@@ -20,7 +20,10 @@ _SYMBOLIC_LENGTH = 256
 
 
 def _bytes(buffer: Buffer) -> int:
-    sizes = map(ir.constant_int, buffer.shape)
+    sizes = list(map(ir.constant_int, buffer.shape))
+    # Before another symbolic dimension, the first is a batch, which is often of one.
+    if len(sizes) > 2 and sizes[0] is None and None in sizes[1:]:
+        sizes[0] = 1
     elements = math.prod(_SYMBOLIC_LENGTH if n is None else n or 1 for n in sizes)
     return elements * numpy_type(ir.dtype_of(buffer)).itemsize
 
