@@ -41,7 +41,7 @@ from .passes.loop_fitting import LoopFitter, serialize_shared_lanes, with_collap
 from .passes.math_functions import with_vector_functions
 from .passes.partitioning import with_partitioned_loops
 from .passes.prefetching import with_prefetches
-from .passes.registers.accumulators import SPARE_LANES, accumulate_in_registers
+from .passes.registers.accumulators import SPARE_LANES, accumulate_in_registers, with_own_accumulators
 from .passes.registers.reloads import with_reloads
 from .passes.selects import with_eager_selects
 from .passes.storage_types import with_storage_types
@@ -115,18 +115,19 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     body, new_vars = with_storage_types(
         flatten_accesses(body, flat, ranges), [*params, *flat.values()]
     )
-    owned = {new_vars[flat[buffer]]: homes.get(buffer) for buffer in (*homes, *registers)}
     names = flipped_constants(func)
     prepared = {new_vars[flat[buffer]] for buffer in flat if buffer.name in names}
     tiles, flipped = list[Buffer](), set(prepared)
-    body = with_partitioned_loops(peel(body) or ir.no_op())
+    registers = [new_vars[flat[buffer]] for buffer in registers]
+    body = with_own_accumulators(with_partitioned_loops(peel(body) or ir.no_op()), registers)
+    owned = {new_vars[flat[b]]: home for b, home in homes.items()} | dict.fromkeys(registers)
     has_bfloat16 = any(ir.dtype_of(buffer) == "bfloat16" for buffer in new_vars)
     if has_bfloat16 or any(ir.dtype_of(buffer) in NARROW_INTEGERS for buffer in new_vars):
         body = with_dot_products(body, isa, tiles, flipped)
     body = with_shuffles(body, isa.vector_bytes, tiles, Ranges())
     body = store_sign_flipped(body, set() if has_intrinsics else flipped & owned.keys() | prepared)
-    private = [new_vars[flat[buffer]] for buffer in (*registers, *fitter.scratch)]
-    spare = [new_vars[flat[buffer]] for buffer in registers if buffer.name == SPARE_LANES]
+    private = [*registers, *(new_vars[flat[buffer]] for buffer in fitter.scratch)]
+    spare = [buffer for buffer in registers if buffer.name == SPARE_LANES]
     body = without_conditions(body, private, spare, tiles)
     body = with_strided_accesses(body, isa.vector_bytes, tiles)
     body = with_vector_instructions(body, isa, tiles)

@@ -38,6 +38,7 @@ from ....passes.reduction_nests import (
 from .partial_results import with_partial_results
 from .scans import with_carried_value
 
+_TILE = "held tile"
 SPARE_LANES = "held whole"
 """The name of an accumulator whose lanes beyond a ragged edge are never stored, and so may hold
 anything. Their updates need no mask."""
@@ -71,7 +72,7 @@ def _with_accumulator(
     is_hoistable, reducing = init_runs_first(nest, ranges), nest.reduction_vars
     is_plain = is_hoistable and not ir.collect(nest.body, tirx.IfThenElse)
     is_plain &= not any(ir.uses(guard, at) and ir.uses(guard, reducing) for guard in nest.guards)
-    name = SPARE_LANES if is_plain else "held"
+    name = SPARE_LANES if is_plain else _TILE
     held = {x.source: ir.new_buffer(name, shape, ir.dtype_of(x), "local") for x in nest.elements}
     registers += held.values()
 
@@ -101,6 +102,35 @@ def _with_accumulator(
         for x in nest.elements
     )
     return ir.sequence([load, reduction, tiled(ir.sequence(results))])
+
+
+def with_own_accumulators(stmt: Stmt, registers: list[Buffer]) -> Stmt:
+    """Gives each copy that peeling has made of a reduction its own accumulator, added to the list.
+
+    A ragged tile has narrower vectors. If it shared the full tile's accumulator, LLVM would insert
+    each update into a whole vector, on the stack.
+    """
+
+    def visit(own: Stmt, buffer: Buffer, copies: list[Buffer]) -> Stmt:
+        parts = ir.statements_of(own)
+        kinds = [set(map(type, ir.accesses(part, buffer))) for part in parts]
+        # Only the last of an accumulator's three parts reads it and does not write it.
+        if {ir.Load} not in kinds:
+            is_used = any(kinds)
+            return ir.map_children(own, lambda x: visit(x, buffer, copies)) if is_used else own
+        is_finished = True
+        for n in (n for n, kind in enumerate(kinds) if kind):
+            if is_finished and kinds[n] != {ir.Load}:
+                copies.append(tirx.Var(buffer.name, buffer.ty) if copies else buffer)
+            parts[n] = ir.redirect(parts[n], buffer, copies[-1] if copies else buffer)
+            is_finished = kinds[n] == {ir.Load}
+        return ir.sequence(parts)
+
+    for buffer in [buffer for buffer in registers if buffer.name in (_TILE, SPARE_LANES)]:
+        copies: list[Buffer] = []
+        stmt = visit(stmt, buffer, copies)
+        registers += copies[1:]
+    return stmt
 
 
 def _sets_afresh(init: Stmt, buffers: Collection[Buffer]) -> bool:
