@@ -41,7 +41,11 @@ from .passes.loop_fitting import LoopFitter, serialize_shared_lanes, with_collap
 from .passes.math_functions import with_vector_functions
 from .passes.partitioning import with_partitioned_loops
 from .passes.prefetching import with_prefetches
-from .passes.registers.accumulators import SPARE_LANES, accumulate_in_registers, with_own_accumulators
+from .passes.registers.accumulators import (
+    SPARE_LANES,
+    accumulate_in_registers,
+    with_own_accumulators,
+)
 from .passes.registers.reloads import with_reloads
 from .passes.selects import with_eager_selects
 from .passes.storage_types import with_storage_types

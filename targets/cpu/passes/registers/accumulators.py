@@ -97,11 +97,29 @@ def _with_accumulator(
         load = tiled(folded_if(tests, in_registers(init), fetch))
     else:
         load = folded_if(tests, tiled(in_registers(init)), tiled(fetch))
+    finished, staging = dict(held), []
+    for element in (x for x in nest.elements if _is_scattered(x, nest, ranges)):
+        # Such stores may become a loop over the lanes, whose index would keep the tile in memory.
+        copy = finished[element.source] = ir.new_buffer(
+            "finished", shape, ir.dtype_of(element), "local"
+        )
+        staging.append(tirx.BufferStore(copy, tirx.BufferLoad(held[element.source], at), at))
+        registers.append(copy)
     results = (
-        tirx.BufferStore(x.source, tirx.BufferLoad(held[x.source], at), x.indices)
+        tirx.BufferStore(x.source, tirx.BufferLoad(finished[x.source], at), x.indices)
         for x in nest.elements
     )
-    return ir.sequence([load, reduction, tiled(ir.sequence(results))])
+    staged = tiled(ir.sequence(staging)) if staging else None
+    return ir.sequence([load, reduction, staged, tiled(ir.sequence(results))])
+
+
+def _is_scattered(element: Expr, nest: ReductionNest, ranges: Ranges) -> bool:
+    """Whether the lanes of a vector of results are not neighbours in memory."""
+    lanes = {loop.loop_var for loop in nest.tile if loop.kind == ir.VECTORIZED}
+    form = ranges.flat_index(element.indices, element.source.shape)
+    form = form or ranges.linear(element.indices[-1]) if element.indices else None
+    moving = form and form.split(lanes)[0]
+    return bool(lanes and moving and (not moving.is_affine or list(moving.terms.values()) != [1]))
 
 
 def with_own_accumulators(stmt: Stmt, registers: list[Buffer]) -> Stmt:
