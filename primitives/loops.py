@@ -183,7 +183,11 @@ class LoopShapes(ScheduleBase):
         values, stride = {}, tirx.const(1, dtype)
         for cursor in reversed(cursors):
             var, extent = cursor.node.loop_var, cursor.node.extent
-            values[var] = fused // stride if cursor is cursors[0] else fused // stride % extent
+            # Inside an empty loop nothing runs, so any value will do.
+            if 0 in (ir.constant_int(stride), ir.constant_int(extent)):
+                values[var] = tirx.const(0, dtype)
+            else:
+                values[var] = fused // stride if cursor is cursors[0] else fused // stride % extent
             stride *= extent
         body = cursors[-1].node.body
         nest = rebind_loops(cursors[0], [(fused, stride)], values, body, (), preserve_unit_iters)

@@ -25,12 +25,12 @@ def _inputs(program: tw.Program) -> list[np.ndarray]:
     return [(3 * rng.standard_normal(a.shape)).astype(a.dtype) for a in inputs]
 
 
-def serve() -> None:
+def serve(target: str) -> None:
     """Compiles each workload that is named on standard input. An empty line asks for a turn."""
     for line in sys.stdin:
         if spec := line.strip():
             program, start = tw.workloads.from_spec(spec), time.perf_counter()
-            kernel = tw.compile(program, "cpu")
+            kernel = tw.compile(program, target)
             seconds, originals = time.perf_counter() - start, _inputs(program)
         else:
             # Where an array lies in memory moves the speed, so each turn has new copies.
@@ -56,10 +56,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help="such as gemv:m=1000; by default the twelve")
     parser.add_argument("--revision", default=FIRST_RELEASE)
+    parser.add_argument("--target", default="cpu")
     options = parser.parse_args()
-    command = [sys.executable, __file__, "--serve"]
+    command = [sys.executable, __file__, "--serve", options.target]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    print(f"{tw.target('cpu').machine}\n")
+    print(f"{tw.target(options.target).machine}\n")
     print(f"| Workload | Now | Speed ÷ {options.revision}'s | Compiling now | Compiling then |")
     print("|---" * 5 + "|")
     ratios = []
@@ -82,6 +83,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     if "--serve" in sys.argv:
-        serve()
+        serve(sys.argv[-1])
     else:
         main()

@@ -49,8 +49,8 @@ def _verdict(op: object, sample: object) -> str:
 
     try:
         expected = run(call)
-    except RuntimeError:
-        return "left: a copy of its sample is not valid"
+    except (RuntimeError, AssertionError):
+        return "left: eager PyTorch does not run a copy of its sample here"
     torch.compiler.reset()
     build = mock.patch.object(backend, "SegmentKernel", wraps=segment_kernels.SegmentKernel)
     with warnings.catch_warnings(record=True) as caught, build as built:

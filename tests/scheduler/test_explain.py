@@ -9,6 +9,7 @@ from support import chain, program, run_cli
 
 import tilewright as tw
 from tilewright.scheduler.reports.explanation import GroupExplanation
+from tilewright.targets.cpu import roofline_probes
 from tilewright.targets.roofline import Roofline
 
 ROOFLINE = Roofline(1e11, [1 << 10, 1 << 30], [1e10, 1e10], 2)
@@ -88,3 +89,8 @@ def test_a_kernels_source_takes_every_form_that_show_does(capsys):
     for form in ("tir", "schedule", "asm"):
         shown = run_cli(capsys, "show", "matmul:m=16,n=16,k=16", "--as", form)[1]
         assert shown.strip() == kernel.source(form).strip() != ""
+
+
+def test_the_probe_of_arithmetic_uses_fused_multiply_adds():
+    call, _ = roofline_probes.arithmetic_probe(tw.target("cpu:isa=avx2"))
+    assert "vfmadd" in call.func.source("asm") and "vmulps" not in call.func.source("asm")

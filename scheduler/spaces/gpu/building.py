@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tilewright.cost_model.gpu.mappings import ACROSS_THREADS, IN_DOTS, VECTOR, Mappings
 from tilewright.primitives.core.handles import Loop
 from tilewright.primitives.schedule import Schedule
+from tilewright.programs import ir
 
 from ..nests import cursor_on
 from ..stages import Stage
@@ -21,9 +22,19 @@ _MAX_VECTORIZED = 16
 def add_local_accumulator(sch: Schedule, stage: Stage) -> None:
     """Gives a reduction a local accumulator, which is written back when the reduction ends."""
     last = sch.get_loops(stage.block)[stage.spatial_count - 1]
-    if cursor_on(sch, stage.block).block.init is None:
+    cursor = cursor_on(sch, stage.block)
+    if cursor.block.init is None:
         fill, write_back = sch.cache_inplace(stage.block, stage.buffers[-1], "local")
         sch.compute_at(fill, last)
+    elif ir.collect(cursor.stores[0].indices, ir.DIVISIONS):
+        # Indexed by the quotients of a merged axis, a thread's part would not shrink to its tile.
+        kinds = [axis.iter_type for axis in cursor.block.iter_vars]
+        write_back = sch.reindex_cache_write(
+            stage.block,
+            0,
+            "local",
+            lambda *axes: [x for x, k in zip(axes, kinds, strict=True) if k == ir.SPATIAL],
+        )
     else:
         write_back = sch.cache_write(stage.block, 0, "local")
     sch.reverse_compute_at(write_back, last)

@@ -95,6 +95,17 @@ def _has_static_indices(buffer: Buffer, body: Stmt, loops: Sequence[Loop]) -> bo
     return not ir.collect(indices, ir.Load) and all(map(is_straight_line, moving))
 
 
+def _may_be_registers(buffer: Buffer, body: Stmt, tile: Window) -> bool:
+    """A tile may span far more than it touches, if the driver can tell which elements those are.
+
+    It cannot where indices are divided, and would then give each thread the whole array.
+    """
+    if ir.constant_int(product_of(tile.shape)) is None:
+        return False
+    is_divided = ir.collect([access.indices for access in ir.accesses(body, buffer)], ir.DIVISIONS)
+    return not is_divided or local_bytes(buffer, tile.shape) <= _MAX_PRIVATE_BYTES
+
+
 class StorageAllocator:
     """Chooses the allocations of a function's buffers, one dispatch at a time."""
 
@@ -272,7 +283,7 @@ class StorageAllocator:
         if not is_shared and preferred in (None, "private"):
             is_static = _has_static_indices(buffer, body, inner) and buffer not in self._added
             tile = self._register_tile(buffer, body, window) if is_static else None
-            if tile is not None and ir.constant_int(product_of(tile.shape)) is not None:
+            if tile is not None and _may_be_registers(buffer, body, tile):
                 new_body = self._remove_bounds_guards(buffer, body, tile)
                 is_speculative = not new_body.same_as(body)
                 return StoragePlan("private", tile, is_speculative=is_speculative), new_body

@@ -5,6 +5,7 @@ import pytest
 from spaces import assert_all_match, first_pick, primitives_in, schedules_with, space_of
 from support import program
 
+import tilewright as tw
 from benchmarks.cpu import programs
 from tilewright.primitives.core.cursor import find_block
 from tilewright.primitives.schedule import scheduled_func
@@ -110,3 +111,21 @@ def test_a_scan_gets_threads_and_a_gather_gets_vectors_too():
     )
     for each in (scan, gather):
         assert {"parallel", "vectorize"} <= set(primitives_in(first_pick(each)[0]))
+
+
+def test_a_guest_with_merged_axes_computes_only_what_its_hosts_block_reads():
+    first, second = "P[h, w, f] += X[h, w, c] * U[f, c]", "Y[h, w, g] += P[h, w, f] * V[g, f]"
+    workload = program(
+        "X[7, 7, 8] U[64, 8] V[8, 64] P[7, 7, 64] Y[7, 7, 8]",
+        "",
+        ("widen", "h=7, w=7, f=64, c=8R", first, "P[h, w, f] = 0.0"),
+        ("narrow", "h=7, w=7, g=8, f=64R", second, "Y[h, w, g] = 0.0"),
+    )
+    sch = tw.Schedule(workload)
+    for block in ("widen", "narrow"):
+        sch.transform_block_layout(block, lambda h, w, a, b: (h * 7 + w, a, b))
+    blocks, _ = sch.split(sch.get_loops("narrow")[0], [None, 10])
+    sch.compute_nest_at("widen", blocks)
+    sch.parallel(blocks)
+    assert int(sch.get(sch.get_loops("widen")[1]).extent) == 10
+    assert tw.compile(sch).is_checked

@@ -1,5 +1,8 @@
 """Reductions and scans keep their values in registers, and their results exactly."""
 
+import platform
+import re
+
 import numpy as np
 import pytest
 from support import assert_matches_reference, program
@@ -217,3 +220,29 @@ def test_the_status_of_index_checks_is_never_held_in_a_register():
     accesses = ir.accesses(lowered.body, lowered.params[-1])
     assert accesses
     assert not any(isinstance(access, ir.Load) for access in accesses)
+
+
+def stack_accesses_in_products(sch):
+    """Counts, for each innermost loop with multiply-adds, the instructions that use the stack."""
+    text = tw.compile(sch, "cpu:isa=avx512", check=False).source("asm")
+    loops = re.findall(r"(\.LBB\w+):\n((?:(?!\.LBB).*\n)*?)\tj\w+\t\1\n", text)
+    return [body.count("(%rsp)") for _, body in loops if "vfmadd" in body]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
+@pytest.mark.parametrize(("columns", "result"), [(24, "Y[i, j, 0]"), (32, "Y[i, j, 2]")])
+def test_ragged_and_scattered_tiles_stay_in_registers(columns, result):
+    shapes = f"A[48, 64] B[64, {columns}] Y[48, {columns}, {int(result[-2]) * 20 + 1}]"
+    axes = f"i=48, j={columns}, k=64R"
+    sch = tw.Schedule(
+        program(shapes, "", ("dot", axes, f"{result} += A[i, k] * B[k, j]", f"{result} = 0.0"))
+    )
+    i, j, k = sch.get_loops("dot")
+    (tiles, rows), (panels, lanes) = sch.split(i, [None, 12]), sch.split(j, [None, 16])
+    steps, unrolled = sch.split(k, [None, 4])
+    sch.reorder(panels, tiles, steps, unrolled, rows, lanes)
+    for loop in (unrolled, rows):
+        sch.unroll(loop)
+    sch.vectorize(lanes)
+    assert set(stack_accesses_in_products(sch)) == {0}
+    assert_matches_reference(sch)

@@ -157,3 +157,12 @@ def test_quantized_weights_are_decoded_in_registers_by_threads_that_share_a_row(
     sch = candidate(programs.int4_linear(1, 6, 256), mode=1, threads_x=8, rows=1)
     plan = assert_computes(sch, "vulkan", oracle).plan
     assert (len(plan.pipelines), plan.temporaries) == (1, ())
+
+
+def test_a_merged_axis_of_an_argument_gets_a_register_tile():
+    update = "Y[h, w, f] += X[h, w, c] * W[f, c]"
+    arguments, axes = "X[14, 14, 32] W[256, 32] Y[14, 14, 256]", "h=14, w=14, f=256, c=32R"
+    workload = program(arguments, "", ("conv", axes, update, "Y[h, w, f] = 0.0"))
+    sch = candidate(workload, DESKTOP, "merged axes")
+    assert "Y_local = T.sblock_alloc_buffer((196, 256)" in str(sch)
+    assert not assert_computes(sch, DESKTOP, lambda x, w: x @ w.T).plan.temporaries
