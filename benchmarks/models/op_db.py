@@ -70,7 +70,7 @@ def _verdict(op: object, sample: object) -> str:
     left = [
         str(w.message).partition(": ")[2] for w in caught if "Tilewright leaves" in str(w.message)
     ]
-    if any("differs from PyTorch" in text for text in left):
+    if any("differs from PyTorch" in text for text in left) and not op.name.startswith(_UNDEFINED):
         return f"caught: {left[0]}"
     return (
         "compiled"

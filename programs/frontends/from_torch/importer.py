@@ -26,7 +26,7 @@ from ...catalogue.library_calls import as_array
 from ...errors import last_line
 from ...ir import Expr, Var
 from ...limits import MAX_ELEMENTS
-from ..graphs.dimensions import Dim, Shape, UnsupportedError, canonical
+from ..graphs.dimensions import Dim, Shape, UnsupportedError, canonical, is_empty
 from ..graphs.graph import GraphTensor, TensorGraph, checked_type
 from ..graphs.movement import broadcast_to
 from .lowerings import LOWERINGS, Inferred
@@ -175,7 +175,11 @@ class AtenImporter:
             return
         types, shapes = list(map(type_of, results)), list(map(self.shape, results))
         lowering = LOWERINGS.get(str(op)) or LOWERINGS.get(str(op.overloadpacket))
-        if lowering is None:
+        if all(map(is_empty, shapes)):
+            found: Sequence[GraphTensor | None] = [
+                self.graph.full(shape, 0, own) for shape, own in zip(shapes, types, strict=True)
+            ]
+        elif lowering is None:
             found = self._decomposed(op, args, kwargs)
         else:
             positional, named = tree_map(self._argument, _with_defaults(op, args, kwargs))

@@ -1,6 +1,5 @@
 """Reductions and scans keep their values in registers, and their results exactly."""
 
-import platform
 import re
 
 import numpy as np
@@ -229,7 +228,7 @@ def stack_accesses_in_products(sch):
     return [body.count("(%rsp)") for _, body in loops if "vfmadd" in body]
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
+@on_x86
 @pytest.mark.parametrize(("columns", "result"), [(24, "Y[i, j, 0]"), (32, "Y[i, j, 2]")])
 def test_ragged_and_scattered_tiles_stay_in_registers(columns, result):
     shapes = f"A[48, 64] B[64, {columns}] Y[48, {columns}, {int(result[-2]) * 20 + 1}]"

@@ -163,6 +163,6 @@ def test_a_merged_axis_of_an_argument_gets_a_register_tile():
     update = "Y[h, w, f] += X[h, w, c] * W[f, c]"
     arguments, axes = "X[14, 14, 32] W[256, 32] Y[14, 14, 256]", "h=14, w=14, f=256, c=32R"
     workload = program(arguments, "", ("conv", axes, update, "Y[h, w, f] = 0.0"))
-    sch = candidate(workload, DESKTOP, "merged axes")
+    sch = candidate(workload, MOBILE, "merged axes")
     assert "Y_local = T.sblock_alloc_buffer((196, 256)" in str(sch)
-    assert not assert_computes(sch, DESKTOP, lambda x, w: x @ w.T).plan.temporaries
+    assert not assert_computes(sch, MOBILE, lambda x, w: x @ w.T).plan.temporaries
