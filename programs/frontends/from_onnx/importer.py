@@ -16,13 +16,13 @@ from tvm import tirx
 
 from ... import ir
 from ...dtypes import numpy_type
-from ...errors import ProgramError
+from ...errors import ProgramError, last_line
 from ...ir import Var
 from ...program import Program
 from ..graphs.dimensions import Dim, UnsupportedError, canonical
 from ..graphs.graph import GraphTensor, TensorGraph
 from ..graphs.movement import integers_in
-from . import arithmetic, networks, shapes, tvm_converters  # noqa: F401
+from . import arithmetic, networks, resizing, shapes, tvm_converters  # noqa: F401
 from .model_files import array_in, read_model, type_named
 from .registry import LOWERINGS, NodeContext
 
@@ -135,29 +135,18 @@ class _ModelImporter:
                     f"{self._path}: a {node.op_type} reads {name!r}, which is not defined."
                 )
             if not depth:
-                self._graph.scope = (node.name or "".join(node.output[:1])).removesuffix(
-                    node.op_type
-                )
+                label = node.name or "".join(node.output[:1])
+                self._graph.scope = label.removesuffix(node.op_type)
             results: Sequence[GraphTensor | None] = []
             try:
                 results = self._results(node, values, versions, depth)
             except UnsupportedError as error:
                 self._causes.setdefault(_operator_of(node), str(error))
-            except (
-                IndexError,
-                KeyError,
-                TypeError,
-                ValueError,
-                ZeroDivisionError,
-                onnx.checker.ValidationError,
-            ) as error:
-                cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-                self._causes.setdefault(
-                    _operator_of(node), f"the node {node.name!r} is not valid: {cause}"
-                )
-            values.update(
-                dict.fromkeys(node.output) | dict(zip(node.output, results, strict=False))
-            )
+            except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+                cause = f"the node {node.name!r} is not valid: {last_line(error)}"
+                self._causes.setdefault(_operator_of(node), cause)
+            values.update(dict.fromkeys(node.output))
+            values.update(zip(node.output, results, strict=False))
 
     def _results(
         self, node: NodeProto, values: _Values, versions: Mapping[str, int], depth: int
@@ -196,14 +185,11 @@ class _ModelImporter:
     def _lowered(
         self, node: NodeProto, inputs: Sequence[GraphTensor | None], version: int
     ) -> Sequence[GraphTensor | None]:
-        lowering, attributes = (
-            LOWERINGS[_operator_of(node)],
-            {a.name: self._attribute(a) for a in node.attribute},
-        )
+        lowering = LOWERINGS[_operator_of(node)]
+        attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
+        context = NodeContext(self._graph, version, len(node.output))
         try:
-            call = inspect.signature(lowering).bind(
-                NodeContext(self._graph, version, len(node.output)), *inputs, **attributes
-            )
+            call = inspect.signature(lowering).bind(context, *inputs, **attributes)
         except TypeError as error:
             raise UnsupportedError(f"its inputs or attributes are not supported: {error}") from None
         found = lowering(*call.args, **call.kwargs)

@@ -93,8 +93,16 @@ class _ProgramImporter:
         is_size = isinstance(value, (*SYMBOLIC, int, float)) and not free_unbacked_symbols(value)
         if is_check_of_tracing(node) or (is_size and all(u.op != "output" for u in node.users)):
             return
+        shapes = self._fake_mode.shape_env
+        known = len(shapes.guards) if shapes else 0
         try:
+            if node.target is torch.ops.aten._assert_scalar.default:
+                self._importer.require(value_of(node.args[0]).node.expr)
+                return
             self._importer.lower(node)
+            # A decomposition may have branched on the sizes of the example.
+            for guard in shapes.guards[known:] if shapes else ():
+                self._importer.require(shapes.replace(guard.expr))
         except UnsupportedError as error:
             if all(self._is_known(value_of(source)) for source in node.all_input_nodes):
                 self._causes.append((node, error))

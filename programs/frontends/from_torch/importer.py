@@ -29,7 +29,8 @@ from ...limits import MAX_ELEMENTS
 from ..graphs.dimensions import Dim, Shape, UnsupportedError, canonical, is_empty
 from ..graphs.graph import GraphTensor, TensorGraph, checked_type
 from ..graphs.movement import broadcast_to
-from .lowerings import LOWERINGS, Inferred
+from . import elementwise, networks, shapes  # noqa: F401
+from .registry import LOWERINGS, Inferred
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SETTLED_OPTIONS = {
@@ -119,6 +120,21 @@ class AtenImporter:
             raise UnsupportedError(f"it computes {expr} from sizes")
         return reduce(_SIZE_OPERATORS[kind], map(self._expression, expr.args))
 
+    def require(self, condition: sympy.Basic) -> None:
+        """Makes it an error of a call if its sizes do not meet a condition."""
+        kind = type(condition).__name__
+        if kind in ("BooleanTrue", "And"):
+            for part in condition.args:
+                self.require(part)
+        elif kind in ("Equality", "LessThan", "StrictLessThan", "GreaterThan", "StrictGreaterThan"):
+            sides = condition.args if kind == "Equality" else (condition.lts, condition.gts)
+            low, high = map(self._expression, sides)
+            self.graph.require(low + int(kind.startswith("Strict")), high)
+            self.graph.require(high, low if kind == "Equality" else high)
+        elif kind != "Unequality" or condition.rhs not in (0, 1):
+            # PyTorch traces as if no size were 0 or 1, and means the graph for those too.
+            raise UnsupportedError(f"it holds only where {condition}")
+
     def define(self, fake: torch.Tensor, tensor: GraphTensor | None) -> None:
         self._tensors[id(fake)] = fake, tensor
 
@@ -173,11 +189,11 @@ class AtenImporter:
             raise UnsupportedError("it draws random numbers")
         if not results:
             return
-        types, shapes = list(map(type_of, results)), list(map(self.shape, results))
+        types, dims = list(map(type_of, results)), list(map(self.shape, results))
         lowering = LOWERINGS.get(str(op)) or LOWERINGS.get(str(op.overloadpacket))
-        if all(map(is_empty, shapes)):
+        if all(map(is_empty, dims)):
             found: Sequence[GraphTensor | None] = [
-                self.graph.full(shape, 0, own) for shape, own in zip(shapes, types, strict=True)
+                self.graph.full(shape, 0, own) for shape, own in zip(dims, types, strict=True)
             ]
         elif lowering is None:
             found = self._decomposed(op, args, kwargs)
@@ -187,13 +203,13 @@ class AtenImporter:
             def promoted() -> str:
                 return checked_type(str(torch.result_type(*args[:2])).removeprefix("torch."))
 
-            inferred = Inferred(self.graph, shapes, types[0], promoted)
+            inferred = Inferred(self.graph, dims, types[0], promoted)
             try:
                 call = inspect.signature(lowering).bind(inferred, *positional, **named)
             except TypeError:
                 raise UnsupportedError("it has options that are not supported") from None
             found = tree_leaves(lowering(*call.args, **call.kwargs))
-        for fake, tensor, dtype, shape in zip(results, found, types, shapes, strict=True):
+        for fake, tensor, dtype, shape in zip(results, found, types, dims, strict=True):
             self.define(fake, tensor and _as_inferred(tensor.astype(dtype), shape))
 
     def _decomposed(

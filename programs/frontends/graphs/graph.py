@@ -274,6 +274,8 @@ class TensorGraph:
         dtype, *others = (x.dtype for x in operands[first:] if isinstance(x, GraphTensor))
         if set(others) - {dtype}:
             raise UnsupportedError("its operands differ in type")
+        if not ir.is_float(dtype) and any(type(x) is float and x % 1 for x in operands):
+            raise UnsupportedError("it combines integers with a fraction")
         wide = scalars.wide_type(dtype)
 
         def element(at: Index) -> Expr:

@@ -97,7 +97,7 @@ def the_rest_runs_in_pytorch_with_one_warning():
 
 
 def a_wrong_lowering_is_caught():
-    from tilewright.programs.frontends.from_torch.lowerings import LOWERINGS
+    from tilewright.programs.frontends.from_torch.registry import LOWERINGS
 
     wrong = mock.patch.dict(LOWERINGS, {"aten.sin": LOWERINGS["aten.cos"]})
     with wrong, pytest.warns(RuntimeWarning, match="differs from PyTorch's"):

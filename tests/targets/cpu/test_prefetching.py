@@ -36,5 +36,5 @@ def test_an_input_is_not_prefetched():
 
 def test_the_prediction_for_a_layer_with_large_weights_prefetches_them():
     layer = programs.linear(64, 2304, 768).marked(["W"])
-    kernel = tw.target("cpu").build(layer, scheduled_func(first_pick(layer)[1]))
+    kernel = tw.target("cpu").build(layer, scheduled_func(first_pick(layer)[0]))
     assert "llvm.prefetch" in kernel.main.source("llvm")
