@@ -43,6 +43,8 @@ _SETTLED_OPTIONS = {
     "requires_grad",
 }
 """These only affect the result's description, which PyTorch has inferred."""
+_MAX_RECURSION = 8
+"""A decomposition may call its own operator, as one does for each further axis."""
 _SIZE_OPERATORS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -216,7 +218,7 @@ class AtenImporter:
         self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> list[GraphTensor | None]:
         decompose = decomposition_table.get(op, op.decompose)
-        if op in self._decomposing:
+        if self._decomposing.count(op) > _MAX_RECURSION:
             raise UnsupportedError("it has no lowering")
         self._decomposing.append(op)
         try:

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from ...ir import Expr
 from ..graphs import layers, movement
-from ..graphs.dimensions import Shape, UnsupportedError
+from ..graphs.dimensions import Dim, Shape, UnsupportedError, exact_quotient
 from ..graphs.layers import SlidingWindow
 from ..graphs.movement import reshape
 from .elementwise import add
@@ -181,3 +181,20 @@ def _average_pool(rank: int, out: Inferred, x: Tensor, *options: Any) -> Tensor:
 for _rank in (2, 3):
     lowers(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
     lowers(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
+
+
+@lowers("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
+def _adaptive_pool(out: Inferred, x: Tensor, counts: Sequence[Dim]) -> Tensor:
+    """PyTorch's own decomposition changes strides in place. The windows are averaged by axis."""
+    for axis in range(len(x.shape) - len(counts), len(x.shape)):
+        length, count = x.shape[axis], out.shape[axis]
+        if (size := exact_quotient(length, count)) is not None:
+            windows = reshape(x, movement.replaced(x.shape, axis, count, size))
+            x = movement.select(layers.mean(windows, [axis + 1]), axis + 1, 0)
+        elif isinstance(length, int) and isinstance(count, int):
+            bounds = [(n * length // count, -(-(n + 1) * length // count)) for n in range(count)]
+            parts = [layers.mean(movement.sliced(x, axis, a, b - a), [axis]) for a, b in bounds]
+            x = movement.concatenate(parts, axis)
+        else:
+            raise UnsupportedError("its windows differ in length, and depend on sizes")
+    return x

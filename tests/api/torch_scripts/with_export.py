@@ -78,6 +78,15 @@ def an_updated_input_is_written():
     assert torch.equal(ours, cache)
 
 
+def adaptive_pools_and_rolls_match():
+    def function(x):
+        pooled = F.adaptive_avg_pool2d(x.roll((1, -2), (2, 3)), (3, 4))
+        return pooled + F.adaptive_avg_pool1d(x.flatten(2), 1)[..., None]
+
+    x = torch.randn(2, 3, 6, 7)
+    assert_same(unscheduled(tw.from_torch(function, x)), function, x)
+
+
 def all_that_is_unsupported_is_listed():
     with pytest.raises(tw.ProgramError, match=r"aten\.sort.*aten\.cummax"):
         tw.from_torch(lambda x: x.sort().values.cummax(0).values, torch.ones(3))
@@ -89,5 +98,6 @@ a_function_is_an_ordinary_program()
 convolutions_are_channels_last_and_norms_are_folded()
 reshapes_become_affine_indices_at_any_size()
 an_updated_input_is_written()
+adaptive_pools_and_rolls_match()
 all_that_is_unsupported_is_listed()
 print("done")
