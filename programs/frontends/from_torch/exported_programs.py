@@ -1,6 +1,7 @@
 """From ``torch.export`` to a program."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -65,7 +66,9 @@ class _ProgramImporter:
             if not (sources := shapes.var_to_sources.get(symbol)):
                 raise UnsupportedError("a shape depends on data")
             declared = (shapes.source_name_to_debug_name.get(source.name, "") for source in sources)
-            name = next(filter(str.isidentifier, declared), str(symbol))
+            found = re.search(r"(\w+)'?\]?\.size\(\)\[(\d+)\]$", sources[0].name)
+            unnamed = f"{found[1]}_dim{found[2]}" if found else str(symbol)
+            name = next(filter(str.isidentifier, declared), unnamed)
             self._sizes[symbol] = size = self._graph.new_size(name)
             # PyTorch traces as if every size were at least 2, and means the graph for less too.
             bounds = self._traced.range_constraints.get(symbol) or shapes.var_to_range[symbol]

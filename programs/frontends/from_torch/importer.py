@@ -205,7 +205,10 @@ class AtenImporter:
             def promoted() -> str:
                 return checked_type(str(torch.result_type(*args[:2])).removeprefix("torch."))
 
-            inferred = Inferred(self.graph, dims, types[0], promoted)
+            def layout() -> tuple[list[Dim], Dim]:
+                return list(map(self.dim, args[0].stride())), self.dim(args[0].storage_offset())
+
+            inferred = Inferred(self.graph, dims, types[0], promoted, layout)
             try:
                 call = inspect.signature(lowering).bind(inferred, *positional, **named)
             except TypeError:

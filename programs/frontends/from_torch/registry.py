@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from ..graphs import scalars
-from ..graphs.dimensions import Shape
+from ..graphs.dimensions import Dim, Shape
 from ..graphs.graph import GraphTensor, Operand, TensorGraph
 
 Tensor: TypeAlias = GraphTensor
@@ -30,6 +30,8 @@ class Inferred:
     dtype: str
     promoted: Callable[[], str]
     """Returns the type in which PyTorch compares the first two arguments."""
+    layout: Callable[[], tuple[list[Dim], Dim]]
+    """Returns the strides and the storage offset that the first argument has in PyTorch."""
 
     @property
     def shape(self) -> Shape:

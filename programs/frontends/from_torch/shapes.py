@@ -1,6 +1,7 @@
 """ATen's views, and its operators that only move elements."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -62,6 +63,27 @@ def _select(out: Inferred, x: Tensor, axis: int, position: Dim) -> Tensor:
 @lowers("split.Tensor split_with_sizes")
 def _split(out: Inferred, x: Tensor, _: object, axis: int) -> Results:
     return movement.split(x, axis_of(x, axis), [shape[axis] for shape in out.shapes])
+
+
+@lowers("as_strided")
+def _restrided(
+    out: Inferred, x: Tensor, shape: Shape, strides: Shape, offset: Dim | None
+) -> Tensor:
+    """It may see only the elements of a dense operand, since no other memory has a meaning here."""
+    own, own_offset = out.layout()
+    start = 0 if offset is None else offset - own_offset
+    if not all(isinstance(n, int) for n in (*x.shape, *own, *shape, *strides, start)):
+        raise UnsupportedError("its strides depend on sizes")
+    order = sorted(range(len(own)), key=lambda axis: -own[axis])
+    dense = [math.prod(x.shape[later] for later in order[n + 1 :]) for n in range(len(order))]
+    last = start + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    has_gaps = any(
+        own[axis] != n and x.shape[axis] != 1 for axis, n in zip(order, dense, strict=True)
+    )
+    if has_gaps or start < 0 or last >= math.prod(x.shape):
+        raise UnsupportedError("it reaches memory outside its operand")
+    flat = reshape(movement.permute(x, order), [-1])
+    return movement.view(flat, shape, lambda at: [start + sum(map(operator.mul, at, strides))])
 
 
 @lowers("unfold")

@@ -3,8 +3,8 @@
 from benchmarks.models.op_db import outcome
 
 NAMES = """
-    addmm argmax cat cumsum diagonal_copy div.floor_rounding expm1 gather index_put log_softmax
-    nn.functional.avg_pool2d nn.functional.conv_transpose2d nn.functional.group_norm
+    addmm argmax as_strided cat cumsum diagonal_copy div.floor_rounding expm1 gather index_put
+    log_softmax nn.functional.avg_pool2d nn.functional.conv_transpose2d nn.functional.group_norm
     nn.functional.interpolate.bilinear nn.functional.pad.reflect repeat roll slice_scatter var
     """
 lines = [outcome(name, samples=2, schedules=n % 4 == 0) for n, name in enumerate(NAMES.split())]
