@@ -1,15 +1,18 @@
 """``tw.explain``: where a kernel's time goes, and why."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from tvm import tirx
 
 from tilewright.programs import ir
 from tilewright.programs.algebra.identities import describe
+from tilewright.programs.analysis.size_expressions import as_size
 from tilewright.programs.dtypes import Array, numpy_type
 from tilewright.programs.files import FileName
 from tilewright.programs.groups import Group
@@ -18,6 +21,7 @@ from tilewright.programs.reference.checking import Reference
 from tilewright.programs.reference.inputs import named_inputs
 from tilewright.programs.signature import Argument, Inputs
 from tilewright.programs.size_ranges.conditions import describe_bounds, is_within
+from tilewright.programs.size_ranges.extents import value_at
 from tilewright.targets import registry
 from tilewright.targets.base import Target
 from tilewright.targets.roofline import Roofline
@@ -91,6 +95,19 @@ def _bytes(arguments: Iterable[Argument], sizes: Mapping[str, int]) -> int:
     return sum(replace(a, shape=a.shape_given(dict(sizes))).size for a in arrays)
 
 
+def _bytes_touched(
+    program: Program, arguments: Sequence[Argument], sizes: Mapping[str, int]
+) -> int:
+    """Of a table whose rows data picks, such as an embedding's, a call reads only those."""
+    looked_up = Counter[str]()
+    for path in (path for path in ir.walk(program.func.body) if type(path[-1]) is tirx.BufferStore):
+        trips = math.prod(value_at(as_size(o.extent) or 1, sizes) for o in ir.loops_on(path))
+        for load in (x for x in ir.collect(path[-1], ir.Load) if ir.collect(x.indices, ir.Load)):
+            looked_up[str(load.source.name)] += trips * numpy_type(ir.dtype_of(load)).itemsize
+    whole = {argument.name: _bytes([argument], sizes) for argument in arguments}
+    return sum(min(size, looked_up.get(name, size)) for name, size in whole.items())
+
+
 def _call_arguments(kernel: Kernel) -> Sequence[Argument]:
     """Returns what a call reads and writes, with constants in the form in which it reads them."""
     return (kernel.main if isinstance(kernel, StagedKernel) else kernel).arguments
@@ -140,7 +157,7 @@ def _explanation(
     for rank, program in enumerate(sorted(firsts, key=lambda p: -seconds.get(p, 0))):
         (group, built), is_slow = firsts[program], rank < _MAX_GROUPS_STUDIED
         variants, built = _variants_text(built, sizes), built.variant_at(sizes)
-        size = _bytes(_call_arguments(built.kernel), sizes)
+        size = _bytes_touched(program, _call_arguments(built.kernel), sizes)
         amounts = seconds.get(program), program.operations_at(sizes), size, _main_dtype(program)
         own = GroupExplanation(group.blocks, counts[program], *amounts, _origin(built) + variants)
         own = replace(own, algebra=describe(identities_in(group, built)))

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import tilewright as tw
+from benchmarks.gpu.cases import SIXTEEN, program_named
 from tilewright.programs.catalogue.workloads import CATALOGUE
 from tilewright.targets.mpi.runtime.kernel import MpiKernel
 
@@ -33,7 +34,7 @@ def verdict(kernel: tw.Kernel) -> str:
     if not kernel.is_checked:
         return "unchecked"
     if not isinstance(kernel, MpiKernel):
-        return "correct"
+        return f"correct, {kernel.origin}"
     plan = kernel.plan
     loads = [
         sum(p.operations for p in plan.local_programs(r).values()) for r in range(plan.grid.count)
@@ -45,14 +46,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="+")
     parser.add_argument("--trials", type=int, default=8, help="0 checks only the untuned kernels")
+    parser.add_argument("--sixteen", action="store_true", help="in place of the ragged shapes")
     options = parser.parse_args()
     print("| Target | Workload | Untuned | Failed trials |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         db = Path(folder, "tuning.db")
         for target in options.targets:
-            for spec in (*CATALOGUE, *RAGGED):
-                program, failures = tw.workloads.from_spec(spec), ""
-                kernel = tw.compile(program, target, db=db)
+            for spec in (*CATALOGUE, *(SIXTEEN if options.sixteen else RAGGED)):
+                program, failures = program_named(spec), ""
+                try:
+                    kernel = tw.compile(program, target, db=db)
+                except tw.TargetError as error:
+                    if "wrong result" in str(error):
+                        raise
+                    print(f"| `{target}` | `{spec}` | refused: {error} | |", flush=True)
+                    continue
                 if options.trials:
                     result = tw.tune(program, target, trials=options.trials, db=db, progress=False)
                     failures = f"{result.failures or 'none'} of {result.trials}"

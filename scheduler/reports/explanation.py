@@ -27,7 +27,7 @@ class GroupExplanation:
     """Of all those calls together, or None if the kernel cannot run here."""
     operations: float
     bytes: float
-    """What one call computes, and the size of the buffers that it takes."""
+    """What one call computes, and the bytes that it touches."""
     dtype: str
     origin: str
     vectorized: list[str] = field(default_factory=list)

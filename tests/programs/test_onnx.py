@@ -44,6 +44,17 @@ def assert_same(kernel, model, *inputs):
     np.testing.assert_allclose(kernel(*inputs), expected, rtol=1e-4, atol=1e-4)
 
 
+def assert_same_as_runtime(model, x, folder, environment):
+    path = saved(model, folder / "m.onnx")
+    np.save(folder / "x.npy", x)
+    script = """import numpy, onnxruntime
+(y,) = onnxruntime.InferenceSession("m.onnx").run(None, {"x": numpy.load("x.npy")})
+numpy.save("y.npy", y)"""
+    output_of(sys.executable, "-c", script, env=environment, cwd=folder)
+    expected = np.load(folder / "y.npy")
+    np.testing.assert_allclose(tw.compile(path)(x), expected, atol=1e-5 * np.abs(expected).max())
+
+
 def linear():
     text = "g (float[4, 24] x) => (float[4, 16] y) { p = Gemm <transB = 1> (x, w, b) y = Relu(p) }"
     return model_of(text, w=floats(16, 24), b=floats(16))
@@ -118,15 +129,20 @@ def test_quantized_weights_are_decoded_as_onnx_runtime_does(bits, has_zeros, tmp
     }
     if has_zeros:
         weights["zeros"] = RNG.integers(0, 256, (5, -(-blocks * bits // 8)), "uint8")
-    path = saved(model_of(text, **weights), tmp_path / "q.onnx")
-    np.save(tmp_path / "x.npy", x := floats(2, 90))
-    script = """import numpy, onnxruntime
-(y,) = onnxruntime.InferenceSession("q.onnx").run(None, {"x": numpy.load("x.npy")})
-numpy.save("y.npy", y)"""
-    output_of(sys.executable, "-c", script, env=extras, cwd=tmp_path)
-    expected = np.load(tmp_path / "y.npy")
-    found = tw.compile(tw.load(path))(x)
-    np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+    assert_same_as_runtime(model_of(text, **weights), floats(2, 90), tmp_path, extras)
+
+
+def test_onnx_runtimes_fused_activations_and_norms(tmp_path, extras):
+    text = """g (float[2, 3, 8] x) => (float[2, 3, 8] y) {
+        a = com.microsoft.BiasGelu(x, u)
+        b = com.microsoft.FastGelu(a, v)
+        c, "", "", sum = com.microsoft.SkipLayerNormalization <epsilon = 0.01> (b, x, u, v, v)
+        d = com.microsoft.QuickGelu <alpha = 1.5> (c)
+        e = com.microsoft.SkipSimplifiedLayerNormalization <epsilon = 0.01> (d, sum, u)
+        f = com.microsoft.Gelu(e)
+        y = SimplifiedLayerNormalization <epsilon = 0.01> (f, v) }"""
+    model = model_of(text, u=floats(8), v=floats(8))
+    assert_same_as_runtime(model, floats(2, 3, 8), tmp_path, extras)
 
 
 def test_all_that_is_unsupported_is_listed_at_once(tmp_path):

@@ -94,3 +94,9 @@ def test_a_kernels_source_takes_every_form_that_show_does(capsys):
 def test_the_probe_of_arithmetic_uses_fused_multiply_adds():
     call, _ = roofline_probes.arithmetic_probe(tw.target("cpu:isa=avx2"))
     assert "vfmadd" in call.func.source("asm") and "vmulps" not in call.func.source("asm")
+
+
+def test_a_look_up_counts_only_the_rows_that_it_reads():
+    body = ("take", "i=8, j=16", "Y[i, j] = W[I[i], j]")
+    kernel = tw.compile(program("I[8]:int32 W[5000, 16] Y[8, 16]", "", body))
+    assert tw.explain(kernel).groups[0].bytes == 8 * 4 + 2 * 8 * 16 * 4

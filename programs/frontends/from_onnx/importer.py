@@ -22,7 +22,7 @@ from ...program import Program
 from ..graphs.dimensions import Dim, UnsupportedError, canonical
 from ..graphs.graph import GraphTensor, TensorGraph
 from ..graphs.movement import integers_in
-from . import arithmetic, networks, resizing, shapes, tvm_converters  # noqa: F401
+from . import arithmetic, networks, resizing, runtime_operators, shapes, tvm_converters  # noqa: F401
 from .model_files import array_in, read_model, type_named
 from .registry import LOWERINGS, NodeContext
 
@@ -194,8 +194,9 @@ class _ModelImporter:
             raise UnsupportedError(f"its inputs or attributes are not supported: {error}") from None
         found = lowering(*call.args, **call.kwargs)
         results = [found] if isinstance(found, GraphTensor) else list(found)
-        if any(node.output[len(results) :]):
-            raise UnsupportedError(f"only its first {len(results)} outputs can be computed")
+        for n, name in enumerate(node.output):
+            if name and (n >= len(results) or results[n] is None):
+                raise UnsupportedError(f"its output {n} cannot be computed")
         return results
 
     def _branch(

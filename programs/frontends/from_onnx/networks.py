@@ -8,10 +8,8 @@ from typing import Any
 
 from tvm import tirx
 
-from ...ir import Expr
-from ..graphs import layers, movement, scalars
+from ..graphs import layers, movement
 from ..graphs.dimensions import Dim, UnsupportedError, canonical
-from ..graphs.graph import Index
 from ..graphs.layers import SlidingWindow
 from ..graphs.movement import along, axis_of, reshape
 from .registry import NodeContext, Tensor, lowers
@@ -57,58 +55,6 @@ def _integer_matmul(
     b_zero: Tensor | None = None,
 ) -> Tensor:
     return layers.matmul(_less_zero_point(a, a_zero, -2), _less_zero_point(b, b_zero, -1), "int32")
-
-
-@lowers("com.microsoft.MatMulNBits")
-def _quantized_matmul(
-    node: NodeContext,
-    a: Tensor,
-    b: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    groups: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-) -> Tensor:
-    """``accuracy_level`` only permits less accuracy, so it is not used."""
-    if groups is not None or bits not in (2, 4, 8):
-        raise UnsupportedError(
-            "it has group indices" if groups is not None else f"it has {bits} bits"
-        )
-    packed, scales = reshape(b, [N, -1]), reshape(scales, [N, -1])
-    zeros = zeros and reshape(zeros, [N, -1])
-    node.graph.same(scales.shape[1], blocks := -(-K // block_size))
-    node.graph.same(packed.shape[1], blocks * block_size * bits // 8)
-
-    def field(x: Tensor, row: Dim, column: Dim) -> Expr:
-        shift = scalars.constant(column % (8 // bits) * bits, "uint8")
-        byte = x[[row, column // (8 // bits)]]
-        mask = scalars.constant(2**bits - 1, "uint8")
-        return tirx.Cast(
-            "float32", byte if bits == 8 else tirx.BitwiseAnd(tirx.RShift(byte, shift), mask)
-        )
-
-    def decoded(at: Index) -> Expr:
-        block = [at[0], at[1] // block_size]
-        zero = scalars.constant(2 ** (bits - 1), "float32")
-        if zeros is not None:
-            zero = (
-                field(zeros, *block)
-                if zeros.dtype == "uint8"
-                else scalars.cast(zeros[block], "float32")
-            )
-        return tirx.Mul(tirx.Sub(field(packed, *at), zero), scalars.cast(scales[block], "float32"))
-
-    # The space splits the axis itself, once it has moved the scales out of the sum.
-    weights = node.graph.compute("decode", [N, K], decoded, splits=False)
-    return layers.scale_and_shift(layers.matmul(a, movement.transpose(weights)), None, bias).astype(
-        a.dtype
-    )
 
 
 def _halves(totals: Sequence[Dim], auto_pad: str) -> dict[str, list[Dim]]:

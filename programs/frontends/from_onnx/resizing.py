@@ -23,7 +23,7 @@ def _source_positions(old: int, new: int, scale: float, mode: str) -> Array:
         "half_pixel": (at + 0.5) / scale - 0.5,
         "half_pixel_symmetric": old / 2 * (1 - new / exact) + (at + 0.5) / scale - 0.5,
         "pytorch_half_pixel": (at + 0.5) / scale - 0.5 if new > 1 else at * 0,
-        "align_corners": at * (old - 1) / (exact - 1) if exact > 1 else at * 0,
+        "align_corners": at * (old - 1) / max(new - 1, 1),
     }
     if mode not in positions:
         raise UnsupportedError(f"it has the coordinate transformation {mode}")

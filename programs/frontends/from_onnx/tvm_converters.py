@@ -115,6 +115,8 @@ def converted(
 ) -> list[GraphTensor]:
     for attribute in (a for a in node.attribute if a.name not in ATTRIBUTES[node.op_type].split()):
         raise UnsupportedError(f"its attribute {attribute.name} is not supported")
+    if node.op_type == "RoiAlign" and any(a.s == b"max" for a in node.attribute):
+        raise UnsupportedError("TVM takes its maximum at another step than the standard does")
     # Relax wants each symbolic dimension as an int64 variable.
     dims = {
         str(dim): dim
