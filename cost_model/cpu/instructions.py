@@ -18,6 +18,9 @@ _SCALAR_CALL_INSTRUCTIONS = 50
 _MIN_TRANSPOSED_ROWS = 4
 _VECTORS_IN_PASSING = 4
 """So many of a step's loads can take turns in the registers with no spill."""
+_PAGES_IN_THE_TLB = 16
+"""What one operand can count on, in the first level."""
+_PAGES_FOR_AN_ALIASED_ROW = 4
 MAX_SHUFFLED_STRIDE = 4
 """Lanes up to this many elements apart are loaded as whole vectors, and then shuffled."""
 
@@ -128,7 +131,12 @@ class _InnermostLoop:
         # Rows a page apart all fall in one set. At half a page, every second one does.
         shares = np.gcd(strides, PAGE_BYTES) / PAGE_BYTES * (strides >= CACHE_LINE_BYTES)
         in_tile = np.maximum(self.tilings.sizes[:, INNER] * shares, 1).prod(axis=1)
-        return in_tile - 1, in_tile * self.trips * at_axis(shares, self.axis, 0)
+        along_loop = in_tile * self.trips * at_axis(shares, self.axis, 0)
+        # The pages of a very tall tile evict each other from the TLB in the same way.
+        pages = np.maximum(self.tilings.sizes[:, INNER] * np.minimum(strides / PAGE_BYTES, 1), 1)
+        pages = pages.prod(axis=1)
+        in_tlb = np.where(pages > _PAGES_IN_THE_TLB, pages / _PAGES_FOR_AN_ALIASED_ROW, 0)
+        return np.maximum(in_tile, in_tlb) - 1, along_loop
 
 
 def _operand_features(loop: _InnermostLoop) -> Features:
