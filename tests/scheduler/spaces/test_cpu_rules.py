@@ -9,6 +9,7 @@ import tilewright as tw
 from benchmarks.cpu import programs
 from tilewright.primitives.core.cursor import find_block
 from tilewright.primitives.schedule import scheduled_func
+from tilewright.programs import ir
 
 BLUR = program(
     "X[45, 70] Y[39, 64]",
@@ -111,6 +112,18 @@ def test_a_scan_gets_threads_and_a_gather_gets_vectors_too():
     )
     for each in (scan, gather):
         assert {"parallel", "vectorize"} <= set(primitives_in(first_pick(each)[0]))
+
+
+@pytest.mark.parametrize("length", [1300, 3001])
+def test_the_predicted_scan_along_long_rows_keeps_few_pages_open(length):
+    update = "Y[i, j + 1] = Y[i, j] + X[i, j]"
+    scan = program(
+        f"X[700, {length}] Y[700, {length + 1}]", "", ("scan", f"i=700, j={length}", update)
+    )
+    sch = first_pick(scan)[0]
+    loops = find_block(scheduled_func(sch), "scan").loops
+    widths = [int(loop.extent) for loop in loops if loop.kind == ir.VECTORIZED]
+    assert max(widths, default=1) <= 16
 
 
 def test_a_guest_with_merged_axes_computes_only_what_its_hosts_block_reads():
