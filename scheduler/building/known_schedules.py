@@ -73,8 +73,8 @@ def predicted_candidates(
 ) -> Iterator[Candidate]:
     """Yields the schedules that are likely to be fast, without measuring any.
 
-    The first are the closest to the suggested decisions. The rest are those that the cost model
-    ranks highest.
+    The first are the closest to the suggested decisions, where those suit the program. The rest
+    are those that the cost model ranks highest.
     """
     search = EvolutionarySearch(space, seed=0)
     for decisions in suggestions:

@@ -25,6 +25,8 @@ _ELITE = 8
 _PARENTS_PER_FAMILY = 8
 _EXPLORED_FRACTION = 1 / 8
 """The fraction of each batch that is picked at random instead of by score."""
+_MAX_SLOWDOWN_OF_A_SUGGESTION = 1.5
+"""As estimated. Below this, a measurement at another shape is trusted more than the estimate."""
 _MIN_TRIALS_TO_LEARN, _MAX_TRIALS_TO_LEARN = 4, 600
 
 
@@ -71,7 +73,7 @@ class EvolutionarySearch:
             self._latencies[index : index + 1] = [math.inf if latency is None else latency]
 
     def suggest(self, decisions: JsonObject) -> None:
-        """Makes the next batch start with the closest match to what won for another shape."""
+        """Puts the closest match to what won for another shape into the next batch."""
         self._suggested.append(decisions)
 
     def propose(self, count: int, progress: float = 0.0) -> list[Array]:
@@ -82,12 +84,7 @@ class EvolutionarySearch:
         self._train_ranker()
         chosen: list[Array] = []
         if self._suggested:
-            fallback, suggested, self._suggested = self._evolve()[0], self._suggested, []
-            self._take(
-                chosen,
-                np.array([self._space.closest_vector(d, fallback) for d in suggested]),
-                count,
-            )
+            self._take(chosen, self._suggestions_and_prediction(), count)
         if len(chosen) < count:
             ranked = self._evolve()
             explored = int(count * _EXPLORED_FRACTION + self._rng.random()) if self._vectors else 0
@@ -103,6 +100,15 @@ class EvolutionarySearch:
             self._take(chosen, self._rng.permutation(ranked[: len(ranked) // 2]), count)
             self._take(chosen, ranked, count)
         return chosen
+
+    def _suggestions_and_prediction(self) -> Array:
+        """What won for another shape may not suit this one. If so, it follows the prediction."""
+        prediction, suggested, self._suggested = self._evolve()[0], self._suggested, []
+        closest = np.array([self._space.closest_vector(own, prediction) for own in suggested])
+        if (estimates := self._describe(np.vstack([prediction, closest]))[1]) is None:
+            return closest
+        suits = estimates[1:] <= _MAX_SLOWDOWN_OF_A_SUGGESTION * estimates[0]
+        return np.vstack([closest[suits], prediction, closest[~suits]])
 
     def best_estimated(self, count: int) -> Array:
         """Returns up to ``count`` distinct candidates, best first, with nothing measured."""

@@ -66,7 +66,7 @@ class Job:
 
         ``space`` makes the built-in space, and is not called if the user gave one. With no
         ``measurer``, candidates run in worker processes, on this machine or through the executor.
-        ``on_trial`` replaces the display of progress. ``suggestions`` are measured first.
+        ``on_trial`` replaces the display of progress. ``suggestions`` are measured early.
         """
         where = self.program, self.target, self.budget.last_moment(has_trials=False)
         with ExitStack() as stack:

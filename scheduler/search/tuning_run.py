@@ -102,7 +102,7 @@ class TuningRun:
             self.suggest(trial.decisions for _, trial in nearest)
 
     def suggest(self, suggestions: Iterable[JsonObject]) -> None:
-        """Has the candidates that are closest to some decisions measured first."""
+        """Has the candidates that are closest to some decisions measured early."""
         for decisions in suggestions:
             self._search.suggest(decisions)
 

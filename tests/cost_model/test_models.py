@@ -12,7 +12,7 @@ from tilewright.cost_model.cpu.pretrained import PretrainedModel
 from tilewright.primitives.core.trace import Step, Trace
 from tilewright.scheduler.measuring.outcome import Outcome
 from tilewright.scheduler.records.trials import Records
-from tilewright.scheduler.search import training
+from tilewright.scheduler.search import evolution, training
 from tilewright.scheduler.spaces.cpu import model_files
 from tilewright.scheduler.spaces.cpu.space import CpuSpace
 
@@ -61,19 +61,33 @@ def test_an_empty_database_or_a_damaged_model_is_explained(tmp_path, db, capsys)
             PretrainedModel.read(tmp_path / "bad.ubj")
 
 
-def test_the_best_schedule_of_a_similar_shape_is_reused_but_not_that_of_a_distant_one(db):
+def record_winner(db, settings):
+    """Records a schedule of a small product as its winner, with the other knobs at their first."""
     workload, target = tw.workloads.matmul(60, 64, 64), tw.target("cpu")
     space = CpuSpace(workload, target)
-    vector = space.closest_vector({"block 0: rows": 7, "block 0: vector axis": 1}, space.sizes * 0)
+    vector = space.closest_vector(settings, space.sizes * 0)
     with Records(db, workload, target.machine, writes=True) as records:
         trace, decisions = space.build(vector).trace, space.decisions(vector)
         records.set_winner(records.add(trace, "cpu", decisions, Outcome("ok", 1)), 1)
+    return str(trace).rstrip()
 
-    def chosen_trace(*sizes):
-        return tw.compile(tw.workloads.matmul(*sizes), db=db, check=False).source("schedule")
 
-    assert chosen_trace(70, 80, 64) == str(trace).rstrip()
-    assert chosen_trace(700, 800, 64) != str(trace).rstrip()
+def chosen_trace(db, *sizes):
+    return tw.compile(tw.workloads.matmul(*sizes), db=db, check=False).source("schedule")
+
+
+def test_the_best_schedule_of_a_similar_shape_is_reused_but_not_that_of_a_distant_one(
+    db, monkeypatch
+):
+    monkeypatch.setattr(evolution, "_MAX_SLOWDOWN_OF_A_SUGGESTION", np.inf)
+    trace = record_winner(db, {"block 0: rows": 7, "block 0: vector axis": 1})
+    assert chosen_trace(db, 70, 80, 64) == trace
+    assert chosen_trace(db, 700, 800, 64) != trace
+
+
+def test_a_winner_that_does_not_suit_the_next_shape_gives_way_to_the_prediction(db, tmp_path):
+    record_winner(db, {"block 0: rows": 1, "block 0: vector axis": 0})
+    assert chosen_trace(db, 70, 80, 64) == chosen_trace(tmp_path / "empty.db", 70, 80, 64)
 
 
 def test_a_model_for_an_older_space_is_passed_over_with_a_warning():
