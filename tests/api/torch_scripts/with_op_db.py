@@ -3,7 +3,7 @@
 from benchmarks.models.op_db import outcome
 
 NAMES = """
-    addmm argmax as_strided_copy cat cumsum diagonal_copy div.floor_rounding expm1 gather index_put
+    addmm argmax as_strided_copy cat cumsum diagonal_copy div.floor_rounding expm1 gather index_copy
     log_softmax nn.functional.avg_pool2d nn.functional.conv_transpose2d nn.functional.group_norm
     nn.functional.interpolate.bilinear nn.functional.pad.reflect repeat roll slice_scatter var
     """
