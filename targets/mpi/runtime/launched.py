@@ -21,9 +21,16 @@ class LaunchedRanks(RankGroup):
         self.server, comm = RankServer(self.channel), self.channel.comm
         same_host, allowed = comm.Split_type(mpi.COMM_TYPE_SHARED), set(allowed_cpus())
         sharing_cpus = sum(not allowed.isdisjoint(cpus) for cpus in same_host.allgather(allowed))
-        super().__init__(comm.size, comm.rank, hosts=comm.allreduce(int(same_host.rank == 0)))
+        super().__init__(comm.size, comm.rank)
+        first_ranks = comm.allgather(same_host.bcast(comm.rank))
+        numbers = {first: number for number, first in enumerate(dict.fromkeys(first_ranks))}
+        self._hosts = tuple(numbers[first] for first in first_ranks)
         same_host.Free()
         self._fewest_cores = comm.allreduce(usable_cores() / sharing_cpus, mpi.MIN)
+
+    @property
+    def hosts(self) -> tuple[int, ...]:
+        return self._hosts
 
     @property
     def _cores(self) -> float:

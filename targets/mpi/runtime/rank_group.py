@@ -15,11 +15,16 @@ Reply: TypeAlias = Any
 class RankGroup(ABC):
     """Ranks that each run a ``RankServer``, whether we spawned them or a launcher did."""
 
-    def __init__(self, count: int, rank: int = 0, hosts: int = 1) -> None:
-        self.count, self.rank, self._hosts = count, rank, hosts
+    def __init__(self, count: int, rank: int = 0) -> None:
+        self.count, self.rank = count, rank
         self.live_keys: set[str] = set()
         """The keys of the kernels and shards that the ranks currently store."""
         self._dropped: list[str] = []
+
+    @property
+    @abstractmethod
+    def hosts(self) -> tuple[int, ...]:
+        """The number of each rank's host. Hosts are numbered in the order of their first ranks."""
 
     @property
     @abstractmethod
@@ -33,7 +38,7 @@ class RankGroup(ABC):
     @property
     def placement(self) -> str:
         """The hosts and cores of the ranks. This text is part of the machine in tuning records."""
-        return f"{self._hosts} hosts, {self._cores:.3g} cores a rank"
+        return f"{max(self.hosts) + 1} hosts, {self._cores:.3g} cores a rank"
 
     @abstractmethod
     def _dispatch(self, requests: list[RankRequest], seconds: float) -> list[Reply]:

@@ -193,6 +193,10 @@ class SpawnedRanks(RankGroup):
         self._lock, self._owner = threading.RLock(), os.getpid()
 
     @property
+    def hosts(self) -> tuple[int, ...]:
+        return (0,) * self.count
+
+    @property
     def _cores(self) -> float:
         return usable_cores() / self.count
 
