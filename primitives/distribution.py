@@ -74,8 +74,8 @@ class Distribution(ScheduleBase):
             self._annotate_loop(cursor, GRID_AXES, axes)
 
     @primitive
-    def stream(self, loop: Loop, panels: int, overlap: bool = True) -> None:
-        """Run a reduction loop in parts called panels, and fetch operands one panel at a time.
+    def stream(self, loop: Loop, panels: int, overlap: int = True) -> None:
+        """Run a loop of a reduction in parts called panels, and move data one panel at a time.
 
         Before::
 
@@ -89,14 +89,19 @@ class Distribution(ScheduleBase):
                 for i, j, k in grid(32, 64, 16): C[i, j] += A[i, 16 * p + k] * B[16 * p + k, j]
 
         Each rank starts at a different panel. With ``overlap``, a rank fetches the next panel while
-        it computes the current one.
+        it computes the current one. A number lets the fetches run that many panels ahead, which
+        keeps a slow link busy but takes more memory.
+
+        The loop may also be spatial. If ranks share the reduction, each panel's partial result then
+        leaves for its owner while the following panels are computed.
         """
         cursor, count = self._loop(loop), checked_int(panels, "panels")
         if count > MAX_PANELS:
             raise ScheduleError(f"asks for {count:,} panels; the limit is {MAX_PANELS}.")
+        ahead = overlap if isinstance(overlap, bool) else checked_int(overlap, "overlap", 0)
         loops = loops_in(cursor.outermost_below(root_block(self._func)))
         with self._hinting("Legal loops", cursor, loops, lambda sch, at: sch.stream(at, count)):
-            self._annotate_loop(cursor, PANELS, [count, bool(overlap)])
+            self._annotate_loop(cursor, PANELS, [count, ahead])
 
     @primitive
     def shard(self, buffer: str | ir.Buffer, dim: int, grid_axes: GridAxesLike) -> None:

@@ -10,7 +10,7 @@ from collections import Counter
 from tvm import tirx
 
 from . import ir
-from .analysis.footprints import REDUCTION_LOOP, Footprint, footprints_of
+from .analysis.footprints import Footprint, footprints_of
 from .encodings import SHARDINGS, buffers_of, tags
 from .errors import ScheduleError
 from .grid_axes import Axes, grid_axes_from, reused_axis
@@ -27,8 +27,8 @@ def grid_axes_of(loop: Loop) -> Axes | None:
     return None if text is None else grid_axes_from(json.loads(str(text)))
 
 
-def panels_of(loop: Loop) -> tuple[int, bool] | None:
-    """Returns a streamed loop's panel count, and whether fetching overlaps computing; else None."""
+def panels_of(loop: Loop) -> tuple[int, int] | None:
+    """Returns a streamed loop's panel count, and by how many panels fetches run ahead; or None."""
     text = loop.annotations.get(PANELS)
     return None if text is None else tuple(json.loads(str(text)))
 
@@ -57,8 +57,11 @@ def _check_nest(nest: Footprint) -> None:
             )
         if obstacle := nest.obstacles[level]:
             raise ScheduleError(f"cannot spread {name} over ranks: {obstacle}")
-        if PANELS in loop.annotations and nest.roles[level] != REDUCTION_LOOP:
-            raise ScheduleError(f"cannot run {name} in panels: it is no loop of a reduction.")
+        if PANELS in loop.annotations and not nest.can_stream(level):
+            reason = "it is no loop of a reduction"
+            if nest.update is not None:
+                reason = "it neither adds terms nor indexes a dimension of the result by itself"
+            raise ScheduleError(f"cannot run {name} in panels: {reason}.")
     if sum(PANELS in loop.annotations for loop in distributed) > 1:
         raise ScheduleError("cannot run two loops of one nest in panels.")
     if axis := reused_axis(grid_axes_of(loop) or () for loop in distributed):

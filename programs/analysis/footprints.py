@@ -80,6 +80,31 @@ class Footprint:
     """
     operations: int
 
+    @property
+    def result(self) -> BufferFootprint:
+        """The buffer that a single reduction writes."""
+        return next(use for use in self.uses.values() if use.writes)
+
+    @property
+    def operands(self) -> list[BufferFootprint]:
+        """The buffers that the nest only reads."""
+        return [use for use in self.uses.values() if not use.writes]
+
+    def can_stream(self, level: int) -> bool:
+        """Whether a loop can run in panels.
+
+        The nest must be a single reduction. A spatial loop must by itself index one dimension of
+        the result, so that the panels' results leave no gaps between them.
+        """
+        if self.update is None or self.roles[level] != SPATIAL_LOOP:
+            return self.roles[level] == REDUCTION_LOOP
+        return any(use.writes for use in self.uses.values()) and all(
+            np.abs(access.strides[:, level]).sum() == 1
+            and np.abs(access.strides[dim := access.strides[:, level] != 0]).sum() == 1
+            and access.low[dim] == access.high[dim]
+            for access in self.result.accesses
+        )
+
 
 def outer_loops(stmt: Stmt) -> list[Loop]:
     """Returns the perfectly nested loops of constant, positive extent at the top of a statement."""

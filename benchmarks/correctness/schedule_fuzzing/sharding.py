@@ -27,7 +27,7 @@ def sharding_step(rng: random.Random, sch: tw.Schedule, grid: str) -> str:
         return f"sch.shard({str(buffer.name)!r}, {rng.randrange(len(buffer.shape) or 1)}, {axes})"
     loop = f"sch.get_loops({cursor.name!r})[{rng.randrange(len(cursor.loops))}]"
     if rng.random() < 0.3:
-        return f"sch.stream({loop}, {rng.randint(1, 4)}, {rng.random() < 0.5})"
+        return f"sch.stream({loop}, {rng.randint(1, 5)}, {rng.choice((False, True, 2, 3))})"
     return f"sch.distribute({loop}, {axes})"
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ from tilewright.cost_model import mpi
 from tilewright.cost_model.mpi import Rates
 from tilewright.primitives.distribution import MAX_PANELS
 from tilewright.primitives.schedule import Schedule, scheduled_func
-from tilewright.programs.analysis.footprints import REDUCTION_LOOP, footprints_of
+from tilewright.programs.analysis.footprints import footprints_of
 from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import TargetError
 from tilewright.programs.grid_axes import plain_axes
@@ -27,13 +27,15 @@ from tilewright.targets.mpi.runtime.operations import RankScript, total_bytes
 from ..base import Knob, Space
 from ..nests import with_separate_nests
 from .mappings import MAX_IMBALANCE, candidate_shardings
+from .streams import choices_of_streams
 
-_MAPPINGS_WITH_PANELS = 4
+_MAPPINGS_WITH_PANELS = 2
 _MAX_RANKS_ESTIMATED = 6
-_MIN_PANEL_LENGTH = 32
+_LINKS = (Rates(), Rates(latency=5e-5, bandwidth=1e7))
+"""The real link is measured only later, so the space has the best plans for both extremes."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CandidatePlan:
     mappings: tuple[NestMapping, ...]
     global_plan: GlobalPlan
@@ -61,9 +63,19 @@ class CandidatePlan:
         return "; ".join(
             f"{[plain_axes(axes) for axes in m.sharding]}"
             + f" {m.panels} panels of {m.streamed_loop}" * (m.panels > 1)
-            + " overlapped" * (m.panels > 1 and m.overlaps)
+            + " overlapped" * (m.panels > 1 and m.lookahead > 0)
+            + f" by {m.lookahead}" * (m.lookahead > 1)
             for m in self.mappings
         )
+
+
+def _most_promising(plans: list[CandidatePlan], rates: Rates, limit: float) -> list[CandidatePlan]:
+    """Returns the fastest few plans that fit in memory, and a few faster ones that do not."""
+    chosen = list[CandidatePlan]()
+    for plan in sorted(plans, key=lambda plan: plan.seconds(rates))[: 6 * _MAPPINGS_WITH_PANELS]:
+        if sum(other.peak_bytes <= limit for other in chosen) < _MAPPINGS_WITH_PANELS:
+            chosen.append(plan)
+    return chosen
 
 
 class MpiSpace(Space):
@@ -83,10 +95,10 @@ class MpiSpace(Space):
         plain.sort(key=lambda candidate: candidate.seconds(rates))
         limit = math.inf if memory is None else memory
         found = list(plain)
-        for n, candidate in enumerate(plain):
-            fitting = sum(c.peak_bytes <= limit for c in plain[:n])
-            if fitting < _MAPPINGS_WITH_PANELS and n < 3 * _MAPPINGS_WITH_PANELS:
-                found += self._streamed_variants(candidate, limit)
+        promising = [c for link in (rates, *_LINKS) for c in _most_promising(plain, link, limit)]
+        for candidate in dict.fromkeys(promising):
+            found += self._streamed_variants(candidate, limit)
+        found = list({candidate.mappings: candidate for candidate in found}.values())
         self.candidates = [candidate for candidate in found if candidate.peak_bytes <= limit]
         if not self.candidates:
             raise TargetError(
@@ -110,32 +122,18 @@ class MpiSpace(Space):
 
         While the plan exceeds the memory limit, ever finer panels are tried too.
         """
-        heaviest = max(nest.operations for nest in self._nests)
-        streams, counts = {}, {2}
-        for n, (nest, mapping) in enumerate(zip(self._nests, plain.mappings, strict=True)):
-            ranks = [self._grid.count_along(axes) for axes in mapping.sharding]
-            reducing = [level for level, role in enumerate(nest.roles) if role == REDUCTION_LOOP]
-            if reducing and nest.operations > heaviest / 4:
-                level = max(reducing, key=lambda level: nest.extents[level] // ranks[level])
-                streams[n] = level, nest.extents[level] // ranks[level]
-                counts.add(max(ranks[:level] + ranks[level + 1 :], default=1))
-        if not streams or not any(script.transfers for script in plain.scripts):
+        if not any(script.transfers for script in plain.scripts):
             return
-        shortest = min(length for _, length in streams.values())
-        wanted = {c for c in (*counts, 2 * max(counts)) if c * _MIN_PANEL_LENGTH <= shortest}
         shard_bytes = total_bytes(plain.scripts[0].arguments.values())
-        needs_finer = shard_bytes < limit < plain.peak_bytes
-        for count in range(2, min(shortest, MAX_PANELS) + 1):
-            if count in wanted or (needs_finer and count.bit_count() == 1):
-                for overlaps in (True, False):
-                    mappings = tuple(
-                        replace(s, streamed_loop=streams[n][0], panels=count, overlaps=overlaps)
-                        if n in streams
-                        else s
-                        for n, s in enumerate(plain.mappings)
-                    )
-                    yield (candidate := self._candidate(mappings))
-                    needs_finer = needs_finer and not (overlaps and candidate.peak_bytes <= limit)
+        for streams in choices_of_streams(self._nests, plain.mappings, self._grid):
+            yield from map(self._candidate, streams.for_speed())
+            count, finest = 2, min(streams.shortest, MAX_PANELS)
+            while shard_bytes < limit < plain.peak_bytes and count <= finest:
+                yield self._candidate(streams.in_panels(count, 0))
+                yield (overlapped := self._candidate(streams.in_panels(count, 1)))
+                if overlapped.peak_bytes <= limit:
+                    break
+                count *= 2
 
     def set_rates(self, rates: Rates) -> None:
         """Recomputes the features and estimates of all plans for these rates."""
@@ -170,6 +168,7 @@ class MpiSpace(Space):
                 if axes or (level == 0 and not any(mapping.sharding) and not nest.obstacles[0]):
                     sch.distribute(loops[level], plain_axes(axes))
             if mapping.streamed_loop is not None:
-                sch.stream(loops[mapping.streamed_loop], mapping.panels, mapping.overlaps)
+                overlap = mapping.lookahead if mapping.lookahead > 1 else bool(mapping.lookahead)
+                sch.stream(loops[mapping.streamed_loop], mapping.panels, overlap)
         sch.annotate(self._nests[0].block, USE_TUNED_SCHEDULES, 1)
         return sch

@@ -55,7 +55,7 @@ class RankArray:
     dtype: str
     regions: Regions
     alias_of: "RankArray | None" = None
-    """The output argument whose memory this array may use, which saves the final copy."""
+    """The array that this one is later copied into. Using its memory saves that copy."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +78,10 @@ class Fetch:
     may_alias: bool = False
     """Whether a rank that already holds its whole region may use it in place, with no copy."""
     combine: str | None = None
-    """For partial results of a reduction, whose regions do overlap: the NumPy ufunc to apply."""
+    """For partial results of a reduction: the NumPy ufunc that combines them.
+
+    The pieces that reach a target, in one such fetch or in several, are equal or disjoint.
+    """
 
 
 @dataclass(frozen=True)
@@ -298,72 +301,141 @@ class GlobalPlan:
         for name in (name for name in group.written if name in arrays):
             self._record_write(LiveValues(arrays[name], *group.written[name]))
 
-    def _panels(self, nest: Footprint, mapping: NestMapping, ranges: Regions) -> list[Regions]:
+    def _missing(self, name: str, wanted: Regions) -> float:
+        """Returns how many of the wanted elements of a buffer the ranks do not hold themselves."""
+        held = [wanted.overlap(live.regions).volumes for live in self._history.get(name, [])]
+        return float((wanted.volumes - np.max(held, axis=0, initial=0)).sum())
+
+    def _panels(
+        self, nest: Footprint, mapping: NestMapping, ranges: Regions, kept: Regions
+    ) -> list[Regions]:
         """Returns the loop ranges of each panel, in the order in which the ranks run them.
 
-        Ranks start at different panels, each at its own if it holds one, so that they do not all
-        fetch from the same rank at once.
+        Ranks start at different panels, so that they do not all fetch from one rank at once. No
+        arithmetic hides the first panel's operands or the last one's results, so a rank either
+        starts or ends with its own panels, whichever moves less then. ``kept`` is its part of the
+        result.
         """
         if (level := mapping.streamed_loop) is None:
             return [ranges]
         count = min(mapping.panels, int(ranges.sizes[ranges.nonempty, level].min()))
-        offset, may_rotate = (
-            np.zeros(self.grid.count, np.int64),
-            nest.is_single_block or not nest.has_init,
-        )
-        for axes, role in zip(mapping.sharding, nest.roles, strict=True):
-            span = count
-            for axis in axes if role == SPATIAL_LOOP and may_rotate else ():
-                offset += self.grid.coordinates(axis) * span // self.grid.size(axis)
-                span //= self.grid.size(axis)
-        return [ranges.cut(level, count, (offset + n) % count) for n in range(count)]
+
+        def rotated(axes_by_loop: Sequence[Axes], shift: int = 0) -> list[Regions]:
+            offset = np.full(self.grid.count, shift)
+            for axes in axes_by_loop:
+                span = count
+                for axis in axes:
+                    offset += self.grid.coordinates(axis) * span // self.grid.size(axis)
+                    span //= self.grid.size(axis)
+            return [ranges.cut(level, count, (offset + n) % count) for n in range(count)]
+
+        def exposed(panels: list[Regions]) -> float:
+            last = accessed(nest.result, panels[-1], True)
+            operands = (self._missing(use.name, accessed(use, panels[0])) for use in nest.operands)
+            return sum(operands) + float((last.volumes - last.overlap(kept).volumes).sum())
+
+        cuts = zip(mapping.sharding, nest.roles, strict=True)
+        others = [
+            axes for n, (axes, role) in enumerate(cuts) if role == SPATIAL_LOOP and n != level
+        ]
+        if nest.roles[level] == REDUCTION_LOOP:
+            return rotated(others if nest.is_single_block or not nest.has_init else ())
+        if not (reducing := mapping.axes(nest, REDUCTION_LOOP)):
+            return rotated(others)
+        own = -(-count // self.grid.count_along(reducing))
+        return min(rotated([reducing], own), rotated([reducing]), key=exposed)
+
+    def _operands(
+        self, nest: Footprint, panels: Sequence[Regions], starts: Sequence[Array]
+    ) -> list[tuple[dict[str, RankArray], list[Fetch]]]:
+        """Returns, for each panel of a reduction, its operands and the fetches that fill them."""
+        found = [(dict[str, RankArray](), list[Fetch]()) for _ in panels]
+        for use in nest.operands:
+            array = None
+            for panel, start, (arrays, fetches) in zip(panels, starts, found, strict=True):
+                wanted = accessed(use, panel).only_on((start == FROM_INIT) | (not use.is_init_only))
+                # An operand that is the same in all panels is fetched once.
+                if not (array and array.regions.contain(wanted) and wanted.contain(array.regions)):
+                    array = RankArray(use.name, use.dtype, wanted)
+                    fetches += self._fetches(array, wanted)
+                arrays[use.name] = array
+        return found
 
     def _emit_reduction(self, nest: Footprint, mapping: NestMapping, ranges: Regions) -> None:
         """Emits a reduction that runs in panels, or whose reduction loop is cut among ranks.
 
         Only the leader of each reducing team starts from the initial value, so that it counts once.
+        The panels of a reduction loop add to one partial result. Those of a spatial loop each have
+        their own, which leaves for its owners while later panels are computed.
         """
         assert nest.update is not None
-        grid, reducing = self.grid, mapping.axes(nest, REDUCTION_LOOP)
-        result = next(use for use in nest.uses.values() if use.writes)
+        grid, result, ahead = self.grid, nest.result, mapping.lookahead
+        reducing, ufunc = mapping.axes(nest, REDUCTION_LOOP), _UFUNCS[nest.update.operator]
         is_leader, identity = grid.team_leaders(reducing) == grid.ranks, nest.update.identity
-        partial = RankArray(result.name, result.dtype, accessed(result, ranges))
-        if not result.overwrites:
-            self._fetch_now(self._fetches(partial, partial.regions.only_on(is_leader)))
-            self.operations.append(FillIdentity(partial, ~is_leader, _as_number(identity)))
-        starts = np.where(is_leader, FROM_INIT, FROM_IDENTITY if result.overwrites else FROM_MEMORY)
-        rounds = []
-        for panel in self._panels(nest, mapping, ranges):
-            arrays, fetches = {result.name: partial}, list[Fetch]()
-            for use in (use for use in nest.uses.values() if use is not result):
-                readers = (starts == FROM_INIT) | (not use.is_init_only)
-                regions = accessed(use, panel).only_on(readers)
-                arrays[use.name] = RankArray(use.name, use.dtype, regions)
-                fetches += self._fetches(arrays[use.name], regions)
-            arrays = self._in_signature_order(arrays)
-            rounds.append((fetches, Compute([(nest, panel)], arrays, {}, starts)))
-            starts = np.full(grid.count, FROM_MEMORY)
-        waits = None
-        for n, (fetches, compute) in enumerate(rounds, 1):
-            self.operations.extend(self._start(fetches) if waits is None else waits)
-            waits = self._start(rounds[n][0]) if mapping.overlaps and n < len(rounds) else None
-            self.operations.append(compute)
-        partials = LiveValues(partial, accessed(result, ranges, True), reducing)
-        total = self._reduce_scatter(partials, _UFUNCS[nest.update.operator])
+        (team, total), *later_rounds = self._scatter_rounds(result, ranges, reducing)
+        panels = self._panels(nest, mapping, ranges, total.regions)
+        accumulates = mapping.streamed_loop is None or (
+            nest.roles[mapping.streamed_loop] == REDUCTION_LOOP
+        )
+        first = np.where(is_leader, FROM_INIT, FROM_IDENTITY if result.overwrites else FROM_MEMORY)
+        later = np.full(grid.count, FROM_MEMORY) if accumulates else first
+        starts = [first, *[later] * (len(panels) - 1)]
+        operands = self._operands(nest, panels, starts)
+        arriving, leaving = list[list[AwaitFetch]](), list[AwaitFetch]()
+        for n, panel in enumerate(panels):
+            while len(arriving) < min(n + max(ahead, 1), len(panels)):
+                arriving.append(self._start(operands[len(arriving)][1]))
+            self.operations += arriving[n]
+            if ahead and len(arriving) < len(panels):
+                arriving.append(self._start(operands[len(arriving)][1]))
+            if n == 0 or not accumulates:
+                covered = ranges if accumulates else panel
+                partial = RankArray(result.name, result.dtype, accessed(result, covered))
+                if not result.overwrites:
+                    old = partial.regions.only_on(is_leader)
+                    self._fetch_now(self._fetches(partial, old, may_alias=accumulates))
+                    self.operations.append(FillIdentity(partial, ~is_leader, _as_number(identity)))
+            arrays = self._in_signature_order({result.name: partial, **operands[n][0]})
+            self.operations.append(Compute([(nest, panel)], arrays, {}, starts[n]))
+            written = LiveValues(partial, accessed(result, covered, True), team)
+            if accumulates and not team:
+                total = written
+            elif n == len(panels) - 1 or not accumulates:
+                partial.alias_of = None if team else total.array
+                fetch = Fetch(written, total.array, total.regions, combine=ufunc if team else None)
+                leaving += self._start([fetch])
+                self.operations += [leaving.pop(0)] if len(leaving) > ahead else []
+        self.operations += leaving
+        for team, scattered in later_rounds:
+            source = replace(total, axes=team)
+            self._fetch_now([Fetch(source, scattered.array, scattered.regions, combine=ufunc)])
+            total = scattered
         self._record_write(replace(total, axes=mapping.axes(nest)))
 
-    def _reduce_scatter(self, partial: LiveValues, ufunc: str) -> LiveValues:
-        """Combines partial results, and leaves each rank of a team with one piece of the total."""
-        grid, axes = self.grid, self.grid.round_factors(partial.axes)
-        regions = partial.regions.of_ranks(grid.team_leaders(axes))
+    def _scatter_rounds(
+        self, result: BufferFootprint, ranges: Regions, reducing: Axes
+    ) -> list[tuple[Axes, LiveValues]]:
+        """Returns the rounds of a reduce-scatter: each one's team, and where it leaves the sums.
+
+        An argument is scattered along the dimension that its layout cuts, so that it need not move
+        again. With no reduction among ranks, there is one round in which each rank is a team.
+        """
+        grid, axes = self.grid, self.grid.round_factors(reducing)
+        rounds = list[tuple[Axes, Regions]]()
+        held = accessed(result, ranges, True)
+        regions, layout = held.of_ranks(grid.team_leaders(axes)), self.layouts.get(result.name, ())
         for axis in axes:
-            regions = grid.cut(regions, place_axes(regions.sizes[0].tolist(), (axis,), grid, ()))
-            array = RankArray(partial.array.name, partial.array.dtype, regions)
-            self._fetch_now([Fetch(replace(partial, axes=(axis,)), array, regions, combine=ufunc)])
+            prefer = [dim for dim, own in enumerate(layout) if any(map(axis.overlaps, own))]
+            regions = grid.cut(
+                regions, place_axes(regions.sizes[0].tolist(), (axis,), grid, prefer)
+            )
             # With more ranks than terms, no rank of a team may have a partial result.
-            has_terms = grid.sum_along(partial.regions.nonempty, axis) > 0
-            partial = LiveValues(array, regions.only_on(has_terms), axes)
-        return partial
+            held = regions.only_on(grid.sum_along(held.nonempty, axis) > 0)
+            rounds.append(((axis,), held))
+        return [
+            (team, LiveValues(RankArray(result.name, result.dtype, held), held, ()))
+            for team, held in rounds or [((), held)]
+        ]
 
 
 def _as_number(identity: ir.Expr) -> float:

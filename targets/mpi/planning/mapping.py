@@ -37,10 +37,10 @@ class NestMapping:
 
     sharding: Sharding
     streamed_loop: int | None = None
-    """The level of the reduction loop that runs in panels, if there is one."""
+    """The level of the loop that runs in panels, if there is one."""
     panels: int = 1
-    overlaps: bool = False
-    """Whether the next panel's operands are fetched while the current panel is computed."""
+    lookahead: int = 0
+    """How many other panels' transfers may be pending while one panel is computed."""
 
     def axes(self, nest: Footprint, role: str | None = None) -> Axes:
         """Returns the grid axes that cut the nest's loops, or only its loops of one role."""

@@ -38,7 +38,7 @@ def _collective_name(fetch: Fetch) -> str:
     sources, wanted = fetch.source.regions, fetch.wanted
     if fetch.combine:
         return "reduce-scatter"
-    common = Regions(np.maximum(sources.low, wanted.low), np.minimum(sources.high, wanted.high))
+    common = sources.overlap(wanted)
     if (wanted.volumes < 2 * common.volumes)[wanted.nonempty].all():
         return "halo exchange"
     if wanted.contain(sources):
@@ -58,6 +58,8 @@ class _ScriptBuilder:
         self._allocations = {a: self.arguments[name] for name, a in global_plan.arguments.items()}
         self._completions: dict[Fetch, list[Operation]] = {}
         """For each fetch that has started, the wait and the copies that will finish it."""
+        self._begun_sums = set[tuple[RankArray, Region]]()
+        """The regions for which a first partial result has arrived, or is on its way."""
 
     def _view(self, array: RankArray, region: Region | None = None) -> View:
         """Returns a view of an array, by default of all of it. The first use allocates it."""
@@ -102,9 +104,12 @@ class _ScriptBuilder:
                 packed[region] = View(Allocation(source.name, source.dtype, region), region)
                 self.operations.append(Copy(view, packed[region]))
         receives, copies = [], list[Operation]()
-        for n, (peer, region) in enumerate(incoming.items()):
+        # The rank's own part comes last, so that a peer's partial result can arrive in place.
+        for peer, region in sorted(incoming.items(), key=lambda item: item[0] == rank):
             view = origin = self._view(target, region)
-            combine = fetch.combine if n else None
+            combine = fetch.combine if (target, region) in self._begun_sums else None
+            if fetch.combine:
+                self._begun_sums.add((target, region))
             if peer == rank:
                 origin = self._view(source, region)
             else:

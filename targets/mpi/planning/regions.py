@@ -69,6 +69,10 @@ class Regions:
         low, high = np.array(region).T
         return Regions(np.maximum(self.low, low), np.minimum(self.high, high))
 
+    def overlap(self, other: "Regions") -> "Regions":
+        """Returns, on each rank, what the two regions have in common."""
+        return Regions(np.maximum(self.low, other.low), np.minimum(self.high, other.high))
+
     def union(self, other: "Regions") -> "Regions":
         """Returns the smallest regions that contain both. An empty region adds nothing."""
         mine, theirs = self.nonempty[:, None], other.nonempty[:, None]

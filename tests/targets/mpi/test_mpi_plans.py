@@ -50,7 +50,7 @@ def test_bad_steps_are_explained():
     assert "twice" in refusal(sch, "distribute", j, [(0, 2, 1)])
     assert "already" in refusal(sch, "distribute", i, [1])
     assert "not -1" in refusal(sch, "distribute", j, [-1])
-    assert "no loop of a reduction" in refusal(sch, "stream", j, 2)
+    assert "overlap to be an integer from 0 up" in refusal(sch, "stream", k, 2, -1)
     assert "limit is 256" in refusal(sch, "stream", k, 1000)
     assert "grid axis 1 twice for A" in refusal(sch, "shard", "A", 1, [1])
     assert "A has 2" in refusal(sch, "shard", "A", 2, [0])
