@@ -28,7 +28,7 @@ from tilewright.scheduler.sweeps import running
 from tilewright.scheduler.sweeps.points import read_sweep
 from tilewright.targets import registry
 from tilewright.targets.base import Target
-from tilewright.targets.mpi.runtime.transport import load_mpi
+from tilewright.targets.mpi.runtime.transport import Channel, load_mpi
 from tilewright.targets.runtime.kernel import Kernel
 from tilewright.targets.spirv.target import VulkanTarget
 
@@ -207,10 +207,12 @@ def _tune_over_ranks(program: Program, target: Target, options: Namespace) -> st
     """Runs ``tune --spread``: rank 0 searches, and the other ranks measure its candidates."""
     if target.kind == "mpi":
         raise TargetError("--spread uses the ranks for trials, so the target cannot be mpi too.")
-    load_mpi()
+    # A channel ends the job when a rank or a host is lost, for which the executor would wait.
+    Channel(load_mpi().COMM_WORLD).close()
     from mpi4py.futures import MPICommExecutor
 
-    with MPICommExecutor() as options.executor:
+    # Before MPI 4, only this kind of pickling can send a reference of over 2 GiB.
+    with MPICommExecutor(use_pkl5=True) as options.executor:
         return options.executor and _tune(program, target, options)
 
 

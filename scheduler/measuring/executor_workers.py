@@ -124,7 +124,8 @@ class ExecutorWorkers(Measurer):
             left = None if self.deadline == math.inf else self.deadline - time.monotonic()
             if not (done := wait(self._pending, left, FIRST_COMPLETED).done):
                 raise OutOfTimeError
-            for future in done:
+            # Failures come last, so that the trials that ended with them are still recorded.
+            for future in sorted(done, key=lambda future: future.exception() is not None):
                 key, func, tries = self._pending.pop(future)
                 if error := future.exception():
                     raise TargetError(f"a worker of the executor failed: {error}") from error

@@ -17,7 +17,7 @@ from tilewright.programs.dtypes import SUPPORTED, Array, numpy_type
 from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.files import JsonObject
 
-from .transport import Channel, Communicator, as_bytes, load_mpi, post, wait
+from .transport import Channel, Communicator, as_bytes, load_mpi, pieces_of, post, wait
 
 _REDUCERS = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}
 _ANY_SHAPE = "every axis"
@@ -82,7 +82,12 @@ class _AgreedCall:
         own = np.ascontiguousarray(np.moveaxis(array, axis, 0))
         whole = np.empty((sum(sizes), *own.shape[1:]), own.dtype)
         counts = [size * math.prod(own.shape[1:]) * own.itemsize for size in sizes]
-        wait([self.comm.Iallgatherv(as_bytes(own), [as_bytes(whole), counts])])
+        if len(pieces_of(whole)) == 1:
+            wait([self.comm.Iallgatherv(as_bytes(own), [as_bytes(whole), counts])])
+        else:
+            shards = np.split(as_bytes(whole), np.cumsum(counts[:-1], dtype=np.int64))
+            sends = [(own, peer) for peer in range(self.comm.size)]
+            wait(post(self.comm, sends, [(shard, peer) for peer, shard in enumerate(shards)]))
         return np.ascontiguousarray(np.moveaxis(whole, 0, axis))
 
 
@@ -212,7 +217,7 @@ class Grid(AbstractContextManager["Grid"]):
         """Returns the root's array. ``root`` counts within the group; the others may pass None."""
         call = self._negotiate("broadcast", x, grid_axes, lambda _: {}, root=root)
         whole = np.empty(call.shapes[0], call.dtype) if call.array is None else call.array.copy()
-        wait([call.comm.Ibcast(as_bytes(whole), root)])
+        wait([call.comm.Ibcast(piece, root) for piece in pieces_of(whole)])
         return whole
 
     def scatter(

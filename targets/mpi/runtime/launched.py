@@ -5,7 +5,7 @@ from functools import cache
 
 from tilewright.programs.errors import Error, TargetError
 
-from ...cpu.runtime.cores import allowed_cpus, usable_cores
+from .jobs.placement import RankPlacement, survey
 from .peers import abort_on_error
 from .rank_group import RankGroup, RankRequest, Reply, Result
 from .rank_server import RankServer
@@ -16,28 +16,14 @@ class LaunchedRanks(RankGroup):
     """Ranks that all run the user's script. Within ``run_on_lead``, they serve rank 0."""
 
     def __init__(self) -> None:
-        mpi = load_mpi()
-        self.channel, self.is_serving_lead = Channel(mpi.COMM_WORLD), False
+        self.channel, self.is_serving_lead = Channel(load_mpi().COMM_WORLD), False
         self.server, comm = RankServer(self.channel), self.channel.comm
-        same_host, allowed = comm.Split_type(mpi.COMM_TYPE_SHARED), set(allowed_cpus())
-        sharing_cpus = sum(not allowed.isdisjoint(cpus) for cpus in same_host.allgather(allowed))
         super().__init__(comm.size, comm.rank)
-        first_ranks = comm.allgather(same_host.bcast(comm.rank))
-        numbers = {first: number for number, first in enumerate(dict.fromkeys(first_ranks))}
-        self._hosts = tuple(numbers[first] for first in first_ranks)
-        same_host.Free()
-        self._fewest_cores = comm.allreduce(usable_cores() / sharing_cpus, mpi.MIN)
+        self._surveyed, _ = survey(comm)
 
     @property
-    def hosts(self) -> tuple[int, ...]:
-        return self._hosts
-
-    @property
-    def _cores(self) -> float:
-        return self._fewest_cores
-
-    def _barrier(self) -> None:
-        self.channel.wait_for(self.channel.all_ranks, [self.channel.comm.Ibarrier()])
+    def _placement(self) -> RankPlacement:
+        return self._surveyed
 
     def _dispatch(self, requests: Sequence[RankRequest | None] | None, seconds: float) -> Reply:
         """Scatters rank 0's requests, serves this rank's own, and gathers the replies.
@@ -45,13 +31,9 @@ class LaunchedRanks(RankGroup):
         Rank 0 gets the replies. The other ranks pass None, and get whether to keep serving: a
         request of None tells them to stop.
         """
-        comm = self.channel.comm
         with abort_on_error(self.rank):
-            self._barrier()
-            request = comm.scatter(requests)
-            answer = None if request is None else self.server.serve(*request)
-            self._barrier()
-            answers = comm.gather(answer)
+            request = self.channel.scatter(requests)
+            answers = self.channel.gather(None if request is None else self.server.serve(*request))
         return answers if self.rank == 0 else request is not None
 
     def run_on_lead(self, work: Callable[[], Result], key: str) -> Result:
@@ -77,10 +59,10 @@ class LaunchedRanks(RankGroup):
         can_send = isinstance(failure, Error | None)
         shared_error = failure if can_send else TargetError(f"rank 0 raised {failure!r}.")
         with abort_on_error(self.rank):
-            theirs, shared_error = self.channel.comm.bcast((outcome, shared_error))
+            outcome, shared_error = self.channel.broadcast((outcome, shared_error))
         if failure or shared_error:
             raise failure or shared_error
-        return theirs if self.rank else outcome  # type: ignore[return-value]
+        return outcome
 
 
 launched_ranks = cache(LaunchedRanks)

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+from .jobs.placement import RankPlacement
+
 Result = TypeVar("Result")
 RankRequest: TypeAlias = tuple[list[str], str, Sequence[object]]
 """The keys that the rank should drop, and the name and arguments of a ``RankServer`` method."""
@@ -23,22 +25,21 @@ class RankGroup(ABC):
 
     @property
     @abstractmethod
-    def hosts(self) -> tuple[int, ...]:
-        """The number of each rank's host. Hosts are numbered in the order of their first ranks."""
+    def _placement(self) -> RankPlacement: ...
 
     @property
-    @abstractmethod
-    def _cores(self) -> float:
-        """The cores available to one rank, which is below 1 on an oversubscribed host."""
+    def hosts(self) -> tuple[int, ...]:
+        """The number of each rank's host. Hosts are numbered in the order of their first ranks."""
+        return self._placement.hosts
 
     @property
     def cores_per_rank(self) -> int:
-        return max(1, int(self._cores))
+        return max(1, int(self._placement.cores))
 
     @property
     def placement(self) -> str:
         """The hosts and cores of the ranks. This text is part of the machine in tuning records."""
-        return f"{max(self.hosts) + 1} hosts, {self._cores:.3g} cores a rank"
+        return f"{max(self.hosts) + 1} hosts, {self._placement.cores:.3g} cores a rank"
 
     @abstractmethod
     def _dispatch(self, requests: list[RankRequest], seconds: float) -> list[Reply]:
