@@ -15,10 +15,12 @@ class InstructionSet:
     """LLVM's names of the features that kernels may use beyond the architecture's minimum."""
     generic_cpu: str
     """LLVM's name of the generic CPU to compile for, when not tuning for the host's model."""
+    optional_features: tuple[str, ...] = ()
+    """A kernel that uses these has a second version of its code, for CPUs that lack them."""
 
     def has(self, feature: str) -> bool:
-        is_x86 = self.architecture == "x86_64"
-        return feature in self.features or (is_x86 and feature in X86_BASE_FEATURES)
+        base = X86_BASE_FEATURES if self.architecture == "x86_64" else ()
+        return feature in (*base, *self.features, *self.optional_features)
 
 
 _EAX, _EBX, _ECX = range(3)
@@ -63,7 +65,7 @@ INSTRUCTION_SETS = {
     "avxvnni": InstructionSet("x86_64", 32, 16, (*_AVX2, "avxvnni"), "x86-64-v3"),
     "avx2": InstructionSet("x86_64", 32, 16, _AVX2, "x86-64-v3"),
     "sse2": InstructionSet("x86_64", 16, 16, (), "x86-64"),
-    "neon": InstructionSet("aarch64", 16, 32, (), "generic"),
+    "neon": InstructionSet("aarch64", 16, 32, (), "generic", optional_features=("dotprod",)),
 }
 """Best first: the default is the first one that the host can run."""
 

@@ -3,7 +3,6 @@
 import os
 import re
 import resource
-import shlex
 import struct
 import subprocess
 import tempfile
@@ -13,10 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewright.programs.errors import TargetError
+from tilewright.programs.errors import TargetError, warn
 from tilewright.programs.files import cause_of
 from tilewright.programs.signature import Argument, ArgumentValue, Size
 
+from . import glibc
+from .c_compiler import CCompiler, find_c_compiler
 from .instruction_sets import CPUID, INSTRUCTION_SETS
 from .runtime.jit import KernelCode, not_loaded_message, runtime_symbols
 from .runtime.memory_files import memory_file
@@ -24,7 +25,7 @@ from .runtime.memory_files import memory_file
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "bool"}
 _PREFIXES = {"input": "in", "output": "out", "inout": "inout", "scalar": "value"}
 _MAX_NAME_LENGTH = 64
-_HEADER = """/* {symbol}, for {isa} and up to {threads} threads. Link with -l{symbol}. */
+_HEADER = """/* {symbol}, for {isa} and up to {threads} threads. Link with -l{symbol}.{needs} */
 #ifndef {symbol}_H
 #define {symbol}_H
 #include <stdbool.h>
@@ -208,7 +209,7 @@ def _c_source(code: KernelCode, fields: dict[str, str], has_constants: bool) -> 
     return "".join(parts) + _CONSTANTS * has_constants + _ENTRY_POINTS.format(**fields)
 
 
-def _object_code(code: KernelCode) -> bytes:
+def _object_code(code: KernelCode, compiler: CCompiler) -> bytes:
     """Returns the contents of the kernel's object file.
 
     LLVM ends the process if a write fails. So it writes to memory, where no disk can be full,
@@ -217,30 +218,31 @@ def _object_code(code: KernelCode) -> bytes:
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     if limit != resource.RLIM_INFINITY and limit < 2 * len(code.assembly):
         raise OSError(f"files are limited to {limit:,} bytes (ulimit -f)")
+    directives = glibc.old_math_versions(code.assembly, compiler) if compiler.has_glibc else []
     with memory_file() as path:
-        code.module().write_to_file(str(path), "o")
+        code.module(directives).write_to_file(str(path), "o")
         return path.read_bytes()
 
 
-def _link(name: str, code: KernelCode, folder: Path, library: str) -> None:
+def _link(name: str, code: KernelCode, compiler: CCompiler, folder: Path, library: str) -> None:
     """Runs the C compiler on the files that ``link_library`` put in ``folder``."""
-    compiler, missing = shlex.split(os.environ.get("CC") or "cc"), code.missing_symbols()
+    missing = code.missing_symbols()
     # The pool's threads outlive a dlclose, so -z nodelete keeps their code loaded.
     flags = f"-Wl,--version-script=symbols,-soname,{library},-z,nodelete,-S"
     # The micro-kernels' functions that this process has are left for the library's user to load.
     if missing or not code.externals:
         flags += ",-z,defs"
-    command = [*compiler, "-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", flags]
-    command += ["entry.c", "kernel.o", "-lm", "-ldl", "-o", library]
+    options = ["-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", flags, "-o", library]
     try:
-        subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = (getattr(error, "stderr", None) or cause_of(error)).strip()
+        stubs = glibc.write_stubs(compiler, folder) if compiler.has_glibc else []
+        compiler.run([*options, "entry.c", "kernel.o", *stubs, "-lm", "-ldl"], folder)
+    except subprocess.CalledProcessError as error:
+        cause = error.stderr.strip()
         if undefined := [symbol for symbol in missing if symbol in cause]:
             raise TargetError(not_loaded_message(name, undefined)) from None
         raise TargetError(
-            f"exporting needs a C compiler for {INSTRUCTION_SETS[code.isa].architecture}, and room "
-            f"in {folder.parent}. {compiler[0]} failed: {cause}. CC names another compiler."
+            f"exporting needs a C compiler for {compiler.architecture}, and room in "
+            f"{folder.parent}. {compiler.command[0]} failed: {cause}. CC names another compiler."
         ) from None
 
 
@@ -261,20 +263,29 @@ def link_library(
             "so it cannot be exported. Call a C function with T.call_extern."
         )
     fields = {"symbol": symbol, **_template_fields(arguments, code, held)}
-    header = _HEADER.format(isa=code.isa, threads=code.threads_used, **fields).encode()
+    compiler = find_c_compiler(INSTRUCTION_SETS[code.isa].architecture)
     source, library = _c_source(code, fields, bool(held)), f"lib{symbol}.so"
     exported = f"{symbol}*; tilewright_pool_*; tilewright_process_*;"
     try:
         with tempfile.TemporaryDirectory() as directory:
             folder = Path(directory)
-            (folder / "kernel.o").write_bytes(_object_code(code))
+            (folder / "kernel.o").write_bytes(_object_code(code, compiler))
             (folder / "entry.c").write_text(source)
             _write_constants(folder / _CONSTANTS_FILE, held)
             (folder / "symbols").write_text(f"{{ global: {exported} local: *; }};")
-            _link(name, code, folder, library)
-            return {library: (folder / library).read_bytes(), f"{symbol}.h": header}
+            _link(name, code, compiler, folder, library)
+            contents = (folder / library).read_bytes()
     except OSError as error:
         raise TargetError(
             f"exporting {name} cannot write its temporary files: {cause_of(error)}. "
             "TMPDIR names their folder."
         ) from None
+    needed = glibc.version_needed(contents)
+    if needed > glibc.NEWEST_ALLOWED:
+        warn(
+            f"the export of {name} needs glibc {needed} or later, since a micro-kernel or the C "
+            "compiler's options use something that older ones lack."
+        )
+    needs = f"\n   It needs glibc {needed} or later." * compiler.has_glibc
+    header = _HEADER.format(isa=code.isa, threads=code.threads_used, needs=needs, **fields)
+    return {library: contents, f"{symbol}.h": header.encode()}

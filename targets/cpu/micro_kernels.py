@@ -5,7 +5,6 @@ Both the search space and instruction selection read this table.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import permutations
 
 from .instruction_sets import InstructionSet
 
@@ -24,6 +23,14 @@ class DotInstruction:
     accumulates: bool
     """Whether it takes the sum so far as a first operand."""
     flushes_subnormals: bool = False
+
+    def takes(self, a: str, b: str) -> bool:
+        """Whether it can multiply factors of these types, in this order."""
+        if self.operands == ("int16", "int16"):
+            return {a, b} <= {"int8", "uint8", "int16"}
+        # A first byte of the other signedness gets a bias, whose excess is subtracted later.
+        is_biased = b == self.operands[1] == "int8" and a in ("int8", "uint8")
+        return is_biased or (a, b) == self.operands
 
 
 _BITS = {lanes: 32 * lanes for lanes in (4, 8, 16)}
@@ -52,11 +59,14 @@ VDPBF16PS = DotInstruction(
     accumulates=True,
     flushes_subnormals=True,
 )
-DOT_INSTRUCTIONS = (VPDPBUSD, PMADDWD, VDPBF16PS)
+SDOT = DotInstruction(
+    ("int8", "int8"), "int32", 4, ("dotprod",), {4: "llvm.aarch64.neon.sdot"}, accumulates=True
+)
+UDOT = DotInstruction(
+    ("uint8", "uint8"), "int32", 4, ("dotprod",), {4: "llvm.aarch64.neon.udot"}, accumulates=True
+)
+DOT_INSTRUCTIONS = (VPDPBUSD, PMADDWD, VDPBF16PS, SDOT, UDOT)
 """Best first."""
-
-_CONVERTED = {"int16": ("int8", "uint8"), "uint8": ("int8",)}
-"""The other types that an operand takes: by widening, or by a bias that is subtracted later."""
 
 
 def available(isa: InstructionSet) -> list[DotInstruction]:
@@ -65,15 +75,8 @@ def available(isa: InstructionSet) -> list[DotInstruction]:
 
 def dot_instructions(factors: Sequence[str], isa: InstructionSet) -> list[DotInstruction]:
     """Returns the instructions that can sum the products of two types, best first."""
-
-    def takes(operand: str, factor: str) -> bool:
-        return factor in (operand, *_CONVERTED.get(operand, ()))
-
-    return [
-        dot
-        for dot in available(isa)
-        if any(all(map(takes, dot.operands, order)) for order in permutations(factors))
-    ]
+    a, b = factors
+    return [dot for dot in available(isa) if dot.takes(a, b) or dot.takes(b, a)]
 
 
 def byte_dot_factor(isa: InstructionSet) -> int:

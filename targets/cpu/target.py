@@ -12,7 +12,6 @@ from tilewright.programs.analysis.outlining import corresponding_names, outline,
 from tilewright.programs.errors import TargetError, last_line, unknown_name
 from tilewright.programs.ir import Func, SBlock
 from tilewright.programs.keys import structural_key, unkeyed_details
-from tilewright.programs.lowering import llvm
 from tilewright.programs.lowering.block_lowering import TENSORIZED_BODY
 from tilewright.programs.program import Program
 from tilewright.programs.signature import ArgumentValue
@@ -23,6 +22,7 @@ from ..roofline import Roofline
 from ..runtime.kernel import Kernel
 from ..staging import Routine, StagedCalls, build_in_stages
 from . import roofline_probes
+from .code_versions import generate_code
 from .driver import CodeCall, join
 from .instruction_sets import INSTRUCTION_SETS, X86_BASE_FEATURES
 from .lifting import with_constant_blocks_lifted
@@ -151,7 +151,8 @@ class CpuTarget(Target):
             return {"mcpu": self.host.llvm_cpu, "mattr": disabled + enabled}
         if isa.architecture == self.host.architecture:
             return {"mcpu": isa.generic_cpu, "mattr": enabled}
-        return {"mcpu": isa.generic_cpu, "mtriple": f"{isa.architecture}-linux-gnu"}
+        triple = f"{isa.architecture}-linux-gnu"
+        return {"mcpu": isa.generic_cpu, "mattr": enabled, "mtriple": triple}
 
     @property
     def preparer(self) -> "CpuTarget":
@@ -218,11 +219,13 @@ class CpuTarget(Target):
         return CpuKernel(name, arguments, join(func, calls, self._llvm_options()))
 
     def _generate(self, name: str, func: Func) -> KernelCode:
-        lowered = lower(func, self.instructions, self.threads)
+        isa, has_micro_kernels = self.instructions, TENSORIZED_BODY in func.attrs
+        # Code with micro-kernels is loaded from its LLVM IR, which has room for only one version.
+        isa = replace(isa, optional_features=()) if has_micro_kernels else isa
+        lowered = lower(func, isa, self.threads)
         body = with_own_runtime(lowered.body, self.threads)
-        has_micro_kernels = TENSORIZED_BODY in func.attrs
         try:
-            module = llvm.build(lowered.params, body, self._llvm_options())
+            llvm_ir, assembly = generate_code(lowered.params, body, isa, self._llvm_options())
         except (RuntimeError, ValueError, TypeError) as error:
             # Only a micro-kernel is the user's own code. Any other failure is an internal error.
             if not has_micro_kernels:
@@ -231,8 +234,8 @@ class CpuTarget(Target):
                 f"{name} does not compile for the CPU with its micro-kernels: {last_line(error)}"
             ) from error
         return KernelCode(
-            module.inspect_source("ll"),
-            module.inspect_source("asm"),
+            llvm_ir,
+            assembly,
             self.isa,
             self.threads,
             lowered.is_parallel,

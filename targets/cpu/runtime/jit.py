@@ -114,11 +114,13 @@ class KernelCode:
     def missing_symbols(self) -> list[str]:
         return [symbol for symbol in self.externals if not _is_loaded(symbol)]
 
-    def module(self) -> Module:
+    def module(self, directives: Sequence[str] = ()) -> Module:
+        """``directives`` are further lines for the assembler."""
         # A micro-kernel may rely on TVM to fill in its globals, which TVM finds only in the IR.
         if self.has_micro_kernels:
-            return parse_llvm(self.llvm_ir)
-        return assembled(self_contained(self.assembly), INSTRUCTION_SETS[self.isa].architecture)
+            return parse_llvm("\n".join([self.llvm_ir, *(f'module asm "{x}"' for x in directives)]))
+        text = "\n".join([self_contained(self.assembly), *directives])
+        return assembled(text, INSTRUCTION_SETS[self.isa].architecture)
 
     def main_function(self, name: str) -> Callable[..., None]:
         """Loads the machine code, which must suit this CPU. ``name`` is for messages."""

@@ -11,8 +11,10 @@ After::
 
 ``pmaddwd`` takes pairs of int16, and VNNI's ``vpdpbusd`` takes quads of an unsigned and a signed
 byte. If both factors are signed bytes, one is sign-flipped, which adds 128 to it, and the excess
-that this adds to the sum is subtracted. Neither instruction saturates, so results are exact over
-the whole range of the types. ``vdpbf16ps`` takes pairs of bfloat16.
+that this adds to the sum is subtracted. Arm's ``sdot`` and ``udot`` take quads of bytes of one
+type, so there it is an unsigned factor beside a signed one that is flipped. No instruction
+saturates, so results are exact over the whole range of the types. ``vdpbf16ps`` takes pairs of
+bfloat16.
 """
 
 from dataclasses import dataclass, replace
@@ -21,13 +23,14 @@ import tvm
 from tvm import tirx
 
 from tilewright.programs import ir
+from tilewright.programs.analysis.intervals import fits, interval_of
 from tilewright.programs.analysis.linear import Linear, Ranges
 from tilewright.programs.ir import Buffer, Expr, Loop, Stmt
 
 from ....passes.tails import is_straight_line
 from ...instruction_sets import InstructionSet
 from ...micro_kernels import VDPBF16PS, VPDPBUSD, DotInstruction, dot_instructions
-from ..formulas import converted
+from ..formulas import converted, element_type, like
 from .dot_factors import narrow_factors
 from .vector_code import load, next_power_of_two, perfect_nest, ramp, shuffle
 
@@ -72,9 +75,11 @@ def with_imported_instructions(body: Stmt) -> Stmt:
 
 
 def _sign_flipped(value: Expr) -> Expr:
-    """Flips the sign bits of int8 values. Read as uint8, they are then the values plus 128."""
-    sign, lanes = tirx.const(-128, "int8"), ir.dtype_of(value).partition("x")[2]
-    return value ^ (tirx.Broadcast(sign, int(lanes)) if lanes else sign)
+    """Flips the top bits of bytes.
+
+    An int8 that is then read as a uint8 has gained 128, and a uint8 read as an int8 has lost 128.
+    """
+    return value ^ like(value, -128 if element_type(value) == "int8" else 128)
 
 
 def _with_zeros(vector: Expr, count: int, is_kept: list[bool]) -> Expr:
@@ -162,9 +167,10 @@ class _DotProduct:
         return self.as_type(words, dtype)
 
     def plus_excess(self, total: Expr, signed: Expr) -> Expr:
-        """Adds 128 times each quad's sum: what flipping the other factor adds to the products."""
-        all_128 = tirx.Broadcast(tirx.const(0x80808080 - 2**32, "int32"), self.lanes)
-        return plus_products(VPDPBUSD, total, self.as_type(all_128, "uint8"), signed)
+        """Adds what flipping the other factor adds to the products: ±128 times each quad's sum."""
+        top_bits = tirx.Broadcast(tirx.const(0x80808080 - 2**32, "int32"), self.lanes)
+        bias = self.as_type(top_bits, self.instruction.operands[0])
+        return plus_products(self.instruction, total, bias, signed)
 
     def as_type(self, words: Expr, dtype: str) -> Expr:
         return tirx.reinterpret(f"{dtype}x{self.lanes * self.group}", words)
@@ -232,7 +238,7 @@ def _match_dot(stmt: Stmt, isa: InstructionSet) -> _DotProduct | None:
 
 
 def _pairs(dot: _DotProduct) -> Stmt:
-    """Returns the tile's updates as an instruction whose two operands have one type."""
+    """Returns the tile's updates as an instruction that takes pairs of 16-bit values."""
     dtype = dot.instruction.operands[0].replace("bfloat16", "uint16")
     operands = [dot.operand(factor, dtype) for factor in dot.factors]
     return dot.store(plus_products(dot.instruction, dot.total, *operands))
@@ -275,9 +281,9 @@ def _quads_with_row_sums(dot: _DotProduct, around: list[Loop], flipped: set[Buff
 def _quads(
     dot: _DotProduct, around: list[Loop], registers: list[Buffer], flipped: set[Buffer]
 ) -> Stmt:
-    """Returns the updates as ``vpdpbusd``, inside the reduction loops ``around``.
+    """Returns the updates as an instruction on bytes, inside the reduction loops ``around``.
 
-    The instruction needs one unsigned factor. If both are signed, one is flipped, and the excess is
+    If a factor has the wrong signedness for the instruction, it is flipped, and the excess is
     accumulated beside the sum and subtracted after the loops.
     """
 
@@ -288,9 +294,10 @@ def _quads(
         return f.dtype == "int8", f.buffer not in flipped, f.has_lanes, -ir.trip_count(loops_of(f))
 
     first, second = sorted(dot.factors, key=cost_of_flipping)
-    flip = first.dtype == "int8"
-    unsigned, signed = dot.operand(first, "uint8", flip), dot.operand(second, "int8")
-    update = dot.store(plus_products(VPDPBUSD, dot.total, unsigned, signed))
+    first_type, second_type = dot.instruction.operands
+    flip = not fits(interval_of(first.value), first_type)
+    a, b = dot.operand(first, first_type, flip), dot.operand(second, second_type)
+    update = dot.store(plus_products(dot.instruction, dot.total, a, b))
     if not flip:
         return ir.nest(around, update)
     # The excess depends only on the second factor, so the rows that share that factor share it.
@@ -306,7 +313,7 @@ def _quads(
         return tirx.BufferStore(excess, value, ramp(offset, dot.lanes))
 
     so_far, zero = load(excess, offset, dot.lanes), tirx.Broadcast(ir.cast(0, "int32"), dot.lanes)
-    accumulate = ir.nest([*reductions, *columns], set_to(dot.plus_excess(so_far, signed)))
+    accumulate = ir.nest([*reductions, *columns], set_to(dot.plus_excess(so_far, b)))
     loops = ir.nest(around, ir.sequence([update, accumulate]))
     correction = replace(dot, tile=spatial).store(tirx.Sub(dot.total, so_far))
     return ir.sequence([ir.nest(columns, set_to(zero)), loops, correction])
@@ -351,9 +358,10 @@ def with_dot_products(
         if (found := _match_reduction(part, isa)) is None:
             return ir.map_children(part, lambda x: with_dot_products(x, isa, registers, flipped))
         dot, around = found
-        if dot.instruction is not VPDPBUSD:
+        if dot.group == 2:
             return ir.nest(around, _pairs(dot))
-        by_rows = _quads_with_row_sums(dot, around, flipped)
+        is_vnni = dot.instruction is VPDPBUSD
+        by_rows = _quads_with_row_sums(dot, around, flipped) if is_vnni else None
         return _quads(dot, around, registers, flipped) if by_rows is None else by_rows
 
     parts = _distributed(stmt)
