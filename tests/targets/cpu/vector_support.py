@@ -3,8 +3,10 @@
 import ctypes
 import dataclasses
 import mmap
+import os
 import platform
 import re
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -14,6 +16,11 @@ import tilewright as tw
 from tilewright.primitives.schedule import scheduled_func
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
+needs_arm_tools = pytest.mark.skipif(
+    not all(map(shutil.which, ["qemu-aarch64", "aarch64-linux-gnu-gcc"]))
+    and not os.environ.get("TILEWRIGHT_NO_SKIPS"),
+    reason="needs qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross",
+)
 
 
 def assembly(sch, isa="avx2"):
