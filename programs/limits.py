@@ -1,6 +1,8 @@
 """Limits on the size of a program or a sweep, well above real use. Loading checks them first."""
 
 import os
+import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -41,7 +43,19 @@ def _text_of(file: Path) -> str:
     return file.read_text().strip() if os.access(file, os.R_OK) else ""
 
 
-def usable_memory() -> int:
-    """Returns the machine's memory in bytes, or the tightest cgroup limit if that is lower."""
+def _room_under_resource_limits() -> Iterator[int]:
+    """Yields what this process may still allocate under ``ulimit -v`` and ``ulimit -d``."""
+    status = _text_of(Path("/proc/self/status"))
+    for kind, field in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield limit - 1024 * sum(map(int, re.findall(rf"{field}:\s*(\d+)", status)))
+
+
+def usable_memory(processes: int = 1) -> int:
+    """Returns the bytes that each of some processes like this one can have on this machine.
+
+    That is its share of the memory or of the tightest cgroup limit, or its own resource limit.
+    """
     limits = cgroup_memory_limits(Path("/sys/fs/cgroup"), _text_of(Path("/proc/self/cgroup")))
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+    shared = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+    return min([shared // processes, *_room_under_resource_limits()])

@@ -39,7 +39,7 @@ from .nests import Nests
 from .steering import Steering
 from .weights import WeightScaler, is_deep
 
-_MIN_FINITE_FRACTION = 0.9
+MIN_FINITE_FRACTION = 0.9
 MAX_TERMS = 60_000_000
 """How many terms of each reduction are computed on tame data, by default."""
 _TAME_TERMS_PER_HARD_TERM = 15
@@ -70,18 +70,31 @@ def _element_counts(nests: Nests, sizes: dict[str, int]) -> dict[str, int]:
     return {v.name: math.prod(checked_shape(v, sizes)) for v in nests.variables}
 
 
-def _check_memory(program: Program, nests: Nests, counts: dict[str, int]) -> None:
-    """Refuse a check that would not fit in memory, which would kill the process with no message."""
+def bytes_to_check(program: Program, nests: Nests, sizes: dict[str, int]) -> int:
+    """Estimates the memory that the reference and one set of arguments take."""
+    counts = _element_counts(nests, sizes)
     need = 16 * nests.most_live(counts)
     for argument in program.arguments:
         # Besides two copies of each argument, there are values, bounds and limits.
         extra = 32 if argument.is_written else 8 * ir.is_float(argument.dtype)
         need += (2 * numpy_type(argument.dtype).itemsize + extra) * counts[argument.name]
+    return need
+
+
+def check_memory(name: str, need: int) -> None:
+    """Refuse a check that would not fit in memory, which would kill the process with no message."""
     if need > (usable := usable_memory()):
         raise ProgramError(
-            f"checking {program.name} takes about {need / 1e9:,.1f} GB, and this process may use "
+            f"checking {name} takes about {need / 1e9:,.1f} GB, and this process may use "
             f"{usable / 1e9:,.1f} GB. Take a smaller shape, or compile with check=False."
         )
+
+
+def check_tolerance(tolerance: object) -> None:
+    if tolerance is not None and not (
+        isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf
+    ):
+        raise ProgramError(f"tolerance= must be a number from 0 up, not {tolerance!r}.")
 
 
 def _has_unknown_corner(result: Evaluation) -> bool:
@@ -116,10 +129,7 @@ class Reference(Case):
         max_terms: int = MAX_TERMS,
         in_parts: bool = False,
     ) -> None:
-        if tolerance is not None and not (
-            isinstance(tolerance, Real) and 0 <= tolerance < math.inf
-        ):
-            raise ProgramError(f"tolerance= must be a number from 0 up, not {tolerance!r}.")
+        check_tolerance(tolerance)
         # A row that is left out must not look like one that keeps its old value.
         may_sample = all(argument.role != "inout" for argument in program.arguments)
         self._name, self._tolerance = program.name, tolerance
@@ -196,7 +206,7 @@ class Reference(Case):
                 counts = _element_counts(self._nests, sizes)
                 if failures and sum(counts.values()) > 16 * _HARD_ELEMENTS:
                     continue
-                _check_memory(program, self._nests, counts)
+                check_memory(program.name, bytes_to_check(program, self._nests, sizes))
                 max_work = _MAX_WORK_ON_GIVEN_DATA if given and is_all_given else _MAX_WORK
                 self._effort = Effort(self._max_terms, max_work + 8 * sum(counts.values()))
                 return sizes, *self._most_finite_run(sizes, given, self._effort)
@@ -225,7 +235,7 @@ class Reference(Case):
             if (
                 is_endless
                 or runs[1:]
-                or (runs and _finite_fraction(runs[0][1]) >= _MIN_FINITE_FRACTION)
+                or (runs and _finite_fraction(runs[0][1]) >= MIN_FINITE_FRACTION)
             ):
                 break
         if not runs:

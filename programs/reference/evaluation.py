@@ -143,7 +143,7 @@ class Evaluator:
             {variables[n].name: run.values_of(n) for n in sorted(results)},
             {variables[n].name: run.errors_of(n) for n in sorted(results)},
             bool(run.slots[Slot.IS_SAMPLED]) or self.program.has_sampled_rows,
-            bool(run.slots[Slot.IS_IN_DOUBT]),
+            run.is_in_doubt,
             times,
         )
 
@@ -236,6 +236,10 @@ class ReferenceRun:
             raise EndlessLoopError(f"{subject} is still in one loop after {steps:,} steps.")
         return int(slots[Slot.TERMS])
 
+    @property
+    def is_in_doubt(self) -> bool:
+        return bool(self.slots[Slot.IS_IN_DOUBT])
+
     def is_dead(self, variable: int, number: int) -> bool:
         """Whether no nest after this one uses a variable."""
         return self._program.last_use.get(variable, 0) <= number
@@ -257,10 +261,11 @@ class ReferenceRun:
         return self._shaped(variable, errors)
 
     def overwrite(self, variable: int, values: Array) -> None:
-        """Gives a variable that a nest has written other values, which count as exact."""
+        """Gives a variable other values, which count as exact."""
         self.values_of(variable)[...] = values
         self._state[1 + variable] = 0
-        self.errors_of(variable)[...] = 0
+        if variable in self._program.written:
+            self.errors_of(variable)[...] = 0
 
     def _shaped(self, variable: int, array: Array) -> Array:
         shape = self._shapes[variable]

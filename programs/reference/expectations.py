@@ -25,6 +25,7 @@ _POISON_NAN = {
 _GUARD_BYTES = 4096
 _GUARD = bytes([_POISON_BYTE]) * _GUARD_BYTES
 _CACHE_LINE = 64
+_ELEMENTS_AT_A_TIME = 1 << 20
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memcmp", ctypes.CDLL(None))
 )
@@ -42,6 +43,45 @@ def _is_same(a: Array, b: Array) -> bool:
     if a.flags.c_contiguous and b.flags.c_contiguous:
         return not _memcmp(a.ctypes.data, b.ctypes.data, a.nbytes)
     return np.array_equal(_bits(a), _bits(b))
+
+
+def poison(array: Array) -> None:
+    """Fills an output with a value that shows where a kernel has written nothing."""
+    dtype, repeated = str(array.dtype), int.from_bytes(bytes([_POISON_BYTE]) * array.itemsize)
+    _bits(array)[...] = 1 if dtype == "bool" else _POISON_NAN.get(dtype, repeated)
+
+
+def has_poison(array: Array) -> bool:
+    """Whether a float is still poisoned. In an integer, a result could have the same bits."""
+    if (value := _POISON_NAN.get(str(array.dtype))) is None:
+        return False
+    bits = _bits(array).reshape(-1)
+    starts = range(0, bits.size, _ELEMENTS_AT_A_TIME)
+    return any((bits[at : at + _ELEMENTS_AT_A_TIME] == value).any() for at in starts)
+
+
+class GuardedArray:
+    """An array between two guard zones of known bytes, which reveal writes out of bounds."""
+
+    def __init__(self, shape: tuple[int, ...], argument: Argument) -> None:
+        dtype = numpy_type(argument.dtype)
+        size = math.prod(shape) * dtype.itemsize
+        memory = np.empty(size + 2 * _GUARD_BYTES + _CACHE_LINE, np.uint8)
+        # As in real calls, inputs are 16 bytes past a cache line, which is typical of NumPy,
+        # and outputs are aligned, because kernels allocate them so.
+        misalignment = 0 if argument.role == "output" else 16
+        start = _GUARD_BYTES + (misalignment - memory.ctypes.data) % _CACHE_LINE
+        self._zones = memory[:start][-_GUARD_BYTES:], memory[start + size :][:_GUARD_BYTES]
+        self.array: Array = memory[start : start + size].view(dtype).reshape(shape)
+        self.restore_guards()
+
+    def restore_guards(self) -> None:
+        for zone in self._zones:
+            zone.fill(_POISON_BYTE)
+
+    @property
+    def is_breached(self) -> bool:
+        return any(zone.tobytes() != _GUARD for zone in self._zones)
 
 
 class Expected:
@@ -97,6 +137,19 @@ class Expected:
                 is_right |= (margin > 0) & (np.abs(got - values.astype(np.float64)) <= margin)
         return outside[~is_right]
 
+    def describe_wrong(self, name: str, got: Array, corner: Sequence[int] = ()) -> str | None:
+        """Describes the first wrong element, if any. ``corner`` is where a sample starts."""
+        if not (wrong := self.wrong_elements(got)).size:
+            return None
+        index = np.unravel_index(wrong[0], got.shape)
+        value, margin = self.values[index], self.margin[index]
+        within = f" ± {margin:.2g}" if 0 < margin < np.inf else ""
+        place = [int(n) for n in np.add(index, corner or 0)]
+        return (
+            f"{name}{place} is {got[index]} instead of {value}{within} "
+            f"({wrong.size:,} of {got.size:,} {'sampled ' * bool(corner)}elements differ)"
+        )
+
 
 @dataclass(eq=False)
 class Case:
@@ -118,44 +171,27 @@ class Case:
     def compare(self, results: Mapping[str, Array]) -> str | None:
         """Describes the first wrong element among the written arguments, or returns None."""
         for name, expected in self.expected.items():
-            got = results[name]
-            wrong = expected.wrong_elements(got)
-            if wrong.size:
-                index = tuple(map(int, np.unravel_index(wrong[0], got.shape)))
-                value, margin = expected.values[index], expected.margin[index]
-                within = f" ± {margin:.2g}" if 0 < margin < np.inf else ""
-                return (
-                    f"{name}{list(index)} is {got[index]} instead of {value}{within} "
-                    f"({wrong.size:,} of {got.size:,} elements differ)"
-                )
+            if mismatch := expected.describe_wrong(name, results[name]):
+                return mismatch
         return None
 
 
 class GuardedArguments:
     """Arguments for a kernel: a case's inputs, and outputs filled with a poison value.
 
-    Each array lies between two guard zones of known bytes, which reveal writes out of bounds.
     ``values`` has the arguments in the order of the call.
     """
 
     def __init__(self, case: Case) -> None:
         self._case = case
-        self._guards: dict[str, tuple[NDArray[np.uint8], ...]] = {}
+        self._guards: dict[str, GuardedArray] = {}
         self.arrays: dict[str, Array] = {}
         for argument in case.arguments:
             if argument.role == "scalar":
                 continue
             shape: Any = argument.shape_given(case.sizes)
-            dtype = numpy_type(argument.dtype)
-            size = math.prod(shape) * dtype.itemsize
-            memory = np.empty(size + 2 * _GUARD_BYTES + _CACHE_LINE, np.uint8)
-            # As in real calls, inputs are 16 bytes past a cache line, which is typical of NumPy,
-            # and outputs are aligned, because kernels allocate them so.
-            misalignment = 0 if argument.role == "output" else 16
-            start = _GUARD_BYTES + (misalignment - memory.ctypes.data) % _CACHE_LINE
-            before, after = memory[:start], memory[start + size :]
-            self._guards[argument.name] = before[-_GUARD_BYTES:], after[:_GUARD_BYTES]
-            self.arrays[argument.name] = memory[start : start + size].view(dtype).reshape(shape)
+            self._guards[argument.name] = guarded = GuardedArray(shape, argument)
+            self.arrays[argument.name] = guarded.array
         self.load(case)
 
     def load(self, case: Case) -> None:
@@ -174,16 +210,12 @@ class GuardedArguments:
         """
         for argument, array in zip(self._case.arguments, self.values, strict=True):
             if argument.role == "output":
-                poison = int.from_bytes(bytes([_POISON_BYTE]) * array.itemsize)
-                _bits(array)[...] = (
-                    1 if argument.dtype == "bool" else _POISON_NAN.get(argument.dtype, poison)
-                )
+                poison(array)
             elif argument.role == "inout" or (everything and argument.role == "input"):
                 array[...] = self._case.inputs[argument.name]
         if everything:
-            for zones in self._guards.values():
-                for zone in zones:
-                    zone.fill(_POISON_BYTE)
+            for guarded in self._guards.values():
+                guarded.restore_guards()
 
     def fault(self, case: Case | None = None) -> str | None:
         """Describes what a kernel did wrong since the last reset, or returns None.
@@ -192,7 +224,7 @@ class GuardedArguments:
         """
         for argument in self._case.arguments:
             name = argument.name
-            if any(zone.tobytes() != _GUARD for zone in self._guards.get(name, ())):
+            if name in self._guards and self._guards[name].is_breached:
                 self.reset(everything=True)
                 return f"the kernel wrote outside {name}"
             if argument.role == "input" and not _is_same(

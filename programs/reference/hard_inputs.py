@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from .. import ir
 from ..dtypes import Array, float_limits, numpy_type
+from ..regions import Region, blocks_of, slices_within, whole_region
 from ..signature import Argument
 from .nests import Nests
 from .operators import register_type
@@ -29,6 +30,7 @@ _MAX_HARD_ROWS = 128
 _KINDS_OF_ROW = 16
 _FEW_ELEMENTS, _MORE_TURNS = 16, 8
 _MAX_NAMES_LISTED = 8
+_ELEMENTS_AT_A_TIME = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -152,25 +154,42 @@ def _pattern(style: Style, length: int, dtype: str, rng: np.random.Generator) ->
 
 
 def harden(
-    array: Array, style: Style, first_kind: int, row_axis: int, rng: np.random.Generator
+    array: Array,
+    style: Style,
+    first_kind: int,
+    row_axis: int,
+    rng: np.random.Generator,
+    part: tuple[Region, tuple[int, ...]] | None = None,
 ) -> None:
-    """Overwrites tame data in place. A row runs along ``row_axis``."""
+    """Overwrites tame data in place. A row runs along ``row_axis``.
+
+    ``part`` has the region that the array holds and the whole shape, if it is only a shard.
+    """
+    region, shape = part or (whole_region(array.shape), array.shape)
     dtype = str(array.dtype)
     if not array.size:
         return
     if style != "rows" or not array.ndim:
-        pattern = _pattern(style, min(array.size, _PATTERN_LENGTH), dtype, rng)
-        array[...] = np.resize(pattern, array.shape)
+        pattern = _pattern(style, min(math.prod(shape), _PATTERN_LENGTH), dtype, rng)
+        if part is None:
+            array[...] = np.resize(pattern, array.shape)
+        for block in blocks_of(region, _ELEMENTS_AT_A_TIME) if part else ():
+            at = np.ravel_multi_index(np.ix_(*(np.arange(*span) for span in block)), shape)
+            array[slices_within(block, region)] = pattern[at % len(pattern)]
         return
-    rows = np.moveaxis(array, row_axis, -1)
-    count, length = math.prod(rows.shape[:-1]), rows.shape[-1]
-    numbers = np.arange(min(count, 2 * _MAX_HARD_ROWS))
+    spans, sizes = list(region), list(shape)
+    columns, length = np.arange(*spans.pop(row_axis)), sizes.pop(row_axis)
+    numbers = np.arange(min(count := math.prod(sizes), 2 * _MAX_HARD_ROWS))
     numbers[_MAX_HARD_ROWS:] += count - len(numbers)
     hard = _float_rows(first_kind, len(numbers), min(length, _PATTERN_LENGTH), dtype, rng)
-    hard = _as_floats(hard, dtype)
-    if length > _PATTERN_LENGTH:
-        hard = np.tile(hard, -(-length // _PATTERN_LENGTH))[:, :length]
-    rows[np.unravel_index(numbers, rows.shape[:-1]) if rows.ndim > 1 else None] = hard
+    low, high = np.array(spans or [(0, 1)]).T
+    places = np.transpose(np.unravel_index(numbers, sizes or (1,)))
+    is_held = ((low <= places) & (places < high)).all(axis=1)
+    hard, rows = _as_floats(hard, dtype)[is_held], np.moveaxis(array, row_axis, -1)
+    index = tuple((places[is_held] - low).T) if sizes else (None,)
+    for start in range(0, len(columns), _PATTERN_LENGTH):
+        run = slice(start, start + _PATTERN_LENGTH)
+        rows[(*index, run)] = hard[:, columns[run] % _PATTERN_LENGTH]
 
 
 def row_axes(program: Nests) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """The data on which kernels are checked and timed: the user's, or random."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import cycle, islice
 from typing import Any
 
@@ -97,10 +97,11 @@ def edge_sizes(sizes: Mapping[str, int]) -> list[dict[str, int]]:
     return [other for n, other in enumerate(options) if other not in (sizes, *options[:n])]
 
 
-def _draw(
-    argument: Argument, shape: Any, rng: np.random.Generator, attempt: int, limit: int | None
-) -> Array:
-    """Returns random data for an argument. Integers that steer stay below ``limit``."""
+def draw(argument: Argument, shape: Any, rng: Any, attempt: int, limit: int | None) -> Array:
+    """Returns random data for an argument. Integers that steer stay below ``limit``.
+
+    ``rng`` needs only the methods ``random`` and ``integers`` of NumPy's generators.
+    """
     dtype, is_positive = numpy_type(argument.dtype), attempt > 0
     if argument.dtype == "bool":
         return np.asarray(rng.random(shape) < 0.5)
@@ -120,30 +121,36 @@ def _draw(
     return np.asarray(rng.integers(low, high, shape, dtype, endpoint=True))
 
 
+def limits_of_attempts(
+    steering: Steering, sizes: dict[str, int], drawn: Collection[str]
+) -> Iterator[dict[str, int]]:
+    """Yields, for each attempt at drawing some inputs, the limits of those that steer.
+
+    The first attempt has values of either sign. The second is positive, for logarithms and roots.
+    In the others, the integers that steer indices are ever smaller, since they may be offsets.
+    """
+    limits = {name: n for name, n in steering.index_limits(sizes).items() if name in drawn}
+    for cap in [math.inf, math.inf, *(_SMALL_INDEX_LIMITS if limits else ())] if drawn else [0]:
+        # A loop that never ran would go unchecked, so what steers one is not all zero.
+        yield {
+            name: int(min(limit, max(cap, 2 * (name in steering.of_loops))))
+            for name, limit in limits.items()
+        }
+
+
 def candidate_inputs(
     arguments: Sequence[Argument],
     steering: Steering,
     sizes: dict[str, int],
     given: Mapping[str, Array],
 ) -> Iterator[dict[str, Array]]:
-    """Yields the given inputs completed with random ones, for the reference to try in turn.
-
-    The first set has values of either sign. The second is positive, for logarithms and roots. In
-    the others, the integers that steer indices are ever smaller, since they may be offsets.
-    """
+    """Yields the given inputs completed with random ones, for the reference to try in turn."""
     known = {a.name: np.asarray(sizes[a.name], a.dtype) for a in arguments if a.name in sizes}
     known |= given
     missing = [a for a in arguments if a.role != "output" and a.name not in known]
     shapes = {a.name: a.shape_given(sizes) for a in missing}
-    limits = {name: n for name, n in steering.index_limits(sizes).items() if name in shapes}
-    caps = [math.inf, math.inf, *(_SMALL_INDEX_LIMITS if limits else ())] if missing else [0]
-    for attempt, cap in enumerate(caps):
+    for attempt, limits in enumerate(limits_of_attempts(steering, sizes, shapes)):
         rng = np.random.default_rng(0)
-        # A loop that never ran would go unchecked, so what steers one is not all zero.
-        capped = {
-            name: int(min(limit, max(cap, 2 * (name in steering.of_loops))))
-            for name, limit in limits.items()
-        }
         yield known | {
-            a.name: _draw(a, shapes[a.name], rng, attempt, capped.get(a.name)) for a in missing
+            a.name: draw(a, shapes[a.name], rng, attempt, limits.get(a.name)) for a in missing
         }

@@ -36,6 +36,29 @@ def is_deep(program: Nests) -> bool:
     return max(depths.values(), default=0) > _MAX_DEPTH_UNSCALED
 
 
+def scales_from_shapes(program: Nests) -> dict[str, float]:
+    """Returns factors for the random inputs of a deep chain, where no evaluation sees them whole.
+
+    Weights between -1 and 1 have a variance of 1/3, so these keep the size of each layer's data.
+    """
+    scales: dict[str, float] = {}
+    for nest in program.nests if is_deep(program) else ():
+        factors = {nest.operands[n]: dims for n, dims in nest.template.reduced}
+        inputs = [variable for variable in factors if variable not in program.written]
+        if inputs and len(factors) == 2 and nest.template.summed:
+            weights = program.variables[inputs[-1]]
+            terms = math.prod(weights.shape_given({})[dim] for dim in factors[inputs[-1]])
+            scales.setdefault(weights.name, math.sqrt(3 / max(terms, 3)))
+        if not program.summed.isdisjoint(nest.operands):
+            for variable in {nest.operands[n] for n in nest.template.addends} - factors.keys():
+                scales.setdefault(program.variables[variable].name, _SCALE_OF_BIASES)
+    return {
+        v.name: scales[v.name]
+        for v in program.variables
+        if v.name in scales and ir.is_float(v.dtype)
+    }
+
+
 def _typical_size(values: Array) -> float:
     """Returns a root mean square. Zeros are left out, since they may be what sampling skipped."""
     flat = values.reshape(-1)
