@@ -1,10 +1,14 @@
 """Estimates the time of a rank's script from network and compute rates, and describes plans."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from tilewright.targets.mpi.planning.regions import shape_of
+from tilewright.programs.regions import shape_of
+from tilewright.targets.mpi.network import Network
+from tilewright.targets.mpi.runtime.links import Link
 from tilewright.targets.mpi.runtime.operations import (
     Copy,
     Fill,
@@ -34,6 +38,25 @@ class Rates:
     overlap: float = 0.0
     """The fraction of a transfer that can proceed while the rank computes."""
     flops: float = 50e9
+    hosts: tuple[int, ...] = ()
+    """The host of each rank, if there are several."""
+    between_hosts: Link | None = None
+    """The link to the ranks of other hosts. The figures above then hold within a host."""
+
+    def link(self, rank: int, peer: int) -> Link:
+        if self.between_hosts and self.hosts[rank] != self.hosts[peer]:
+            return self.between_hosts
+        return self._within_hosts
+
+    @cached_property
+    def _within_hosts(self) -> Link:
+        return Link(self.latency, self.bandwidth, self.overlap)
+
+    def measured(self, network: Network, hosts: tuple[int, ...]) -> "Rates":
+        """Returns these rates with the figures of a real network."""
+        near, copying = network.within_hosts or self._within_hosts, network.copy_bandwidth
+        figures = near.latency, near.bandwidth, copying, near.overlap, self.flops
+        return Rates(*figures, hosts, network.between_hosts)
 
 
 @dataclass(frozen=True)
@@ -54,33 +77,44 @@ def _kernel_seconds(run: RunKernel, rates: Rates) -> float:
     return run.flop_count / rates.flops + total_bytes(run.views) / rates.copy_bandwidth / 2
 
 
-def _transfer_seconds(transfer: Transfer, rates: Rates) -> float:
+def _seconds_by_link(transfer: Transfer, rates: Rates, rank: int) -> dict[Link, float]:
     """Assumes that a rank sends and receives at once, but one message at a time each way."""
-    return max(
-        len(side) * rates.latency + sum(view.nbytes for view, _ in side) / rates.bandwidth
-        for side in (transfer.sends, transfer.receives)
-    )
+    found: dict[Link, float] = {}
+    for side in (transfer.sends, transfer.receives):
+        seconds = defaultdict[Link, float](float)
+        for view, peer in side:
+            link = rates.link(rank, peer)
+            seconds[link] += link.latency + view.nbytes / link.bandwidth
+        found |= {link: max(own, found.get(link, 0)) for link, own in seconds.items()}
+    return found
 
 
-def estimate_time(script: RankScript, rates: Rates) -> TimeEstimate:
-    """Adds up a script's operations. A kernel can hide part of the transfers pending during it."""
-    compute = waiting = hideable = 0.0
+def estimate_time(script: RankScript, rates: Rates, rank: int = 0) -> TimeEstimate:
+    """Follows a rank's script on a clock, with peers that keep the same pace.
+
+    Each link carries its transfers in turn. The share of one that can overlap runs in the
+    background, while the rank computes or waits. The rest takes the rank's own time.
+    """
+    compute = waiting = 0.0
     copying = len(script.operations) * _SECONDS_PER_OPERATION
+    busy_until, pending = defaultdict[Link, float](float), dict[Transfer, tuple[float, float]]()
     for op in script.operations:
         match op:
             case RunKernel():
-                hideable = _kernel_seconds(op, rates)
-                compute += hideable
+                compute += _kernel_seconds(op, rates)
             case Copy():
                 copying += op.target.nbytes / rates.copy_bandwidth * (1.5 if op.combine else 1)
             case Fill():
                 copying += op.target.nbytes / rates.copy_bandwidth / 2
             case Transfer():
-                hideable = 0
+                now, seconds = compute + waiting, _seconds_by_link(op, rates, rank)
+                for link, own in seconds.items():
+                    busy_until[link] = max(busy_until[link], now) + link.overlap * own
+                in_foreground = sum((1 - link.overlap) * own for link, own in seconds.items())
+                pending[op] = max(map(busy_until.__getitem__, seconds)), in_foreground
             case Wait():
-                seconds = _transfer_seconds(op.transfer, rates)
-                hidden = min(rates.overlap * seconds, hideable)
-                waiting, hideable = waiting + seconds - hidden, hideable - hidden
+                end, in_foreground = pending.pop(op.transfer)
+                waiting += max(end - (compute + waiting), 0) + in_foreground
     return TimeEstimate(compute, waiting, copying)
 
 

@@ -79,9 +79,10 @@ def _check_and_time(
 ) -> Comparison:
     checks, values, timers = dict[object, Check](), dict[object, list[ArgumentValue]](), []
     for sch in schedules.values():
-        program, constants = without_values(sch.program, device), sch.program.constants
+        program, constants = without_values(sch.program), sch.program.constants
         if (key := (program.key, *map(id, constants.values()))) not in checks:
-            checks[key] = Check(program, named_inputs(sch.program, inputs), tolerance)
+            data = named_inputs(sch.program, inputs)
+            checks[key] = Check(program, data, tolerance, rank_memory=device.rank_memory)
             values[key] = program.passed(checks[key].reference.guarded_arguments().values)
         built = build_given(sch, program, device, checks[key])
         kernel = with_values(as_kernel(program, device, built, checks[key]), constants)

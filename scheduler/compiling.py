@@ -81,14 +81,15 @@ def compile(
             sch = Schedule.from_trace(subject.marked(sch.program.constant_names), sch.trace)
     else:
         subject = load(program).with_constants(constants)
-    bare = without_values(subject, device)
+    bare = without_values(subject)
 
     def work() -> Kernel:
         tagged = with_memory_spaces(bare, memory_space) if sch is None else bare
         if sch is None or sizes is not None:
             tagged = with_sizes(tagged, sizes, device)
         checks = check and device.can_check
-        against = Check(tagged, named_inputs(subject, inputs), tolerance) if checks else None
+        data = named_inputs(subject, inputs) if checks else {}
+        against = Check(tagged, data, tolerance, rank_memory=device.rank_memory) if checks else None
         if sch is not None:
             built = build_given(sch, tagged, device, against, memory_space)
             return as_kernel(tagged, device, built, against)
@@ -98,18 +99,12 @@ def compile(
     return with_values(device.run_on_lead(work, bare), subject.constants)
 
 
-def without_values(program: Program, target: Target) -> Program:
+def without_values(program: Program) -> Program:
     """Returns a program that only names its constants, once it is known that they can be built in.
 
     The values then reach the check and the finished kernel alone.
     """
     names = program.constant_names
-    if names and not target.is_local:
-        raise TargetError(
-            f"{program.name} has constants, which {target.kind} does not support. Compile it with "
-            "those as inputs, as program.without_constants() has them, and keep them on the ranks "
-            "with kernel.shard."
-        )
     if missing := sorted(names - program.constants.keys()):
         raise ProgramError(
             f"{program.name} has no value for its constant {missing[0]}, as after it was printed "

@@ -29,6 +29,7 @@ from tilewright.targets.runtime.kernel import BoundKernel, Kernel
 from tilewright.targets.staging import StagedCalls, StagedKernel, prepared_call
 from tilewright.targets.workspace import nominal_bytes, plan_slots
 
+from .building.checks import Check
 from .building.group import BuiltGroup
 from .building.provenance import Provenance, group_calls, identities_in, provenance_of
 from .building.schedule_facts import ScheduleFacts
@@ -192,7 +193,7 @@ def record_explanation(
         database.insert("explanations", row | {"explanation": explanation.to_json()}, replaces=True)
 
 
-def _seconds_by_group(
+def seconds_by_group(
     provenance: Provenance, target: Target, reference: Reference
 ) -> dict[Program, float]:
     if len(provenance.groups) == 1:
@@ -238,8 +239,10 @@ def explain(
             sizes = dict.fromkeys(program.open_sizes, 64) | program.focus
             return _explanation(provenance, target, {}, sizes, True)
         data = _raw_constants(kernel, program) | named_inputs(program, inputs)
-        reference = Reference(program, data, in_parts=True)
-        seconds = _seconds_by_group(provenance, target, reference)
+        reference = Check(
+            program, data, None, in_parts=True, rank_memory=target.rank_memory
+        ).reference
+        seconds = seconds_by_group(provenance, target, reference)
         with Database(db, writes=False) as database:
             roofline = _roofline(target, database)
         sizes = {n: int(reference.inputs.get(n, 0)) for n in program.open_sizes} | reference.sizes

@@ -136,7 +136,7 @@ def tune(
         raise Error(f"executor= takes a concurrent.futures.Executor, not {executor!r}.")
     subject = load(program).with_constants({} if constants is None else constants)
     target = with_records(registry.target(target).with_algebra(algebra), db)
-    program = with_memory_spaces(without_values(subject, target), memory_space)
+    program = with_memory_spaces(without_values(subject), memory_space)
     if program.sizes or program.size_range or sizes is not None:
         program = with_sizes(program, sizes, target)
         _check_sizes_given(program)
@@ -144,9 +144,12 @@ def tune(
     function = space if space is None or callable(space) else load_schedule(space)
     if target.is_local:
         start_workers_early(target)
-    check = Check(program, named_inputs(subject, inputs), tolerance)
+    check = Check(program, named_inputs(subject, inputs), tolerance, rank_memory=target.rank_memory)
     job = Job(check, target, budget, db, int(seed), progress, executor, function)
-    return target.run_on_lead(partial(_run_job, job), program)
+    result = target.run_on_lead(partial(_run_job, job), program)
+    # Under a launcher the values come in only here, since each rank takes its own part of them.
+    constants = subject.constants
+    return replace(result, kernel=with_values(result.kernel, constants), _constants=constants)
 
 
 def _check_sizes_given(program: Program) -> None:
@@ -165,8 +168,7 @@ def _run_job(job: Job) -> TuningResult:
     is_whole = job.space_function is not None or not target.is_local
     if is_whole or len(groups := groups_of(program)) == 1:
         kernel, statuses = (_tune_for_range if program.is_ranged else _tune_as_one_group)(job)
-        kernel = with_values(kernel, job.check.inputs)
-        latency = _latencies(job, kernel)[0]
+        latency = _latencies(job, with_values(kernel, job.reference.inputs))[0]
         seconds = {program: latency}
     else:
         with job.records() as records:
@@ -185,8 +187,7 @@ def _run_job(job: Job) -> TuningResult:
     if kernel.origin == "tuned" and job.space_function is None:
         record_explanation(kernel, target, seconds, job.db)
     failures = {status: count for status, count in statuses.items() if status != "ok"}
-    constants = {name: job.check.inputs[name] for name in program.constant_names}
-    return TuningResult(kernel, latency, statuses.total(), failures, constants)
+    return TuningResult(kernel, latency, statuses.total(), failures)
 
 
 def _tune_as_one_group(job: Job) -> tuple[Kernel, Counter[str]]:

@@ -81,6 +81,11 @@ class Target(ABC):
         """Whether a nest with no parallel loop leaves part of the machine idle."""
         return self.is_local
 
+    @property
+    def rank_memory(self) -> int | None:
+        """The bytes that one rank may use. None if the target has no ranks, and so no shards."""
+        return None
+
     def obstacles_in(self, block: SBlock) -> list[str]:
         """Returns a sentence for each thing in a block's body that is slow on this target."""
         return []

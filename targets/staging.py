@@ -17,6 +17,7 @@ A ``StagedKernel`` holds the code of both and no values, so it can be cached and
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -115,7 +116,7 @@ class StagedKernel(Kernel):
         super().__init__(name, arguments)
         self.constants, self.setups, self.main = constants, setups, main
 
-    def with_values(self, values: Mapping[str, ArgumentValue]) -> BoundKernel:
+    def with_values(self, values: Mapping[str, ArgumentValue]) -> Kernel:
         """Runs the setups. The result keeps what they make, and copies of what else it reads."""
         main, given = self.main, {name: values[name] for name in self.constants}
         numbers = {argument.name: n for n, argument in enumerate(main.arguments)}
@@ -127,12 +128,19 @@ class StagedKernel(Kernel):
         kernel._with_other_values = self.with_values
         return kernel
 
+    def _prepared(self, constants: Mapping[str, ArgumentValue]) -> Kernel:
+        others = {name: value for name, value in constants.items() if name not in self.constants}
+        return self.with_values(constants)._prepared(others)
+
     def _run(self, values: Sequence[ArgumentValue], sizes: dict[str, int]) -> None:
         kernel, passed = prepared_call(self, values)
         kernel(*passed)
 
     def _prepare_first_call(self) -> None:
         self.main._prepare_first_call()
+
+    def _algebra(self) -> frozenset[Any]:
+        return self.main._algebra()
 
     def _remarks(self) -> list[str]:
         return self.main._remarks()

@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ from tilewright.programs.catalogue import workloads
 from tilewright.programs.errors import ProgramError, TargetError
 from tilewright.programs.frontends.loading import is_file_name, load
 from tilewright.programs.program import Program
-from tilewright.programs.reference.checking import Reference
 from tilewright.programs.size_ranges.values import parse_values
 from tilewright.scheduler import compiling, explaining, tuning
+from tilewright.scheduler.building.checks import Check
 from tilewright.scheduler.building.provenance import provenance_of
 from tilewright.scheduler.measuring import timing
 from tilewright.scheduler.search import training
@@ -61,23 +62,30 @@ def _compiled(program: Program, target: Target, options: Namespace, check: bool)
     return compiling.compile(source, target, check=check, **more)
 
 
-def _timed(target: Target, kernel: Kernel, as_json: bool, **more: Any) -> str:
-    """Times a kernel, beside NumPy if the program is a matrix product, and formats the result.
+def _latencies(target: Target, kernel: Kernel) -> tuple[list[float], dict[str, int]]:
+    """Times a kernel, and then NumPy if the program is a matrix product. Also returns the sizes."""
+    provenance = provenance_of(kernel)
+    check = Check(program := provenance.program, {}, None, in_parts=True)
 
-    ``more`` holds the further fields that ``tune`` reports.
-    """
-    reference = Reference(program := provenance_of(kernel).program, in_parts=True)
-    values = reference.guarded_arguments().values
+    def on_shards() -> float | None:
+        sharded = replace(check, rank_memory=target.rank_memory)
+        if not sharded.is_by_regions:
+            return None
+        return sum(explaining.seconds_by_group(provenance, target, sharded.reference).values())
+
+    if (latency := target.run_on_lead(on_shards)) is not None:
+        return [latency], {}
+    values, sizes = check.reference.guarded_arguments().values, check.reference.sizes
     inputs = [v for v, a in zip(values, program.arguments, strict=True) if a.role != "output"]
-    is_matmul = workloads.is_matmul(
-        program.specialize(**reference.sizes) if program.sizes else program
-    )
-    baseline = np.matmul if is_matmul else None
-    calls = [target.prepare_call(kernel, program.passed(values), allocates=baseline is not None)]
-    if baseline is not None:
-        calls.append(lambda: baseline(*inputs))
-    latency, *numpy_latency = timing.median_turns(calls)
-    operations = program.operations_at(reference.sizes)
+    is_matmul = workloads.is_matmul(program.specialize(**sizes) if program.sizes else program)
+    calls = [target.prepare_call(kernel, program.passed(values), allocates=is_matmul)]
+    return timing.median_turns(calls + [lambda: np.matmul(*inputs)] * is_matmul), sizes
+
+
+def _timed(target: Target, kernel: Kernel, as_json: bool, **more: Any) -> str:
+    """Times a kernel and formats the result. ``more`` has the further fields of ``tune``."""
+    (latency, *numpy_latency), timed_at = _latencies(target, kernel)
+    operations = (program := provenance_of(kernel).program).operations_at(timed_at)
     if as_json:
         where = {"program": program.name, "target": target.spec, "machine": target.machine}
         status = {"checked": kernel.is_checked, "origin": kernel.origin}
@@ -90,7 +98,7 @@ def _timed(target: Target, kernel: Kernel, as_json: bool, **more: Any) -> str:
         speed = operations / seconds / 1e9
         return f"{name:<11}{timing.format_seconds(seconds):>10}{speed:>9.1f} GFLOP/s"
 
-    sizes = "".join(f", {name}={size}" for name, size in reference.sizes.items())
+    sizes = "".join(f", {name}={size}" for name, size in timed_at.items())
     lines = [f"{program.name}{sizes} on {target.machine}", speed_of("tilewright", latency)]
     for seconds in numpy_latency:
         lines[-1] += f"   {seconds / latency:.2f} times NumPy's speed"

@@ -38,6 +38,18 @@ def _fault_of(built: BuiltGroup, target: Target, check: Check) -> str | None:
     return None
 
 
+def is_confirmed(built: BuiltGroup, target: Target, check: Check) -> bool:
+    """Checks a kernel that prepares its constants once, and warns if it cannot be used."""
+    if fault := _fault_of(built, target, check):
+        program = check.program
+        names = (a.name for a in program.arguments if a.name in program.constant_names)
+        warn(
+            f"{program.name} repeats its work on {', '.join(names)} in every call, because "
+            f"the kernel that does it once {fault.rstrip('.')}."
+        )
+    return not fault
+
+
 def build_bound(
     program: Program,
     scheduled: Sequence[Func],
@@ -69,10 +81,4 @@ def build_bound(
     data: dict[str, Array] = {
         name: np.asarray(value, numpy_type(dtypes[name])) for name, value in constants.items()
     }
-    if checks and (fault := _fault_of(built, target, Check(program, data, None))):
-        warn(
-            f"{program.name} repeats its work on {', '.join(constants)} in every call, because "
-            f"the kernel that does it once {fault.rstrip('.')}."
-        )
-        return None
-    return built
+    return built if not checks or is_confirmed(built, target, Check(program, data, None)) else None

@@ -12,6 +12,7 @@ from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import Error, ScheduleError, TargetError
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
+from tilewright.programs.reference.by_regions.reference import RegionReference, is_too_large_to_hold
 from tilewright.programs.reference.checking import MAX_HARD_SETS, Reference
 from tilewright.programs.signature import ArgumentValue
 from tilewright.targets.base import Target
@@ -73,12 +74,20 @@ class Check:
     max_hard_sets: int = MAX_HARD_SETS
     in_parts: bool = False
     """Whether the kernel is linked from groups, which ``long_chains.py`` can follow one by one."""
+    rank_memory: int | None = None
+    """The target's, if it has ranks. A program that is large beside it is checked by regions."""
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "reference"}
 
+    @property
+    def is_by_regions(self) -> bool:
+        return self.rank_memory is not None and is_too_large_to_hold(self.program, self.rank_memory)
+
     @cached_property
     def reference(self) -> Reference:
+        if self.is_by_regions:
+            return RegionReference(self.program, self.inputs, self.tolerance)
         return Reference(self.program, self.inputs, self.tolerance, in_parts=self.in_parts)
 
     def with_hard_sets(self, count: int) -> "Check":
@@ -108,7 +117,7 @@ class Check:
         self, kernel: Kernel, target: Target, identities: Collection[Identity] = ()
     ) -> str | None:
         """``identities`` are those that the kernel's schedule has applied."""
-        reference = self.reference.allowing(self.program, identities)
+        reference = self.reference.allowing(self.program, kernel._algebra().union(identities))
         return find_mismatch(kernel, reference, target, self.max_hard_sets)
 
     def note_verdict(self, kernel: Kernel, entries: KernelCache, key: str | None) -> None:

@@ -121,7 +121,7 @@ class BuiltGroup:
         if self.variants:
             return frozenset().union(*(own.identities for _, own in self.variants))
         is_used = any(step.primitive in STEPS for step in self.candidate.trace)
-        return identities_of(self.func.value) if is_used else frozenset()
+        return self.kernel._algebra().union(identities_of(self.func.value) if is_used else ())
 
     @property
     def origin(self) -> Origin:

@@ -62,10 +62,12 @@ def recorded_traces(program: Program, target: Target, db: FileName | None) -> li
         return [candidate.trace for candidate in recorded_candidates(records)]
 
 
-def nearby_decisions(records: Records, target: Target) -> tuple[JsonObject, ...]:
+def nearby_decisions(
+    records: Records, target: Target, max_distance: float = _MAX_SHAPE_DISTANCE
+) -> tuple[JsonObject, ...]:
     """Returns the decisions that won at the nearest recorded shape, if that is close enough."""
     nearest = [] if records.program.is_ranged else records.nearest_winners(target.kind, 1)
-    return tuple(trial.decisions for distance, trial in nearest if distance <= _MAX_SHAPE_DISTANCE)
+    return tuple(trial.decisions for distance, trial in nearest if distance <= max_distance)
 
 
 def predicted_candidates(

@@ -1,13 +1,13 @@
 """How a kernel was made: its program's groups, and the schedule of each."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from tilewright.primitives.core.trace import Trace
 from tilewright.primitives.schedule import Schedule
 from tilewright.programs import ir
-from tilewright.programs.algebra.identities import Identity, with_identities
+from tilewright.programs.algebra.identities import Identity, identities_of, with_identities
 from tilewright.programs.analysis.outlining import corresponding_names
 from tilewright.programs.deferred import Deferred
 from tilewright.programs.errors import TargetError
@@ -23,7 +23,8 @@ from tilewright.targets.runtime.kernel import Kernel, Origin
 from tilewright.targets.staging import with_values
 
 from ..records.trace_columns import with_names
-from .binding import build_bound
+from .binding import build_bound, is_confirmed
+from .checks import Check
 from .group import ORIGINS, BuiltGroup
 from .known_schedules import Candidate
 from .variants import common_variants
@@ -47,10 +48,14 @@ def _block_names(group: Group) -> dict[str, str]:
     return dict(zip(blocks, group.blocks, strict=True))
 
 
+def _under_own_names(group: Group, identities: Collection[Identity]) -> list[Identity]:
+    names = _block_names(group) if identities else {}
+    return [x._replace(block=names.get(x.block, x.block)) for x in identities]
+
+
 def identities_in(group: Group, built: BuiltGroup) -> list[Identity]:
     """Returns the identities that a group's schedule applies, under the group's own names."""
-    names = _block_names(group) if built.identities else {}
-    return [x._replace(block=names.get(x.block, x.block)) for x in built.identities]
+    return _under_own_names(group, built.identities)
 
 
 def _with_own_blocks(group: Group, func: Func) -> Func:
@@ -61,6 +66,19 @@ def _with_own_blocks(group: Group, func: Func) -> Func:
         return ir.replace_block(stmt, name_hint=names[ir.name_of(stmt)]) if is_known else stmt
 
     return func.with_body(ir.transform(func.body, renamed))
+
+
+def joined_func(program: Program, groups: Sequence[Group], funcs: Sequence[Func]) -> Func:
+    """Returns a program's function, given a scheduled one for each of its groups."""
+    if len(groups) == 1:
+        return funcs[0]
+    pairs = list(zip(groups, funcs, strict=True))
+    bodies = [
+        (Deferred.of(_with_own_blocks(g, func)), corresponding_names(g.program.func, g.func))
+        for g, func in pairs
+    ]
+    identities = [x for group, func in pairs for x in _under_own_names(group, identities_of(func))]
+    return with_identities(inline_calls(program.func, bodies), identities)
 
 
 @dataclass(frozen=True)
@@ -100,13 +118,7 @@ class Provenance:
 
     def _whole_func(self) -> Func:
         """Returns the groups' scheduled functions as one, without replaying their steps."""
-        if len(self.built) == 1:
-            return self.built[0].func.value
-        calls = zip(self.groups, group_calls(self.groups, self.built), strict=True)
-        bodies = [(Deferred.of(_with_own_blocks(g, c.func.value)), c.names) for g, c in calls]
-        pairs = zip(self.groups, self.built, strict=True)
-        identities = [identity for pair in pairs for identity in identities_in(*pair)]
-        return with_identities(inline_calls(self.program.func, bodies), identities)
+        return joined_func(self.program, self.groups, [own.func.value for own in self.built])
 
     def _variant_at(self, sizes: Mapping[str, int]) -> "Provenance":
         return replace(self, built=[built.variant_at(sizes) for built in self.built])
@@ -126,6 +138,12 @@ class Provenance:
         parts = Deferred[tuple[Program, Sequence[Group]]].of((program, as_one_group(program)))
         built.kernel._provenance = Provenance(self.target, parts, [built])
         return with_values(built.kernel, constants)
+
+    def confirms(self, staged: Kernel, constants: Collection[str]) -> bool:
+        program, target = self.program.marked(constants), registry.target(self.target)
+        built = replace(self.built[0], kernel=staged)
+        check = Check(program, {}, None, rank_memory=target.rank_memory)
+        return target.run_on_lead(partial(is_confirmed, built, target, check), program)
 
     def _script(self) -> str:
         sch = self.schedule()

@@ -70,7 +70,7 @@ class CandidateRunner:
         # Constants are prepared each time, since a copy for each kept kernel would fill memory.
         staged, identities = self._kernels[key]
         kernel = with_values(staged, self._constants)
-        outcome = self._check_and_time(kernel, identities, best_so_far)
+        outcome = self._check_and_time(kernel, identities | staged._algebra(), best_so_far)
         if outcome.latency is None or outcome.latency > _KEEP_MARGIN * best_so_far:
             del self._kernels[key]
         return outcome

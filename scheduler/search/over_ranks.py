@@ -5,36 +5,41 @@ and to the local programs of the winning plan.
 """
 
 import math
+import statistics
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
-from tilewright.cost_model.mpi import Rates
+from tilewright.cost_model.mpi import Rates, estimate_time
 from tilewright.primitives.schedule import Schedule, scheduled_func
-from tilewright.programs.errors import LostDeviceError, ProgramError, ScheduleError, warn
+from tilewright.programs.errors import LostDeviceError, ProgramError, TargetError, warn
 from tilewright.programs.files import FileName
+from tilewright.programs.grid_axes import MAX_RANKS
+from tilewright.programs.groups import groups_of
 from tilewright.programs.ir import Func
+from tilewright.programs.limits import usable_memory
 from tilewright.programs.program import Program
 from tilewright.programs.reference.checking import Reference
+from tilewright.targets.base import Target
+from tilewright.targets.mpi.network import Network, measure_network, network_of
+from tilewright.targets.mpi.planning.regions import RankGrid
 from tilewright.targets.mpi.planning.sharded_program import ShardedProgram
+from tilewright.targets.mpi.runtime.kernel import MpiKernel
 from tilewright.targets.mpi.runtime.spawned import RankTimeoutError
 from tilewright.targets.mpi.target import MpiTarget
+from tilewright.targets.staging import prepared_call
 
 from ..building.checks import Check
-from ..building.whole_program import request_for
-from ..measuring import timing
+from ..building.local_schedules import LocalSchedules, is_tunable
 from ..measuring.local_workers import SECONDS_FOR_A_FIRST_RUN, Measurer
 from ..measuring.outcome import Outcome, Status
 from ..measuring.processes import OutOfTimeError
 from ..measuring.worker import CandidateRunner
-from ..records.trials import Records
-from ..spaces.cpu.space import CpuSpace
 from ..spaces.mpi.space import MpiSpace
-from ..spaces.target_rules import TargetRules
+from ..spaces.target_rules import TargetRules, space_for
 from .budget import Budget
 from .job import Job
 from .tuning_run import TuningRun
@@ -42,42 +47,57 @@ from .tuning_run import TuningRun
 _KERNEL_FRACTION, _PLAN_FRACTION = 0.4, 0.55
 """The fractions of the remaining budget for the first two phases. The third gets the rest."""
 _MIN_WEIGHT = 0.1
-"""A local program is tuned only if it has at least this fraction of the arithmetic."""
-_MIN_SECONDS = 3
+"""A local program is tuned only if it has at least this fraction of the heaviest's work."""
+_MIN_SECONDS, _MAX_SAMPLES = 3, 20
+_SHARE_FOR_A_PLAN = 0.8
+"""The rest of a rank's memory is for Python, for packed operands and for the check."""
 
 
-def space_of(program: Program, target: MpiTarget) -> MpiSpace:
-    rates = Rates(flops=Rates.flops * target.cpu.threads)
-    return MpiSpace(program, target.grid, target.memory, rates)
+def _plan_limits(target: MpiTarget) -> list[int | None]:
+    """Returns the limits on a rank's memory to plan for, each to be tried if the last fails.
+
+    Only the user's is binding: the kernel may be meant for export to larger machines.
+    """
+    share, whole = (int(_SHARE_FOR_A_PLAN * n) for n in (target.rank_memory, usable_memory()))
+    return [*dict.fromkeys([share, whole]), None] if target.memory is None else [target.memory]
+
+
+def space_of(program: Program, target: MpiTarget, network: Network | None = None) -> MpiSpace:
+    rates, group = Rates(flops=Rates.flops * target.cpu.threads), target.rank_group
+    if network := network or network_of(group):
+        rates = rates.measured(network, group.hosts)
+    *preferred, last = _plan_limits(target)
+    for limit in preferred:
+        # The last limit is wider, and raises any other error again.
+        with suppress(TargetError):
+            return MpiSpace(program, target.grid, limit, rates)
+    return MpiSpace(program, target.grid, last, rates)
 
 
 def with_records(target: MpiTarget, db: FileName | None) -> MpiTarget:
-    """Returns a target whose local programs take the best recorded or predicted CPU schedule.
+    """Returns a target whose local programs take the best recorded or predicted CPU schedule."""
+    cpu = target.cpu.with_algebra(target.allows_algebra)
+    return target.with_schedules(LocalSchedules(cpu, db, target.rank_memory))
 
-    They apply no algebra, since the check of the whole program could not allow for it.
+
+def _groups_in_calls(plan: ShardedProgram, rank: int) -> list[Program]:
+    groups = (group for local in plan.local_programs(rank).values() for group in groups_of(local))
+    return [group.program for group in groups if not group.is_folded]
+
+
+def _stand_in_for(group: Program, rank_memory: int) -> Program | None:
+    """Returns a program small enough to tune, whose best decisions the group can borrow.
+
+    That is the group itself, or else one rank's part of it on a grid that is large enough.
     """
-
-    def schedule(local: Program) -> Func:
-        with Records(db, local, target.cpu.machine, writes=False, algebra=False) as records:
-            request = request_for(records, target.cpu.with_algebra(False), None)
-        for candidate in request.candidates():
-            if candidate.origin == "unscheduled":
-                break
-            try:
-                return scheduled_func(Schedule.from_trace(local, candidate.trace))
-            except ScheduleError as error:
-                warn(f"a schedule of the local program {local.name} is dropped: {error}")
-        warn(f"the local program {local.name} runs unscheduled, since no schedule applies.")
-        return local.func
-
-    return target.with_schedules(schedule)
-
-
-def calibrated(target: MpiTarget, rates: Rates) -> Rates:
-    """Returns the rates with the network figures of the real ranks, each the worst of any rank."""
-    found = np.array(target.rank_group.call_all("calibrate", [()] * target.grid.count))
-    bandwidth, copying, overlap = found[:, 1:].min(axis=0).tolist()
-    return Rates(float(found[:, 0].max()), bandwidth, copying, overlap, rates.flops)
+    found: Program | None = group
+    count = 1
+    while found and not is_tunable(found, rank_memory) and (count := 2 * count) <= MAX_RANKS:
+        grid = RankGrid([count])
+        sch = MpiSpace(group, grid, None, Rates()).predicted_best()
+        parts = _groups_in_calls(ShardedProgram(group, scheduled_func(sch), grid), 0)
+        found = next((part for part in parts if part.family == group.family), None)
+    return found if count <= MAX_RANKS else None
 
 
 class _RankMeasurer(Measurer):
@@ -142,28 +162,39 @@ class PlanTuner:
         Each gets budget in proportion to its arithmetic. Of programs in one family with similar
         sizes, only the first is tuned: the others are near enough to reuse its decisions.
         """
-        job, grid, cpu = self._job, self._target.grid, self._target.cpu.with_algebra(False)
-        plan = ShardedProgram(job.program, scheduled_func(sch), grid)
+        job, target = self._job, self._target
+        plan = ShardedProgram(job.program, scheduled_func(sch), target.grid)
+        cpu = target.cpu.with_algebra(target.allows_algebra and plan.allows_algebra)
         weights, programs = Counter[str](), dict[str, Program]()
-        for program in (
-            p for rank in (0, grid.count - 1) for p in plan.local_programs(rank).values()
-        ):
-            sizes = [round(math.log2(max(extent, 1))) for extent in program.extents]
-            weights[kind := f"{program.family}{sizes}"] += max(program.operations, 1)
-            programs.setdefault(kind, program)
-        heavy = [(k, w) for k, w in weights.most_common() if w >= _MIN_WEIGHT * weights.total()]
+        for rank in (0, target.grid.count - 1):
+            for program in _groups_in_calls(plan, rank):
+                sizes = [round(math.log2(max(extent, 1))) for extent in program.extents]
+                weights[kind := f"{program.family}{sizes}"] += max(program.operations, 1)
+                programs.setdefault(kind, program)
+        least = _MIN_WEIGHT * max(weights.values(), default=0)
+        heavy = [(kind, weight) for kind, weight in weights.most_common() if weight >= least]
         left = sum(weight for _, weight in heavy) / fraction
-        for key, weight in heavy:
-            budget, left = self._sub_budget(weight / left), left - weight
-            if budget:
-                check = Check(programs[key], {}, None)
-                own = Job(check, cpu, budget, job.db, job.seed, job.progress, job.executor)
-                try:
-                    self._tally(own.search(partial(CpuSpace, own.program, cpu)))
-                except ProgramError as error:
-                    # It needs other than random data, and the user's fit only the whole program.
-                    warn(f"the local program {own.program.name} is not tuned: {error}")
-        self._target.forget_schedules()
+        for kind, weight in heavy:
+            # One that is passed over leaves its share to the lighter ones.
+            if budget := self._sub_budget(weight / left):
+                self._tune_group(programs[kind], cpu, budget)
+            left -= weight
+        if isinstance(target.schedules, LocalSchedules):
+            target.schedules.forget()
+
+    def _tune_group(self, group: Program, cpu: Target, budget: Budget) -> None:
+        job = self._job
+        if (program := _stand_in_for(group, self._target.rank_memory)) is None:
+            warn(f"the local program {group.name} is not tuned: it is too large, and has no part.")
+            return
+        own = Job(
+            Check(program, {}, None), cpu, budget, job.db, job.seed, job.progress, job.executor
+        )
+        try:
+            self._tally(own.search(partial(space_for, program, cpu)))
+        except ProgramError as error:
+            # It needs other than random data, and the user's fit only the whole program.
+            warn(f"the local program {group.name} is not tuned: {error}")
 
     def calibrated_space(self) -> MpiSpace:
         """Returns the space of plans, with estimates that are based on measurements.
@@ -172,16 +203,24 @@ class PlanTuner:
         the ranks' arithmetic speed.
         """
         job, target = self._job, self._target
-        space = space_of(job.program, target)
-        space.set_rates(rates := calibrated(target, space.rates))
+        space = space_of(job.program, target, measure_network(target.rank_group))
         candidate, sch = space.candidates[space.estimates.argmin()], space.predicted_best()
         self.tune_kernels(sch, _KERNEL_FRACTION)
-        kernel = target.build(job.program, scheduled_func(sch))
-        timer = partial(target.time, kernel, job.reference.guarded_arguments().values)
-        (seconds,) = timing.side_by_side([timer], min(1, job.budget.seconds / 40))
-        overhead = candidate.seconds(replace(rates, flops=math.inf))
-        flops = candidate.global_plan.flop_counts.max() / max(seconds - overhead, seconds / 10)
-        space.set_rates(replace(rates, flops=float(flops)))
+        built = target.build(job.program, scheduled_func(sch))
+        kernel, values = prepared_call(built, job.reference.guarded_arguments().values)
+        assert isinstance(kernel, MpiKernel)
+        deadline, samples = time.monotonic() + min(1, job.budget.seconds / 40), list[float]()
+        while not samples or (time.monotonic() < deadline and len(samples) < _MAX_SAMPLES):
+            target.time(kernel, values, 1)
+            samples.append(kernel.kernel_seconds())
+        # Processor time leaves out the turns of the other ranks that share a core.
+        seconds = statistics.median_low(samples) / min(target.rank_group._placement.cores, 1)
+        rates = space.rates
+        on_memory = estimate_time(candidate.scripts[0], replace(rates, flops=math.inf)).compute
+        flops = candidate.global_plan.flop_counts.max() / max(
+            seconds - on_memory, seconds / 10, 1e-9
+        )
+        space.set_rates(replace(rates, flops=max(float(flops), 1)))
         return space
 
     def search_plans(self, space: MpiSpace | None) -> TuningRun:

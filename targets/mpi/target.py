@@ -8,23 +8,25 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tilewright.programs.errors import TargetError, unknown_name
 from tilewright.programs.grid_axes import MAX_GRID_AXES, MAX_RANKS
 from tilewright.programs.ir import Func
+from tilewright.programs.limits import usable_memory
 from tilewright.programs.program import Program
+from tilewright.programs.reference.by_regions.contents import VirtualArray
 
 from ..base import Target
 from ..cpu.runtime.cores import usable_cores
 from ..cpu.target import CpuTarget
 from ..runtime.kernel import Kernel
+from .network import network_of
 from .planning.regions import RankGrid
-from .planning.sharded_program import LocalSchedules, ShardedProgram
+from .planning.sharded_program import ChooseSchedule, ShardedProgram
 from .runtime.executor import Values
-from .runtime.kernel import MpiKernel, Shards
+from .runtime.kernel import MpiKernel, RankOptions, StagedMpiKernel
 from .runtime.launched import launched_ranks
 from .runtime.rank_group import Result
+from .runtime.shards.handles import Shards
 from .runtime.spawned import SpawnedRanks, find_mpiexec, spawned_ranks
 from .runtime.transport import is_launched, load_mpi
 
@@ -71,26 +73,17 @@ class MpiTarget(Target):
         self._cpu_options = {"threads": str(self.rank_group.cores_per_rank)}
         self._cpu_options |= {name: options[name] for name in ("threads", "isa") if name in options}
         self.cpu = CpuTarget(self._cpu_options)
-        self._schedules: LocalSchedules = lambda local: local.func
-        self._chosen: dict[tuple[str, ...], Func] = {}
+        if size:
+            network_of(self.rank_group)  # Later, only rank 0 may be running the script.
+        self.schedules: ChooseSchedule = lambda local, _: local.func
         self._timed_shards = weakref.WeakKeyDictionary[Kernel, tuple[Values, Values]]()
         self._timeout = math.inf
 
-    def with_schedules(self, schedules: LocalSchedules) -> "MpiTarget":
+    def with_schedules(self, schedules: ChooseSchedule) -> "MpiTarget":
         """Returns a target on the same ranks that schedules local programs with this function."""
         clone = copy.copy(self)
-        clone._schedules, clone._chosen = schedules, {}
+        clone.schedules = schedules
         return clone
-
-    def _schedule_of(self, local: Program) -> Func:
-        # The names are in the key because a kernel's errors quote them.
-        if (key := (local.key, *local.names)) not in self._chosen:
-            self._chosen[key] = self._schedules(local)
-        return self._chosen[key]
-
-    def forget_schedules(self) -> None:
-        """Makes later kernels choose their local schedules again, after tuning added records."""
-        self._chosen.clear()
 
     def with_timeout(self, seconds: float) -> "MpiTarget":
         """Returns a target whose spawned ranks are stopped if a call takes longer than this."""
@@ -106,11 +99,19 @@ class MpiTarget(Target):
 
     @property
     def machine(self) -> str:
-        return f"{self.spec}, {self.rank_group.placement}, each {self.cpu.machine}"
+        links = f", {network}" if (network := network_of(self.rank_group)) else ""
+        return f"{self.spec}, {self.rank_group.placement}{links}, each {self.cpu.machine}"
 
     @property
     def cores(self) -> int:
         return usable_cores()
+
+    @property
+    def rank_memory(self) -> int:
+        """The option ``memory=``, or a rank's share of what this host has if that is less."""
+        hosts = self.rank_group.hosts
+        share = usable_memory(max(map(hosts.count, set(hosts))))
+        return share if self.memory is None else min(share, self.memory)
 
     @property
     def is_lead_process(self) -> bool:
@@ -139,18 +140,15 @@ class MpiTarget(Target):
         """Stops the ranks that this process started. They start again when next needed."""
         self.rank_group.close()
 
-    def build(self, program: Program, func: Func) -> MpiKernel:
-        plan = ShardedProgram(program, func, self.grid)
-        for rank in range(self.grid.count) if self.memory is not None else ():
-            if (peak := plan.script(rank).peak_bytes) > (self.memory or 0):
-                raise TargetError(
-                    f"{program.name} needs {peak:,} bytes on rank {rank}; "
-                    f"the limit is {self.memory:,}."
-                )
-        make_plans = partial(plan.rank_plans, self._schedule_of)
-        return MpiKernel(plan, self.rank_group, self._cpu_options, make_plans)
+    def build(self, program: Program, func: Func) -> Kernel:
+        plan, names = ShardedProgram(program, func, self.grid), program.constant_names
+        plan.check_memory(self.memory, names)
+        options = RankOptions(self._cpu_options, self.memory)
+        kernel = MpiKernel(plan, self.rank_group, options, partial(plan.rank_plans, self.schedules))
+        return StagedMpiKernel(kernel, names) if names else kernel
 
     def warm_up(self, kernel: Any, values: Values) -> None:
+        kernel = kernel.main if isinstance(kernel, StagedMpiKernel) else kernel
         kernel.timeout = self._timeout
         kernel.load()
 
@@ -160,7 +158,7 @@ class MpiTarget(Target):
 
     def _to_shards(self, kernel: MpiKernel, values: Values) -> Values:
         pairs = zip(kernel.arguments, values, strict=True)
-        return [kernel.shard(a.name, v) if isinstance(v, np.ndarray) else v for a, v in pairs]
+        return [kernel.on_ranks(argument.name, value) for argument, value in pairs]
 
     def prepare_call(self, kernel: Any, values: Values, allocates: bool) -> Callable[[], object]:
         pairs = zip(kernel.arguments, self._to_shards(kernel, values), strict=True)
@@ -169,8 +167,10 @@ class MpiTarget(Target):
     def time(self, kernel: Any, values: Values, calls: int) -> float:
         """Returns the seconds of a call on the slowest rank, with the shards already in place."""
         known, shards = self._timed_shards.get(kernel, (None, []))
-        keys = {shard._key for shard in shards if isinstance(shard, Shards)}
-        if known is not values or not keys <= self.rank_group.live_keys:
-            self._timed_shards[kernel] = values, (shards := self._to_shards(kernel, values))
+        if known is not values or not all(s._is_alive for s in shards if isinstance(s, Shards)):
+            shards = self._to_shards(kernel, values)
+            # A virtual array keeps its shards itself, and frees them to make room for others.
+            if not any(isinstance(value, VirtualArray) for value in values):
+                self._timed_shards[kernel] = values, shards
         kernel.run_on_ranks(kernel.handles(shards), calls)
         return float(kernel.seconds)

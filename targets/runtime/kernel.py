@@ -5,8 +5,7 @@ Importing this module does not import TVM.
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -55,6 +54,9 @@ class ScheduleSource(Protocol):
 
     def built_for(self, constants: dict[str, ArgumentValue], check: bool) -> "Kernel | None":
         """Returns the kernel built again around some constants, or None if nothing is gained."""
+
+    def confirms(self, staged: "Kernel", constants: Collection[str]) -> bool:
+        """Checks a kernel that was built again for some constants, and warns if it fails."""
 
 
 class Kernel(ABC):
@@ -117,6 +119,10 @@ class Kernel(ABC):
         """Returns sentences on what the generated code spends its time on, for ``tw.explain``."""
         return []
 
+    def _algebra(self) -> frozenset[Any]:
+        """Returns the identities that its target has applied, beyond those of its schedule."""
+        return frozenset()
+
     def source(self, form: str) -> str:
         """Returns the kernel as text, in any of the forms that ``tilewright show --as`` takes.
 
@@ -141,19 +147,12 @@ class Kernel(ABC):
         them alone, such as packing or uploading, is done once. The schedule stays as it is, so
         ``constants=`` on ``compile`` or ``tune`` may give a faster kernel.
         """
-        positions = {a.name: n for n, a in enumerate(self.arguments)}
-        counts = Counter(argument.name for argument in self.arguments)
+        positions = {name: self._bindable_position(name) for name in constants}
         given = {name: self._on_host(value) for name, value in constants.items()}
         values = [given.get(argument.name) for argument in self.arguments]
         sizes = self._infer_sizes(values) if self._is_symbolic else {}
         for name, value in given.items():
-            if name not in positions:
-                raise TargetError(f"{self.name} has an {unknown_name('argument', name, positions)}")
-            if counts[name] > 1:
-                raise TargetError(f"{self.name} has several arguments with the name {name}.")
-            if (argument := self.arguments[n := positions[name]]).is_written:
-                raise TargetError(f"argument {name} is written, so it cannot be bound.")
-            if argument.role == "scalar":
+            if self.arguments[n := positions[name]].role == "scalar":
                 given[name] = self._checked_scalar(n, value)
             else:
                 given[name] = self._as_numpy(n, value)
@@ -165,6 +164,19 @@ class Kernel(ABC):
         kernel = self._holding({k: self._snapshot(positions[k], v) for k, v in given.items()})
         vars(kernel).update(self._public_state())
         return kernel
+
+    def _bindable_position(self, name: str) -> int:
+        if name not in (names := [argument.name for argument in self.arguments]):
+            raise TargetError(f"{self.name} has an {unknown_name('argument', name, names)}")
+        if names.count(name) > 1:
+            raise TargetError(f"{self.name} has several arguments with the name {name}.")
+        if self.arguments[n := names.index(name)].is_written:
+            raise TargetError(f"argument {name} is written, so it cannot be bound.")
+        return n
+
+    def _prepared(self, constants: Mapping[str, ArgumentValue]) -> "Kernel":
+        """Like ``bind``, but the constants that it was compiled for may be among them."""
+        return self.bind(**constants) if constants else self
 
     def _on_host(self, value: ArgumentValue) -> ArgumentValue:
         """Returns a device array as a NumPy array, and any other value as it is."""

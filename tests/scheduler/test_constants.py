@@ -442,8 +442,5 @@ def test_a_bad_scalar_and_targets_without_constants_are_named(tmp_path):
     with pytest.raises(tw.ProgramError, match="scale must be a number of type float32, not 'x'"):
         tw.parse(SYMBOLIC).with_constants({"scale": "x"})
     model = tw.workloads.matmul(4, 8, 4).with_constants({"B": B})
-    for entry in (tw.compile, tw.tune):
-        with pytest.raises(tw.TargetError, match="has constants, which mpi does not support"):
-            entry(model, "mpi:2")
     with pytest.raises(tw.ProgramError, match="a batch cannot hold constants"):
         tw.write_batch(model, "vulkan:profile=mobile,remote=phone", tmp_path / "batch")

@@ -23,6 +23,9 @@ from tilewright.programs.program import Program
 from .global_plan import FROM_IDENTITY, FROM_INIT, Compute
 from .regions import Region, shape_of
 
+USE_TUNED_SCHEDULES = "tuned_shares"
+"""A block annotation: local programs take recorded CPU schedules, whatever steps were applied."""
+
 
 def _indexes_a_store(block: ir.SBlock, axis: ir.IterVar) -> bool:
     return ir.uses([store.indices for store in ir.collect(block, tirx.BufferStore)], {axis.var})
@@ -128,8 +131,10 @@ def local_program(func: Func, compute: Compute, rank: int) -> Program:
     scratch = [local[name] for name in compute.scratch if name in local] + empty
 
     def refresh_regions(stmt: Stmt) -> Stmt:
-        is_block = isinstance(stmt, ir.BlockRealize)
-        return ir.replace(stmt, block=ir.with_regions(stmt.block)) if is_block else stmt
+        if not isinstance(stmt, ir.BlockRealize):
+            return stmt
+        kept = {k: v for k, v in stmt.block.annotations.items() if k != USE_TUNED_SCHEDULES}
+        return ir.replace(stmt, block=ir.with_regions(ir.replace(stmt.block, annotations=kept)))
 
     root = s_tir.SBlock([], [], [], "root", ir.transform(body, refresh_regions), None, scratch)
     result = tirx.PrimFunc(params, ir.BlockRealize([], True, root)).with_attr(

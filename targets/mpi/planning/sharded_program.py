@@ -1,15 +1,17 @@
 """A sharded function on one grid: its global plan, its layouts, and what each rank compiles."""
 
 import textwrap
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import TypeAlias
 
 from tvm import tirx
 
 from tilewright.programs import ir
+from tilewright.programs.algebra.identities import Identity, identities_of
 from tilewright.programs.analysis.footprints import Footprint, footprints_of
+from tilewright.programs.constants import constant_buffers, with_constant_names
 from tilewright.programs.encodings import encodings_of
 from tilewright.programs.errors import ScheduleError, TargetError
 from tilewright.programs.grid_axes import plain_axes
@@ -19,18 +21,18 @@ from tilewright.programs.program import Program
 from tilewright.programs.sharding import check_sharding, grid_axes_of, panels_of, pinned_layouts
 from tilewright.programs.signature import Argument
 
+from ...cpu.lifting import with_constant_blocks_lifted
 from ..runtime.layout import Layout
 from ..runtime.operations import RankScript
 from .global_plan import GlobalPlan
+from .local_programs import USE_TUNED_SCHEDULES as USE_TUNED_SCHEDULES
 from .local_programs import local_program, local_program_key
 from .mapping import NestMapping, Sharding, propagate
 from .rank_scripts import build_script
 from .regions import RankGrid
 
-USE_TUNED_SCHEDULES = "tuned_shares"
-"""A block annotation: local programs take recorded CPU schedules, whatever steps were applied."""
-LocalSchedules: TypeAlias = Callable[[Program], Func]
-"""Returns the scheduled function to compile for a local program."""
+ChooseSchedule: TypeAlias = Callable[[Program, bool], Func]
+"""Returns the scheduled function for a local program, given whether it may apply algebra."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,26 @@ class RankPlan:
     arguments: tuple[Argument, ...]
     kernels: dict[int, tuple[Program, Func]]
     """Each local program with its scheduled function, by ``RunKernel.compute_index``."""
+
+    @property
+    def identities(self) -> frozenset[Identity]:
+        return frozenset().union(*(identities_of(func) for _, func in self.kernels.values()))
+
+    def with_constants(self, names: Collection[str]) -> "RankPlan":
+        """Returns the plan whose kernels pack some inputs once, or this one if none packs any."""
+        staged = {pair: _with_constants(*pair, names) for pair in set(self.kernels.values())}
+        if all(new == old for old, new in staged.items()):
+            return self
+        return replace(self, kernels={n: staged[pair] for n, pair in self.kernels.items()})
+
+
+def _with_constants(local: Program, func: Func, names: Collection[str]) -> tuple[Program, Func]:
+    own = {argument.name for argument in local.arguments if argument.name in names}
+    if own != local.constant_names:
+        lifted = with_constant_blocks_lifted(with_constant_names(func, own))
+        if not constant_buffers(lifted) <= set(lifted.params):
+            return local.marked(own), lifted
+    return local, func
 
 
 def _nest_mappings(nests: Sequence[Footprint], pinned: dict[str, Sharding]) -> list[NestMapping]:
@@ -119,15 +141,36 @@ class ShardedProgram:
         computes, found = self.global_plan.computes, {}
         for index in (run.compute_index for run in self.script(rank).kernel_runs):
             if (key := local_program_key(computes[index], rank)) not in self._local_programs:
-                self._local_programs[key] = local_program(self._func, computes[index], rank)
+                local = local_program(self._func, computes[index], rank)
+                names = self.program.constant_names.intersection(a.name for a in local.arguments)
+                self._local_programs[key] = local.marked(names)
             found[index] = self._local_programs[key]
         return found
 
-    def rank_plans(self, schedules: LocalSchedules) -> list[RankPlan]:
+    def check_memory(self, limit: int | None, constants: Collection[str]) -> None:
+        for rank in range(self.grid.count) if limit is not None else ():
+            if (peak := self.script(rank).holding(constants).peak_bytes) > (limit or 0):
+                raise TargetError(
+                    f"{self.program.name} needs {peak:,} bytes on rank {rank}; "
+                    f"the limit is {limit:,}."
+                )
+
+    @property
+    def allows_algebra(self) -> bool:
+        """The check allows for an identity by its block, so no step may have changed the blocks."""
+        before, after = (
+            [(ir.name_of(b), b.block.init is None) for b in ir.blocks_in(func.body)]
+            for func in (self.program.func, self._func)
+        )
+        return before == after
+
+    def rank_plans(self, choose: ChooseSchedule) -> list[RankPlan]:
         keep_schedule, plans = _has_own_schedule(self.program, self._func), []
+        allows_algebra = self.allows_algebra
+        schedule_of = cache(lambda local: choose(local, allows_algebra))
         for rank in range(self.grid.count):
             kernels = {
-                index: (local, local.func if keep_schedule else schedules(local))
+                index: (local, local.func if keep_schedule else schedule_of(local))
                 for index, local in self.local_programs(rank).items()
             }
             plans.append(RankPlan(self.script(rank), self.program.arguments, kernels))

@@ -5,13 +5,12 @@ Exports store these classes field by field. If you add or reorder a field, updat
 """
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 from tilewright.programs.dtypes import numpy_type
-
-from ..planning.regions import Region, shape_of
+from tilewright.programs.regions import Region, shape_of, slices_within
 
 
 @dataclass(eq=False)
@@ -49,10 +48,9 @@ class View:
         return self.elements * numpy_type(self.allocation.dtype).itemsize
 
     @property
-    def slices(self) -> tuple[slice, ...]:
+    def slices(self) -> Any:
         """The index of this view in the allocation's array."""
-        pairs = zip(self.region, self.allocation.region, strict=True)
-        return tuple(slice(start - base, end - base) for (start, end), (base, _) in pairs)
+        return slices_within(self.region, self.allocation.region)
 
     @property
     def fits(self) -> bool:
@@ -170,6 +168,33 @@ class RankScript:
     def peak_bytes(self) -> int:
         scratch = max((run.scratch_bytes for run in self.kernel_runs), default=0)
         return total_bytes(self.arguments.values()) + self.workspace_bytes + scratch
+
+    def split(self, constants: Collection[str]) -> tuple[list[Operation], "RankScript"]:
+        """Returns the operations on some constant inputs, and the script of a call without them.
+
+        A kernel run is in both, each time with only its views of that side.
+        """
+        sides: dict[bool, list[Operation]] = {True: [], False: []}
+        for op in self.operations:
+            if isinstance(op, RunKernel):
+                for is_setup, side in sides.items():
+                    own = (v for v in op.views if (v.allocation.name in constants) == is_setup)
+                    side.append(replace(op, views=tuple(own)))
+            else:
+                sides[any(v.allocation.name in constants for v in views_of(op)[:1])].append(op)
+        return sides[True], replace(self, operations=tuple(sides[False]))
+
+    def holding(self, constants: Collection[str]) -> "RankScript":
+        """Returns a call's script for estimates, which counts the kernels' copies of constants."""
+        if not constants:
+            return self
+        setup, call = self.split(constants)
+        held = sum(total_bytes(op.views) for op in setup if isinstance(op, RunKernel))
+        runs = {run.compute_index: run for run in self.kernel_runs}
+        ops = (
+            runs[op.compute_index] if isinstance(op, RunKernel) else op for op in call.operations
+        )
+        return replace(self, operations=tuple(ops), workspace_bytes=self.workspace_bytes + held)
 
     def __str__(self) -> str:
         sent, received = total_bytes(self.sent), total_bytes(self.received)

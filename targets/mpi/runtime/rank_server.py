@@ -1,29 +1,35 @@
 """What a rank does on request: store kernels and shards, run them, and measure the network."""
 
 import os
-import statistics
-import time
+import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import wraps
+from pathlib import Path
+from typing import Any, ParamSpec
 
-import numpy as np
 import tvm_ffi
 
-from tilewright.programs.dtypes import Array
+from tilewright.programs.dtypes import Array, numpy_type
 from tilewright.programs.errors import TargetError
 from tilewright.programs.ir import Func
 from tilewright.programs.program import Program
+from tilewright.programs.reference.by_regions.contents import Contents
+from tilewright.programs.reference.expectations import GuardedArray, has_poison, poison
+from tilewright.programs.signature import Argument, ArgumentValue
 
 from ...cpu.target import CpuTarget
-from ...runtime.kernel import Kernel
+from ...runtime.kernel import Kernel, aligned_copy, aligned_empty
 from ..planning.sharded_program import RankPlan
-from .executor import RankFailure, ScriptExecutor, Values
-from .transport import Channel, MpiRequest, post, wait
+from . import links
+from .executor import RankFailure, ScriptExecutor, Values, Workspace
+from .layout import Layout
+from .shards.npy_files import StagedFile, read_shard
+from .shards.resharding import reshard
+from .transport import Channel, as_bytes
 
 _KERNEL_CACHE_SIZE = 64
-_SMALL_BYTES, _LARGE_BYTES = 8, 4 << 20
-_ROUNDS = 9
+_Parameters = ParamSpec("_Parameters")
 
 CpuOptions = Mapping[str, str]
 """The options of each rank's CPU target. With no ``isa``, a rank compiles for its own CPU."""
@@ -36,12 +42,29 @@ class ShardHandle:
     key: str
 
 
+def _returning_its_error(method: Callable[_Parameters, None]) -> Callable[_Parameters, str]:
+    """Makes a request return its error's message, or else nothing. Raising would end all ranks."""
+
+    @wraps(method)
+    def reporting(*args: _Parameters.args, **options: _Parameters.kwargs) -> str:
+        try:
+            method(*args, **options)
+        except TargetError as error:
+            return str(error)
+        except MemoryError as error:
+            return f"the memory ran out: {error}"
+        return ""
+
+    return reporting
+
+
 class RankServer:
     """The state of one rank. ``RankGroup.call_all`` calls its methods by name."""
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.stored: dict[str, Any] = {}
+        """Executors and shards, by their keys."""
         self._compiled: dict[Hashable, Kernel] = {}
 
     def _kernel(self, program: Program, func: Func, cpu: CpuOptions) -> Kernel:
@@ -52,32 +75,83 @@ class RankServer:
         self._compiled = dict([*self._compiled.items(), (key, kernel)][-_KERNEL_CACHE_SIZE:])
         return kernel
 
-    def executor(self, rank_plan: RankPlan, cpu: CpuOptions) -> ScriptExecutor:
+    def executor(
+        self, rank_plan: RankPlan, cpu: CpuOptions, workspace: Workspace | None = None
+    ) -> ScriptExecutor:
         CpuTarget(cpu).check_runnable()
         kernels = {n: self._kernel(*local, cpu) for n, local in rank_plan.kernels.items()}
-        return ScriptExecutor(rank_plan.script, rank_plan.arguments, kernels, self.channel.comm)
+        comm = self.channel.comm
+        return ScriptExecutor(rank_plan.script, rank_plan.arguments, kernels, comm, workspace)
 
     def serve(self, dropped: Sequence[str], method: str, arguments: Sequence[object]) -> object:
         for key in dropped:
             self.stored.pop(key, None)
         return getattr(self, method)(*arguments)
 
-    def load(self, key: str, rank_plan: RankPlan, cpu: CpuOptions) -> str:
-        """Compiles a kernel and stores it. Returns an error message, which is empty on success."""
-        try:
-            self.stored[key] = self.executor(rank_plan, cpu), rank_plan.arguments
-        except TargetError as error:
-            return str(error)
-        return ""
-
     def process(self) -> int:
         return os.getpid()
 
-    def keep(self, key: str, shard: Array) -> None:
-        self.stored[key] = np.array(shard, order="C")
+    def measure_link(self, to: int, origin: int) -> links.Link:
+        return links.measure_link(self.channel.comm, to, origin)
 
-    def fetch(self, key: str) -> Array:
-        return self.stored[key]
+    def measure_copying(self) -> float:
+        return links.copy_bandwidth(self.channel.comm)
+
+    # Shards
+
+    def _shard(self, key: str) -> Array:
+        found = self.stored[key]
+        return found.array if isinstance(found, GuardedArray) else found
+
+    @_returning_its_error
+    def allocate(self, key: str, layout: Layout, guarded_as: Argument | None = None) -> None:
+        shape = layout.local_shape(self.channel.rank)
+        self.stored[key] = (
+            GuardedArray(shape, guarded_as)
+            if guarded_as
+            else aligned_empty(shape, numpy_type(layout.dtype))
+        )
+
+    @_returning_its_error
+    def draw(self, key: str, layout: Layout, contents: Contents) -> None:
+        contents.fill(self._shard(key), layout.region(self.channel.rank))
+
+    @_returning_its_error
+    def read(self, key: str, layout: Layout, path: Path) -> None:
+        self.stored[key] = read_shard(path, layout, self.channel.rank)
+
+    @_returning_its_error
+    def save(self, key: str, file: StagedFile) -> None:
+        file.write(self._shard(key), self.channel.rank)
+
+    def reshard(self, key: str, layout: Layout, source_key: str, source: Layout) -> str:
+        self.stored[key] = reshard(self.channel.comm, self._shard(source_key), source, layout)
+        return ""
+
+    def write(self, key: str, blocks: Sequence[tuple[Any, Array]]) -> None:
+        for index, values in blocks:
+            self._shard(key)[index] = values
+
+    def fetch(self, key: str, indices: Sequence[Any]) -> list[Array]:
+        return [self._shard(key)[index] for index in indices]
+
+    # Kernels
+
+    @_returning_its_error
+    def load(self, key: str, rank_plan: RankPlan, cpu: CpuOptions) -> None:
+        """Compiles a kernel and stores it. All stored kernels share a workspace."""
+        executors = (x for x in self.stored.values() if isinstance(x, ScriptExecutor))
+        shared = next((executor.workspace for executor in executors), None)
+        self.stored[key] = self.executor(rank_plan, cpu, shared)
+
+    def hold(self, key: str, kernel: str, constants: Mapping[str, ArgumentValue]) -> str:
+        """Stores a kernel that holds some of the inputs of another."""
+        own = {
+            name: self._shard(value.key) if isinstance(value, ShardHandle) else value
+            for name, value in constants.items()
+        }
+        self.stored[key] = bound = self.stored[kernel].holding(own)
+        return bound.message if isinstance(bound, RankFailure) else ""
 
     def run(
         self, key: str, values: Values, calls: int
@@ -86,55 +160,55 @@ class RankServer:
 
         Results that were passed as handles stay on the rank, and are not returned.
         """
-        (executor, arguments), shards, written = self.stored[key], [], []
-        for argument, value in zip(arguments, values, strict=True):
+        executor, shards, written = self.stored[key], [], []
+
+        def new(argument: Argument) -> Array:
+            return aligned_empty(executor.shard_shape(argument), numpy_type(argument.dtype))
+
+        for argument, value in zip(executor.arguments, values, strict=True):
             if isinstance(value, ShardHandle):
                 if value.key not in self.stored:
-                    self.stored[value.key] = executor.allocate(argument)
-                value = self.stored[value.key]
-            elif argument.is_written:
-                is_new = argument.role == "output"
-                written.append(value := executor.allocate(argument) if is_new else np.array(value))
-                if is_new:
-                    # Poison the memory, so that results left by another kernel cannot pass a check.
-                    value.reshape(-1).view(np.uint8).fill(0xFF)
+                    self.stored[value.key] = new(argument)
+                value = self._shard(value.key)
+            elif argument.role == "inout":
+                written.append(value := aligned_copy(value))
+            elif argument.role == "output":
+                # Results that another kernel left in this memory must not pass a check.
+                written.append(value := new(argument))
+                poison(value)
             shards.append(value)
 
         failures: list[RankFailure | None] = []
-        seconds = self._timed(lambda: failures.extend(executor.run(shards) for _ in range(calls)))
+        seconds = links.seconds_of(
+            self.channel.comm, lambda: failures.extend(executor.run(shards) for _ in range(calls))
+        )
         return seconds / calls, written, next(filter(None, failures), None)
 
-    def _timed(self, action: Callable[[], object]) -> float:
-        wait([self.channel.comm.Ibarrier()])
-        start = time.perf_counter()
-        action()
-        return time.perf_counter() - start
+    def kernel_seconds(self, key: str) -> float:
+        return float(self.stored[key].kernel_seconds)
 
-    def calibrate(self) -> tuple[float, float, float, float]:
-        """Returns the latency, bandwidth, copy bandwidth and overlap, as ``Rates`` defines them.
+    def run_guarded(
+        self, key: str, values: Values, calls: int
+    ) -> tuple[float, dict[str, str], RankFailure | None]:
+        """Like ``run``, on guarded shards. It returns what the kernel did wrong to each."""
+        pairs = zip(self.stored[key].arguments, values, strict=True)
+        guarded = {a: self.stored[v.key] for a, v in pairs if isinstance(v, ShardHandle)}
 
-        All ranks exchange messages at once, as they would in a plan, each with the ranks half the
-        job away.
-        """
-        comm = self.channel.comm
-        to, source = ((comm.rank + sign * (comm.size // 2)) % comm.size for sign in (1, -1))
-        out, back = np.ones((2, _LARGE_BYTES), np.uint8)
+        def digest(argument: Argument) -> int | None:
+            is_input = argument.role == "input"
+            return zlib.crc32(as_bytes(guarded[argument].array).data) if is_input else None
 
-        def start(size: int) -> list[MpiRequest]:
-            return post(comm, [(out[:size], to)], [(back[:size], source)])
-
-        def median_time(action: Callable[[], object]) -> float:
-            return statistics.median(self._timed(action) for _ in range(_ROUNDS))
-
-        def wait_after_sleep() -> float:
-            requests = start(_LARGE_BYTES)
-            time.sleep(min(3 * large, 0.01))
-            begun = time.perf_counter()
-            wait(requests)
-            return time.perf_counter() - begun
-
-        small = median_time(lambda: wait(start(_SMALL_BYTES)))
-        large = median_time(lambda: wait(start(_LARGE_BYTES)))
-        copied = median_time(lambda: np.copyto(back, out))
-        remaining = statistics.median(wait_after_sleep() for _ in range(_ROUNDS))
-        return small, _LARGE_BYTES / large, _LARGE_BYTES / copied, max(0.0, 1 - remaining / large)
+        before, faults = {argument: digest(argument) for argument in guarded}, {}
+        for argument, shard in guarded.items():
+            shard.restore_guards()
+            if argument.role == "output":
+                poison(shard.array)
+        seconds, _, failure = self.run(key, values, calls)
+        for argument, shard in guarded.items():
+            if shard.is_breached:
+                faults[argument.name] = f"the kernel wrote outside {argument.name}"
+            elif digest(argument) != before[argument]:
+                faults[argument.name] = f"the kernel changed its input {argument.name}"
+            elif argument.role == "output" and has_poison(shard.array):
+                faults[argument.name] = f"the kernel left a part of {argument.name} unwritten"
+        return seconds, faults, failure

@@ -162,7 +162,7 @@ def test_overlap_hides_transfers_only_where_links_allow():
         sch.stream(k, 2, overlap)
         return estimate_time(plan_of(sch).script(0), Rates(overlap=hidden)).waiting
 
-    assert waiting(True, 1) == 0 < waiting(True, 0) == waiting(False, 1)
+    assert waiting(True, 1) == 0 < waiting(True, 0) == pytest.approx(waiting(False, 1))
 
 
 @pytest.mark.parametrize("sizes", [(4096,) * 3, (65536, 256, 256), (256, 256, 65536)])

@@ -1,0 +1,68 @@
+"""The CPU schedules of ranks' local programs: group by group, the best recorded or predicted."""
+
+import math
+from dataclasses import replace
+
+from tilewright.primitives.schedule import Schedule, scheduled_func
+from tilewright.programs.errors import ScheduleError, warn
+from tilewright.programs.files import FileName
+from tilewright.programs.groups import groups_of
+from tilewright.programs.ir import Func
+from tilewright.programs.program import Program
+from tilewright.programs.reference.checking import bytes_to_check
+from tilewright.programs.reference.nests import Nests
+from tilewright.targets.base import Target
+
+from ..records.trials import Records
+from .known_schedules import nearby_decisions
+from .provenance import joined_func
+from .whole_program import request_for
+
+_MAX_BYTES_TO_TUNE, _MIN_BYTES_TO_TUNE = 400 << 20, 8 << 20
+_MAX_OPERATIONS_TO_TUNE = 12e9
+"""A trial of a larger program takes so long that a smaller one of its family teaches more."""
+
+
+def is_tunable(group: Program, rank_memory: int) -> bool:
+    """Whether a rank can afford to tune a group at its real size, beside its shards."""
+    limit = min(max(rank_memory / 8, _MIN_BYTES_TO_TUNE), _MAX_BYTES_TO_TUNE)
+    is_small = bytes_to_check(group, Nests(group.func), {}) <= limit
+    return is_small and group.operations <= _MAX_OPERATIONS_TO_TUNE
+
+
+class LocalSchedules:
+    """Chooses schedules, and remembers them until tuning adds records."""
+
+    def __init__(self, cpu: Target, db: FileName | None, rank_memory: int) -> None:
+        self._cpu, self._db, self._rank_memory = cpu, db, rank_memory
+        self._chosen: dict[tuple[object, ...], Func] = {}
+
+    def forget(self) -> None:
+        self._chosen.clear()
+
+    def __call__(self, local: Program, may_use_algebra: bool) -> Func:
+        cpu = self._cpu.with_algebra(may_use_algebra and self._cpu.allows_algebra)
+        groups = groups_of(local)
+        return joined_func(local, groups, [self._of_group(g.program, cpu) for g in groups])
+
+    def _of_group(self, group: Program, cpu: Target) -> Func:
+        # The names are in the key because a kernel's errors quote them.
+        if (key := (group.key, cpu.allows_algebra, *group.names)) not in self._chosen:
+            self._chosen[key] = self._best_known(group, cpu)
+        return self._chosen[key]
+
+    def _best_known(self, group: Program, cpu: Target) -> Func:
+        algebra = cpu.allows_algebra
+        with Records(self._db, group, cpu.machine, writes=False, algebra=algebra) as records:
+            request = request_for(records, cpu, None)
+            if not request.suggestions and not is_tunable(group, self._rank_memory):
+                request = replace(request, suggestions=nearby_decisions(records, cpu, math.inf))
+        for candidate in request.candidates():
+            if candidate.origin == "unscheduled":
+                break
+            try:
+                return scheduled_func(Schedule.from_trace(group, candidate.trace))
+            except ScheduleError as error:
+                warn(f"a schedule of the local program {group.name} is dropped: {error}")
+        warn(f"the local program {group.name} runs unscheduled, since no schedule applies.")
+        return group.func

@@ -1,0 +1,1 @@
+"""Shards apart from any call: their handles, their files, and moving them between layouts."""
