@@ -27,6 +27,16 @@ _INTERFACE = "eth0"
 _UNSHARE = ("unshare", "--net", "--uts", "--ipc", "--mount")
 _SECONDS_OF_BURST = 0.001
 _LEAST_BURST_BYTES = 16 << 10
+_REMOTE_SHELL = """#!/bin/sh
+while [ "${{1#-}}" != "$1" ]; do shift; done
+host=$1; shift; command="$*"
+case $host in {cases} *) exit 255;; esac
+stall() {{ [ ! -e {folder}/$host.cut ] || exec sleep infinity; }}
+stall; mkfifo {folder}/$$; exec 3<>{folder}/$$; rm {folder}/$$
+setsid --fork sh -c '"$@" 3>&-; echo $? >&3' sh "$@" sh -c "$command"
+read -r status <&3; stall; exit $status
+"""
+"""Stands in for ssh. A launcher cannot signal the remote command, nor see it end after a cut."""
 _EXCHANGE = """
 import sys, time
 import numpy as np
@@ -152,13 +162,9 @@ class Hosts(contextlib.AbstractContextManager):
                 f"ip address add {address}/24 dev {_INTERFACE}",
                 f"ip link set {_INTERFACE} up",
             )
-        # As with ssh, the remote command is not among the processes that a launcher can signal.
-        cases = [f"{name}) set -- {shlex.join(self.on(n))}" for n, name in enumerate(self.names)]
-        (self.folder / "remote").write_text(
-            '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\nhost=$1; shift; command="$*"\n'
-            f"case $host in {';; '.join(cases)};; *) exit 255;; esac\n"
-            'exec setsid --fork --wait "$@" sh -c "$command"\n'
-        )
+        cases = [f"{name}) set -- {shlex.join(self.on(n))};;" for n, name in enumerate(self.names)]
+        script = _REMOTE_SHELL.format(cases=" ".join(cases), folder=self.folder)
+        (self.folder / "remote").write_text(script)
         (self.folder / "remote").chmod(0o755)
 
     def _enter(self, host: int) -> list[str]:
@@ -211,6 +217,7 @@ class Hosts(contextlib.AbstractContextManager):
 
     def cut(self, host: int) -> None:
         """Makes the switch drop a host's packets. No host is told, as when a far cable fails."""
+        (self.folder / f"{self.names[host]}.cut").touch()
         self._configure(-1, f"ip link set {self.names[host]} nomaster")
 
     def pids(self, host: int) -> list[int]:

@@ -24,6 +24,7 @@ from ...cpu.runtime.cores import on_allowed_cpus, usable_cores
 from .jobs.lifelines import Ending, Lifelines, has_hung_up, timeout_seconds
 from .jobs.mpiexec import find_mpiexec, may_use_other_hosts, mpiexec_command, mpiexec_environment
 from .jobs.placement import RankPlacement
+from .jobs.processes import children_of
 from .jobs.script_link import INVITATION_VARIABLE
 from .jobs.sockets import Listener
 from .rank_group import RankGroup, RankRequest, Reply
@@ -60,6 +61,10 @@ def _stop_mpiexec(process: subprocess.Popen[bytes]) -> None:
     try:
         process.wait(_SECONDS_TO_STOP)
     except subprocess.TimeoutExpired:
+        # It waits for a lost host, and so does its ssh, which is in another process group.
+        for child in children_of(process.pid):
+            with suppress(ProcessLookupError):
+                os.kill(child, signal.SIGKILL)
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 

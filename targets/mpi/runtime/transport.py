@@ -25,8 +25,9 @@ from tilewright.programs.errors import TargetError
 
 from .jobs.launcher import is_launched as is_launched
 from .jobs.launcher import start_mpi
-from .jobs.lifelines import Ending, Lifelines
-from .jobs.neighbours import ABORTING, FINISHED, watch_neighbours
+from .jobs.lifelines import Ending
+from .jobs.neighbours import ABORTING, FINISHED, NeighbourWatch, watch_neighbours
+from .jobs.processes import end_launcher_after_this_rank
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -52,7 +53,7 @@ _EMPTY = np.empty(0, np.uint8)
 
 _open_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 _pending_goodbyes: list[MpiRequest] = []
-_lifelines: dict[frozenset[int], Lifelines] = {}
+_watches: dict[frozenset[int], NeighbourWatch] = {}
 """For each set of the job's ranks that has opened a channel. They last until this rank exits."""
 
 
@@ -77,8 +78,12 @@ def load_mpi() -> ModuleType:
 
 
 def _release_neighbours(farewell: bytes) -> None:
-    for lifelines in _lifelines.values():
-        lifelines.release(farewell)
+    for watch in _watches.values():
+        watch.lifelines.release(farewell)
+
+
+def _spans_hosts() -> bool:
+    return any(watch.spans_hosts for watch in _watches.values())
 
 
 def _shut_down(process: int) -> None:
@@ -101,6 +106,8 @@ def abort(message: str) -> NoReturn:
     try:
         print(f"tilewright: {message}\n" * bool(message), end="", file=sys.stderr, flush=True)
         sys.stdout.flush()
+        if is_launched() and _spans_hosts():
+            end_launcher_after_this_rank()
     finally:
         _release_neighbours(ABORTING)
         # The launcher drops any output that it has not yet forwarded when the job aborts.
@@ -184,9 +191,9 @@ class Channel:
         members = frozenset(own.Translate_ranks(self.all_ranks, whole))
         own.Free()
         whole.Free()
-        if members not in _lifelines:
+        if members not in _watches:
             exchange, name = partial(self.exchange, self.all_ranks), f"rank {world.rank}"
-            _lifelines[members] = watch_neighbours(exchange, self.rank, name, _on_lost_neighbour)
+            _watches[members] = watch_neighbours(exchange, self.rank, name, _on_lost_neighbour)
 
     def close(self) -> None:
         # During interpreter exit, calling a finalizer may do nothing, so run its function here.

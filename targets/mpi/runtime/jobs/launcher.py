@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from types import ModuleType
 
 from tilewright.programs.errors import TargetError
+
+from .processes import ancestors
 
 _IDENTITY = ("PMI_SIZE", "PMI_RANK", "PMI_FD", "PMIX_NAMESPACE", "PMIX_RANK", "SLURM_STEP_ID")
 _JOB_PREFIXES = (
@@ -55,18 +56,18 @@ def _launch_in(variables: Mapping[str, str]) -> Launch | None:
 
 
 @cache
-def _descends_from_a_rank(pid: int) -> bool:
+def _descends_from_a_rank(_pid: int) -> bool:
     """Whether the launcher's variables were inherited from a process that has started MPI.
 
-    A shell or a profiler between the launcher and the script passes them on too, but has not.
+    A shell or a profiler between the launcher and the script passes them on too, but has not. The
+    argument is this process's id, so that a forked child does not get its parent's answer.
     """
     identity = {f"{name}={os.environ[name]}".encode() for name in _IDENTITY if name in os.environ}
-    with suppress(OSError):  # An ancestor belongs to another user, or there are no more.
-        while True:
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-            if not identity <= set(Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")):
+    with suppress(OSError):  # An ancestor belongs to another user.
+        for folder in ancestors():
+            if not identity <= set((folder / "environ").read_bytes().split(b"\0")):
                 break
-            if b"/mpi4py/MPI." in Path(f"/proc/{pid}/maps").read_bytes():
+            if b"/mpi4py/MPI." in (folder / "maps").read_bytes():
                 return True
     return False
 

@@ -6,7 +6,7 @@ rank tells its neighbours, they tell theirs, and so every rank ends, with or wit
 
 import socket
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.programs.errors import TargetError, warn
 
@@ -18,9 +18,15 @@ FINISHED, ABORTING = b"f", b"a"
 _MAX_CAUSE_LENGTH = 300
 
 
+class NeighbourWatch(NamedTuple):
+    lifelines: Lifelines
+    spans_hosts: bool
+    """Whether the job has several hosts, even if this rank's neighbours are all on its own."""
+
+
 def watch_neighbours(
     exchange: Callable[..., list[Any]], rank: int, name: str, react: Callable[[Ending], None]
-) -> Lifelines:
+) -> NeighbourWatch:
     """Connects this rank to its parent and children. All ranks call this.
 
     ``exchange`` takes a small value and perhaps an error, as ``Channel.exchange`` does.
@@ -45,4 +51,4 @@ def watch_neighbours(
     if rank == 0 and any(causes):
         warn(f"{next(filter(None, causes))}, so the job may hang if a host is lost.")
     described = {line: f"{names[peer]} on {hosts[peer]}" for line, peer in lines.items()}
-    return Lifelines(described, react, timeout)
+    return NeighbourWatch(Lifelines(described, react, timeout), len(set(hosts)) > 1)

@@ -3,10 +3,12 @@
 import json
 import os
 import secrets
+import socket
 import sys
 from multiprocessing.connection import Connection
 
 from .lifelines import die_with
+from .processes import end_launcher_after_this_rank
 from .sockets import Invitation, connect
 
 INVITATION_VARIABLE = "TILEWRIGHT_MPI_INVITATION"
@@ -20,6 +22,8 @@ def connect_to_script() -> Connection:
     """
     invitation = Invitation(*json.loads(os.environ.pop(INVITATION_VARIABLE)))
     label = 2 * secrets.randbits(63)
+    if invitation.hosts[0] != socket.gethostname():
+        end_launcher_after_this_rank()
     try:
         die_with(connect(invitation, label))
         return Connection(connect(invitation, label + 1).detach())
