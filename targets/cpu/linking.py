@@ -63,6 +63,14 @@ __asm__(".pushsection .lrodata, \\"a\\"\\n.balign {_CACHE_LINE}\\n"
         "constants: .quad constant_bytes\\n.popsection");
 extern const char *const constants __attribute__((visibility("hidden")));
 """
+_CONSTANTS_LAST = """
+SECTIONS {
+  .lrodata ALIGN(CONSTANT(MAXPAGESIZE)) + (. & (CONSTANT(MAXPAGESIZE) - 1)) : { *(.lrodata) }
+} INSERT AFTER .bss;
+"""
+"""Only x86-64 has large sections, so on AArch64 this script puts the constants last."""
+_MAX_BYTES_BESIDE_CODE = 1 << 30
+"""Fewer bytes of constants do without the script, which not every linker can read."""
 _ENTRY_POINTS = """
 int {symbol}({parameters}) {{
     if (load_status) return load_status;{held_scalars}
@@ -232,6 +240,10 @@ def _link(name: str, code: KernelCode, compiler: CCompiler, folder: Path, librar
     # The micro-kernels' functions that this process has are left for the library's user to load.
     if missing or not code.externals:
         flags += ",-z,defs"
+    is_large = (folder / _CONSTANTS_FILE).stat().st_size > _MAX_BYTES_BESIDE_CODE
+    if is_large and compiler.architecture == "aarch64":
+        (folder / "layout").write_text(_CONSTANTS_LAST)
+        flags += ",-T,layout"
     options = ["-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", flags, "-o", library]
     try:
         stubs = glibc.write_stubs(compiler, folder) if compiler.has_glibc else []

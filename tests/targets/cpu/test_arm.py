@@ -11,7 +11,15 @@ from vector_support import needs_arm_tools
 
 import tilewright as tw
 from benchmarks.cpu import arm
-from benchmarks.cpu.emulation import TARGET, WITH_DOTPROD, WITHOUT_DOTPROD, emulated, qemu
+from benchmarks.cpu.emulation import (
+    TARGET,
+    WITH_DOTPROD,
+    WITHOUT_DOTPROD,
+    RemoteKernel,
+    emulated,
+    qemu,
+)
+from tilewright.targets.cpu import linking
 from tilewright.targets.cpu import target as cpu_target
 from tilewright.targets.cpu.c_compiler import find_c_compiler
 from tilewright.targets.cpu.machine import this_machine
@@ -71,13 +79,17 @@ def test_sdot_runs_just_on_the_cpu_that_has_it(monkeypatch):
 
 
 @needs_arm_tools
-def test_an_export_shares_its_work_among_threads():
+def test_an_export_has_threads_and_keeps_large_constants_after_its_data(tmp_path, monkeypatch):
+    monkeypatch.setattr(linking, "_MAX_BYTES_BESIDE_CODE", 1000)
     program = tw.workloads.matmul(96, 160, 64)
     a, b = random_inputs(program)
-    with emulated(tw.compile(program, TARGET, check=False)) as remotes:
-        remote = remotes[WITHOUT_DOTPROD]
-        np.testing.assert_allclose(remote(a, b), a @ b, atol=1e-4)
+    tw.compile(program, TARGET, check=False, constants={"B": b}).export(tmp_path)
+    with RemoteKernel(tmp_path, qemu(WITHOUT_DOTPROD)) as remote:
+        np.testing.assert_allclose(remote(a), a @ b, atol=1e-4)
         assert remote.threads == 3 + 1, "QEMU has one of its own"
+    sections = output_of("readelf", "--sections", "-W", tmp_path / "libtw_matmul.so")
+    addresses = dict(re.findall(r"\] (\.\S+) +\w+ +([0-9a-f]{16}) ", sections))
+    assert max(addresses, key=addresses.get) == ".lrodata"
 
 
 @needs_arm_tools
