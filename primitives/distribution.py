@@ -5,12 +5,14 @@ as one rank.
 """
 
 import json
+from functools import partial
 
 from tilewright.programs import ir
+from tilewright.programs.analysis.footprints import GRID_AXES, PANELS
 from tilewright.programs.encodings import SHARDINGS, buffers_of, tags, with_tags
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.grid_axes import grid_axes_from, plain_axes
-from tilewright.programs.sharding import GRID_AXES, IS_DISTRIBUTED, PANELS, check_sharding
+from tilewright.programs.sharding import IS_DISTRIBUTED, check_sharding
 
 from .core.arguments import GridAxesLike, check_known, checked_int
 from .core.base import ScheduleBase
@@ -22,12 +24,13 @@ from .core.recording import primitive
 MAX_PANELS = 256
 
 
-def _isolate_loop(cursor: Cursor) -> ir.Func:
+def _isolate_loop(cursor: Cursor, kept: int) -> ir.Func:
     """Returns the function in which a loop is perfectly nested in the loops around it.
 
-    This is loop fission: the other statements in those loops move into copies of them.
+    This is loop fission: the other statements in those loops move into copies of them. The
+    outermost ``kept`` loops stay as they are.
     """
-    loops, before, after = cursor.all_loops, list[ir.Stmt](), list[ir.Stmt]()
+    loops, before, after = cursor.all_loops[kept:], list[ir.Stmt](), list[ir.Stmt]()
     refusal = f"needs only loops around {cursor.name}, and no block or `if`."
     for depth, (outer, inner) in enumerate(zip(loops, [*loops[1:], cursor.node], strict=False), 1):
         first, last = split_off(outer.body, inner, loops[:depth], refusal)
@@ -44,8 +47,13 @@ class Distribution(ScheduleBase):
         """Annotate a loop for the MPI target, in a nest of its own, if ranks can run it so."""
         if key in cursor.node.annotations:
             raise ScheduleError(f"has already been applied to {cursor.name}.")
-        if not (isolated := _isolate_loop(cursor)).same_as(self._func):
-            self._commit(isolated)
+
+        def isolate(kept: int) -> None:
+            if not (isolated := _isolate_loop(cursor, kept)).same_as(self._func):
+                self._commit(isolated)
+
+        # A loop that fission cannot split may be a time loop, whose steps the ranks take together.
+        self._first_legal(partial(isolate, kept) for kept in range(len(cursor.all_loops) + 1))
         cursor = find_again(self._func, cursor)
         annotations = {**cursor.node.annotations, key: json.dumps(value)}
         func = cursor.replaced_by(ir.replace(cursor.node, annotations=annotations))
@@ -66,7 +74,8 @@ class Distribution(ScheduleBase):
 
         Other nests are distributed to match their accesses, and transfers are inserted. Ranks that
         share a reduction loop combine their results, with the initial value counted once.
-        Statements beside the loop move to nests of their own.
+        Statements beside the loop move to nests of their own. A loop around it whose iterations
+        depend on each other, such as a stencil's time loop, runs on all ranks in step.
         """
         cursor, axes = self._loop(loop), plain_axes(grid_axes_from(grid_axes))
         loops = loops_in(cursor.outermost_below(root_block(self._func)))

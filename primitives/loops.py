@@ -7,11 +7,11 @@ from itertools import pairwise
 from tvm import tirx
 
 from tilewright.programs import ir
+from tilewright.programs.analysis.footprints import GRID_AXES, PANELS
 from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.errors import ScheduleError
 from tilewright.programs.ir import Func, Stmt
 from tilewright.programs.lowering.llvm import row_major
-from tilewright.programs.sharding import GRID_AXES, PANELS
 
 from .core.arguments import BlockOrLoop, Factors, checked_int, constant_extent
 from .core.base import ScheduleBase

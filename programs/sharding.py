@@ -6,19 +6,19 @@
 
 import json
 from collections import Counter
+from weakref import WeakSet
 
-from tvm import tirx
-
-from . import ir
-from .analysis.footprints import Footprint, footprints_of
+from .analysis.footprints import GRID_AXES, PANELS, Footprint, distributed_loops, footprints_of
+from .analysis.nests import top_level_nests
 from .encodings import SHARDINGS, buffers_of, tags
 from .errors import ScheduleError
 from .grid_axes import Axes, grid_axes_from, reused_axis
 from .ir import Func, Loop
 
-GRID_AXES, PANELS = "tilewright.grid_axes", "tilewright.panels"
 IS_DISTRIBUTED = "tilewright.is_spread"
 """The attribute of a function that a step has distributed. Every later step is then checked."""
+_CHECKED = WeakSet[Footprint]()
+"""The nests that have passed, so that a step pays only for those that it changes."""
 
 
 def grid_axes_of(loop: Loop) -> Axes | None:
@@ -39,14 +39,8 @@ def pinned_layouts(func: Func) -> dict[str, tuple[Axes, ...]]:
     return {name: tuple(map(grid_axes_from, json.loads(text))) for name, text in texts.items()}
 
 
-def _distributed_loops(stmt: ir.Stmt) -> list[Loop]:
-    """Returns the loops that ``distribute`` or ``stream`` has annotated."""
-    loops = ir.collect(stmt, tirx.For)
-    return [loop for loop in loops if GRID_AXES in loop.annotations or PANELS in loop.annotations]
-
-
 def _check_nest(nest: Footprint) -> None:
-    distributed = _distributed_loops(nest.stmt)
+    distributed = distributed_loops(nest.stmt)
     for loop in distributed:
         name = loop.loop_var.name
         level = next((n for n, outer in enumerate(nest.loops) if outer.same_as(loop)), None)
@@ -79,17 +73,22 @@ def check_sharding(func: Func) -> None:
             raise ScheduleError(f"would change the dimensions of {name}, which is sharded.")
         if axis := reused_axis(dims):
             raise ScheduleError(f"would use grid axis {axis} twice for {name}.")
-    for nest in footprints_of(func) if _distributed_loops(func.body) else ():
-        _check_nest(nest)
+    for nest in footprints_of(func) if distributed_loops(func.body) else ():
+        if nest not in _CHECKED:
+            _check_nest(nest)
+            _CHECKED.add(nest)
 
 
 def check_sharding_kept(before: Func, after: Func) -> None:
     """Raise ``ScheduleError`` if a step lost a distributed loop or made one illegal."""
 
-    def annotations(func: Func) -> Counter[str]:
-        found = (loop.annotations.items() for loop in _distributed_loops(func.body))
+    def annotations(func: Func, other: Func) -> Counter[str]:
+        changed = set(top_level_nests(func)).difference(top_level_nests(other))
+        found = (
+            loop.annotations.items() for nest in changed for loop in distributed_loops(nest.stmt)
+        )
         return Counter(str(v) for items in found for k, v in items if k in (GRID_AXES, PANELS))
 
-    if annotations(before) - annotations(after):
+    if annotations(before, after) - annotations(after, before):
         raise ScheduleError("would remove a loop that is spread over ranks. Take this step first.")
     check_sharding(after)

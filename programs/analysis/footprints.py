@@ -4,21 +4,28 @@ Distribution over ranks is checked and planned from these footprints alone.
 """
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
 from tvm import tirx
 
 from .. import ir
+from ..errors import ScheduleError
 from ..ir import Buffer, Func, LoadOrStore, Loop, Stmt
 from ..lowering.block_lowering import lower_blocks
+from ..lowering.wrapping import with_wrapping_hidden
 from ..program import operations_in
 from .dataflow import Dataflow
 from .linear import Ranges
+from .nests import top_level_nests
 from .reductions import Update, as_update, reads_own_element
+from .time_loops import check_unrolled_count, iterations_of
 
+GRID_AXES, PANELS = "tilewright.grid_axes", "tilewright.panels"
+"""The annotations that ``distribute`` and ``stream`` put on a loop."""
 SPATIAL_LOOP, REDUCTION_LOOP, ORDERED_LOOP = "spatial", "reduction", "ordered"
 """The roles of an outer loop: its iterations write separate regions, or add terms to one reduction,
 or must run in order.
@@ -36,6 +43,10 @@ class AccessBounds:
     low: NDArray[np.int64]
     high: NDArray[np.int64]
 
+    @property
+    def key(self) -> bytes:
+        return b"".join(part.tobytes() for part in (self.strides, self.low, self.high))
+
 
 @dataclass(frozen=True)
 class BufferFootprint:
@@ -51,9 +62,11 @@ class BufferFootprint:
     """Whether the nest fills the whole region that it writes, without reading the old values."""
     is_init_only: bool
     """Whether only a reduction's ``init`` touches the buffer."""
+    is_private: bool
+    """Whether no value in it outlives an iteration of the nest's outermost loop."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Footprint:
     """One top-level loop nest: its outer loops, and what they do to each buffer."""
 
@@ -79,6 +92,15 @@ class Footprint:
     Then equal-sized ranges of the outer loops run the same code on shifted regions.
     """
     operations: int
+    depth: int
+    """The number of unrolled time loops around it."""
+
+    @property
+    def shareable_loops(self) -> list[int]:
+        """The levels of the loops whose iterations can go to different ranks."""
+        return [
+            n for n, role in enumerate(self.roles) if role != ORDERED_LOOP and self.extents[n] > 1
+        ]
 
     @property
     def result(self) -> BufferFootprint:
@@ -124,6 +146,22 @@ def _bounds_of(access: LoadOrStore, loops: Sequence[Loop], ranges: Ranges) -> Ac
         rest = {t: c for t, c in form.terms.items() if t not in set(variables)}
         bounds[dim] = np.clip(ranges.bounds(type(form)(rest, form.offset)), -(2**40), 2**40)
     return AccessBounds(strides, *bounds.T)
+
+
+def _distinct(accesses: Iterable[AccessBounds]) -> tuple[AccessBounds, ...]:
+    return tuple({access.key: access for access in accesses}.values())
+
+
+def _near_writes(use: BufferFootprint, extents: Sequence[int]) -> BufferFootprint:
+    """Leaves out the loads that no store can reach, such as those of an earlier time step."""
+    last = np.array(extents) - 1
+    lows = np.array([a.low + np.minimum(a.strides, 0) @ last for a in (*use.accesses, *use.writes)])
+    highs = np.array(
+        [a.high + np.maximum(a.strides, 0) @ last for a in (*use.accesses, *use.writes)]
+    )
+    count = len(use.accesses)
+    meets = (lows <= highs[count:].max(axis=0)) & (lows[count:].min(axis=0) <= highs)
+    return replace(use, accesses=tuple(compress(use.accesses, meets.all(axis=1))))
 
 
 def _has_disjoint_slabs(use: BufferFootprint, level: int, extents: Sequence[int]) -> bool:
@@ -199,11 +237,11 @@ def _is_shift_invariant(realize: ir.Realize, ranges: Ranges) -> bool:
     return is_affine and not ir.uses(values, ir.bindings(realize))
 
 
-def _footprint(stmt: Stmt, private_depths: dict[str, int]) -> Footprint:
+def _footprint(stmt: Stmt, private_depths: Mapping[str, int], depth: int) -> Footprint:
     """Returns the footprint of one nest.
 
     ``private_depths`` has, for each temporary that only one nest uses, the number of outer loops
-    whose iterations can each have their own copy of it.
+    whose iterations can each have their own copy of it. They include the ``depth`` time loops.
     """
     ranges, loops, first = Ranges(), outer_loops(stmt), ir.blocks_in(stmt)[0]
     accesses = ir.accesses(lower_blocks(stmt, ranges, {}) or ir.no_op())
@@ -219,18 +257,21 @@ def _footprint(stmt: Stmt, private_depths: dict[str, int]) -> Footprint:
             tuple(2**31 if (n := ir.constant_int(size)) is None else n for size in buffer.shape)
             or (1,),
             ir.dtype_of(buffer),
-            tuple(bounds for _, bounds in own),
-            tuple(bounds for access, bounds in own if not isinstance(access, ir.Load)),
+            _distinct(bounds for _, bounds in own),
+            _distinct(bounds for access, bounds in own if not isinstance(access, ir.Load)),
             single is not None and _overwrites(single, buffer),
             update is not None and len(ir.accesses([first.block.init], buffer)) == count,
+            private_depths.get(str(buffer.name), 0) > depth,
         )
     roles, obstacles = [], []
     for level, loop in enumerate(loops):
         shared = [
             use
             for use in uses.values()
-            if use.writes and private_depths.get(use.name, 0) <= level
-            if extents[level] > 1 and not _has_disjoint_slabs(use, level, extents)
+            if use.writes
+            and private_depths.get(use.name, 0) <= depth + level
+            and extents[level] > 1
+            if not _has_disjoint_slabs(_near_writes(use, extents) if depth else use, level, extents)
         ]
         reduces = (
             update is not None
@@ -257,14 +298,84 @@ def _footprint(stmt: Stmt, private_depths: dict[str, int]) -> Footprint:
         is_single_block=single is not None,
         is_shift_invariant=single is not None and _is_shift_invariant(single, ranges),
         operations=operations_in(stmt, min_per_store=1),
+        depth=depth,
     )
 
 
-def footprints_of(func: Func) -> list[Footprint]:
-    """Returns the footprint of each top-level nest of a function, in program order."""
-    nests = [stmt for stmt in ir.statements_of(func.body.block.body) if ir.blocks_in(stmt)]
-    counts = Counter(b for stmt in nests for b in set(map(ir.buffer_of, ir.accesses(stmt))))
-    local = [buffer for buffer in ir.temporaries(func) if counts[buffer] == 1]
-    dataflow = Dataflow(func) if local else None
-    private_depths = {str(b.name): len(dataflow.allocation_loops(b)) for b in local if dataflow}
-    return [_footprint(stmt, private_depths) for stmt in nests]
+def distributed_loops(stmt: Stmt) -> list[Loop]:
+    """Returns the loops that ``distribute`` or ``stream`` has annotated."""
+    loops = ir.collect(stmt, tirx.For)
+    return [loop for loop in loops if GRID_AXES in loop.annotations or PANELS in loop.annotations]
+
+
+def _can_share_steps(steps: Sequence[Footprint]) -> bool:
+    """Whether a time loop's nests have loops to distribute, and the same ones in every step."""
+    forms = {(nest.block, nest.extents, nest.roles) for nest in steps}
+    is_regular = len(forms) == len({nest.block for nest in steps})
+    return is_regular and any(nest.shareable_loops for nest in steps)
+
+
+def _unrolled(
+    stmt: Stmt, private: Mapping[str, int], depth: int, is_eager: bool
+) -> list[Footprint]:
+    """Returns the footprint of a nest, or those of the steps of its time loop if that is unrolled.
+
+    It is unrolled if a loop inside is distributed that could not be otherwise.
+    """
+    whole, distributed = _footprint(stmt, private, depth), distributed_loops(stmt)
+    legal = {loop for loop, why in zip(whole.loops, whole.obstacles, strict=True) if not why}
+    is_asked = not legal.issuperset(distributed)
+    is_wanted = is_asked or (is_eager and not whole.shareable_loops)
+    if not is_wanted or whole.roles[:1] != (ORDERED_LOOP,) or whole.loops[0] in distributed:
+        return [whole]
+    steps, known = list[Footprint](), dict[Stmt, list[Footprint]]()
+    try:
+        for part in (p for body in iterations_of(whole.loops[0]) for p in ir.statements_of(body)):
+            if part not in known:
+                has_blocks = ir.blocks_in(part)
+                known[part] = _unrolled(part, private, depth + 1, is_eager) if has_blocks else []
+            steps += known[part]
+            check_unrolled_count(whole.loops[0], len(steps))
+    except ScheduleError:
+        if is_asked:
+            raise
+        return [whole]
+    return steps if is_asked or _can_share_steps(steps) else [whole]
+
+
+def _with_overflow_hidden(stmt: Stmt, func: Func) -> Stmt:
+    """Makes indices opaque if arithmetic on loop counters wraps in them, as in a hash.
+
+    Bounds are derived for mathematical integers. An index with data or a scalar in it needs no such
+    care, since it is unbounded anyway.
+    """
+    scalars = {param for param in func.params if not tirx.is_buffer_var(param)}
+
+    def cast_arithmetic(node: Stmt) -> int:
+        values = [cast.value for cast in ir.collect(node, tirx.Cast)]
+        sums = (value for value in values if isinstance(value, tirx.Add | tirx.Sub | tirx.Mul))
+        return sum(not ir.collect(value, ir.Load) and not ir.uses(value, scalars) for value in sums)
+
+    hidden = with_wrapping_hidden(stmt, func)
+    return hidden if cast_arithmetic(hidden) > cast_arithmetic(stmt) else stmt
+
+
+def footprints_of(func: Func, unroll_time_loops: bool = False) -> list[Footprint]:
+    """Returns the footprint of each top-level nest of a function, in program order.
+
+    A time loop around a distributed loop gives the nests inside it, once for each iteration. With
+    ``unroll_time_loops``, so does any other whose work ranks can share only in that way.
+    """
+    nests = [nest for nest in top_level_nests(func) if nest.block_paths]
+    counts = Counter(address for nest in nests for address in nest.used)
+    local = [buffer for buffer in ir.temporaries(func) if counts[hash(buffer)] == 1]
+    dataflow, found = Dataflow(func) if local else None, []
+    for nest in nests:
+        own = [buffer for buffer in local if hash(buffer) in nest.used]
+        key = ("footprints", unroll_time_loops, *map(hash, own))
+        if key not in nest.memo:
+            private = {str(b.name): len(dataflow.allocation_loops(b)) for b in own if dataflow}
+            stmt = _with_overflow_hidden(nest.stmt, func)
+            nest.memo[key] = _unrolled(stmt, private, 0, unroll_time_loops)
+        found += nest.memo[key]
+    return found

@@ -1,25 +1,31 @@
 """Enumerates promising ways to assign grid axes to a program's loops.
 
 A *split* of a nest says into how many pieces each of its outer loops is cut. Splits are ranked here
-by a cheap measure, so that only a few need a whole plan and an estimate of their time.
+by a cheap measure, so that the search over the whole program has few options for each nest.
 """
 
 import heapq
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import combinations_with_replacement, islice, product
 
 import numpy as np
 
-from tilewright.programs.analysis.footprints import ORDERED_LOOP, REDUCTION_LOOP, Footprint
+from tilewright.programs.analysis.footprints import REDUCTION_LOOP, Footprint
 from tilewright.programs.grid_axes import Axes
-from tilewright.targets.mpi.planning.mapping import Sharding, propagate
+from tilewright.targets.mpi.planning.mapping import (
+    NestMapping,
+    Sharding,
+    buffer_sharding,
+    infer_nest_sharding,
+    place_axes,
+)
 from tilewright.targets.mpi.planning.regions import RankGrid
 
 MAX_IMBALANCE = 1.5
 """The limit on the busiest rank's arithmetic, as a multiple of an even division."""
-_MAX_ANCHORS, _SPLITS_PER_ANCHOR, _MAX_SPLITS, _MAX_AXIS_ASSIGNMENTS = 3, 10, 50_000, 64
+_OPTIONS_PER_NEST, _SPLITS_PER_NEST, _MAX_SPLITS, _MAX_AXIS_ASSIGNMENTS = 24, 10, 50_000, 64
 _NEGLIGIBLE = 0.02
 """A nest with less than this fraction of a rank's arithmetic may be repeated on several ranks."""
 
@@ -31,15 +37,10 @@ def _prime_factors(number: int) -> Iterator[int]:
             number //= prime
 
 
-def _legal_loops(nest: Footprint) -> list[int]:
-    """Returns the levels of the loops that can be distributed."""
-    return [n for n, role in enumerate(nest.roles) if role != ORDERED_LOOP and nest.extents[n] > 1]
-
-
 def _splits(nest: Footprint, ranks: int) -> list[list[int]]:
     """Returns the splits whose numbers of pieces multiply to ``ranks``."""
     choices = [
-        [(prime, chosen) for chosen in combinations_with_replacement(_legal_loops(nest), count)]
+        [(prime, chosen) for chosen in combinations_with_replacement(nest.shareable_loops, count)]
         for prime, count in Counter(_prime_factors(ranks)).items()
     ]
     return [
@@ -92,39 +93,102 @@ def _use_idle_axes(nest: Footprint, sharding: Sharding, grid: RankGrid) -> Shard
     return sharding
 
 
-def _seeds(nest: Footprint, grid: RankGrid, is_pinned: bool) -> Iterator[Sharding]:
-    """Yields the shardings of an anchor nest from which to propagate to the other nests."""
+def _own_shardings(nest: Footprint, grid: RankGrid, is_pinned: bool) -> Iterator[Sharding]:
+    """Yields the shardings that suit a nest by itself, best first."""
     axes, count = grid.other_axes(()), len(nest.extents)
-    for split in _best_splits(nest, grid.count, _SPLITS_PER_ANCHOR, [1] * count):
+    for split in _best_splits(nest, grid.count, _SPLITS_PER_NEST, [1] * count):
         yield _assign_axes(split, axes, grid)
     # With a pinned layout, it also matters which grid axis cuts which loop.
-    levels = product(_legal_loops(nest), repeat=len(axes)) if is_pinned else ()
+    levels = product(nest.shareable_loops, repeat=len(axes)) if is_pinned else ()
     for chosen in islice(levels, _MAX_AXIS_ASSIGNMENTS):
         yield tuple(
             tuple(a for a, at in zip(axes, chosen, strict=True) if at == n) for n in range(count)
         )
 
 
-def candidate_shardings(
-    nests: Sequence[Footprint], pinned: Mapping[str, Sharding], grid: RankGrid
-) -> list[tuple[Sharding, ...]]:
-    """Returns the candidates, each of which has one sharding for every nest.
+def _layout(nest: Footprint, sharding: Sharding, name: str, grid: RankGrid) -> Sharding:
+    """Returns how a nest cuts a buffer. A result of a shared reduction is scattered too."""
+    use = nest.uses[name]
+    dims = buffer_sharding(nest, sharding, use)
+    if not use.writes or not (reducing := NestMapping(sharding).axes(nest, REDUCTION_LOOP)):
+        return dims
+    sizes = [-(-size // grid.count_along(axes)) for size, axes in zip(use.shape, dims, strict=True)]
+    more = place_axes(sizes, grid.round_factors(reducing), grid, ())
+    return tuple(own + added for own, added in zip(dims, more, strict=True))
 
-    Most are propagated from an anchor, which is one of the nests with the most arithmetic. One
-    follows the pinned layouts alone, if there are any. In the last, each nest is cut as suits it
-    best.
+
+class _Options:
+    """The shardings of one nest that are worth trying, each with a priority."""
+
+    def __init__(
+        self,
+        nest: Footprint,
+        grid: RankGrid,
+        negligible: float,
+        completed: dict[Sharding, Sharding],
+    ) -> None:
+        self.nest, self._grid, self._negligible = nest, grid, negligible
+        self.priorities: dict[Sharding, float] = {}
+        self._completed = completed
+        """Remembers ``_use_idle_axes``, for all nests of this form."""
+
+    def add(self, sharding: Sharding, priority: float) -> None:
+        """Adds a sharding, cut along its idle axes too unless repeating the work is negligible."""
+        if sharding not in self._completed:
+            self._completed[sharding] = _use_idle_axes(self.nest, sharding, self._grid)
+        per_rank = self.nest.operations / self._grid.count_along(sum(sharding, ()))
+        for option in [sharding] * (per_rank < self._negligible) + [self._completed[sharding]]:
+            self.priorities[option] = max(priority, self.priorities.get(option, 0))
+
+    def match(self, other: "_Options", name: str) -> None:
+        """Adds the shardings that cut a buffer as another nest's best options do."""
+        for sharding in other.best():
+            layout = _layout(other.nest, sharding, name, self._grid)
+            self.add(infer_nest_sharding(self.nest, {name: layout}), other.priorities[sharding])
+
+    def best(self) -> list[Sharding]:
+        return heapq.nlargest(_OPTIONS_PER_NEST, self.priorities, key=self.priorities.__getitem__)
+
+    def balanced(self) -> list[Sharding]:
+        """Returns the first and the best options, unless they leave one rank too much work."""
+        loads = {}
+        for sharding in (*self.best(), next(iter(self.priorities))):
+            pieces = zip(self.nest.extents, map(self._grid.count_along, sharding), strict=True)
+            share = math.prod(-(-extent // count) / extent for extent, count in pieces)
+            loads[sharding] = share * self.nest.operations
+        even = self.nest.operations / self._grid.count
+        allowed = max(MAX_IMBALANCE * even, self._negligible, min(loads.values()))
+        return [sharding for sharding, load in loads.items() if load <= allowed]
+
+
+def sharding_options(
+    nests: Sequence[Footprint],
+    work: Sequence[float],
+    pinned: Mapping[str, Sharding],
+    grid: RankGrid,
+) -> list[list[Sharding]]:
+    """Returns the shardings to try for each nest. ``work`` is the arithmetic of all its runs.
+
+    They are those that suit the nest itself, and those that match a pinned layout, or an option of
+    a nest with which it exchanges a buffer. What comes from a heavier nest is preferred.
     """
-    total = sum(nest.operations for nest in nests)
-    heaviest = sorted(range(len(nests)), key=lambda n: -nests[n].operations)[:_MAX_ANCHORS]
-    anchors = [n for n in heaviest if nests[n].operations >= total / 2 / len(nests)]
-    seeds = [{n: seed} for n in anchors for seed in _seeds(nests[n], grid, bool(pinned))]
-    alone = {n: _use_idle_axes(o, ((),) * len(o.extents), grid) for n, o in enumerate(nests)}
-    found = []
-    for seed in (*[dict[int, Sharding]()] * bool(pinned), *seeds, alone):
-        shardings = []
-        for nest, sharding in zip(nests, propagate(nests, seed, pinned), strict=True):
-            per_rank = nest.operations / grid.count_along(sum(sharding, ()))
-            is_light = per_rank < _NEGLIGIBLE * total / grid.count
-            shardings.append(sharding if is_light else _use_idle_axes(nest, sharding, grid))
-        found.append(tuple(shardings))
-    return list(dict.fromkeys(found))
+    negligible = min(_NEGLIGIBLE, (MAX_IMBALANCE - 1) / 2 / len(nests)) * sum(work) / grid.count
+    found, writers, flows = list[_Options](), dict[str, _Options](), []
+    completed = defaultdict[Hashable, dict[Sharding, Sharding]](dict)
+    for nest, weight in zip(nests, work, strict=True):
+        form = nest.extents, nest.roles, *((u.shape, u.accesses[0].key) for u in nest.uses.values())
+        per_run = negligible * nest.operations / max(weight, 1)
+        found.append(options := _Options(nest, grid, per_run, completed[form]))
+        options.add(((),) * len(nest.extents), weight)
+        for known in (pinned, *({name: pinned[name]} for name in nest.uses if name in pinned)):
+            if any(sharding := infer_nest_sharding(nest, known)):
+                options.add(sharding, 2 * max(work))
+        for n, sharding in enumerate(_own_shardings(nest, grid, bool(pinned)), 1):
+            options.add(sharding, weight / n)
+        flows += [(writers[name], options, name) for name in nest.uses if name in writers]
+        writers |= {name: options for name, use in nest.uses.items() if use.writes}
+    for writer, reader, name in flows:
+        reader.match(writer, name)
+    for writer, reader, name in reversed(flows):
+        writer.match(reader, name)
+    return [options.balanced() for options in found]

@@ -1,9 +1,10 @@
 """The built-in MPI space: a list of plans, each with a time estimated from a few of its ranks."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice, product, zip_longest
 
 import numpy as np
 
@@ -26,10 +27,14 @@ from tilewright.targets.mpi.runtime.operations import RankScript, total_bytes
 
 from ..base import Knob, Space
 from ..nests import with_separate_nests
-from .mappings import MAX_IMBALANCE, candidate_shardings
-from .streams import choices_of_streams
+from .layout_search import LayoutSearch
+from .mappings import MAX_IMBALANCE
+from .streams import Streams, choices_of_streams
 
-_MAPPINGS_WITH_PANELS = 2
+_PLANS_PER_LINK, _PLANS_WITH_PANELS = 12, 2
+_NESTS_PER_LINK, _KERNELS_IN_VARIANTS = 200, 1000
+"""A long program gets fewer plans, since each takes longer to derive."""
+_PANELS_TO_EXTRAPOLATE = 16
 _MAX_RANKS_ESTIMATED = 6
 _LINKS = (Rates(), Rates(latency=5e-5, bandwidth=1e7))
 """The real link is measured only later, so the space has the best plans for both extremes."""
@@ -39,6 +44,8 @@ _LINKS = (Rates(), Rates(latency=5e-5, bandwidth=1e7))
 class CandidatePlan:
     mappings: tuple[NestMapping, ...]
     global_plan: GlobalPlan
+    first_runs: Sequence[int]
+    """The position of each nest's first run. In a time loop, its later runs are mapped alike."""
 
     @cached_property
     def scripts(self) -> list[RankScript]:
@@ -65,17 +72,8 @@ class CandidatePlan:
             + f" {m.panels} panels of {m.streamed_loop}" * (m.panels > 1)
             + " overlapped" * (m.panels > 1 and m.lookahead > 0)
             + f" by {m.lookahead}" * (m.lookahead > 1)
-            for m in self.mappings
+            for m in (self.mappings[n] for n in self.first_runs)
         )
-
-
-def _most_promising(plans: list[CandidatePlan], rates: Rates, limit: float) -> list[CandidatePlan]:
-    """Returns the fastest few plans that fit in memory, and a few faster ones that do not."""
-    chosen = list[CandidatePlan]()
-    for plan in sorted(plans, key=lambda plan: plan.seconds(rates))[: 6 * _MAPPINGS_WITH_PANELS]:
-        if sum(other.peak_bytes <= limit for other in chosen) < _MAPPINGS_WITH_PANELS:
-            chosen.append(plan)
-    return chosen
 
 
 class MpiSpace(Space):
@@ -86,19 +84,20 @@ class MpiSpace(Space):
     def __init__(self, program: Program, grid: RankGrid, memory: int | None, rates: Rates) -> None:
         self._program, self._grid, self.rates = program, grid, rates
         self._start = with_separate_nests(Schedule(program))
-        self._nests = footprints_of(scheduled_func(self._start))
+        self._nests = footprints_of(scheduled_func(self._start), unroll_time_loops=True)
+        self._first_runs = sorted(
+            {nest.block: n for n, nest in [*enumerate(self._nests)][::-1]}.values()
+        )
         self._pinned = pinned_layouts(program.func)
-        mappings = candidate_shardings(self._nests, self._pinned, grid)
-        plain = [self._candidate(tuple(map(NestMapping, mapping))) for mapping in mappings]
-        allowed = max(MAX_IMBALANCE, min(map(self.imbalance, plain)))
-        plain = [c for c in plain if self.imbalance(c) <= allowed]
-        plain.sort(key=lambda candidate: candidate.seconds(rates))
+        self._found: dict[tuple[NestMapping, ...], CandidatePlan] = {}
         limit = math.inf if memory is None else memory
-        found = list(plain)
-        promising = [c for link in (rates, *_LINKS) for c in _most_promising(plain, link, limit)]
-        for candidate in dict.fromkeys(promising):
-            found += self._streamed_variants(candidate, limit)
-        found = list({candidate.mappings: candidate for candidate in found}.values())
+        rankings = self._add_plain_plans(rates)
+        fitting = (plan for plan in rankings[0] if self._add_fitting(plan, limit))
+        promising = [
+            plan for plans in (fitting, *rankings) for plan in islice(plans, _PLANS_WITH_PANELS)
+        ]
+        self._add_overlapped(promising)
+        found = self._found.values()
         self.candidates = [candidate for candidate in found if candidate.peak_bytes <= limit]
         if not self.candidates:
             raise TargetError(
@@ -108,32 +107,65 @@ class MpiSpace(Space):
         self.knobs = [Knob("plan", tuple(candidate.name for candidate in self.candidates))]
         self.set_rates(rates)
 
-    def _candidate(self, mappings: tuple[NestMapping, ...]) -> CandidatePlan:
-        plan = GlobalPlan(self._program.arguments, self._nests, mappings, self._pinned, self._grid)
-        return CandidatePlan(mappings, plan)
+    def _add(self, mappings: tuple[NestMapping, ...]) -> CandidatePlan:
+        if mappings not in self._found:
+            plan = GlobalPlan(
+                self._program.arguments, self._nests, mappings, self._pinned, self._grid
+            )
+            self._found[mappings] = CandidatePlan(mappings, plan, self._first_runs)
+        return self._found[mappings]
 
     def imbalance(self, candidate: CandidatePlan) -> float:
         """Returns the busiest rank's arithmetic as a multiple of an even division."""
         total = sum(nest.operations for nest in self._nests)
         return float(candidate.global_plan.flop_counts.max() * self._grid.count / max(total, 1))
 
-    def _streamed_variants(self, plain: CandidatePlan, limit: float) -> Iterator[CandidatePlan]:
-        """Yields variants of a plan whose large reductions fetch their operands in panels.
+    def _add_plain_plans(self, rates: Rates) -> list[list[CandidatePlan]]:
+        """Adds the balanced plans without panels. Returns them for each link, fastest first."""
+        program, links = self._program, dict.fromkeys((rates, *_LINKS))
+        search = LayoutSearch(program.arguments, self._nests, self._pinned, self._grid)
+        count = min(max(_NESTS_PER_LINK // len(self._nests), 1), _PLANS_PER_LINK)
+        # Constants move only once, but plans in which they stay take less memory.
+        for link, free in product(links, dict.fromkeys([tuple(program.constant_names), ()])):
+            for shardings in search.best(link, free)[:count]:
+                self._add(tuple(map(NestMapping, shardings)))
+        allowed = max(MAX_IMBALANCE, min(map(self.imbalance, self._found.values())))
+        self._found = {key: c for key, c in self._found.items() if self.imbalance(c) <= allowed}
+        return [sorted(self._found.values(), key=lambda c: c.seconds(link)) for link in links]
 
-        While the plan exceeds the memory limit, ever finer panels are tried too.
-        """
-        if not any(script.transfers for script in plain.scripts):
-            return
-        shard_bytes = total_bytes(plain.scripts[0].arguments.values())
-        for streams in choices_of_streams(self._nests, plain.mappings, self._grid):
-            yield from map(self._candidate, streams.for_speed())
-            count, finest = 2, min(streams.shortest, MAX_PANELS)
-            while shard_bytes < limit < plain.peak_bytes and count <= finest:
-                yield self._candidate(streams.in_panels(count, 0))
-                yield (overlapped := self._candidate(streams.in_panels(count, 1)))
-                if overlapped.peak_bytes <= limit:
+    def _streams(self, plain: CandidatePlan) -> list[Streams]:
+        moves_data = any(script.transfers for script in plain.scripts)
+        return list(choices_of_streams(self._nests, plain.mappings, self._grid)) * moves_data
+
+    def _add_overlapped(self, plans: Iterable[CandidatePlan]) -> None:
+        """Adds variants whose panels hide transfers: the coarsest first, up to a limit."""
+        choices = [streams for plan in dict.fromkeys(plans) for streams in self._streams(plan)]
+        variants = (m for row in zip_longest(*map(Streams.for_speed, choices)) for m in row if m)
+        kernels = 0
+        for mappings in variants:
+            kernels += sum(mapping.panels for mapping in mappings)
+            if kernels <= _KERNELS_IN_VARIANTS:
+                self._add(mappings)
+
+    def _add_fitting(self, plain: CandidatePlan, limit: float) -> bool:
+        """Adds variants with the fewest panels that fit in memory. Returns whether any does."""
+        if plain.peak_bytes <= limit or total_bytes(plain.scripts[0].arguments.values()) > limit:
+            return plain.peak_bytes <= limit
+        fits = False
+        for streams in self._streams(plain):
+            finest = min(streams.shortest, MAX_PANELS)
+            for lookahead in (0, 1):
+                count, peaks = 1, list[int]()
+                while count < finest and not (peaks and peaks[-1] <= limit):
+                    count = min(2 * count, finest)
+                    peaks.append(self._add(streams.in_panels(count, lookahead)).peak_bytes)
+                    # Twice the panels save half as much again, so all finer ones save this much.
+                    if count >= _PANELS_TO_EXTRAPOLATE and 2 * peaks[-1] - peaks[-2] > limit:
+                        break
+                if peaks[-1] > limit:
                     break
-                count *= 2
+                fits = True
+        return fits
 
     def set_rates(self, rates: Rates) -> None:
         """Recomputes the features and estimates of all plans for these rates."""
@@ -161,8 +193,9 @@ class MpiSpace(Space):
 
     def build(self, vector: Array) -> Schedule:
         sch = self._start.copy()
-        for nest, mapping in zip(self._nests, self.candidates[vector[0]].mappings, strict=True):
-            loops = sch.get_loops(nest.block)
+        for n in self._first_runs:
+            nest, mapping = self._nests[n], self.candidates[vector[0]].mappings[n]
+            loops = sch.get_loops(nest.block)[nest.depth :]
             for level, axes in enumerate(mapping.sharding):
                 # Distributing over no axes keeps a nest whole, which propagation might cut.
                 if axes or (level == 0 and not any(mapping.sharding) and not nest.obstacles[0]):

@@ -11,7 +11,7 @@ three cut along the grid, the plan is::
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
@@ -29,8 +29,10 @@ from tilewright.programs.dtypes import Array
 from tilewright.programs.grid_axes import Axes
 from tilewright.programs.signature import Argument
 
-from .mapping import NestMapping, Sharding, accessed, argument_layouts, place_axes
-from .regions import RankGrid, Region, Regions, shape_of
+from .kernel_groups import KernelGroup, share_arrays
+from .mapping import NestMapping, Sharding, accessed, argument_layouts, scattered
+from .regions import RankGrid, Region, Regions
+from .value_history import Fetch, LiveValues, RankArray, ValueHistory
 
 FROM_INIT, FROM_IDENTITY, FROM_MEMORY = range(3)
 """A rank starts a reduction from its ``init``, from the identity, or from the value in memory."""
@@ -45,43 +47,6 @@ _UFUNCS = {
     tirx.BitwiseOr: "bitwise_or",
     tirx.BitwiseXor: "bitwise_xor",
 }
-
-
-@dataclass(eq=False)
-class RankArray:
-    """An array on every rank, which stores that rank's region of a buffer."""
-
-    name: str
-    dtype: str
-    regions: Regions
-    alias_of: "RankArray | None" = None
-    """The array that this one is later copied into. Using its memory saves that copy."""
-
-
-@dataclass(frozen=True, eq=False)
-class LiveValues:
-    """The regions of an array that hold current values of its buffer."""
-
-    array: RankArray
-    regions: Regions
-    axes: Axes
-    """Each team along these axes has all the values between its ranks, in disjoint regions."""
-
-
-@dataclass(frozen=True, eq=False)
-class Fetch:
-    """Starts to fill each rank's wanted region of the target from the ranks of its team."""
-
-    source: LiveValues
-    target: RankArray
-    wanted: Regions
-    may_alias: bool = False
-    """Whether a rank that already holds its whole region may use it in place, with no copy."""
-    combine: str | None = None
-    """For partial results of a reduction: the NumPy ufunc that combines them.
-
-    The pieces that reach a target, in one such fetch or in several, are equal or disjoint.
-    """
 
 
 @dataclass(frozen=True)
@@ -132,44 +97,6 @@ class Compute:
 GlobalOperation: TypeAlias = Fetch | AwaitFetch | FillIdentity | Compute
 
 
-@dataclass
-class _KernelGroup:
-    """Consecutive nests that can run as one kernel, since no data has to move between them."""
-
-    members: list[tuple[Footprint, Regions]] = field(default_factory=list)
-    needed: dict[str, Regions] = field(default_factory=dict)
-    """For each buffer, the region around everything that the members access."""
-    written: dict[str, tuple[Regions, Axes]] = field(default_factory=dict)
-    """For each written buffer, the regions written and the axes that cut the writing nest."""
-    first_uses: dict[str, BufferFootprint] = field(default_factory=dict)
-
-    def can_add(self, nest: Footprint, ranges: Regions, axes: Axes) -> bool:
-        """Whether a nest accesses the group's results only where the same rank wrote them."""
-        for name in nest.uses.keys() & self.needed.keys():
-            use, earlier = nest.uses[name], self.needed[name]
-            needed = accessed(use, ranges)
-            if name in self.written:
-                regions, own_axes = self.written[name]
-                writes_elsewhere = use.writes and not (
-                    accessed(use, ranges, True).contain(regions) and set(axes) == set(own_axes)
-                )
-                if writes_elsewhere or not regions.contain(needed):
-                    return False
-            elif (earlier.union(needed).volumes > earlier.volumes + needed.volumes).any():
-                # One region around both reads would fetch more than the two apart.
-                return False
-        return True
-
-    def add(self, nest: Footprint, ranges: Regions, axes: Axes) -> None:
-        self.members.append((nest, ranges))
-        for name, use in nest.uses.items():
-            needed = accessed(use, ranges)
-            self.needed[name] = self.needed.get(name, needed).union(needed)
-            self.first_uses.setdefault(name, use)
-            if use.writes:
-                self.written.setdefault(name, (accessed(use, ranges, True), axes))
-
-
 class GlobalPlan:
     """The operations of all ranks in order, and the layouts of the arguments."""
 
@@ -185,33 +112,49 @@ class GlobalPlan:
         buffers = [argument for argument in arguments if argument.role != "scalar"]
         self.layouts = argument_layouts(buffers, nests, mappings, pinned, grid)
         self.arguments: dict[str, RankArray] = {}
-        self._history: dict[str, list[LiveValues]] = {}
-        """For each buffer, its values from oldest to newest. Newer ones override older ones."""
+        self._history, self._shared_in_use = ValueHistory(grid), set[RankArray]()
         for argument in buffers:
             name, sharding = argument.name, self.layouts[argument.name]
             regions = grid.partition(argument.shape or (1,), sharding)  # type: ignore[arg-type]
             array = self.arguments[name] = RankArray(name, argument.dtype, regions)
             if argument.role != "output":
-                self._history[name] = [LiveValues(array, regions, sum(sharding, ()))]
-        group = _KernelGroup()
+                self._history.record(LiveValues(array, regions, sum(sharding, ())))
+        self._last_users = {
+            name: n
+            for n, nest in enumerate(nests)
+            for name, u in nest.uses.items()
+            if not u.is_private
+        }
+        groups = self._group(nests, mappings)
+        share_arrays(list(groups.values()))
         for n, (nest, mapping) in enumerate(zip(nests, mappings, strict=True)):
-            ranges, axes = grid.partition(nest.extents, mapping.sharding), mapping.axes(nest)
-            runs_alone = (
-                mapping.panels > 1 or grid.count_along(mapping.axes(nest, REDUCTION_LOOP)) > 1
-            )
-            if runs_alone or not group.can_add(nest, ranges, axes):
-                self._emit_group(group, nests[n:])
-                group = _KernelGroup()
-            if runs_alone:
-                self._emit_reduction(nest, mapping, ranges)
-            else:
-                group.add(nest, ranges, axes)
-        self._emit_group(group, ())
+            if n in groups:
+                self._emit_group(groups[n], n + len(groups[n].members))
+            elif self._runs_alone(nest, mapping):
+                self._emit_reduction(nest, mapping, grid.partition(nest.extents, mapping.sharding))
         for argument in (a for a in buffers if a.is_written):
-            array, history = self.arguments[argument.name], self._history.get(argument.name, [])
+            array, history = self.arguments[argument.name], self._history[argument.name]
             if argument.role == "output" and len(history) == 1:
                 history[0].array.alias_of = array
-            self._fetch_now(self._fetches(array, array.regions, may_alias=False))
+            self._fetch_now(self._history.fetches(array, array.regions, may_alias=False))
+
+    def _runs_alone(self, nest: Footprint, mapping: NestMapping) -> bool:
+        return mapping.panels > 1 or self.grid.count_along(mapping.axes(nest, REDUCTION_LOOP)) > 1
+
+    def _group(
+        self, nests: Sequence[Footprint], mappings: Sequence[NestMapping]
+    ) -> dict[int, KernelGroup]:
+        """Returns the groups of the nests that do not run alone, by their first nest's position."""
+        groups, group = dict[int, KernelGroup](), None
+        for n, (nest, mapping) in enumerate(zip(nests, mappings, strict=True)):
+            if self._runs_alone(nest, mapping):
+                group = None
+                continue
+            ranges, axes = self.grid.partition(nest.extents, mapping.sharding), mapping.axes(nest)
+            if group is None or not group.can_add(nest, ranges, axes):
+                group = groups[n] = KernelGroup()
+            group.add(nest, ranges, axes)
+        return groups
 
     @property
     def computes(self) -> list[Compute]:
@@ -230,31 +173,6 @@ class GlobalPlan:
         """
         return {name: arrays[name] for name in self.arguments if name in arrays} | arrays
 
-    def _fetches(self, array: RankArray, wanted: Regions, may_alias: bool = True) -> list[Fetch]:
-        """Returns the fetches that fill the wanted regions of an array, oldest values first."""
-        history, fetches = self._history.get(array.name, []), list[Fetch]()
-        for live in (live for live in history if live.array is not array):
-            rounds, source = self._gather_rounds(live, wanted)
-            fetches += [*rounds, Fetch(source, array, wanted, may_alias and len(history) == 1)]
-        return fetches
-
-    def _gather_rounds(self, live: LiveValues, wanted: Regions) -> tuple[list[Fetch], LiveValues]:
-        """Gathers within small teams first, until a rank needs data from few enough peers.
-
-        Returns the fetches of those rounds, and where the values are afterwards.
-        """
-        grid, axes, rounds = self.grid, list(self.grid.round_factors(live.axes)), []
-        for axis in axes[::-1]:
-            if wanted.volumes.max() <= grid.max_peers * live.regions.volumes.max():
-                break
-            gathered = grid.union_along(live.regions, axis)
-            if gathered is not None and wanted.contain(gathered):
-                axes.remove(axis)
-                array = RankArray(live.array.name, live.array.dtype, gathered)
-                rounds.append(Fetch(replace(live, axes=(axis,)), array, gathered))
-                live = LiveValues(array, gathered, tuple(axes))
-        return rounds, live
-
     def _fetch_now(self, fetches: Sequence[Fetch]) -> None:
         self.operations.extend(self._start(fetches))
 
@@ -270,41 +188,36 @@ class GlobalPlan:
             waits[fetch.target.name] = AwaitFetch(fetch)
         return list(waits.values())
 
-    def _record_write(self, live: LiveValues) -> None:
-        """Adds newly written values to the history, and drops those that they wholly replace."""
-        if not live.regions.nonempty.any():
-            return
-        bounds = live.regions.bounds
-        volume = live.regions.volumes[self.grid.team_leaders(live.axes) == 0].sum()
-        has_no_gaps = volume == math.prod(shape_of(bounds))
-        older = [
-            old
-            for old in self._history.get(live.array.name, [])
-            if not (has_no_gaps and old.regions.intersect(bounds).contain(old.regions))
-        ]
-        self._history[live.array.name] = [*older, live]
+    def _emit_group(self, group: KernelGroup, end: int) -> None:
+        """Emits a group's fetches and its kernel, unless nothing uses what it writes.
 
-    def _emit_group(self, group: _KernelGroup, later: Sequence[Footprint]) -> None:
-        """Emits a group's fetches and its kernel, unless nothing uses what it writes."""
-        escaping = {*self.arguments, *self._history, *(name for n in later for name in n.uses)}
-        if escaping.isdisjoint(group.written):
+        ``end`` is the position of the nest that follows it.
+        """
+        escaping = [
+            name
+            for name in group.needed
+            if name in self.arguments or self._history[name] or self._last_users.get(name, 0) >= end
+        ]
+        if group.written.keys().isdisjoint(escaping):
             return
-        arrays, fetches = dict[str, RankArray](), list[Fetch]()
-        for name, regions in group.needed.items():
-            use = group.first_uses[name]
-            arrays[name] = RankArray(name, use.dtype, regions)
-            fetches += [] if use.overwrites else self._fetches(arrays[name], regions)
+        arrays, stores, fetches = dict[str, RankArray](), dict[str, RankArray](), list[Fetch]()
+        for name, needed in group.needed.items():
+            use, shared = group.first_uses[name], group.shared.get(name)
+            if shared and self._history.is_disjoint(name):
+                window = needed.contiguous_in(shared.regions)
+                arrays[name], stores[name] = RankArray(name, use.dtype, window, shared), shared
+                # Filling all of it at once saves fetching the edges that no nest writes later on.
+                needed = needed if shared in self._shared_in_use else shared.regions
+                self._shared_in_use.add(shared)
+            else:
+                arrays[name] = stores[name] = RankArray(name, use.dtype, needed)
+            fetches += [] if use.overwrites else self._history.fetches(stores[name], needed)
         self._fetch_now(fetches)
         scratch = {name: arrays.pop(name) for name in group.needed if name not in escaping}
         arrays, starts = self._in_signature_order(arrays), np.full(self.grid.count, FROM_INIT)
         self.operations.append(Compute(group.members, arrays, scratch, starts))
         for name in (name for name in group.written if name in arrays):
-            self._record_write(LiveValues(arrays[name], *group.written[name]))
-
-    def _missing(self, name: str, wanted: Regions) -> float:
-        """Returns how many of the wanted elements of a buffer the ranks do not hold themselves."""
-        held = [wanted.overlap(live.regions).volumes for live in self._history.get(name, [])]
-        return float((wanted.volumes - np.max(held, axis=0, initial=0)).sum())
+            self._history.record(LiveValues(stores[name], *group.written[name]))
 
     def _panels(
         self, nest: Footprint, mapping: NestMapping, ranges: Regions, kept: Regions
@@ -331,7 +244,9 @@ class GlobalPlan:
 
         def exposed(panels: list[Regions]) -> float:
             last = accessed(nest.result, panels[-1], True)
-            operands = (self._missing(use.name, accessed(use, panels[0])) for use in nest.operands)
+            operands = (
+                self._history.missing(use.name, accessed(use, panels[0])) for use in nest.operands
+            )
             return sum(operands) + float((last.volumes - last.overlap(kept).volumes).sum())
 
         cuts = zip(mapping.sharding, nest.roles, strict=True)
@@ -357,7 +272,7 @@ class GlobalPlan:
                 # An operand that is the same in all panels is fetched once.
                 if not (array and array.regions.contain(wanted) and wanted.contain(array.regions)):
                     array = RankArray(use.name, use.dtype, wanted)
-                    fetches += self._fetches(array, wanted)
+                    fetches += self._history.fetches(array, wanted)
                 arrays[use.name] = array
         return found
 
@@ -393,7 +308,7 @@ class GlobalPlan:
                 partial = RankArray(result.name, result.dtype, accessed(result, covered))
                 if not result.overwrites:
                     old = partial.regions.only_on(is_leader)
-                    self._fetch_now(self._fetches(partial, old, may_alias=accumulates))
+                    self._fetch_now(self._history.fetches(partial, old, may_alias=accumulates))
                     self.operations.append(FillIdentity(partial, ~is_leader, _as_number(identity)))
             arrays = self._in_signature_order({result.name: partial, **operands[n][0]})
             self.operations.append(Compute([(nest, panel)], arrays, {}, starts[n]))
@@ -406,29 +321,25 @@ class GlobalPlan:
                 leaving += self._start([fetch])
                 self.operations += [leaving.pop(0)] if len(leaving) > ahead else []
         self.operations += leaving
-        for team, scattered in later_rounds:
+        for team, pieces in later_rounds:
             source = replace(total, axes=team)
-            self._fetch_now([Fetch(source, scattered.array, scattered.regions, combine=ufunc)])
-            total = scattered
-        self._record_write(replace(total, axes=mapping.axes(nest)))
+            self._fetch_now([Fetch(source, pieces.array, pieces.regions, combine=ufunc)])
+            total = pieces
+        self._history.record(replace(total, axes=mapping.axes(nest)))
 
     def _scatter_rounds(
         self, result: BufferFootprint, ranges: Regions, reducing: Axes
     ) -> list[tuple[Axes, LiveValues]]:
         """Returns the rounds of a reduce-scatter: each one's team, and where it leaves the sums.
 
-        An argument is scattered along the dimension that its layout cuts, so that it need not move
-        again. With no reduction among ranks, there is one round in which each rank is a team.
+        With no reduction among ranks, there is one round in which each rank is a team.
         """
         grid, axes = self.grid, self.grid.round_factors(reducing)
         rounds = list[tuple[Axes, Regions]]()
         held = accessed(result, ranges, True)
         regions, layout = held.of_ranks(grid.team_leaders(axes)), self.layouts.get(result.name, ())
         for axis in axes:
-            prefer = [dim for dim, own in enumerate(layout) if any(map(axis.overlaps, own))]
-            regions = grid.cut(
-                regions, place_axes(regions.sizes[0].tolist(), (axis,), grid, prefer)
-            )
+            regions = scattered(regions, axis, layout, grid)
             # With more ranks than terms, no rank of a team may have a partial result.
             held = regions.only_on(grid.sum_along(held.nonempty, axis) > 0)
             rounds.append(((axis,), held))

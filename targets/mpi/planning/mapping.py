@@ -18,7 +18,7 @@ from tilewright.programs.analysis.footprints import (
     BufferFootprint,
     Footprint,
 )
-from tilewright.programs.grid_axes import Axes, reused_axis
+from tilewright.programs.grid_axes import Axes, GridAxis, reused_axis
 from tilewright.programs.signature import Argument
 
 from .regions import RankGrid, Regions
@@ -57,7 +57,8 @@ def accessed(use: BufferFootprint, ranges: Regions, only_writes: bool = False) -
         high = access.high + last @ rising + first @ falling + 1
         # A guarded access may lie wholly outside the buffer, but its array must not be empty.
         min_size = np.minimum(shape := np.array(use.shape), int(not only_writes))
-        regions.append(Regions(np.clip(low, 0, shape - min_size), np.clip(high, min_size, shape)))
+        low = np.minimum(np.maximum(low, 0), shape - min_size)
+        regions.append(Regions(low, np.minimum(np.maximum(high, min_size), shape)))
     return reduce(Regions.union, regions).only_on(ranges.nonempty)
 
 
@@ -73,7 +74,7 @@ def indexing_loops(nest: Footprint, use: BufferFootprint) -> Iterator[tuple[int,
             yield dim, int(span.argmax())
 
 
-def _buffer_sharding(nest: Footprint, sharding: Sharding, use: BufferFootprint) -> Sharding:
+def buffer_sharding(nest: Footprint, sharding: Sharding, use: BufferFootprint) -> Sharding:
     """Returns the layout in which each dimension is cut like the loop that indexes it."""
     dims: list[Axes] = [()] * len(use.shape)
     for dim, level in indexing_loops(nest, use):
@@ -81,7 +82,7 @@ def _buffer_sharding(nest: Footprint, sharding: Sharding, use: BufferFootprint) 
     return tuple(dims)
 
 
-def _infer_nest_sharding(nest: Footprint, known: Mapping[str, Sharding]) -> Sharding:
+def infer_nest_sharding(nest: Footprint, known: Mapping[str, Sharding]) -> Sharding:
     """Cuts a nest's loops like the dimensions that they index in buffers of known layout.
 
     Where buffers disagree, a written buffer wins, then a spatial loop, then the larger buffer.
@@ -118,7 +119,7 @@ def propagate(
 
     def update_buffers(n: int) -> None:
         for use in nests[n].uses.values():
-            dims = _buffer_sharding(nests[n], sharding[n], use)
+            dims = buffer_sharding(nests[n], sharding[n], use)
             if use.name not in pinned and any(dims) and (use.writes or use.name not in known):
                 known[use.name] = dims
 
@@ -127,7 +128,7 @@ def propagate(
     count = -1
     while count < (count := len(sharding)):
         for n in (*range(len(nests)), *reversed(range(len(nests)))):
-            if n not in sharding and any(found := _infer_nest_sharding(nests[n], known)):
+            if n not in sharding and any(found := infer_nest_sharding(nests[n], known)):
                 sharding[n] = found
                 update_buffers(n)
     return [sharding.get(n, ((),) * len(nest.extents)) for n, nest in enumerate(nests)]
@@ -152,6 +153,52 @@ def place_axes(sizes: Sequence[int], axes: Axes, grid: RankGrid, prefer: Sequenc
     return tuple(sharding)
 
 
+def scattered(regions: Regions, axis: GridAxis, layout: Sharding, grid: RankGrid) -> Regions:
+    """Returns the pieces that a reduce-scatter along one axis leaves of each team's region.
+
+    They follow the buffer's layout, if it has one, so that they need not move again.
+    """
+    prefer = [dim for dim, own in enumerate(layout) if any(map(axis.overlaps, own))]
+    return grid.cut(regions, place_axes(regions.sizes[0].tolist(), (axis,), grid, prefer))
+
+
+def deciding_nest(argument: Argument, nests: Sequence[Footprint]) -> int | None:
+    """Returns the position of the nest that last writes an argument, or else first reads it."""
+    for n in range(len(nests))[:: -1 if argument.is_written else 1]:
+        use = nests[n].uses.get(argument.name)
+        if use and (use.writes or not argument.is_written):
+            return n
+    return None
+
+
+def replication_limit(buffers: Sequence[Argument], grid: RankGrid) -> float:
+    """Returns the size up to which an input, such as a bias, is too small to be worth fetching."""
+    return min(_MAX_REPLICATED_BYTES, max(a.size for a in buffers) / grid.count / 2)
+
+
+def argument_layout(
+    argument: Argument, user: tuple[Footprint, NestMapping] | None, grid: RankGrid, small: float
+) -> Sharding:
+    """Returns the sharding of an argument that is not pinned, given its deciding nest.
+
+    It is cut like that nest, and then along the remaining grid axes too, so that no two ranks hold
+    the same element. The exception is an input of at most ``small`` bytes.
+    """
+    shape = [int(size) for size in argument.shape]  # type: ignore[arg-type]
+    dims: Sharding = ((),) * len(shape)
+    prefer, reducing = list[int](), Axes()
+    if user and shape:
+        (nest, mapping), use = user, user[0].uses[argument.name]
+        dims = buffer_sharding(nest, mapping.sharding, use)
+        prefer = [dim for dim, level in indexing_loops(nest, use) if level == mapping.streamed_loop]
+        reducing = mapping.axes(nest, REDUCTION_LOOP) * argument.is_written
+    if not shape or not (argument.is_written or argument.size > small):
+        return dims
+    rest = grid.round_factors((*reducing, *grid.other_axes([*sum(dims, ()), *reducing])))
+    more = place_axes(grid.partition(shape, dims).sizes[0].tolist(), rest, grid, prefer)
+    return tuple(own + added for own, added in zip(dims, more, strict=True))
+
+
 def argument_layouts(
     buffers: Sequence[Argument],
     nests: Sequence[Footprint],
@@ -159,30 +206,9 @@ def argument_layouts(
     pinned: Mapping[str, Sharding],
     grid: RankGrid,
 ) -> dict[str, Sharding]:
-    """Returns the sharding of each buffer argument.
-
-    An argument that is not pinned is cut like the nest that last writes it, or else first reads it.
-    It is then cut along the remaining grid axes too, so that no two ranks hold the same element.
-    The exception is an input too small to be worth fetching, such as a bias.
-    """
-    small = min(_MAX_REPLICATED_BYTES, max(a.size for a in buffers) / grid.count / 2)
-    layouts = dict(pinned)
+    """Returns the sharding of each buffer argument."""
+    small, layouts = replication_limit(buffers, grid), dict(pinned)
     for argument in (a for a in buffers if a.name not in pinned):
-        name, shape = argument.name, [int(size) for size in argument.shape]  # type: ignore[arg-type]
-        users = [(n, s) for n, s in zip(nests, mappings, strict=True) if name in n.uses]
-        if argument.is_written:
-            users = [(n, s) for n, s in reversed(users) if n.uses[name].writes]
-        dims: Sharding = ((),) * len(shape)
-        prefer, reducing = list[int](), Axes()
-        if users and shape:
-            nest, mapping = users[0]
-            dims = _buffer_sharding(nest, mapping.sharding, nest.uses[name])
-            loops = indexing_loops(nest, nest.uses[name])
-            prefer = [dim for dim, level in loops if level == mapping.streamed_loop]
-            reducing = mapping.axes(nest, REDUCTION_LOOP) * argument.is_written
-        if shape and (argument.is_written or argument.size > small):
-            rest = grid.round_factors((*reducing, *grid.other_axes([*sum(dims, ()), *reducing])))
-            more = place_axes(grid.partition(shape, dims).sizes[0].tolist(), rest, grid, prefer)
-            dims = tuple(own + added for own, added in zip(dims, more, strict=True))
-        layouts[name] = dims
+        user = None if (n := deciding_nest(argument, nests)) is None else (nests[n], mappings[n])
+        layouts[argument.name] = argument_layout(argument, user, grid, small)
     return {argument.name: layouts[argument.name] for argument in buffers}

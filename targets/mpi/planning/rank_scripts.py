@@ -19,16 +19,9 @@ from ..runtime.operations import (
     total_bytes,
     views_of,
 )
-from .global_plan import (
-    AwaitFetch,
-    Compute,
-    Fetch,
-    FillIdentity,
-    GlobalOperation,
-    GlobalPlan,
-    RankArray,
-)
+from .global_plan import AwaitFetch, Compute, FillIdentity, GlobalOperation, GlobalPlan
 from .regions import Region, Regions
+from .value_history import Fetch, RankArray
 
 _CACHE_LINE = 64
 
@@ -95,7 +88,8 @@ class _ScriptBuilder:
         outgoing = self._overlaps(fetch, fetch.wanted, fetch.source.regions)
         incoming = self._overlaps(fetch, fetch.source.regions, fetch.wanted)
         outgoing.pop(rank, None)
-        if fetch.may_alias and incoming.get(rank) == target.regions[rank]:
+        is_new = target not in self._allocations
+        if fetch.may_alias and is_new and incoming.get(rank) == target.regions[rank]:
             self._try_alias(target, source)
         packed: dict[Region, View] = {}
         for region in dict.fromkeys(outgoing.values()):

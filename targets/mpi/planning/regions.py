@@ -23,6 +23,11 @@ def shape_of(region: Region) -> tuple[int, ...]:
     return tuple(max(end - start, 0) for start, end in region)
 
 
+def meet(first: Region, second: Region) -> bool:
+    """Whether two regions have an element in common."""
+    return all(a[0] < b[1] and b[0] < a[1] for a, b in zip(first, second, strict=True))
+
+
 @dataclass(frozen=True, eq=False)
 class Regions:
     """One region for each rank. Methods work rank by rank, and a region may be empty."""
@@ -80,9 +85,17 @@ class Regions:
         low = np.where(theirs, np.minimum(low, other.low), low)
         return Regions(low, np.where(theirs, np.maximum(high, other.high), high))
 
+    def contiguous_in(self, whole: "Regions") -> "Regions":
+        """Returns the smallest regions around these that are contiguous in row-major arrays."""
+        is_long = self.sizes > 1
+        is_inner = np.cumsum(is_long, axis=1) > is_long
+        low, high = np.where(is_inner, [whole.low, whole.high], [self.low, self.high])
+        return Regions(low, high).only_on(self.nonempty)
+
     def contain(self, other: "Regions") -> bool:
         """Whether, on every rank, this region contains the other one."""
-        return bool((self.union(other).volumes == self.volumes).all())
+        is_inside = ((self.low <= other.low) & (other.high <= self.high)).all(axis=1)
+        return bool((is_inside | ~other.nonempty).all())
 
     @cached_property
     def bounds(self) -> Region:
@@ -107,6 +120,16 @@ class RankGrid:
 
     def __str__(self) -> str:
         return "x".join(map(str, self.shape))
+
+    def sample(self, count: int) -> "RankGrid":
+        """Returns the grid with only some of its ranks, the first and the last among them.
+
+        That suffices to cut regions, but not to form teams.
+        """
+        grid = RankGrid(self.shape)
+        if count < self.count:
+            grid.ranks = np.unique(np.linspace(0, self.count - 1, count).astype(np.int64))
+        return grid
 
     def size(self, axis: GridAxis) -> int:
         """Returns the number of ranks along an axis. Raises ``TargetError`` if it does not fit."""
@@ -182,5 +205,5 @@ class RankGrid:
 
     def partition(self, shape: Sequence[int], dims: Sequence[Axes]) -> Regions:
         """Returns each rank's part of a shape whose dimensions are cut along these grid axes."""
-        high = np.tile(np.array(shape, np.int64), (self.count, 1))
+        high = np.tile(np.array(shape, np.int64), (len(self.ranks), 1))
         return self.cut(Regions(np.zeros_like(high), high), dims)

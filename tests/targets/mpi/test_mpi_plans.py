@@ -37,9 +37,11 @@ def test_a_loop_that_carries_values_is_refused_with_the_legal_ones():
 
 def test_a_dependence_that_an_outer_loop_carries_counts_too():
     sch = tw.Schedule(program("Y[9, 9]", "", ("wave", "i=8, j=8", "Y[i + 1, j + 1] = Y[i, j]")))
-    j = sch.get_loops("wave")[1]
+    i, j = sch.get_loops("wave")
     sch.copy().parallel(j)
-    assert "slab of Y" in refusal(sch, "distribute", j, [0])
+    assert "slab of Y" in refusal(sch, "distribute", i, [0])
+    sch.distribute(j, [0])
+    assert len(plan_of(sch).script(1).received) >= 7, "each row needs the neighbour's last one"
 
 
 def test_bad_steps_are_explained():
