@@ -49,8 +49,8 @@ _KERNEL_FRACTION, _PLAN_FRACTION = 0.4, 0.55
 _MIN_WEIGHT = 0.1
 """A local program is tuned only if it has at least this fraction of the heaviest's work."""
 _MIN_SECONDS, _MAX_SAMPLES = 3, 20
-_SHARE_FOR_A_PLAN = 0.8
-"""The rest of a rank's memory is for Python, for packed operands and for the check."""
+_SHARE_FOR_A_PLAN, _BYTES_FOR_THE_SEARCH = 0.85, 200 << 20
+"""The rest of a rank's memory is for packed operands, and on rank 0 for the search and check."""
 
 
 def _plan_limits(target: MpiTarget) -> list[int | None]:
@@ -58,8 +58,11 @@ def _plan_limits(target: MpiTarget) -> list[int | None]:
 
     Only the user's is binding: the kernel may be meant for export to larger machines.
     """
-    share, whole = (int(_SHARE_FOR_A_PLAN * n) for n in (target.rank_memory, usable_memory()))
-    return [*dict.fromkeys([share, whole]), None] if target.memory is None else [target.memory]
+    if target.memory is not None:
+        return [target.memory]
+    rooms = dict.fromkeys([target.rank_memory, usable_memory()])
+    tight = (int(_SHARE_FOR_A_PLAN * (room - _BYTES_FOR_THE_SEARCH)) for room in rooms)
+    return [*sorted({*tight, *rooms}), None]
 
 
 def space_of(program: Program, target: MpiTarget, network: Network | None = None) -> MpiSpace:
@@ -124,6 +127,8 @@ class _RankMeasurer(Measurer):
         except LostDeviceError as error:
             status: Status = "timeout" if isinstance(error, RankTimeoutError) else "crash"
             return Outcome(status, message=str(error))
+        except TargetError as error:  # A rank has no room for this plan's shards or copies.
+            return Outcome("crash", message=str(error))
 
     def measure(
         self, jobs: Iterable[tuple[str, Func]], best_so_far: float

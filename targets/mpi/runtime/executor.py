@@ -87,6 +87,10 @@ class ScriptExecutor:
         """The processor time that this thread has spent in the kernels of the last call."""
         self._shapes = {argument.name: list(argument.shape) for argument in arguments}
 
+    def reserve(self) -> None:
+        """Allocates the workspace now. In a call, a lack of memory would end all ranks."""
+        self.workspace.arrays((), self._script.workspace_bytes)
+
     def shard_shape(self, argument: Argument) -> tuple[int, ...]:
         return shape_of(self._script.arguments[argument.name].region) if argument.shape else ()
 

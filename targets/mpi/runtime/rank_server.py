@@ -143,6 +143,7 @@ class RankServer:
         executors = (x for x in self.stored.values() if isinstance(x, ScriptExecutor))
         shared = next((executor.workspace for executor in executors), None)
         self.stored[key] = self.executor(rank_plan, cpu, shared)
+        self.stored[key].reserve()
 
     def hold(self, key: str, kernel: str, constants: Mapping[str, ArgumentValue]) -> str:
         """Stores a kernel that holds some of the inputs of another."""
