@@ -7,6 +7,7 @@ The words select among the scenes, as in ``openmpi cut``. The hosts are those of
 
 import argparse
 import itertools
+import re
 import sqlite3
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from typing import NamedTuple
 
 from benchmarks.mpi.hosts import MPIS, Hosts, Launcher
 
-_TRIALS_BEFORE_THE_FAULT = 2
+_STEPS_BEFORE_THE_FAULT = 2
 _SECONDS_TO_START = 240
 _SECONDS_OF_PATIENCE = 30
 """A job that outlasts the timeout by this much counts as hanging."""
@@ -32,9 +33,11 @@ from tilewright.scheduler.records.trials import Records
 work, db = sys.argv[1:]
 add = Records.add
 
-def announcing(*arguments):
-    trial = add(*arguments)
-    print("progress\\n", end="", flush=True)
+def announcing(records, trace, space, *rest):
+    trial = add(records, trace, space, *rest)
+    # While a script tunes the kernels of local programs, it makes no use of its ranks.
+    uses_ranks = work == "spread" or space == "mpi"
+    print("finished\\n" + "progress\\n" * uses_ranks, end="", flush=True)
     return trial
 
 Records.add = announcing
@@ -46,8 +49,8 @@ if work == "call":
     while (kernel(ones, ones) == 64).all():
         print("progress\\n", end="", flush=True)
 else:
-    how = ["--spread"] if work == "spread" else ["--target", "mpi:2"]
-    sys.exit(main(["tune", "matmul:m=64,n=64,k=64", "--trials", "2000", "--db", db, *how]))
+    how = "--spread --trials 2000" if work == "spread" else "--target mpi:2 --trials 20"
+    sys.exit(main(["tune", "matmul:m=64,n=64,k=64", "--db", db, *how.split()]))
 """
 
 
@@ -100,7 +103,7 @@ def play(hosts: Hosts, launcher: Launcher, work: str, fault: str, timeout: int) 
         streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
         job = subprocess.Popen(command, env=variables, **streams)
     deadline = time.monotonic() + _SECONDS_TO_START
-    while log.read_text().count("progress\n") < _TRIALS_BEFORE_THE_FAULT:
+    while log.read_text().count("progress\n") < _STEPS_BEFORE_THE_FAULT:
         if job.poll() is not None or time.monotonic() > deadline:
             raise OSError(f"the job did not get under way:\n{log.read_text()}")
         time.sleep(0.1)
@@ -112,7 +115,7 @@ def play(hosts: Hosts, launcher: Launcher, work: str, fault: str, timeout: int) 
     while job.poll() is None and time.monotonic() < start + timeout + _SECONDS_OF_PATIENCE:
         time.sleep(0.05)
     ended, text = time.monotonic(), log.read_text()
-    output, finished = text.replace("progress\n", ""), text.count("progress\n")
+    output, finished = re.sub("(progress|finished)\n", "", text), text.count("finished\n")
     found = Aftermath(job.poll(), ended - start, output, [], 0, [])
     while left := {pid for host in both for pid in hosts.pids(host)} - before:
         if time.monotonic() > ended + _SECONDS_TO_LINGER:
