@@ -33,6 +33,7 @@ host=$1; shift; command="$*"
 case $host in {cases} *) exit 255;; esac
 stall() {{ [ ! -e {folder}/$host.cut ] || exec sleep infinity; }}
 stall; mkfifo {folder}/$$; exec 3<>{folder}/$$; rm {folder}/$$
+[ -z "$HOSTS_FRESH_LOGIN" ] || set -- env -i "PATH=$PATH" "HOME=$HOME" "$@"
 setsid --fork sh -c '"$@" 3>&-; echo $? >&3' sh "$@" sh -c "$command"
 read -r status <&3; stall; exit $status
 """
@@ -198,12 +199,16 @@ class Hosts(contextlib.AbstractContextManager):
         return Launcher([*self.on(0), *mpiexec], self.environment(mpi))
 
     def script(self, mpi: str, ranks_per_host: int = 1) -> Launcher:
-        """Returns what runs a plain script on host 0, with a host file that lists all hosts."""
+        """Returns what runs a plain script on host 0, with a host file that lists all hosts.
+
+        As over ssh, the other hosts then see only the variables that mpiexec sends them.
+        """
         path = self.folder / f"{mpi}-{ranks_per_host}.hosts"
         separator = ":" if mpi == "mpich" else " slots="
         path.write_text("".join(f"{name}{separator}{ranks_per_host}\n" for name in self.names))
         variable = "HYDRA_HOST_FILE" if mpi == "mpich" else "OMPI_MCA_orte_default_hostfile"
-        return Launcher(self.on(0), self.environment(mpi) | {variable: str(path)})
+        own = {variable: str(path), "HOSTS_FRESH_LOGIN": "1"}
+        return Launcher(self.on(0), self.environment(mpi) | own)
 
     def limit(self, rate: float | None) -> None:
         """Sets the bits a second that every link carries each way. None lifts the limit."""

@@ -38,6 +38,10 @@ def _posted(grid: tw.Grid, count: int) -> np.ndarray:
     return array
 
 
+def _scattered(grid: tw.Grid, count: int) -> np.ndarray:
+    return grid._channel.scatter(None if grid.rank else [None, numbered(0, count)])
+
+
 def _from(rank: int, grid: tw.Grid, count: int) -> np.ndarray:
     return numbered(0, count * (grid.rank == rank))
 
@@ -53,7 +57,7 @@ COLLECTIVES: dict[str, tuple[int, Callable[[tw.Grid, int], np.ndarray]]] = {
     "all_gather": (1, lambda grid, n: grid.all_gather(_all_but_the_tail(grid, n))),
     "gather": (1, lambda grid, n: grid.gather(_all_but_the_tail(grid, n), root=1)),
     "shift": (1, lambda grid, n: grid.shift(_from(0, grid, n))),
-    "request": (1, lambda grid, n: grid._channel.scatter(None if grid.rank else [0, numbered(0, n)])),
+    "request": (1, _scattered),
     "reply": (0, lambda grid, n: (grid._channel.gather(_from(1, grid, n)) or [None])[-1]),
     "result": (1, lambda grid, n: grid._channel.broadcast(_from(0, grid, n))),
 }

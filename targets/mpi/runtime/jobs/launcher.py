@@ -12,7 +12,7 @@ from tilewright.programs.errors import TargetError
 
 from .processes import ancestors
 
-_IDENTITY = ("PMI_SIZE", "PMI_RANK", "PMI_FD", "PMIX_NAMESPACE", "PMIX_RANK", "SLURM_STEP_ID")
+_IDENTITY = ("PMI_RANK", "PMI_FD", "PMI_PORT", "PMIX_NAMESPACE", "PMIX_RANK", "SLURM_STEP_ID")
 _JOB_PREFIXES = (
     *("PMI_", "PMIX_", "MPI_LOCAL", "HYDI_", "SLURM", "OMPI_COMM_WORLD_", "OMPI_UNIVERSE_SIZE"),
     *("OMPI_APP_CTX_", "OMPI_MCA_ess", "OMPI_MCA_orte_", "OMPI_MCA_pmix", "PRTE_LAUNCHED"),
@@ -48,6 +48,8 @@ def _launch_in(variables: Mapping[str, str]) -> Launch | None:
     tasks, size = variables.get("SLURM_STEP_NUM_TASKS"), variables.get("PMI_SIZE")
     if size and ("MPI_LOCALNRANKS" in variables or not tasks):
         return Launch("MPICH's mpiexec", int(size), speaks_pmix)
+    if "PMI_PORT" in variables:
+        return Launch("MPICH's mpiexec", None, False)
     if tasks and (tasks != "1" or size or speaks_pmix):
         plugin = "pmix" if speaks_pmix else "pmi2" if size else "none"
         name = f"srun --mpi={variables.get('SLURM_MPI_TYPE', plugin)}"
@@ -88,7 +90,9 @@ def job_variables() -> list[str]:
 
 @contextmanager
 def _outside_any_job() -> Iterator[None]:
-    hidden = {name: os.environ.pop(name) for name in job_variables()}
+    """Hides a rank's job from its child, and from Open MPI a step of Slurm's with only one task."""
+    names = [n for n in job_variables() if is_child_of_a_rank() or n.startswith("SLURM")]
+    hidden = {name: os.environ.pop(name) for name in names}
     try:
         yield
     finally:
