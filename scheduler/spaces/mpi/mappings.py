@@ -96,8 +96,10 @@ def _use_idle_axes(nest: Footprint, sharding: Sharding, grid: RankGrid) -> Shard
 def _own_shardings(nest: Footprint, grid: RankGrid, is_pinned: bool) -> Iterator[Sharding]:
     """Yields the shardings that suit a nest by itself, best first."""
     axes, count = grid.other_axes(()), len(nest.extents)
-    for split in _best_splits(nest, grid.count, _SPLITS_PER_NEST, [1] * count):
-        yield _assign_axes(split, axes, grid)
+    splits = _best_splits(nest, grid.count, _SPLITS_PER_NEST, [1] * count)
+    yield from (_assign_axes(split, axes, grid) for split in splits)
+    # The first loop is cut across the slowest links, those between hosts. Try the last one too.
+    yield from (_assign_axes(split[::-1], axes, grid)[::-1] for split in splits[:2])
     # With a pinned layout, it also matters which grid axis cuts which loop.
     levels = product(nest.shareable_loops, repeat=len(axes)) if is_pinned else ()
     for chosen in islice(levels, _MAX_AXIS_ASSIGNMENTS):

@@ -35,7 +35,8 @@ _PLANS_PER_LINK, _PLANS_WITH_PANELS = 12, 2
 _NESTS_PER_LINK, _KERNELS_IN_VARIANTS = 200, 1000
 """A long program gets fewer plans, since each takes longer to derive."""
 _PANELS_TO_EXTRAPOLATE = 16
-_MAX_RANKS_ESTIMATED = 6
+_ABOUT_AS_FAST, _ABOUT_AS_LEAN = 1.03, 1.05
+_MAX_RANKS_ESTIMATED, _MAX_RANKS_CHECKED = 6, 64
 _LINKS = (Rates(), Rates(latency=5e-5, bandwidth=1e7))
 """The real link is measured only later, so the space has the best plans for both extremes."""
 
@@ -60,6 +61,26 @@ class CandidatePlan:
     @property
     def peak_bytes(self) -> int:
         return max(script.peak_bytes for script in self.scripts)
+
+    @cached_property
+    def _peak_of_all_ranks(self) -> int:
+        plan = self.global_plan
+        ranks = plan.grid.sample(_MAX_RANKS_CHECKED).ranks.tolist()
+        return max(build_script(plan, rank).peak_bytes for rank in ranks)
+
+    def peak_near(self, limit: float) -> int:
+        """Returns the most memory of a rank, from all ranks if the limit is close enough to matter.
+
+        With uneven cuts, a rank may have to copy a panel that the sampled ones use in place.
+        """
+        workspace = max(script.workspace_bytes for script in self.scripts)
+        is_close = self.peak_bytes <= limit < self.peak_bytes + workspace
+        is_sampled = len(self.scripts) < self.global_plan.grid.count
+        return self._peak_of_all_ranks if is_close and is_sampled else self.peak_bytes
+
+    @property
+    def moved_bytes(self) -> int:
+        return max(total_bytes(side) for s in self.scripts for side in (s.sent, s.received))
 
     def seconds(self, rates: Rates) -> float:
         return max(mpi.estimate_time(script, rates).seconds for script in self.scripts)
@@ -98,11 +119,12 @@ class MpiSpace(Space):
         ]
         self._add_overlapped(promising)
         found = self._found.values()
-        self.candidates = [candidate for candidate in found if candidate.peak_bytes <= limit]
+        self.candidates = [candidate for candidate in found if candidate.peak_near(limit) <= limit]
         if not self.candidates:
+            least = min(candidate.peak_near(limit) for candidate in found)
             raise TargetError(
-                f"{program.name} needs at least {min(c.peak_bytes for c in found):,} bytes on a "
-                f"rank of the grid {grid}; the limit is {memory:,}."
+                f"{program.name} needs at least {least:,} bytes on a rank of "
+                f"the grid {grid}; the limit is {memory:,}."
             )
         self.knobs = [Knob("plan", tuple(candidate.name for candidate in self.candidates))]
         self.set_rates(rates)
@@ -149,16 +171,16 @@ class MpiSpace(Space):
 
     def _add_fitting(self, plain: CandidatePlan, limit: float) -> bool:
         """Adds variants with the fewest panels that fit in memory. Returns whether any does."""
-        if plain.peak_bytes <= limit or total_bytes(plain.scripts[0].arguments.values()) > limit:
-            return plain.peak_bytes <= limit
-        fits = False
+        fits = plain.peak_near(limit) <= limit
+        if fits or total_bytes(plain.scripts[0].arguments.values()) > limit:
+            return fits
         for streams in self._streams(plain):
             finest = min(streams.shortest, MAX_PANELS)
             for lookahead in (0, 1):
                 count, peaks = 1, list[int]()
                 while count < finest and not (peaks and peaks[-1] <= limit):
                     count = min(2 * count, finest)
-                    peaks.append(self._add(streams.in_panels(count, lookahead)).peak_bytes)
+                    peaks.append(self._add(streams.in_panels(count, lookahead)).peak_near(limit))
                     # Twice the panels save half as much again, so all finer ones save this much.
                     if count >= _PANELS_TO_EXTRAPOLATE and 2 * peaks[-1] - peaks[-2] > limit:
                         break
@@ -176,7 +198,14 @@ class MpiSpace(Space):
         self.estimates = np.array([candidate.seconds(rates) for candidate in self.candidates])
 
     def predicted_best(self) -> Schedule:
-        return self.build(np.array([self.estimates.argmin()]))
+        """Returns the fastest plan, or one about as fast that moves clearly less.
+
+        Estimates leave out that transfers compete for links, which favors the leaner plan.
+        """
+        is_close = self.estimates <= self.estimates.min() * _ABOUT_AS_FAST
+        moved = np.array([candidate.moved_bytes for candidate in self.candidates])
+        is_lean = is_close & (moved <= moved[is_close].min() * _ABOUT_AS_LEAN)
+        return self.build(np.array([np.where(is_lean, self.estimates, np.inf).argmin()]))
 
     def schedule_keys(self, vectors: Array) -> list[bytes]:
         return [vector.tobytes() for vector in vectors]

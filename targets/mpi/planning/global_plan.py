@@ -36,6 +36,11 @@ from .value_history import Fetch, LiveValues, RankArray, ValueHistory
 
 FROM_INIT, FROM_IDENTITY, FROM_MEMORY = range(3)
 """A rank starts a reduction from its ``init``, from the identity, or from the value in memory."""
+_FLOPS_WORTH_A_COPY = 2048
+"""With more arithmetic than this for each element of an operand, packing it costs next to nothing.
+
+The kernel then stays a plain one, which more tuning records fit.
+"""
 _UFUNCS = {
     tirx.Add: "add",
     tirx.Mul: "multiply",
@@ -269,6 +274,8 @@ class GlobalPlan:
             array = None
             for panel, start, (arrays, fetches) in zip(panels, starts, found, strict=True):
                 wanted = accessed(use, panel).only_on((start == FROM_INIT) | (not use.is_init_only))
+                if nest.operations <= _FLOPS_WORTH_A_COPY * math.prod(use.shape):
+                    wanted = self._history.widened_in_place(use.name, wanted)
                 # An operand that is the same in all panels is fetched once.
                 if not (array and array.regions.contain(wanted) and wanted.contain(array.regions)):
                     array = RankArray(use.name, use.dtype, wanted)

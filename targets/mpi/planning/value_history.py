@@ -10,6 +10,8 @@ from tilewright.programs.grid_axes import Axes
 
 from .regions import RankGrid, Region, Regions, meet, shape_of
 
+_MAX_WIDENING = 2.5
+
 
 @dataclass(eq=False)
 class RankArray:
@@ -101,6 +103,19 @@ class ValueHistory:
         """Returns how many of the wanted elements of a buffer the ranks do not hold themselves."""
         held = [wanted.overlap(live.regions).volumes for live in self[name]]
         return float((wanted.volumes - np.max(held, axis=0, initial=0)).sum())
+
+    def widened_in_place(self, name: str, wanted: Regions) -> Regions:
+        """Returns wider regions that all ranks can use with no copy, or else the wanted ones.
+
+        Each offset into the wider rows takes a kernel of its own, so they are at most about twice
+        as wide.
+        """
+        for live in self[name] if len(self[name]) == 1 else ():
+            wide = wanted.contiguous_in(live.array.regions)
+            is_held = live.regions.contain(wanted) and live.regions.contain(wide)
+            if is_held and (wide.volumes <= _MAX_WIDENING * wanted.volumes).all():
+                return wide
+        return wanted
 
     def fetches(self, array: RankArray, wanted: Regions, may_alias: bool = True) -> list[Fetch]:
         """Returns the fetches that fill the wanted regions of an array, oldest values first."""

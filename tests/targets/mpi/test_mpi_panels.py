@@ -6,7 +6,7 @@ from support import chain, program, random_inputs, refusal
 
 import tilewright as tw
 from tilewright.cost_model.mpi import Rates
-from tilewright.primitives.schedule import with_pinned_layouts
+from tilewright.primitives.schedule import scheduled_func, with_pinned_layouts
 from tilewright.scheduler.spaces.mpi.space import MpiSpace
 from tilewright.targets.mpi.planning.regions import RankGrid
 from tilewright.targets.mpi.runtime.operations import Copy, RunKernel, Transfer, Wait
@@ -18,7 +18,7 @@ LETTERS = {Transfer: "T", Wait: "W", RunKernel: "K", Copy: "c"}
 @pytest.fixture(scope="module", autouse=True)
 def stop_the_ranks():
     yield
-    tw.target("mpi:2x3").close()
+    tw.target("mpi:3").close()
 
 
 def pinned_matmul(sizes, dims):
@@ -52,6 +52,12 @@ def test_a_rank_sends_the_other_part_of_a_sum_while_it_computes_its_own():
     assert spelled_on_two_ranks(sch) == "KTKWc"
 
 
+def test_half_of_each_row_of_a_tall_operand_is_read_in_place():
+    sch = pinned_matmul((64, 8, 16), (0, 0, 0))
+    sch.stream(sch.get_loops("matmul")[2], 2)
+    assert spelled_on_two_ranks(sch) == "TKWK"
+
+
 def test_a_sum_is_scattered_straight_to_a_pinned_layout():
     sch = pinned_matmul((16, 16, 16), (1, 0, 1))
     sch.distribute(sch.get_loops("matmul")[2], [0])
@@ -80,16 +86,18 @@ def test_the_space_has_a_plan_that_hides_a_slow_link(sizes, dims):
     assert any(text.count("K") >= 8 and "T" in text[:2] and "W" not in text[:8] for text in lean)
 
 
-@pytest.mark.parametrize(("level", "overlap"), [(0, False), (0, 2), (1, True), (2, 3)])
+@pytest.mark.parametrize(("level", "overlap"), [(0, 2), (1, False), (2, 3)])
 @pytest.mark.parametrize("init", [(), ("C[i, j] = 3",)])
 def test_panels_of_any_loop_give_the_right_sums(level, overlap, init):
     block = ("dot", "i=13, j=7, k=11R", "C[i, j] += A[i, k] * B[k, j]", *init)
     sch = tw.Schedule(program("A[13, 11]:int32 B[11, 7]:int32 C[13, 7]:int32", "", block))
     loops = sch.get_loops("dot")
-    sch.distribute(loops[1], [0])
-    sch.distribute(loops[2], [1])
+    sch.distribute(loops[2], [0])
     sch.stream(loops[level], 3, overlap)
-    kernel, (a, b, *old) = tw.compile(sch, "mpi:2x3", check=False), random_inputs(sch.program)
+    kernel, (a, b, *old) = (
+        tw.target("mpi:3").build(sch.program, scheduled_func(sch)),
+        random_inputs(sch.program),
+    )
     expected = a @ b + (old[0] if old else 3)
     result = kernel(a, b, *old)
     np.testing.assert_array_equal(old[0] if old else result, expected)

@@ -157,6 +157,13 @@ def test_a_memory_limit_brings_panels_or_a_refusal():
         plan_of(workload, "mpi:4,memory=500kB")
 
 
+@pytest.mark.parametrize(("size", "room"), [(4096, 8 / 3), (501, 1.2)])
+def test_a_matmul_fits_eight_ranks_down_to_little_more_than_its_shards(size, room):
+    limit = int(room * 3 * size * size * 4 / 8)
+    plan = plan_of(tw.workloads.matmul(size, size, size), f"mpi:8,memory={limit}")
+    assert max(plan.script(rank).peak_bytes for rank in range(8)) <= limit
+
+
 def test_overlap_hides_transfers_only_where_links_allow():
     def waiting(overlap, hidden):
         sch, i, _, k = matmul(512, 512, 512)
@@ -167,10 +174,18 @@ def test_overlap_hides_transfers_only_where_links_allow():
     assert waiting(True, 1) == 0 < waiting(True, 0) == pytest.approx(waiting(False, 1))
 
 
-@pytest.mark.parametrize("sizes", [(4096,) * 3, (65536, 256, 256), (256, 256, 65536)])
-def test_simulated_plans_come_close_to_the_lower_bound(sizes):
-    simulated = tw.simulate(tw.workloads.matmul(*sizes), 64)
-    assert 0.99 <= simulated.words / lower_bound(sizes, 64) <= 1.5
+@pytest.mark.parametrize(
+    ("sizes", "ranks"),
+    [
+        ((4096,) * 3, 64),
+        ((65536, 256, 256), 64),
+        ((256, 256, 65536), 64),
+        ((4096,) * 3, 4096),
+    ],
+)
+def test_simulated_plans_come_close_to_the_lower_bound(sizes, ranks):
+    simulated = tw.simulate(tw.workloads.matmul(*sizes), ranks)
+    assert 0.99 <= simulated.words / lower_bound(sizes, ranks) <= 1.15
     assert str(simulated).startswith("Simulated")
 
 
