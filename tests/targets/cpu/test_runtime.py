@@ -277,7 +277,7 @@ def test_an_internal_error_is_not_reported_as_the_users(monkeypatch):
     def broken(*arguments):
         raise ValueError("a bug")
 
-    monkeypatch.setattr(cpu_target.llvm, "build", broken)
+    monkeypatch.setattr(cpu_target, "generate_code", broken)
     with pytest.raises(ValueError, match="a bug"):
         tw.compile(chain(), check=False)
 
