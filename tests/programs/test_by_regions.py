@@ -8,6 +8,8 @@ from support import program
 
 import tilewright as tw
 from benchmarks.correctness.schedule_fuzzing.sequences import program_for
+from benchmarks.correctness.schedule_fuzzing.stepping_programs import random_stepping_program
+from benchmarks.mpi.rank_cases import stencil_in_time
 from tilewright.programs.dtypes import numpy_type
 from tilewright.programs.reference.by_regions import samples
 from tilewright.programs.reference.by_regions.contents import Contents, VirtualArray
@@ -76,6 +78,15 @@ def test_odd_program(name):
 def test_random_programs():
     for number in range(12):
         assert_a_plain_kernel_passes(program_for(number))
+    for number in range(4):
+        assert_a_plain_kernel_passes(tw.parse(random_stepping_program(number)))
+
+
+def test_the_cone_of_a_repeated_stencil_grows_only_by_its_halos():
+    stencil = stencil_in_time(4096, 5)
+    result = next(argument for argument in stencil.arguments if argument.is_written)
+    cone = samples.Sampler(stencil.func, "", None)._cone(result, ((100, 101), (100, 101)))
+    assert cone.most_live < 2000
 
 
 def test_hard_data_finds_a_maximum_that_loses_nan():

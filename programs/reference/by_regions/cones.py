@@ -25,6 +25,8 @@ from ...ir import Buffer, Expr, Func, Stmt
 from ...regions import Region, hull, shape_of, volume_of, whole_region
 
 _MAX_RUNS = 50_000
+_COST_OF_A_RUN = 100_000
+"""Building a nest takes about as long as evaluating this many operations."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +168,8 @@ class Cone:
             run.nest.operations * volume_of(run.ranges) / volume_of(whole_region(run.nest.extents))
             for run in self._runs
         )
-        return sum(shares) + sum(volume_of(window.region) for window in self.windows)
+        elements = sum(volume_of(window.region) for window in self.windows)
+        return sum(shares) + elements + _COST_OF_A_RUN * len(self._runs)
 
     @property
     def most_live(self) -> int:

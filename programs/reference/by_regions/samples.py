@@ -24,7 +24,7 @@ _MAX_SAMPLE = 1 << 16
 """Both are numbers of elements. They keep a check within some tens of megabytes."""
 _BYTES_PER_ELEMENT = 20
 _MAX_SAMPLES = 64
-_COST_OF_A_SAMPLE = 1 << 20
+_COST_OF_A_SAMPLE = 1 << 21
 _GROWTH = 3
 """A sample may cost this many times as much as one element of it, however much that is."""
 _PREFERENCE_FOR_ROWS = 4
@@ -66,8 +66,8 @@ class Sampler:
     """Chooses and evaluates the samples of one function's results."""
 
     def __init__(self, func: Func, name: str, tolerance: float | None) -> None:
-        self._func, self._name, self._nests = func, name, footprints_of(func)
-        self.tolerance = tolerance
+        self._func, self._name, self.tolerance = func, name, tolerance
+        self._nests = footprints_of(func, unroll_time_loops=True)
         self._sides_and_cost = cache(self._best_box)
 
     def _cone(self, argument: Argument, region: Region) -> Cone:
