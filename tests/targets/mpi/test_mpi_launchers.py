@@ -62,9 +62,11 @@ def test_the_mpiexec_of_another_mpi_is_named(launcher, library, cause):
 @needs_slurm
 @with_either_mpi
 def test_a_matching_srun_makes_one_job(slurm, mpi):
-    srun = slurm.command(mpi, "srun", "-N2", "-n3", f"--mpi={PMI_PLUGINS[mpi]}")
-    done = python(srun, "-c", SUM.format(3))
-    assert (done.returncode, done.stdout) == (0, "3\n" * 3), done.stderr
+    srun = slurm.command(mpi, "srun", "-K", "-N2", "-n3", f"--mpi={PMI_PLUGINS[mpi]}")
+    # This fills the heap with other than zeros, which can make MPICH's address too long for Slurm.
+    littered = Launcher(srun.prefix, srun.environment | {"MALLOC_PERTURB_": "90"})
+    done = python(littered, "-c", SUM.format(3))
+    assert (done.returncode, done.stdout, done.stderr) == (0, "3\n" * 3, "")
 
 
 @needs_slurm

@@ -1,6 +1,7 @@
 """Which launcher started this process, and starting MPI only if its library goes with that one."""
 
 import os
+import re
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -110,6 +111,16 @@ def _last_words(message: str) -> Iterator[None]:
             witness.communicate(b"\n")
 
 
+def _avoid_long_addresses(launch: Launch, version: str) -> None:
+    """Under Slurm's PMI, has an MPICH that was built for both UCX and libfabric use libfabric.
+
+    MPICH pads the address of UCX with whatever was on the heap, and the line that it sends may then
+    be longer than Slurm reads. The ranks crash or hang. PyPI's MPICH is such a build.
+    """
+    if launch.launcher == "srun --mpi=pmi2" and re.search(r"Device:\s*ch4:ucx\W+ofi", version):
+        os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
+
+
 def start_mpi() -> ModuleType:
     """Returns ``mpi4py.MPI``, initialized. Raises if the library cannot work with the launcher."""
     try:
@@ -127,6 +138,7 @@ def start_mpi() -> ModuleType:
         return MPI
     mismatch = f"{launch.launcher} does not match {library}, which mpi4py has loaded"
     if not MPI.Is_initialized():
+        _avoid_long_addresses(launch, MPI.Get_library_version())
         if launch.speaks_pmix == (library == "Open MPI"):
             MPI.Init_thread()
         else:
