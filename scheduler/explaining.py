@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from tvm import tirx
 
+from tilewright.primitives.core.trace import Trace
 from tilewright.programs import ir
 from tilewright.programs.algebra.identities import describe
 from tilewright.programs.analysis.size_expressions import as_size
@@ -166,8 +168,14 @@ def _explanation(
             facts = ScheduleFacts(program, built.func.value, built.candidate.trace, target)
             obstacles = [f"A schedule was dropped: {cause}" for cause in built.dropped]
             obstacles += [*facts.obstacles(is_thorough and is_slow), *built.kernel._remarks()]
-            own = replace(own, vectorized=facts.vectorized(), parallel=facts.parallel())
-            own = replace(own, packed=facts.packed(), fused=facts.fused(), obstacles=obstacles)
+            # On ranks, the loops that run are those of the local programs.
+            local = built.kernel._local_schedules()
+            parts = [ScheduleFacts(*pair, Trace(), target) for pair in local] or [facts]
+            rows: dict[str, Any] = {
+                row: list(dict.fromkeys(text for part in parts for text in getattr(part, row)()))
+                for row in ("vectorized", "parallel", "packed", "fused")
+            }
+            own = replace(own, **rows, obstacles=obstacles)
         explained.append(own)
     notes = [f"Timed at {', '.join(f'{k}={v}' for k, v in sizes.items())}."] * bool(sizes)
     if not target.keeps_nan and any(ir.is_float(a.dtype) for a in whole.arguments):

@@ -142,6 +142,9 @@ class StagedKernel(Kernel):
     def _algebra(self) -> frozenset[Any]:
         return self.main._algebra()
 
+    def _local_schedules(self) -> list[Any]:
+        return self.main._local_schedules()
+
     def _remarks(self) -> list[str]:
         return self.main._remarks()
 

@@ -123,6 +123,10 @@ class Kernel(ABC):
         """Returns the identities that its target has applied, beyond those of its schedule."""
         return frozenset()
 
+    def _local_schedules(self) -> list[Any]:
+        """If it runs on ranks, returns the first one's local programs and their scheduled forms."""
+        return []
+
     def source(self, form: str) -> str:
         """Returns the kernel as text, in any of the forms that ``tilewright show --as`` takes.
 

@@ -125,6 +125,9 @@ class MpiKernel(ShardedKernel):
     def _algebra(self) -> frozenset[Any]:
         return frozenset().union(*(rank_plan.identities for rank_plan in self._plans()))
 
+    def _local_schedules(self) -> list[Any]:
+        return list(dict.fromkeys(self._plans()[0].kernels.values()))
+
     # Requests to the ranks
 
     def _store(self, method: str, requests: Sequence[Sequence[object]]) -> None:

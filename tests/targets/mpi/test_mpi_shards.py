@@ -211,7 +211,9 @@ def test_tuning_by_regions_with_constants_and_given_inputs(db):
     result = tw.tune(workload, "mpi:2", trials=5, **options)
     assert (result.trials, result.failures, result.kernel.is_checked) == (5, {}, True)
     np.testing.assert_allclose(result.kernel(x, bias), catalogue.gelu(x @ w.T + bias), atol=1e-4)
-    assert tw.explain(result.kernel, db=db).groups[0].seconds > 0
+    (group,) = tw.explain(result.kernel, db=db).groups
+    assert group.seconds > 0
+    assert group.vectorized
 
 
 def test_the_same_under_a_launcher(tmp_path):
