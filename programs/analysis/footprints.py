@@ -203,6 +203,20 @@ def _starts_at_zero(realize: ir.Realize, loop: Loop, ranges: Ranges) -> bool:
     return bool(bound_axes)
 
 
+def _restarts(func: Func, stmt: Stmt, loops: Iterable[Loop]) -> bool:
+    """Whether one of these loops returns to an element of a reduction, whose ``init`` then reruns.
+
+    Ranks that share the terms would keep those of the earlier runs.
+    """
+    realize = ir.blocks_in(stmt)[0]
+    bindings = list(zip(realize.block.iter_vars, realize.iter_values, strict=True))
+    return any(
+        {axis.iter_type for axis, value in bindings if ir.uses(value, {o.loop_var})} != {ir.REDUCE}
+        and Dataflow(ir.with_root(func, stmt)).find_race(o)
+        for o in loops
+    )
+
+
 def _single_block(stmt: Stmt, loops: Sequence[Loop]) -> ir.Realize | None:
     """Returns the nest's block if ``Footprint.is_single_block`` holds, else None."""
     node = loops[-1].body if loops else stmt
@@ -237,7 +251,7 @@ def _is_shift_invariant(realize: ir.Realize, ranges: Ranges) -> bool:
     return is_affine and not ir.uses(values, ir.bindings(realize))
 
 
-def _footprint(stmt: Stmt, private_depths: Mapping[str, int], depth: int) -> Footprint:
+def _footprint(func: Func, stmt: Stmt, private_depths: Mapping[str, int], depth: int) -> Footprint:
     """Returns the footprint of one nest.
 
     ``private_depths`` has, for each temporary that only one nest uses, the number of outer loops
@@ -263,7 +277,7 @@ def _footprint(stmt: Stmt, private_depths: Mapping[str, int], depth: int) -> Foo
             update is not None and len(ir.accesses([first.block.init], buffer)) == count,
             private_depths.get(str(buffer.name), 0) > depth,
         )
-    roles, obstacles = [], []
+    roles, obstacles = list[str](), []
     for level, loop in enumerate(loops):
         shared = [
             use
@@ -278,6 +292,8 @@ def _footprint(stmt: Stmt, private_depths: Mapping[str, int], depth: int) -> Foo
             and not any(w.strides[:, level].any() for use in shared for w in use.writes)
             and (first.block.init is None or _starts_at_zero(first, loop, ranges))
         )
+        if shared and reduces and first.block.init is not None:
+            reduces = not _restarts(func, stmt, compress(loops, (r == ORDERED_LOOP for r in roles)))
         roles.append(SPATIAL_LOOP if not shared else REDUCTION_LOOP if reduces else ORDERED_LOOP)
         obstacles.append(
             f"its iterations do not each have a separate slab of {shared[0].name}, "
@@ -316,13 +332,13 @@ def _can_share_steps(steps: Sequence[Footprint]) -> bool:
 
 
 def _unrolled(
-    stmt: Stmt, private: Mapping[str, int], depth: int, is_eager: bool
+    func: Func, stmt: Stmt, private: Mapping[str, int], depth: int, is_eager: bool
 ) -> list[Footprint]:
     """Returns the footprint of a nest, or those of the steps of its time loop if that is unrolled.
 
     It is unrolled if a loop inside is distributed that could not be otherwise.
     """
-    whole, distributed = _footprint(stmt, private, depth), distributed_loops(stmt)
+    whole, distributed = _footprint(func, stmt, private, depth), distributed_loops(stmt)
     legal = {loop for loop, why in zip(whole.loops, whole.obstacles, strict=True) if not why}
     is_asked = not legal.issuperset(distributed)
     is_wanted = is_asked or (is_eager and not whole.shareable_loops)
@@ -333,7 +349,9 @@ def _unrolled(
         for part in (p for body in iterations_of(whole.loops[0]) for p in ir.statements_of(body)):
             if part not in known:
                 has_blocks = ir.blocks_in(part)
-                known[part] = _unrolled(part, private, depth + 1, is_eager) if has_blocks else []
+                known[part] = (
+                    _unrolled(func, part, private, depth + 1, is_eager) if has_blocks else []
+                )
             steps += known[part]
             check_unrolled_count(whole.loops[0], len(steps))
     except ScheduleError:
@@ -376,6 +394,6 @@ def footprints_of(func: Func, unroll_time_loops: bool = False) -> list[Footprint
         if key not in nest.memo:
             private = {str(b.name): len(dataflow.allocation_loops(b)) for b in own if dataflow}
             stmt = _with_overflow_hidden(nest.stmt, func)
-            nest.memo[key] = _unrolled(stmt, private, 0, unroll_time_loops)
+            nest.memo[key] = _unrolled(func, stmt, private, 0, unroll_time_loops)
         found += nest.memo[key]
     return found

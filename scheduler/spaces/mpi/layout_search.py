@@ -30,6 +30,7 @@ from tilewright.targets.mpi.planning.regions import RankGrid, Region, Regions, m
 from .mappings import sharding_options
 
 _BEAM_WIDTH = 1024
+_ANCHORS = 2
 _RANKS_SAMPLED = 8
 _MAX_SOURCES = 8
 """Of the nests that each wrote a part of a buffer, only the last few are counted."""
@@ -120,7 +121,8 @@ class LayoutSearch:
         firsts = [nests[self._numbers.index(n)] for n in range(len(numbers))]
         work = [float(nest.operations * self._runs[n]) for n, nest in enumerate(firsts)]
         self._options = sharding_options(firsts, work, pinned, grid)
-        self._anchor = int(np.argmax(work))
+        heaviest = sorted(range(len(work)), key=lambda n: -work[n])[:_ANCHORS]
+        self._anchors = [n for n in heaviest if work[n] >= max(work) / 2]
         self._ranges = [
             [self._grid.partition(nest.extents, sharding) for sharding in options]
             for nest, options in zip(firsts, self._options, strict=True)
@@ -234,7 +236,7 @@ class LayoutSearch:
         self._terms.append(term)
 
     def best(self, rates: Rates, free: Collection[str] = ()) -> list[tuple[Sharding, ...]]:
-        """Returns plans, cheapest first: the best one for each sharding of the heaviest nest.
+        """Returns plans, cheapest first: the best one for each way to cut the heaviest nests.
 
         A plan has a sharding for every run of a nest. Moving the ``free`` buffers costs nothing.
         """
@@ -244,7 +246,7 @@ class LayoutSearch:
         for term in (term for term in self._terms if term.nests and term.buffer not in free):
             due[last := max(term.nests)].append(term)
             last_terms[term.nests] = np.maximum(last_terms[term.nests], last)
-        last_terms[self._anchor] = count
+        last_terms[self._anchors] = count
         beam, seconds = np.zeros((1, count), np.uint8), np.zeros(1)
         for n, options in enumerate(self._options):
             table = np.tile(seconds[:, None], len(options))

@@ -82,6 +82,10 @@ class CandidatePlan:
     def moved_bytes(self) -> int:
         return max(total_bytes(side) for s in self.scripts for side in (s.sent, s.received))
 
+    @property
+    def moved_buffers(self) -> int:
+        return len({view.allocation.name for script in self.scripts for view in script.received})
+
     def seconds(self, rates: Rates) -> float:
         return max(mpi.estimate_time(script, rates).seconds for script in self.scripts)
 
@@ -198,14 +202,15 @@ class MpiSpace(Space):
         self.estimates = np.array([candidate.seconds(rates) for candidate in self.candidates])
 
     def predicted_best(self) -> Schedule:
-        """Returns the fastest plan, or one about as fast that moves clearly less.
+        """Returns the fastest plan, or one about as fast that moves fewer bytes or buffers.
 
-        Estimates leave out that transfers compete for links, which favors the leaner plan.
+        Estimates leave out that transfers compete for links, and that ranks wait for each other.
         """
         is_close = self.estimates <= self.estimates.min() * _ABOUT_AS_FAST
         moved = np.array([candidate.moved_bytes for candidate in self.candidates])
         is_lean = is_close & (moved <= moved[is_close].min() * _ABOUT_AS_LEAN)
-        return self.build(np.array([np.where(is_lean, self.estimates, np.inf).argmin()]))
+        buffers = np.array([candidate.moved_buffers for candidate in self.candidates])
+        return self.build(np.lexsort((self.estimates, buffers, ~is_lean))[:1])
 
     def schedule_keys(self, vectors: Array) -> list[bytes]:
         return [vector.tobytes() for vector in vectors]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import program, random_inputs, refusal
+from support import program, random_inputs, refusal, script
 
 import tilewright as tw
 from benchmarks.mpi.rank_cases import stencil_chain, stencil_in_time, transformer
@@ -123,6 +123,31 @@ def test_a_time_loop_may_index_its_levels_with_the_counter(rows, new, old, term)
     (kernel := on_three_ranks(source))(u)
     assert len(kernel.plan.script(1).kernel_runs) == 4
     np.testing.assert_array_equal(u, expected)
+
+
+def test_a_sum_that_a_time_loop_restarts_keeps_no_earlier_terms():
+    text = script(
+        "X[4, 6]:int32 Y[4]:int32", "", ("sum", "i=4, k=6R", "Y[i] += X[i, k]", "Y[i] = 1")
+    )
+    sch = tw.Schedule(
+        tw.parse(text.replace("for i_, k_ in T.grid(", "for t, i_, k_ in T.grid(3, "))
+    )
+    sch.distribute(sch.get_loops("sum")[2], [0])
+    (x,), kernel = (
+        random_inputs(sch.program),
+        tw.target("mpi:3").build(sch.program, scheduled_func(sch)),
+    )
+    np.testing.assert_array_equal(kernel(x), x.sum(1) + 1)
+
+
+def test_the_terms_of_a_sum_are_shared_inside_split_and_fused_loops():
+    sch = tw.Schedule(tw.workloads.matmul(7, 5, 6))
+    i, j, k = sch.get_loops("matmul")
+    sch.reorder(j, i)
+    sch.split(sch.fuse(j, i), [None, 4])
+    sch.distribute(k, [0])
+    plan = ShardedProgram(sch.program, scheduled_func(sch), RankGrid((2,)))
+    assert len(plan.script(0).kernel_runs) == 1
 
 
 def test_an_index_that_wraps_reads_what_it_would_on_one_rank():

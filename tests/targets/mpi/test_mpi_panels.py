@@ -77,13 +77,11 @@ def test_only_a_loop_of_a_reduction_that_leaves_no_gaps_is_streamed():
 )
 def test_the_space_has_a_plan_that_hides_a_slow_link(sizes, dims):
     space = MpiSpace(with_pinned_layouts(pinned_matmul(sizes, dims)), RankGrid((2,)), None, Rates())
-    scripts = [candidate.scripts[0] for candidate in space.candidates]
-    least = min(sum(view.nbytes for view in script.received) for script in scripts)
-    lean = [
-        spelled(s).replace("c", "") for s in scripts if sum(v.nbytes for v in s.received) == least
-    ]
-    # At most one of the many kernels runs before the first transfer starts.
-    assert any(text.count("K") >= 8 and "T" in text[:2] and "W" not in text[:8] for text in lean)
+    least = min(candidate.moved_bytes for candidate in space.candidates)
+    arithmetic = np.prod(sizes) / Rates.flops
+    space.set_rates(Rates(bandwidth=least / arithmetic, overlap=1))
+    overlaps = np.array([c.mappings[0].lookahead > 0 for c in space.candidates])
+    assert space.estimates[~overlaps].min() > 1.5 * space.estimates[overlaps].min()
 
 
 @pytest.mark.parametrize(("level", "overlap"), [(0, 2), (1, False), (2, 3)])
