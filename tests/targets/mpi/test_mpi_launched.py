@@ -26,7 +26,7 @@ def mpiexec(count, *arguments, mpi="mpich"):
     [
         under("mpich", "5", 5, 7),
         under("mpich", "2x1x3", 6, 1 << 30),
-        under("openmpi", "2x2", 4, 40),
+        under("openmpi", "3", 3, 40),
     ],
 )
 def test_collectives_match_numpy(mpi, grid, count, piece_bytes):

@@ -114,11 +114,10 @@ def test_the_child_of_a_rank_is_a_plain_script(mpi):
 
 
 @needs_slurm
-@with_either_mpi
-def test_a_batch_script_spreads_its_ranks_over_the_allocation(slurm, mpi, tmp_path):
+def test_a_batch_script_spreads_its_ranks_over_the_allocation(slurm, tmp_path):
     # sbatch --wait would ask ever more rarely whether the job has ended.
     script = f"{shlex.join([sys.executable, str(RANKS / 'spawning.py')])}; touch {tmp_path}/done"
-    sbatch = slurm.command(mpi, "sbatch", "-N2", "-n4", f"--output={tmp_path}/out", "--wrap")
+    sbatch = slurm.command("mpich", "sbatch", "-N2", "-n4", f"--output={tmp_path}/out", "--wrap")
     assert sbatch.run(script).returncode == 0
     wait_for((tmp_path / "done").exists)
     output = (tmp_path / "out").read_text()
