@@ -22,7 +22,7 @@ _JOB_PREFIXES = (
 
 
 @dataclass(frozen=True)
-class Launch:
+class JobLaunch:
     """What a launcher has told this process through its environment."""
 
     launcher: str
@@ -41,21 +41,21 @@ def missing_mpi(cause: object) -> TargetError:
     return TargetError(f"MPI is not available ({cause}): pip install 'tilewright[mpi]'.")
 
 
-def _launch_in(variables: Mapping[str, str]) -> Launch | None:
+def _launch_in(variables: Mapping[str, str]) -> JobLaunch | None:
     speaks_pmix = "PMIX_RANK" in variables and "PMI_SIZE" not in variables
     # An mpiexec may start its daemons with srun, whose variables then count only those daemons.
     if size := variables.get("OMPI_COMM_WORLD_SIZE"):
-        return Launch("Open MPI's mpiexec", int(size), speaks_pmix)
+        return JobLaunch("Open MPI's mpiexec", int(size), speaks_pmix)
     tasks, size = variables.get("SLURM_STEP_NUM_TASKS"), variables.get("PMI_SIZE")
     if size and ("MPI_LOCALNRANKS" in variables or not tasks):
-        return Launch("MPICH's mpiexec", int(size), speaks_pmix)
+        return JobLaunch("MPICH's mpiexec", int(size), speaks_pmix)
     if "PMI_PORT" in variables:
-        return Launch("MPICH's mpiexec", None, False)
+        return JobLaunch("MPICH's mpiexec", None, False)
     if tasks and (tasks != "1" or size or speaks_pmix):
         plugin = "pmix" if speaks_pmix else "pmi2" if size else "none"
         name = f"srun --mpi={variables.get('SLURM_MPI_TYPE', plugin)}"
-        return Launch(name, int(size or tasks), speaks_pmix)
-    return Launch("a PMIx launcher", None, True) if speaks_pmix else None
+        return JobLaunch(name, int(size or tasks), speaks_pmix)
+    return JobLaunch("a PMIx launcher", None, True) if speaks_pmix else None
 
 
 @cache
@@ -111,7 +111,7 @@ def _last_words(message: str) -> Iterator[None]:
             witness.communicate(b"\n")
 
 
-def _avoid_long_addresses(launch: Launch, version: str) -> None:
+def _avoid_long_addresses(launch: JobLaunch, version: str) -> None:
     """Under Slurm's PMI, has an MPICH that was built for both UCX and libfabric use libfabric.
 
     MPICH pads the address of UCX with whatever was on the heap, and the line that it sends may then
