@@ -149,9 +149,13 @@ def fuzz_failure(seed: int) -> str | None:
     drawn, route = random_program(seed), replace(judging.route_for(seed), target=TARGET)
     try:
         source = tw.parse(drawn.text)
-        source = source if route.schedule == "predicted" else judging._schedule(source, route, seed)
+        source = (
+            source
+            if route.schedule == "predicted"
+            else judging.schedule_by_route(source, route, seed)
+        )
         with emulated(tw.compile(source, TARGET, check=False)) as remotes:
-            faults = (judging._fault_in_kernel(drawn, x, seed, "cpu") for x in remotes.values())
+            faults = (judging.fault_in_kernel(drawn, x, seed, "cpu") for x in remotes.values())
             fault = next(filter(None, faults), None)
     except (tw.Error, CrashError):
         fault = traceback.format_exc()

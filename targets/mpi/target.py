@@ -23,6 +23,7 @@ from .network import network_of
 from .planning.regions import RankGrid
 from .planning.sharded_program import ChooseSchedule, ShardedProgram
 from .runtime.executor import Values
+from .runtime.jobs.mpiexec import default_rank_count
 from .runtime.kernel import MpiKernel, RankOptions, StagedMpiKernel
 from .runtime.launched import launched_ranks
 from .runtime.rank_group import Result
@@ -63,7 +64,7 @@ class MpiTarget(Target):
         for option in options.keys() - set(_OPTIONS):
             raise TargetError(f"mpi: {unknown_name('option', option, _OPTIONS)}")
         size = load_mpi().COMM_WORLD.size if is_launched() else None
-        self.grid = parse_grid(options.get("grid", str(size or usable_cores())))
+        self.grid = parse_grid(options.get("grid", str(size or default_rank_count())))
         self.memory = parse_bytes(options["memory"]) if "memory" in options else None
         if size not in (None, self.grid.count):
             raise TargetError(

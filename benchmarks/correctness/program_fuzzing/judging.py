@@ -41,7 +41,7 @@ def route_for(seed: int) -> Route:
     return Route(rng.choice(TARGETS), schedule, rng.random() < _CHECKED_SHARE)
 
 
-def _schedule(program: tw.Program, route: Route, seed: int) -> tw.Schedule:
+def schedule_by_route(program: tw.Program, route: Route, seed: int) -> tw.Schedule:
     sch = tw.Schedule(program)
     if route.schedule == "sampled":
         focus = dict.fromkeys(program.open_sizes, (1, 5, 50)[seed % 3])
@@ -139,7 +139,7 @@ def _fault_on(program: RandomProgram, kernel, inputs, size: int, target: str) ->
     return None if overrun else next(_mismatches(program, inputs, arrays, size, target), None)
 
 
-def _fault_in_kernel(program: RandomProgram, kernel, seed: int, target: str) -> str | None:
+def fault_in_kernel(program: RandomProgram, kernel, seed: int, target: str) -> str | None:
     rng = np.random.default_rng(seed)
     for kind, size in zip(KINDS, _SIZES, strict=True):
         with np.errstate(all="ignore"):
@@ -155,13 +155,13 @@ def failure_of(seed: int, route: Route | None = None) -> str | None:
     try:
         source = tw.parse(drawn.text)
         if route.schedule != "predicted":
-            source = _schedule(source, route, seed)
+            source = schedule_by_route(source, route, seed)
             steps = str(source.trace)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             kernel = tw.compile(source, route.target, check=route.checks)
         dropped = [str(w.message) for w in caught if "wrong result" in str(w.message)]
-        fault = next(iter(dropped), None) or _fault_in_kernel(drawn, kernel, seed, route.target)
+        fault = next(iter(dropped), None) or fault_in_kernel(drawn, kernel, seed, route.target)
     except tw.Error as error:
         is_expected = route.schedule == "random steps" and _VULKAN_REFUSAL in str(error)
         fault = None if is_expected else f"{type(error).__name__}: {error}"

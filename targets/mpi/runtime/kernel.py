@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +37,7 @@ from .spawned import spawned_ranks
 from .transport import is_launched, load_mpi
 
 _MAX_BYTES_WHOLE = 1 << 20
-"""Under a launcher, a rank keeps all of a constant up to this size, so that it can be pickled."""
+"""Under a launcher, a rank keeps all of a constant up to this size, so any rank can unpickle it."""
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,16 @@ class RankOptions:
 
 @dataclass(frozen=True)
 class _OwnShard:
-    """The calling rank's shard of a constant."""
+    """One launched rank's shard of a constant."""
 
     array: Array
+    rank: int
 
-    def __reduce__(self) -> NoReturn:
-        raise TargetError(
-            "each rank holds only its part of the constants, so it cannot be pickled."
-        )
+    def on(self, rank: int | None) -> Array:
+        """Returns the shard, unless a pickle has taken it to another rank or out of its job."""
+        if rank != self.rank:
+            raise TargetError(f"this kernel holds only rank {self.rank}'s part of its constants.")
+        return self.array
 
 
 class MpiKernel(ShardedKernel):
@@ -259,7 +261,7 @@ class MpiKernel(ShardedKernel):
         for name in held.keys() & self.layout.keys():
             given = self._as_numpy(self._position_of(name), constants[name])
             is_kept = given.shape == self.layout[name].shape and given.nbytes <= _MAX_BYTES_WHOLE
-            held[name] = np.array(given) if is_kept else _OwnShard(held[name])
+            held[name] = np.array(given) if is_kept else _OwnShard(held[name], self._group.rank)
         return held
 
     def _snapshots(self, constants: Mapping[str, ArgumentValue]) -> dict[str, ArgumentValue]:
@@ -324,13 +326,16 @@ class _BoundMpiKernel(MpiKernel):
         peer, own = self._kernel._peer_kernel, dict(self._held)
         for name in own.keys() & peer.layout.keys():
             value = own[name]
-            own[name] = value.array if isinstance(value, _OwnShard) else peer.shard(name, value)
+            is_own = isinstance(value, _OwnShard)
+            own[name] = value.on(self._group.rank) if is_own else peer.shard(name, value)
         return peer.holding(own)
 
     def load(self) -> None:
         if self._key not in self._group.live_keys:
             self._kernel.load()
             for name, value in self._held.items():
+                if isinstance(value, _OwnShard):
+                    value.on(None)
                 if isinstance(value, Shards) and not value._is_alive:
                     raise TargetError(f"the constant {name} was lost when its ranks ended.")
             shards = [self._kernel.on_ranks(name, value) for name, value in self._held.items()]
