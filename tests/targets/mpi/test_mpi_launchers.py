@@ -62,7 +62,7 @@ def test_the_mpiexec_of_another_mpi_is_named(launcher, library, cause):
 @needs_slurm
 @with_either_mpi
 def test_a_matching_srun_makes_one_job(slurm, mpi):
-    srun = slurm.command(mpi, "srun", "-K", "-N2", "-n3", f"--mpi={PMI_PLUGINS[mpi]}")
+    srun = slurm.command(mpi, "srun", "-QK", "-N2", "-n3", f"--mpi={PMI_PLUGINS[mpi]}")
     # This fills the heap with other than zeros, which can make MPICH's address too long for Slurm.
     littered = Launcher(srun.prefix, srun.environment | {"MALLOC_PERTURB_": "90"})
     done = python(littered, "-c", SUM.format(3))
