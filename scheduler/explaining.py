@@ -170,7 +170,7 @@ def _explanation(
             obstacles += [*facts.obstacles(is_thorough and is_slow), *built.kernel._remarks()]
             # On ranks, the loops that run are those of the local programs.
             local = built.kernel._local_schedules()
-            parts = [ScheduleFacts(*pair, Trace(), target) for pair in local] or [facts]
+            parts = [ScheduleFacts(p, func, Trace(), target) for p, func in local] or [facts]
             rows: dict[str, Any] = {
                 row: list(dict.fromkeys(text for part in parts for text in getattr(part, row)()))
                 for row in ("vectorized", "parallel", "packed", "fused")

@@ -30,7 +30,7 @@ _COST_OF_A_RUN = 100_000
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class BufferWindow:
     """A buffer of the cone, which holds a region of one of the program's."""
 
     name: str
@@ -43,7 +43,7 @@ class _NestRun:
 
     nest: Footprint
     ranges: Region
-    windows: dict[str, Window]
+    windows: dict[str, BufferWindow]
 
 
 def _touched(use: BufferFootprint, ranges: Region) -> Region:
@@ -99,7 +99,7 @@ class Cone:
                     touched = _touched(use, ranges[n])
                     needed[use.name] = hull(needed.get(use.name, touched), touched)
         self._held = {
-            other: Window(other, own)
+            other: BufferWindow(other, own)
             for other, own in needed.items()
             if other == name or volume_of(own) <= max_elements or not self._comes_in_pieces(other)
         }
@@ -139,7 +139,7 @@ class Cone:
             for half in best:
                 yield from self._pieces(nest, half, large)
 
-    def _add_runs(self, nest: Footprint, ranges: Region, held: Mapping[str, Window]) -> None:
+    def _add_runs(self, nest: Footprint, ranges: Region, held: Mapping[str, BufferWindow]) -> None:
         large = [name for name in nest.uses if name not in held]
         for piece in self._pieces(nest, ranges, large):
             windows = {name: held[name] for name in nest.uses if name in held}
@@ -152,14 +152,14 @@ class Cone:
                     "be checked in pieces. Take a smaller shape, or compile with check=False."
                 )
 
-    def _made_now(self, name: str, region: Region) -> Window:
+    def _made_now(self, name: str, region: Region) -> BufferWindow:
         """Returns a new window on an input, or on a temporary that is computed here."""
         for nest in (self._nests[n] for n in self._writers[name]):
             for ranges in _ranges_that_write(nest, nest.uses[name], region):
-                window = Window(name, hull(region, _touched(nest.uses[name], ranges)))
+                window = BufferWindow(name, hull(region, _touched(nest.uses[name], ranges)))
                 self._add_runs(nest, ranges, {**self._held, name: window})
                 return window
-        return Window(name, region)
+        return BufferWindow(name, region)
 
     @property
     def cost(self) -> float:
@@ -174,7 +174,7 @@ class Cone:
     @property
     def most_live(self) -> int:
         """The most elements of windows that are in use at once."""
-        changes, spans = np.zeros(len(self._runs) + 1, np.int64), dict[Window, list[int]]()
+        changes, spans = np.zeros(len(self._runs) + 1, np.int64), dict[BufferWindow, list[int]]()
         for time, run in enumerate(self._runs):
             for window in run.windows.values():
                 spans.setdefault(window, [time, time])[1] = time
@@ -210,7 +210,7 @@ def _plus(index: Expr, number: int) -> Expr:
 
 
 def _restricted(
-    run: _NestRun, originals: Mapping[str, Buffer], buffers: Mapping[Window, Buffer]
+    run: _NestRun, originals: Mapping[str, Buffer], buffers: Mapping[BufferWindow, Buffer]
 ) -> Stmt:
     """Returns a nest with its outer loops cut to the run's ranges. The axes keep their values."""
     nest = run.nest

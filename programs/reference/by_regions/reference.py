@@ -31,7 +31,7 @@ from ..inputs import candidate_sizes, limits_of_attempts, named_inputs
 from ..nests import Nests
 from ..weights import scales_from_shapes
 from .contents import Contents, VirtualArray
-from .samples import Sample, Sampler
+from .samples import RegionSample, Sampler
 
 _MAX_BYTES_FOR_WHOLE_TENSORS = 64 << 20
 _MIN_BYTES_FOR_REGIONS = 1 << 20
@@ -49,7 +49,7 @@ class SampledCase(Case):
     ) -> None:
         super().__init__(program.arguments, {}, {}, {})
         self.sampler, self.contents, self.effort = sampler, contents, effort
-        self._samples: dict[tuple[str, Region], Sample | None] = {}
+        self._samples: dict[tuple[str, Region], RegionSample | None] = {}
 
     @property
     def is_informative(self) -> bool:
@@ -60,11 +60,11 @@ class SampledCase(Case):
         budget /= _TAME_PER_HARD_BUDGET if self.effort.is_worst_case else 1
         return self.sampler.choose(argument, budget, shards)
 
-    def sample(self, argument: Argument, region: Region) -> Sample | None:
+    def sample(self, argument: Argument, region: Region) -> RegionSample | None:
         """Returns None where the program does not run cleanly on hard data."""
         if (key := (argument.name, region)) not in self._samples:
             try:
-                sample = Sample(self.sampler, argument, region, self.contents, self.effort)
+                sample = RegionSample(self.sampler, argument, region, self.contents, self.effort)
             except BadDataError:
                 if not self.effort.is_worst_case:
                     raise

@@ -136,7 +136,7 @@ class Sampler:
         return Evaluation(values, errors, False, run.is_in_doubt, [])
 
 
-class Sample:
+class RegionSample:
     """What a kernel must compute in one region of a result, on one set of inputs."""
 
     def __init__(

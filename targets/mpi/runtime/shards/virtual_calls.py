@@ -14,7 +14,7 @@ _MAX_BYTES_IN_TWO_LAYOUTS = 16 << 20
 
 
 @dataclass
-class _Placement:
+class _PlacedShards:
     shards: Shards
     contents: Contents | None = None
     """What they hold, if that is known."""
@@ -31,7 +31,7 @@ def placed(array: VirtualArray, group: RankGroup, layout: Layout, is_checked: bo
         is_small = array.argument.size / group.count <= _MAX_BYTES_IN_TWO_LAYOUTS
         for old in list(known)[: -1 if is_small else None]:
             del known[old]
-        placement = _Placement(Shards(group, layout)._create("allocate", array.argument))
+        placement = _PlacedShards(Shards(group, layout)._create("allocate", array.argument))
     known[key], shards, contents = placement, placement.shards, array.contents
     is_stale = placement.contents is not contents or (is_checked and array.argument.is_written)
     if contents is not None and is_stale:
