@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -52,6 +52,12 @@ class Rates:
     def _within_hosts(self) -> Link:
         return Link(self.latency, self.bandwidth, self.overlap)
 
+    @property
+    def on_slowest_link(self) -> "Rates":
+        """The rates if all transfers went between hosts."""
+        far = self.between_hosts or self._within_hosts
+        return Rates(far.latency, far.bandwidth, self.copy_bandwidth, far.overlap, self.flops)
+
     def measured(self, network: Network, hosts: tuple[int, ...]) -> "Rates":
         """Returns these rates with the figures of a real network."""
         near, copying = network.within_hosts or self._within_hosts, network.copy_bandwidth
@@ -92,8 +98,8 @@ def _seconds_by_link(transfer: Transfer, rates: Rates, rank: int) -> dict[Link, 
 def estimate_time(script: RankScript, rates: Rates, rank: int = 0) -> TimeEstimate:
     """Follows a rank's script on a clock, with peers that keep the same pace.
 
-    Each link carries its transfers in turn. The share of one that can overlap runs in the
-    background, while the rank computes or waits. The rest takes the rank's own time.
+    Each link carries its transfers in turn, while the rank computes or waits. The share of a
+    transfer that cannot overlap also takes the rank's own time.
     """
     compute = waiting = 0.0
     copying = len(script.operations) * _SECONDS_PER_OPERATION
@@ -109,22 +115,23 @@ def estimate_time(script: RankScript, rates: Rates, rank: int = 0) -> TimeEstima
             case Transfer():
                 now, seconds = compute + waiting, _seconds_by_link(op, rates, rank)
                 for link, own in seconds.items():
-                    busy_until[link] = max(busy_until[link], now) + link.overlap * own
+                    busy_until[link] = max(busy_until[link], now) + own
                 in_foreground = sum((1 - link.overlap) * own for link, own in seconds.items())
                 pending[op] = max(map(busy_until.__getitem__, seconds)), in_foreground
             case Wait():
                 end, in_foreground = pending.pop(op.transfer)
-                waiting += max(end - (compute + waiting), 0) + in_foreground
+                waiting += max(end - (compute + waiting), in_foreground)
     return TimeEstimate(compute, waiting, copying)
 
 
-def describe(scripts: Sequence[RankScript], rates: Rates) -> dict[str, float]:
+def describe(scripts: Mapping[int, RankScript], rates: Rates) -> dict[str, float]:
     """Returns the features of the slowest script: its times, traffic and largest kernel's shape."""
-    script = max(scripts, key=lambda script: estimate_time(script, rates).seconds)
+    costs = [(estimate_time(script, rates, rank), script) for rank, script in scripts.items()]
+    cost, script = max(costs, key=lambda pair: pair[0].seconds)
     runs = script.kernel_runs
     largest = max(runs, key=lambda run: run.flop_count, default=RunKernel(0, (), (), 0, 0))
     sizes = [shape_of(view.region) for view in largest.views] or [(1,)]
-    touched, cost = total_bytes(largest.views), estimate_time(script, rates)
+    touched = total_bytes(largest.views)
     return {
         **vars(cost),
         "bytes": total_bytes(script.received),

@@ -1,14 +1,15 @@
 """``tw.simulate``: estimates a plan's time and traffic on a grid, without starting any rank."""
 
 import math
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
 
 from tilewright.cost_model.mpi import Rates, estimate_time
 from tilewright.primitives.schedule import Schedule, scheduled_func, with_pinned_layouts
 from tilewright.programs.errors import Error
 from tilewright.programs.frontends.loading import ProgramLike, load
 from tilewright.targets.mpi.planning.sharded_program import ShardedProgram
+from tilewright.targets.mpi.runtime.links import Link
 from tilewright.targets.mpi.target import parse_bytes, parse_grid
 
 from .measuring.timing import format_seconds
@@ -48,28 +49,42 @@ def simulate(
     flops: float = 50e9,
     overlap: float = 0,
     memory: int | str | None = None,
+    hosts: int = 1,
+    network_latency: float = 20e-6,
+    network_bandwidth: float = 1.25e9,
 ) -> Simulation:
     """Estimates the cost of a schedule, or of a program's best plan, on a grid like ``"64x64"``.
 
     ``latency`` is the seconds that a message takes. ``bandwidth`` (bytes per second), ``flops`` and
     ``memory`` (bytes) are those of one rank. ``overlap`` is the fraction of a transfer that can
-    proceed while a rank computes. Links are assumed not to contend.
+    proceed while a rank computes.
+
+    With several ``hosts``, each has an equal run of the ranks, and ``latency`` and ``bandwidth``
+    hold within it. Its ranks share evenly its link to the others, of ``network_bandwidth``.
     """
-    for name, value in (("latency", latency), ("bandwidth", bandwidth), ("flops", flops)):
+    speeds = {"latency": latency, "bandwidth": bandwidth, "flops": flops}
+    speeds |= {"network_latency": network_latency, "network_bandwidth": network_bandwidth}
+    for name, value in speeds.items():
         if not (isinstance(value, Real) and 0 < value < math.inf):
             raise Error(f"{name} must be a positive number, not {value!r}.")
     if not (isinstance(overlap, Real) and 0 <= overlap <= 1):
         raise Error(f"overlap must be a number from 0 to 1, not {overlap!r}.")
     ranks = parse_grid("x".join(map(str, grid)) if isinstance(grid, tuple | list) else str(grid))
     rates = Rates(latency, bandwidth, max(Rates.copy_bandwidth, 3 * bandwidth), overlap, flops)
+    if not (isinstance(hosts, Integral) and hosts > 0 and ranks.count % hosts == 0):
+        raise Error(f"hosts must be an integer that divides {ranks.count} ranks, not {hosts!r}.")
+    if (each := ranks.count // hosts) < ranks.count:
+        link = Link(network_latency, network_bandwidth / each, overlap)
+        rates = replace(rates, hosts=tuple((ranks.ranks // each).tolist()), between_hosts=link)
     sch = program = with_pinned_layouts(program)
     if not isinstance(sch, Schedule):
         limit = None if memory is None else parse_bytes(str(memory))
         sch = MpiSpace(load(program), ranks, limit, rates).predicted_best()
     plan, count = ShardedProgram(sch.program, scheduled_func(sch), ranks), ranks.count
     sample = {(count - 1) * n // (_RANKS_SAMPLED - 1) for n in range(_RANKS_SAMPLED)}
-    scripts = list(map(plan.script, sample))
-    seconds = max(estimate_time(script, rates).seconds for script in scripts)
+    scripts = [plan.script(rank).holding(sch.program.constant_names) for rank in sample]
+    pairs = zip(scripts, sample, strict=True)
+    seconds = max(estimate_time(script, rates, rank).seconds for script, rank in pairs)
     words = max(sum(v.elements for v in side) for s in scripts for side in (s.sent, s.received))
     even = sch.program.operations / count / flops
     peak = max(script.peak_bytes for script in scripts)

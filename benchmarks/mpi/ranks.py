@@ -100,7 +100,7 @@ def predictions(options: argparse.Namespace, db: Path) -> None:
         measured = np.array(timing.side_by_side(timers, 15))
         error = np.median(np.abs(space.estimates / measured - 1))
         ends = " | ".join(map(timing.format_seconds, (measured.min(), measured.max())))
-        regret = measured[space.estimates.argmin()] / measured.min()
+        regret = measured[space.first_pick] / measured.min()
         print(f"| `{spec}` | {len(timers)} | {ends} | {error:.0%} | {regret:.2f} |", flush=True)
 
 

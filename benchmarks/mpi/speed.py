@@ -99,7 +99,7 @@ def _time_all_plans(target, shape: str, options: argparse.Namespace) -> dict[str
     check = Check(program, {}, None, rank_memory=target.rank_memory)
     job = Job(check, target, Budget(None, options.seconds), db, 0, progress=False)
     space = over_ranks.PlanTuner(job, target).calibrated_space()
-    values, first = check.reference.guarded_arguments().values, int(space.estimates.argmin())
+    values, first = check.reference.guarded_arguments().values, space.first_pick
     numbers = [first] if options.only_first else range(len(space.candidates))
     kernels = [target.build(program, scheduled_func(space.build(np.array([n])))) for n in numbers]
     timers = [partial(target.time, kernel, values) for kernel in kernels]
@@ -109,6 +109,7 @@ def _time_all_plans(target, shape: str, options: argparse.Namespace) -> dict[str
     scripts = [plan.scripts[0] for plan in space.candidates]
     return {
         "plans": [plan.name for plan in space.candidates],
+        "first": first,
         "measured": measured,
         "predicted": space.estimates.tolist(),
         "arithmetic": kernels[0].kernel_seconds(),
@@ -160,7 +161,7 @@ def overlap(options: argparse.Namespace) -> None:
         without, best, first = (
             measured[~overlaps].min(),
             measured[overlaps].min(),
-            predicted.argmin(),
+            found["first"],
         )
         errors = np.abs(predicted / measured - 1)
         cells = [shape, f"{rate / 1e9:.2f} Gbit/s", len(measured), f"{1e3 * without:.0f} ms"]

@@ -209,7 +209,7 @@ class PlanTuner:
         """
         job, target = self._job, self._target
         space = space_of(job.program, target, measure_network(target.rank_group))
-        candidate, sch = space.candidates[space.estimates.argmin()], space.predicted_best()
+        candidate, sch = space.candidates[space.first_pick], space.predicted_best()
         self.tune_kernels(sch, _KERNEL_FRACTION)
         built = target.build(job.program, scheduled_func(sch))
         kernel, values = prepared_call(built, job.reference.guarded_arguments().values)

@@ -22,10 +22,11 @@ from tilewright.programs.analysis.footprints import (
     Footprint,
 )
 from tilewright.programs.dtypes import Array, numpy_type
+from tilewright.programs.regions import Region, shape_of
 from tilewright.programs.signature import Argument
 from tilewright.targets.mpi.planning import mapping
 from tilewright.targets.mpi.planning.mapping import NestMapping, Sharding
-from tilewright.targets.mpi.planning.regions import RankGrid, Region, Regions, meet, shape_of
+from tilewright.targets.mpi.planning.regions import RankGrid, Regions, meet
 
 from .mappings import sharding_options
 

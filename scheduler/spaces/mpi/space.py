@@ -1,28 +1,31 @@
 """The built-in MPI space: a list of plans, each with a time estimated from a few of its ranks."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, product, zip_longest
 
 import numpy as np
+from tvm import tirx
 
 from tilewright.cost_model import mpi
 from tilewright.cost_model.mpi import Rates
 from tilewright.primitives.distribution import MAX_PANELS
 from tilewright.primitives.schedule import Schedule, scheduled_func
-from tilewright.programs.analysis.footprints import footprints_of
+from tilewright.programs import ir
+from tilewright.programs.analysis.footprints import Footprint, footprints_of
+from tilewright.programs.analysis.time_loops import iterations_of
 from tilewright.programs.dtypes import Array
-from tilewright.programs.errors import TargetError
+from tilewright.programs.errors import ScheduleError, TargetError, warn
 from tilewright.programs.grid_axes import plain_axes
 from tilewright.programs.program import Program
 from tilewright.programs.sharding import pinned_layouts
 from tilewright.targets.mpi.planning.global_plan import GlobalPlan
+from tilewright.targets.mpi.planning.local_programs import USE_TUNED_SCHEDULES
 from tilewright.targets.mpi.planning.mapping import NestMapping
 from tilewright.targets.mpi.planning.rank_scripts import build_script
 from tilewright.targets.mpi.planning.regions import RankGrid
-from tilewright.targets.mpi.planning.sharded_program import USE_TUNED_SCHEDULES
 from tilewright.targets.mpi.runtime.operations import RankScript, total_bytes
 
 from ..base import Knob, Space
@@ -47,16 +50,24 @@ class CandidatePlan:
     global_plan: GlobalPlan
     first_runs: Sequence[int]
     """The position of each nest's first run. In a time loop, its later runs are mapped alike."""
+    constants: Collection[str]
+
+    def _script(self, rank: int) -> RankScript:
+        return build_script(self.global_plan, rank).holding(self.constants)
 
     @cached_property
-    def scripts(self) -> list[RankScript]:
-        """The scripts of all ranks of a small grid, or of two ranks of a large one.
+    def scripts_by_rank(self) -> dict[int, RankScript]:
+        """The scripts of a call on all ranks of a small grid, or on two ranks of a large one.
 
         One of the two is rank 0, which gets the largest piece of every uneven cut.
         """
         count = self.global_plan.grid.count
         ranks = range(count) if count <= _MAX_RANKS_ESTIMATED else (0, count // 2 + count // 5)
-        return [build_script(self.global_plan, rank) for rank in ranks]
+        return {rank: self._script(rank) for rank in ranks}
+
+    @property
+    def scripts(self) -> list[RankScript]:
+        return list(self.scripts_by_rank.values())
 
     @property
     def peak_bytes(self) -> int:
@@ -64,9 +75,8 @@ class CandidatePlan:
 
     @cached_property
     def _peak_of_all_ranks(self) -> int:
-        plan = self.global_plan
-        ranks = plan.grid.sample(_MAX_RANKS_CHECKED).ranks.tolist()
-        return max(build_script(plan, rank).peak_bytes for rank in ranks)
+        ranks = self.global_plan.grid.sample(_MAX_RANKS_CHECKED).ranks.tolist()
+        return max(self._script(rank).peak_bytes for rank in ranks)
 
     def peak_near(self, limit: float) -> int:
         """Returns the most memory of a rank, from all ranks if the limit is close enough to matter.
@@ -87,7 +97,8 @@ class CandidatePlan:
         return len({view.allocation.name for script in self.scripts for view in script.received})
 
     def seconds(self, rates: Rates) -> float:
-        return max(mpi.estimate_time(script, rates).seconds for script in self.scripts)
+        pairs = self.scripts_by_rank.items()
+        return max(mpi.estimate_time(script, rates, rank).seconds for rank, script in pairs)
 
     @property
     def name(self) -> str:
@@ -99,6 +110,17 @@ class CandidatePlan:
             + f" by {m.lookahead}" * (m.lookahead > 1)
             for m in (self.mappings[n] for n in self.first_runs)
         )
+
+
+def _warn_of_long_time_loops(nests: Sequence[Footprint], grid: RankGrid) -> None:
+    """Warns of a loop that was too long to unroll, if that leaves most of the work unshared."""
+    total = sum(nest.operations for nest in nests)
+    for nest in (n for n in nests if not n.shareable_loops and n.operations > total / 2):
+        if grid.count > 1 and nest.loops and len(ir.collect(nest.stmt, tirx.For)) > 1:
+            try:
+                iterations_of(nest.loops[0])
+            except ScheduleError as error:
+                warn(f"every rank repeats all of {nest.block}, since the search {error}")
 
 
 class MpiSpace(Space):
@@ -113,6 +135,7 @@ class MpiSpace(Space):
         self._first_runs = sorted(
             {nest.block: n for n, nest in [*enumerate(self._nests)][::-1]}.values()
         )
+        _warn_of_long_time_loops(self._nests, grid)
         self._pinned = pinned_layouts(program.func)
         self._found: dict[tuple[NestMapping, ...], CandidatePlan] = {}
         limit = math.inf if memory is None else memory
@@ -138,7 +161,9 @@ class MpiSpace(Space):
             plan = GlobalPlan(
                 self._program.arguments, self._nests, mappings, self._pinned, self._grid
             )
-            self._found[mappings] = CandidatePlan(mappings, plan, self._first_runs)
+            self._found[mappings] = CandidatePlan(
+                mappings, plan, self._first_runs, self._program.constant_names
+            )
         return self._found[mappings]
 
     def imbalance(self, candidate: CandidatePlan) -> float:
@@ -153,7 +178,7 @@ class MpiSpace(Space):
         count = min(max(_NESTS_PER_LINK // len(self._nests), 1), _PLANS_PER_LINK)
         # Constants move only once, but plans in which they stay take less memory.
         for link, free in product(links, dict.fromkeys([tuple(program.constant_names), ()])):
-            for shardings in search.best(link, free)[:count]:
+            for shardings in search.best(link.on_slowest_link, free)[:count]:
                 self._add(tuple(map(NestMapping, shardings)))
         allowed = max(MAX_IMBALANCE, min(map(self.imbalance, self._found.values())))
         self._found = {key: c for key, c in self._found.items() if self.imbalance(c) <= allowed}
@@ -196,13 +221,17 @@ class MpiSpace(Space):
     def set_rates(self, rates: Rates) -> None:
         """Recomputes the features and estimates of all plans for these rates."""
         self.rates = rates
-        described = [mpi.describe(candidate.scripts, rates) for candidate in self.candidates]
+        described = [mpi.describe(plan.scripts_by_rank, rates) for plan in self.candidates]
         self.trends = [mpi.TRENDS.get(name, 0) for name in described[0]]
         self._features = np.array([list(features.values()) for features in described], np.float32)
         self.estimates = np.array([candidate.seconds(rates) for candidate in self.candidates])
 
     def predicted_best(self) -> Schedule:
-        """Returns the fastest plan, or one about as fast that moves fewer bytes or buffers.
+        return self.build(np.array([self.first_pick]))
+
+    @property
+    def first_pick(self) -> int:
+        """The number of the fastest plan, or of one about as fast that moves less.
 
         Estimates leave out that transfers compete for links, and that ranks wait for each other.
         """
@@ -210,7 +239,7 @@ class MpiSpace(Space):
         moved = np.array([candidate.moved_bytes for candidate in self.candidates])
         is_lean = is_close & (moved <= moved[is_close].min() * _ABOUT_AS_LEAN)
         buffers = np.array([candidate.moved_buffers for candidate in self.candidates])
-        return self.build(np.lexsort((self.estimates, buffers, ~is_lean))[:1])
+        return int(np.lexsort((self.estimates, buffers, ~is_lean))[0])
 
     def schedule_keys(self, vectors: Array) -> list[bytes]:
         return [vector.tobytes() for vector in vectors]

@@ -27,11 +27,12 @@ from tilewright.programs.analysis.footprints import (
 )
 from tilewright.programs.dtypes import Array
 from tilewright.programs.grid_axes import Axes
+from tilewright.programs.regions import Region
 from tilewright.programs.signature import Argument
 
 from .kernel_groups import KernelGroup, share_arrays
 from .mapping import NestMapping, Sharding, accessed, argument_layouts, scattered
-from .regions import RankGrid, Region, Regions
+from .regions import RankGrid, Regions
 from .value_history import Fetch, LiveValues, RankArray, ValueHistory
 
 FROM_INIT, FROM_IDENTITY, FROM_MEMORY = range(3)

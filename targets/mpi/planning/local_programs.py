@@ -19,9 +19,9 @@ from tilewright.programs.analysis.linear import Ranges
 from tilewright.programs.encodings import ENCODINGS, buffers_of, tags, with_tags
 from tilewright.programs.ir import Buffer, Expr, Func, Stmt, Var
 from tilewright.programs.program import Program
+from tilewright.programs.regions import Region, shape_of
 
 from .global_plan import FROM_IDENTITY, FROM_INIT, Compute
-from .regions import Region, shape_of
 
 USE_TUNED_SCHEDULES = "tuned_shares"
 """A block annotation: local programs take recorded CPU schedules, whatever steps were applied."""

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilewright.programs.regions import Region
+
 from ..runtime.operations import (
     Agree,
     Allocation,
@@ -20,7 +22,7 @@ from ..runtime.operations import (
     views_of,
 )
 from .global_plan import AwaitFetch, Compute, FillIdentity, GlobalOperation, GlobalPlan
-from .regions import Region, Regions
+from .regions import Regions
 from .value_history import Fetch, RankArray
 
 _CACHE_LINE = 64

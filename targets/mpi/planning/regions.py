@@ -7,20 +7,13 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import TypeAlias
 
 import numpy as np
 
 from tilewright.programs.dtypes import Array
 from tilewright.programs.errors import TargetError
 from tilewright.programs.grid_axes import Axes, GridAxis
-
-Region: TypeAlias = tuple[tuple[int, int], ...]
-"""A rectangular range: the start and the exclusive end of each dimension."""
-
-
-def shape_of(region: Region) -> tuple[int, ...]:
-    return tuple(max(end - start, 0) for start, end in region)
+from tilewright.programs.regions import Region
 
 
 def meet(first: Region, second: Region) -> bool:

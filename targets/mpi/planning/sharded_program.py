@@ -25,8 +25,7 @@ from ...cpu.lifting import with_constant_blocks_lifted
 from ..runtime.layout import Layout
 from ..runtime.operations import RankScript
 from .global_plan import GlobalPlan
-from .local_programs import USE_TUNED_SCHEDULES as USE_TUNED_SCHEDULES
-from .local_programs import local_program, local_program_key
+from .local_programs import USE_TUNED_SCHEDULES, local_program, local_program_key
 from .mapping import NestMapping, Sharding, propagate
 from .rank_scripts import build_script
 from .regions import RankGrid

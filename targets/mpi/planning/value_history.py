@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tilewright.programs.grid_axes import Axes
+from tilewright.programs.regions import Region, shape_of
 
-from .regions import RankGrid, Region, Regions, meet, shape_of
+from .regions import RankGrid, Regions, meet
 
 _MAX_WIDENING = 2.5
 
