@@ -18,16 +18,23 @@ from .known_schedules import nearby_decisions
 from .provenance import joined_func
 from .whole_program import request_for
 
-_MAX_BYTES_TO_TUNE, _MIN_BYTES_TO_TUNE = 400 << 20, 8 << 20
-_MAX_OPERATIONS_TO_TUNE = 12e9
+_MIN_BYTES_TO_MEASURE, _MAX_BYTES_TO_MEASURE = 8 << 20, 600 << 20
+_MAX_BYTES_TO_SEARCH, _MAX_OPERATIONS_TO_SEARCH = 128 << 20, 3e9
 """A trial of a larger program takes so long that a smaller one of its family teaches more."""
+_TIMES_TOO_LARGE_TO_MEASURE = 8
+
+
+def can_measure(group: Program, rank_memory: int) -> bool:
+    """Whether a rank can afford a few trials of a group at its real size, beside its shards."""
+    limit = min(max(rank_memory / 8, _MIN_BYTES_TO_MEASURE), _MAX_BYTES_TO_MEASURE)
+    is_quick = group.operations <= _TIMES_TOO_LARGE_TO_MEASURE * _MAX_OPERATIONS_TO_SEARCH
+    return is_quick and bytes_to_check(group, Nests(group.func), {}) <= limit
 
 
 def is_tunable(group: Program, rank_memory: int) -> bool:
-    """Whether a rank can afford to tune a group at its real size, beside its shards."""
-    limit = min(max(rank_memory / 8, _MIN_BYTES_TO_TUNE), _MAX_BYTES_TO_TUNE)
-    is_small = bytes_to_check(group, Nests(group.func), {}) <= limit
-    return is_small and group.operations <= _MAX_OPERATIONS_TO_TUNE
+    """Whether a whole search of a group is best made at its real size."""
+    is_quick = group.operations <= _MAX_OPERATIONS_TO_SEARCH
+    return is_quick and can_measure(group, min(rank_memory, 8 * _MAX_BYTES_TO_SEARCH))
 
 
 class LocalSchedules:

@@ -8,7 +8,7 @@ import math
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from functools import partial
 from tilewright.cost_model.mpi import Rates, estimate_time
 from tilewright.primitives.schedule import Schedule, scheduled_func
 from tilewright.programs.errors import LostDeviceError, ProgramError, TargetError, warn
-from tilewright.programs.files import FileName
+from tilewright.programs.files import FileName, JsonObject
 from tilewright.programs.grid_axes import MAX_RANKS
 from tilewright.programs.groups import groups_of
 from tilewright.programs.ir import Func
@@ -33,7 +33,7 @@ from tilewright.targets.mpi.target import MpiTarget
 from tilewright.targets.staging import prepared_call
 
 from ..building.checks import Check
-from ..building.local_schedules import LocalSchedules, is_tunable
+from ..building.local_schedules import LocalSchedules, can_measure, is_tunable
 from ..measuring.local_workers import SECONDS_FOR_A_FIRST_RUN, Measurer
 from ..measuring.outcome import Outcome, Status
 from ..measuring.processes import OutOfTimeError
@@ -46,6 +46,7 @@ from .tuning_run import TuningRun
 
 _KERNEL_FRACTION, _PLAN_FRACTION = 0.4, 0.55
 """The fractions of the remaining budget for the first two phases. The third gets the rest."""
+_STAND_IN_FRACTION = 0.65
 _MIN_WEIGHT = 0.1
 """A local program is tuned only if it has at least this fraction of the heaviest's work."""
 _MIN_SECONDS, _MAX_SAMPLES = 3, 20
@@ -187,16 +188,30 @@ class PlanTuner:
         if isinstance(target.schedules, LocalSchedules):
             target.schedules.forget()
 
+    def _search_on_cpu(
+        self, program: Program, cpu: Target, budget: Budget, first: Sequence[JsonObject] = ()
+    ) -> TuningRun:
+        job = replace(self._job, check=Check(program, {}, None), target=cpu, budget=budget)
+        job = replace(job, space_function=None)
+        return self._tally(job.search(partial(space_for, program, cpu), suggestions=first))
+
     def _tune_group(self, group: Program, cpu: Target, budget: Budget) -> None:
-        job = self._job
-        if (program := _stand_in_for(group, self._target.rank_memory)) is None:
-            warn(f"the local program {group.name} is not tuned: it is too large, and has no part.")
+        """Searches on a stand-in if the group is large, and then tries the winners at full size."""
+        memory = self._target.rank_memory
+        program = _stand_in_for(group, memory) or group
+        if not can_measure(program, memory):
+            warn(f"the local program {group.name} is too large to tune, and cannot be cut.")
             return
-        own = Job(
-            Check(program, {}, None), cpu, budget, job.db, job.seed, job.progress, job.executor
-        )
+        is_confirmed = program is not group and can_measure(group, memory) and budget.trials > 2
+        share = _STAND_IN_FRACTION if is_confirmed else 1
+        trials = budget.trials if budget.trials == math.inf else int(share * budget.trials)
         try:
-            self._tally(own.search(partial(space_for, program, cpu)))
+            run = self._search_on_cpu(
+                program, cpu, budget.part(trials, share * budget.seconds_left)
+            )
+            left = budget.part(budget.trials - run.statuses.total(), budget.seconds_left)
+            if is_confirmed and left.seconds > 0 and not self._is_interrupted:
+                self._search_on_cpu(group, cpu, left, [own.decisions for own in run.winners])
         except ProgramError as error:
             # It needs other than random data, and the user's fit only the whole program.
             warn(f"the local program {group.name} is not tuned: {error}")
