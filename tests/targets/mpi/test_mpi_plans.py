@@ -8,7 +8,7 @@ from support import ROOT, chain, program, refusal
 from unusual_programs import UNUSUAL_PROGRAMS
 
 import tilewright as tw
-from benchmarks.mpi.rank_cases import chain_of_gathers, lower_bound
+from benchmarks.mpi.rank_cases import chain_of_gathers, lower_bound, stencil_in_time
 from tilewright.cli import main
 from tilewright.cost_model.mpi import Rates, estimate_time
 from tilewright.scheduler.spaces.mpi.space import MpiSpace
@@ -199,3 +199,27 @@ def test_the_plan_is_shown(capsys):
     out = capsys.readouterr().out
     assert "rank 1\n  holds W[4:8, 0:8]" in out
     assert "sends 0 bytes, receives 0 bytes, peak memory 176 bytes" in out
+
+
+def test_the_plan_changes_with_the_link_between_hosts():
+    """Eight ranks share two hosts, so a plan can keep most of its traffic within them."""
+    workload = tw.workloads.matmul(1024, 4096, 2048)
+    slow = {"hosts": 2, "network_bandwidth": 1e8}
+    near, far = tw.simulate(workload, 8), tw.simulate(workload, 8, **slow)
+    assert far.words > near.words
+    assert far.seconds < 0.8 * tw.simulate(near.schedule, 8, **slow).seconds
+    with pytest.raises(tw.Error, match="hosts must be an integer that divides 8 ranks, not 3"):
+        tw.simulate(workload, 8, hosts=3)
+
+
+def test_constants_move_for_free_but_take_memory():
+    workload = tw.workloads.matmul(512, 512, 512)
+    layer = workload.with_constants({"B": np.zeros((512, 512), "float32")})
+    roomy = tw.simulate(layer, 4, bandwidth=1e8)
+    assert roomy.words == 0 < tw.simulate(workload, 4, bandwidth=1e8).words
+    assert tw.simulate(layer, 4, bandwidth=1e8, memory=roomy.peak_bytes - 1).words > 0
+
+
+def test_a_time_loop_that_is_too_long_to_share_gets_a_warning():
+    with pytest.warns(RuntimeWarning, match="every rank repeats .* 5,000 times in all"):
+        tw.simulate(stencil_in_time(16, 5000), 2)
