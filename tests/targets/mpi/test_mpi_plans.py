@@ -2,6 +2,7 @@
 
 from itertools import permutations
 
+import numpy as np
 import pytest
 from catalogue import RAGGED
 from support import ROOT, chain, program, refusal
