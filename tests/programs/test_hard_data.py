@@ -320,4 +320,4 @@ def test_the_reference_computes_what_numpy_does(seed):
         for name, result in results.items():
             arrays[name][...] = result
 
-    assert judging._fault_in_kernel(drawn, kernel, seed, "cpu") is None
+    assert judging.fault_in_kernel(drawn, kernel, seed, "cpu") is None

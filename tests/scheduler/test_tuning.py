@@ -92,6 +92,15 @@ def test_ctrl_c_returns_the_best_so_far(tmp_path, db):
     wait_for(lambda: not any(map(is_alive, workers)))
 
 
+class FaultyKernel(tw.Kernel):
+    def __init__(self, program, action):
+        super().__init__(program.name, program.arguments)
+        self._action = action
+
+    def _run(self, values, sizes):
+        self._action()
+
+
 class FaultyTarget(CpuTarget):
     """A target that fails in the way that a function's ``fault`` attribute names."""
 
@@ -102,10 +111,12 @@ class FaultyTarget(CpuTarget):
         if fault == "internal":
             raise KeyError("a slip")
         if fault == "crash":
-            return lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            return FaultyKernel(program, lambda: os.kill(os.getpid(), signal.SIGKILL))
         if fault == "timeout":
-            return lambda *_: time.sleep(600)
-        return (lambda *_: None) if fault == "wrong" else self.build(program, func)
+            return FaultyKernel(program, lambda: time.sleep(600))
+        return (
+            FaultyKernel(program, lambda: None) if fault == "wrong" else self.build(program, func)
+        )
 
     def warm_up(self, kernel, values):
         pass
