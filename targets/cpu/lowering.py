@@ -135,8 +135,10 @@ def lower(func: Func, isa: InstructionSet, threads: int) -> LoweredFunction:
     body = without_conditions(body, private, spare, tiles)
     body = with_strided_accesses(body, isa.vector_bytes, tiles)
     body = with_vector_instructions(body, isa, tiles)
-    held = [new_vars[flat[p]] for p in func.params if p in flat and p.name in held_inputs(func)]
-    body = body if has_intrinsics else with_prefetches(body, held)
+    passed, names = [p for p in func.params if p in flat], held_inputs(func)
+    held = [new_vars[flat[p]] for p in passed if p.name in names]
+    others = [new_vars[flat[p]] for p in passed if p.name not in names]
+    body = body if has_intrinsics else with_prefetches(body, held, others)
     body = allocate(with_collapsed_loops(with_hoisted_indices(body)), owned | dict.fromkeys(tiles))
     errors = list(checked.errors)
     body = with_checks_as_reductions(body, flat[checked.status]) if errors else body

@@ -30,7 +30,21 @@ def test_the_next_panel_is_fetched_only_while_one_is_reused(rows, prefetches):
     np.testing.assert_allclose(kernel(a), a @ WEIGHTS, atol=1e-3)
 
 
-def test_an_input_is_not_prefetched():
+@pytest.mark.parametrize(("rows", "prefetches"), [(1022, False), (8190, True)])
+def test_the_next_rows_of_a_large_input_are_fetched_while_some_are_reused(rows, prefetches):
+    sch = tw.Schedule(tw.workloads.matmul(m=rows, n=64, k=320))
+    i, j, k = sch.get_loops("matmul")
+    (tiles, row), (panels, lanes) = sch.split(i, [None, 4]), sch.split(j, [None, 16])
+    sch.reorder(tiles, panels, k, row, lanes)
+    sch.unroll(row)
+    sch.vectorize(lanes)
+    kernel, b = tw.compile(sch, check=False), WEIGHTS.T[:, :64].copy()
+    assert ("llvm.prefetch" in kernel.source("llvm")) == prefetches
+    a = np.random.default_rng(1).standard_normal((rows, 320), "float32")
+    np.testing.assert_allclose(kernel(a, b), a @ b, atol=1e-3)
+
+
+def test_a_small_input_is_not_prefetched():
     assert "llvm.prefetch" not in tw.compile(in_panels(30), check=False).source("llvm")
 
 
