@@ -12,6 +12,8 @@ import tilewright as tw
 from benchmarks.mpi.rank_cases import chain_of_gathers, lower_bound, stencil_in_time
 from tilewright.cli import main
 from tilewright.cost_model.mpi import Rates, estimate_time
+from tilewright.programs import ir
+from tilewright.scheduler.building.local_schedules import LocalSchedules
 from tilewright.scheduler.spaces.mpi.space import MpiSpace
 from tilewright.targets.mpi.planning.regions import RankGrid
 from tilewright.targets.mpi.runtime.exported import script_as_json, script_from_json
@@ -224,3 +226,10 @@ def test_constants_move_for_free_but_take_memory():
 def test_a_time_loop_that_is_too_long_to_share_gets_a_warning():
     with pytest.warns(RuntimeWarning, match="every rank repeats .* 5,000 times in all"):
         tw.simulate(stencil_in_time(16, 5000), 2)
+
+
+def test_a_rank_with_little_memory_packs_no_operand_whole(db):
+    local, cpu = tw.workloads.matmul(2048, 2048, 22889), tw.target("cpu:threads=1")
+    func = LocalSchedules(cpu, db, rank_memory=400 << 20)(local, True)
+    assert ir.temporaries(func)
+    assert len(ir.statements_of(func.body.block.body)) == 1
