@@ -13,7 +13,7 @@ from benchmarks.mpi.rank_cases import chain_of_gathers, lower_bound, stencil_in_
 from tilewright.cli import main
 from tilewright.cost_model.mpi import Rates, estimate_time
 from tilewright.programs import ir
-from tilewright.scheduler.building.local_schedules import LocalSchedules
+from tilewright.scheduler.building.local_schedules import LocalSchedules, _scratch_bytes
 from tilewright.scheduler.spaces.mpi.space import MpiSpace
 from tilewright.targets.mpi.planning.regions import RankGrid
 from tilewright.targets.mpi.runtime.exported import script_as_json, script_from_json
@@ -228,8 +228,9 @@ def test_a_time_loop_that_is_too_long_to_share_gets_a_warning():
         tw.simulate(stencil_in_time(16, 5000), 2)
 
 
-def test_a_rank_with_little_memory_packs_no_operand_whole(db):
-    local, cpu = tw.workloads.matmul(2048, 2048, 22889), tw.target("cpu:threads=1")
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_a_rank_with_little_memory_packs_no_operand_whole(isa, db):
+    local, cpu = tw.workloads.matmul(2048, 2048, 22889), tw.target(f"cpu:threads=1,isa={isa}")
     func = LocalSchedules(cpu, db, rank_memory=400 << 20)(local, True)
-    assert ir.temporaries(func)
-    assert len(ir.statements_of(func.body.block.body)) == 1
+    assert not ir.same(func, local.func)
+    assert _scratch_bytes(func) == 0
