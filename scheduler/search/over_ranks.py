@@ -75,7 +75,13 @@ def space_of(program: Program, target: MpiTarget, network: Network | None = None
         # The last limit is wider, and raises any other error again.
         with suppress(TargetError):
             return MpiSpace(program, target.grid, limit, rates)
-    return MpiSpace(program, target.grid, last, rates)
+    space = MpiSpace(program, target.grid, last, rates)
+    if preferred:
+        warn(
+            f"no plan of {program.name} on the grid {target.grid} fits the {preferred[-1]:,} bytes "
+            "that a rank may use here, so memory is left out of the choice."
+        )
+    return space
 
 
 def with_records(target: MpiTarget, db: FileName | None) -> MpiTarget:

@@ -14,7 +14,9 @@ from tilewright.cli import main
 from tilewright.cost_model.mpi import Rates, estimate_time
 from tilewright.programs import ir
 from tilewright.scheduler.building.local_schedules import LocalSchedules, _scratch_bytes
+from tilewright.scheduler.search import over_ranks
 from tilewright.scheduler.spaces.mpi.space import MpiSpace
+from tilewright.targets.mpi import target as mpi_target
 from tilewright.targets.mpi.planning.regions import RankGrid
 from tilewright.targets.mpi.runtime.exported import script_as_json, script_from_json
 from tilewright.targets.mpi.runtime.operations import views_of
@@ -234,3 +236,10 @@ def test_a_rank_with_little_memory_packs_no_operand_whole(isa, db):
     func = LocalSchedules(cpu, db, rank_memory=400 << 20)(local, True)
     assert not ir.same(func, local.func)
     assert _scratch_bytes(func) == 0
+
+
+def test_a_plan_that_cannot_fit_this_machine_gets_a_warning(monkeypatch):
+    for module in (over_ranks, mpi_target):
+        monkeypatch.setattr(module, "usable_memory", lambda *_: 1000)
+    with pytest.warns(RuntimeWarning, match="fits the 1,000 bytes that a rank may use here"):
+        over_ranks.space_of(tw.workloads.matmul(64, 64, 64), tw.target("mpi:2"))
