@@ -199,8 +199,10 @@ class MpiKernel(ShardedKernel):
                 f'kernel.shard("{name}", array) puts it there.'
             )
         self._check_type_and_shape(self._position_of(name), value, {})
-        for rank in range(self._group.count) if layout else ():
-            if layout and value.layout.slices(rank) != layout.slices(rank):
+        if layout is None:
+            return value
+        for rank in range(self._group.count):
+            if value.layout.slices(rank) != layout.slices(rank):
                 raise TargetError(
                     f"argument {name} must be cut along {layout.grid_axes}, not "
                     f"{value.layout.grid_axes}: its shard on rank {rank} is another part. "
@@ -283,7 +285,11 @@ class MpiKernel(ShardedKernel):
     def _holding(self, snapshots: dict[str, ArgumentValue]) -> "MpiKernel":
         kernel = _BoundMpiKernel(self._unbound, self._held | snapshots)
         vars(kernel).update(self._public_state())
-        _ = kernel._peer_kernel if self._has_peers else kernel.load()  # type: ignore[func-returns-value]
+        # The ranks fetch and pack now, and not in the first call.
+        if self._has_peers:
+            _ = kernel._peer_kernel
+        else:
+            kernel.load()
         return kernel
 
     def bind(self, /, **constants: ArgumentValue) -> "MpiKernel":
@@ -295,7 +301,9 @@ class MpiKernel(ShardedKernel):
         self.plan.check_memory(self._options.memory, held)
         kernel, plans = self._unbound, [own.with_constants(held) for own in self._plans()]
         if any(new is not old for new, old in zip(plans, self._plans(), strict=True)):
-            key = f"{kernel._key} {zlib.crc32(repr(sorted(held)).encode())}" * self._has_peers
+            # Launched ranks each build this kernel, and must arrive at the same key for it.
+            shared_key = f"{kernel._key} {zlib.crc32(repr(sorted(held)).encode())}"
+            key = shared_key if self._has_peers else ""
             rebuilt = MpiKernel(self.plan, self._group, self._options, lambda: plans, key)
             vars(rebuilt).update(self._public_state())
             source = self._provenance if self.is_checked else None
